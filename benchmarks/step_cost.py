@@ -1,0 +1,94 @@
+"""What the runner adds to a step: a small MLP with Adam on one thread, beside a plain loop.
+
+Rounds alternate between the contenders, and each ratio is taken within a round.
+"""
+
+from __future__ import annotations
+
+import argparse
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Dataset
+
+import powertrain as pt
+
+FEATURES, HIDDEN, CLASSES, BATCH = 64, 128, 10, 32
+
+
+class Points(Dataset):
+    def __init__(self, count: int) -> None:
+        self.x, self.y = torch.randn(count, FEATURES), torch.randint(CLASSES, (count,))
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.x[index], self.y[index]
+
+
+def plain_loop(model: nn.Module, optimizer: torch.optim.Optimizer, loader: DataLoader) -> None:
+    for x, y in loader:
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+
+class Classifier(pt.Runner):
+    def handle_batch(self, batch: Any) -> torch.Tensor:
+        x, y = batch
+        return F.cross_entropy(self.model(x), y)
+
+
+def runner(model: nn.Module, optimizer: torch.optim.Optimizer, loader: DataLoader) -> None:
+    Classifier(engine="cpu", verbose=False).train(model=model, optimizer=optimizer, loaders={"train": loader})
+
+
+def microseconds_a_step(train: Callable[..., None], data: Dataset) -> float:
+    """Of a whole call, so the runner's set-up counts too."""
+    torch.manual_seed(0)
+    layers = [
+        nn.Linear(FEATURES, HIDDEN),
+        nn.ReLU(),
+        nn.Linear(HIDDEN, HIDDEN),
+        nn.ReLU(),
+        nn.Linear(HIDDEN, CLASSES),
+    ]
+    model = nn.Sequential(*layers)
+    optimizer, loader = torch.optim.Adam(model.parameters()), DataLoader(data, BATCH, shuffle=True)
+    began = time.perf_counter()
+    train(model, optimizer, loader)
+    return (time.perf_counter() - began) / len(loader) * 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--steps", type=int, default=500, help="in each round")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    data = Points(args.steps * BATCH)
+    times: dict[Callable[..., None], list[float]] = {plain_loop: [], runner: []}
+    for number in range(args.rounds + 1):
+        for train in list(times)[:: 1 if number % 2 else -1]:
+            times[train].append(microseconds_a_step(train, data))
+    print(
+        f"torch {torch.__version__}, {platform.machine()}, one thread, {args.rounds} rounds of {args.steps} steps"
+    )
+    for train, values in times.items():
+        ratios = [own / plain for own, plain in zip(values[1:], times[plain_loop][1:])]  # the first warms up
+        low, middle, high = statistics.quantiles(ratios, n=4)
+        step = statistics.median(values[1:])
+        print(
+            f"{train.__name__:<11} {step:6.0f} us a step  {middle:.2f}x  (quartiles {low:.2f} to {high:.2f})"
+        )
+
+
+if __name__ == "__main__":
+    main()

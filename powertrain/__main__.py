@@ -1,0 +1,5 @@
+import sys
+
+from powertrain.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Callbacks watch a run, and may ask it to stop or save."""

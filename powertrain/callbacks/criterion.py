@@ -1,0 +1,74 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from powertrain.callbacks.base import Callback, CallbackKind, choose, read_batch
+from powertrain.engines.work import Scalar, as_scalar
+from powertrain.errors import ConfigError
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+_ELEMENTWISE = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
+
+
+class CriterionCallback(Callback):
+    """Sets ``batch_metrics[metric_key]`` to ``criterion(batch[input_key], batch[target_key])``.
+
+    Class weights, ``ignore_index`` and ``reduction="sum"`` count as they would on the whole batch.
+    """
+
+    kind = CallbackKind.LOSS
+
+    def __init__(
+        self,
+        input_key: str = "logits",
+        target_key: str = "targets",
+        metric_key: str = "loss",
+        criterion_key: str | None = None,
+    ) -> None:
+        self.input_key, self.target_key = input_key, target_key
+        self.metric_key, self.criterion_key = metric_key, criterion_key
+
+    def on_loader_start(self, runner: Runner) -> None:
+        criteria = choose(runner.criterion, self.criterion_key, "criterion")
+        if len(criteria) != 1:
+            fix = f"Choose one of {', '.join(criteria)} with criterion_key." if criteria else ""
+            raise ConfigError(
+                f"CriterionCallback needs one criterion, and the runner has {len(criteria)}. "
+                + (fix or "Pass criterion= to train(), or override get_criterion.")
+            )
+        (self._name,) = criteria
+        class_weights = getattr(criteria[self._name], "weight", None)
+        self._may_weigh_nothing = isinstance(class_weights, torch.Tensor) and not bool(class_weights.all())
+
+    def on_batch_end(self, runner: Runner) -> None:
+        criterion = runner.criterion[self._name] if isinstance(runner.criterion, dict) else runner.criterion
+        targets = read_batch(runner, self.target_key, self)
+        loss = criterion(read_batch(runner, self.input_key, self), targets)
+        if getattr(criterion, "reduction", None) == "sum":
+            # Scaled to the global batch, the weighted mean of the pieces' sums is their total.
+            rows = runner.batch_size
+            runner.log_metric(self.metric_key, loss * (runner.global_batch_size / rows), weight=rows)
+            return
+        weight = None if runner.has_own_batch_weight else _denominator(criterion, targets)
+        if weight is not None and self._may_weigh_nothing:
+            weight = float(weight)  # the engine has to know of a zero, whose gradient is NaN
+        runner.log_metric(self.metric_key, loss, weight=weight)
+
+
+def _denominator(criterion: Any, targets: torch.Tensor) -> Scalar | None:
+    """What torch's own criteria divide by, for a mean."""
+    if isinstance(criterion, _ELEMENTWISE):
+        return float(targets.numel())
+    if not isinstance(criterion, (nn.CrossEntropyLoss, nn.NLLLoss)):
+        return None
+    if targets.is_floating_point():
+        return float(targets.numel())
+    counted = targets != criterion.ignore_index
+    if criterion.weight is None:
+        return as_scalar(counted.sum())
+    return as_scalar((criterion.weight[(targets * counted).long()] * counted).sum())

@@ -1,0 +1,47 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from powertrain.callbacks.base import CallbackKind
+from powertrain.callbacks.watch import MetricWatcher
+from powertrain.validation import Count, check_value
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+
+class EarlyStoppingCallback(MetricWatcher):
+    """Ends the run for good after ``patience`` validations that gain no more than ``min_delta``."""
+
+    kind = CallbackKind.STOPPING
+
+    def __init__(
+        self,
+        patience: int,
+        loader_key: str | None = None,
+        metric_key: str | None = None,
+        minimize: bool | None = None,
+        min_delta: float = 0.0,
+    ) -> None:
+        super().__init__(loader_key, metric_key, minimize)
+        self.patience = check_value("patience", patience, Count)
+        self.min_delta = check_value("min_delta", min_delta, float)
+        self.best: float | None = None
+        self.waited = 0
+
+    def on_experiment_start(self, runner: Runner) -> None:
+        self.best, self.waited = None, 0
+
+    def on_validation_end(self, runner: Runner) -> None:
+        improved = self.improves(runner, self.best, self.min_delta)
+        if not runner.is_scheduled_validation:  # an unbroken run would not have made it
+            return
+        self.best, self.waited = (self.score(runner), 0) if improved else (self.best, self.waited + 1)
+        if self.waited >= self.patience:
+            runner.stop(final=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best, "waited": self.waited}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.best, self.waited = state["best"], state["waited"]

@@ -1,0 +1,62 @@
+"""What the callbacks that follow one validation metric have in common."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import TYPE_CHECKING
+
+from powertrain.callbacks.base import Callback
+from powertrain.errors import ConfigError, UnloggedMetricError, suggest
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+_SCORES = {"acc", "accuracy", "auc", "auroc", "ap", "map", "f", "precision", "recall", "iou", "miou", "dice"}
+_SCORES |= {"r", "mrr", "ndcg", "hitrate", "bleu", "rouge", "psnr", "ssim", "mcc", "reward", "score"}
+
+
+def lower_is_better(metric: str) -> bool:
+    words = set(re.findall("[a-z]+", metric.lower()))
+    return not words & _SCORES or bool(words & {"loss", "error"})
+
+
+class MetricWatcher(Callback):
+    """Arguments left at None follow the runner's ``valid_loader``, ``valid_metric`` and its direction."""
+
+    def __init__(
+        self, loader_key: str | None = None, metric_key: str | None = None, minimize: bool | None = None
+    ) -> None:
+        self.loader_key, self.metric_key, self.minimize = loader_key, metric_key, minimize
+
+    def watched(self, runner: Runner) -> tuple[str, str, bool]:
+        """The loader, the metric, and whether lower is better."""
+        evaluated = [key for key in runner.loaders if not key.startswith("train")]
+        default = "valid" if "valid" in evaluated else next(iter(evaluated or runner.loaders))
+        loader = self.loader_key or runner.valid_loader or default
+        if loader not in runner.loaders:
+            raise ConfigError(
+                f"There is no loader named {loader!r} to watch. {suggest(loader, runner.loaders)}"
+            )
+        metric = self.metric_key or runner.valid_metric or "loss"
+        minimize = self.minimize
+        if minimize is None and metric == (runner.valid_metric or "loss"):
+            minimize = runner.minimize_valid_metric
+        return loader, metric, lower_is_better(metric) if minimize is None else minimize
+
+    def score(self, runner: Runner) -> float:
+        """The watched value, the same in every process."""
+        loader, metric, _ = self.watched(runner)
+        logged = runner.epoch_metrics.get(loader, {})
+        if metric not in logged:
+            raise UnloggedMetricError(
+                f"The metric {metric!r} is never logged for the loader {loader!r}. {suggest(metric, logged)} "
+                "Log it in batch_metrics, or watch another."
+            )
+        return logged[metric]
+
+    def improves(self, runner: Runner, best: float | None, min_delta: float = 0.0) -> bool:
+        score = self.score(runner)
+        if best is None or math.isnan(score):
+            return not math.isnan(score)
+        return best - score > min_delta if self.watched(runner)[2] else score - best > min_delta

@@ -1,0 +1,100 @@
+"""Turns nested state into JSON and tensors, and back, without pickle."""
+
+from __future__ import annotations
+
+import base64
+import collections
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from powertrain.errors import CheckpointError
+
+
+@dataclass(eq=False)
+class Deferred:
+    """A tensor that is put together only when its turn to be written comes."""
+
+    fetch: Callable[[], torch.Tensor]
+
+
+Store = Callable[[str, torch.Tensor | Deferred], Any]
+Fetch = Callable[[Any], torch.Tensor]
+
+_COLLECTIONS: dict[str, Any] = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
+
+
+def encode(value: Any, store: Store, path: str = "") -> Any:
+    """JSON for ``value``. Each tensor goes to ``store``, which returns a reference to it."""
+
+    def members(values: Any) -> list[Any]:
+        return [encode(member, store, f"{path}/{index}") for index, member in enumerate(values)]
+
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, (bool, int, str)):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {"$float": repr(value)}
+    if isinstance(value, torch.Tensor) and value.is_sparse:
+        value = value.coalesce()
+        return {"$sparse": members([value.indices(), value.values(), list(value.shape)])}
+    if isinstance(value, (torch.Tensor, Deferred)):
+        return {"$tensor": store(path, value)}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return {"$array": store(path, torch.from_numpy(value.copy()))}
+    if isinstance(value, Mapping):
+        is_counter = isinstance(value, collections.Counter)
+        if is_counter or not all(isinstance(key, str) and not key.startswith("$") for key in value):
+            return {"$counter" if is_counter else "$dict": members(map(list, value.items()))}
+        return {key: encode(item, store, f"{path}/{key}" if path else key) for key, item in value.items()}
+    if isinstance(value, list):
+        return members(value)
+    if isinstance(value, collections.deque):
+        return {"$deque": members([list(value), value.maxlen])}
+    for tag, kind in _COLLECTIONS.items():
+        if isinstance(value, kind):
+            return {tag: members(value)}
+    if isinstance(value, bytes):
+        return {"$bytes": base64.b64encode(value).decode()}
+    if isinstance(value, torch.dtype):
+        return {"$dtype": str(value).removeprefix("torch.")}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    raise CheckpointError(
+        f"Cannot save {path}: a checkpoint holds no pickles, and this is a {type(value).__name__}. "
+        "Keep state in tensors, arrays, numbers, text, and lists, tuples, sets and dicts of them."
+    )
+
+
+def decode(data: Any, fetch: Fetch) -> Any:
+    if isinstance(data, list):
+        return [decode(member, fetch) for member in data]
+    if not isinstance(data, dict):
+        return data
+    tag = next(iter(data), "")
+    if not tag.startswith("$"):
+        return {key: decode(item, fetch) for key, item in data.items()}
+    if tag in ("$tensor", "$array"):
+        tensor = fetch(data[tag])
+        return tensor if tag == "$tensor" else tensor.numpy()
+    return _BUILDERS[tag](decode(data[tag], fetch))
+
+
+_BUILDERS: dict[str, Callable[[Any], Any]] = {
+    **_COLLECTIONS,
+    "$float": float,
+    "$dict": dict,
+    "$counter": lambda items: collections.Counter(dict(items)),
+    "$deque": lambda parts: collections.deque(*parts),
+    "$sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),
+    "$bytes": base64.b64decode,
+    "$dtype": lambda name: {str(d): d for d in vars(torch).values() if isinstance(d, torch.dtype)}[
+        f"torch.{name}"
+    ],
+}

@@ -1,0 +1,140 @@
+"""Tiny models and data sets, each with something that engines get wrong."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import Dataset
+
+# With batches of 8, the last has one sample: fewer than there are processes.
+SAMPLES, FEATURES, CLASSES, WORDS = 25, 6, 3, 11
+
+
+def _generator(split: str) -> torch.Generator:
+    return torch.Generator().manual_seed(len(split) + ord(split[0]))
+
+
+def points(split: str, count: int = SAMPLES) -> list[dict[str, torch.Tensor]]:
+    generator = _generator(split)
+    x, y = (
+        torch.randn(count, FEATURES, generator=generator),
+        torch.randint(CLASSES, (count,), generator=generator),
+    )
+    return [{"x": x[i] + y[i], "y": y[i]} for i in range(count)]
+
+
+def points_with_ignored(split: str) -> list[dict[str, torch.Tensor]]:
+    rows = points(split)
+    for row in rows[4:8] + rows[9::5][:-1]:
+        row["y"] = torch.tensor(-100)
+    return rows
+
+
+def points_with_nan(split: str) -> list[dict[str, torch.Tensor]]:
+    rows = points(split, 26)
+    if split == "train":
+        rows[22]["x"] = torch.full((FEATURES,), torch.nan)
+    return rows
+
+
+def sentences(split: str) -> list[dict[str, torch.Tensor]]:
+    """Of uneven length. Half of the first batch has no label at all."""
+    generator = _generator(split)
+    words = torch.randint(WORDS, (SAMPLES, 5), generator=generator)
+    lengths = torch.randint(1, 6, (SAMPLES, 1), generator=generator)
+    lengths[4:8] = 0
+    labels = words.roll(1, 1).masked_fill(torch.arange(5) >= lengths, -100)
+    return [{"x": x, "labels": y} for x, y in zip(words, labels)]
+
+
+class NoisyImages(Dataset[dict[str, torch.Tensor]]):
+    """Augments with the generators of torch, NumPy and Python."""
+
+    def __init__(self, split: str, noise: float = 0.2) -> None:
+        generator = _generator(split)
+        self.x = torch.randn(27, 2, 4, 4, generator=generator)
+        self.y = torch.randint(CLASSES, (27,), generator=generator)
+        self.noise = noise
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        noise = torch.randn(2, 4, 4) + np.random.rand() - random.random()
+        return {"x": self.x[index] + self.noise * noise, "y": self.y[index]}
+
+
+def mlp(outputs: int = CLASSES) -> nn.Module:
+    """Of sizes that neither two nor three processes divide."""
+    return nn.Sequential(nn.Linear(FEATURES, 7), nn.Tanh(), nn.Linear(7, 5), nn.Tanh(), nn.Linear(5, outputs))
+
+
+def normed_mlp() -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(FEATURES, 7, bias=False), nn.BatchNorm1d(7), nn.Tanh(), nn.Linear(7, CLASSES)
+    )
+
+
+def convnet(dropout: float = 0.25) -> nn.Module:
+    return nn.Sequential(
+        nn.Sequential(nn.Conv2d(2, 5, 3, padding=1, bias=False), nn.BatchNorm2d(5), nn.Tanh()),
+        nn.Sequential(nn.Conv2d(5, 5, 3, bias=False), nn.BatchNorm2d(5, momentum=None), nn.Tanh()),
+        nn.Flatten(),
+        nn.Dropout(dropout),
+        nn.Linear(20, CLASSES),
+    )
+
+
+class TiedModel(nn.Module):
+    """Its output layer is its embedding, and it calls one layer twice."""
+
+    def __init__(self, sparse: bool = False) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(WORDS, 7, sparse=sparse)
+        self.layers = nn.ModuleList([nn.Linear(7, 7), nn.Linear(7, 7)])
+        self.head = nn.Linear(7, WORDS)
+        self.temperature = nn.Parameter(torch.tensor(0.5))
+        if not sparse:
+            self.head.weight = self.embedding.weight
+
+    def forward(self, words: torch.Tensor) -> torch.Tensor:
+        hidden = self.embedding(words)
+        for layer in (*self.layers, self.layers[0]):
+            hidden = hidden + layer(hidden).tanh_()
+        return self.head(hidden) * self.temperature
+
+
+class PatchyModel(nn.Module):
+    """Has a frozen layer, one that is never used, and experts that only some samples reach."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.frozen = nn.Linear(FEATURES, 7).requires_grad_(False)
+        self.experts = nn.ModuleList(nn.Linear(7, 7) for _ in range(4))
+        self.rare_bias = nn.Parameter(torch.ones(7))
+        self.head = nn.Linear(7, CLASSES)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        hidden = self.frozen(x).tanh()
+        choices = torch.bucketize(x[:, 0].contiguous(), x.new_tensor([0.0, 2.0]))  # never the last expert
+        for number in choices.unique().tolist():
+            change = self.experts[number](hidden) + (self.rare_bias if number == 2 else 0)
+            hidden = hidden + change * (choices == number).unsqueeze(1)
+        return self.head(hidden)
+
+
+class OneWeight(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(1))
+
+    def forward(self, x: Any) -> torch.Tensor:
+        return self.weight.float().expand(len(x))
+
+
+def adversaries() -> nn.Module:
+    return nn.ModuleDict({"generator": mlp(FEATURES), "critic": mlp(1)})

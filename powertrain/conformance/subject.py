@@ -1,0 +1,96 @@
+"""Runs a case through a Runner, as a user would write it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from powertrain.callbacks.accuracy import AccuracyCallback
+from powertrain.callbacks.base import Callback
+from powertrain.callbacks.criterion import CriterionCallback
+from powertrain.callbacks.optimizer import OptimizerCallback
+from powertrain.callbacks.scheduler import SchedulerCallback
+from powertrain.conformance import cases
+from powertrain.conformance.observed import Observed, final_state, numbers
+from powertrain.conformance.reference import SEED
+from powertrain.runners.runner import Runner
+
+
+class CaseRunner(Runner):
+    verbose = False
+
+    def __init__(self, case: cases.Case, stop_at: int | None = None, **settings: Any) -> None:
+        super().__init__(
+            seed=SEED,
+            num_epochs=case.epochs,
+            micro_batch_size=case.micro_batch_size,
+            grad_clip_norm=case.clip,
+            **settings,
+        )
+        self.case, self.stop_at = case, stop_at
+        self.steps: dict[int, dict[str, float]] = {}
+
+    def get_loaders(self) -> dict[str, Any]:
+        case = self.case
+        loaders = {
+            split: DataLoader(case.data(split), case.batch_size, shuffle=case.is_noisy and split == "train")
+            for split in ("train", "valid")
+        }
+        return {split: list(loader) for split, loader in loaders.items()} if case.is_stream else loaders
+
+    def get_model(self) -> Any:
+        return self.case.model()
+
+    def get_criterion(self) -> Any:
+        return self.case.criterion and self.case.criterion()
+
+    def get_optimizer(self, model: Any) -> Any:
+        return self.case.optimizers(model)
+
+    def get_scheduler(self, optimizer: Any) -> Any:
+        return {
+            key: torch.optim.lr_scheduler.ExponentialLR(one, self.case.decay)
+            for key, one in optimizer.items()
+        }
+
+    def get_callbacks(self) -> list[Callback]:
+        callbacks: list[Callback] = [SchedulerCallback(mode="batch")]
+        if self.case.forward in (cases.classify, cases.scores, cases.predict_tokens):
+            callbacks.append(AccuracyCallback())
+        if self.case.criterion:
+            callbacks.append(CriterionCallback())
+        if self.case.needs == "several losses":
+            callbacks += [OptimizerCallback(metric_key=key, optimizer_key=key) for key in self.optimizer]
+        return callbacks
+
+    def handle_batch(self, batch: Any) -> None:
+        tools = cases.Tools(self.engine.gather, self.engine.backward, self.optimizer, self.is_train_loader)
+        self.batch = self.case.forward(self.model, batch, tools)
+        self.batch_metrics.update({name: value for name, value in self.batch.items() if value.ndim == 0})
+
+    def on_epoch_start(self, runner: Runner) -> None:
+        if self.case.on_epoch_start:
+            self.case.on_epoch_start(self.model, self.epoch_step)
+
+    def on_step_end(self, runner: Runner) -> None:
+        self.steps[self.step] = dict(self.batch_metrics)
+        if self.step == self.stop_at:
+            self.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps = state["steps"]
+
+    def observe(self) -> Observed:
+        self.run()
+        observed = final_state(self.model, self.optimizer)
+        for step, values in self.steps.items():
+            observed |= numbers(f"step {step}", values)
+        for epoch, loaders in self.experiment_metrics.items():
+            for split, values in loaders.items():
+                observed |= numbers(f"epoch {epoch} {split}", values)
+        return observed

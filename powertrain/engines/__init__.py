@@ -1,0 +1,1 @@
+"""Engines own placement, communication, backward and the update. One module serves each backend."""

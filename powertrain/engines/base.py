@@ -1,0 +1,422 @@
+"""The interface of an engine, implemented for one process on one device."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, Literal, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from powertrain.checkpoints.plain import module_state, optimizer_state
+from powertrain.engines import devices, gradients, precision
+from powertrain.engines.batchnorm import RunningStatistics, batchnorm_layers
+from powertrain.engines.calls import routed
+from powertrain.engines.collectives import Collectives
+from powertrain.engines.launch.cluster import job_from_environment
+from powertrain.engines.manual import ManualSteps
+from powertrain.engines.options import EngineOptions
+from powertrain.engines.work import (
+    Forward,
+    Loss,
+    Outcome,
+    Piece,
+    Scalar,
+    Step,
+    Verdict,
+    Workload,
+    weighted_value,
+)
+from powertrain.errors import ConfigError, UnsupportedError
+from powertrain.seeding import preserved_generators, seed_host
+from powertrain.validation import check_fields, check_value
+
+T = TypeVar("T")
+
+
+class Engine:
+    """Runs a workload. ``pt.get_engine`` builds one by name.
+
+    A runner calls ``launch``; within it ``prepare``; for each step ``run_pieces``, ``reduce_step``,
+    ``update`` and ``zero_grad``; now and then ``export_state``; and ``close``. Users call the collectives,
+    ``backward`` and ``full_parameters``.
+    """
+
+    Options: ClassVar[type[EngineOptions]] = EngineOptions
+    sharded: ClassVar[bool] = False
+    # What the backend cannot serve, with the reason: "manual steps", "closures", "several losses".
+    refusals: ClassVar[Mapping[str, str]] = {}
+    # Options under which the conformance suite's tiny models get the treatment of large ones.
+    conformance_options: ClassVar[Mapping[str, Any]] = {}
+    runs_processes: ClassVar[bool] = False  # whether nproc counts processes
+
+    rank = local_rank = 0
+    world_size = 1
+
+    def __init__(self, name: str | None = None, **options: Any) -> None:
+        self.name = name or type(self).__name__
+        self.given_options = check_fields(self.Options, options, f"{self.name} engine option")
+        self.options = self.Options(**self.given_options)
+        self.device = self._choose_device()
+        self.precision = precision.choose_precision(self.options.precision, self.device)
+        self.collectives = Collectives()
+        self.piece: Piece | None = None  # the one that is running
+        self._undo = contextlib.ExitStack()
+
+    def __repr__(self) -> str:
+        options = "".join(f", {key}={value!r}" for key, value in self.given_options.items())
+        return f"{type(self).__name__}({self.name!r}{options})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _build, (type(self), self.name, self.given_options)
+
+    def replace(self, **options: Any) -> Engine:
+        """A fresh engine of this kind, with some options changed."""
+        return _build(type(self), self.name, {**self.given_options, **options})
+
+    @property
+    def data_rank(self) -> int:
+        """This process's place among those that hold different samples."""
+        return self.collectives.rank
+
+    @property
+    def data_size(self) -> int:
+        return self.collectives.size
+
+    def describe(self) -> dict[str, Any]:
+        options = {
+            field.name: getattr(self.options, field.name) for field in dataclasses.fields(self.options)
+        }
+        return {
+            **options,
+            "precision": self.precision,
+            "device": self.device.type,
+            "world_size": self.world_size,
+        }
+
+    def notes(self) -> list[str]:
+        """What the user should hear once, at the start of a run."""
+        notes = []
+        if (
+            self.device.type == "cpu"
+            and self.precision == "bf16"
+            and not precision.has_native_bf16(self.device)
+        ):
+            notes.append("This CPU has no native bf16, so it may be many times slower than precision='fp32'.")
+        if self.precision == "fp32" and any(
+            p.requires_grad and p.dtype in (torch.float16, torch.bfloat16)
+            for p in self.work.module.parameters()
+        ):
+            notes.append(
+                "The model has trainable 16-bit weights, which round small updates away. "
+                "precision='bf16' keeps them in fp32 and computes in 16 bits."
+            )
+        return notes
+
+    # Launching
+
+    def _choose_device(self) -> torch.device:
+        return devices.choose_device(self.options.device)
+
+    @property
+    def spawns(self) -> bool:
+        """Whether ``launch`` runs its job in new processes."""
+        return False
+
+    def launch(self, job: Callable[[], T]) -> T:
+        """Run ``job`` on each of the engine's processes, and return what this host's first one returns."""
+        if (found := job_from_environment()) and found.world_size > 1:
+            raise ConfigError(
+                f"The engine {self.name!r} runs one process, and this is one of {found.world_size} that "
+                "torchrun or Slurm started. Use --engine=ddp, or start a single process."
+            )
+        with self._on_device():
+            return job()
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.device.type == "cuda":
+                stack.enter_context(torch.cuda.device(self.device))
+                self.device = torch.device("cuda", torch.cuda.current_device())
+                torch.cuda.reset_peak_memory_stats(self.device)
+            options = self.options
+            stack.enter_context(
+                devices.cudnn_settings(
+                    benchmark=options.cudnn_benchmark, deterministic=options.cudnn_deterministic
+                )
+            )
+            stack.enter_context(preserved_generators(self.device))
+            yield
+
+    # Preparing and closing
+
+    def prepare(self, work: Workload) -> None:
+        """Place the plain model and optimizers, with the state that they have, on the devices."""
+        self.work = work
+        if any(map(needs_closure, work.optimizers.values())):
+            self._refuse("closures")
+        if len(work.objectives) > 1:
+            self._refuse("several losses")
+        self.loss_scale = precision.LossScale(self.options.initial_loss_scale, self.precision == "fp16")
+        self._manual = ManualSteps(self)
+        self._weight_per_sample: dict[str, float] = {}
+        self._sums: dict[Any, Any] = {}
+        if self.precision != "fp32" and work.optimizers:
+            precision.widen_trainable(work.module)
+        if self.options.compile:
+            arguments = self.options.compile if isinstance(self.options.compile, dict) else {}
+            for module in self._compile_targets():
+                self._undo.enter_context(routed(module, lambda call: torch.compile(call, **arguments)))
+        self._place()
+        self._undo.enter_context(self._manual.watching())
+        self._parameters = list(work.module.parameters())
+        self._statistics = RunningStatistics(batchnorm_layers(work.module))
+
+    def _refuse(self, case: str) -> None:
+        if case in self.refusals:
+            raise UnsupportedError(f"The engine {self.name!r} cannot serve {case}: {self.refusals[case]}")
+
+    def _compile_targets(self) -> list[nn.Module]:
+        return self.work.called_models()
+
+    def _place(self) -> None:
+        home = next((parameter.device for parameter in self.work.module.parameters()), self.device)
+        self._move(self.device)
+        self._undo.callback(self._move, home)
+
+    def _move(self, device: torch.device) -> None:
+        module = self.work.module
+        if any(tensor.device != device for tensor in (*module.parameters(), *module.buffers())):
+            module.to(device)
+            for optimizer in self.work.optimizers.values():
+                optimizer.load_state_dict(optimizer.state_dict())  # takes state to its parameter's device
+
+    def export_state(self) -> dict[str, Any]:
+        """Weights and optimizer state under plain names. Every process calls this, and fetches all of it."""
+        names = {parameter: name for name, parameter in self.work.named_parameters().items()}
+        return {
+            "model": module_state(self.work.model),
+            "criterion": module_state(self.work.criterion),
+            "optimizers": {key: optimizer_state(value, names) for key, value in self.work.optimizers.items()},
+        }
+
+    def close(self, keep_state: bool = True) -> None:
+        """Leave the model and optimizers plain again, on the device that they came from.
+
+        Without ``keep_state`` nothing is communicated, and a sharded engine leaves no values in them.
+        """
+        self.piece = None
+        self._undo.close()
+
+    # One step
+
+    def seed(self, seed: int) -> None:
+        seed_host(seed)
+        devices.seed_device(self.device, seed)
+
+    def to_device(self, batch: Any) -> Any:
+        return devices.move_batch(batch, self.device)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return precision.autocast(self.precision, self.device)
+
+    def run_pieces(self, step: Step, forward: Forward, train: bool) -> None:
+        """Call ``forward`` on each piece, and when training, add up the gradients of its losses."""
+        self._step, self._training = step, train
+        self._sums = {}
+        if train:
+            self._statistics.begin()
+        try:
+            for self.piece in step.pieces:
+                self._run_piece(self.piece, forward)
+        finally:
+            self.piece = None
+
+    def _run_piece(self, piece: Piece, forward: Forward) -> None:
+        with self.autocast():
+            losses = self._forward(piece, forward)
+        if not self._training or self.is_manual_step:
+            return
+        if len(losses) == 1:
+            ((name, loss),) = losses.items()
+            self._backward(self._weighted(name, loss), retain_graph=False)
+            return
+        for position, (name, loss) in enumerate(losses.items(), 1):
+            # An optimizer gets the gradient of its own loss alone.
+            own = set(self.work.parameters_of(name))
+            others = gradients.set_aside(parameter for parameter in self._parameters if parameter not in own)
+            self._backward(self._weighted(name, loss), retain_graph=position < len(losses))
+            for parameter, gradient in others.items():
+                parameter.grad = gradient
+
+    def _forward(self, piece: Piece, forward: Forward) -> dict[str, Loss]:
+        return forward(piece)
+
+    def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+        loss.backward(retain_graph=retain_graph)
+
+    def _weighted(self, name: str, loss: Loss) -> torch.Tensor:
+        """The piece's part in the loss of the global batch, up to a factor that ``reduce_step`` mends.
+
+        The batch's total weight is known only after all pieces, so an estimate stands in for it here.
+        """
+        value, weight = loss
+        sums = self._sums
+        sums["weight", name] = sums.get(("weight", name), 0.0) + weight
+        sums["loss", name] = sums.get(("loss", name), 0.0) + weighted_value(value, weight)
+        factor: Scalar = self.loss_scale.value
+        if self._step.piece_count > 1 or self.data_size > 1:
+            # Backends average over the processes, where a sum is wanted.
+            factor = weight * (factor * self.data_size / self._expected_weight(name, weight))
+            if type(weight) is float and not weight:
+                gradients.silence_nan(value)
+        return value if type(factor) is float and factor == 1 else value * factor
+
+    def _expected_weight(self, name: str, first_weight: Scalar = 0.0) -> float:
+        if name not in self._weight_per_sample:
+            # Measured once, to keep fp16 gradients in range. A power of two changes no rounding.
+            first = self.collectives.exchange((float(first_weight), self._step.pieces[0].size)).values()
+            ratio = sum(weight for weight, _ in first) / sum(size for _, size in first)
+            self._weight_per_sample[name] = 2.0 ** round(math.log2(ratio)) if 0 < ratio < math.inf else 1.0
+        return self._weight_per_sample[name] * self._step.samples
+
+    @property
+    def is_manual_step(self) -> bool:
+        return self._manual.share is not None
+
+    def backward(self, loss: torch.Tensor, **options: Any) -> None:
+        """Use in place of ``loss.backward(**options)``. The step becomes your own: call the optimizers too."""
+        if self.piece is None or not self._training:
+            raise ConfigError(
+                "engine.backward() works only in handle_batch, when self.is_train_loader is true."
+            )
+        self._refuse("manual steps")
+        if len(self._step.pieces) > 1:
+            raise UnsupportedError(
+                f"A manual step needs one piece a process, and this batch gives each {len(self._step.pieces)}: "
+                "the optimizer would step after every piece. Unset or raise micro_batch_size."
+            )
+        self._manual.backward(loss, self.piece, **options)
+
+    def reduce_step(self, sums: dict[Any, Scalar]) -> Outcome:
+        """Sum the runner's numbers over the processes, and unscale and clip the gradients.
+
+        The engine's own numbers travel with them, so a step has one message and one read of the device.
+        """
+        if not self._training:
+            return Outcome(self.collectives.sum_by_name(sums), "empty", {})
+        if self.is_manual_step:
+            totals = self.collectives.sum_by_name(sums)
+            verdict, norms = self._manual.finish()
+            if verdict != "manual" and not all(map(math.isfinite, totals.values())):
+                verdict = "nonfinite loss"
+            return Outcome(totals, self._settle(verdict), norms)
+        local = {}
+        for name in self.work.objectives:
+            local[name], self._sums["square", name] = self._local_gradients(self.work.parameters_of(name))
+        totals = self.collectives.sum_by_name(sums | self._sums)
+        self._after_reduction(totals)
+        verdict, norms = "empty", {}
+        for name, tensors in local.items():
+            weight = totals.get(("weight", name), 0.0)
+            if not weight:
+                gradients.set_aside(self.work.parameters_of(name))
+                continue
+            factor = 1 / self.loss_scale.value
+            if self._step.piece_count > 1 or self.data_size > 1:
+                factor *= self._expected_weight(name) / weight
+            norms[name] = norm = math.sqrt(totals["square", name]) * factor
+            if not math.isfinite(totals["loss", name]):
+                verdict = "nonfinite loss"
+            elif not math.isfinite(norm) and verdict != "nonfinite loss":
+                verdict = "nonfinite gradient"
+            elif verdict in ("empty", "update"):
+                verdict = "update"
+                gradients.scale(tensors, factor * gradients.clip_factor(norm, self.work.grad_clip_norm))
+        return Outcome(totals, self._settle(verdict), norms)
+
+    def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
+        """The reduced gradients that this process holds, and its part of their squared norm."""
+        tensors = gradients.dense_gradients(parameters)
+        return tensors, gradients.squared_norm(tensors) / self.data_size
+
+    def _after_reduction(self, totals: dict[Any, float]) -> None:
+        """A chance to act on the totals of what a backend has added to ``self._sums``."""
+
+    def _settle(self, verdict: Verdict) -> Verdict:
+        if verdict == "nonfinite loss":
+            self._statistics.restore()
+        elif verdict == "nonfinite gradient" and self.loss_scale.explains_overflow():
+            self.loss_scale.update(overflowed=True)
+            return "overflow"
+        elif verdict in ("update", "manual"):
+            self.loss_scale.update(overflowed=False)
+        return verdict
+
+    def update(self, closure: Callable[[str], torch.Tensor] | None = None) -> None:
+        """Step the optimizers. ``closure(name)`` gives a loss and its gradients to those that search."""
+        for name, keys in self.work.objectives.items():
+            for key in keys:
+                optimizer = self.work.optimizers[key]
+                if closure is not None and needs_closure(optimizer):
+                    optimizer.step(lambda: closure(name))  # type: ignore[arg-type,return-value]  # noqa: B023
+                else:
+                    optimizer.step()
+
+    def zero_grad(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    # For users
+
+    def _is_real(self) -> bool:
+        return self.piece is None or self.piece.size > 0
+
+    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Every process's rows, in order of rank. Shares may differ in length. Gradients flow back."""
+        return self.collectives.gather(torch.atleast_1d(tensor), self._is_real())
+
+    def reduce(
+        self, value: torch.Tensor | float, op: Literal["sum", "mean", "min", "max"] = "mean"
+    ) -> torch.Tensor:
+        """Combine a tensor or number over the processes, element by element."""
+        check_value("op", op, Literal["sum", "mean", "min", "max"])
+        tensor = value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.float64)
+        stacked = self.gather(tensor.unsqueeze(0))
+        if op == "mean":
+            return stacked.sum(0) / len(stacked)
+        return {"sum": stacked.sum, "min": stacked.amin, "max": stacked.amax}[op](0)
+
+    def gather_objects(self, value: T) -> list[T]:
+        """Every process's value, in order of rank. It has to be picklable."""
+        return list(self.collectives.exchange(value, self._is_real()).values())
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """The value of the process whose data rank is ``source``."""
+        return self.collectives.exchange(value, self.data_rank == source)[source]
+
+    def barrier(self) -> None:
+        self.collectives.exchange(None)
+
+    @contextlib.contextmanager
+    def full_parameters(self) -> Iterator[None]:
+        """Make all weights whole, to read or change them. Every process has to enter."""
+        yield
+
+    def peak_memory(self) -> int | None:
+        """Peak bytes of this process: of tensors on a GPU, else its resident memory."""
+        return devices.peak_memory(self.device)
+
+
+def _build(kind: type[Engine], name: str, options: dict[str, Any]) -> Engine:
+    return kind(name, **options)
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer, torch.optim.LBFGS)

@@ -1,0 +1,100 @@
+"""Keeps BatchNorm's running statistics as one device would, and out of reach of a NaN batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+
+def batchnorm_layers(module: nn.Module) -> list[Any]:
+    return [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
+
+
+class _Reading(NamedTuple):
+    values: torch.Tensor  # every layer's running mean and variance, end to end
+    counts: torch.Tensor  # every layer's num_batches_tracked
+
+
+class RunningStatistics:
+    """The running statistics of some layers, over one step."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self._candidates = [layer for layer in layers if layer.track_running_stats]
+        self.layers: list[Any] = []
+
+    def begin(self) -> None:
+        self.layers = [
+            layer for layer in self._candidates if layer.training and layer.running_mean is not None
+        ]
+        self.layers = [layer for layer in self.layers if not nn.parameter.is_lazy(layer.running_mean)]
+        if self.layers:
+            self._start = self._latest = self._read()
+            self._changes: list[tuple[int, _Reading, _Reading]] = []
+
+    def _buffers(self) -> list[torch.Tensor]:
+        return [buffer for layer in self.layers for buffer in (layer.running_mean, layer.running_var)]
+
+    def _read(self) -> _Reading:
+        counts = torch.stack([layer.num_batches_tracked for layer in self.layers])
+        return _Reading(torch.cat(self._buffers()), counts)
+
+    @torch.no_grad()
+    def _write(self, reading: _Reading) -> None:
+        buffers = self._buffers()
+        torch._foreach_copy_(buffers, reading.values.split([len(buffer) for buffer in buffers]))
+        torch._foreach_copy_([layer.num_batches_tracked for layer in self.layers], reading.counts.unbind())
+
+    def restore(self) -> None:
+        """Go back to the start of the step."""
+        if self.layers:
+            self._write(self._start)
+
+    def record(self, piece_index: int | None) -> None:
+        """Note what the piece that has just run did. None stands for a filler, which does not count."""
+        if self.layers:
+            before, self._latest = self._latest, self._read()
+            if piece_index is not None:
+                self._changes.append((piece_index, before, self._latest))
+
+    def merge(self, piece_count: int, group: Any) -> None:
+        """Set the statistics to what all pieces, run in order on one device, would have left.
+
+        A call maps r to k * r + b, with k = 1 - momentum. So the result is the start decayed by all
+        calls, plus each piece's b decayed by the calls after it. With momentum None, r is a plain
+        mean over n calls, and n * r is a sum.
+        """
+        if not self.layers:
+            return
+        start = self._start
+        calls = start.counts.new_zeros(piece_count, len(self.layers))
+        for index, before, after in self._changes:
+            calls[index] = after.counts - before.counts
+        dist.all_reduce(calls, group=group)
+        total = calls.sum(0)
+        later = total - calls.cumsum(0)
+
+        def per_layer(values: list[Any], dtype: torch.dtype) -> torch.Tensor:
+            return torch.tensor(values, dtype=dtype, device="cpu").to(calls.device, non_blocking=True)
+
+        widths = per_layer([2 * len(layer.running_mean) for layer in self.layers], torch.int64)
+        owner = torch.repeat_interleave(widths, output_size=len(start.values))
+        keep = per_layer([1 - (layer.momentum or 0) for layer in self.layers], torch.float64)
+        is_mean = per_layer([layer.momentum is None for layer in self.layers], torch.bool)
+
+        added = torch.zeros_like(start.values, dtype=torch.float64)
+        for index, before, after in self._changes:
+            of_after = torch.where(is_mean, after.counts, keep ** later[index])
+            of_before = torch.where(is_mean, before.counts, keep ** (later[index] + calls[index]))
+            added += of_after[owner] * after.values - of_before[owner] * before.values
+        dist.all_reduce(added, group=group)
+
+        counts = start.counts + total
+        of_start = torch.where(is_mean, torch.where(counts > 0, start.counts, 1), keep**total)
+        divisor = torch.where(is_mean, counts.clamp(min=1), 1)
+        values = (of_start[owner] * start.values + added) / divisor[owner]
+        self._write(_Reading(values.to(start.values.dtype), counts))

@@ -1,0 +1,25 @@
+"""Routes a module's calls through an engine, leaving its class, attributes and names alone."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+Call = Callable[..., Any]
+
+
+@contextlib.contextmanager
+def routed(module: nn.Module, wrap: Callable[[Call], Call] | None) -> Iterator[None]:
+    """Replace ``module(...)`` by ``wrap(its present call)``; with None, by torch's own call.
+
+    This is the slot that ``nn.Module.compile`` fills. Copies and pickles of a module leave it out.
+    """
+    before = module._compiled_call_impl
+    module._compiled_call_impl = wrap(before or module._call_impl) if wrap else None
+    try:
+        yield
+    finally:
+        module._compiled_call_impl = before

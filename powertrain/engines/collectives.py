@@ -1,0 +1,243 @@
+"""Communication between the processes that hold different data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from powertrain.engines.work import Scalar
+from powertrain.errors import ConfigError
+
+BUCKET_BYTES = 64 * 2**20
+_DONE, _EXCHANGE = -2, -1  # what a process wants next; numbers from 0 are the engine's own requests
+
+
+class _Share(NamedTuple):
+    """What a process brings to a gather of tensors."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    on_cpu: bool
+    requires_grad: bool
+
+
+class Collectives:
+    """The collectives of a lone process."""
+
+    rank = 0
+    size = 1
+
+    def exchange(self, value: Any, present: bool = True) -> dict[int, Any]:
+        """The value of each process that is present, by rank."""
+        return {0: value}
+
+    def gather(self, tensor: torch.Tensor, present: bool = True) -> torch.Tensor:
+        return tensor
+
+    def sum_by_name(self, values: Mapping[Any, Scalar]) -> dict[Any, float]:
+        """Sum numbers over the processes, with one read of the device. A missing name counts as 0."""
+        sums: dict[Any, Any] = dict(values)
+        waiting = [name for name, value in sums.items() if type(value) is not float]
+        if waiting:
+            sums.update(zip(waiting, torch.stack([sums[name].float() for name in waiting]).tolist()))
+        return sums
+
+    def average_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Average gradients that no backend reduces. One that no process has stays None."""
+
+
+class GroupCollectives(Collectives):
+    """Collectives on torch.distributed, for tensors on the host and on the device."""
+
+    def __init__(self, host_group: Any, device_group: Any, device: torch.device) -> None:
+        self.host_group, self.device_group, self.device = host_group, device_group, device
+        self.rank, self.size = dist.get_rank(host_group), dist.get_world_size(host_group)
+        self.in_lockstep = False
+        self.serve: Callable[[int], None] = lambda request: None
+        self.loose_ends: list[torch.Tensor] = []  # zeros to add to the loss; see reach_in_backward
+        self._places: dict[Any, int] = {}
+
+    def group_for(self, tensor: torch.Tensor) -> Any:
+        return self.host_group if tensor.is_cpu else self.device_group
+
+    def meet(self, request: int) -> None:
+        """In lockstep, wait for this request's turn, and meanwhile help with the others' requests.
+
+        That lets processes make different calls within a piece: one runs a filler and skips the metric
+        callbacks, or takes another path through a sharded model.
+        """
+        while self.in_lockstep:
+            requests = [torch.empty(1, dtype=torch.int64, device="cpu") for _ in range(self.size)]
+            dist.all_gather(requests, torch.tensor([request], device="cpu"), self.host_group)
+            wanted = [int(other) for other in requests]
+            turn = min((other for other in wanted if other >= 0), default=max(wanted))
+            if turn == request:
+                return
+            if turn == _EXCHANGE:
+                shares = self._exchange(None, present=False)
+                if any(isinstance(share, _Share) for share in shares.values()):
+                    self._gather_shares(None, shares)
+            else:
+                self.serve(turn)
+
+    def finish_lockstep(self) -> None:
+        self.meet(_DONE)
+        self.in_lockstep = False
+
+    def _exchange(self, value: Any, present: bool) -> dict[int, Any]:
+        boxes: list[Any] = [None] * self.size
+        dist.all_gather_object(boxes, (value,) if present else (), self.host_group)
+        return {rank: box[0] for rank, box in enumerate(boxes) if box}
+
+    def exchange(self, value: Any, present: bool = True) -> dict[int, Any]:
+        self.meet(_EXCHANGE)
+        return self._exchange(value, present)
+
+    def gather(self, tensor: torch.Tensor, present: bool = True) -> torch.Tensor:
+        tensor = tensor if present else tensor[:0]
+        needs_grad = tensor.requires_grad and torch.is_grad_enabled()
+        shares = self.exchange(_Share(tuple(tensor.shape), tensor.dtype, tensor.is_cpu, needs_grad))
+        return self._gather_shares(tensor, shares)
+
+    def _gather_shares(self, tensor: torch.Tensor | None, shares: dict[int, Any]) -> torch.Tensor:
+        if not all(isinstance(share, _Share) for share in shares.values()):
+            raise ConfigError("The processes called different collectives. Make the same calls on each.")
+        filled = [share for share in shares.values() if share.shape[0]] or list(shares.values())[:1]
+        if len({(share.shape[1:], share.dtype, share.on_cpu) for share in filled}) > 1:
+            found = ", ".join(f"{share.shape} {share.dtype}" for share in filled)
+            raise ConfigError(
+                f"gather needs tensors that differ only in their first dimension, and got {found}. "
+                "Pad them, or use gather_objects."
+            )
+        like, rows = filled[0], [shares[rank].shape[0] if rank in shares else 0 for rank in range(self.size)]
+        device = torch.device("cpu") if like.on_cpu else self.device
+        if tensor is None:
+            tensor = torch.empty(0)
+        if not rows[self.rank]:
+            tensor = tensor.to(device, like.dtype).reshape(0, *like.shape[1:])
+        if not any(share.requires_grad for share in shares.values()):
+            return self._all_rows(tensor.detach(), rows)
+        with torch.enable_grad():
+            whole = _Gather.apply(
+                tensor if tensor.requires_grad else tensor.detach().requires_grad_(), rows, self
+            )
+        if self.in_lockstep:
+            self.reach_in_backward(whole)
+        return whole
+
+    def reach_in_backward(self, tensor: torch.Tensor) -> None:
+        """Have this piece's backward pass through ``tensor``, as it may on other processes."""
+        self.loose_ends.append(_Nothing.apply(tensor, self.device))
+
+    def _all_rows(self, tensor: torch.Tensor, rows: list[int]) -> torch.Tensor:
+        padded = tensor.new_zeros(max(rows), *tensor.shape[1:])
+        padded[: len(tensor)] = tensor
+        parts = [torch.empty_like(padded) for _ in rows]
+        if padded.numel():  # as bytes, since no backend takes every type
+            as_bytes = [part.view(-1).view(torch.uint8) for part in (padded, *parts)]
+            dist.all_gather(as_bytes[1:], as_bytes[0], self.group_for(tensor))
+        return torch.cat([part[:count] for part, count in zip(parts, rows)])
+
+    def sum_by_name(self, values: Mapping[Any, Scalar]) -> dict[Any, float]:
+        # One vector in an agreed order of names. Its first entry counts processes with new names.
+        while True:
+            known = {self._places[name]: value for name, value in values.items() if name in self._places}
+            numbers = [float(len(known) < len(values))] + [0.0] * len(self._places)
+            tensors = {place: value for place, value in known.items() if isinstance(value, torch.Tensor)}
+            for place in known.keys() - tensors.keys():
+                numbers[place] = float(known[place])
+            message = torch.tensor(numbers, dtype=torch.float64, device="cpu").to(
+                self.device, non_blocking=True
+            )
+            for place, tensor in tensors.items():
+                message[place] = tensor
+            dist.all_reduce(message, group=self.group_for(message))
+            has_new_names, *sums = message.tolist()
+            if not has_new_names:
+                return dict(zip(self._places, sums))
+            for names in self._exchange(list(values), present=True).values():
+                for name in names:
+                    self._places.setdefault(name, len(self._places) + 1)
+
+    def average_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
+        if not parameters:
+            return
+        kinds = torch.tensor(
+            [0 if p.grad is None else 1 if p.grad.is_sparse else 2 for p in parameters], device="cpu"
+        )
+        dist.all_reduce(kinds, dist.ReduceOp.MAX, self.host_group)
+        dense = []
+        for parameter, kind in zip(parameters, kinds.tolist()):
+            if kind == 1:
+                parameter.grad = self._average_sparse(parameter)
+            elif kind == 2:
+                gradient = parameter.grad
+                parameter.grad = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+                dense.append(parameter.grad)
+        self._in_buckets(
+            dense, lambda flat: dist.all_reduce(flat.div_(self.size), group=self.group_for(flat))
+        )
+
+    def _average_sparse(self, parameter: nn.Parameter) -> torch.Tensor:
+        if parameter.grad is None:
+            indices, values = parameter.new_empty(0, dtype=torch.int64), parameter.new_empty(0)
+        else:
+            gradient = parameter.grad.coalesce()
+            indices, values = gradient.indices().T, gradient.values()
+        indices, values = self.gather(indices).T, self.gather(values) / self.size
+        return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False).coalesce()
+
+    def broadcast_tensors(self, tensors: Sequence[torch.Tensor], source: int = 0) -> None:
+        """Overwrite the tensors with those of the process ``source``."""
+        self._in_buckets(
+            tensors,
+            lambda flat: dist.broadcast(flat.view(torch.uint8), group=self.group_for(flat), group_src=source),
+        )
+
+    @torch.no_grad()
+    def _in_buckets(self, tensors: Sequence[torch.Tensor], collective: Callable[[torch.Tensor], Any]) -> None:
+        buckets: list[list[torch.Tensor]] = []
+        filling: dict[torch.dtype, tuple[list[torch.Tensor], int]] = {}
+        for tensor in (tensor for tensor in tensors if tensor.numel()):
+            bucket, size = filling.get(tensor.dtype, ([], BUCKET_BYTES))
+            if size >= BUCKET_BYTES:
+                bucket, size = [], 0
+                buckets.append(bucket)
+            bucket.append(tensor)
+            filling[tensor.dtype] = bucket, size + tensor.nbytes
+        for bucket in buckets:
+            flat = torch.cat([tensor.reshape(-1).to(self.device) for tensor in bucket])
+            collective(flat)
+            for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket])):
+                tensor.copy_(part.view_as(tensor))
+
+
+class _Nothing(torch.autograd.Function):
+    """A zero that leads backward to a tensor, and brings it no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        return torch.zeros((), device=device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None]:
+        return None, None
+
+
+class _Gather(torch.autograd.Function):
+    """Each process's loss depends on all rows, so a row's gradient is the sum over the processes."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, rows: list[int], peers: GroupCollectives) -> torch.Tensor:
+        ctx.rows, ctx.peers = rows, peers
+        return peers._all_rows(tensor, rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=ctx.peers.group_for(total))
+        return total.split(ctx.rows)[ctx.peers.rank], None, None

@@ -1,0 +1,101 @@
+"""``torch.nn.parallel.DistributedDataParallel``."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from powertrain.engines.distributed import DistributedEngine, DistributedOptions
+from powertrain.engines.work import Forward, Loss, Piece, Step
+from powertrain.validation import Positive
+
+
+@dataclasses.dataclass(frozen=True)
+class DDPOptions(DistributedOptions):
+    bucket_cap_mb: Positive | None = None
+    gradient_as_bucket_view: bool = True
+    find_unused_parameters: bool = False  # Accepted, and never needed: see _backward.
+
+
+class DDPEngine(DistributedEngine):
+    Options = DDPOptions
+    options: DDPOptions
+
+    def _place(self) -> None:
+        super()._place()
+        self._ddp: DistributedDataParallel | None = None
+        self._trainable: list[bool] = []
+        self._hooks = self._undo.enter_context(contextlib.ExitStack())
+        self._undo.callback(setattr, self, "_ddp", None)
+
+    def run_pieces(self, step: Step, forward: Forward, train: bool) -> None:
+        # DDP serves the parameters that were trainable when it was built, so thawing needs a new one.
+        if train and self._trainable != (trainable := [p.requires_grad for p in self._parameters]):
+            self._trainable = trainable
+            self._wrap()
+        super().run_pieces(step, forward, train)
+
+    def _wrap(self) -> None:
+        module = self.work.module
+        self._ddp = None
+        self._hooks.close()
+        # DDP reduces after one backward; several losses take one each, so those are reduced afterwards.
+        self._own = self._parameters if len(self.work.objectives) > 1 else self._sparse_parameters()
+        own = set(self._own)
+        self._served = [i for i, p in enumerate(self._parameters) if p.requires_grad and p not in own]
+        if not self._served:
+            return
+        ignored = [name for name, p in module.named_parameters(remove_duplicate=False) if p in own]
+        ignored += [name for name, _ in module.named_buffers(remove_duplicate=False)]
+        module._ddp_params_and_buffers_to_ignore = ignored  # type: ignore[assignment]
+        self._ddp = DistributedDataParallel(
+            module,
+            init_sync=False,
+            bucket_cap_mb=self.options.bucket_cap_mb,
+            gradient_as_bucket_view=self.options.gradient_as_bucket_view,
+        )
+        self._reached: set[int] = set()
+        self._accumulators = []  # a node that nobody holds is dropped, with its hooks
+        for position in self._served:
+            node = torch.autograd.graph.get_gradient_edge(self._parameters[position]).node
+            self._accumulators.append(node)
+            self._hooks.enter_context(node.register_hook(functools.partial(self._mark, position)))
+
+    def _mark(self, position: int, *_: Any) -> None:
+        self._reached.add(position)
+
+    def _forward(self, piece: Piece, forward: Forward) -> dict[str, Loss]:
+        ddp = self._ddp
+        if ddp is None or not self._training:
+            return self._forward_in_step(piece, forward)
+
+        def work() -> dict[str, Loss]:
+            losses = self._forward_in_step(piece, forward)
+            if self.is_manual_step:  # its backward is over, so the reducer must not wait for one
+                ddp.require_backward_grad_sync = False
+            return losses
+
+        ddp.require_backward_grad_sync = piece is self._step.pieces[-1]  # one reduction an update
+        return ddp(work)
+
+    def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+        if self._ddp is None or not self._ddp.require_backward_grad_sync:
+            super()._backward(loss, retain_graph)
+            return
+        self._reached.clear()
+        super()._backward(loss, retain_graph)
+        if len(self._reached) < len(self._served):
+            # The reducer waits for every parameter. Feeding it zeros for those that backward did not
+            # reach costs nothing where there are none, unlike its own search of each step's graph.
+            missing = {i: self._parameters[i] for i in self._served if i not in self._reached}
+            self._report_unused([i for i, parameter in missing.items() if parameter.grad is None])
+            waiting = list(missing.values())
+            torch.autograd.backward(waiting, [torch.zeros_like(parameter) for parameter in waiting])
+
+    def _finish_reduction(self) -> None:
+        self.collectives.average_gradients(self._own)

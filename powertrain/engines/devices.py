@@ -1,0 +1,94 @@
+"""Chooses a device, and does the few things that differ between kinds of device."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from powertrain.batches import map_tensors
+from powertrain.errors import ConfigError, UnsupportedError
+
+_KINDS = ("cuda", "mps", "cpu")
+
+
+def choose_device(wanted: str | torch.device | None, kinds: tuple[str, ...] = _KINDS) -> torch.device:
+    """The device asked for, or else the first of ``kinds`` that this machine has."""
+    if wanted is None:
+        return torch.device(next(kind for kind in kinds if torch.get_device_module(kind).is_available()))
+    try:
+        device = torch.device(wanted)
+    except RuntimeError:
+        raise ConfigError(f"Unknown device {wanted!r}. Use one of {', '.join(kinds)}.") from None
+    if device.type not in kinds:
+        raise UnsupportedError(f"This engine runs on {', '.join(kinds)}, not on {device.type}.")
+    module = torch.get_device_module(device.type)
+    visible = module.device_count() if module.is_available() else 0
+    if (device.index or 0) >= visible:
+        raise UnsupportedError(
+            f"The device {device} was asked for, and torch {torch.__version__} sees {visible} of that kind. "
+            "Check the driver and torch's build, or use device='cpu'."
+        )
+    return device
+
+
+def pin(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor in pinned memory, which an expanded tensor cannot enter as it is."""
+    if not tensor.is_cpu or tensor.layout != torch.strided:
+        return tensor
+    return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+
+
+def move_batch(batch: Any, device: torch.device) -> Any:
+    """Copy a batch to the device; to a GPU from pinned memory, without waiting for the copy."""
+    if device.type == "cpu":
+        return batch
+
+    def move(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value.to(device)
+        if device.type == "cuda":
+            return pin(value).to(device, non_blocking=True)
+        return value.to(device)
+
+    return map_tensors(batch, move, methods=("to",))
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def cudnn_settings(**wanted: bool | None) -> Iterator[None]:
+    before = {
+        name: getattr(torch.backends.cudnn, name) for name, value in wanted.items() if value is not None
+    }
+    for name in before:
+        setattr(torch.backends.cudnn, name, wanted[name])
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(torch.backends.cudnn, name, value)
+
+
+def peak_memory(device: torch.device) -> int | None:
+    """The most bytes in use so far: by tensors on a GPU, else by this whole process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "linux":  # getrusage would count the peak of the parent as well
+        found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+        return int(found[1]) * 1024 if found else None
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return None

@@ -1,0 +1,178 @@
+"""What all engines on several processes share: launching, fillers, buffers and BatchNorm."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from powertrain.engines import devices, sync_batchnorm
+from powertrain.engines.base import Engine
+from powertrain.engines.batchnorm import RunningStatistics, batchnorm_layers
+from powertrain.engines.collectives import GroupCollectives
+from powertrain.engines.launch import cluster, groups
+from powertrain.engines.launch.spawn import spawn
+from powertrain.engines.options import EngineOptions
+from powertrain.engines.work import Forward, Loss, Outcome, Piece, Scalar, Step, Workload
+from powertrain.errors import ConfigError, UnsupportedError
+from powertrain.validation import Count, Natural, Port, Positive
+
+T = TypeVar("T")
+log = logging.getLogger("powertrain")
+
+
+@dataclasses.dataclass(frozen=True)
+class DistributedOptions(EngineOptions):
+    backend: str | None = None  # of the process group: NCCL on GPUs, else gloo
+    timeout: Positive = 1800.0  # seconds that a collective may wait
+    master_addr: str | None = None
+    master_port: Port | None = None
+    nnodes: Count | None = None
+    node_rank: Natural | None = None
+    world_size: Count | None = None
+    dist_rank: Natural | None = None
+
+
+class DistributedEngine(Engine):
+    """Data parallel on torch.distributed. A subclass wraps the model and reduces its gradients."""
+
+    Options = DistributedOptions
+    options: DistributedOptions
+    collectives: GroupCollectives
+    runs_processes = True
+
+    def __init__(self, name: str | None = None, **options: Any) -> None:
+        super().__init__(name, **options)
+        self.backend = groups.choose_backend(self.options.backend, self.device)
+        gpus = torch.cuda.device_count() if self.device.type == "cuda" else 0
+        self.nproc = self.options.nproc or gpus or 2
+        if self.backend == "nccl" and self.nproc > gpus and self.spawns:
+            raise UnsupportedError(
+                f"nproc={self.nproc} needs a GPU for each process, and {gpus} are visible. "
+                "Lower nproc, or share the GPUs with the option backend='gloo'."
+            )
+        self._plan = cluster.plan_host(self.nproc, self.options) if self.spawns else None
+        self.world_size = self._plan.world_size if self._plan else groups.current_place().world_size
+
+    def _choose_device(self) -> torch.device:
+        device = devices.choose_device(self.options.device, ("cuda", "cpu"))
+        if device.type == "cuda" and device.index is not None:
+            raise ConfigError(
+                f"Each process takes a GPU of its own, so use device='cuda', not '{device}'. "
+                "CUDA_VISIBLE_DEVICES chooses among the GPUs."
+            )
+        return device
+
+    @property
+    def spawns(self) -> bool:
+        return not groups.is_in_job()
+
+    def launch(self, job: Callable[[], T]) -> T:
+        if self.spawns:
+            plan = self._plan or cluster.plan_host(self.nproc, self.options)
+            return spawn(functools.partial(self.launch, job), plan)
+        place = groups.current_place()
+        self.rank, self.local_rank, self.world_size = place.rank, place.local_rank, place.world_size
+        if self.device.type == "cuda":  # before NCCL starts; Slurm may show a task only its own GPU
+            self.device = torch.device("cuda", self.local_rank % torch.cuda.device_count())
+            torch.cuda.set_device(self.device)
+        host_group, device_group = groups.connect(self.backend, self.device, self.options.timeout)
+        self.collectives = GroupCollectives(host_group, device_group, self.device)
+        with self._on_device():
+            return job()
+
+    def prepare(self, work: Workload) -> None:
+        tensors = [*work.module.parameters(), *work.module.buffers()]
+        if any(map(nn.parameter.is_lazy, tensors)):
+            raise ConfigError(
+                "The model has lazy layers without shapes. Call it once on a sample when you build it."
+            )
+        layouts = self.collectives.exchange([(tensor.shape, tensor.dtype) for tensor in tensors])
+        if any(layout != layouts[0] for layout in layouts.values()):
+            raise ConfigError(
+                "The processes built models of different shapes. get_model must not depend on the rank."
+            )
+        self.collectives.broadcast_tensors([tensor.detach() for tensor in tensors])
+        super().prepare(work)
+        layers = batchnorm_layers(work.module)
+        synced = [layer for layer in layers if self.options.sync_bn or isinstance(layer, nn.SyncBatchNorm)]
+        self._has_synced_layers = bool(synced) and self.data_size > 1
+        self._undo.enter_context(sync_batchnorm.synchronisable(synced))
+        self._per_piece_statistics = RunningStatistics([layer for layer in layers if layer not in synced])
+        self._other_buffers = [
+            (module, name)
+            for module in work.module.modules()
+            for name in module._buffers
+            if module not in layers and name not in module._non_persistent_buffers_set
+        ]
+        self._has_noted_gather = False
+
+    def _sparse_parameters(self) -> list[nn.Parameter]:
+        """Weights with sparse gradients, which NCCL cannot reduce."""
+        kinds = (nn.Embedding, nn.EmbeddingBag)
+        modules = self.work.module.modules()
+        return list(dict.fromkeys(m.weight for m in modules if isinstance(m, kinds) and m.sparse))  # type: ignore[misc]
+
+    def run_pieces(self, step: Step, forward: Forward, train: bool) -> None:
+        self._per_piece_statistics.begin()
+        super().run_pieces(step, forward, train)
+        self._per_piece_statistics.merge(step.piece_count, self.collectives.device_group)
+        if train or step.pieces[-1].beside_filler:
+            # As under torch's DDP, other buffers follow one process. It is one that ran no filler.
+            buffers = (module._buffers[name] for module, name in self._other_buffers)
+            self.collectives.broadcast_tensors(
+                [buffer for buffer in buffers if buffer is not None], step.leader
+            )
+
+    def _run_piece(self, piece: Piece, forward: Forward) -> None:
+        if self._has_synced_layers:
+            with sync_batchnorm.synchronised(self.collectives.device_group, is_filler=not piece.size):
+                super()._run_piece(piece, forward)
+        else:
+            super()._run_piece(piece, forward)
+        self._per_piece_statistics.record(piece.index if piece.size else None)
+
+    def _forward_in_step(self, piece: Piece, forward: Forward, lockstep: bool = False) -> dict[str, Loss]:
+        """What a backend's wrapper runs: the piece, with help for the collectives of other processes."""
+        peers = self.collectives
+        peers.in_lockstep, peers.loose_ends = lockstep or piece.beside_filler, []
+        losses = forward(piece)
+        peers.finish_lockstep()
+        ends, peers.loose_ends = peers.loose_ends, []
+        if not ends:
+            return losses
+        nothing = torch.stack(ends).sum()
+        return {name: Loss(value + nothing, weight) for name, (value, weight) in losses.items()}
+
+    def _report_unused(self, unused: list[int]) -> None:
+        """Tell the others which parameters, by position, got only made-up zero gradients here."""
+        for position in unused:
+            self._sums["unused", position] = 1.0
+
+    def _after_reduction(self, totals: dict[Any, float]) -> None:
+        for key in self._sums:
+            if key[0] == "unused" and totals[key] == self.data_size:
+                self._parameters[key[1]].grad = None  # so that it does not decay, as on one device
+
+    def reduce_step(self, sums: dict[Any, Scalar]) -> Outcome:
+        if self._training and not self.is_manual_step:
+            self._finish_reduction()
+        return super().reduce_step(sums)
+
+    def _finish_reduction(self) -> None:
+        """Reduce the gradients that the backend has left, once the step's pieces have run."""
+
+    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        is_partial = self.piece is not None and len(self._step.pieces) > 1
+        if is_partial and tensor.requires_grad and not self._has_noted_gather and self.rank == 0:
+            self._has_noted_gather = True
+            log.warning(
+                "engine.gather sees only the pieces that run together, so a loss on its result depends on "
+                "the process count. Unset micro_batch_size to let it see the whole batch."
+            )
+        return super().gather(tensor)

@@ -1,0 +1,125 @@
+"""``torch.nn.DataParallel``: one process, with a thread for each GPU."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+
+from powertrain.batches import count_samples, count_targets, leaves, map_tensors
+from powertrain.engines import devices
+from powertrain.engines.base import Engine
+from powertrain.engines.calls import Call, routed
+from powertrain.errors import UnsupportedError
+
+
+class _Replica(nn.Module):
+    """DataParallel's threads inherit that autocast is on, but not its type."""
+
+    def __init__(self, model: nn.Module, autocast: Callable[[], AbstractContextManager[Any]]) -> None:
+        super().__init__()
+        self.model, self.autocast = model, autocast
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with self.autocast():
+            return self.model(*args, **kwargs)
+
+
+def average_scalars(outputs: Sequence[Any], weights: Sequence[float], device: Any) -> list[Any]:
+    """The outputs with each 0-dimensional tensor, such as a loss, replaced by its weighted mean."""
+
+    def is_scalar(leaf: Any) -> bool:
+        return isinstance(leaf, torch.Tensor) and leaf.ndim == 0
+
+    total = sum(weights)
+    means = []
+    for column in zip(*(filter(is_scalar, leaves(output)) for output in outputs)):
+        parts = [value.to(device) * (weight / total) for value, weight in zip(column, weights) if weight]
+        means.append(torch.stack(parts).sum() if parts else column[0].to(device))
+    return means
+
+
+class _DataParallel(nn.DataParallel):
+    """Gives back a loss that the model computes as one number, where torch gives one for each GPU."""
+
+    def scatter(self, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
+        self.shares = super().scatter(inputs, kwargs, device_ids)
+        return self.shares
+
+    def gather(self, outputs: Any, output_device: Any) -> Any:
+        shares, self.shares = self.shares, None
+        scalars = [leaf for leaf in leaves(outputs[0]) if isinstance(leaf, torch.Tensor) and leaf.ndim == 0]
+        if not scalars:
+            return super().gather(outputs, output_device)
+        weights = [
+            count_samples([*args, kwargs]) if (targets := count_targets(kwargs)) is None else targets
+            for args, kwargs in zip(*shares)
+        ]
+        means = iter(average_scalars(outputs, weights, output_device))
+        is_scalar = iter([leaf.ndim == 0 for leaf in leaves(outputs[0]) if isinstance(leaf, torch.Tensor)])
+        whole = super().gather([map_tensors(output, torch.atleast_1d) for output in outputs], output_device)
+        return map_tensors(whole, lambda tensor: next(means) if next(is_scalar) else tensor)
+
+
+class DataParallelEngine(Engine):
+    """``nproc`` counts the GPUs to use."""
+
+    def __init__(self, name: str | None = None, **options: Any) -> None:
+        super().__init__(name, **options)
+        self.gpus: list[int] = []
+        if self.device.type == "cuda":
+            first, visible = self.device.index or 0, torch.cuda.device_count()
+            self.device = torch.device("cuda", first)
+            self.gpus = list(range(first, first + (self.options.nproc or visible - first)))
+            if self.gpus[-1] >= visible:
+                raise UnsupportedError(
+                    f"nproc={self.options.nproc}, and {visible} GPUs are visible. Lower it."
+                )
+        elif torch.accelerator.is_available():
+            raise UnsupportedError(
+                f"DataParallel would move the model from {self.device} to an accelerator. Use --engine=de."
+            )
+        if len(self.gpus) > 1 and (self.options.sync_bn or self.options.compile):
+            raise UnsupportedError(
+                f"The engine {self.name!r} cannot serve sync_bn or compile on several GPUs: its threads share "
+                "no statistics, and it copies the model at each call. Use --engine=ddp."
+            )
+
+    def _choose_device(self) -> torch.device:
+        return devices.choose_device(self.options.device, ("cuda", "cpu"))
+
+    def notes(self) -> list[str]:
+        if len(self.gpus) > 1:
+            note = "DataParallel cuts each piece again, so BatchNorm and dropout differ from other engines."
+        else:
+            note = f"DataParallel uses one device here ({self.device}). --engine=ddp runs several processes."
+        return [*super().notes(), note]
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        for offset, gpu in enumerate(self.gpus[1:], 1):
+            torch.cuda.default_generators[gpu].manual_seed(seed + offset)
+
+    def _place(self) -> None:
+        super()._place()
+        for model in self.work.called_models():
+            self._undo.enter_context(routed(model, functools.partial(self._parallel_call, model)))
+
+    def _parallel_call(self, model: nn.Module, call: Call) -> Call:
+        parallel = _DataParallel(_Replica(model, self.autocast), self.gpus or None)
+        # Replicas copy the model's attributes, so they must not find this route in them.
+        inner = None if len(self.gpus) > 1 else lambda _: call
+        owner = threading.get_ident()
+
+        def parallel_call(*args: Any, **kwargs: Any) -> Any:
+            if self.piece is None or threading.get_ident() != owner:
+                return call(*args, **kwargs)
+            with routed(model, inner):
+                return parallel(*args, **kwargs)
+
+        return parallel_call

@@ -1,0 +1,139 @@
+"""Moves a plain model's parameters and optimizer state into DTensors, and back."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+
+from powertrain.batches import map_tensors
+from powertrain.checkpoints.codec import Deferred
+from powertrain.engines.hollow import hollow
+from powertrain.engines.work import Workload
+
+
+@torch.no_grad()
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _cut_like(tensor: torch.Tensor, parameter: DTensor) -> DTensor:
+    """This process's part of a tensor that every process has whole."""
+    placements = parameter.placements if tensor.shape == parameter.shape else [Replicate()]
+    part = distribute_tensor(tensor.detach(), parameter.device_mesh, placements, src_data_rank=None)
+    return part.clone()  # it may still be a view of the whole, or of a checkpoint's file
+
+
+@torch.no_grad()
+def write_back(shard: DTensor, tensor: torch.Tensor) -> None:
+    shard.copy_(_cut_like(tensor, shard))
+
+
+def defer(state: Any) -> Any:
+    """``state`` with each DTensor put together only when it is written. Ties stay ties."""
+    deferred: dict[int, Deferred] = {}
+
+    def replace(tensor: torch.Tensor) -> Any:
+        if not isinstance(tensor, DTensor):
+            return tensor
+        return deferred.setdefault(id(tensor), Deferred(functools.partial(whole, tensor)))
+
+    return map_tensors(state, replace)
+
+
+class Slot(NamedTuple):
+    """A place in a module, and the parameter that the user put there."""
+
+    module: nn.Module
+    name: str
+    original: nn.Parameter
+
+    @property
+    def current(self) -> Any:
+        return self.module._parameters[self.name]
+
+    def set(self, tensor: Any) -> None:
+        self.module._parameters[self.name] = tensor
+
+
+class Binding:
+    """Remembers the plain parameters while DTensors stand in for them."""
+
+    def __init__(self, work: Workload, device: torch.device) -> None:
+        self.work, self.device = work, device
+        self.home = next((parameter.device for parameter in work.module.parameters()), device)
+        self.slots = [
+            Slot(module, name, parameter)
+            for module in work.module.modules()
+            for name, parameter in module._parameters.items()
+            if parameter is not None
+        ]
+        self._shards: dict[nn.Parameter, Any] = {}
+        self._kernel_choices: list[tuple[dict[str, Any], dict[str, Any]]] = []
+
+    def release_replaced(self) -> None:
+        """Free the memory of the parameters that have been sharded so far."""
+        for slot in self.slots:
+            if slot.original not in self._shards and slot.current is not slot.original:
+                self._shards[slot.original] = slot.current
+                hollow(slot.original, self.home)
+
+    def rebind_optimizers(self) -> None:
+        def place(tensor: torch.Tensor, parameter: Any) -> torch.Tensor:
+            is_cut = tensor.ndim and isinstance(parameter, DTensor)
+            return _cut_like(tensor, parameter) if is_cut else tensor.clone()
+
+        self._swap(self._shards, place)
+        for optimizer in self.work.optimizers.values():
+            for group in optimizer.param_groups:
+                if len({isinstance(parameter, DTensor) for parameter in group["params"]}) > 1:
+                    # Kernels that take a list of tensors fail on a mix of DTensors and plain ones.
+                    choices = {key: group[key] for key in ("foreach", "fused") if key in group}
+                    self._kernel_choices.append((group["params"], choices))
+                    group.update(dict.fromkeys(choices, False))
+
+    def _swap(self, replacements: dict[Any, Any], convert: Any) -> None:
+        for optimizer in self.work.optimizers.values():
+            for group in optimizer.param_groups:
+                for index, old in enumerate(group["params"]):
+                    new = group["params"][index] = replacements.get(old, old)
+                    state = optimizer.state.pop(old, None)
+                    if state and convert:
+                        optimizer.state[new] = map_tensors(state, functools.partial(convert, parameter=new))
+            optimizer.load_state_dict(optimizer.state_dict())  # takes state to its parameter's device
+
+    def undo(self, keep_state: bool) -> None:
+        for original, shard in self._shards.items():
+            original.requires_grad_(shard.requires_grad)
+            if keep_state:
+                original.data = whole(shard).to(self.home, copy=True)
+        for slot in self.slots:
+            slot.set(slot.original)
+        self.work.module.to(self.home)
+        for module in self.work.module.modules():
+            for mark in ("_is_fsdp_managed_module", "_fsdp_use_orig_params"):
+                vars(module).pop(mark, None)
+            for kind in (
+                "_state_dict_pre_hooks",
+                "_load_state_dict_pre_hooks",
+                "_load_state_dict_post_hooks",
+            ):
+                hooks = getattr(module, kind)
+                for key in [
+                    key for key, hook in hooks.items() if hook.__module__.startswith("torch.distributed")
+                ]:
+                    del hooks[key]
+        for optimizer in self.work.optimizers.values():
+            for group in optimizer.param_groups:
+                for parameters, choices in self._kernel_choices:
+                    group.update(choices if parameters is group["params"] else {})
+
+        def gather(tensor: torch.Tensor, parameter: Any) -> torch.Tensor:
+            return whole(tensor).to(self.home, copy=True) if tensor.ndim else whole(tensor)
+
+        self._swap(
+            {shard: original for original, shard in self._shards.items()}, gather if keep_state else None
+        )

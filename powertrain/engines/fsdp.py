@@ -1,0 +1,186 @@
+"""torch's ``fully_shard``: parameters, gradients and optimizer state cut across the processes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Partial
+
+from powertrain.engines import dtensors, gradients
+from powertrain.engines.batchnorm import batchnorm_layers
+from powertrain.engines.blocks import find_blocks
+from powertrain.engines.distributed import DistributedEngine, DistributedOptions
+from powertrain.engines.fsdp_units import Router, Unit
+from powertrain.engines.precision import DTYPES
+from powertrain.engines.work import Forward, Loss, Piece, Scalar, Step
+from powertrain.errors import ConfigError, suggest
+from powertrain.validation import Count
+
+
+@dataclasses.dataclass(frozen=True)
+class FSDPOptions(DistributedOptions):
+    min_block_parameters: Count = 1_000_000
+    block_classes: str | list | tuple = ()  # names, in place of the search by size
+    reshard_after_forward: bool | None = None
+    mp_policy: MixedPrecisionPolicy | None = None
+    static_blocks: bool = False  # a promise that all processes call the same blocks in the same order
+
+
+class FSDPEngine(DistributedEngine):
+    Options = FSDPOptions
+    options: FSDPOptions
+    sharded = True
+    conformance_options: ClassVar[dict[str, Any]] = {"min_block_parameters": 1}
+    refusals: ClassVar[dict[str, str]] = {
+        "manual steps": "FSDP reduces gradients only after handle_batch has returned. Use --engine=ddp, "
+        "or give each optimizer its loss with OptimizerCallback.",
+        "closures": "LBFGS works on one flat vector of all weights, which no process holds. Use --engine=ddp.",
+    }
+
+    def _find_blocks(self) -> list[nn.Module]:
+        names = self.options.block_classes
+        names = names.split(",") if isinstance(names, str) else [getattr(n, "__name__", n) for n in names]
+        present = {type(module).__name__ for module in self.work.module.modules()}
+        for name in names:
+            if name not in present:
+                raise ConfigError(
+                    f"block_classes names {name!r}, which the model lacks. {suggest(name, present)}"
+                )
+        blocks = find_blocks(self.work.module, self.options.min_block_parameters, names)
+        return blocks if len(blocks) > 1 or names else []  # a lone block would save no memory
+
+    def _compile_targets(self) -> list[nn.Module]:
+        return self._find_blocks() or super()._compile_targets()
+
+    def _policy(self) -> MixedPrecisionPolicy:
+        if self.options.mp_policy is not None:
+            return self.options.mp_policy
+        if self.precision == "fp32" or self.device.type == "cpu":
+            return MixedPrecisionPolicy()
+        # A sum of fp16 gradients can overflow where no part does; bf16 has the range of fp32.
+        reduce_dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
+        return MixedPrecisionPolicy(DTYPES[self.precision], reduce_dtype, cast_forward_inputs=False)
+
+    def _place(self) -> None:
+        module, policy = self.work.module, self._policy()
+        # Replicated: what fully_shard cannot cut, and 16-bit BatchNorm, whose kernels want fp32 weights.
+        replicated = {p for p in module.parameters() if not p.ndim or not p.is_floating_point()}
+        replicated.update(self._sparse_parameters())
+        if policy.param_dtype is not None:
+            replicated.update(p for layer in batchnorm_layers(module) for p in layer.parameters())
+        self._replicated = [p for p in module.parameters() if p in replicated]
+        self._binding = dtensors.Binding(self.work, self.device)
+        self._undo.callback(lambda: self._binding.undo(self._keeps_state))
+        self._keeps_state = False
+        for parameter in self._replicated:
+            parameter.data = parameter.data.to(self.device)
+
+        mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, self.device.type)  # type: ignore[arg-type]
+        blocks = [Unit(block) for block in self._find_blocks()]
+        root = Unit(module, *blocks)
+        for unit in (*blocks, root):
+            taken = {p for p in unit.parameters() if p in replicated or isinstance(p, DTensor)}
+            reshard = False if unit is root else self.options.reshard_after_forward
+            fully_shard(
+                unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard, ignored_params=taken
+            )
+            self._binding.release_replaced()
+        self._binding.rebind_optimizers()
+
+        self._used: set[nn.Parameter] = set()
+        self._groups = [g for unit in (root, *blocks) if (g := fully_shard.state(unit)._fsdp_param_group)]  # type: ignore[attr-defined]
+        for group in self._groups:
+            group.post_backward = functools.partial(self._reduce_unit, group, group.post_backward)
+        self._router = Router(root, blocks, self.collectives, lockstep=not self.options.static_blocks)
+        self._undo.enter_context(self._router.installed(module))
+        self._trainable = [p.requires_grad for p in module.parameters()]
+
+    def _reduce_unit(self, group: Any, post_backward: Any, *args: Any) -> None:
+        """FSDP reduces only the gradients that exist, so every process must have the same ones."""
+        if group._training_state.name == "PRE_BACKWARD":
+            for entry in group.fsdp_params:
+                whole = entry.unsharded_param
+                if whole.grad is not None:
+                    self._used.add(entry.sharded_param)
+                elif whole.requires_grad:
+                    whole.grad = torch.zeros_like(whole)
+        post_backward(*args)
+
+    def run_pieces(self, step: Step, forward: Forward, train: bool) -> None:
+        if self._trainable != (trainable := [p.requires_grad for p in self._parameters]):
+            self._trainable = trainable
+            for group in self._groups:  # FSDP notes the gradients' types once, from what is trainable
+                group._init_mp_dtypes()
+        self._used.clear()
+        super().run_pieces(step, forward, train)
+        if not train:
+            self._router.reshard()
+
+    def _forward(self, piece: Piece, forward: Forward) -> dict[str, Loss]:
+        router = self._router
+        return router.root(lambda: self._forward_in_step(piece, forward, router.lockstep))
+
+    def _finish_reduction(self) -> None:
+        self.collectives.average_gradients(self._replicated)
+        self._report_unused(
+            [
+                position
+                for position, p in enumerate(self._parameters)
+                if isinstance(p.grad, DTensor) and p not in self._used
+            ]
+        )
+
+    def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
+        with torch.no_grad():
+            shards = [p.grad.to_local() for p in parameters if isinstance(p.grad, DTensor)]
+        whole, part = super()._local_gradients([p for p in parameters if not isinstance(p, DTensor)])
+        return shards + whole, gradients.squared_norm(shards) + part
+
+    @contextlib.contextmanager
+    def full_parameters(self) -> Iterator[None]:
+        in_graph = self.piece is not None and torch.is_grad_enabled()
+        slots = [slot for slot in self._binding.slots if isinstance(slot.current, DTensor)]
+        wholes: dict[Any, torch.Tensor] = {}
+        if self.piece is not None:
+            self._wait_for_all()
+        for shard in dict.fromkeys(slot.current for slot in slots):
+            if in_graph and shard.requires_grad:
+                wholes[shard] = shard.full_tensor(grad_placements=[Partial("avg")])
+                wholes[shard].register_hook(lambda _, shard=shard: self._used.add(shard))
+            else:
+                wholes[shard] = nn.Parameter(dtensors.whole(shard), shard.requires_grad)
+        shards = [slot.current for slot in slots]
+        for slot, shard in zip(slots, shards):
+            slot.set(wholes[shard])
+        was_bypassed, self._router.is_bypassed = self._router.is_bypassed, True
+        try:
+            yield
+        finally:
+            self._router.is_bypassed = was_bypassed
+            for slot, shard in zip(slots, shards):
+                slot.set(shard)
+        if not in_graph:
+            for shard, tensor in wholes.items():
+                dtensors.write_back(shard, tensor)
+
+    def _wait_for_all(self) -> None:
+        if len(self.collectives.exchange(None)) < self.data_size:
+            raise ConfigError(
+                "Every process has to enter engine.full_parameters(). A process without samples skips "
+                "on_batch_end, so enter it in handle_batch or on_step_end."
+            )
+
+    def export_state(self) -> dict[str, Any]:
+        return dtensors.defer(super().export_state())
+
+    def close(self, keep_state: bool = True) -> None:
+        self._keeps_state = keep_state
+        super().close(keep_state)

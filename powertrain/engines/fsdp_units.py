@@ -1,0 +1,107 @@
+"""Makes FSDP's units whole whenever a module inside one is called, on whichever processes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from powertrain.batches import leaves, map_tensors
+from powertrain.engines.calls import Call, routed
+from powertrain.engines.collectives import GroupCollectives
+
+
+class Unit(nn.Module):
+    """Holds the modules that are gathered together. FSDP wraps this, so the user's stay plain."""
+
+    is_open = False
+
+    def __init__(self, *members: nn.Module) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+
+    def forward(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        self.is_open = True
+        try:
+            output = call(*args, **kwargs)
+        finally:
+            self.is_open = False
+        # FSDP hooks the outputs, and a later in-place change of a view would drop that hook.
+        return map_tensors(output, lambda t: t.clone() if t.requires_grad and t._base is not None else t)
+
+
+class Router:
+    """Sends each call of a user's module through the unit that holds its weights."""
+
+    def __init__(self, root: Unit, blocks: list[Unit], peers: GroupCollectives, lockstep: bool) -> None:
+        self.root, self.blocks, self.peers = root, blocks, peers
+        self.lockstep = lockstep and bool(blocks) and peers.size > 1
+        self.is_bypassed = False  # all weights are whole already
+
+    @contextlib.contextmanager
+    def installed(self, module: nn.Module) -> Iterator[None]:
+        homes: dict[nn.Module, int | None] = dict.fromkeys(module.modules())
+        for index, block in enumerate(self.blocks):
+            homes.update(dict.fromkeys(block.members[0].modules(), index))
+        with contextlib.ExitStack() as undo:
+            for part, index in homes.items():
+                if next(part.parameters(), None) is not None:
+                    undo.enter_context(routed(part, functools.partial(self._route, index)))
+            self.peers.serve = self._serve
+            yield
+
+    def _route(self, index: int | None, call: Call) -> Call:
+        unit = self.root if index is None else self.blocks[index]
+
+        def through_unit(*args: Any, **kwargs: Any) -> Any:
+            if unit.is_open or self.is_bypassed:
+                return call(*args, **kwargs)
+            if torch._C._current_graph_task_id() != -1:  # backward is recomputing a forward
+                return call(*args, **kwargs) if index is None else unit(call, *args, **kwargs)
+            if index is None or not self.root.is_open:
+                return self._outside_a_piece(lambda: through_unit(*args, **kwargs))
+            if self.lockstep:
+                has_grad = torch.is_grad_enabled()
+                inputs = leaves([args, kwargs])
+                input_grad = has_grad and any(isinstance(t, torch.Tensor) and t.requires_grad for t in inputs)
+                self.peers.meet(4 * index + 2 * has_grad + input_grad)
+            return self._keep_in_backward(unit(call, *args, **kwargs))
+
+        return through_unit
+
+    def _serve(self, request: int) -> None:
+        """Go through a block's collectives, forward and backward, for a process that is calling it."""
+        block, has_grad, input_grad = self.blocks[request // 4], bool(request & 2), bool(request & 1)
+        is_trained = any(parameter.requires_grad for parameter in block.parameters())
+        device = self.peers.device
+        with torch.set_grad_enabled(has_grad):
+            weight = torch.zeros(1, device=device, requires_grad=is_trained)
+            self._keep_in_backward(block(weight.add, torch.zeros(1, device=device, requires_grad=input_grad)))
+
+    def _keep_in_backward(self, output: Any) -> Any:
+        if self.lockstep and torch.is_grad_enabled():
+            for leaf in leaves(output):
+                if isinstance(leaf, torch.Tensor) and leaf.requires_grad:
+                    self.peers.reach_in_backward(leaf)
+        return output
+
+    def _outside_a_piece(self, work: Callable[[], Any]) -> Any:
+        def in_lockstep() -> Any:
+            self.peers.in_lockstep = self.lockstep
+            output = work()
+            self.peers.finish_lockstep()
+            self.peers.loose_ends = []
+            return output
+
+        output = self.root(in_lockstep)
+        self.reshard()
+        return output
+
+    def reshard(self) -> None:
+        """FSDP keeps weights whole for a backward, which after evaluation never comes."""
+        for unit in (self.root, *self.blocks):
+            unit.reshard()  # type: ignore[operator]

@@ -1,0 +1,78 @@
+"""Arithmetic on lists of gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import nn
+
+from powertrain.engines.work import Scalar
+
+
+def dense_gradients(parameters: Iterable[nn.Parameter]) -> list[torch.Tensor]:
+    """The gradients that exist; of a sparse one, its values. Changing them changes the gradients."""
+    gradients = []
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is None:
+            continue
+        if gradient.is_sparse:
+            gradient = parameter.grad = gradient.coalesce()
+            gradient = gradient.values()
+        gradients.append(gradient)
+    return gradients
+
+
+def squared_norm(tensors: Sequence[torch.Tensor]) -> Scalar:
+    """The sum of all squares: a float on the CPU, and elsewhere a tensor that has not been waited for."""
+    if not tensors:
+        return 0.0
+    if not tensors[0].is_cpu:
+        return torch.nn.utils.get_total_norm(tensors).float().square()
+    total = 0.0
+    for tensor in tensors:
+        if tensor.dtype == torch.float32:  # BLAS is several times faster than torch's norm on a CPU
+            flat = tensor if tensor.ndim == 1 else tensor.reshape(-1)
+            total += flat.dot(flat).item()
+        else:
+            total += tensor.abs().double().square().sum().item()
+    return total
+
+
+def clip_factor(norm: float, limit: float | None) -> float:
+    """As ``torch.nn.utils.clip_grad_norm_`` computes it."""
+    return 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))
+
+
+def scale(tensors: list[torch.Tensor], factor: float) -> None:
+    if factor != 1.0 and tensors:
+        with torch.no_grad():
+            torch._foreach_mul_(tensors, factor)
+
+
+def set_aside(parameters: Iterable[nn.Parameter]) -> dict[nn.Parameter, torch.Tensor | None]:
+    """Take the gradients off the parameters, and return them."""
+    held = {parameter: parameter.grad for parameter in parameters}
+    for parameter in held:
+        parameter.grad = None
+    return held
+
+
+def silence_nan(loss: torch.Tensor) -> None:
+    """Make backward from ``loss`` pass on zeros in place of NaN.
+
+    A wholly masked piece has the loss 0/0, which stays NaN at weight zero. Its backward must still run,
+    because other processes wait in its collectives.
+    """
+
+    def finite(gradients: tuple[torch.Tensor | None, ...], _: object) -> tuple[torch.Tensor | None, ...]:
+        return tuple(g if g is None or g.is_sparse else g.nan_to_num(0.0, 0.0, 0.0) for g in gradients)
+
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen and node.next_functions:
+            seen.add(node)
+            node.register_hook(finite)
+            waiting.extend(following for following, _ in node.next_functions)

@@ -1,0 +1,81 @@
+"""The process groups of the job that this process is in. They last as long as the process."""
+
+from __future__ import annotations
+
+import atexit
+import datetime
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from powertrain.engines.launch.cluster import Place, job_from_environment
+from powertrain.errors import ConfigError, UnsupportedError, suggest
+
+_assigned: Place | None = None
+_side_groups: dict[tuple[Any, str], Any] = {}
+
+
+def assign_place(place: Place) -> None:
+    global _assigned
+    _assigned = place
+
+
+def is_in_job() -> bool:
+    return _assigned is not None or dist.is_initialized() or job_from_environment() is not None
+
+
+def current_place() -> Place:
+    place = _assigned or job_from_environment()
+    if place is None:  # the user has started torch.distributed
+        rank = dist.get_rank()
+        return Place(rank, int(os.environ.get("LOCAL_RANK", rank)), dist.get_world_size(), "")
+    return place
+
+
+def choose_backend(wanted: str | None, device: torch.device) -> str:
+    if not dist.is_available():
+        raise UnsupportedError("This build of torch lacks torch.distributed. Use --engine=de.")
+    backend = wanted or ("nccl" if device.type == "cuda" else "gloo")
+    known = [name for name in dist.Backend.backend_list if name not in ("undefined", "fake")]
+    if backend not in known:
+        raise ConfigError(f"Unknown process-group backend {backend!r}. {suggest(backend, known)}")
+    if not dist.is_backend_available(backend) or device.type not in dist.Backend.backend_capability[backend]:
+        raise UnsupportedError(
+            f"The backend {backend!r} cannot serve {device.type} tensors with this build of torch. Use 'gloo'."
+        )
+    return backend
+
+
+def connect(backend: str, device: torch.device, seconds: float) -> tuple[Any, Any]:
+    """Join the job, and return groups for powertrain's own use, on the host and on the device.
+
+    The default group is left to the backend, whose collectives may come in another order than ours.
+    """
+    timeout = datetime.timedelta(seconds=seconds)
+    if not dist.is_initialized():
+        place = current_place()
+        dist.init_process_group(
+            backend,
+            init_method=place.address,
+            rank=place.rank,
+            world_size=place.world_size,
+            timeout=timeout,
+            device_id=device if backend == "nccl" else None,
+        )
+        atexit.register(disconnect)
+
+    def side_group(name: str) -> Any:
+        key = dist.group.WORLD, name
+        if key not in _side_groups:
+            _side_groups[key] = dist.new_group(backend=name, timeout=timeout)
+        return _side_groups[key]
+
+    return side_group("gloo"), side_group(backend)
+
+
+def disconnect() -> None:
+    _side_groups.clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,105 @@
+"""The life of a spawned process."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from powertrain.engines.launch import groups, transport
+from powertrain.engines.launch.cluster import Place
+from powertrain.errors import ConfigError
+
+
+def main() -> None:
+    folder, local_rank = Path(sys.argv[1]), int(sys.argv[2])
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    if not os.read(lifeline, 1):
+        _abandon(folder)
+    threading.Thread(target=lambda: os.read(lifeline, 1) or _abandon(folder), daemon=True).start()
+    rank = int(os.environ["RANK"])
+    try:
+        job, plan, inheritance = _receive(folder)
+        inheritance.apply()
+        address = (
+            f"tcp://{plan.master_addr}:{plan.master_port}" if plan.master_port else f"file://{folder}/store"
+        )
+        groups.assign_place(Place(rank, local_rank, plan.world_size, address))
+        result = job()
+        if local_rank == 0:
+            transport.send_reply(result, folder / "reply")
+    except BaseException as error:
+        _report(error, folder / f"error-{local_rank}", rank)
+        sys.stdout.flush()
+        os._exit(1)  # a normal exit could wait for peers that are stuck in a collective
+
+
+def _abandon(folder: Path) -> NoReturn:
+    """The launcher is gone, so end this process and all that it has started."""
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+    raise SystemExit(1)
+
+
+def _receive(folder: Path) -> Any:
+    try:
+        return transport.receive_job(folder / "job")
+    except Exception as error:
+        raise ConfigError(
+            f"A worker process cannot rebuild the objects sent to it ({type(error).__name__}: {error}). Put their "
+            "module on sys.path, or create them inside a hook such as get_model, which runs in each process."
+        ) from None
+
+
+def _rebuild_error(
+    kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]
+) -> BaseException:
+    error = kind.__new__(kind, *args)
+    error.args = args
+    vars(error).update(attributes)
+    return error
+
+
+class _WithoutInit:
+    """Pickles an exception whose constructor does not take its own ``args``."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        args = tuple(repr(arg) if transport.why_unsendable(arg) else arg for arg in self.error.args)
+        attributes = {
+            key: item for key, item in vars(self.error).items() if not transport.why_unsendable(item)
+        }
+        return _rebuild_error, (type(self.error), args, attributes)
+
+
+def _survives_pickle(error: BaseException) -> bool:
+    try:
+        return str(pickle.loads(pickle.dumps(error))) == str(error)
+    except Exception:
+        return False
+
+
+def _report(error: BaseException, path: Path, rank: int) -> None:
+    report = {
+        "time": time.monotonic(),
+        "rank": rank,
+        "summary": f"{type(error).__name__}: {error}",
+        "traceback": "".join(traceback.format_exception(error)).rstrip(),
+    }
+    with contextlib.suppress(Exception):  # without it the launcher raises a WorkerError from the report
+        transport.send_reply(error if _survives_pickle(error) else _WithoutInit(error), path)
+    draft = path.with_suffix(".new")
+    draft.write_text(json.dumps(report))
+    draft.rename(path.with_suffix(".json"))

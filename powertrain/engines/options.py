@@ -1,0 +1,22 @@
+"""The options that every engine takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from powertrain.validation import Count, Positive
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    nproc: Count | None = None
+    precision: Literal["fp32", "bf16", "fp16", "amp"] = "fp32"
+    device: str | torch.device | None = None
+    sync_bn: bool = False
+    compile: bool | dict = False  # a dict holds the arguments of torch.compile
+    initial_loss_scale: Positive = 2.0**16
+    cudnn_benchmark: bool | None = None
+    cudnn_deterministic: bool | None = None

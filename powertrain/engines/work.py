@@ -1,0 +1,129 @@
+"""What a runner and an engine hand to each other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from powertrain.checkpoints.plain import plain_name
+
+Scalar = float | torch.Tensor  # a tensor stays on its device until the step's one read
+
+
+def as_scalar(tensor: torch.Tensor) -> Scalar:
+    """A one-element tensor as a float, unless reading it would mean waiting for a device."""
+    return float(tensor.item()) if tensor.is_cpu else tensor.detach().float().reshape(())
+
+
+def weighted_value(value: Scalar, weight: Scalar) -> Scalar:
+    """``value * weight`` without a graph, and 0 at weight 0 even if the value is NaN."""
+    if isinstance(value, torch.Tensor):
+        value = as_scalar(value)
+    if isinstance(weight, torch.Tensor):
+        return torch.where(weight != 0, weight * value, 0.0)
+    return value * weight if weight else 0.0
+
+
+class StepModule(nn.Module):
+    """What backends wrap in place of the user's model.
+
+    Its forward runs a whole piece, so a wrapper sees every use of the model, which itself stays plain.
+    """
+
+    def __init__(self, model: nn.Module, criterion: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.criterion = criterion
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
+
+
+@dataclass
+class Workload:
+    """Plain objects to train or evaluate, with any state that they already have."""
+
+    model: nn.Module
+    criterion: nn.Module = field(default_factory=nn.ModuleDict)
+    optimizers: dict[str, Optimizer] = field(default_factory=dict)
+    objectives: dict[str, list[str]] = field(default_factory=dict)  # a loss's name: its optimizers' keys
+    grad_clip_norm: float | None = None
+
+    def __post_init__(self) -> None:
+        self.module = StepModule(self.model, self.criterion)
+
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        """Parameters under the names that a checkpoint gives them."""
+        named = {plain_name(name): parameter for name, parameter in self.model.named_parameters()}
+        seen = set(named.values())
+        for name, parameter in self.criterion.named_parameters():
+            if parameter not in seen:
+                named[f"criterion:{plain_name(name)}"] = parameter
+        return named
+
+    def parameters_of(self, objective: str) -> list[nn.Parameter]:
+        return [
+            parameter
+            for key in self.objectives[objective]
+            for group in self.optimizers[key].param_groups
+            for parameter in group["params"]
+        ]
+
+    def called_models(self) -> list[nn.Module]:
+        """The modules that the user calls: the model, or the members of a dict of models."""
+        return list(self.model.values()) if type(self.model) is nn.ModuleDict else [self.model]
+
+
+@dataclass(slots=True)
+class Piece:
+    """Consecutive samples of a global batch that go through one forward pass."""
+
+    batch: Any
+    size: int  # 0 for a filler: a repeat of a real piece, run to keep the collectives in step
+    index: int  # place among the pieces of the step
+    seed: int
+    rows: int  # in the batch, a filler's too
+    beside_filler: bool = False  # a filler runs at the same time, on this process or another
+    weight: float = 0.0
+
+
+@dataclass(slots=True)
+class Step:
+    """This process's share of one global batch. Every process has the same number of pieces."""
+
+    pieces: list[Piece]
+    samples: int  # on all processes together
+    piece_count: int  # real ones, on all processes together
+    leader: int = 0  # a data rank that runs no filler
+
+
+class Loss(NamedTuple):
+    """A piece's mean loss, and how much it counts in the mean of the global batch."""
+
+    value: torch.Tensor
+    weight: Scalar
+
+
+Forward = Callable[[Piece], dict[str, Loss]]
+
+Verdict = Literal[
+    "update",
+    "manual",  # the user's own code has made the updates
+    "empty",  # the whole batch had weight zero
+    "overflow",  # the loss scale was too high, and has been lowered
+    "nonfinite loss",
+    "nonfinite gradient",
+]
+
+
+class Outcome(NamedTuple):
+    """What all processes agree on after a step's pieces."""
+
+    sums: dict[Any, float]
+    verdict: Verdict
+    norms: dict[str, float]  # of each loss's gradient, before clipping

@@ -1,0 +1,44 @@
+"""The errors that powertrain raises. Each message names the cause and the fix."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class PowertrainError(Exception):
+    """Base of every error that powertrain raises on purpose."""
+
+
+class ConfigError(PowertrainError, ValueError):
+    """A setting, an option, or something that a hook returned cannot be used."""
+
+
+class UnloggedMetricError(ConfigError):
+    """A metric that decides on saving or stopping is not among those that a validation has logged."""
+
+
+class UnsupportedError(PowertrainError, RuntimeError):
+    """The engine cannot serve this job, or cannot run on this machine."""
+
+
+class CheckpointError(PowertrainError, RuntimeError):
+    """A checkpoint or a run folder cannot be read, written or continued."""
+
+
+class NonFiniteError(PowertrainError, FloatingPointError):
+    """A loss or a gradient was NaN or infinite, under ``on_nonfinite="raise"``."""
+
+
+class WorkerError(PowertrainError, RuntimeError):
+    """A worker process ended without an exception that could be passed on."""
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to ``name``, and lists them all."""
+    choices = sorted(known)
+    if not choices:
+        return "There are none."
+    nearest = difflib.get_close_matches(str(name), choices, n=1, cutoff=0.5)
+    listing = f"Known: {', '.join(choices)}."
+    return f"Did you mean {nearest[0]!r}? {listing}" if nearest else listing

@@ -1,0 +1,140 @@
+"""The command-line flags that every script gets, and what they were set to in this process."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, TypeVar
+
+from powertrain.errors import ConfigError, PowertrainError
+
+Parser = TypeVar("Parser", bound=argparse.ArgumentParser)
+
+# Flag, the setting or engine option that it sets, the type of its value (None: a switch), help.
+_Flag = tuple[str, str, Callable[[str], Any] | None, str]
+
+_SETTING_FLAGS: list[_Flag] = [
+    ("--engine", "engine", str, "the backend; `powertrain engines` lists them"),
+    ("--micro-batch-size", "micro_batch_size", int, "samples in one forward pass"),
+    ("--epochs", "num_epochs", int, "epochs to train"),
+    ("--max-steps", "max_steps", int, "stop after this many updates, counted from the run's start"),
+    ("--max-valid-batches", "max_valid_batches", int, "validate on only this many batches"),
+    ("--checkpoint-every", "checkpoint_every", int, "also save after every so many updates"),
+    ("--seed", "seed", int, "seed of the first weights, the order of the data and all noise"),
+    ("--logdir", "logdir", str, "folder for logs and checkpoints"),
+    ("--resume", "resume", str, "a checkpoint's folder, or 'auto' to go on from --logdir"),
+    ("--restart-epoch", "restart_epoch", None, "resume from the start of the checkpoint's epoch"),
+    ("--overwrite", "overwrite", None, "replace another run in --logdir"),
+]
+_OPTION_FLAGS: list[_Flag] = [
+    ("--nproc", "nproc", int, "processes on this host"),
+    ("--precision", "precision", str, "fp32, bf16 or fp16"),
+    ("--sync-bn", "sync_bn", None, "normalise BatchNorm over all processes"),
+    ("--compile", "compile", None, "run the model through torch.compile"),
+    ("--master-addr", "master_addr", str, "address of the first host"),
+    ("--master-port", "master_port", int, "a free port on the first host"),
+    ("--nnodes", "nnodes", int, "number of hosts"),
+    ("--node-rank", "node_rank", int, "this host's number, from 0"),
+    ("--world-size", "world_size", int, "processes on all hosts together"),
+    ("--dist-rank", "dist_rank", int, "rank of this host's first process"),
+    ("--num-workers", "nproc", int, "means --nproc, as in Catalyst; not the loader's workers"),
+]
+
+_settings: dict[str, Any] = {}
+_options: dict[str, Any] = {}
+
+
+def given_settings() -> dict[str, Any]:
+    return dict(_settings)
+
+
+def given_options() -> dict[str, Any]:
+    return dict(_options)
+
+
+class _Remember(argparse.Action):
+    """Stores a value as argparse would, and also where the runner looks for it."""
+
+    def __init__(self, *args: Any, target: dict[str, Any], key: str, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.target, self.key = target, key
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
+        value = True if self.nargs == 0 else value
+        if self.option_strings == ["--num-workers"]:
+            print(f"--num-workers {value} means --nproc {value}: processes on this host.", file=sys.stderr)
+        setattr(namespace, self.dest, value)
+        self.target[self.key] = value
+
+
+class _RememberOption(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, text: Any, option_string: str | None = None) -> None:
+        key, equals, value = text.partition("=")
+        if not equals or not key.strip():
+            parser.error(f"{option_string} takes KEY=VALUE, such as bucket_cap_mb=50, not {text!r}")
+        option = {key.strip().replace("-", "_"): _parse_value(value.strip())}
+        setattr(namespace, self.dest, {**(getattr(namespace, self.dest) or {}), **option})
+        _options.update(option)
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return text
+
+
+def add_arguments(parser: Parser) -> Parser:
+    """Give a script ``--engine`` and the other flags. Once parsed, they apply to every runner.
+
+    A flag that the script defines itself, before or after this call, stays the script's.
+    Errors of powertrain's own end the script with their message in place of a traceback.
+    """
+    taken = set(parser._option_string_actions)
+    group = parser.add_argument_group("powertrain")
+    for target, flags in ((_settings, _SETTING_FLAGS), (_options, _OPTION_FLAGS)):
+        for flag, key, kind, text in flags:
+            if flag not in taken:
+                value: dict[str, Any] = {"nargs": 0} if kind is None else {"type": kind}
+                group.add_argument(flag, action=_Remember, target=target, key=key, help=text, **value)
+    if names := [name for name in ("-o", "--engine-option") if name not in taken]:
+        text = "an option of the engine; may be repeated"
+        group.add_argument(
+            *names, action=_RememberOption, dest="engine_options", metavar="KEY=VALUE", help=text
+        )
+    parser.conflict_handler = "resolve"
+    _refuse_defaults(parser)
+    _shorten_errors()
+    return parser
+
+
+def _refuse_defaults(parser: argparse.ArgumentParser) -> None:
+    """``set_defaults`` never reaches the runner, so say so instead of ignoring it."""
+    set_defaults = parser.set_defaults
+
+    def checked(**defaults: Any) -> None:
+        for action in parser._actions:
+            if isinstance(action, _Remember) and action.dest in defaults:
+                raise ConfigError(
+                    f"set_defaults({action.dest}=...) does not reach the runner. "
+                    f"Give the default of {action.key!r} to the runner or its engine; the flag beats it."
+                )
+        set_defaults(**defaults)
+
+    parser.set_defaults = checked  # type: ignore[method-assign]
+
+
+def _shorten_errors() -> None:
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        if isinstance(error, PowertrainError):
+            print(f"powertrain: error: {error}", file=sys.stderr)
+        else:
+            previous(kind, error, traceback)
+
+    if previous.__module__ != __name__:
+        sys.excepthook = hook

@@ -1,0 +1,1 @@
+"""Loggers record a run's metrics. They run in the first process only."""

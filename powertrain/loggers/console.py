@@ -1,0 +1,88 @@
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from powertrain.loggers.base import Logger, Scope
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+_BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}, {remaining} left"
+_COUNT_FORMAT = "{desc} {n_fmt} batches{postfix}, {elapsed}"
+_REFRESH_SECONDS = 0.1
+
+
+class ConsoleLogger(Logger):
+    """A line for each epoch and, on a terminal, one progress bar."""
+
+    def __init__(self, progress_bar: bool | None = None) -> None:
+        self.progress_bar = progress_bar
+        self._bar: Any = None
+
+    def start(self, runner: Runner) -> None:
+        self._shows_bar = sys.stdout.isatty() if self.progress_bar is None else self.progress_bar
+        self._epoch_began = time.monotonic()
+
+    def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: Runner) -> None:
+        if scope == "batch":
+            if self._shows_bar:
+                self._advance(metrics, runner)
+            return
+        self.close()
+        if scope == "epoch":
+            seconds, self._epoch_began = time.monotonic() - self._epoch_began, time.monotonic()
+            self._print(runner, metrics, f" | {seconds:.1f}s")
+        elif not runner.is_train_loader and runner.is_mid_epoch_validation:
+            self._print(runner, {runner.loader_key: metrics})
+
+    def _print(self, runner: Runner, loaders: Mapping[str, Mapping[str, float]], end: str = "") -> None:
+        parts = [f"{_epoch(runner)}, step {runner.step}"]
+        for loader, metrics in loaders.items():
+            parts.append(f"{loader}: " + ", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
+        print(" | ".join(parts) + end, flush=True)
+
+    def _advance(self, metrics: Mapping[str, float], runner: Runner) -> None:
+        now = time.monotonic()
+        if self._bar is None or self._loader != runner.loader_key:
+            self._open(runner, now)
+        else:
+            self._samples += runner.global_batch_size
+        if now >= self._next_refresh:
+            self._next_refresh = now + _REFRESH_SECONDS
+            facts = [f"{name} {value:.4g}" for name, value in metrics.items() if "loss" in name][:2]
+            if self._samples:
+                facts.append(f"{self._samples / (now - self._began):,.0f} samples/s")
+            self._bar.n = runner.loader_batch_step
+            self._bar.set_postfix_str(", ".join(facts))
+
+    def _open(self, runner: Runner, now: float) -> None:
+        from tqdm import tqdm
+
+        self.close()
+        self._loader: str = runner.loader_key
+        self._began, self._next_refresh, self._samples = now, now, 0
+        done, total = runner.loader_batch_step, runner.loader_batch_len
+        if runner.is_train_loader and runner.max_steps is not None:
+            last = done + runner.max_steps - runner.step
+            total = last if total is None else min(total, last)
+        self._bar = tqdm(
+            desc=f"{_epoch(runner)} {runner.loader_key}",
+            total=total,
+            initial=done,
+            bar_format=_BAR_FORMAT if total else _COUNT_FORMAT,
+            file=sys.stdout,
+            leave=False,
+            dynamic_ncols=True,
+        )
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+
+def _epoch(runner: Runner) -> str:
+    return f"epoch {runner.epoch_step}" + (f"/{runner.num_epochs}" if runner.num_epochs else "")

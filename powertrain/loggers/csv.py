@@ -1,0 +1,121 @@
+from __future__ import annotations
+
+import csv
+import os
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from powertrain.errors import ConfigError
+from powertrain.loggers.base import Logger, Scope
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+_KEYS = ["epoch", "step", "loader"]
+_FLUSH_SECONDS = 5.0
+
+
+def as_text(text: str) -> str:
+    """Text that a spreadsheet will not run as a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+
+
+class _Table:
+    """A CSV file that gains a column when a new metric appears."""
+
+    def __init__(self, path: Path, last_step: int | None) -> None:
+        """Keep the rows up to ``last_step`` of the run that is being resumed."""
+        self.path, self.columns = path, list(_KEYS)
+        self.last_keys: set[tuple[str, ...]] = set()
+        self._places: dict[str, int] = {}
+        if path.exists() and path.stat().st_size:
+            with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
+                header = next(csv.reader(file))
+            if header[:3] != _KEYS:
+                raise ConfigError(
+                    f"{path} is not a metric log as powertrain writes it: its first line should start with "
+                    f"{','.join(_KEYS)}. Move it away, or use another logdir."
+                )
+            self.columns = self.columns if last_step is None else header
+
+        def is_kept(row: list[str]) -> bool:
+            if last_step is None or len(row) < 3 or not row[1].isdigit():  # a kill may cut the last line
+                return False
+            if int(row[1]) == last_step:
+                self.last_keys.add(tuple(row[:3]))
+            return int(row[1]) <= last_step
+
+        self._rewrite(is_kept)
+
+    def _rewrite(self, is_kept: Callable[[list[str]], bool]) -> None:
+        draft = self.path.with_name(f".{self.path.name}.new")
+        self.path.touch()
+        with (
+            self.path.open(newline="", encoding="utf-8-sig", errors="replace") as old,
+            draft.open("w", newline="", encoding="utf-8") as new,
+        ):
+            writer = csv.writer(new, lineterminator="\n")
+            writer.writerow(self.columns)
+            rows = (row for row in csv.reader(old) if row[:3] != _KEYS and is_kept(row))
+            writer.writerows(row + [""] * (len(self.columns) - len(row)) for row in rows)
+        draft.replace(self.path)
+        self.file = self.path.open("a", newline="", encoding="utf-8")
+        self._writer = csv.writer(self.file, lineterminator="\n")
+
+    def add(self, runner: Runner, metrics: Mapping[str, float]) -> None:
+        if not metrics.keys() <= self._places.keys():
+            self._add_columns(metrics)
+        row: list[Any] = [runner.epoch_step, runner.step, as_text(runner.loader_key)]
+        if self.last_keys and tuple(map(str, row)) in self.last_keys:
+            return
+        row += [""] * (len(self.columns) - 3)
+        for name, value in metrics.items():
+            row[self._places[name]] = value
+        self._writer.writerow(row)
+
+    def _add_columns(self, metrics: Mapping[str, float]) -> None:
+        for name in metrics:
+            column = f"metric/{name}" if name in _KEYS else as_text(name)
+            if column not in self.columns:
+                self.columns.append(column)
+            self._places[name] = self.columns.index(column)
+        self.file.close()
+        self._rewrite(lambda row: True)
+
+
+class CSVLogger(Logger):
+    """Writes ``metrics.csv``, a row for each pass over a loader, and ``steps.csv``, a row for each update."""
+
+    def __init__(self, logdir: str | os.PathLike[str] | None = None) -> None:
+        self.logdir = logdir
+        self._tables: dict[str, _Table] = {}
+
+    def start(self, runner: Runner) -> None:
+        logdir = self.logdir or runner.logdir
+        if logdir is None:
+            raise ConfigError("CSVLogger has nowhere to write. Give it or the runner a logdir.")
+        Path(logdir).mkdir(parents=True, exist_ok=True)
+        for scope, name in (("loader", "metrics.csv"), ("batch", "steps.csv")):
+            self._tables[scope] = _Table(Path(logdir) / name, runner.step or None)
+        self._next_flush = 0.0
+
+    def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: Runner) -> None:
+        if scope == "loader" or (scope == "batch" and runner.is_train_loader):
+            self._tables[scope].add(runner, metrics)
+        if scope != "batch" or time.monotonic() > self._next_flush:
+            self._flush()
+
+    def _flush(self) -> None:
+        self._next_flush = time.monotonic() + _FLUSH_SECONDS
+        for table in self._tables.values():
+            table.file.flush()
+
+    def state_dict(self) -> dict[str, Any]:
+        self._flush()
+        return {}
+
+    def close(self) -> None:
+        while self._tables:
+            self._tables.popitem()[1].file.close()

@@ -1,0 +1,1 @@
+"""Runners own the order of the data, weights, seeds, counters and files."""

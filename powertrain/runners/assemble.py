@@ -1,0 +1,226 @@
+"""Calls a runner's hooks, and checks what they return."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from powertrain.callbacks.base import Callback, choose
+from powertrain.callbacks.checkpoint import CheckpointCallback
+from powertrain.callbacks.optimizer import OptimizerCallback
+from powertrain.callbacks.scheduler import SchedulerCallback
+from powertrain.engines.batchnorm import batchnorm_layers
+from powertrain.engines.work import Workload
+from powertrain.errors import ConfigError
+from powertrain.loggers.base import Logger
+from powertrain.loggers.console import ConsoleLogger
+from powertrain.loggers.csv import CSVLogger
+from powertrain.runners.data.choose import check_loader
+from powertrain.runners.data.feed import Dealing
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+
+def from_hook(runner: Runner, name: str, *arguments: Any) -> Any:
+    """Set ``runner.<name>`` from its hook, unless the object was passed in."""
+    if name not in runner._given:
+        setattr(runner, name, getattr(runner, f"get_{name}")(*arguments))
+    return getattr(runner, name)
+
+
+def check_loaders(loaders: Any) -> None:
+    if not isinstance(loaders, Mapping) or not loaders or not all(isinstance(key, str) for key in loaders):
+        raise ConfigError(
+            f"The loaders must be a dict such as {{'train': ..., 'valid': ...}}, not {_sketch(loaders)}. "
+            "Pass loaders= to train(), or override get_loaders."
+        )
+    for key, loader in loaders.items():
+        check_loader(key, loader)
+
+
+def build_loaders(runner: Runner) -> None:
+    """A host's first process goes first, so that a download happens once."""
+    engine = runner.engine
+    for is_turn in (engine.local_rank == 0, engine.local_rank != 0):
+        if is_turn:
+            engine.seed(runner.seed % 2**32)
+            check_loaders(from_hook(runner, "loaders"))
+        engine.barrier()
+
+
+def build_model(runner: Runner, keep: bool = False) -> None:
+    """With ``keep``, a model that the runner already has is not built again."""
+    runner.engine.seed(runner.seed % 2**32)
+    if not keep or runner.model is None:
+        from_hook(runner, "model")
+    if not keep or runner.criterion is None:
+        from_hook(runner, "criterion")
+
+
+def make_workload(runner: Runner) -> Workload:
+    """The model and the criteria that have state, each as one module."""
+    model = runner.model
+    members = model.values() if isinstance(model, Mapping) else [model]
+    if not members or not all(isinstance(member, nn.Module) for member in members):
+        raise ConfigError(
+            f"The model must be an nn.Module or a dict of them, not {_sketch(model)}. "
+            "Pass model= to train(), or override get_model."
+        )
+    criteria = {key: c for key, c in choose(runner.criterion, None, "").items() if isinstance(c, nn.Module)}
+    try:
+        work = Workload(
+            nn.ModuleDict(model) if isinstance(model, Mapping) else model, nn.ModuleDict(criteria)
+        )
+    except (KeyError, TypeError) as error:
+        raise ConfigError(
+            f"A key of the models or criteria cannot name a module: {error}. Rename it."
+        ) from None
+    # These models of Hugging Face predict each label from those before it, so the first is not counted.
+    runner._shifts_labels = any(
+        kind.__module__.startswith("transformers.") and kind.__name__.endswith(("ForCausalLM", "LMHeadModel"))
+        for kind in {base for module in work.model.modules() for base in type(module).__mro__}
+    )
+    return work
+
+
+def make_dealing(runner: Runner, work: Workload) -> Dealing:
+    has_batchnorm = bool(batchnorm_layers(work.module))
+    return Dealing(
+        runner.engine,
+        runner.seed,
+        runner.micro_batch_size,
+        has_batchnorm,
+        runner.get_batch_size,
+        runner.split_batch,
+    )
+
+
+def build_optimizers(runner: Runner, work: Workload) -> None:
+    work.optimizers = choose(from_hook(runner, "optimizer", runner.model), None, "optimizer")
+    if not work.optimizers or not all(isinstance(value, Optimizer) for value in work.optimizers.values()):
+        raise ConfigError(
+            f"Training needs an optimizer or a dict of them, not {_sketch(runner.optimizer)}. "
+            "Pass optimizer= to train(), or override get_optimizer(model)."
+        )
+    known = set(work.module.parameters())
+    for key, optimizer in work.optimizers.items():
+        for stranger in (p for group in optimizer.param_groups for p in group["params"] if p not in known):
+            raise ConfigError(
+                f"The optimizer{'' if key == 'default' else f' {key!r}'} holds a tensor of shape "
+                f"{tuple(stranger.shape)} that is no parameter of the model or the criterion. Build the optimizer "
+                "on this model's parameters, and make any other trained tensor a parameter of it."
+            )
+    try:
+        schedulers = choose(from_hook(runner, "scheduler", runner.optimizer), None, "scheduler")
+    except (TypeError, ValueError) as error:
+        if runner.total_steps is not None:
+            raise
+        raise ConfigError(
+            f"get_scheduler failed ({error}). total_steps is None, since a loader has no length: set max_steps."
+        ) from error
+    for scheduler in schedulers.values():
+        if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
+            raise ConfigError(
+                f"A scheduler needs step, state_dict and load_state_dict; {_sketch(scheduler)} has not."
+            )
+        if getattr(scheduler, "optimizer", None) not in (None, *work.optimizers.values()):
+            raise ConfigError(
+                "The scheduler belongs to another optimizer. Build it on the one that is trained with."
+            )
+
+
+def assign_losses(runner: Runner, work: Workload, callbacks: Iterable[Callback]) -> None:
+    losses: dict[str, str] = {}
+    for callback in callbacks:
+        if isinstance(callback, OptimizerCallback):
+            for key in choose(runner.optimizer, callback.optimizer_key, "optimizer"):
+                if losses.setdefault(key, callback.metric_key) != callback.metric_key:
+                    raise ConfigError(
+                        f"One optimizer is given two losses, {losses[key]!r} and {callback.metric_key!r}. "
+                        "Add them up, or give each OptimizerCallback its optimizer_key."
+                    )
+    for key in work.optimizers:
+        work.objectives.setdefault(losses.get(key, "loss"), []).append(key)
+    owners: dict[nn.Parameter, str] = {}
+    for loss in work.objectives:
+        for parameter in work.parameters_of(loss):
+            if owners.setdefault(parameter, loss) != loss:
+                raise ConfigError(
+                    f"The optimizers of {owners[parameter]!r} and {loss!r} share a parameter, which has room for "
+                    "one gradient. Add the losses up, or make the steps yourself with engine.backward."
+                )
+
+
+def build_callbacks(runner: Runner, train: bool, keep: bool = False) -> dict[str, Callback]:
+    """The user's callbacks and those that go without saying, under the names that their state is saved by."""
+    given = runner.callbacks if keep and runner.callbacks is not None else from_hook(runner, "callbacks")
+    named = _named(given, Callback)
+    implied = runner._implied_callbacks(list(named.values()))
+    if train:
+        stepped = collections.Counter(
+            key
+            for callback in named.values()
+            if isinstance(callback, SchedulerCallback)
+            for key in choose(runner.scheduler, callback.scheduler_key, "scheduler")
+        )
+        if any(count > 1 for count in stepped.values()):
+            raise ConfigError("Two SchedulerCallbacks step one scheduler. Give each its scheduler_key.")
+        implied += [
+            SchedulerCallback(key) for key in choose(runner.scheduler, None, "") if key not in stepped
+        ]
+        folders = [callback.name for callback in named.values() if isinstance(callback, CheckpointCallback)]
+        if len(set(folders)) < len(folders):
+            raise ConfigError("Two CheckpointCallbacks write to one folder. Give each its name.")
+        if runner.logdir is not None and "best" not in folders:
+            implied.append(CheckpointCallback())
+    return {**{f"implied {key}": value for key, value in _named(implied, Callback).items()}, **named}
+
+
+def build_loggers(runner: Runner) -> dict[str, Logger]:
+    if runner.engine.rank:
+        return {}
+    named = _named(from_hook(runner, "loggers"), Logger)
+    for kind, is_wanted in ((ConsoleLogger, runner.verbose), (CSVLogger, runner.logdir is not None)):
+        if is_wanted and not any(isinstance(logger, kind) for logger in named.values()):
+            named[f"implied {kind.__name__}"] = kind()
+    return named
+
+
+def listed(given: Any) -> list[Any]:
+    if isinstance(given, Mapping):
+        return list(given.values())
+    return list(given) if isinstance(given, (list, tuple)) else [] if given is None else [given]
+
+
+def _named(given: Any, base: type) -> dict[str, Any]:
+    members = listed(given)
+    for member in members:
+        if not isinstance(member, base):
+            fix = (
+                f"Call it: {member.__name__}()."
+                if isinstance(member, type)
+                else f"Subclass pt.{base.__name__}."
+            )
+            raise ConfigError(
+                f"A {base.__name__.lower()} must be a pt.{base.__name__}, not {_sketch(member)}. {fix}"
+            )
+    if isinstance(given, Mapping):
+        return {str(key): member for key, member in given.items()}
+    counts: collections.Counter[str] = collections.Counter()
+    named = {}
+    for member in members:
+        name = type(member).__name__
+        counts[name] += 1
+        named[name if counts[name] == 1 else f"{name} {counts[name]}"] = member
+    return named
+
+
+def _sketch(value: Any) -> str:
+    if value is None or (isinstance(value, Mapping) and not value):
+        return repr(value)
+    return f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"

@@ -1,0 +1,155 @@
+"""What all sources of steps share."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from powertrain.batches import leaves
+from powertrain.engines.base import Engine
+from powertrain.engines.work import Piece, Step
+from powertrain.errors import ConfigError
+from powertrain.runners.data.pieces import deal, piece_sizes
+from powertrain.seeding import derive_seed
+
+Cut = Callable[[Any, Sequence[int]], Sequence[Any]]
+
+
+@dataclass
+class Dealing:
+    """What decides how a loader's batches become pieces."""
+
+    engine: Engine
+    seed: int
+    micro_batch_size: int | None
+    join_lone: bool
+    get_batch_size: Callable[[Any], int]
+    split_batch: Cut
+
+
+class Feed:
+    is_per_process = False
+
+    def __init__(self, key: str, loader: Any, dealing: Dealing, train: bool) -> None:
+        self.key, self.loader, self.dealing, self.train = key, loader, dealing, train
+        self.engine = dealing.engine
+        self.length = known_length(loader)
+        self.is_length_exact = not isinstance(getattr(loader, "dataset", loader), IterableDataset)
+
+    def steps(self, epoch: int, start: int = 0) -> Generator[Step, None, None]:
+        """The steps of ``epoch``, from its batch number ``start``."""
+        raise NotImplementedError
+
+    def is_finished_at(self, position: int) -> bool:
+        return self.is_length_exact and position == self.length
+
+    def signature(self) -> dict[str, Any]:
+        """What has to be unchanged for a position within an epoch to mean the same samples."""
+        return {
+            "batches": self.length,
+            "batch size": self.batch_size(),
+            "samples": known_length(self.loader.dataset) if isinstance(self.loader, DataLoader) else None,
+        }
+
+    def batch_size(self) -> int | None:
+        size = getattr(getattr(self.loader, "batch_sampler", None) or self.loader, "batch_size", None)
+        return size if isinstance(size, int) else None
+
+    def state_dict(self) -> Any:
+        """The state of a stream that can resume by itself. Every process calls this."""
+
+    def resume(self, epoch: int, state: Any) -> None:
+        """Get ready to go on in ``epoch``."""
+
+    def sizes(self, samples: int) -> tuple[int, ...]:
+        dealing = self.dealing
+        processes = 1 if self.is_per_process else self.engine.data_size
+        return piece_sizes(samples, dealing.micro_batch_size, processes, dealing.join_lone and self.train)
+
+    def place(self, epoch: int) -> tuple[int, str, int]:
+        """What all seeds of a pass derive from. Every evaluation sees the same noise."""
+        return (self.dealing.seed, self.key, epoch) if self.train else (self.dealing.seed, "", 0)
+
+    def set_epoch(self, epoch: int) -> None:
+        loader = self.loader
+        batch_sampler = getattr(loader, "batch_sampler", None)
+        parts = [loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
+        parts += [getattr(loader, "sampler", None), getattr(loader, "dataset", None)]
+        self._parts = list({id(part): part for part in parts if part is not None}.values())
+        for part in self._parts:
+            if callable(getattr(part, "set_epoch", None)):
+                part.set_epoch(epoch - 1 if self.train else 0)
+
+    def own_generators(self) -> list[torch.Generator]:
+        found = (getattr(part, "generator", None) for part in self._parts)
+        return list(
+            {
+                id(g): g for g in found if isinstance(g, torch.Generator) and g is not torch.default_generator
+            }.values()
+        )
+
+    def reseed_own_generators(self, epoch: int) -> Callable[[], None]:
+        """Make a sampler's own generator follow the epoch, not its past. Returns the way back."""
+        states = [(generator, generator.get_state()) for generator in self.own_generators()]
+        for generator, _ in states:
+            generator.manual_seed(derive_seed(*self.place(epoch), generator.initial_seed()))
+
+        def restore() -> None:
+            for generator, state in states:
+                generator.set_state(state)
+
+        return restore
+
+    def own_share(self, batch: Any, samples: int, cut: Cut, place: tuple[Any, ...], number: int) -> Step:
+        """This process's pieces of the global batch ``number``."""
+        if not samples:
+            raise ConfigError(
+                f"Batch {number + 1} of the loader {self.key!r} is empty. Have the loader leave it out."
+            )
+        sizes = self.sizes(samples)
+        parts = cut(batch, sizes) if len(sizes) > 1 else [batch]
+        pieces = [
+            Piece(
+                parts[i],
+                0 if is_filler else sizes[i],
+                i,
+                derive_seed(*place, number, i),
+                sizes[i],
+                beside_filler,
+            )
+            for i, is_filler, beside_filler in deal(len(sizes), self.engine.data_rank, self.engine.data_size)
+        ]
+        return Step(pieces, samples, len(sizes))
+
+    def check_agreement(self, first_batch: Any) -> None:
+        """Cutting a global batch is right only if every process sees the same one."""
+        if self.engine.data_size > 1 and len(set(self.engine.gather_objects(_digest(first_batch)))) > 1:
+            raise ConfigError(
+                f"The loader {self.key!r} gives each process different batches. If it splits the data by itself, "
+                "wrap it in pt.PerProcess(loader). If it shuffles with a generator of its own, give that a seed."
+            )
+
+
+def known_length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _digest(batch: Any) -> str:
+    digest = hashlib.blake2b()
+    for leaf in leaves(batch):
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
+            digest.update(leaf.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+        elif isinstance(leaf, np.ndarray) and leaf.dtype != object:
+            digest.update(leaf.tobytes())
+        elif isinstance(leaf, (str, bytes, int, float, np.number)):
+            digest.update(repr(leaf).encode())
+    return digest.hexdigest()

@@ -1,0 +1,167 @@
+"""A DataLoader over an indexed data set: every process walks its sampler, and loads only its own pieces."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any
+
+import cloudpickle
+from torch.utils import data
+from torch.utils.data import DataLoader, IterableDataset
+
+from powertrain.batches import map_tensors
+from powertrain.engines.devices import pin
+from powertrain.engines.work import Step
+from powertrain.runners.data.feed import Feed
+from powertrain.seeding import derive_seed, seed_host
+
+# These draw all their randomness when a pass begins, and carry nothing from one pass to the next.
+_PLAIN_SAMPLERS = (
+    data.SequentialSampler,
+    data.RandomSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+)
+
+
+def is_indexed(loader: Any) -> bool:
+    """Whether the loader is no more than its data set, batch sampler and collate function."""
+    kind = type(loader)
+    return (
+        isinstance(loader, DataLoader)
+        and (kind.__iter__, kind._get_iterator) == (DataLoader.__iter__, DataLoader._get_iterator)
+        and not isinstance(loader.dataset, IterableDataset)
+        and loader.batch_sampler is not None
+    )
+
+
+def _cut_indexes(indexes: list[Any], sizes: Sequence[int]) -> list[list[Any]]:
+    return [indexes[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes))]
+
+
+class _Loaded:
+    """A step on its way from a loader's worker. Torch's own pinning would turn tuples into lists."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+
+    def pin_memory(self) -> _Loaded:
+        def pin_any(value: Any) -> Any:
+            return pin(value) if hasattr(value, "is_cpu") else value.pin_memory()
+
+        for piece in self.step.pieces:
+            piece.batch = map_tensors(piece.batch, pin_any, methods=("pin_memory",))
+        return self
+
+
+class _PieceReader:
+    """Replaces the indexes in a step's pieces with collated samples."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset, self.collate, self.init_worker = (
+            loader.dataset,
+            loader.collate_fn,
+            loader.worker_init_fn,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:  # where workers are not forked, local classes have to travel
+        return _rebuild_reader, (cloudpickle.dumps(vars(self)),)
+
+    def __getitem__(self, step: Step) -> Step:
+        dataset = self.dataset
+        get_many = getattr(dataset, "__getitems__", None)
+        for piece in step.pieces:
+            seed_host(piece.seed ^ 1)  # the piece's own seed is for its forward pass
+            piece.batch = self.collate(
+                get_many(piece.batch) if get_many else [dataset[i] for i in piece.batch]
+            )
+        return step
+
+
+def _rebuild_reader(attributes: bytes) -> _PieceReader:
+    reader = _PieceReader.__new__(_PieceReader)
+    vars(reader).update(cloudpickle.loads(attributes))
+    return reader
+
+
+def _init_worker(worker_id: int) -> None:
+    info: Any = data.get_worker_info()
+    reader = info.dataset
+    object.__setattr__(info, "dataset", reader.dataset)  # users expect to find their own there
+    if reader.init_worker is not None:
+        reader.init_worker(worker_id)
+
+
+class _Plans:
+    """The sampler of the loader with workers, which may outlive an epoch."""
+
+    current: Callable[[], Iterator[Step]]
+
+    def __iter__(self) -> Iterator[Step]:
+        return self.current()
+
+
+class IndexedFeed(Feed):
+    @functools.cached_property
+    def _has_plain_sampler(self) -> bool:
+        batch_sampler = self.loader.batch_sampler
+        return type(batch_sampler) is data.BatchSampler and type(batch_sampler.sampler) in _PLAIN_SAMPLERS
+
+    @functools.cached_property
+    def _with_workers(self) -> DataLoader[Any]:
+        loader = self.loader
+        return DataLoader(
+            _PieceReader(loader),  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=_Plans(),
+            collate_fn=_Loaded,  # type: ignore[arg-type]
+            worker_init_fn=_init_worker,
+            pin_memory=self.engine.device.type == "cuda",
+            num_workers=loader.num_workers,
+            timeout=loader.timeout,
+            multiprocessing_context=loader.multiprocessing_context,
+            prefetch_factor=loader.prefetch_factor,
+            persistent_workers=loader.persistent_workers,
+        )
+
+    def steps(self, epoch: int, start: int = 0) -> Generator[Step, None, None]:
+        self.set_epoch(epoch)
+        restore_generators = self.reseed_own_generators(epoch)
+        try:
+            batches = itertools.islice(self._index_batches(epoch), start, None)
+            first = list(itertools.islice(batches, 1))
+            self.check_agreement([self.length, *first])
+            plans = self._plans(itertools.chain(first, batches), epoch, start)
+            if self.loader.num_workers:
+                self._with_workers.sampler.current = lambda: plans  # type: ignore[union-attr]
+                yield from (loaded.step for loaded in self._with_workers)
+            else:
+                yield from map(_PieceReader(self.loader).__getitem__, plans)
+        finally:
+            restore_generators()
+
+    def resume(self, epoch: int, state: Any) -> None:
+        if not self._has_plain_sampler:  # it may carry state of its own from one epoch to the next
+            for earlier in range(1, epoch):
+                self.set_epoch(earlier)
+                restore_generators = self.reseed_own_generators(earlier)
+                collections.deque(self._index_batches(earlier), maxlen=0)
+                restore_generators()
+
+    def _index_batches(self, epoch: int) -> Iterator[Any]:
+        place = self.place(epoch)
+        seed_host(derive_seed(*place, "order"))
+        if self._has_plain_sampler:
+            yield from self.loader.batch_sampler
+            return
+        for number, indexes in enumerate(self.loader.batch_sampler):
+            yield list(indexes)
+            seed_host(derive_seed(*place, "order", number))  # training has used the generators meanwhile
+
+    def _plans(self, batches: Iterator[Any], epoch: int, start: int) -> Iterator[Step]:
+        place = self.place(epoch)
+        for number, indexes in enumerate(batches, start):
+            yield self.own_share(indexes, len(indexes), _cut_indexes, place, number)

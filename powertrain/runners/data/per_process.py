@@ -1,0 +1,111 @@
+"""Data that the user has already split between the processes."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DistributedSampler
+
+from powertrain.engines.work import Piece, Step
+from powertrain.errors import ConfigError
+from powertrain.runners.data.feed import Dealing
+from powertrain.runners.data.stream import StreamFeed
+from powertrain.seeding import derive_seed
+
+
+class PerProcess:
+    """Marks a loader that gives each process its own batches. They make up one global batch together."""
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        self.loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.loader)
+
+    def __len__(self) -> int:
+        return len(self.loader)  # type: ignore[arg-type]
+
+
+def distributed_sampler(loader: Any) -> DistributedSampler[Any] | None:
+    samplers = (
+        getattr(loader, "sampler", None),
+        getattr(getattr(loader, "batch_sampler", None), "sampler", None),
+    )
+    return next((sampler for sampler in samplers if isinstance(sampler, DistributedSampler)), None)
+
+
+class PerProcessFeed(StreamFeed):
+    is_per_process = True
+
+    def __init__(self, key: str, loader: Any, dealing: Dealing, train: bool) -> None:
+        super().__init__(key, loader, dealing, train)
+        engine = self.engine
+        self._real_samples: int | None = None
+        if (sampler := distributed_sampler(loader)) is not None:
+            if (sampler.rank, sampler.num_replicas) != (engine.data_rank, engine.data_size):
+                raise ConfigError(
+                    f"The DistributedSampler of {key!r} is for rank {sampler.rank} of {sampler.num_replicas}, and "
+                    f"this is rank {engine.data_rank} of {engine.data_size}. Leave the sampler out, or build it in "
+                    "get_loaders with num_replicas=self.engine.data_size, rank=self.engine.data_rank."
+                )
+            if not train:  # what it yields beyond this is padding
+                self._real_samples = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+        lengths = engine.gather_objects(self.length)
+        self.length = None if None in lengths else max(lengths)  # type: ignore[type-var]
+        self.is_length_exact = all(engine.gather_objects(self.is_length_exact))
+
+    def signature(self) -> dict[str, Any]:
+        return {**self.engine.broadcast(super().signature()), "processes": self.engine.data_size}
+
+    def state_dict(self) -> Any:
+        return self.engine.gather_objects(super().state_dict())
+
+    def resume(self, epoch: int, state: Any) -> None:
+        super().resume(epoch, state and state[self.engine.data_rank])
+
+    def _local_pieces(self, epoch: int, start: int) -> Iterator[list[tuple[Any, int]]]:
+        left = self._real_samples
+        for _, batch in self.batches(epoch, start):
+            samples = self.dealing.get_batch_size(batch)
+            if left is not None:
+                if 0 < left < samples:
+                    batch = self.cut(batch, [left, samples - left])[0]
+                samples, left = min(samples, left), max(0, left - samples)
+            sizes = self.sizes(samples) if samples else ()
+            yield list(zip(self.cut(batch, sizes), sizes)) if sizes else []
+
+    def steps(self, epoch: int, start: int = 0) -> Generator[Step, None, None]:
+        engine, place = self.engine, self.place(epoch)
+        local = self._local_pieces(epoch, start)
+        spare: tuple[Any, int] | None = None  # a real piece to repeat
+        for number in itertools.count(start):
+            own = next(local, None)
+            reports = engine.gather_objects(
+                (None if own is None else [size for _, size in own], spare is None)
+            )
+            if all(sizes is None for sizes, _ in reports):
+                return
+            shares = [sizes or [] for sizes, _ in reports]
+            rounds = max(map(len, shares))
+            if not rounds:
+                continue
+            leader = [len(share) for share in shares].index(rounds)
+            spare = copy.deepcopy(own[-1]) if own and spare is None else spare
+            if any(lacks_spare and not sizes for sizes, lacks_spare in reports):
+                lent = engine.broadcast(spare if engine.data_rank == leader else None, leader)
+                spare = spare or lent
+            assert spare is not None
+            pieces, index = [], 0
+            for turn in range(rounds):
+                is_real = [turn < len(share) for share in shares]
+                mine = index + sum(is_real[: engine.data_rank])
+                batch, rows = own[turn] if own and turn < len(own) else copy.deepcopy(spare)
+                size = rows if is_real[engine.data_rank] else 0
+                pieces.append(
+                    Piece(batch, size, mine, derive_seed(*place, number, mine), rows, not all(is_real))
+                )
+                index += sum(is_real)
+            yield Step(pieces, sum(map(sum, shares)), index, leader)

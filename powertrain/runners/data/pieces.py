@@ -1,0 +1,41 @@
+"""How a batch is cut, and which process runs which piece."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+
+@functools.lru_cache(maxsize=256)
+def piece_sizes(
+    samples: int, micro_batch_size: int | None, processes: int, join_lone: bool
+) -> tuple[int, ...]:
+    """Sizes of the consecutive pieces. ``join_lone`` is for BatchNorm, which cannot train on one sample."""
+    if micro_batch_size is None:
+        count = max(1, min(processes, samples // 2 if join_lone else samples))
+        size, larger = divmod(samples, count)
+        return (size + 1,) * larger + (size,) * (count - larger)
+    count, rest = divmod(samples, micro_batch_size)
+    if rest == 1 and count and join_lone:
+        return (micro_batch_size,) * (count - 1) + (micro_batch_size + 1,)
+    return (micro_batch_size,) * count + ((rest,) if rest else ())
+
+
+class Turn(NamedTuple):
+    """What a process runs in one round of a step."""
+
+    index: int  # type: ignore[assignment]
+    is_filler: bool
+    beside_filler: bool
+
+
+@functools.lru_cache(maxsize=256)
+def deal(pieces: int, rank: int, processes: int) -> tuple[Turn, ...]:
+    """Pieces go round the processes, so those that run together are consecutive.
+
+    A process with nothing left for the last round repeats the last piece, which is seldom the largest.
+    """
+    return tuple(
+        Turn(min(first + rank, pieces - 1), first + rank >= pieces, first + processes > pieces)
+        for first in range(0, pieces, processes)
+    )

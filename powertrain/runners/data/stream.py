@@ -1,0 +1,76 @@
+"""A loader that cannot be taken apart: every process reads each batch whole, and keeps its own pieces."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from powertrain.engines.work import Step
+from powertrain.errors import ConfigError
+from powertrain.runners.data.feed import Feed
+from powertrain.seeding import derive_seed, seed_host
+
+_END = object()
+
+
+class StreamFeed(Feed):
+    _resumed_state: Any = None
+
+    def _stateful(self) -> Any:
+        """The loader or its data set, if it can save its position. A data set in workers cannot."""
+        dataset = getattr(self.loader, "dataset", None)
+        if getattr(self.loader, "num_workers", 0) or not isinstance(dataset, IterableDataset):
+            dataset = None
+        candidates = (self.loader, dataset)
+        return next(
+            (c for c in candidates if hasattr(c, "state_dict") and hasattr(c, "load_state_dict")), None
+        )
+
+    def state_dict(self) -> Any:
+        stateful = self._stateful()
+        return None if stateful is None else stateful.state_dict()
+
+    def resume(self, epoch: int, state: Any) -> None:
+        self._resumed_state = state
+
+    def batches(self, epoch: int, start: int) -> Iterator[tuple[int, Any]]:
+        """Numbered batches from ``start``, reached through the saved state or else by replay."""
+        place = self.place(epoch)
+        self.set_epoch(epoch)
+        state, self._resumed_state = self._resumed_state, None
+        first = 0
+        if start and state is not None and self._stateful() is not None:
+            self._stateful().load_state_dict(state)
+            first = start
+        restore_generators = self.reseed_own_generators(epoch)
+        try:
+            seed_host(derive_seed(*place, "order"))
+            iterator = iter(self.loader)
+            for number in itertools.count(first):
+                seed_host(derive_seed(*place, "read", number))
+                batch = next(iterator, _END)
+                if batch is _END:
+                    return
+                if number >= start:
+                    yield number, batch
+        finally:
+            restore_generators()
+
+    def cut(self, batch: Any, sizes: Sequence[int]) -> Sequence[Any]:
+        if len(sizes) == 1:
+            return [batch]
+        pieces = list(self.dealing.split_batch(batch, sizes))
+        if len(pieces) != len(sizes):
+            raise ConfigError(f"split_batch was asked for {len(sizes)} pieces, and returned {len(pieces)}.")
+        return pieces
+
+    def steps(self, epoch: int, start: int = 0) -> Generator[Step, None, None]:
+        place = self.place(epoch)
+        batches = self.batches(epoch, start)
+        first = list(itertools.islice(batches, 1))
+        self.check_agreement(first)
+        for number, batch in itertools.chain(first, batches):
+            yield self.own_share(batch, self.dealing.get_batch_size(batch), self.cut, place, number)

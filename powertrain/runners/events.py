@@ -1,0 +1,36 @@
+"""Who listens to which event. One that nobody listens to costs nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from powertrain.callbacks.base import Callback, CallbackKind
+
+Handler = Callable[[Any], None]
+EVENTS = tuple(name for name in vars(Callback) if name.startswith("on_"))
+
+
+class Events:
+    def __init__(self, listeners: Iterable[Callback]) -> None:
+        self._listeners = sorted(listeners, key=_kind)
+        self.handlers = {event: self._handlers(event, self._listeners) for event in EVENTS}
+        # A filler needs its loss, but must not be seen by anything that counts.
+        makers = [listener for listener in self._listeners if _kind(listener) <= CallbackKind.LOSS]
+        self.loss_makers = self._handlers("on_batch_end", makers)
+        self.observers = self.handlers["on_batch_end"][len(self.loss_makers) :]
+
+    @staticmethod
+    def _handlers(event: str, listeners: list[Callback]) -> list[Handler]:
+        handlers = (getattr(listener, event) for listener in listeners)
+        return [h for h in handlers if getattr(h, "__func__", h) is not getattr(Callback, event)]
+
+    def runs_user_code(self, event: str) -> bool:
+        """Our own callbacks decide alike in every process, and draw no random numbers."""
+        modules = (getattr(handler, "__module__", None) or "" for handler in self.handlers[event])
+        return not all(module.startswith("powertrain.callbacks.") for module in modules)
+
+
+def _kind(listener: Callback) -> int:
+    kind = listener.kind  # a runner may use this name for something of its own
+    return kind if isinstance(kind, CallbackKind) else CallbackKind.USER

@@ -1,0 +1,107 @@
+"""What a run says before its first step."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from powertrain.callbacks.criterion import CriterionCallback
+from powertrain.engines.batchnorm import batchnorm_layers
+from powertrain.engines.work import Workload
+from powertrain.runners.data.feed import Feed
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+log = logging.getLogger("powertrain")
+
+
+def describe_batch(feed: Feed) -> str:
+    """Such as ``batch 256 = 8 x 32``: other libraries count the batch for each process."""
+    size, processes = feed.batch_size(), feed.engine.data_size
+    if size is None:
+        return "a batch for each process" if feed.is_per_process else "each batch is the global batch"
+    sizes = sorted(feed.sizes(size) * (processes if feed.is_per_process else 1), reverse=True)
+    runs = [f"{len(list(run))} x {piece}" for piece, run in itertools.groupby(sizes)]
+    return f"batch {sum(sizes)} = {' + '.join(runs)}"
+
+
+def announce(
+    runner: Runner, work: Workload, feeds: list[Feed], callbacks: list[object], resumed: Path | None
+) -> None:
+    engine = runner.engine
+    if engine.rank:
+        return
+    train_feeds = [feed for feed in feeds if feed.train]
+    if runner.verbose:
+        processes = f"{engine.world_size} process{'es' * (engine.world_size > 1)}"
+        scaling = " with loss scaling" if engine.loss_scale.enabled else ""
+        facts = [f"engine {engine.name}: {processes} on {engine.device.type}, {engine.precision}{scaling}"]
+        facts += [f"{feed.key}: {describe_batch(feed)}" for feed in train_feeds]
+        facts += [f"{runner.total_steps} steps"] if runner.total_steps else []
+        print(" | ".join(facts), flush=True)
+        if resumed is not None:
+            print(f"resuming from {resumed} after step {runner.step}", flush=True)
+    notes = engine.notes()
+    if train_feeds:
+        notes += _piece_notes(runner, work, train_feeds[0], callbacks)
+    else:
+        notes.append("No loader's name starts with 'train', so this run only evaluates.")
+    for note in notes:
+        log.warning("Note: %s", note)
+
+
+def _piece_notes(runner: Runner, work: Workload, feed: Feed, callbacks: list[object]) -> list[str]:
+    """What can make the result depend on the engine or the process count, with the setting that mends it."""
+    engine, notes, size = runner.engine, [], feed.batch_size()
+    processes, micro = engine.data_size, runner.micro_batch_size
+    pieces = len(feed.sizes(size)) if size else None
+    layers = batchnorm_layers(work.module)
+    is_synced = engine.options.sync_bn or any(isinstance(layer, nn.SyncBatchNorm) for layer in layers)
+    if processes > 1 and micro is None:
+        if layers and not is_synced:
+            notes.append(
+                "BatchNorm normalises over each process's piece, so the result depends on the process count. "
+                "Set micro_batch_size (--micro-batch-size), or sync_bn (--sync-bn)."
+            )
+        if any(map(_drops_out, work.module.modules())):
+            notes.append(
+                "Dropout is drawn for each piece, so the result depends on the process count. "
+                "Set micro_batch_size (--micro-batch-size)."
+            )
+    if layers and is_synced and micro is not None and (pieces is None or pieces > processes):
+        notes.append(
+            "sync_bn normalises over the pieces that run together, which is less than the batch and depends on "
+            "the process count. Unset sync_bn or micro_batch_size."
+        )
+    if pieces and pieces % processes and not feed.is_per_process:
+        notes.append(
+            f"A batch of {size} makes {pieces} piece{'s' * (pieces > 1)}, which leaves {-pieces % processes} of "
+            f"{processes} processes without one{' in its last round' * (pieces > processes)}. "
+            "Change the batch size, micro_batch_size or nproc."
+        )
+    is_counted = runner.has_own_batch_weight or any(isinstance(c, CriterionCallback) for c in callbacks)
+    if (processes > 1 or micro) and not is_counted and any(map(_has_own_mean, work.criterion.modules())):
+        notes.append(
+            "The criterion has class weights, an ignore_index or a sum, but each piece's loss counts by its "
+            "samples. Apply it through CriterionCallback, or override get_batch_weight."
+        )
+    return notes
+
+
+def _drops_out(module: nn.Module) -> bool:
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return module.p > 0
+    return isinstance(module, (nn.MultiheadAttention, nn.RNNBase)) and module.dropout > 0
+
+
+def _has_own_mean(criterion: nn.Module) -> bool:
+    if isinstance(criterion, (nn.CrossEntropyLoss, nn.NLLLoss)) and (
+        criterion.weight is not None or criterion.ignore_index != -100
+    ):
+        return True
+    return getattr(criterion, "reduction", None) == "sum"

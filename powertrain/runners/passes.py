@@ -1,0 +1,83 @@
+"""The parts of a pass over a loader that training and evaluation share."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from powertrain.callbacks.base import Callback
+from powertrain.engines.work import Workload
+from powertrain.loggers.base import Logger, Scope
+from powertrain.runners import metrics
+from powertrain.runners.data.choose import empty_loader_error
+from powertrain.runners.data.feed import Feed
+from powertrain.runners.events import Events
+from powertrain.runners.modes import evaluating
+from powertrain.runners.stepper import Stepper
+from powertrain.seeding import derive_seed
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+LOADER_STATE = ("loader_key", "is_train_loader", "loader_metrics", "loader_batch_step", "loader_batch_len")
+
+
+class Passes:
+    def __init__(
+        self, runner: Runner, work: Workload, callbacks: Iterable[Callback], loggers: Iterable[Logger] = ()
+    ) -> None:
+        self.runner, self.engine, self.work, self.loggers = runner, runner.engine, work, list(loggers)
+        listeners = [runner, *callbacks]
+        self.events = Events(listeners)
+        self.stepper = Stepper(runner, work, self.events, listeners)
+        self._seed = runner.seed
+
+    def fire(self, event: str) -> None:
+        """Fire an event outside a piece. All processes draw the same random numbers in it."""
+        runner = self.runner
+        if handlers := self.events.handlers[event]:
+            self.engine.seed(derive_seed(self._seed, event, runner.epoch_step, runner.step))
+            for handler in handlers:
+                handler(runner)
+
+    @contextlib.contextmanager
+    def reporting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.runner.exception = error
+            self.fire("on_exception")
+            raise
+
+    def log(self, values: Mapping[str, Any], scope: Scope) -> None:
+        for logger in self.loggers:
+            logger.log_metrics(values, scope, self.runner)
+
+    def start_loader(self, feed: Feed, position: int, length: int | None) -> None:
+        runner = self.runner
+        runner.loader_key, runner.is_train_loader, runner.loader_metrics = feed.key, feed.train, {}
+        runner.loader_batch_step, runner.loader_batch_len = position, length
+        self.fire("on_loader_start")
+
+    def end_loader(self, values: Mapping[str, float]) -> dict[str, float]:
+        runner = self.runner
+        runner.loader_metrics.update(values)
+        self.fire("on_loader_end")
+        runner.loader_metrics = metrics.agree_on(runner.loader_metrics, self.engine)
+        self.log(runner.loader_metrics, "loader")
+        return dict(runner.loader_metrics)
+
+    def evaluate(self, feed: Feed, limit: int | None) -> dict[str, float]:
+        runner = self.runner
+        sums: metrics.Sums = {}
+        with evaluating(self.work.module), contextlib.closing(feed.steps(runner.epoch_step)) as steps:
+            self.start_loader(feed, 0, min(filter(None, (feed.length, limit)), default=None))
+            for step in itertools.islice(steps, limit):
+                self.stepper.evaluate(step, sums)
+                runner.loader_batch_step += 1
+                self.log(runner.batch_metrics, "batch")
+            if not runner.loader_batch_step:
+                raise empty_loader_error(feed.key, feed.loader)
+            return self.end_loader(metrics.means(sums))

@@ -1,0 +1,33 @@
+"""Where a run stands."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from powertrain.runners.metrics import Sums
+
+LoaderMetrics = dict[str, dict[str, float]]
+
+
+@dataclass
+class Progress:
+    run_id: str
+    epoch: int = 1  # the one in progress, or else the next
+    step: int = 0
+    validated_step: int = -1
+    is_ended: bool = False  # by early stopping
+    experiment_metrics: dict[int, LoaderMetrics] = field(default_factory=dict)
+    last_metrics: LoaderMetrics = field(default_factory=dict)
+
+    # Of the epoch in progress, by train loader.
+    positions: dict[str, int] = field(default_factory=dict)
+    finished: list[str] = field(default_factory=list)
+    sums: dict[str, Sums] = field(default_factory=dict)
+    skipped: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def is_mid_epoch(self) -> bool:
+        return any(self.positions.values())
+
+    def clear_epoch(self) -> None:
+        self.positions, self.finished, self.sums, self.skipped = {}, [], {}, {}

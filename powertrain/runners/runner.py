@@ -1,0 +1,307 @@
+"""The class that users subclass."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from powertrain import batches, flags
+from powertrain.callbacks.base import Callback
+from powertrain.engines.base import Engine
+from powertrain.errors import ConfigError
+from powertrain.runners import handoff, tasks
+from powertrain.runners.engine_choice import choose_engine
+from powertrain.runners.settings import NAMES, Setting, Sources, check_settings
+
+if TYPE_CHECKING:
+    from powertrain.runners.loop import Loop
+
+T = TypeVar("T")
+
+
+def _flag_settings() -> dict[str, Any]:
+    return check_settings({**flags.given_settings(), "engine": None})  # choose_engine reads that flag
+
+
+class _EngineSetting(Setting[Engine]):
+    """Reads as the engine itself, though it may be given as a name."""
+
+    def __get__(self, runner: Any, owner: type | None = None) -> Engine:
+        if runner is None:
+            return self  # type: ignore[return-value]
+        if runner._engine is None:
+            scripted = self.given(runner) if runner._given_engine else runner.get_engine()
+            runner._engine = choose_engine(scripted or "de")
+        return runner._engine
+
+    def __set__(self, runner: Any, value: Any) -> None:
+        super().__set__(runner, value)
+        runner._engine = None
+
+
+class _Part:
+    """The model or what belongs to it. After a sharded run it is put together when first asked for."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, runner: Any, owner: type | None = None) -> Any:
+        if runner is None:
+            return self
+        if (put_together := runner._pending) is not None:
+            runner._pending = None
+            put_together()
+        return runner._parts.get(self.name)
+
+    def __set__(self, runner: Any, value: Any) -> None:
+        runner._parts[self.name] = value
+
+
+class Runner(Callback):
+    """Override the ``get_*`` hooks and ``handle_batch``, then call ``run()``; or pass objects to ``train()``.
+
+    A setting can be a keyword here or to ``train``, or an attribute or property of a subclass.
+    A flag of ``pt.add_arguments`` beats them all.
+    """
+
+    engine: Any = _EngineSetting("engine")
+    num_epochs: Any = Setting("num_epochs")
+    max_steps: Any = Setting("max_steps")
+    seed: Any = Setting("seed")
+    micro_batch_size: Any = Setting("micro_batch_size")
+    grad_clip_norm: Any = Setting("grad_clip_norm")
+    on_nonfinite: Any = Setting("on_nonfinite")
+    valid_every_epochs: Any = Setting("valid_every_epochs")
+    valid_every_steps: Any = Setting("valid_every_steps")
+    max_valid_batches: Any = Setting("max_valid_batches")
+    logdir: Any = Setting("logdir")
+    checkpoint_every: Any = Setting("checkpoint_every")
+    resume: Any = Setting("resume")
+    restart_epoch: Any = Setting("restart_epoch")
+    overwrite: Any = Setting("overwrite")
+    valid_loader: Any = Setting("valid_loader")
+    valid_metric: Any = Setting("valid_metric")
+    minimize_valid_metric: Any = Setting("minimize_valid_metric")
+    hparams: Any = Setting("hparams")
+    verbose: Any = Setting("verbose")
+
+    model: Any = _Part()
+    criterion: Any = _Part()
+    optimizer: Any = _Part()
+    scheduler: Any = _Part()
+    loaders: Any = None
+    callbacks: Any = None
+    loggers: Any = None
+
+    batch: Any = None
+    batch_size: int = 0  # samples in this piece
+    global_batch_size: int = 0
+    is_filler: bool = False  # this piece only repeats another process's, at weight zero
+    loader_key: str = ""
+    is_train_loader: bool = False
+    loader_batch_step: int = 0  # global batches done in this pass
+    loader_batch_len: int | None = None
+    epoch_step: int = 0
+    is_epoch_finished: bool = False
+    is_scheduled_validation: bool = False  # rather than the extra one of a run that is ending
+    is_mid_epoch_validation: bool = False
+    step: int = 0
+    total_steps: int | None = None  # None for a stream of unknown length without max_steps
+    exception: BaseException | None = None
+    batch_metrics: dict[str, Any]
+    loader_metrics: dict[str, float]
+    epoch_metrics: dict[str, dict[str, float]]
+    experiment_metrics: dict[int, dict[str, dict[str, float]]]
+
+    _sources: Sources
+    _parts: dict[str, Any]
+    _given: set[str]  # objects passed to a call, which beat the hooks
+    _metric_weights: dict[str, Any]
+    _requests: set[str]
+    _engine: Engine | None = None
+    _pending: Callable[[], None] | None = None
+    _loop: Loop | None = None
+    _is_running = False
+    _shifts_labels = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in NAMES:
+            declared = inspect.getattr_static(cls, name)
+            if not isinstance(declared, Setting):
+                setattr(cls, name, type(vars(Runner)[name])(name, declared))
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Here, so that a subclass may set a setting before it calls super().__init__(), or never call it.
+        self = super().__new__(cls)
+        self._sources = Sources(flags=_flag_settings())
+        self._parts, self._given, self._metric_weights, self._requests = {}, set(), {}, set()
+        self.batch_metrics, self.loader_metrics, self.epoch_metrics, self.experiment_metrics = {}, {}, {}, {}
+        return self
+
+    def __init__(self, **settings: Any) -> None:
+        self._sources.assigned.update(check_settings(settings))
+
+    # Hooks. All but get_engine run in every process.
+
+    def get_engine(self) -> str | Engine:
+        """Used unless ``engine=`` is passed. Runs in the calling process."""
+        return type(self).engine.given(self) or "de"
+
+    def get_loaders(self) -> Mapping[str, Iterable[Any]]:
+        """Loaders by name. Those whose name starts with ``train`` are trained on; the others are evaluated."""
+        return self.loaders
+
+    def get_model(self) -> Any:
+        return self.model
+
+    def get_criterion(self) -> Any:
+        return self.criterion
+
+    def get_optimizer(self, model: Any) -> Any:
+        return self.optimizer
+
+    def get_scheduler(self, optimizer: Any) -> Any:
+        return self.scheduler
+
+    def get_callbacks(self) -> Any:
+        return self.callbacks
+
+    def get_loggers(self) -> Any:
+        """Loggers beside the console's and the CSV log. Runs in the first process only."""
+        return self.loggers
+
+    def handle_batch(self, batch: Any) -> Any:
+        """Run the model on a piece of the batch, and return the mean loss."""
+        raise ConfigError(
+            f"{type(self).__name__} has no handle_batch(batch). Write one, or use pt.SupervisedRunner."
+        )
+
+    def predict_batch(self, batch: Any) -> Any:
+        """The predictions for a piece, with one row for each sample."""
+        if isinstance(batch, Mapping):
+            return self.model(**batch)
+        return self.model(batch[0] if isinstance(batch, (tuple, list)) else batch)
+
+    def get_batch_weight(self, batch: Any) -> float:
+        """How much a piece's loss counts: the tokens of ``batch["labels"]``, or else its samples."""
+        targets = batches.count_targets(batch, self._shifts_labels)
+        return self.batch_size if targets is None else targets
+
+    def get_batch_size(self, batch: Any) -> int:
+        """The samples in a batch of a stream. Indexed data is counted by its indexes."""
+        return batches.count_samples(batch)
+
+    def split_batch(self, batch: Any, sizes: Sequence[int]) -> Sequence[Any]:
+        """Cut a batch of a stream into consecutive pieces with these numbers of samples."""
+        return batches.split_batch(batch, sizes)
+
+    def _implied_callbacks(self, given: Sequence[Callback]) -> list[Callback]:
+        return []
+
+    # Calls
+
+    def run(self) -> None:
+        """Train with what the hooks return. Comes back with the trained model and the metrics."""
+        self._execute(tasks.Train(self))
+
+    def train(
+        self,
+        *,
+        model: Any = None,
+        optimizer: Any = None,
+        loaders: Any = None,
+        criterion: Any = None,
+        scheduler: Any = None,
+        callbacks: Any = None,
+        loggers: Any = None,
+        **settings: Any,
+    ) -> None:
+        """``run()`` with objects in place of hooks. The settings hold until the next ``train``."""
+        self._sources.call = check_settings(settings)
+        replaced = {"scheduler", "callbacks", "loggers"} | ({"optimizer"} if model is not None else set())
+        for name in replaced & self._given:
+            setattr(self, name, None)
+        self._given -= replaced
+        self._give(model=model, optimizer=optimizer, loaders=loaders, criterion=criterion)
+        self._give(scheduler=scheduler, callbacks=callbacks, loggers=loggers)
+        self.run()
+
+    def evaluate_loader(
+        self,
+        loader: Iterable[Any],
+        *,
+        model: Any = None,
+        criterion: Any = None,
+        callbacks: Any = None,
+        **settings: Any,
+    ) -> dict[str, float]:
+        """The metrics of a whole loader. ``resume=`` takes the weights from a checkpoint."""
+        self._give(model=model, criterion=criterion, callbacks=callbacks)
+        return self._execute(tasks.Evaluate(self, loader, check_settings(settings)))
+
+    def predict_loader(self, loader: Iterable[Any], *, model: Any = None, **settings: Any) -> list[Any]:
+        """What ``predict_batch`` gives for each of the loader's batches: whole, in order and on the CPU."""
+        self._give(model=model)
+        return self._execute(tasks.Predict(self, loader, check_settings(settings)))
+
+    def _give(self, **objects: Any) -> None:
+        for name, value in objects.items():
+            if value is not None:
+                setattr(self, name, value)
+                self._given.add(name)
+
+    @property
+    def _given_engine(self) -> bool:
+        sources = self._sources
+        return any("engine" in source for source in (sources.pinned, sources.call, sources.assigned))
+
+    def _execute(self, task: tasks.Task[T]) -> T:
+        if self._is_running:
+            raise ConfigError(
+                "This runner is running already. Add the loader to get_loaders, or use a second runner."
+            )
+        sources = self._sources
+        sources.flags = _flag_settings()
+        sources.pinned = {name: value for name, value in task.settings.items() if name not in sources.flags}
+        self._engine, self._requests, self.exception = None, set(), None
+        self._is_running = True
+        try:
+            task.check()
+            return handoff.launch(self, task)
+        finally:
+            self._is_running, sources.pinned = False, {}
+
+    # For use during a run
+
+    def log_metric(self, name: str, value: Any, weight: float | torch.Tensor | None = None) -> None:
+        """Set ``batch_metrics[name]``, a mean that counts by ``weight`` in place of the piece's samples."""
+        self.batch_metrics[name] = value
+        if weight is not None:
+            self._metric_weights[name] = weight if isinstance(weight, torch.Tensor) else float(weight)
+
+    @property
+    def has_own_batch_weight(self) -> bool:
+        return type(self).get_batch_weight is not Runner.get_batch_weight
+
+    def stop(self, final: bool = False) -> None:
+        """Have all processes validate, save and end after this update. A ``final`` stop outlasts a resume."""
+        self._requests.update(("stop", "end") if final else ("stop",))
+
+    def request_checkpoint(self) -> None:
+        """Have all processes write ``last`` after this update."""
+        self._requests.add("save")
+
+    def save_checkpoint(self, folder: str | os.PathLike[str]) -> None:
+        """Write a checkpoint now. Every process has to call this, from an event outside a batch."""
+        if self._loop is None or self.engine.piece is not None:
+            raise ConfigError(
+                "save_checkpoint works while a run trains, in on_step_end and the epoch's events. "
+                "Within a batch, use request_checkpoint()."
+            )
+        self._loop.saver.save(Path(folder))

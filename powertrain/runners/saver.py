@@ -1,0 +1,230 @@
+"""What of a run goes into a checkpoint and the summary, and how it comes back."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+import powertrain
+from powertrain.callbacks.base import Callback, choose
+from powertrain.callbacks.scheduler import step_scheduler
+from powertrain.checkpoints import plain
+from powertrain.checkpoints.codec import encode
+from powertrain.checkpoints.reader import Checkpoint
+from powertrain.checkpoints.writer import write_checkpoint
+from powertrain.engines.work import Workload
+from powertrain.errors import CheckpointError
+from powertrain.loggers.base import Logger
+from powertrain.runners.data.feed import Feed
+from powertrain.runners.progress import Progress
+from powertrain.runners.run_folder import RunFolder
+from powertrain.runners.settings import NAMES
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+log = logging.getLogger("powertrain")
+
+
+def load_weights_into(work: Workload, checkpoint: Checkpoint) -> None:
+    plain.load_module(work.model, checkpoint.read("model", mapped=True), "model")
+    saved = checkpoint.read("criterion")
+    # Only a criterion that is being trained has to be the checkpoint's.
+    is_trained = bool(work.optimizers) and next(work.criterion.parameters(), None) is not None
+    if is_trained or (saved and saved.keys() == plain.module_state(work.criterion).keys()):
+        plain.load_module(work.criterion, saved, "criterion")
+
+
+def load_optimizers_into(work: Workload, checkpoint: Checkpoint, mapped: bool = False) -> None:
+    saved = checkpoint.read("optimizers", mapped)
+    if saved.keys() != work.optimizers.keys():
+        raise CheckpointError(
+            f"The checkpoint has the optimizers {sorted(saved)}, and this run has {sorted(work.optimizers)}. "
+            "Build those that it was saved from, or load only its weights with pt.load_weights(path)."
+        )
+    for key, optimizer in work.optimizers.items():
+        plain.load_optimizer(optimizer, saved[key], work.named_parameters())
+
+
+class Saver:
+    def __init__(
+        self,
+        runner: Runner,
+        work: Workload,
+        feeds: list[Feed],
+        callbacks: Mapping[str, Callback],
+        loggers: Mapping[str, Logger],
+        progress: Progress,
+    ) -> None:
+        self.runner, self.engine, self.work, self.progress = runner, runner.engine, work, progress
+        self.feeds = [feed for feed in feeds if feed.train]
+        self.listeners = {"runner": runner, **{f"callback {key}": value for key, value in callbacks.items()}}
+        self.loggers = loggers
+        self.schedulers = choose(runner.scheduler, None, "scheduler")
+        self.folder = None if runner.logdir is None else RunFolder(runner.logdir)
+        self._trainable_at_first = self._trainable()
+        self._resumed: dict[str, Any] | None = None
+        self._saved_step: int | None = None
+
+    def _trainable(self) -> dict[str, bool]:
+        return {name: parameter.requires_grad for name, parameter in self.work.named_parameters().items()}
+
+    def check_saveable(self) -> None:
+        """State that the format cannot hold should not show first after an epoch."""
+        if self.folder is not None:
+            states = {key: scheduler.state_dict() for key, scheduler in self.schedulers.items()}
+            encode({"schedulers": states}, lambda *_: None)
+
+    def save_last(self, unless_saved: bool = False) -> None:
+        if self.folder is not None and not (unless_saved and self._saved_step == self.progress.step):
+            self._saved_step = self.progress.step
+            self.save(self.folder.last)
+
+    def save(self, folder: Path) -> None:
+        trainable, positions = self._trainable(), self.progress.positions
+        state = {
+            **self.engine.export_state(),
+            "written_by": {"powertrain": powertrain.__version__, "engine": self.engine.name},
+            "progress": vars(self.progress),
+            "run": {
+                "seed": self.runner.seed,
+                "total_steps": self.runner.total_steps,
+                "loss_scale": self.engine.loss_scale.state_dict(),
+                "trainable": {
+                    name: now for name, now in trainable.items() if now != self._trainable_at_first.get(name)
+                },
+            },
+            "data": {
+                feed.key: {"signature": feed.signature(), "state": feed.state_dict()}
+                for feed in self.feeds
+                if positions.get(feed.key) and feed.key not in self.progress.finished
+            },
+            "schedulers": {key: scheduler.state_dict() for key, scheduler in self.schedulers.items()},
+            "callbacks": {
+                key: saved for key, value in self.listeners.items() if (saved := value.state_dict())
+            },
+            "loggers": {key: saved for key, value in self.loggers.items() if (saved := value.state_dict())},
+        }
+        must_be_finite = {name for name, is_trained in trainable.items() if is_trained}
+        nonfinite = write_checkpoint(folder if self.engine.rank == 0 else None, state, must_be_finite)
+        if nonfinite:
+            log.warning(
+                "%s is not written at step %d: %s is not finite.", folder, self.progress.step, nonfinite[0]
+            )
+        self.engine.barrier()
+
+    def write_summary(self) -> None:
+        if self.folder is None:
+            return
+        runner = self.runner
+        peaks = [peak for peak in self.engine.gather_objects(self.engine.peak_memory()) if peak is not None]
+        if self.engine.rank == 0:
+            self.folder.write_summary(
+                {
+                    "engine": self.engine.name,
+                    "engine_options": self.engine.describe(),
+                    "settings": {name: getattr(runner, name) for name in NAMES}
+                    | {"engine": self.engine.name},
+                    "epoch": runner.epoch_step,
+                    "step": runner.step,
+                    "metrics": self.progress.last_metrics,
+                    "peak_memory_bytes": max(peaks, default=None),
+                }
+            )
+
+    # Resuming
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Load all into the plain objects, before the engine takes them."""
+        run = checkpoint.read("run")
+        self._restore_position(checkpoint, run["seed"])
+        parameters = self.work.named_parameters()
+        first_groups = self._group_settings()
+        load_weights_into(self.work, checkpoint)
+        load_optimizers_into(self.work, checkpoint, mapped=self.engine.sharded)
+        self._restore_schedulers(checkpoint.read("schedulers"), run["total_steps"], first_groups)
+        for name, is_trained in run["trainable"].items():
+            parameters[name].requires_grad_(is_trained)
+        for key, state in checkpoint.read("loggers").items():
+            if key in self.loggers:
+                self.loggers[key].load_state_dict(state)
+        self._resumed = {"callbacks": checkpoint.read("callbacks"), "groups": self._group_settings()}
+        if self.folder is not None and checkpoint.folder.resolve() == self.folder.last.resolve():
+            self._saved_step = self.progress.step
+
+    def _group_settings(self) -> list[list[dict[str, Any]]]:
+        optimizers = self.work.optimizers.values()
+        return copy.deepcopy(
+            [[plain.group_settings(g) for g in optimizer.param_groups] for optimizer in optimizers]
+        )
+
+    def _set_groups(self, settings: list[list[dict[str, Any]]], only: Any = None) -> None:
+        for optimizer, groups in zip(self.work.optimizers.values(), settings):
+            for group, values in zip(optimizer.param_groups, groups if only in (None, optimizer) else ()):
+                group.update(values)
+
+    def _restore_position(self, checkpoint: Checkpoint, seed: int) -> None:
+        progress, saved = self.progress, checkpoint.read("data")
+        if self.runner.restart_epoch and progress.is_mid_epoch:
+            progress.clear_epoch()
+            progress.experiment_metrics.pop(progress.epoch, None)
+            saved = {}
+        now = {feed.key: {**feed.signature(), "seed": self.runner.seed} for feed in self.feeds}
+        for key, entry in saved.items():
+            then = {"processes": "any", **entry["signature"], "seed": seed}
+            current = {"processes": "any", **now[key]} if key in now else {}
+            changes = [
+                f"{name} {then[name]} then, {current[name]} now"
+                for name in current
+                if then[name] != current[name]
+            ]
+            if changes or not current:
+                raise CheckpointError(
+                    f"The checkpoint stopped within epoch {progress.epoch}, and the loader {key!r} has changed "
+                    f"({'; '.join(changes) or 'it is gone'}). Undo that, or start the epoch again from these "
+                    "weights with restart_epoch=True (--restart-epoch)."
+                )
+        progress.finished = [key for key in progress.finished if key in now]
+        for feed in self.feeds:
+            feed.resume(
+                progress.epoch + (feed.key in progress.finished), saved.get(feed.key, {}).get("state")
+            )
+
+    def _restore_schedulers(self, saved: dict[str, Any], total_steps: int | None, first_groups: Any) -> None:
+        for key, scheduler in self.schedulers.items():
+            if key not in saved:
+                log.warning("The checkpoint has no state for the scheduler, which starts from its beginning.")
+                continue
+            is_replayable = isinstance(scheduler, LRScheduler) and not isinstance(
+                scheduler, ReduceLROnPlateau
+            )
+            done = saved[key].get("last_epoch")
+            if (
+                total_steps == self.runner.total_steps
+                or not is_replayable
+                or not done
+                or scheduler.last_epoch
+            ):
+                scheduler.load_state_dict(saved[key])
+                continue
+            # The run's length has changed, and the saved schedule may end at the old one.
+            self._set_groups(first_groups, only=scheduler.optimizer)
+            for _ in range(done):
+                step_scheduler(scheduler)
+
+    def restore_listeners(self, is_last: bool) -> None:
+        if self._resumed is not None:
+            for key, state in self._resumed["callbacks"].items():
+                if key in self.listeners:
+                    self.listeners[key].load_state_dict(copy.deepcopy(state))
+            self._set_groups(self._resumed["groups"])
+        if is_last:
+            self.forget_resumed()
+
+    def forget_resumed(self) -> None:
+        self._resumed = None

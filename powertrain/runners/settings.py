@@ -1,0 +1,107 @@
+"""A run's settings: their types, and which of the places that may give one wins."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any, Generic, Literal, TypeVar
+
+from powertrain.engines.base import Engine
+from powertrain.engines.options import EngineOptions
+from powertrain.errors import ConfigError
+from powertrain.validation import Count, Natural, Positive, check_fields, field_types
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    engine: str | Engine = "de"
+    num_epochs: Count | None = None
+    max_steps: Count | None = None
+    seed: Natural = 42
+    micro_batch_size: Count | None = None
+    grad_clip_norm: Positive | None = None
+    on_nonfinite: Literal["skip", "raise"] = "skip"
+    valid_every_epochs: Natural = 1
+    valid_every_steps: Count | None = None
+    max_valid_batches: Count | None = None
+    logdir: str | os.PathLike | None = None
+    checkpoint_every: Count | None = None
+    resume: str | os.PathLike | None = None
+    restart_epoch: bool = False
+    overwrite: bool = False
+    valid_loader: str | None = None
+    valid_metric: str | None = None
+    minimize_valid_metric: bool | None = None
+    hparams: Mapping | None = None
+    verbose: bool = True
+
+
+NAMES = tuple(field.name for field in dataclasses.fields(Settings))
+
+
+def check_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    for name in values.keys() & field_types(EngineOptions).keys():
+        raise ConfigError(
+            f"{name!r} is an option of the engine, not a setting: engine=pt.get_engine('ddp', {name}={values[name]!r})."
+        )
+    for name in ("logdir", "resume"):
+        if values.get(name) == "":
+            raise ConfigError(f"The setting {name!r} is empty. Give a path, or leave it out.")
+    return check_fields(Settings, values, "setting")
+
+
+@dataclasses.dataclass
+class Sources:
+    """Where a runner's settings come from, strongest first. After these come its class and the defaults."""
+
+    pinned: dict[str, Any] = dataclasses.field(default_factory=dict)  # for the call in progress
+    flags: dict[str, Any] = dataclasses.field(default_factory=dict)
+    call: dict[str, Any] = dataclasses.field(default_factory=dict)  # of the latest train()
+    assigned: dict[str, Any] = dataclasses.field(default_factory=dict)  # the constructor's too
+
+
+class Setting(Generic[T]):
+    """A runner's attribute that reads as the setting in force, however a subclass has declared it."""
+
+    def __init__(self, name: str, declared: Any = None) -> None:
+        self.name, self.declared = name, declared
+
+    def given(self, runner: Any) -> Any:
+        """The value from any source but the defaults, or None."""
+        sources, name = runner._sources, self.name
+        for source in (sources.pinned, sources.flags, sources.call, sources.assigned):
+            if name in source:
+                return source[name]
+        if hasattr(type(self.declared), "__get__"):
+            return self.declared.__get__(runner, type(runner))
+        return self.declared
+
+    def __get__(self, runner: Any, owner: type | None = None) -> T:
+        if runner is None:
+            return self  # type: ignore[return-value]
+        value = self.given(runner)
+        if value is None and self.name == "num_epochs" and runner.max_steps is None:
+            value = 1
+        return getattr(Settings, self.name) if value is None else value
+
+    def __set__(self, runner: Any, value: T) -> None:
+        if isinstance(self.declared, property) and self.declared.fset is not None:
+            self.declared.fset(runner, value)
+            return
+        sources = runner._sources
+        checked = check_settings({self.name: value})
+        sources.call.pop(self.name, None)
+        sources.assigned.pop(self.name, None)
+        sources.assigned.update(checked)
+
+
+def read_settings(runner: Any, with_properties: bool = True) -> Settings:
+    """The checked settings in force. Properties may need the loaders, so an early check leaves them out."""
+    names = [name for name in NAMES if name != "engine"]
+    if not with_properties:
+        names = [name for name in names if not hasattr(type(getattr(type(runner), name).declared), "__get__")]
+        return Settings(**check_settings({name: getattr(type(runner), name).given(runner) for name in names}))
+    return Settings(**check_settings({name: getattr(runner, name) for name in names}))

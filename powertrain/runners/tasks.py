@@ -1,0 +1,222 @@
+"""What a runner's calls do: first checks in the calling process, then the work in each process."""
+
+from __future__ import annotations
+
+import contextlib
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import torch
+
+from powertrain.batches import join_batches, map_tensors
+from powertrain.callbacks.base import CallbackKind
+from powertrain.callbacks.watch import MetricWatcher
+from powertrain.checkpoints.reader import Checkpoint
+from powertrain.engines.work import Loss, Piece, Step, Workload
+from powertrain.errors import CheckpointError, ConfigError
+from powertrain.runners import assemble
+from powertrain.runners.data.choose import check_loader, empty_loader_error, in_order, make_feed
+from powertrain.runners.data.feed import Feed
+from powertrain.runners.loop import Loop
+from powertrain.runners.modes import evaluating
+from powertrain.runners.opening import announce
+from powertrain.runners.passes import Passes
+from powertrain.runners.progress import Progress
+from powertrain.runners.run_folder import RunFolder, find_resumed
+from powertrain.runners.saver import Saver, load_weights_into
+from powertrain.runners.settings import Settings, check_settings, read_settings
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+T = TypeVar("T")
+
+
+class Task(Generic[T]):
+    work: Workload
+    resumed: Path | None = None
+    changes_weights = False
+
+    def __init__(self, runner: Runner, settings: Mapping[str, Any]) -> None:
+        self.runner, self.settings = runner, settings
+
+    def check(self) -> None:
+        """Find what is wrong before any process starts."""
+        read_settings(self.runner, with_properties=False)
+
+    def run(self, stack: contextlib.ExitStack) -> T:
+        """Build the objects, have the engine prepare ``self.work``, and do the work."""
+        raise NotImplementedError
+
+
+class Train(Task[None]):
+    changes_weights = True
+
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(runner, {})
+
+    def check(self) -> None:
+        super().check()
+        runner = self.runner
+        if "loaders" in runner._given:
+            assemble.check_loaders(runner.loaders)
+        # Read once: a property may give another value each time, such as a folder named by the clock.
+        early = check_settings({name: getattr(runner, name) for name in ("logdir", "resume", "seed")})
+        logdir = Path(early["logdir"]).expanduser() if "logdir" in early else None
+        self.resumed = find_resumed(early.get("resume"), logdir)
+        run_id = None
+        if self.resumed is not None:
+            checkpoint = Checkpoint(self.resumed)
+            run_id = checkpoint.read("progress")["run_id"]
+            if type(runner).seed.given(runner) is None:
+                early["seed"] = checkpoint.read("run")["seed"]
+        runner._sources.pinned.update(seed=early["seed"], logdir=logdir)
+        self.replaces_run = False
+        if logdir is not None:
+            folder = RunFolder(logdir)
+            folder.check_writable()
+            self.replaces_run = folder.holds_other_run(run_id)
+            if self.replaces_run and not runner.overwrite:
+                raise CheckpointError(
+                    f"The logdir {logdir} holds another run. Go on with that one by resume='auto' (--resume auto), "
+                    "choose another logdir, or replace it by overwrite=True (--overwrite)."
+                )
+
+    def run(self, stack: contextlib.ExitStack) -> None:
+        runner, engine = self.runner, self.runner.engine
+        # Under torchrun each process has made the checks by itself, so all follow the first.
+        pinned, self.resumed, run_id = engine.broadcast(
+            (runner._sources.pinned, self.resumed, uuid.uuid4().hex)
+        )
+        runner._sources.pinned.update(seed=pinned["seed"], logdir=pinned["logdir"])
+        checkpoint = None if self.resumed is None else Checkpoint(self.resumed)
+        progress = Progress(**checkpoint.read("progress")) if checkpoint else Progress(run_id)
+        settings, feeds, callbacks = self._build(progress)
+        loggers = assemble.build_loggers(runner)
+        saver = Saver(runner, self.work, feeds, callbacks, loggers, progress)
+        saver.check_saveable()
+        if checkpoint:
+            saver.restore(checkpoint)
+        engine.prepare(self.work)
+        engine.zero_grad()
+        engine.loss_scale.load_state_dict(checkpoint.read("run")["loss_scale"] if checkpoint else None)
+        if self.replaces_run and saver.folder and engine.rank == 0:
+            saver.folder.clear()
+        announce(runner, self.work, feeds, list(callbacks.values()), self.resumed)
+        for logger in loggers.values():
+            stack.callback(logger.close)
+            logger.start(runner)
+        passes = Passes(runner, self.work, callbacks.values(), loggers.values())
+        runner._loop = Loop(passes, feeds, settings, saver)
+        stack.callback(setattr, runner, "_loop", None)
+        with passes.reporting_errors(), torch.enable_grad():
+            runner._loop.run()
+
+    def _build(self, progress: Progress) -> tuple[Settings, list[Feed], dict[str, Any]]:
+        runner = self.runner
+        runner.step, runner.experiment_metrics = progress.step, progress.experiment_metrics
+        runner.epoch_step = progress.epoch if progress.is_mid_epoch else progress.epoch - 1
+        runner.epoch_metrics = progress.experiment_metrics.get(runner.epoch_step, {})
+        assemble.build_loaders(runner)
+        assemble.build_model(runner)
+        settings = read_settings(runner)
+        self.work = work = assemble.make_workload(runner)
+        work.grad_clip_norm = settings.grad_clip_norm
+        dealing = assemble.make_dealing(runner, work)
+        feeds = [
+            make_feed(key, loader, dealing, key.startswith("train")) for key, loader in runner.loaders.items()
+        ]
+        lengths = [feed.length for feed in feeds if feed.train]
+        runner.total_steps = settings.max_steps
+        if settings.num_epochs is not None and None not in lengths:
+            planned = settings.num_epochs * sum(filter(None, lengths))
+            runner.total_steps = min(planned, settings.max_steps or planned)
+        if lengths:
+            assemble.build_optimizers(runner, work)
+        elif settings.num_epochs is None or self.resumed is not None:
+            raise ConfigError(
+                f"No loader's name starts with 'train' (they are {', '.join(runner.loaders)}), so there is no step "
+                "to make. Rename one, or use evaluate_loader."
+            )
+        callbacks = assemble.build_callbacks(runner, train=bool(lengths))
+        assemble.assign_losses(runner, work, callbacks.values() if lengths else ())
+        for watcher in (MetricWatcher(), *callbacks.values()):
+            if isinstance(watcher, MetricWatcher):
+                watcher.watched(runner)  # raises for a loader that does not exist
+        return settings, feeds, callbacks
+
+
+class _Pass(Task[T]):
+    """One pass over one loader, with the model that the runner has."""
+
+    def __init__(self, runner: Runner, loader: Any, settings: Mapping[str, Any]) -> None:
+        super().__init__(runner, settings)
+        self.loader = loader
+
+    def check(self) -> None:
+        super().check()
+        runner = self.runner
+        check_loader("valid", self.loader)
+        is_new = runner.model is None
+        resume = self.settings.get("resume", runner.resume if is_new else None)
+        self.resumed = find_resumed(resume, runner.logdir)
+        if resume is not None and self.resumed is None:
+            raise CheckpointError(f"There is no checkpoint in {runner.logdir} to take the weights from.")
+        self.changes_weights = is_new or self.resumed is not None
+
+    def _prepare(self, loader: Any) -> Feed:
+        runner = self.runner
+        assemble.build_model(runner, keep=True)
+        self.work = assemble.make_workload(runner)
+        if self.resumed is not None:
+            load_weights_into(self.work, Checkpoint(self.resumed))
+        feed = make_feed("valid", loader, assemble.make_dealing(runner, self.work), train=False)
+        runner.engine.prepare(self.work)
+        return feed
+
+
+class Evaluate(_Pass[dict[str, float]]):
+    def run(self, stack: contextlib.ExitStack) -> dict[str, float]:
+        runner = self.runner
+        feed = self._prepare(self.loader)
+        is_first_use = not runner.experiment_metrics
+        callbacks = assemble.build_callbacks(runner, train=False, keep=True).values()
+        passes = Passes(runner, self.work, [c for c in callbacks if c.kind <= CallbackKind.USER])
+        with passes.reporting_errors():
+            if is_first_use:  # else it would reset what the callbacks have gathered in training
+                passes.fire("on_experiment_start")
+            values = passes.evaluate(feed, self.settings.get("max_valid_batches"))
+            if is_first_use:
+                passes.fire("on_experiment_end")
+        return values
+
+
+class Predict(_Pass[list[Any]]):
+    def run(self, stack: contextlib.ExitStack) -> list[Any]:
+        feed = self._prepare(in_order(self.loader))
+        self.runner.is_train_loader = False
+        with evaluating(self.work.module):
+            predictions = [self._predict(step) for step in feed.steps(0)]
+        if not predictions:
+            raise empty_loader_error(feed.key, feed.loader)
+        return predictions
+
+    def _predict(self, step: Step) -> Any:
+        runner, engine = self.runner, self.runner.engine
+        own = []
+
+        def forward(piece: Piece) -> dict[str, Loss]:
+            engine.seed(piece.seed)
+            runner.batch_size, runner.is_filler = piece.rows, not piece.size
+            output = runner.predict_batch(engine.to_device(piece.batch))
+            if piece.size:
+                own.append((piece.index, piece.size, map_tensors(output, torch.Tensor.cpu)))
+            return {}
+
+        engine.run_pieces(step, forward, train=False)
+        parts = sorted(
+            (part for share in engine.gather_objects(own) for part in share), key=lambda part: part[0]
+        )
+        return join_batches([output for _, _, output in parts], [size for _, size, _ in parts])

@@ -1,0 +1,86 @@
+"""Checks users' values against the type hints of a dataclass."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
+
+from powertrain.errors import ConfigError, suggest
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Range:
+    """The numbers that a field takes, ends included, and how to say so."""
+
+    low: float
+    high: float
+    words: str
+
+
+Count = Annotated[int, Range(1, math.inf, "a whole number from 1")]
+Natural = Annotated[int, Range(0, math.inf, "a whole number from 0")]
+Positive = Annotated[float, Range(math.ulp(0), math.inf, "a number above 0")]
+Port = Annotated[int, Range(1, 65535, "a port from 1 to 65535")]
+
+_WORDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text", type(None): "None"}
+
+
+@functools.cache
+def field_types(cls: type) -> dict[str, Any]:
+    return typing.get_type_hints(cls, include_extras=True)
+
+
+def check_value(label: str, value: Any, hint: Any) -> Any:
+    """Return ``value``, with NumPy's numbers made plain, or raise an error that starts with ``label``."""
+    if not isinstance(value, bool) and isinstance(value, numbers.Real):
+        value = int(value) if isinstance(value, numbers.Integral) else float(value)
+    if not _fits(value, hint):
+        raise ConfigError(f"{label} must be {_describe(hint)}, not {value!r}.")
+    return value
+
+
+def check_fields(cls: type, values: Mapping[str, Any], what: str) -> dict[str, Any]:
+    """The checked values for the fields of ``cls``. None means "not set", and is left out."""
+    hints = field_types(cls)
+    for name in values:
+        if name not in hints:
+            raise ConfigError(f"Unknown {what} {name!r}. {suggest(name, hints)}")
+    return {
+        name: check_value(f"The {what} {name!r}", value, hints[name])
+        for name, value in values.items()
+        if value is not None
+    }
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Any:
+        return True
+    if origin is Annotated:
+        return _fits(value, parts[0]) and parts[1].low <= value <= parts[1].high
+    if origin in (typing.Union, types.UnionType):
+        return any(_fits(value, part) for part in parts)
+    if origin is Literal:
+        return value in parts
+    if hint in (int, float):
+        return isinstance(value, (int, hint)) and not isinstance(value, bool)
+    return isinstance(value, origin or hint)
+
+
+def _describe(hint: Any) -> str:
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return parts[1].words
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(_describe(part) for part in parts if part is not type(None))
+    if origin is Literal:
+        return "one of " + ", ".join(map(repr, parts))
+    return _WORDS.get(hint) or f"a {(origin or hint).__name__}"
