@@ -46,8 +46,17 @@ class Classifier(pt.Runner):
         return F.cross_entropy(self.model(x), y)
 
 
-def runner(model: nn.Module, optimizer: torch.optim.Optimizer, loader: DataLoader) -> None:
-    Classifier(engine="cpu", verbose=False).train(model=model, optimizer=optimizer, loaders={"train": loader})
+def plain_loop_fused(model: nn.Module, _: torch.optim.Optimizer, loader: DataLoader) -> None:
+    plain_loop(model, torch.optim.Adam(model.parameters(), fused=True), loader)
+
+
+def runner(model: nn.Module, optimizer: torch.optim.Optimizer, loader: DataLoader, **options: Any) -> None:
+    engine = pt.get_engine("cpu", **options)
+    Classifier(engine=engine, verbose=False).train(model=model, optimizer=optimizer, loaders={"train": loader})
+
+
+def runner_unfused(model: nn.Module, optimizer: torch.optim.Optimizer, loader: DataLoader) -> None:
+    runner(model, optimizer, loader, fused_optimizer=False)
 
 
 def microseconds_a_step(train: Callable[..., None], data: Dataset) -> float:
@@ -69,25 +78,21 @@ def microseconds_a_step(train: Callable[..., None], data: Dataset) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=31)
-    parser.add_argument("--steps", type=int, default=500, help="in each round")
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--steps", type=int, default=1000, help="in each round")
     args = parser.parse_args()
     torch.set_num_threads(1)
     data = Points(args.steps * BATCH)
-    times: dict[Callable[..., None], list[float]] = {plain_loop: [], runner: []}
+    times: dict[Any, list[float]] = {train: [] for train in (plain_loop, runner, runner_unfused, plain_loop_fused)}
     for number in range(args.rounds + 1):
         for train in list(times)[:: 1 if number % 2 else -1]:
             times[train].append(microseconds_a_step(train, data))
-    print(
-        f"torch {torch.__version__}, {platform.machine()}, one thread, {args.rounds} rounds of {args.steps} steps"
-    )
+    print(f"torch {torch.__version__}, {platform.machine()}, one thread, {args.rounds} rounds of {args.steps} steps")
     for train, values in times.items():
         ratios = [own / plain for own, plain in zip(values[1:], times[plain_loop][1:])]  # the first warms up
         low, middle, high = statistics.quantiles(ratios, n=4)
         step = statistics.median(values[1:])
-        print(
-            f"{train.__name__:<11} {step:6.0f} us a step  {middle:.2f}x  (quartiles {low:.2f} to {high:.2f})"
-        )
+        print(f"{train.__name__:<16} {step:6.0f} us a step  {middle:.2f}x  (quartiles {low:.2f} to {high:.2f})")
 
 
 if __name__ == "__main__":

@@ -25,31 +25,22 @@ def load_splits(source: str, inputs: tuple[str, ...]) -> dict[str, datasets.Data
     ``inputs`` lists the names that the input's column may have.
     """
     datasets.disable_progress_bars()
-    found = (
-        _read_folder(Path(source).expanduser()) if Path(source).expanduser().is_dir() else _read_hub(source)
-    )
+    found = _read_folder(Path(source).expanduser()) if Path(source).expanduser().is_dir() else _read_hub(source)
     valid = next((name for name in VALIDATION_NAMES if name in found), None)
     if "train" not in found or valid is None:
-        raise pt.ConfigError(
-            f"{source} needs a train split and one of {VALIDATION_NAMES}; it has {list(found)}."
-        )
+        raise pt.ConfigError(f"{source} needs a train split and one of {VALIDATION_NAMES}; it has {list(found)}.")
     return {
-        key: _tidy(found[name], inputs, f"{source} ({name})")
-        for key, name in (("train", "train"), ("valid", valid))
+        key: _tidy(found[name], inputs, f"{source} ({name})") for key, name in (("train", "train"), ("valid", valid))
     }
 
 
 def _read_hub(source: str) -> dict[str, datasets.Dataset]:
     if source.startswith((".", "/", "~")) or Path(source).exists():
-        raise pt.ConfigError(
-            f"--data {source} is not a folder. Name the folder that holds the train and dev files."
-        )
+        raise pt.ConfigError(f"--data {source} is not a folder. Name the folder that holds the train and dev files.")
     try:
         return datasets.load_dataset(*source.split(":", 1))
     except (OSError, ValueError) as error:
-        raise pt.ConfigError(
-            f"--data {source} is neither a folder nor a data set on the hub: {error}"
-        ) from None
+        raise pt.ConfigError(f"--data {source} is neither a folder nor a data set on the hub: {error}") from None
 
 
 def _read_folder(folder: Path) -> dict[str, datasets.Dataset]:
@@ -73,11 +64,9 @@ def _tidy(split: datasets.Dataset, inputs: tuple[str, ...], where: str) -> datas
     found = next((columns[name] for name in inputs if name in columns), None)
     if found is None or "label" not in columns:
         raise pt.ConfigError(
-            f"{where} needs the columns {inputs[0]!r} and 'label', named in its first line; it has {split.column_names}."
+            f"{where} needs columns {inputs[0]!r} and 'label', named in its first line, not {split.column_names}."
         )
-    split = split.select_columns([found, columns["label"]]).rename_columns(
-        {found: "input", columns["label"]: "label"}
-    )
+    split = split.select_columns([found, columns["label"]]).rename_columns({found: "input", columns["label"]: "label"})
     labels, is_blank = (
         split.data.column("label").to_pylist(),
         split.data.column("input").is_null().to_pylist(),

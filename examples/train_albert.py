@@ -42,17 +42,13 @@ class AlbertRunner(pt.Runner):
 
     def get_model(self) -> torch.nn.Module:
         transformers.logging.disable_progress_bar()
-        return transformers.AutoModelForSequenceClassification.from_pretrained(
-            self.args.model, num_labels=self.classes
-        )
+        return transformers.AutoModelForSequenceClassification.from_pretrained(self.args.model, num_labels=self.classes)
 
     def get_optimizer(self, model: torch.nn.Module) -> torch.optim.Optimizer:
         return torch.optim.AdamW(model.parameters(), self.args.lr)
 
     def get_scheduler(self, optimizer: torch.optim.Optimizer) -> Any:
-        return transformers.get_linear_schedule_with_warmup(
-            optimizer, self.total_steps // 10, self.total_steps
-        )
+        return transformers.get_linear_schedule_with_warmup(optimizer, self.total_steps // 10, self.total_steps)
 
     def get_callbacks(self) -> list[pt.Callback]:
         return [
@@ -67,15 +63,9 @@ class AlbertRunner(pt.Runner):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument(
-        "--data", default="stanfordnlp/sst2", help="a folder, or a data set's name on the hub"
-    )
-    parser.add_argument(
-        "--model", default="albert/albert-base-v2", help="a folder, or a model's name on the hub"
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", default="stanfordnlp/sst2", help="a folder, or a data set's name on the hub")
+    parser.add_argument("--model", default="albert/albert-base-v2", help="a folder, or a model's name on the hub")
     parser.add_argument("--batch-size", type=int, default=32, help="of all processes together")
     parser.add_argument("--lr", type=float, default=2e-5)
     AlbertRunner(pt.add_arguments(parser).parse_args()).run()

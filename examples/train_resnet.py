@@ -97,15 +97,11 @@ class ResNetRunner(pt.Runner):
         return resnet9(self.args.width, self.classes)
 
     def get_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        return torch.optim.SGD(
-            model.parameters(), self.args.lr, momentum=0.9, nesterov=True, weight_decay=5e-4
-        )
+        return torch.optim.SGD(model.parameters(), self.args.lr, momentum=0.9, nesterov=True, weight_decay=5e-4)
 
     def get_scheduler(self, optimizer: torch.optim.Optimizer) -> Any:
         corners = [-1, 0.2 * self.total_steps, self.total_steps]
-        return torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: float(np.interp(step, corners, [0, 1, 0]))
-        )
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: float(np.interp(step, corners, [0, 1, 0])))
 
     def get_callbacks(self) -> list[pt.Callback]:
         return [
@@ -121,16 +117,10 @@ class ResNetRunner(pt.Runner):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument(
-        "--data", default="digits", help="'digits', a folder, or a data set's name on the hub"
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", default="digits", help="'digits', a folder, or a data set's name on the hub")
     parser.add_argument("--batch-size", type=int, default=64, help="of all processes together")
     parser.add_argument("--lr", type=float, default=0.05)
-    parser.add_argument(
-        "--width", type=int, default=32, help="channels of the first layer; ResNet-9's own is 64"
-    )
+    parser.add_argument("--width", type=int, default=32, help="channels of the first layer; ResNet-9's own is 64")
     parser.add_argument("--loader-workers", type=int, default=0, help="for each process")
     ResNetRunner(pt.add_arguments(parser).parse_args()).run()

@@ -116,7 +116,9 @@ def count_samples(batch: Any) -> int:
 
 def count_targets(batch: Any, shifted: bool = False) -> int | None:
     """The entries of ``batch["labels"]`` that are not padding, or None without integer labels."""
-    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    if type(batch) is list or not isinstance(batch, Mapping):
+        return None
+    labels = batch.get("labels")
     if not isinstance(labels, torch.Tensor) or labels.dtype not in (torch.int64, torch.int32):
         return None
     if shifted and labels.ndim > 1:

@@ -102,9 +102,7 @@ def add_arguments(parser: Parser) -> Parser:
                 group.add_argument(flag, action=_Remember, target=target, key=key, help=text, **value)
     if names := [name for name in ("-o", "--engine-option") if name not in taken]:
         text = "an option of the engine; may be repeated"
-        group.add_argument(
-            *names, action=_RememberOption, dest="engine_options", metavar="KEY=VALUE", help=text
-        )
+        group.add_argument(*names, action=_RememberOption, dest="engine_options", metavar="KEY=VALUE", help=text)
     parser.conflict_handler = "resolve"
     _refuse_defaults(parser)
     _shorten_errors()

@@ -6,9 +6,15 @@ import contextlib
 import random
 from collections.abc import Iterator
 from hashlib import blake2b
+from typing import Any
 
 import numpy as np
 import torch
+
+# This runs twice a step, so it goes past the Python wrapper of random.seed, with the same result.
+_python: Any = random.seed.__self__  # type: ignore[attr-defined]
+_seed_python = super(random.Random, _python).seed
+_seed_torch, _seed_numpy = torch.default_generator.manual_seed, np.random.seed
 
 
 def derive_seed(*place: int | str) -> int:
@@ -21,9 +27,10 @@ def seed_host(seed: int) -> None:
 
     ``torch.manual_seed`` would visit every kind of device as well, at a hundred times the cost.
     """
-    torch.default_generator.manual_seed(seed)
-    np.random.seed(seed)
-    random.seed(seed)
+    _seed_torch(seed)
+    _seed_numpy(seed)
+    _seed_python(seed)
+    _python.gauss_next = None
 
 
 @contextlib.contextmanager

@@ -42,9 +42,7 @@ class AccuracyCallback(Callback):
         )
         count = as_scalar((targets != self.ignore_index).sum())
         for k, name in self.names.items():
-            best = (
-                scores.argmax(-1, keepdim=True) if k == 1 else scores.topk(min(k, scores.shape[-1])).indices
-            )
+            best = scores.argmax(-1, keepdim=True) if k == 1 else scores.topk(min(k, scores.shape[-1])).indices
             hits = best == targets.unsqueeze(-1)
             if self.ignore_index >= 0:
                 hits &= best != self.ignore_index

@@ -70,11 +70,7 @@ def read_batch(runner: Runner, key: Any, reader: Callback) -> Any:
     try:
         return batch[key]
     except (KeyError, IndexError, TypeError):
-        found = (
-            suggest(key, map(str, batch))
-            if isinstance(batch, Mapping)
-            else f"It is a {type(batch).__name__}."
-        )
+        found = suggest(key, map(str, batch)) if isinstance(batch, Mapping) else f"It is a {type(batch).__name__}."
         raise ConfigError(
             f"{type(reader).__name__} reads runner.batch[{key!r}], which is not there. {found} "
             f"In handle_batch, set self.batch = {{{key!r}: ..., ...}}."

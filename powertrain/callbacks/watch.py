@@ -35,9 +35,7 @@ class MetricWatcher(Callback):
         default = "valid" if "valid" in evaluated else next(iter(evaluated or runner.loaders))
         loader = self.loader_key or runner.valid_loader or default
         if loader not in runner.loaders:
-            raise ConfigError(
-                f"There is no loader named {loader!r} to watch. {suggest(loader, runner.loaders)}"
-            )
+            raise ConfigError(f"There is no loader named {loader!r} to watch. {suggest(loader, runner.loaders)}")
         metric = self.metric_key or runner.valid_metric or "loss"
         minimize = self.minimize
         if minimize is None and metric == (runner.valid_metric or "loss"):

@@ -94,7 +94,5 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "$deque": lambda parts: collections.deque(*parts),
     "$sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),
     "$bytes": base64.b64decode,
-    "$dtype": lambda name: {str(d): d for d in vars(torch).values() if isinstance(d, torch.dtype)}[
-        f"torch.{name}"
-    ],
+    "$dtype": lambda name: {str(d): d for d in vars(torch).values() if isinstance(d, torch.dtype)}[f"torch.{name}"],
 }

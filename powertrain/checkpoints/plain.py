@@ -52,7 +52,7 @@ def load_module(module: nn.Module, saved: Mapping[str, Any], what: str) -> None:
     module.load_state_dict(state)
 
 
-def optimizer_state(optimizer: Optimizer, names: Mapping[torch.Tensor, str]) -> dict[str, Any]:
+def optimizer_state(optimizer: Optimizer, names: Mapping[nn.Parameter, str]) -> dict[str, Any]:
     groups = [
         {**group_settings(group), "params": [names[parameter] for parameter in group["params"]]}
         for group in optimizer.param_groups
@@ -70,9 +70,7 @@ def group_settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: group[key] for key in group if key not in ("params", "param_names", *_KERNEL_CHOICES)}
 
 
-def load_optimizer(
-    optimizer: Optimizer, saved: Mapping[str, Any], parameters: Mapping[str, nn.Parameter]
-) -> None:
+def load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any], parameters: Mapping[str, nn.Parameter]) -> None:
     fix = "Build the optimizer that it was saved from, or load only its weights with pt.load_weights(path)."
     if saved["class"] != type(optimizer).__name__:
         raise CheckpointError(

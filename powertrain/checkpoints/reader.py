@@ -36,9 +36,7 @@ class Checkpoint:
             raise self._damaged(f"{name} has {file.stat().st_size} bytes, not {facts.get('bytes')}")
 
     def _damaged(self, cause: str) -> CheckpointError:
-        return CheckpointError(
-            f"The checkpoint {self.folder} is damaged: {cause}. Copy it again, or use another."
-        )
+        return CheckpointError(f"The checkpoint {self.folder} is damaged: {cause}. Copy it again, or use another.")
 
     def __contains__(self, section: str) -> bool:
         return section in self._state

@@ -64,9 +64,7 @@ class _TensorFiles:
         self._waiting, self._waiting_bytes = {}, 0
 
 
-def write_checkpoint(
-    folder: Path | None, state: Mapping[str, Any], must_be_finite: Collection[str] = ()
-) -> list[str]:
+def write_checkpoint(folder: Path | None, state: Mapping[str, Any], must_be_finite: Collection[str] = ()) -> list[str]:
     """Write ``state``, whose ``"model"`` entry holds the weights.
 
     Processes that pass no folder write nothing, but fetch each deferred tensor in the same order.

@@ -42,9 +42,7 @@ def show_engines(args: argparse.Namespace) -> None:
 def run_script(args: argparse.Namespace) -> None:
     script = Path(args.script)
     if not script.is_file():
-        raise ConfigError(
-            f"There is no script {script}. The form is: powertrain run [flags] SCRIPT [its arguments]."
-        )
+        raise ConfigError(f"There is no script {script}. The form is: powertrain run [flags] SCRIPT [its arguments].")
     if script.suffix in (".yaml", ".yml", ".json", ".toml", ".ipynb"):
         raise ConfigError(f"{script} is not a Python script. Give the script that builds the Runner.")
     sys.argv[:] = [args.script, *args.arguments]

@@ -152,9 +152,7 @@ _NOISY = Case(
     clip=1.0,
     is_noisy=True,
 )
-_TOKENS = Case(
-    "masked tokens, tied weights", models.TiedModel, models.sentences, forward=predict_tokens, clip=1.0
-)
+_TOKENS = Case("masked tokens, tied weights", models.TiedModel, models.sentences, forward=predict_tokens, clip=1.0)
 _PATCHY = Case("frozen, unused and thawed parameters", models.PatchyModel, epochs=3, on_epoch_start=_thaw)
 
 CASES = (
@@ -174,9 +172,7 @@ CASES = (
         clip=2.0,
     ),
     _PATCHY,
-    dataclasses.replace(
-        _PATCHY, name="unused parameters, AdamW, micro-batches", optimizers=adamw, micro_batch_size=2
-    ),
+    dataclasses.replace(_PATCHY, name="unused parameters, AdamW, micro-batches", optimizers=adamw, micro_batch_size=2),
     _NOISY,
     Case(
         "sync_bn",
@@ -185,9 +181,7 @@ CASES = (
         sync_bn=True,
         needs="sync_bn",
     ),
-    Case(
-        "a NaN sample", models.normed_mlp, models.points_with_nan, sync_bn=True, needs="sync_bn", batch_size=9
-    ),
+    Case("a NaN sample", models.normed_mlp, models.points_with_nan, sync_bn=True, needs="sync_bn", batch_size=9),
     Case("gather", forward=contrast),
     Case(
         "sparse gradients",

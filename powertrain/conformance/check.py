@@ -49,8 +49,7 @@ class Report:
             shown = "" if difference is None else f"{difference:.1e}"
             lines.append(f"{case:<{width}}  {processes:>5}  {status:<7}  {shown:<7}  {detail}".rstrip())
         counts = (
-            f"{sum(r.status == status for r in self.results)} {status}"
-            for status in ("passed", "failed", "refused")
+            f"{sum(r.status == status for r in self.results)} {status}" for status in ("passed", "failed", "refused")
         )
         return "\n".join([*lines, f"{self.engine}: {', '.join(counts)}"])
 
@@ -103,9 +102,7 @@ def _check_one_count(engine: Engine, cases: list[Case], expected: dict[str, Obse
         for case in cases:
             if case.resume == "from":
                 CaseRunner(case, _STOP_AT, engine=one_device, logdir=logdirs[case.name]).run()
-        outcomes = engine.launch(
-            functools.partial(_run_cases, engine, [case.name for case in cases], logdirs)
-        )
+        outcomes = engine.launch(functools.partial(_run_cases, engine, [case.name for case in cases], logdirs))
         for case in cases:
             if case.resume == "to" and isinstance(outcomes[case.name], dict):
                 outcomes[case.name] = CaseRunner(
@@ -122,9 +119,7 @@ def _run_cases(engine: Engine, names: list[str], logdirs: dict[str, Path]) -> di
             runner = CaseRunner(
                 case,
                 _STOP_AT if case.resume == "to" else None,
-                engine=engine.replace(
-                    precision=case.precision, sync_bn=case.sync_bn, initial_loss_scale=1024.0
-                ),
+                engine=engine.replace(precision=case.precision, sync_bn=case.sync_bn, initial_loss_scale=1024.0),
                 logdir=logdirs.get(case.name),
                 resume="auto" if case.resume == "from" else None,
             )

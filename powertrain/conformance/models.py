@@ -74,9 +74,7 @@ def mlp(outputs: int = CLASSES) -> nn.Module:
 
 
 def normed_mlp() -> nn.Module:
-    return nn.Sequential(
-        nn.Linear(FEATURES, 7, bias=False), nn.BatchNorm1d(7), nn.Tanh(), nn.Linear(7, CLASSES)
-    )
+    return nn.Sequential(nn.Linear(FEATURES, 7, bias=False), nn.BatchNorm1d(7), nn.Tanh(), nn.Linear(7, CLASSES))
 
 
 def convnet(dropout: float = 0.25) -> nn.Module:

@@ -15,7 +15,7 @@ Observed = dict[str, torch.Tensor]
 
 def final_state(model: nn.Module, optimizers: Mapping[str, Optimizer]) -> Observed:
     values = {f"weight {name}": tensor for name, tensor in model.state_dict().items()}
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    names: dict[Any, str] = {parameter: name for name, parameter in model.named_parameters()}
     for optimizer in optimizers.values():
         for parameter, state in optimizer.state.items():
             for key, value in state.items():
@@ -26,9 +26,7 @@ def final_state(model: nn.Module, optimizers: Mapping[str, Optimizer]) -> Observ
 
 
 def numbers(prefix: str, values: Mapping[str, Any]) -> Observed:
-    return {
-        f"{prefix} {name}": torch.tensor(float(value), dtype=torch.float64) for name, value in values.items()
-    }
+    return {f"{prefix} {name}": torch.tensor(float(value), dtype=torch.float64) for name, value in values.items()}
 
 
 def differences(actual: Observed, expected: Observed) -> dict[str, float]:

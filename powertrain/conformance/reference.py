@@ -35,7 +35,8 @@ class PlainLoop:
         self.scaler = torch.amp.GradScaler(device.type, init_scale=1024.0, enabled=case.precision == "fp16")
 
     def run(self) -> Observed:
-        case, observed, step = self.case, {}, 0
+        case, step = self.case, 0
+        observed: Observed = {}
         for epoch in range(1, case.epochs + 1):
             if case.on_epoch_start:
                 case.on_epoch_start(self.model, epoch)
@@ -46,18 +47,14 @@ class PlainLoop:
                     if split == "train":
                         step += 1
                         logged, norms = self._train_on(pieces)
-                        observed |= numbers(
-                            f"step {step}", {name: v for name, (v, _) in logged.items()} | norms
-                        )
+                        observed |= numbers(f"step {step}", {name: v for name, (v, _) in logged.items()} | norms)
                     else:
                         with torch.no_grad():
                             logged = self._forward(pieces, is_training=False)[1]
                     for name, (value, weight) in logged.items():
                         totals[name][0] += value * weight
                         totals[name][1] += weight
-                observed |= numbers(
-                    f"epoch {epoch} {split}", {name: s / w for name, (s, w) in totals.items()}
-                )
+                observed |= numbers(f"epoch {epoch} {split}", {name: s / w for name, (s, w) in totals.items()})
         return observed | final_state(self.model, self.optimizers)
 
     def _batches(self, split: str, epoch: int) -> Iterator[list[tuple[Values, int]]]:
@@ -104,9 +101,7 @@ class PlainLoop:
                     loss_weight = counted.sum().item()
             for name, value in values.items():
                 means[name] = means.get(name, 0) + value * (len(piece["x"]) / samples)
-        logged = {
-            name: (value.item(), loss_weight if name == "loss" else samples) for name, value in means.items()
-        }
+        logged = {name: (value.item(), loss_weight if name == "loss" else samples) for name, value in means.items()}
         if hits:
             logged["accuracy01"] = torch.cat(hits).double().mean().item(), len(torch.cat(hits))
         return means, logged
@@ -155,6 +150,4 @@ class PlainLoop:
     def _clip(self, net: nn.Module) -> float:
         if self.case.clip is not None:
             return nn.utils.clip_grad_norm_(net.parameters(), self.case.clip).item()
-        return nn.utils.get_total_norm(
-            [p.grad.to_dense() for p in net.parameters() if p.grad is not None]
-        ).item()
+        return nn.utils.get_total_norm([p.grad.to_dense() for p in net.parameters() if p.grad is not None]).item()

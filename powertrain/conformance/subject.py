@@ -50,10 +50,7 @@ class CaseRunner(Runner):
         return self.case.optimizers(model)
 
     def get_scheduler(self, optimizer: Any) -> Any:
-        return {
-            key: torch.optim.lr_scheduler.ExponentialLR(one, self.case.decay)
-            for key, one in optimizer.items()
-        }
+        return {key: torch.optim.lr_scheduler.ExponentialLR(one, self.case.decay) for key, one in optimizer.items()}
 
     def get_callbacks(self) -> list[Callback]:
         callbacks: list[Callback] = [SchedulerCallback(mode="batch")]

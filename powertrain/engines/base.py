@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -14,9 +15,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from powertrain.checkpoints.plain import module_state, optimizer_state
-from powertrain.engines import devices, gradients, precision
+from powertrain.engines import devices, fusing, gradients, precision
 from powertrain.engines.batchnorm import RunningStatistics, batchnorm_layers
-from powertrain.engines.calls import routed
+from powertrain.engines.calls import compiled, routed
 from powertrain.engines.collectives import Collectives
 from powertrain.engines.launch.cluster import job_from_environment
 from powertrain.engines.manual import ManualSteps
@@ -64,6 +65,7 @@ class Engine:
         self.options = self.Options(**self.given_options)
         self.device = self._choose_device()
         self.precision = precision.choose_precision(self.options.precision, self.device)
+        self._is_on_host = self.device.type == "cpu"
         self.collectives = Collectives()
         self.piece: Piece | None = None  # the one that is running
         self._undo = contextlib.ExitStack()
@@ -89,9 +91,7 @@ class Engine:
         return self.collectives.size
 
     def describe(self) -> dict[str, Any]:
-        options = {
-            field.name: getattr(self.options, field.name) for field in dataclasses.fields(self.options)
-        }
+        options = {field.name: getattr(self.options, field.name) for field in dataclasses.fields(self.options)}
         return {
             **options,
             "precision": self.precision,
@@ -102,15 +102,10 @@ class Engine:
     def notes(self) -> list[str]:
         """What the user should hear once, at the start of a run."""
         notes = []
-        if (
-            self.device.type == "cpu"
-            and self.precision == "bf16"
-            and not precision.has_native_bf16(self.device)
-        ):
+        if self.device.type == "cpu" and self.precision == "bf16" and not precision.has_native_bf16(self.device):
             notes.append("This CPU has no native bf16, so it may be many times slower than precision='fp32'.")
         if self.precision == "fp32" and any(
-            p.requires_grad and p.dtype in (torch.float16, torch.bfloat16)
-            for p in self.work.module.parameters()
+            p.requires_grad and p.dtype in (torch.float16, torch.bfloat16) for p in self.work.module.parameters()
         ):
             notes.append(
                 "The model has trainable 16-bit weights, which round small updates away. "
@@ -147,9 +142,7 @@ class Engine:
                 torch.cuda.reset_peak_memory_stats(self.device)
             options = self.options
             stack.enter_context(
-                devices.cudnn_settings(
-                    benchmark=options.cudnn_benchmark, deterministic=options.cudnn_deterministic
-                )
+                devices.cudnn_settings(benchmark=options.cudnn_benchmark, deterministic=options.cudnn_deterministic)
             )
             stack.enter_context(preserved_generators(self.device))
             yield
@@ -172,8 +165,11 @@ class Engine:
         if self.options.compile:
             arguments = self.options.compile if isinstance(self.options.compile, dict) else {}
             for module in self._compile_targets():
-                self._undo.enter_context(routed(module, lambda call: torch.compile(call, **arguments)))
+                self._undo.enter_context(routed(module, functools.partial(compiled, **arguments)))
         self._place()
+        self.fused = [o for o in work.optimizers.values() if self.options.fused_optimizer and fusing.can_fuse(o)]
+        for optimizer in self.fused:
+            self._undo.enter_context(fusing.fused(optimizer))
         self._undo.enter_context(self._manual.watching())
         self._parameters = list(work.module.parameters())
         self._statistics = RunningStatistics(batchnorm_layers(work.module))
@@ -218,10 +214,11 @@ class Engine:
 
     def seed(self, seed: int) -> None:
         seed_host(seed)
-        devices.seed_device(self.device, seed)
+        if not self._is_on_host:
+            devices.seed_device(self.device, seed)
 
     def to_device(self, batch: Any) -> Any:
-        return devices.move_batch(batch, self.device)
+        return batch if self._is_on_host else devices.move_batch(batch, self.device)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return precision.autocast(self.precision, self.device)
@@ -293,9 +290,7 @@ class Engine:
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
         """Use in place of ``loss.backward(**options)``. The step becomes your own: call the optimizers too."""
         if self.piece is None or not self._training:
-            raise ConfigError(
-                "engine.backward() works only in handle_batch, when self.is_train_loader is true."
-            )
+            raise ConfigError("engine.backward() works only in handle_batch, when self.is_train_loader is true.")
         self._refuse("manual steps")
         if len(self._step.pieces) > 1:
             raise UnsupportedError(
@@ -382,16 +377,16 @@ class Engine:
         """Every process's rows, in order of rank. Shares may differ in length. Gradients flow back."""
         return self.collectives.gather(torch.atleast_1d(tensor), self._is_real())
 
-    def reduce(
-        self, value: torch.Tensor | float, op: Literal["sum", "mean", "min", "max"] = "mean"
-    ) -> torch.Tensor:
+    def reduce(self, value: torch.Tensor | float, op: Literal["sum", "mean", "min", "max"] = "mean") -> torch.Tensor:
         """Combine a tensor or number over the processes, element by element."""
         check_value("op", op, Literal["sum", "mean", "min", "max"])
         tensor = value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.float64)
         stacked = self.gather(tensor.unsqueeze(0))
         if op == "mean":
             return stacked.sum(0) / len(stacked)
-        return {"sum": stacked.sum, "min": stacked.amin, "max": stacked.amax}[op](0)
+        if op == "sum":
+            return stacked.sum(0)
+        return stacked.amin(0) if op == "min" else stacked.amax(0)
 
     def gather_objects(self, value: T) -> list[T]:
         """Every process's value, in order of rank. It has to be picklable."""

@@ -28,9 +28,9 @@ class RunningStatistics:
         self.layers: list[Any] = []
 
     def begin(self) -> None:
-        self.layers = [
-            layer for layer in self._candidates if layer.training and layer.running_mean is not None
-        ]
+        if not self._candidates:
+            return
+        self.layers = [layer for layer in self._candidates if layer.training and layer.running_mean is not None]
         self.layers = [layer for layer in self.layers if not nn.parameter.is_lazy(layer.running_mean)]
         if self.layers:
             self._start = self._latest = self._read()

@@ -25,9 +25,7 @@ def find_blocks(model: nn.Module, min_parameters: int, class_names: Collection[s
     def search(module: nn.Module, is_member: bool) -> list[nn.Module]:
         if type(module).__name__ in class_names and stands_alone(module):
             return [module]
-        inner = [
-            block for child in module.children() for block in search(child, isinstance(module, _CONTAINERS))
-        ]
+        inner = [block for child in module.children() for block in search(child, isinstance(module, _CONTAINERS))]
         if class_names or not is_member or len(inner) > 1 or type(module).forward is nn.Module.forward:
             return inner
         is_large = sum(parameter.numel() for parameter in module.parameters()) >= min_parameters

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 Call = Callable[..., Any]
@@ -23,3 +24,8 @@ def routed(module: nn.Module, wrap: Callable[[Call], Call] | None) -> Iterator[N
         yield
     finally:
         module._compiled_call_impl = before
+
+
+def compiled(call: Call, **arguments: Any) -> Call:
+    # Dynamo skips frames of torch's own, so without this one it would leave a Sequential as it is.
+    return torch.compile(lambda *args, **kwargs: call(*args, **kwargs), **arguments)

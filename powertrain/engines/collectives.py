@@ -41,8 +41,8 @@ class Collectives:
     def sum_by_name(self, values: Mapping[Any, Scalar]) -> dict[Any, float]:
         """Sum numbers over the processes, with one read of the device. A missing name counts as 0."""
         sums: dict[Any, Any] = dict(values)
-        waiting = [name for name, value in sums.items() if type(value) is not float]
-        if waiting:
+        if set(map(type, sums.values())) - {float}:
+            waiting = [name for name, value in sums.items() if type(value) is not float]
             sums.update(zip(waiting, torch.stack([sums[name].float() for name in waiting]).tolist()))
         return sums
 
@@ -122,9 +122,7 @@ class GroupCollectives(Collectives):
         if not any(share.requires_grad for share in shares.values()):
             return self._all_rows(tensor.detach(), rows)
         with torch.enable_grad():
-            whole = _Gather.apply(
-                tensor if tensor.requires_grad else tensor.detach().requires_grad_(), rows, self
-            )
+            whole = _Gather.apply(tensor if tensor.requires_grad else tensor.detach().requires_grad_(), rows, self)
         if self.in_lockstep:
             self.reach_in_backward(whole)
         return whole
@@ -150,9 +148,7 @@ class GroupCollectives(Collectives):
             tensors = {place: value for place, value in known.items() if isinstance(value, torch.Tensor)}
             for place in known.keys() - tensors.keys():
                 numbers[place] = float(known[place])
-            message = torch.tensor(numbers, dtype=torch.float64, device="cpu").to(
-                self.device, non_blocking=True
-            )
+            message = torch.tensor(numbers, dtype=torch.float64, device="cpu").to(self.device, non_blocking=True)
             for place, tensor in tensors.items():
                 message[place] = tensor
             dist.all_reduce(message, group=self.group_for(message))
@@ -166,9 +162,7 @@ class GroupCollectives(Collectives):
     def average_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         if not parameters:
             return
-        kinds = torch.tensor(
-            [0 if p.grad is None else 1 if p.grad.is_sparse else 2 for p in parameters], device="cpu"
-        )
+        kinds = torch.tensor([0 if p.grad is None else 1 if p.grad.is_sparse else 2 for p in parameters], device="cpu")
         dist.all_reduce(kinds, dist.ReduceOp.MAX, self.host_group)
         dense = []
         for parameter, kind in zip(parameters, kinds.tolist()):
@@ -178,9 +172,7 @@ class GroupCollectives(Collectives):
                 gradient = parameter.grad
                 parameter.grad = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
                 dense.append(parameter.grad)
-        self._in_buckets(
-            dense, lambda flat: dist.all_reduce(flat.div_(self.size), group=self.group_for(flat))
-        )
+        self._in_buckets(dense, lambda flat: dist.all_reduce(flat.div_(self.size), group=self.group_for(flat)))
 
     def _average_sparse(self, parameter: nn.Parameter) -> torch.Tensor:
         if parameter.grad is None:

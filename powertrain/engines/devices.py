@@ -46,8 +46,6 @@ def pin(tensor: torch.Tensor) -> torch.Tensor:
 
 def move_batch(batch: Any, device: torch.device) -> Any:
     """Copy a batch to the device; to a GPU from pinned memory, without waiting for the copy."""
-    if device.type == "cpu":
-        return batch
 
     def move(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -68,9 +66,7 @@ def seed_device(device: torch.device, seed: int) -> None:
 
 @contextlib.contextmanager
 def cudnn_settings(**wanted: bool | None) -> Iterator[None]:
-    before = {
-        name: getattr(torch.backends.cudnn, name) for name, value in wanted.items() if value is not None
-    }
+    before = {name: getattr(torch.backends.cudnn, name) for name, value in wanted.items() if value is not None}
     for name in before:
         setattr(torch.backends.cudnn, name, wanted[name])
     try:

@@ -89,14 +89,10 @@ class DistributedEngine(Engine):
     def prepare(self, work: Workload) -> None:
         tensors = [*work.module.parameters(), *work.module.buffers()]
         if any(map(nn.parameter.is_lazy, tensors)):
-            raise ConfigError(
-                "The model has lazy layers without shapes. Call it once on a sample when you build it."
-            )
+            raise ConfigError("The model has lazy layers without shapes. Call it once on a sample when you build it.")
         layouts = self.collectives.exchange([(tensor.shape, tensor.dtype) for tensor in tensors])
         if any(layout != layouts[0] for layout in layouts.values()):
-            raise ConfigError(
-                "The processes built models of different shapes. get_model must not depend on the rank."
-            )
+            raise ConfigError("The processes built models of different shapes. get_model must not depend on the rank.")
         self.collectives.broadcast_tensors([tensor.detach() for tensor in tensors])
         super().prepare(work)
         layers = batchnorm_layers(work.module)
@@ -125,9 +121,7 @@ class DistributedEngine(Engine):
         if train or step.pieces[-1].beside_filler:
             # As under torch's DDP, other buffers follow one process. It is one that ran no filler.
             buffers = (module._buffers[name] for module, name in self._other_buffers)
-            self.collectives.broadcast_tensors(
-                [buffer for buffer in buffers if buffer is not None], step.leader
-            )
+            self.collectives.broadcast_tensors([buffer for buffer in buffers if buffer is not None], step.leader)
 
     def _run_piece(self, piece: Piece, forward: Forward) -> None:
         if self._has_synced_layers:

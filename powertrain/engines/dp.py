@@ -77,9 +77,7 @@ class DataParallelEngine(Engine):
             self.device = torch.device("cuda", first)
             self.gpus = list(range(first, first + (self.options.nproc or visible - first)))
             if self.gpus[-1] >= visible:
-                raise UnsupportedError(
-                    f"nproc={self.options.nproc}, and {visible} GPUs are visible. Lower it."
-                )
+                raise UnsupportedError(f"nproc={self.options.nproc}, and {visible} GPUs are visible. Lower it.")
         elif torch.accelerator.is_available():
             raise UnsupportedError(
                 f"DataParallel would move the model from {self.device} to an accelerator. Use --engine=de."

@@ -20,7 +20,7 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def _cut_like(tensor: torch.Tensor, parameter: DTensor) -> DTensor:
+def _cut_like(tensor: torch.Tensor, parameter: DTensor) -> torch.Tensor:
     """This process's part of a tensor that every process has whole."""
     placements = parameter.placements if tensor.shape == parameter.shape else [Replicate()]
     part = distribute_tensor(tensor.detach(), parameter.device_mesh, placements, src_data_rank=None)
@@ -72,7 +72,7 @@ class Binding:
             if parameter is not None
         ]
         self._shards: dict[nn.Parameter, Any] = {}
-        self._kernel_choices: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._kernel_choices: list[tuple[list[Any], dict[Any, Any]]] = []
 
     def release_replaced(self) -> None:
         """Free the memory of the parameters that have been sharded so far."""
@@ -122,9 +122,7 @@ class Binding:
                 "_load_state_dict_post_hooks",
             ):
                 hooks = getattr(module, kind)
-                for key in [
-                    key for key, hook in hooks.items() if hook.__module__.startswith("torch.distributed")
-                ]:
+                for key in [key for key, hook in hooks.items() if hook.__module__.startswith("torch.distributed")]:
                     del hooks[key]
         for optimizer in self.work.optimizers.values():
             for group in optimizer.param_groups:
@@ -134,6 +132,4 @@ class Binding:
         def gather(tensor: torch.Tensor, parameter: Any) -> torch.Tensor:
             return whole(tensor).to(self.home, copy=True) if tensor.ndim else whole(tensor)
 
-        self._swap(
-            {shard: original for original, shard in self._shards.items()}, gather if keep_state else None
-        )
+        self._swap({shard: original for original, shard in self._shards.items()}, gather if keep_state else None)

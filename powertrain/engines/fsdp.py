@@ -51,9 +51,7 @@ class FSDPEngine(DistributedEngine):
         present = {type(module).__name__ for module in self.work.module.modules()}
         for name in names:
             if name not in present:
-                raise ConfigError(
-                    f"block_classes names {name!r}, which the model lacks. {suggest(name, present)}"
-                )
+                raise ConfigError(f"block_classes names {name!r}, which the model lacks. {suggest(name, present)}")
         blocks = find_blocks(self.work.module, self.options.min_block_parameters, names)
         return blocks if len(blocks) > 1 or names else []  # a lone block would save no memory
 
@@ -89,9 +87,7 @@ class FSDPEngine(DistributedEngine):
         for unit in (*blocks, root):
             taken = {p for p in unit.parameters() if p in replicated or isinstance(p, DTensor)}
             reshard = False if unit is root else self.options.reshard_after_forward
-            fully_shard(
-                unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard, ignored_params=taken
-            )
+            fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard, ignored_params=taken)
             self._binding.release_replaced()
         self._binding.rebind_optimizers()
 

@@ -48,9 +48,9 @@ class Router:
         for index, block in enumerate(self.blocks):
             homes.update(dict.fromkeys(block.members[0].modules(), index))
         with contextlib.ExitStack() as undo:
-            for part, index in homes.items():
+            for part, home in homes.items():
                 if next(part.parameters(), None) is not None:
-                    undo.enter_context(routed(part, functools.partial(self._route, index)))
+                    undo.enter_context(routed(part, functools.partial(self._route, home)))
             self.peers.serve = self._serve
             yield
 

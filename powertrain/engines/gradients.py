@@ -9,6 +9,8 @@ from torch import nn
 
 from powertrain.engines.work import Scalar
 
+_WORTH_JOINING = 100_000  # elements; up to here one copy costs less than a call for each tensor
+
 
 def dense_gradients(parameters: Iterable[nn.Parameter]) -> list[torch.Tensor]:
     """The gradients that exist; of a sparse one, its values. Changing them changes the gradients."""
@@ -30,6 +32,8 @@ def squared_norm(tensors: Sequence[torch.Tensor]) -> Scalar:
         return 0.0
     if not tensors[0].is_cpu:
         return torch.nn.utils.get_total_norm(tensors).float().square()
+    if len(tensors) > 1 and sum(map(torch.numel, tensors)) <= _WORTH_JOINING:
+        tensors = [torch._utils._flatten_dense_tensors(tensors)]
     total = 0.0
     for tensor in tensors:
         if tensor.dtype == torch.float32:  # BLAS is several times faster than torch's norm on a CPU

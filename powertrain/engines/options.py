@@ -17,6 +17,7 @@ class EngineOptions:
     device: str | torch.device | None = None
     sync_bn: bool = False
     compile: bool | dict = False  # a dict holds the arguments of torch.compile
+    fused_optimizer: bool = True  # for Adam and AdamW whose `fused` and `foreach` are unset
     initial_loss_scale: Positive = 2.0**16
     cudnn_benchmark: bool | None = None
     cudnn_deterministic: bool | None = None

@@ -73,9 +73,7 @@ def list_engines() -> list[dict[str, Any]]:
     rows = []
     for name, preset in _all_presets().items():
         reason = _missing(preset)
-        rows.append(
-            {"name": name, "available": not reason, "reason": reason or "", "summary": preset.summary}
-        )
+        rows.append({"name": name, "available": not reason, "reason": reason or "", "summary": preset.summary})
     return rows
 
 

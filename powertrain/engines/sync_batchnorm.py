@@ -21,9 +21,7 @@ class _Synchronise(TorchFunctionMode):
     group: Any = None  # set while a piece runs
     is_filler = False
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.batch_norm and self.group is not None:
             func = self._batch_norm
         return func(*args, **(kwargs or {}))
@@ -111,18 +109,12 @@ class _SyncBatchNorm(torch.autograd.Function):
         dtype = torch.promote_types(input.dtype, torch.float32)
         sums = input.new_zeros(3, input.shape[1], dtype=torch.float64)
         if input.numel() and not is_filler:
-            mean, variance = (
-                s.double() for s in torch.batch_norm_update_stats(input.to(dtype), None, None, 0)
-            )
-            sums = torch.stack([torch.ones_like(mean), mean, variance + mean**2]) * (
-                input.numel() // len(mean)
-            )
+            mean, variance = (s.double() for s in torch.batch_norm_update_stats(input.to(dtype), None, None, 0))
+            sums = torch.stack([torch.ones_like(mean), mean, variance + mean**2]) * (input.numel() // len(mean))
         dist.all_reduce(sums, group=group)
         count = sums[0, 0].item()
         if count < 2:
-            raise ValueError(
-                f"Expected more than 1 value per channel when training, got {tuple(input.shape)}"
-            )
+            raise ValueError(f"Expected more than 1 value per channel when training, got {tuple(input.shape)}")
         mean = sums[1] / count
         variance = (sums[2] / count - mean**2).clamp(min=0)
         if running_mean is not None and running_var is not None:

@@ -21,6 +21,7 @@ class ConsoleLogger(Logger):
     def __init__(self, progress_bar: bool | None = None) -> None:
         self.progress_bar = progress_bar
         self._bar: Any = None
+        self._loader, self._samples, self._began, self._next_refresh = "", 0, 0.0, 0.0
 
     def start(self, runner: Runner) -> None:
         self._shows_bar = sys.stdout.isatty() if self.progress_bar is None else self.progress_bar
@@ -62,7 +63,7 @@ class ConsoleLogger(Logger):
         from tqdm import tqdm
 
         self.close()
-        self._loader: str = runner.loader_key
+        self._loader = runner.loader_key
         self._began, self._next_refresh, self._samples = now, now, 0
         done, total = runner.loader_batch_step, runner.loader_batch_len
         if runner.is_train_loader and runner.max_steps is not None:

@@ -73,13 +73,9 @@ def make_workload(runner: Runner) -> Workload:
         )
     criteria = {key: c for key, c in choose(runner.criterion, None, "").items() if isinstance(c, nn.Module)}
     try:
-        work = Workload(
-            nn.ModuleDict(model) if isinstance(model, Mapping) else model, nn.ModuleDict(criteria)
-        )
+        work = Workload(nn.ModuleDict(model) if isinstance(model, Mapping) else model, nn.ModuleDict(criteria))
     except (KeyError, TypeError) as error:
-        raise ConfigError(
-            f"A key of the models or criteria cannot name a module: {error}. Rename it."
-        ) from None
+        raise ConfigError(f"A key of the models or criteria cannot name a module: {error}. Rename it.") from None
     # These models of Hugging Face predict each label from those before it, so the first is not counted.
     runner._shifts_labels = any(
         kind.__module__.startswith("transformers.") and kind.__name__.endswith(("ForCausalLM", "LMHeadModel"))
@@ -125,13 +121,9 @@ def build_optimizers(runner: Runner, work: Workload) -> None:
         ) from error
     for scheduler in schedulers.values():
         if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
-            raise ConfigError(
-                f"A scheduler needs step, state_dict and load_state_dict; {_sketch(scheduler)} has not."
-            )
+            raise ConfigError(f"A scheduler needs step, state_dict and load_state_dict; {_sketch(scheduler)} has not.")
         if getattr(scheduler, "optimizer", None) not in (None, *work.optimizers.values()):
-            raise ConfigError(
-                "The scheduler belongs to another optimizer. Build it on the one that is trained with."
-            )
+            raise ConfigError("The scheduler belongs to another optimizer. Build it on the one that is trained with.")
 
 
 def assign_losses(runner: Runner, work: Workload, callbacks: Iterable[Callback]) -> None:
@@ -170,9 +162,7 @@ def build_callbacks(runner: Runner, train: bool, keep: bool = False) -> dict[str
         )
         if any(count > 1 for count in stepped.values()):
             raise ConfigError("Two SchedulerCallbacks step one scheduler. Give each its scheduler_key.")
-        implied += [
-            SchedulerCallback(key) for key in choose(runner.scheduler, None, "") if key not in stepped
-        ]
+        implied += [SchedulerCallback(key) for key in choose(runner.scheduler, None, "") if key not in stepped]
         folders = [callback.name for callback in named.values() if isinstance(callback, CheckpointCallback)]
         if len(set(folders)) < len(folders):
             raise ConfigError("Two CheckpointCallbacks write to one folder. Give each its name.")
@@ -201,14 +191,8 @@ def _named(given: Any, base: type) -> dict[str, Any]:
     members = listed(given)
     for member in members:
         if not isinstance(member, base):
-            fix = (
-                f"Call it: {member.__name__}()."
-                if isinstance(member, type)
-                else f"Subclass pt.{base.__name__}."
-            )
-            raise ConfigError(
-                f"A {base.__name__.lower()} must be a pt.{base.__name__}, not {_sketch(member)}. {fix}"
-            )
+            fix = f"Call it: {member.__name__}()." if isinstance(member, type) else f"Subclass pt.{base.__name__}."
+            raise ConfigError(f"A {base.__name__.lower()} must be a pt.{base.__name__}, not {_sketch(member)}. {fix}")
     if isinstance(given, Mapping):
         return {str(key): member for key, member in given.items()}
     counts: collections.Counter[str] = collections.Counter()

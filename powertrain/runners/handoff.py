@@ -142,9 +142,7 @@ def _refers_to(parts: list[Any], owners: list[Any]) -> bool:
     """Whether the user holds a part of the model by another way than ``runner.model``."""
     ids = set(map(id, parts))
     values = [value for owner in owners for name, value in _returned(owner).items() if name != "_parts"]
-    return any(
-        isinstance(leaf, (nn.Module, nn.Parameter, Optimizer)) and id(leaf) in ids for leaf in leaves(values)
-    )
+    return any(isinstance(leaf, (nn.Module, nn.Parameter, Optimizer)) and id(leaf) in ids for leaf in leaves(values))
 
 
 def _collect_attributes(reply: _Reply, owners: list[Any]) -> None:

@@ -49,9 +49,7 @@ class Loop:
         runner.epoch_metrics = progress.experiment_metrics.setdefault(progress.epoch, {})
         self._start("on_epoch_start")
         for feed in self.train_feeds:
-            if feed.key not in progress.finished and (
-                progress.positions.get(feed.key) or not self._is_stopping()
-            ):
+            if feed.key not in progress.finished and (progress.positions.get(feed.key) or not self._is_stopping()):
                 self._train_on(feed)
         self.saver.forget_resumed()
         runner.is_epoch_finished = len(progress.finished) == len(self.train_feeds)
@@ -106,9 +104,7 @@ class Loop:
         self.passes.log(runner.batch_metrics, "batch")
         if settings.valid_every_steps and progress.step % settings.valid_every_steps == 0:
             self._validate_mid_epoch(key)
-        if "save" in stepper.requests or (
-            settings.checkpoint_every and progress.step % settings.checkpoint_every == 0
-        ):
+        if "save" in stepper.requests or (settings.checkpoint_every and progress.step % settings.checkpoint_every == 0):
             stepper.requests.discard("save")
             self.saver.save_last()
 

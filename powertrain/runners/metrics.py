@@ -27,9 +27,7 @@ def means(sums: Mapping[str, Any]) -> dict[str, float]:
 def is_number(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return value.numel() == 1
-    return isinstance(value, (int, float, np.number, np.bool_)) or (
-        isinstance(value, np.ndarray) and value.size == 1
-    )
+    return isinstance(value, (int, float, np.number, np.bool_)) or (isinstance(value, np.ndarray) and value.size == 1)
 
 
 def as_float(number: Any) -> float:
@@ -44,6 +42,5 @@ def agree_on(metrics: Mapping[str, Any], engine: Engine) -> dict[str, float]:
         for name, value in numbers.items():
             reported.setdefault(name, []).append(value)
     return {
-        name: values[0] if len(set(values)) == 1 else sum(values) / len(values)
-        for name, values in reported.items()
+        name: values[0] if len(set(values)) == 1 else sum(values) / len(values) for name, values in reported.items()
     }

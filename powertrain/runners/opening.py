@@ -30,17 +30,16 @@ def describe_batch(feed: Feed) -> str:
     return f"batch {sum(sizes)} = {' + '.join(runs)}"
 
 
-def announce(
-    runner: Runner, work: Workload, feeds: list[Feed], callbacks: list[object], resumed: Path | None
-) -> None:
+def announce(runner: Runner, work: Workload, feeds: list[Feed], callbacks: list[object], resumed: Path | None) -> None:
     engine = runner.engine
     if engine.rank:
         return
     train_feeds = [feed for feed in feeds if feed.train]
     if runner.verbose:
         processes = f"{engine.world_size} process{'es' * (engine.world_size > 1)}"
-        scaling = " with loss scaling" if engine.loss_scale.enabled else ""
-        facts = [f"engine {engine.name}: {processes} on {engine.device.type}, {engine.precision}{scaling}"]
+        tuning = " with loss scaling" if engine.loss_scale.enabled else ""
+        tuning += "".join(f", fused {name}" for name in sorted({type(o).__name__ for o in engine.fused}))
+        facts = [f"engine {engine.name}: {processes} on {engine.device.type}, {engine.precision}{tuning}"]
         facts += [f"{feed.key}: {describe_batch(feed)}" for feed in train_feeds]
         facts += [f"{runner.total_steps} steps"] if runner.total_steps else []
         print(" | ".join(facts), flush=True)

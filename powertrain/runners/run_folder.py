@@ -65,9 +65,7 @@ def find_resumed(resume: str | os.PathLike[str] | None, logdir: str | os.PathLik
     if resume != "auto":
         return Checkpoint(resume).folder
     if logdir is None:
-        raise ConfigError(
-            "resume='auto' goes on from logdir, which is not set. Set it, or give a checkpoint's path."
-        )
+        raise ConfigError("resume='auto' goes on from logdir, which is not set. Set it, or give a checkpoint's path.")
     return next(iter(RunFolder(logdir).checkpoints()), None)
 
 

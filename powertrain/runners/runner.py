@@ -178,9 +178,7 @@ class Runner(Callback):
 
     def handle_batch(self, batch: Any) -> Any:
         """Run the model on a piece of the batch, and return the mean loss."""
-        raise ConfigError(
-            f"{type(self).__name__} has no handle_batch(batch). Write one, or use pt.SupervisedRunner."
-        )
+        raise ConfigError(f"{type(self).__name__} has no handle_batch(batch). Write one, or use pt.SupervisedRunner.")
 
     def predict_batch(self, batch: Any) -> Any:
         """The predictions for a piece, with one row for each sample."""
@@ -263,9 +261,7 @@ class Runner(Callback):
 
     def _execute(self, task: tasks.Task[T]) -> T:
         if self._is_running:
-            raise ConfigError(
-                "This runner is running already. Add the loader to get_loaders, or use a second runner."
-            )
+            raise ConfigError("This runner is running already. Add the loader to get_loaders, or use a second runner.")
         sources = self._sources
         sources.flags = _flag_settings()
         sources.pinned = {name: value for name, value in task.settings.items() if name not in sources.flags}

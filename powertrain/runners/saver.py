@@ -8,11 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
-
 import powertrain
 from powertrain.callbacks.base import Callback, choose
-from powertrain.callbacks.scheduler import step_scheduler
 from powertrain.checkpoints import plain
 from powertrain.checkpoints.codec import encode
 from powertrain.checkpoints.reader import Checkpoint
@@ -23,6 +20,7 @@ from powertrain.loggers.base import Logger
 from powertrain.runners.data.feed import Feed
 from powertrain.runners.progress import Progress
 from powertrain.runners.run_folder import RunFolder
+from powertrain.runners.schedules import GroupSettings, restore_schedulers
 from powertrain.runners.settings import NAMES
 
 if TYPE_CHECKING:
@@ -105,17 +103,13 @@ class Saver:
                 if positions.get(feed.key) and feed.key not in self.progress.finished
             },
             "schedulers": {key: scheduler.state_dict() for key, scheduler in self.schedulers.items()},
-            "callbacks": {
-                key: saved for key, value in self.listeners.items() if (saved := value.state_dict())
-            },
+            "callbacks": {key: saved for key, value in self.listeners.items() if (saved := value.state_dict())},
             "loggers": {key: saved for key, value in self.loggers.items() if (saved := value.state_dict())},
         }
         must_be_finite = {name for name, is_trained in trainable.items() if is_trained}
         nonfinite = write_checkpoint(folder if self.engine.rank == 0 else None, state, must_be_finite)
         if nonfinite:
-            log.warning(
-                "%s is not written at step %d: %s is not finite.", folder, self.progress.step, nonfinite[0]
-            )
+            log.warning("%s is not written at step %d: %s is not finite.", folder, self.progress.step, nonfinite[0])
         self.engine.barrier()
 
     def write_summary(self) -> None:
@@ -128,8 +122,7 @@ class Saver:
                 {
                     "engine": self.engine.name,
                     "engine_options": self.engine.describe(),
-                    "settings": {name: getattr(runner, name) for name in NAMES}
-                    | {"engine": self.engine.name},
+                    "settings": {name: getattr(runner, name) for name in NAMES} | {"engine": self.engine.name},
                     "epoch": runner.epoch_step,
                     "step": runner.step,
                     "metrics": self.progress.last_metrics,
@@ -144,29 +137,22 @@ class Saver:
         run = checkpoint.read("run")
         self._restore_position(checkpoint, run["seed"])
         parameters = self.work.named_parameters()
-        first_groups = self._group_settings()
+        at_start = GroupSettings(self.work.optimizers.values())
         load_weights_into(self.work, checkpoint)
         load_optimizers_into(self.work, checkpoint, mapped=self.engine.sharded)
-        self._restore_schedulers(checkpoint.read("schedulers"), run["total_steps"], first_groups)
+        is_length_changed = run["total_steps"] != self.runner.total_steps
+        restore_schedulers(self.schedulers, checkpoint.read("schedulers"), at_start, is_length_changed)
         for name, is_trained in run["trainable"].items():
             parameters[name].requires_grad_(is_trained)
         for key, state in checkpoint.read("loggers").items():
             if key in self.loggers:
                 self.loggers[key].load_state_dict(state)
-        self._resumed = {"callbacks": checkpoint.read("callbacks"), "groups": self._group_settings()}
+        self._resumed = {
+            "callbacks": checkpoint.read("callbacks"),
+            "groups": GroupSettings(self.work.optimizers.values()),
+        }
         if self.folder is not None and checkpoint.folder.resolve() == self.folder.last.resolve():
             self._saved_step = self.progress.step
-
-    def _group_settings(self) -> list[list[dict[str, Any]]]:
-        optimizers = self.work.optimizers.values()
-        return copy.deepcopy(
-            [[plain.group_settings(g) for g in optimizer.param_groups] for optimizer in optimizers]
-        )
-
-    def _set_groups(self, settings: list[list[dict[str, Any]]], only: Any = None) -> None:
-        for optimizer, groups in zip(self.work.optimizers.values(), settings):
-            for group, values in zip(optimizer.param_groups, groups if only in (None, optimizer) else ()):
-                group.update(values)
 
     def _restore_position(self, checkpoint: Checkpoint, seed: int) -> None:
         progress, saved = self.progress, checkpoint.read("data")
@@ -179,9 +165,7 @@ class Saver:
             then = {"processes": "any", **entry["signature"], "seed": seed}
             current = {"processes": "any", **now[key]} if key in now else {}
             changes = [
-                f"{name} {then[name]} then, {current[name]} now"
-                for name in current
-                if then[name] != current[name]
+                f"{name} {then[name]} then, {current[name]} now" for name in current if then[name] != current[name]
             ]
             if changes or not current:
                 raise CheckpointError(
@@ -191,38 +175,14 @@ class Saver:
                 )
         progress.finished = [key for key in progress.finished if key in now]
         for feed in self.feeds:
-            feed.resume(
-                progress.epoch + (feed.key in progress.finished), saved.get(feed.key, {}).get("state")
-            )
-
-    def _restore_schedulers(self, saved: dict[str, Any], total_steps: int | None, first_groups: Any) -> None:
-        for key, scheduler in self.schedulers.items():
-            if key not in saved:
-                log.warning("The checkpoint has no state for the scheduler, which starts from its beginning.")
-                continue
-            is_replayable = isinstance(scheduler, LRScheduler) and not isinstance(
-                scheduler, ReduceLROnPlateau
-            )
-            done = saved[key].get("last_epoch")
-            if (
-                total_steps == self.runner.total_steps
-                or not is_replayable
-                or not done
-                or scheduler.last_epoch
-            ):
-                scheduler.load_state_dict(saved[key])
-                continue
-            # The run's length has changed, and the saved schedule may end at the old one.
-            self._set_groups(first_groups, only=scheduler.optimizer)
-            for _ in range(done):
-                step_scheduler(scheduler)
+            feed.resume(progress.epoch + (feed.key in progress.finished), saved.get(feed.key, {}).get("state"))
 
     def restore_listeners(self, is_last: bool) -> None:
         if self._resumed is not None:
             for key, state in self._resumed["callbacks"].items():
                 if key in self.listeners:
                     self.listeners[key].load_state_dict(copy.deepcopy(state))
-            self._set_groups(self._resumed["groups"])
+            self._resumed["groups"].restore()
         if is_last:
             self.forget_resumed()
 

@@ -85,9 +85,7 @@ class Stepper:
     def agree(self) -> None:
         """Tell the others what this process has asked for since the step's message."""
         own = self.runner._requests
-        heard = self.engine.collectives.sum_by_name(
-            {("request", name): float(name in own) for name in _REQUESTS}
-        )
+        heard = self.engine.collectives.sum_by_name({("request", name): float(name in own) for name in _REQUESTS})
         self.requests.update(name for name in _REQUESTS if heard["request", name])
         own.clear()
 
@@ -127,9 +125,7 @@ class Stepper:
         if loss is not None:
             if not metrics.is_number(loss):
                 what = (
-                    f"a tensor of shape {tuple(loss.shape)}"
-                    if hasattr(loss, "shape")
-                    else f"a {type(loss).__name__}"
+                    f"a tensor of shape {tuple(loss.shape)}" if hasattr(loss, "shape") else f"a {type(loss).__name__}"
                 )
                 raise ConfigError(
                     f"handle_batch returned {what}. Return the mean loss as one number, and put other values in "
@@ -191,9 +187,7 @@ class Stepper:
         what = "loss" if outcome.verdict == "nonfinite loss" else "gradient"
         fact = f"The {what} is not finite at step {runner.step + 1} (epoch {runner.epoch_step}, {runner.loader_key!r})"
         if self._raises:
-            raise NonFiniteError(
-                f"{fact}. Check that batch and the learning rate, or set on_nonfinite='skip'."
-            )
+            raise NonFiniteError(f"{fact}. Check that batch and the learning rate, or set on_nonfinite='skip'.")
         self._warnings += 1
         if self.engine.rank == 0 and self._warnings <= _WARNINGS:
             more = " Further ones are only counted, as skipped_steps." if self._warnings == _WARNINGS else ""

@@ -87,9 +87,7 @@ class Train(Task[None]):
     def run(self, stack: contextlib.ExitStack) -> None:
         runner, engine = self.runner, self.runner.engine
         # Under torchrun each process has made the checks by itself, so all follow the first.
-        pinned, self.resumed, run_id = engine.broadcast(
-            (runner._sources.pinned, self.resumed, uuid.uuid4().hex)
-        )
+        pinned, self.resumed, run_id = engine.broadcast((runner._sources.pinned, self.resumed, uuid.uuid4().hex))
         runner._sources.pinned.update(seed=pinned["seed"], logdir=pinned["logdir"])
         checkpoint = None if self.resumed is None else Checkpoint(self.resumed)
         progress = Progress(**checkpoint.read("progress")) if checkpoint else Progress(run_id)
@@ -125,9 +123,7 @@ class Train(Task[None]):
         self.work = work = assemble.make_workload(runner)
         work.grad_clip_norm = settings.grad_clip_norm
         dealing = assemble.make_dealing(runner, work)
-        feeds = [
-            make_feed(key, loader, dealing, key.startswith("train")) for key, loader in runner.loaders.items()
-        ]
+        feeds = [make_feed(key, loader, dealing, key.startswith("train")) for key, loader in runner.loaders.items()]
         lengths = [feed.length for feed in feeds if feed.train]
         runner.total_steps = settings.max_steps
         if settings.num_epochs is not None and None not in lengths:
@@ -216,7 +212,5 @@ class Predict(_Pass[list[Any]]):
             return {}
 
         engine.run_pieces(step, forward, train=False)
-        parts = sorted(
-            (part for share in engine.gather_objects(own) for part in share), key=lambda part: part[0]
-        )
+        parts = sorted((part for share in engine.gather_objects(own) for part in share), key=lambda part: part[0])
         return join_batches([output for _, _, output in parts], [size for _, size, _ in parts])

@@ -65,10 +65,7 @@ def job_from_environment() -> Place | None:
         return Place(int(env["RANK"]), int(env["LOCAL_RANK"]), int(env["WORLD_SIZE"]), "env://")
     if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PROCID" in env:
         host = env.get("MASTER_ADDR") or first_host(env["SLURM_STEP_NODELIST"])
-        port = (
-            env.get("MASTER_PORT")
-            or 15000 + (int(env["SLURM_JOB_ID"]) * 16 + int(env["SLURM_STEP_ID"])) % 15000
-        )
+        port = env.get("MASTER_PORT") or 15000 + (int(env["SLURM_JOB_ID"]) * 16 + int(env["SLURM_STEP_ID"])) % 15000
         size = int(env["SLURM_STEP_NUM_TASKS"])
         return Place(int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"]), size, f"tcp://{host}:{port}")
     return None

@@ -71,9 +71,7 @@ class Inheritance:
             ),
             anomaly=torch.is_anomaly_enabled(),
             threads=max(1, torch.get_num_threads() // nproc),
-            log_levels={
-                n: log.level for n, log in loggers.items() if isinstance(log, logging.Logger) and log.level
-            },
+            log_levels={n: log.level for n, log in loggers.items() if isinstance(log, logging.Logger) and log.level},
             log_format=(formatter._fmt, formatter.datefmt) if formatter else None,
             argv=list(sys.argv),
         )

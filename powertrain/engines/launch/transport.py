@@ -137,9 +137,9 @@ def _members(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, types.MethodType):
         return [(f"{type(value.__self__).__name__}", value.__self__)]
     if isinstance(value, type):
-        return [
-            (f"{value.__name__}.{name}", item) for name, item in vars(value).items() if name[:2] != "__"
-        ] + [(base.__name__, base) for base in value.__bases__]
+        return [(f"{value.__name__}.{name}", item) for name, item in vars(value).items() if name[:2] != "__"] + [
+            (base.__name__, base) for base in value.__bases__
+        ]
     if hasattr(value, "func") and hasattr(value, "args"):  # a partial
         return [(type(item).__name__, item) for item in (value.func, *value.args)]
     attributes = [(f".{name}", item) for name, item in getattr(value, "__dict__", {}).items()]

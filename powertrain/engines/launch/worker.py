@@ -31,9 +31,7 @@ def main() -> None:
     try:
         job, plan, inheritance = _receive(folder)
         inheritance.apply()
-        address = (
-            f"tcp://{plan.master_addr}:{plan.master_port}" if plan.master_port else f"file://{folder}/store"
-        )
+        address = f"tcp://{plan.master_addr}:{plan.master_port}" if plan.master_port else f"file://{folder}/store"
         groups.assign_place(Place(rank, local_rank, plan.world_size, address))
         result = job()
         if local_rank == 0:
@@ -61,9 +59,7 @@ def _receive(folder: Path) -> Any:
         ) from None
 
 
-def _rebuild_error(
-    kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]
-) -> BaseException:
+def _rebuild_error(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
     error = kind.__new__(kind, *args)
     error.args = args
     vars(error).update(attributes)
@@ -78,9 +74,7 @@ class _WithoutInit:
 
     def __reduce__(self) -> tuple[Any, ...]:
         args = tuple(repr(arg) if transport.why_unsendable(arg) else arg for arg in self.error.args)
-        attributes = {
-            key: item for key, item in vars(self.error).items() if not transport.why_unsendable(item)
-        }
+        attributes = {key: item for key, item in vars(self.error).items() if not transport.why_unsendable(item)}
         return _rebuild_error, (type(self.error), args, attributes)
 
 

@@ -58,8 +58,9 @@ class Feed:
         }
 
     def batch_size(self) -> int | None:
-        size = getattr(getattr(self.loader, "batch_sampler", None) or self.loader, "batch_size", None)
-        return size if isinstance(size, int) else None
+        owners = (getattr(self.loader, "batch_sampler", None), self.loader)
+        sizes = (getattr(owner, "batch_size", None) for owner in owners)
+        return next((size for size in sizes if isinstance(size, int)), None)
 
     def state_dict(self) -> Any:
         """The state of a stream that can resume by itself. Every process calls this."""
@@ -89,9 +90,7 @@ class Feed:
     def own_generators(self) -> list[torch.Generator]:
         found = (getattr(part, "generator", None) for part in self._parts)
         return list(
-            {
-                id(g): g for g in found if isinstance(g, torch.Generator) and g is not torch.default_generator
-            }.values()
+            {id(g): g for g in found if isinstance(g, torch.Generator) and g is not torch.default_generator}.values()
         )
 
     def reseed_own_generators(self, epoch: int) -> Callable[[], None]:
@@ -109,9 +108,7 @@ class Feed:
     def own_share(self, batch: Any, samples: int, cut: Cut, place: tuple[Any, ...], number: int) -> Step:
         """This process's pieces of the global batch ``number``."""
         if not samples:
-            raise ConfigError(
-                f"Batch {number + 1} of the loader {self.key!r} is empty. Have the loader leave it out."
-            )
+            raise ConfigError(f"Batch {number + 1} of the loader {self.key!r} is empty. Have the loader leave it out.")
         sizes = self.sizes(samples)
         parts = cut(batch, sizes) if len(sizes) > 1 else [batch]
         pieces = [

@@ -25,6 +25,7 @@ _PLAIN_SAMPLERS = (
     data.SubsetRandomSampler,
     data.WeightedRandomSampler,
 )
+_PLANNED_AHEAD = 32
 
 
 def is_indexed(loader: Any) -> bool:
@@ -75,9 +76,7 @@ class _PieceReader:
         get_many = getattr(dataset, "__getitems__", None)
         for piece in step.pieces:
             seed_host(piece.seed ^ 1)  # the piece's own seed is for its forward pass
-            piece.batch = self.collate(
-                get_many(piece.batch) if get_many else [dataset[i] for i in piece.batch]
-            )
+            piece.batch = self.collate(get_many(piece.batch) if get_many else [dataset[i] for i in piece.batch])
         return step
 
 
@@ -136,7 +135,7 @@ class IndexedFeed(Feed):
             self.check_agreement([self.length, *first])
             plans = self._plans(itertools.chain(first, batches), epoch, start)
             if self.loader.num_workers:
-                self._with_workers.sampler.current = lambda: plans  # type: ignore[union-attr]
+                self._with_workers.sampler.current = lambda: plans  # type: ignore[attr-defined]
                 yield from (loaded.step for loaded in self._with_workers)
             else:
                 yield from map(_PieceReader(self.loader).__getitem__, plans)
@@ -163,5 +162,8 @@ class IndexedFeed(Feed):
 
     def _plans(self, batches: Iterator[Any], epoch: int, start: int) -> Iterator[Step]:
         place = self.place(epoch)
-        for number, indexes in enumerate(batches, start):
-            yield self.own_share(indexes, len(indexes), _cut_indexes, place, number)
+        # Planning many steps at once is several times cheaper. A user's sampler may watch the training.
+        ahead = _PLANNED_AHEAD if self._has_plain_sampler else 1
+        numbered = enumerate(batches, start)
+        while chunk := list(itertools.islice(numbered, ahead)):
+            yield from [self.own_share(indexes, len(indexes), _cut_indexes, place, number) for number, indexes in chunk]

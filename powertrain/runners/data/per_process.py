@@ -83,9 +83,7 @@ class PerProcessFeed(StreamFeed):
         spare: tuple[Any, int] | None = None  # a real piece to repeat
         for number in itertools.count(start):
             own = next(local, None)
-            reports = engine.gather_objects(
-                (None if own is None else [size for _, size in own], spare is None)
-            )
+            reports = engine.gather_objects((None if own is None else [size for _, size in own], spare is None))
             if all(sizes is None for sizes, _ in reports):
                 return
             shares = [sizes or [] for sizes, _ in reports]
@@ -104,8 +102,6 @@ class PerProcessFeed(StreamFeed):
                 mine = index + sum(is_real[: engine.data_rank])
                 batch, rows = own[turn] if own and turn < len(own) else copy.deepcopy(spare)
                 size = rows if is_real[engine.data_rank] else 0
-                pieces.append(
-                    Piece(batch, size, mine, derive_seed(*place, number, mine), rows, not all(is_real))
-                )
+                pieces.append(Piece(batch, size, mine, derive_seed(*place, number, mine), rows, not all(is_real)))
                 index += sum(is_real)
             yield Step(pieces, sum(map(sum, shares)), index, leader)

@@ -7,9 +7,7 @@ from typing import NamedTuple
 
 
 @functools.lru_cache(maxsize=256)
-def piece_sizes(
-    samples: int, micro_batch_size: int | None, processes: int, join_lone: bool
-) -> tuple[int, ...]:
+def piece_sizes(samples: int, micro_batch_size: int | None, processes: int, join_lone: bool) -> tuple[int, ...]:
     """Sizes of the consecutive pieces. ``join_lone`` is for BatchNorm, which cannot train on one sample."""
     if micro_batch_size is None:
         count = max(1, min(processes, samples // 2 if join_lone else samples))

@@ -25,9 +25,7 @@ class StreamFeed(Feed):
         if getattr(self.loader, "num_workers", 0) or not isinstance(dataset, IterableDataset):
             dataset = None
         candidates = (self.loader, dataset)
-        return next(
-            (c for c in candidates if hasattr(c, "state_dict") and hasattr(c, "load_state_dict")), None
-        )
+        return next((c for c in candidates if hasattr(c, "state_dict") and hasattr(c, "load_state_dict")), None)
 
     def state_dict(self) -> Any:
         stateful = self._stateful()

@@ -1,0 +1,65 @@
+"""Brings schedulers and learning rates back from a checkpoint."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from powertrain.callbacks.scheduler import step_scheduler
+from powertrain.checkpoints.plain import group_settings
+
+log = logging.getLogger("powertrain")
+
+
+class GroupSettings:
+    """The optimizers' learning rates and other settings, as they are now."""
+
+    def __init__(self, optimizers: Iterable[Optimizer]) -> None:
+        self._saved = {o: copy.deepcopy([group_settings(group) for group in o.param_groups]) for o in optimizers}
+
+    def restore(self, only: Optimizer | None = None) -> None:
+        for optimizer, groups in self._saved.items():
+            for group, values in zip(optimizer.param_groups, groups if only in (None, optimizer) else ()):
+                group.update(copy.deepcopy(values))
+
+
+def restore_schedulers(
+    schedulers: Mapping[str, Any], saved: Mapping[str, Any], at_start: GroupSettings, is_length_changed: bool
+) -> None:
+    """Load each state; but a schedule that was built on the run's old length follows the new one."""
+    if schedulers.keys() - saved.keys():
+        log.warning("The checkpoint has no state for a scheduler, which starts from its beginning.")
+    known = {key: scheduler for key, scheduler in schedulers.items() if key in saved}
+    for optimizer in {getattr(scheduler, "optimizer", None) for scheduler in known.values()}:
+        own = {key: s for key, s in known.items() if getattr(s, "optimizer", None) is optimizer}
+        if optimizer and is_length_changed and all(_is_fresh(s) and "last_epoch" in saved[k] for k, s in own.items()):
+            loaded = GroupSettings([optimizer])
+            at_start.restore(only=optimizer)
+            for key, scheduler in own.items():
+                for _ in range(saved[key]["last_epoch"]):
+                    step_scheduler(scheduler)
+            if not all(_is_same_plan(scheduler.state_dict(), saved[key]) for key, scheduler in own.items()):
+                continue
+            loaded.restore()  # with any change that a callback has made to the rates
+        for key, scheduler in own.items():
+            scheduler.load_state_dict(saved[key])
+
+
+def _is_fresh(scheduler: Any) -> bool:
+    is_counted = isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau)
+    return is_counted and getattr(scheduler, "last_epoch", None) == 0
+
+
+def _is_same_plan(mine: Any, theirs: Any) -> bool:
+    if isinstance(mine, dict) and isinstance(theirs, dict):
+        if "lr_lambdas" in mine:  # what a function depends on cannot be seen
+            return False
+        return all(_is_same_plan(value, theirs.get(key)) for key, value in mine.items() if key != "_last_lr")
+    if isinstance(mine, list) and isinstance(theirs, list):
+        return len(mine) == len(theirs) and all(map(_is_same_plan, mine, theirs))
+    return bool(mine == theirs)

@@ -1,0 +1,84 @@
+"""`@pytest.mark.engines("de", "ddp:2")` runs a test's body in every process of each engine.
+
+Starting processes takes seconds, so all the selected tests of one engine share one launch. Such a test takes
+`engine`, and may take `folder`, a temporary one that all its processes see.
+"""
+
+import functools
+import inspect
+import sys
+import traceback
+
+import pytest
+import torch
+
+import powertrain as pt
+from powertrain import flags
+
+_failures = {}
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("engines"):
+        metafunc.parametrize("engine", marker.args)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path
+
+
+@pytest.fixture(autouse=True)
+def no_flags(monkeypatch):
+    monkeypatch.setattr(flags, "_settings", {})
+    monkeypatch.setattr(flags, "_options", {})
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+
+
+def _build(spec):
+    name, _, nproc = spec.partition(":")
+    engine = pt.get_engine(name, device="cpu")
+    return engine.replace(nproc=int(nproc), timeout=120, **engine.conformance_options) if nproc else engine
+
+
+def _run_all(engine, calls):
+    failures = {}
+    for name, (function, arguments) in calls.items():
+        try:
+            function(engine=engine.replace(), **arguments)
+            failure = ""
+        except (Exception, pytest.fail.Exception):
+            failure = f"rank {engine.rank}:\n{traceback.format_exc()}"
+        failures[name] = next(filter(None, engine.gather_objects(failure)), "")
+    return failures
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not pyfuncitem.get_closest_marker("engines"):
+        return None
+    spec = pyfuncitem.callspec.params["engine"]
+    if ":" not in spec:
+        arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.function).parameters}
+        pyfuncitem.function(**{**arguments, "engine": _build(spec)})
+        return True
+    if spec not in _failures:
+        _failures[spec] = {}
+        calls = {}
+        for item in pyfuncitem.session.items:
+            if item.get_closest_marker("engines") and item.callspec.params["engine"] == spec:
+                arguments = {name: value for name, value in item.callspec.params.items() if name != "engine"}
+                if "folder" in inspect.signature(item.function).parameters:
+                    arguments["folder"] = item.config._tmp_path_factory.mktemp("shared")
+                calls[item.nodeid] = item.function, arguments
+        engine = _build(spec)
+        _failures[spec] = engine.launch(functools.partial(_run_all, engine, calls))
+    failure = _failures[spec].get(pyfuncitem.nodeid, f"The launch of {spec} failed; see the first test that uses it.")
+    if failure:
+        pytest.fail(failure, pytrace=False)
+    return True

@@ -1,0 +1,107 @@
+"""Small jobs that several test files use."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+import powertrain as pt
+
+ROOT = Path(__file__).parent.parent
+everywhere = pytest.mark.engines("de", "ddp:2", "ddp:3", "fsdp:2", "fsdp:3")
+each_family = pytest.mark.engines("de", "ddp:2", "fsdp:2")
+
+
+def points(count=22, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(count, 4, generator=generator)
+    return TensorDataset(x, (x[:, 0] > 0).long() + (x[:, 1] > 0).long())
+
+
+def mlp():
+    torch.manual_seed(1)
+    return nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Linear(7, 3))
+
+
+class Classifier(pt.Runner):
+    """Three steps an epoch."""
+
+    verbose = False
+
+    def get_loaders(self):
+        return {"train": DataLoader(points(), 8, shuffle=True), "valid": DataLoader(points(7, 1), 4)}
+
+    def get_model(self):
+        return mlp()
+
+    def get_optimizer(self, model):
+        return torch.optim.AdamW(model.parameters(), 0.05)
+
+    def get_callbacks(self):
+        return [pt.AccuracyCallback()]
+
+    def handle_batch(self, batch):
+        x, y = batch
+        self.batch = {"logits": self.model(x), "targets": y}
+        return F.cross_entropy(self.batch["logits"], y)
+
+
+class Scripted(pt.Runner):
+    """Takes the body of handle_batch as `handle(runner, batch)`."""
+
+    verbose = False
+
+    def __init__(self, handle, **settings):
+        super().__init__(**settings)
+        self.handle = handle
+
+    def handle_batch(self, batch):
+        return self.handle(self, batch)
+
+
+def on(**handlers):
+    """A callback from functions: `on(step_end=lambda runner: ...)`."""
+    return type("On", (pt.Callback,), {f"on_{name}": staticmethod(call) for name, call in handlers.items()})()
+
+
+def train(engine, handle, model, loader, lr=0.1, **arguments):
+    runner = Scripted(handle, engine=engine)
+    arguments["optimizer"] = arguments.get("optimizer") or torch.optim.SGD(model.parameters(), lr)
+    runner.train(model=model, loaders=loader if isinstance(loader, dict) else {"train": loader}, **arguments)
+    return runner
+
+
+def classify(runner, batch):
+    return F.cross_entropy(runner.model(batch[0]), batch[1])
+
+
+def plain_loop(model, batches, loss=None, optimizer=None):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.1)
+    for batch in batches:
+        optimizer.zero_grad()
+        (loss(model, batch) if loss else F.cross_entropy(model(batch[0]), batch[1])).backward()
+        optimizer.step()
+    return model
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    actual, expected = (m.state_dict() if isinstance(m, nn.Module) else m for m in (actual, expected))
+    torch.testing.assert_close(dict(actual), dict(expected), atol=tolerance, rtol=0)
+
+
+def python(*arguments, check=True, cwd=None, env=None):
+    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **(env or {})}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=env, stdin=subprocess.DEVNULL)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

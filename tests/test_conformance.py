@@ -1,0 +1,95 @@
+import pytest
+import torch
+
+import powertrain as pt
+from powertrain.conformance import check_engine
+from powertrain.conformance.cases import CASES
+from powertrain.engines.ddp import DDPEngine
+from powertrain.engines.registry import PRESETS
+from powertrain.engines.single import SingleDeviceEngine
+
+REFUSED = {"fsdp": {"manual steps", "LBFGS"}, "amp-fsdp": {"manual steps", "LBFGS"}}
+
+
+def assert_conforms(name, nproc):
+    report = check_engine(pt.get_engine(name, device="cpu"), nproc)
+    assert report.passed, str(report)
+    assert len(report.results) == len(CASES)
+    assert {result.case for result in report.results if result.status == "refused"} == REFUSED.get(name, set())
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_engine_conforms_on_two_processes(name):
+    assert_conforms(name, 2)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("nproc", [1, 3])
+@pytest.mark.parametrize("name", ["ddp", "amp-ddp", "fsdp", "amp-fsdp"])
+def test_engine_conforms_on_other_counts(name, nproc):
+    assert_conforms(name, nproc)
+
+
+class DoublesGradients(SingleDeviceEngine):
+    def _backward(self, loss, retain_graph):
+        super()._backward(loss * 2, retain_graph)
+
+
+class ForgetsOptimizerState(SingleDeviceEngine):
+    def prepare(self, work):
+        for optimizer in work.optimizers.values():
+            optimizer.state.clear()
+        super().prepare(work)
+
+
+class UpdatesIn16Bits(SingleDeviceEngine):
+    def update(self, closure=None):
+        super().update(closure)
+        for parameter in self.work.model.parameters() if self.precision == "bf16" else ():
+            parameter.data = parameter.data.bfloat16().float()
+
+
+class IgnoresPrecision(SingleDeviceEngine):
+    def autocast(self):
+        return torch.enable_grad() if self._training else torch.no_grad()
+
+
+class RefusesWithoutDeclaring(SingleDeviceEngine):
+    def backward(self, loss, **options):
+        raise pt.UnsupportedError("not today")
+
+
+class AveragesPiecesEqually(DDPEngine):
+    def _weighted(self, name, loss):
+        return super()._weighted(name, loss._replace(weight=1.0))
+
+
+@pytest.mark.parametrize(
+    ("kind", "case", "sign"),
+    [
+        (DoublesGradients, "SGD, two groups", "grad_norm"),
+        (DoublesGradients, "AdamW, two groups, clipping", "grad_norm"),
+        (ForgetsOptimizerState, "resume from one device", "differs"),
+        (UpdatesIn16Bits, "bf16 keeps 100 updates of 1e-4", "weight"),
+        (IgnoresPrecision, "bf16", "bits"),
+        (RefusesWithoutDeclaring, "manual steps", "not today"),
+        (AveragesPiecesEqually, "masked tokens, tied weights", "differs"),
+    ],
+)
+def test_a_wrong_engine_fails(kind, case, sign):
+    report = check_engine(kind(device="cpu"), 2, cases=[case])
+    assert not report.passed
+    assert sign in report.results[0].detail
+
+
+def test_another_packages_engine_is_checked_by_name(tmp_path, monkeypatch):
+    (tmp_path / "acme.py").write_text("import powertrain as pt\nclass Acme(pt.Engine): pass\n")
+    info = tmp_path / "acme-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: acme\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[powertrain.engines]\nacme = acme:Acme\nghost = no_such_module:Ghost\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    report = check_engine("acme", cases=["micro-batches"])
+    assert [result.status for result in report.results] == ["passed"]
+    with pytest.raises(pt.UnsupportedError, match="no_such_module"):
+        pt.get_engine("ghost")

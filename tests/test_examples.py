@@ -1,0 +1,153 @@
+"""The examples as users run them. POWERTRAIN_DATA names a folder with cifar10/ and sst2/ in it."""
+
+import json
+import math
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from jobs import ROOT, assert_same, plain_loop, python, train
+from torch.utils.data import DataLoader
+
+import powertrain as pt
+from powertrain.engines.registry import PRESETS
+
+SMALL_BERT = "google/bert_uncased_L-2_H-128_A-2"
+SENTENCES = ['a "fine film', "null", "dull , and long", "café society shines", "bad", "good fun"]
+
+
+def quick_or_full(quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.full) for name in PRESETS]
+
+
+def real_data(name):
+    if "POWERTRAIN_DATA" not in os.environ:
+        pytest.skip("POWERTRAIN_DATA is not set")
+    return Path(os.environ["POWERTRAIN_DATA"]) / name
+
+
+def run_example(name, logdir, *flags):
+    python(
+        ROOT / "examples" / name,
+        "--max-steps=3",
+        "--max-valid-batches=2",
+        "-o",
+        "device=cpu",
+        "--logdir",
+        logdir,
+        *flags,
+    )
+    summary = json.loads((logdir / "summary.json").read_text())
+    assert summary["step"] == 3
+    assert math.isfinite(summary["metrics"]["valid"]["loss"])
+    return pt.load_weights(logdir / "checkpoints/last")
+
+
+def assert_agrees(name, weights, on_one_device):
+    # With bf16's three digits, BatchNorm's statistics differ by more than any weight does.
+    assert_same(weights, on_one_device, 5e-2 if name.startswith("amp") else 1e-5)
+
+
+RESNET = ["--width=4", "--batch-size=8", "--lr=0.01", "--sync-bn"]
+
+
+@pytest.fixture(scope="module")
+def resnet_on_one_device(tmp_path_factory):
+    return run_example("train_resnet.py", tmp_path_factory.mktemp("resnet"), *RESNET, "--micro-batch-size=4")
+
+
+@pytest.mark.parametrize("name", quick_or_full({"amp-dp", "ddp", "fsdp"}))
+def test_resnet_agrees_with_one_device(name, tmp_path, resnet_on_one_device):
+    weights = run_example("train_resnet.py", tmp_path, *RESNET[:-1], "--micro-batch-size=4", "--engine", name)
+    assert_agrees(name, weights, resnet_on_one_device)
+
+
+@pytest.mark.parametrize("name", quick_or_full({"ddp"}))
+def test_resnet_on_cifar_with_sync_bn(name, tmp_path):
+    weights = run_example("train_resnet.py", tmp_path, *RESNET, "--data", real_data("cifar10"), "--engine", name)
+    assert weights["0.1.num_batches_tracked"] == 3
+
+
+def write_sentences(folder, newline="\n", encoding="utf-8", header="sentence\tlabel"):
+    lines = [header, *(f"{sentence}\t{number % 2}" for number, sentence in enumerate(SENTENCES))]
+    for name in ("train.tsv", "dev.tsv"):
+        (folder / name).write_bytes((newline.join(lines) + newline).encode(encoding))
+    (folder / "test.tsv").write_text("index\tsentence\n0\tno label here\n")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    flags = ["--model", SMALL_BERT, "--batch-size=4", "--micro-batch-size=2", "--lr=1e-5", "--epochs=2"]
+    flags += ["--data", write_sentences(tmp_path_factory.mktemp("sentences"))]
+    return flags, run_example("train_albert.py", tmp_path_factory.mktemp("bert"), *flags)
+
+
+@pytest.mark.parametrize("name", quick_or_full({"ddp", "fsdp"}))
+def test_the_text_example_agrees_with_one_device(name, tmp_path, bert):
+    flags, on_one_device = bert
+    blocks = ["-o", "block_classes=BertLayer"] if "fsdp" in name else []
+    assert_agrees(name, run_example("train_albert.py", tmp_path, *flags, *blocks, "--engine", name), on_one_device)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", PRESETS)
+def test_pretrained_albert_on_sst2(name, tmp_path):
+    weights = run_example("train_albert.py", tmp_path, "--batch-size=4", "--data", real_data("sst2"), "--engine", name)
+    assert "albert.pooler.weight" in weights
+
+
+@pytest.fixture
+def load_splits(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    from splits import load_splits
+
+    return lambda source: load_splits(str(source), ("sentence", "text"))
+
+
+@pytest.mark.parametrize(
+    "form", [{}, {"newline": "\r\n", "encoding": "utf-8-sig"}, {"header": "Sentence\t Label"}, {"newline": "\n\t\n"}]
+)
+def test_a_file_as_people_save_it(load_splits, tmp_path, form):
+    for split in load_splits(write_sentences(tmp_path, **form)).values():
+        assert list(split) == [{"input": text, "label": number % 2} for number, text in enumerate(SENTENCES)]
+
+
+@pytest.mark.parametrize(
+    ("form", "words"),
+    [({"header": "review\tstars"}, "needs columns 'sentence' and 'label'"), ({"encoding": "cp1252"}, "utf-8")],
+)
+def test_a_file_that_cannot_be_read(load_splits, tmp_path, form, words):
+    with pytest.raises(pt.ConfigError, match=words):
+        load_splits(write_sentences(tmp_path, **form))
+
+
+def test_a_hub_name_goes_to_the_datasets_library(load_splits, monkeypatch):
+    import datasets
+
+    split = datasets.Dataset.from_dict({"idx": [0], "sentence": ["fine"], "label": [1]})
+    hub = {("nyu-mll/glue", "sst2"): {"train": split, "test": None, "validation": split}}
+    monkeypatch.setattr(datasets, "load_dataset", lambda *name: hub[name])
+    assert list(load_splits("nyu-mll/glue:sst2")["valid"]) == [{"input": "fine", "label": 1}]
+    with pytest.raises(pt.ConfigError, match="is not a folder"):
+        load_splits("./no/such/folder")
+
+
+@pytest.mark.engines("de", "ddp:2", "fsdp:2")
+def test_a_causal_language_model_counts_its_shifted_tokens(engine):
+    import transformers
+
+    def build():
+        torch.manual_seed(0)
+        drops = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "bos_token_id": 0, "eos_token_id": 0}
+        return transformers.GPT2LMHeadModel(
+            transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=2, n_head=2, **drops)
+        )
+
+    ids = torch.randint(9, (5, 6), generator=torch.Generator().manual_seed(0))
+    labels = ids.masked_fill(torch.arange(6) >= torch.tensor([[2], [3], [6], [6], [4]]), -100)
+    batches = [transformers.BatchEncoding({"input_ids": ids, "labels": labels})] * 2
+    loader = DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)
+    model = train(engine, lambda runner, batch: runner.model(**batch).loss, build(), loader, micro_batch_size=2).model
+    assert_same(model, plain_loop(build(), batches, lambda model, batch: model(**batch).loss))

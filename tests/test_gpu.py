@@ -1,0 +1,75 @@
+"""These run wherever there is a GPU, and download nothing."""
+
+import json
+
+import pytest
+import torch
+from jobs import Classifier, assert_same, classify, mlp, on, points, train
+from torch.utils.data import DataLoader
+
+import powertrain as pt
+from powertrain.conformance import check_engine
+from powertrain.engines.registry import PRESETS
+
+pytestmark = pytest.mark.gpu
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+
+
+@pytest.mark.parametrize("name", [name for name in PRESETS if not name.startswith("amp")])
+def test_engine_conforms_on_gpus(name):
+    report = check_engine(pt.get_engine(name, device="cuda", nproc=1))
+    assert report.passed, str(report)
+
+
+def test_two_processes_conform_on_one_gpu():
+    """NCCL refuses to share a GPU. Over gloo this reaches SyncBatchNorm's kernels and the fillers all the same."""
+    report = check_engine(pt.get_engine("ddp", device="cuda", backend="gloo"), 2)
+    assert report.passed, str(report)
+
+
+@two_gpus
+def test_dp_on_several_gpus():
+    cases = ["SGD, clipping", "masked tokens, tied weights", "bf16"]
+    report = check_engine(pt.get_engine("dp", device="cuda"), cases=cases)
+    assert report.passed, str(report)
+    with pytest.raises(pt.UnsupportedError, match="sync_bn"):
+        pt.get_engine("dp", sync_bn=True)
+
+
+def test_each_process_has_its_own_gpu_and_nccl():
+    def look(runner):
+        runner.found = runner.engine.gather_objects((torch.cuda.current_device(), torch.distributed.get_backend()))
+
+    runner = train("ddp", classify, mlp(), DataLoader(points(), 8), callbacks=[on(epoch_end=look)])
+    assert runner.found == [(index, "nccl") for index in range(torch.cuda.device_count())]
+    with pytest.raises(pt.UnsupportedError, match="a GPU for each process"):
+        pt.get_engine("ddp", nproc=torch.cuda.device_count() + 1)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_batches_are_copied_from_pinned_memory(workers, monkeypatch):
+    copies, to = [], torch.Tensor.to
+
+    def noting(tensor, *args, **kwargs):
+        if tensor.is_cpu and tensor.shape == (8, 4):
+            copies.append((tensor.is_pinned(), kwargs.get("non_blocking")))
+        return to(tensor, *args, **kwargs)
+
+    monkeypatch.setattr(torch.Tensor, "to", noting)
+    train("gpu", classify, mlp(), DataLoader(points(16), 8, num_workers=workers))
+    assert copies == [(True, True)] * 2
+
+
+def test_a_run_moves_between_gpu_and_cpu(tmp_path):
+    first = Classifier(engine="gpu", max_steps=2, logdir=tmp_path)
+    first.run()
+    assert all(parameter.is_cpu for parameter in first.model.parameters())
+    assert json.loads((tmp_path / "summary.json").read_text())["peak_memory_bytes"] == torch.cuda.max_memory_allocated()
+    resumed, unbroken = Classifier(engine="cpu", logdir=tmp_path, resume="auto"), Classifier(engine="cpu")
+    resumed.run()
+    unbroken.run()
+    assert_same(resumed.model, unbroken.model)
+
+
+def test_amp_is_bf16_where_that_is_native():
+    assert pt.get_engine("gpu-amp").precision == ("bf16" if torch.cuda.is_bf16_supported(False) else "fp16")

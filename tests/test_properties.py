@@ -1,0 +1,64 @@
+import tempfile
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jobs import assert_same, classify, mlp, plain_loop, points, train
+from torch.utils.data import DataLoader
+
+import powertrain as pt
+from powertrain.batches import count_samples, join_batches, split_batch
+from powertrain.runners.data.pieces import deal, piece_sizes
+
+seeded = settings(derandomize=True, deadline=None, database=None)
+micro_sizes = st.none() | st.integers(1, 9)
+
+
+@seeded
+@given(st.integers(1, 70), micro_sizes, st.integers(1, 9), st.booleans())
+def test_each_piece_runs_once_and_all_processes_run_equally_many(samples, micro, processes, join_lone):
+    sizes = piece_sizes(samples, micro, processes, join_lone)
+    assert sum(sizes) == samples
+    assert min(sizes) >= (2 if join_lone and samples > 1 and micro != 1 else 1)
+    assert micro is None or sizes == piece_sizes(samples, micro, 1, join_lone)
+    turns = [deal(len(sizes), rank, processes) for rank in range(processes)]
+    rounds = list(zip(*turns, strict=True))
+    assert [turn.index for together in rounds for turn in together if not turn.is_filler] == list(range(len(sizes)))
+    assert all({turn.beside_filler for turn in together} == {together[-1].is_filler} for together in rounds)
+
+
+BATCHES = [
+    lambda n: torch.arange(n),
+    lambda n: [torch.arange(n), torch.ones(n, 2)],
+    lambda n: (torch.arange(n), tuple(map(str, range(n)))),
+    lambda n: [str(i) for i in range(n)],
+    lambda n: [{"id": i} for i in range(n)] if n > 1 else ["one"],
+    lambda n: {"views": [torch.ones(n, 2), torch.zeros(n, 2)], "y": torch.arange(n), "flag": None},
+    lambda n: {"tokens": [torch.ones(i + 1) for i in range(n)], "y": torch.arange(n)},
+    lambda n: {"boxes": [[i] * i for i in range(n)], "meta": {"names": [str(i) for i in range(n)]}},
+]
+
+
+@settings(seeded, max_examples=400)
+@given(st.sampled_from(BATCHES), st.lists(st.integers(1, 3), min_size=2, max_size=3))
+def test_cutting_and_joining_gives_the_batch_back(make, sizes):
+    batch = make(sum(sizes))
+    assert count_samples(batch) == sum(sizes)
+    assert repr(join_batches(split_batch(batch, sizes), sizes)) == repr(batch)
+
+
+def test_a_batch_that_cannot_be_cut_says_so():
+    with pytest.raises(pt.ConfigError, match=r"shape \(2, 9\).*split_batch"):
+        split_batch({"x": torch.ones(4), "edges": torch.ones(2, 9)}, [2, 2])
+
+
+@settings(seeded, max_examples=25)
+@given(st.integers(1, 20), st.integers(1, 8), micro_sizes, st.integers(1, 12), st.booleans())
+def test_any_cut_and_any_stop_end_as_the_plain_loop(samples, batch_size, micro, stop, is_stream):
+    loader = DataLoader(points(samples), batch_size)
+    with tempfile.TemporaryDirectory() as logdir:
+        for max_steps in (stop, None):
+            arguments = {"micro_batch_size": micro, "max_steps": max_steps, "logdir": logdir, "resume": "auto"}
+            runner = train("cpu", classify, mlp(), list(loader) if is_stream else loader, num_epochs=2, **arguments)
+    assert_same(runner.model, plain_loop(mlp(), [*loader] * 2))
