@@ -43,14 +43,14 @@ def no_flags(monkeypatch):
 def _build(spec):
     name, _, nproc = spec.partition(":")
     engine = pt.get_engine(name, device="cpu")
-    return engine.replace(nproc=int(nproc), timeout=120, **engine.conformance_options) if nproc else engine
+    return engine.replace(nproc=int(nproc), timeout=60, **engine.conformance_options) if nproc else engine
 
 
 def _run_all(engine, calls):
     failures = {}
     for name, (function, arguments) in calls.items():
         try:
-            function(engine=engine.replace(), **arguments)
+            function(engine=engine, **arguments)
             failure = ""
         except (Exception, pytest.fail.Exception):
             failure = f"rank {engine.rank}:\n{traceback.format_exc()}"

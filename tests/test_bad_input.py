@@ -222,8 +222,14 @@ def test_a_path_that_is_not_a_checkpoint(logdir):
         Classifier(resume="auto").run()
 
 
-def test_state_that_a_checkpoint_cannot_hold_shows_before_the_first_step(tmp_path):
+def test_state_that_a_checkpoint_cannot_hold_shows_at_once(tmp_path):
     runner = type("Odd", (Classifier,), {"state_dict": lambda _: {"tool": object()}})(logdir=tmp_path)
     with pytest.raises(pt.CheckpointError, match=r"runner/tool.*no pickles"):
         runner.run()
-    assert runner.step == 0
+    assert runner.step == 1
+
+
+def test_a_metric_that_the_first_step_lacks_is_mentioned_at_once(tmp_path, caplog):
+    with pytest.raises(pt.ConfigError):
+        Classifier(logdir=tmp_path, valid_metric="acuracy01").run()
+    assert "has not logged the metric 'acuracy01'" in caplog.text

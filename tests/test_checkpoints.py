@@ -109,3 +109,11 @@ def test_tied_weights_stay_tied_and_export(engine, suffix, folder):
     fresh = TiedModel()
     fresh.load_state_dict(load_file(file) if suffix == ".safetensors" else torch.load(file, weights_only=True))
     assert_same(fresh, model, 0)
+
+
+def test_a_file_put_into_a_checkpoints_folder_is_kept(tmp_path):
+    Classifier(logdir=tmp_path).run()
+    (tmp_path / "checkpoints/last/exported.pth").write_text("mine")
+    Classifier(logdir=tmp_path, num_epochs=2, resume="auto").run()
+    Classifier(logdir=tmp_path, overwrite=True).run()
+    assert (tmp_path / "checkpoints/last/exported.pth").read_text() == "mine"

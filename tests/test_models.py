@@ -131,6 +131,11 @@ OPTIMIZERS = {
 @each_family
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_other_optimizers_train_and_resume(engine, name, folder):
+    if name in engine.refusals:
+        model = mlp()
+        with pytest.raises(pt.UnsupportedError, match="Use --engine=ddp"):
+            train(engine, classify, model, LOADER, optimizer=OPTIMIZERS[name](model))
+        return
     for steps in (2, 6):
         model = mlp()
         optimizer = OPTIMIZERS[name](model)

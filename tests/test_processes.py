@@ -225,6 +225,7 @@ class Loud(Classifier):
     verbose, num_epochs = True, 2
     def on_epoch_end(self, runner):
         warnings.warn("said by each process")
+        assert torch.backends.cudnn.enabled  # a module that pickle cannot take by itself
 
 pt.add_arguments(argparse.ArgumentParser()).parse_args()
 runner = Loud(engine="cpu")
@@ -254,6 +255,7 @@ def test_a_script_without_a_guard_prints_once_and_cleanly(script):
     assert [line.split(" |")[0] for line in lines[1:]] == ["epoch 1/2, step 3", "epoch 2/2, step 6", ""]
     assert "\x1b" not in done.stdout
     assert done.stderr.count("UserWarning: said by each process") == 1
+    assert done.stderr.startswith(f"{script}:8: ")
     assert len(done.stderr.splitlines()) == 2
     assert_trained("weights0.pt")
 

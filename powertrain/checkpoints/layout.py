@@ -7,6 +7,11 @@ from pathlib import Path
 FORMAT = "powertrain-checkpoint"
 VERSION = 1
 MANIFEST = "manifest.json"
+# What these sections always hold.
+SECTION_KEYS = {
+    "progress": {"run_id", "epoch", "step", "positions", "experiment_metrics", "last_metrics"},
+    "run": {"seed", "total_steps", "loss_scale", "trainable"},
+}
 
 
 def draft_of(folder: Path) -> Path:

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from powertrain.checkpoints.codec import decode
-from powertrain.checkpoints.layout import FORMAT, MANIFEST, VERSION, locate
+from powertrain.checkpoints.layout import FORMAT, MANIFEST, SECTION_KEYS, VERSION, locate
 from powertrain.errors import CheckpointError
 
 
@@ -38,9 +38,6 @@ class Checkpoint:
     def _damaged(self, cause: str) -> CheckpointError:
         return CheckpointError(f"The checkpoint {self.folder} is damaged: {cause}. Copy it again, or use another.")
 
-    def __contains__(self, section: str) -> bool:
-        return section in self._state
-
     def read(self, section: str, mapped: bool = False) -> Any:
         """One section of the state. ``mapped`` tensors stay in their files until they are used."""
         handles: dict[str, Any] = {}
@@ -61,6 +58,8 @@ class Checkpoint:
             return tensors[name, key]
 
         try:
+            for key in SECTION_KEYS.get(section, set()) - set(self._state[section]):
+                raise KeyError(key)
             return decode(self._state[section], fetch)
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             raise self._damaged(f"the part {section!r} of its manifest is malformed ({error!r})") from None

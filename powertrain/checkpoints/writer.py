@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import shutil
 from collections.abc import Collection, Mapping
@@ -13,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from powertrain.checkpoints.codec import Deferred, encode
-from powertrain.checkpoints.layout import FORMAT, MANIFEST, VERSION, draft_of, locate, previous_of
+from powertrain.checkpoints.layout import FORMAT, MANIFEST, VERSION, draft_of, previous_of
 from powertrain.errors import CheckpointError
 
 FILE_BYTES = 128 * 2**20  # the most that waits in memory, but for one larger tensor
@@ -73,7 +74,7 @@ def write_checkpoint(folder: Path | None, state: Mapping[str, Any], must_be_fini
     if folder is None:
         _write_files(None, state, ())
         return []
-    if folder.exists() and locate(folder) != folder and (folder.is_file() or any(folder.iterdir())):
+    if folder.is_file() or (folder.is_dir() and any(folder.iterdir()) and not _own_files(folder)):
         raise CheckpointError(f"{folder} exists and is not a checkpoint. Move it, or save elsewhere.")
     draft = draft_of(folder)
     try:
@@ -104,15 +105,28 @@ def _write_files(folder: Path | None, state: Mapping[str, Any], must_be_finite: 
     return weights.nonfinite
 
 
+def _own_files(folder: Path) -> list[Path]:
+    """The files of a checkpoint, even a damaged one, without those that the user has put beside them."""
+    tensors = [path for stem in ("model", "state") for path in folder.glob(f"{stem}-{'[0-9]' * 5}.safetensors")]
+    manifest = folder / MANIFEST
+    is_ours = bool(tensors) or (manifest.is_file() and FORMAT.encode() in manifest.read_bytes())
+    return [manifest, *tensors] if is_ours else []
+
+
 def _replace(folder: Path, draft: Path) -> None:
     previous = previous_of(folder)
     if folder.exists():
         shutil.rmtree(previous, ignore_errors=True)
         folder.rename(previous)
     draft.rename(folder)
+    for path in set(previous.glob("*")) - set(_own_files(previous)):
+        path.rename(folder / path.name)
     shutil.rmtree(previous, ignore_errors=True)
 
 
 def remove_checkpoint(folder: Path) -> None:
-    while (found := locate(folder)) is not None:
-        shutil.rmtree(found)
+    for place in (previous_of(folder), folder):
+        for path in _own_files(place):
+            path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # it is not there, or holds the user's files
+            place.rmdir()

@@ -199,7 +199,7 @@ CASES = (
         needs="several losses",
     ),
     Case("manual steps", models.adversaries, optimizers=one_each, forward=manual_gan, needs="manual steps"),
-    Case("LBFGS", optimizers=lbfgs, epochs=1, batch_size=models.SAMPLES, needs="closures"),
+    Case("LBFGS", optimizers=lbfgs, epochs=1, batch_size=models.SAMPLES, needs="LBFGS"),
     # 16 bits round at 4e-3 (bf16) and 5e-4 (fp16), and a piece rounds otherwise than a whole batch.
     Case("bf16", forward=classify_in_16_bits, clip=0.3, precision="bf16", tolerance=1e-2),
     Case("fp16 with loss scaling", forward=classify_in_16_bits, clip=0.3, precision="fp16", tolerance=2e-3),

@@ -114,7 +114,7 @@ class PlainLoop:
             for buffer, before in zip(self.model.buffers(), buffers):
                 buffer.copy_(before)
             logged = {}
-        elif self.case.needs == "closures":
+        elif self.case.needs == "LBFGS":
             self.optimizers["main"].step(lambda: self._backward_again(pieces))
         elif self.case.needs != "manual steps":
             norms = self._update(means)

@@ -50,7 +50,7 @@ class Engine:
 
     Options: ClassVar[type[EngineOptions]] = EngineOptions
     sharded: ClassVar[bool] = False
-    # What the backend cannot serve, with the reason: "manual steps", "closures", "several losses".
+    # What the backend cannot serve, with the reason: "manual steps", "several losses", an optimizer's class.
     refusals: ClassVar[Mapping[str, str]] = {}
     # Options under which the conformance suite's tiny models get the treatment of large ones.
     conformance_options: ClassVar[Mapping[str, Any]] = {}
@@ -84,11 +84,11 @@ class Engine:
     @property
     def data_rank(self) -> int:
         """This process's place among those that hold different samples."""
-        return self.collectives.rank
+        return self.rank
 
     @property
     def data_size(self) -> int:
-        return self.collectives.size
+        return self.world_size
 
     def describe(self) -> dict[str, Any]:
         options = {field.name: getattr(self.options, field.name) for field in dataclasses.fields(self.options)}
@@ -152,8 +152,8 @@ class Engine:
     def prepare(self, work: Workload) -> None:
         """Place the plain model and optimizers, with the state that they have, on the devices."""
         self.work = work
-        if any(map(needs_closure, work.optimizers.values())):
-            self._refuse("closures")
+        for kind in (kind for optimizer in work.optimizers.values() for kind in type(optimizer).__mro__):
+            self._refuse(kind.__name__)
         if len(work.objectives) > 1:
             self._refuse("several losses")
         self.loss_scale = precision.LossScale(self.options.initial_loss_scale, self.precision == "fp16")
@@ -269,19 +269,21 @@ class Engine:
         sums["loss", name] = sums.get(("loss", name), 0.0) + weighted_value(value, weight)
         factor: Scalar = self.loss_scale.value
         if self._step.piece_count > 1 or self.data_size > 1:
-            # Backends average over the processes, where a sum is wanted.
-            factor = weight * (factor * self.data_size / self._expected_weight(name, weight))
+            factor = weight * (factor / self._loss_divisor(name, weight))
             if type(weight) is float and not weight:
                 gradients.silence_nan(value)
         return value if type(factor) is float and factor == 1 else value * factor
 
-    def _expected_weight(self, name: str, first_weight: Scalar = 0.0) -> float:
+    def _loss_divisor(self, name: str, first_weight: Scalar = 0.0) -> float:
         if name not in self._weight_per_sample:
             # Measured once, to keep fp16 gradients in range. A power of two changes no rounding.
             first = self.collectives.exchange((float(first_weight), self._step.pieces[0].size)).values()
             ratio = sum(weight for weight, _ in first) / sum(size for _, size in first)
             self._weight_per_sample[name] = 2.0 ** round(math.log2(ratio)) if 0 < ratio < math.inf else 1.0
-        return self._weight_per_sample[name] * self._step.samples
+        expected = self._weight_per_sample[name] * self._step.samples
+        # Backends average over the processes. Making up for that here saves a pass over the gradients,
+        # but in fp16 more processes would then overflow sooner.
+        return expected if self.loss_scale.enabled else expected / self.data_size
 
     @property
     def is_manual_step(self) -> bool:
@@ -325,7 +327,7 @@ class Engine:
                 continue
             factor = 1 / self.loss_scale.value
             if self._step.piece_count > 1 or self.data_size > 1:
-                factor *= self._expected_weight(name) / weight
+                factor *= self._loss_divisor(name) * self.data_size / weight
             norms[name] = norm = math.sqrt(totals["square", name]) * factor
             if not math.isfinite(totals["loss", name]):
                 verdict = "nonfinite loss"

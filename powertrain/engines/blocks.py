@@ -10,6 +10,10 @@ from torch import nn
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
 def find_blocks(model: nn.Module, min_parameters: int, class_names: Collection[str] = ()) -> list[nn.Module]:
     """Disjoint modules that share no weight with the rest of the model.
 
@@ -25,7 +29,8 @@ def find_blocks(model: nn.Module, min_parameters: int, class_names: Collection[s
     def search(module: nn.Module, is_member: bool) -> list[nn.Module]:
         if type(module).__name__ in class_names and stands_alone(module):
             return [module]
-        inner = [block for child in module.children() for block in search(child, isinstance(module, _CONTAINERS))]
+        children = () if is_compiled(module) else module.children()  # compiled code calls them past any route
+        inner = [block for child in children for block in search(child, isinstance(module, _CONTAINERS))]
         if class_names or not is_member or len(inner) > 1 or type(module).forward is nn.Module.forward:
             return inner
         is_large = sum(parameter.numel() for parameter in module.parameters()) >= min_parameters

@@ -57,7 +57,10 @@ class DistributedEngine(Engine):
                 "Lower nproc, or share the GPUs with the option backend='gloo'."
             )
         self._plan = cluster.plan_host(self.nproc, self.options) if self.spawns else None
-        self.world_size = self._plan.world_size if self._plan else groups.current_place().world_size
+        if self._plan:
+            self.rank, self.world_size = self._plan.first_rank, self._plan.world_size
+        else:
+            self.rank, self.local_rank, self.world_size, _ = groups.current_place()
 
     def _choose_device(self) -> torch.device:
         device = devices.choose_device(self.options.device, ("cuda", "cpu"))
@@ -76,8 +79,7 @@ class DistributedEngine(Engine):
         if self.spawns:
             plan = self._plan or cluster.plan_host(self.nproc, self.options)
             return spawn(functools.partial(self.launch, job), plan)
-        place = groups.current_place()
-        self.rank, self.local_rank, self.world_size = place.rank, place.local_rank, place.world_size
+        self.rank, self.local_rank, self.world_size, _ = groups.current_place()
         if self.device.type == "cuda":  # before NCCL starts; Slurm may show a task only its own GPU
             self.device = torch.device("cuda", self.local_rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)

@@ -16,11 +16,11 @@ from torch.distributed.tensor import DTensor, Partial
 
 from powertrain.engines import dtensors, gradients
 from powertrain.engines.batchnorm import batchnorm_layers
-from powertrain.engines.blocks import find_blocks
+from powertrain.engines.blocks import find_blocks, is_compiled
 from powertrain.engines.distributed import DistributedEngine, DistributedOptions
 from powertrain.engines.fsdp_units import Router, Unit
 from powertrain.engines.precision import DTYPES
-from powertrain.engines.work import Forward, Loss, Piece, Scalar, Step
+from powertrain.engines.work import Forward, Loss, Piece, Scalar, Step, Workload
 from powertrain.errors import ConfigError, suggest
 from powertrain.validation import Count
 
@@ -42,7 +42,8 @@ class FSDPEngine(DistributedEngine):
     refusals: ClassVar[dict[str, str]] = {
         "manual steps": "FSDP reduces gradients only after handle_batch has returned. Use --engine=ddp, "
         "or give each optimizer its loss with OptimizerCallback.",
-        "closures": "LBFGS works on one flat vector of all weights, which no process holds. Use --engine=ddp.",
+        "LBFGS": "it works on one flat vector of all weights, which no process holds. Use --engine=ddp.",
+        "Adafactor": "its sums over rows and columns fail on torch's sharded tensors. Use --engine=ddp.",
     }
 
     def _find_blocks(self) -> list[nn.Module]:
@@ -54,6 +55,20 @@ class FSDPEngine(DistributedEngine):
                 raise ConfigError(f"block_classes names {name!r}, which the model lacks. {suggest(name, present)}")
         blocks = find_blocks(self.work.module, self.options.min_block_parameters, names)
         return blocks if len(blocks) > 1 or names else []  # a lone block would save no memory
+
+    def notes(self) -> list[str]:
+        notes = super().notes()
+        if self._is_compiled_whole:
+            notes.append(
+                "A model that comes compiled is gathered whole. The option compile (--compile) keeps its blocks."
+            )
+        if any(isinstance(optimizer, torch.optim.Muon) for optimizer in self.work.optimizers.values()):
+            notes.append("Muon works in bf16, which rounds otherwise on shards. --engine=ddp runs it on whole weights.")
+        return notes
+
+    def prepare(self, work: Workload) -> None:
+        self._is_compiled_whole = any(map(is_compiled, work.called_models()))
+        super().prepare(work)
 
     def _compile_targets(self) -> list[nn.Module]:
         return self._find_blocks() or super()._compile_targets()

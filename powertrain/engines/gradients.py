@@ -71,7 +71,8 @@ def silence_nan(loss: torch.Tensor) -> None:
     """
 
     def finite(gradients: tuple[torch.Tensor | None, ...], _: object) -> tuple[torch.Tensor | None, ...]:
-        return tuple(g if g is None or g.is_sparse else g.nan_to_num(0.0, 0.0, 0.0) for g in gradients)
+        # Only plain tensors: on a DTensor this could start a collective that no other process joins.
+        return tuple(g.nan_to_num(0, 0, 0) if type(g) is torch.Tensor and not g.is_sparse else g for g in gradients)
 
     seen, waiting = set(), [loss.grad_fn]
     while waiting:

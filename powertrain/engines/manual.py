@@ -48,9 +48,9 @@ class ManualSteps:
         if not self.share:
             gradients.silence_nan(loss)
         with torch.autocast(engine.device.type, enabled=False):
-            (loss * (self.share * engine.data_size * engine.loss_scale.value)).backward(**options)
+            (loss * (self.share * engine.loss_scale.value)).backward(**options)
         engine.collectives.average_gradients(parameters)
-        gradients.scale(gradients.dense_gradients(parameters), 1 / engine.loss_scale.value)
+        gradients.scale(gradients.dense_gradients(parameters), engine.data_size / engine.loss_scale.value)
         for parameter, gradient in earlier.items():
             if gradient is not None:
                 parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad

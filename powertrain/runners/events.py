@@ -13,10 +13,10 @@ EVENTS = tuple(name for name in vars(Callback) if name.startswith("on_"))
 
 class Events:
     def __init__(self, listeners: Iterable[Callback]) -> None:
-        self._listeners = sorted(listeners, key=_kind)
-        self.handlers = {event: self._handlers(event, self._listeners) for event in EVENTS}
+        self.listeners = sorted(listeners, key=_kind)
+        self.handlers = {event: self._handlers(event, self.listeners) for event in EVENTS}
         # A filler needs its loss, but must not be seen by anything that counts.
-        makers = [listener for listener in self._listeners if _kind(listener) <= CallbackKind.LOSS]
+        makers = [listener for listener in self.listeners if _kind(listener) <= CallbackKind.LOSS]
         self.loss_makers = self._handlers("on_batch_end", makers)
         self.observers = self.handlers["on_batch_end"][len(self.loss_makers) :]
 

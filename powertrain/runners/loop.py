@@ -11,6 +11,7 @@ from powertrain.runners import metrics
 from powertrain.runners.data.choose import empty_loader_error
 from powertrain.runners.data.feed import Feed
 from powertrain.runners.modes import set_train_mode
+from powertrain.runners.opening import warn_of_unseen_metrics
 from powertrain.runners.passes import LOADER_STATE, Passes
 from powertrain.runners.progress import Progress
 from powertrain.runners.settings import Settings
@@ -28,6 +29,7 @@ class Loop:
         self.progress: Progress = saver.progress
         self.train_feeds = [feed for feed in feeds if feed.train]
         self.valid_feeds = [feed for feed in feeds if not feed.train]
+        self._is_first_step = True
         self._step_end_is_ours = not passes.events.runs_user_code("on_step_end")
         self._rate_groups = [
             ("lr" if len(passes.work.optimizers) == 1 else f"lr/{key}", optimizer)
@@ -102,6 +104,10 @@ class Loop:
         if is_automatic:
             self.engine.zero_grad()
         self.passes.log(runner.batch_metrics, "batch")
+        if self._is_first_step:
+            self._is_first_step = False
+            self.saver.check_saveable()
+            warn_of_unseen_metrics(runner, self.passes.events)
         if settings.valid_every_steps and progress.step % settings.valid_every_steps == 0:
             self._validate_mid_epoch(key)
         if "save" in stepper.requests or (settings.checkpoint_every and progress.step % settings.checkpoint_every == 0):

@@ -1,4 +1,4 @@
-"""What a run says before its first step."""
+"""What a run says at its start."""
 
 from __future__ import annotations
 
@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from powertrain.callbacks.criterion import CriterionCallback
+from powertrain.callbacks.watch import MetricWatcher
 from powertrain.engines.batchnorm import batchnorm_layers
 from powertrain.engines.work import Workload
+from powertrain.errors import suggest
 from powertrain.runners.data.feed import Feed
+from powertrain.runners.events import Events
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -52,6 +55,20 @@ def announce(runner: Runner, work: Workload, feeds: list[Feed], callbacks: list[
         notes.append("No loader's name starts with 'train', so this run only evaluates.")
     for note in notes:
         log.warning("Note: %s", note)
+
+
+def warn_of_unseen_metrics(runner: Runner, events: Events) -> None:
+    """Only a validation can prove that a watched metric is never logged, and that may be hours away."""
+    if runner.engine.rank or events.runs_user_code("on_loader_end"):
+        return
+    watchers = [listener for listener in events.listeners if isinstance(listener, MetricWatcher)]
+    watched = {watcher.metric_key or runner.valid_metric for watcher in watchers}
+    for name in sorted(filter(None, watched - runner.batch_metrics.keys())):
+        log.warning(
+            "Note: The first step has not logged the metric %r; if validation does not either, the run ends there. %s",
+            name,
+            suggest(name, runner.batch_metrics),
+        )
 
 
 def _piece_notes(runner: Runner, work: Workload, feed: Feed, callbacks: list[object]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import logging
 from collections.abc import Mapping
@@ -73,10 +74,10 @@ class Saver:
         return {name: parameter.requires_grad for name, parameter in self.work.named_parameters().items()}
 
     def check_saveable(self) -> None:
-        """State that the format cannot hold should not show first after an epoch."""
-        if self.folder is not None:
-            states = {key: scheduler.state_dict() for key, scheduler in self.schedulers.items()}
-            encode({"schedulers": states}, lambda *_: None)
+        """State that the format cannot hold should not show only after an epoch."""
+        for key, owner in {**self.schedulers, **self.listeners}.items() if self.folder else ():
+            with contextlib.suppress(AttributeError):  # its state may not exist until later in the epoch
+                encode({key: owner.state_dict()}, lambda *_: None)
 
     def save_last(self, unless_saved: bool = False) -> None:
         if self.folder is not None and not (unless_saved and self._saved_step == self.progress.step):

@@ -94,7 +94,6 @@ class Train(Task[None]):
         settings, feeds, callbacks = self._build(progress)
         loggers = assemble.build_loggers(runner)
         saver = Saver(runner, self.work, feeds, callbacks, loggers, progress)
-        saver.check_saveable()
         if checkpoint:
             saver.restore(checkpoint)
         engine.prepare(self.work)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from powertrain.errors import ConfigError
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     rank: int
     local_rank: int
     world_size: int

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextvars
 import copyreg
+import importlib
 import io
+import marshal
 import pickle
+import sys
 import types
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -29,6 +32,11 @@ def _save(value: Any, file: Any, reduce: Callable[[Any], Any]) -> None:
         def reducer_override(self, obj: Any) -> Any:
             if (reduced := reduce(obj)) is not None:
                 return reduced
+            if isinstance(obj, types.CodeType):  # cloudpickle would drop the file's name from tracebacks
+                return marshal.loads, (marshal.dumps(obj),)
+            if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:  # torch.backends.cudnn
+                for name in (name for name, module in list(sys.modules.items()) if module is obj):
+                    return importlib.import_module, (name,)
             # An optimizer's own pickle drops attributes that LBFGS needs; a parametrized module's refuses.
             is_optimizer = isinstance(obj, torch.optim.Optimizer)
             if is_optimizer or (isinstance(obj, torch.nn.Module) and is_parametrized(obj)):
