@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import re
 from pathlib import Path
 
 import datasets
@@ -56,6 +57,10 @@ def _read_folder(folder: Path) -> dict[str, datasets.Dataset]:
 
 def _read_file(path: Path) -> datasets.Dataset:
     builder, options = READERS[path.suffix.lower()]
+    if "quoting" in options:
+        with path.open(encoding="utf-8-sig") as file:
+            if file.read(1) == '"':  # a writer that quotes the column names quotes the text too
+                options = {**options, "quoting": csv.QUOTE_MINIMAL}
     return datasets.load_dataset(builder, data_files=str(path), split="train", **options)
 
 
@@ -74,9 +79,11 @@ def _tidy(split: datasets.Dataset, inputs: tuple[str, ...], where: str) -> datas
     rows = [row for row, label in enumerate(labels) if not (is_blank[row] and label is None)]
     for row in rows:
         label = labels[row]
-        if is_blank[row] or not str(label).strip().removesuffix(".0").isdigit():
+        if is_blank[row] or not re.fullmatch(r"[0-9]+(\.0)?", str(label)):
             fault = "no input" if is_blank[row] else f"the label {label!r}"
             raise pt.ConfigError(
                 f"Row {row + 1} of {where} has {fault}. Each needs an input and a class number from 0."
             )
+    if rows and str(split[rows[-1]]["input"]).strip().lower() in ("total", "sum"):
+        raise pt.ConfigError(f"The last row of {where} is a total, not a sample. Delete it.")
     return split.select(rows).cast_column("label", datasets.Value("int64"))

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 import torch
-from jobs import Classifier, assert_same, each_family, files_of, mlp, train
+from jobs import Classifier, assert_same, each_family, files_of, mlp, on, train
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader
@@ -70,7 +70,7 @@ def test_a_folder_of_other_files_is_never_replaced(tmp_path):
     (tmp_path / "thesis.tex").write_text("mine")
     for _ in range(2):
         with pytest.raises(pt.CheckpointError, match="is not a checkpoint"):
-            writer.write_checkpoint(tmp_path, {"model": {}})
+            Classifier().train(callbacks=[on(epoch_end=lambda runner: runner.save_checkpoint(tmp_path))])
         (tmp_path / "manifest.json").write_text('{"name": "a web app"}')
     assert (tmp_path / "thesis.tex").exists()
 

@@ -70,7 +70,7 @@ class AveragesPiecesEqually(DDPEngine):
         (DoublesGradients, "SGD, two groups", "grad_norm"),
         (DoublesGradients, "AdamW, two groups, clipping", "grad_norm"),
         (ForgetsOptimizerState, "resume from one device", "differs"),
-        (UpdatesIn16Bits, "bf16 keeps 100 updates of 1e-4", "weight"),
+        (UpdatesIn16Bits, "bf16 keeps 100 updates of 1e-4", "differs by 1.0e-02"),
         (IgnoresPrecision, "bf16", "bits"),
         (RefusesWithoutDeclaring, "manual steps", "not today"),
         (AveragesPiecesEqually, "masked tokens, tied weights", "differs"),

@@ -123,6 +123,15 @@ def test_a_file_that_cannot_be_read(load_splits, tmp_path, form, words):
         load_splits(write_sentences(tmp_path, **form))
 
 
+def test_a_spreadsheets_quotes_and_total(load_splits, tmp_path):
+    for name in ("train.tsv", "dev.tsv"):
+        (tmp_path / name).write_text('"sentence"\t"label"\n"a ""fine"" film"\t"1"\n')
+    assert list(load_splits(tmp_path)["train"]) == [{"input": 'a "fine" film', "label": 1}]
+    (tmp_path / "dev.tsv").write_text("sentence\tlabel\ngood\t1\nfine\t1\nTotal\t2\n")
+    with pytest.raises(pt.ConfigError, match="is a total"):
+        load_splits(tmp_path)
+
+
 def test_a_hub_name_goes_to_the_datasets_library(load_splits, monkeypatch):
     import datasets
 

@@ -65,6 +65,11 @@ class _TensorFiles:
         self._waiting, self._waiting_bytes = {}, 0
 
 
+def refuse_foreign(folder: Path) -> None:
+    if folder.is_file() or (folder.is_dir() and any(folder.iterdir()) and not _own_files(folder)):
+        raise CheckpointError(f"{folder} exists and is not a checkpoint. Move it, or save elsewhere.")
+
+
 def write_checkpoint(folder: Path | None, state: Mapping[str, Any], must_be_finite: Collection[str] = ()) -> list[str]:
     """Write ``state``, whose ``"model"`` entry holds the weights.
 
@@ -74,8 +79,6 @@ def write_checkpoint(folder: Path | None, state: Mapping[str, Any], must_be_fini
     if folder is None:
         _write_files(None, state, ())
         return []
-    if folder.is_file() or (folder.is_dir() and any(folder.iterdir()) and not _own_files(folder)):
-        raise CheckpointError(f"{folder} exists and is not a checkpoint. Move it, or save elsewhere.")
     draft = draft_of(folder)
     try:
         shutil.rmtree(draft, ignore_errors=True)

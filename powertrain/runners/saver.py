@@ -14,7 +14,7 @@ from powertrain.callbacks.base import Callback, choose
 from powertrain.checkpoints import plain
 from powertrain.checkpoints.codec import encode
 from powertrain.checkpoints.reader import Checkpoint
-from powertrain.checkpoints.writer import write_checkpoint
+from powertrain.checkpoints.writer import refuse_foreign, write_checkpoint
 from powertrain.engines.work import Workload
 from powertrain.errors import CheckpointError
 from powertrain.loggers.base import Logger
@@ -85,6 +85,8 @@ class Saver:
             self.save(self.folder.last)
 
     def save(self, folder: Path) -> None:
+        if self.engine.rank == 0 and (self.folder is None or folder.parent != self.folder.last.parent):
+            refuse_foreign(folder)
         trainable, positions = self._trainable(), self.progress.positions
         state = {
             **self.engine.export_state(),

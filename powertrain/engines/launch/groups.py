@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import datetime
 import os
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -48,6 +51,21 @@ def choose_backend(wanted: str | None, device: torch.device) -> str:
     return backend
 
 
+@contextlib.contextmanager
+def _without_greetings() -> Iterator[None]:
+    """In torch 2.9, gloo prints a line to standard output for each process and group."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+@_without_greetings()
 def connect(backend: str, device: torch.device, seconds: float) -> tuple[Any, Any]:
     """Join the job, and return groups for powertrain's own use, on the host and on the device.
 
