@@ -103,7 +103,8 @@ def add_arguments(parser: Parser) -> Parser:
     if names := [name for name in ("-o", "--engine-option") if name not in taken]:
         text = "an option of the engine; may be repeated"
         group.add_argument(*names, action=_RememberOption, dest="engine_options", metavar="KEY=VALUE", help=text)
-    for container in (parser, *parser._action_groups):  # later groups take it from the parser
+    parser.conflict_handler = "resolve"  # later groups take it from here
+    for container in parser._action_groups:
         container.conflict_handler = "resolve"
     _refuse_defaults(parser)
     _shorten_errors()

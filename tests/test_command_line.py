@@ -77,7 +77,7 @@ def test_defaults_that_would_be_ignored_are_refused():
 
 
 def test_engines_lists_without_importing_torch():
-    code = "import sys; from powertrain.cli.main import main; main(['engines', '--json']); assert 'torch' not in sys.modules"
+    code = "from powertrain.cli.main import *; main(['engines', '--json']); assert 'torch' not in sys.modules"
     rows = json.loads(python("-c", code).stdout)
     assert [row["name"] for row in rows] == ["de", "amp", "dp", "amp-dp", "ddp", "amp-ddp", "fsdp", "amp-fsdp"]
     assert all(row["available"] and row["reason"] == "" for row in rows)

@@ -8,7 +8,7 @@ from jobs import assert_same, classify, mlp, plain_loop, points, train
 from torch.utils.data import DataLoader
 
 import powertrain as pt
-from powertrain.batches import count_samples, join_batches, split_batch
+from powertrain.rows import count_samples, join_batches, split_batch
 from powertrain.runners.data.pieces import deal, piece_sizes
 
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -36,6 +36,10 @@ BATCHES = [
     lambda n: [{"id": i} for i in range(n)] if n > 1 else ["one"],
     lambda n: {"views": [torch.ones(n, 2), torch.zeros(n, 2)], "y": torch.arange(n), "flag": None},
     lambda n: {"tokens": [torch.ones(i + 1) for i in range(n)], "y": torch.arange(n)},
+    lambda n: ([torch.full((3, i + 1, 2), i) for i in range(n)], [str(i) for i in range(n)]),
+    lambda n: ([torch.full((3, 2, 2), i) for i in range(n)], [{"boxes": torch.full((2, 4), i)} for i in range(n)]),
+    lambda n: [{"boxes": torch.full((2, 4), i)} for i in range(n)],
+    lambda n: ([torch.rand(n, 3, 2, 2), torch.rand(n, 3, 1, 1)], torch.arange(n)),
     lambda n: {"boxes": [[i] * i for i in range(n)], "meta": {"names": [str(i) for i in range(n)]}},
 ]
 
@@ -45,7 +49,7 @@ BATCHES = [
 def test_cutting_and_joining_gives_the_batch_back(make, sizes):
     batch = make(sum(sizes))
     assert count_samples(batch) == sum(sizes)
-    assert repr(join_batches(split_batch(batch, sizes), sizes)) == repr(batch)
+    assert repr(join_batches(split_batch(batch, sizes), sizes, [len(sizes)])[0]) == repr(batch)
 
 
 def test_a_batch_that_cannot_be_cut_says_so():

@@ -22,6 +22,7 @@ class CriterionCallback(Callback):
     """
 
     kind = CallbackKind.LOSS
+    _is_default = False
 
     def __init__(
         self,
@@ -46,6 +47,13 @@ class CriterionCallback(Callback):
         self._may_weigh_nothing = isinstance(class_weights, torch.Tensor) and not bool(class_weights.all())
 
     def on_batch_end(self, runner: Runner) -> None:
+        if self.metric_key in runner.batch_metrics:
+            if self._is_default:
+                return
+            raise ConfigError(
+                f"CriterionCallback would replace {self.metric_key!r}, which handle_batch or another callback has "
+                "set. Give it another metric_key, or leave one of the two out."
+            )
         criterion = runner.criterion[self._name] if isinstance(runner.criterion, dict) else runner.criterion
         targets = read_batch(runner, self.target_key, self)
         loss = criterion(read_batch(runner, self.input_key, self), targets)
@@ -55,9 +63,15 @@ class CriterionCallback(Callback):
             runner.log_metric(self.metric_key, loss * (runner.global_batch_size / rows), weight=rows)
             return
         weight = None if runner.has_own_batch_weight else _denominator(criterion, targets)
-        if weight is not None and self._may_weigh_nothing:
-            weight = float(weight)  # the engine has to know of a zero, whose gradient is NaN
-        runner.log_metric(self.metric_key, loss, weight=weight)
+        runner.log_metric(self.metric_key, loss, weight=weight if self._may_weigh_nothing else None)
+        if weight is not None:  # with no class weight of zero there is no NaN to fear, so it need not be read
+            runner._metric_weights.setdefault(self.metric_key, weight)
+
+
+class DefaultCriterionCallback(CriterionCallback):
+    """SupervisedRunner's, which gives way to a loss that a subclass's ``handle_batch`` returns."""
+
+    _is_default = True
 
 
 def _denominator(criterion: Any, targets: torch.Tensor) -> Scalar | None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from powertrain.callbacks.base import CallbackKind, choose
-from powertrain.callbacks.watch import MetricWatcher
+from powertrain.callbacks.watch import MetricWatcher, direction
 from powertrain.errors import ConfigError
 from powertrain.validation import check_value
 
@@ -52,6 +52,13 @@ class SchedulerCallback(MetricWatcher):
             raise ConfigError(
                 "SchedulerCallback has no scheduler. Pass scheduler= to train(), or override get_scheduler."
             )
+        for scheduler in self._schedulers(runner, plateau=True):
+            _, metric, minimize = self.watched(runner)
+            if minimize != (scheduler.mode == "min") and (self.metric_key is None or direction(metric) is not None):
+                raise ConfigError(
+                    f"ReduceLROnPlateau has mode={scheduler.mode!r}, and would follow {metric!r}. Change its mode, "
+                    "or choose its metric with SchedulerCallback(metric_key=...)."
+                )
 
     def on_step_end(self, runner: Runner) -> None:
         if self.mode == "batch":

@@ -14,11 +14,14 @@ if TYPE_CHECKING:
 
 _SCORES = {"acc", "accuracy", "auc", "auroc", "ap", "map", "f", "precision", "recall", "iou", "miou", "dice"}
 _SCORES |= {"r", "mrr", "ndcg", "hitrate", "bleu", "rouge", "psnr", "ssim", "mcc", "reward", "score"}
+_SCORES |= {"top", "spearman", "pearson", "corr", "match", "em", "kappa", "jaccard", "fbeta", "matthews", "rougel"}
+_COSTS = {"loss", "error", "err", "mae", "mse", "rmse", "mape", "perplexity", "ppl", "wer", "cer", "fid", "nll"}
 
 
-def lower_is_better(metric: str) -> bool:
+def direction(metric: str) -> bool | None:
+    """Whether lower is better, if the name tells."""
     words = set(re.findall("[a-z]+", metric.lower()))
-    return not words & _SCORES or bool(words & {"loss", "error"})
+    return True if words & _COSTS else False if words & _SCORES else None
 
 
 class MetricWatcher(Callback):
@@ -29,6 +32,12 @@ class MetricWatcher(Callback):
     ) -> None:
         self.loader_key, self.metric_key, self.minimize = loader_key, metric_key, minimize
 
+    def given_direction(self, runner: Runner) -> bool | None:
+        metric = self.metric_key or runner.valid_metric or "loss"
+        follows_runner = self.minimize is None and metric == (runner.valid_metric or "loss")
+        minimize = runner.minimize_valid_metric if follows_runner else self.minimize
+        return direction(metric) if minimize is None else minimize
+
     def watched(self, runner: Runner) -> tuple[str, str, bool]:
         """The loader, the metric, and whether lower is better."""
         evaluated = [key for key in runner.loaders if not key.startswith("train")]
@@ -36,11 +45,7 @@ class MetricWatcher(Callback):
         loader = self.loader_key or runner.valid_loader or default
         if loader not in runner.loaders:
             raise ConfigError(f"There is no loader named {loader!r} to watch. {suggest(loader, runner.loaders)}")
-        metric = self.metric_key or runner.valid_metric or "loss"
-        minimize = self.minimize
-        if minimize is None and metric == (runner.valid_metric or "loss"):
-            minimize = runner.minimize_valid_metric
-        return loader, metric, lower_is_better(metric) if minimize is None else minimize
+        return loader, self.metric_key or runner.valid_metric or "loss", self.given_direction(runner) is not False
 
     def score(self, runner: Runner) -> float:
         """The watched value, the same in every process."""

@@ -92,5 +92,14 @@ def load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any], parameters: M
         group.update(group_settings(theirs))
         for number, parameter in zip(group["params"], live["params"]):
             if names[parameter] in saved["state"]:
-                packed["state"][number] = saved["state"][names[parameter]]
+                state = saved["state"][names[parameter]]
+                packed["state"][number] = {key: _laid_out_like(parameter, value) for key, value in state.items()}
     optimizer.load_state_dict(packed)
+
+
+def _laid_out_like(parameter: torch.Tensor, value: Any) -> Any:
+    """Fused kernels read a parameter and its state as flat memory, so channels_last has to be on both."""
+    is_alike = isinstance(value, torch.Tensor) and value.shape == parameter.shape and not value.is_sparse
+    if parameter.is_contiguous() or not is_alike:
+        return value
+    return torch.empty_like(parameter, dtype=value.dtype).copy_(value)

@@ -172,6 +172,7 @@ class Engine:
             self._undo.enter_context(fusing.fused(optimizer))
         self._undo.enter_context(self._manual.watching())
         self._parameters = list(work.module.parameters())
+        self._trainable: list[bool] = []
         self._statistics = RunningStatistics(batchnorm_layers(work.module))
 
     def _refuse(self, case: str) -> None:
@@ -228,12 +229,20 @@ class Engine:
         self._step, self._training = step, train
         self._sums = {}
         if train:
+            if self._trainable != (trainable := [parameter.requires_grad for parameter in self._parameters]):
+                self._trainable = trainable
+                self._adapt_to_trainable()
             self._statistics.begin()
         try:
             for self.piece in step.pieces:
                 self._run_piece(self.piece, forward)
         finally:
             self.piece = None
+
+    def _adapt_to_trainable(self) -> None:
+        """Called before the first update, and again when parameters have been frozen or thawed."""
+        if self.precision != "fp32":
+            precision.widen_trainable(self.work.module)
 
     def _run_piece(self, piece: Piece, forward: Forward) -> None:
         with self.autocast():
@@ -369,6 +378,10 @@ class Engine:
     def zero_grad(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
+
+    def user_code(self) -> AbstractContextManager[None]:
+        """All processes enter this around an event or a log between steps, which may call the model."""
+        return contextlib.nullcontext()
 
     # For users
 

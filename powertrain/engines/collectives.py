@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from powertrain.batches import map_tensors
 from powertrain.engines.work import Scalar
 from powertrain.errors import ConfigError
 
@@ -23,6 +25,16 @@ class _Share(NamedTuple):
     dtype: torch.dtype
     on_cpu: bool
     requires_grad: bool
+
+
+class _ForOwnDevice:
+    """Unpickles on the receiver's GPU, where a pickled tensor would land on the sender's."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.methodcaller("to", self.tensor.device.type), (self.tensor.detach().cpu(),)
 
 
 class Collectives:
@@ -57,6 +69,7 @@ class GroupCollectives(Collectives):
         self.host_group, self.device_group, self.device = host_group, device_group, device
         self.rank, self.size = dist.get_rank(host_group), dist.get_world_size(host_group)
         self.in_lockstep = False
+        self.may_be_absent = True  # from an exchange, in lockstep
         self.serve: Callable[[int], None] = lambda request: None
         self.loose_ends: list[torch.Tensor] = []  # zeros to add to the loss; see reach_in_backward
         self._places: dict[Any, int] = {}
@@ -75,6 +88,11 @@ class GroupCollectives(Collectives):
             dist.all_gather(requests, torch.tensor([request], device="cpu"), self.host_group)
             wanted = [int(other) for other in requests]
             turn = min((other for other in wanted if other >= 0), default=max(wanted))
+            if turn == _EXCHANGE and _DONE in wanted and not self.may_be_absent:
+                raise ConfigError(
+                    "Only some processes have called a collective or entered engine.full_parameters(). "
+                    "Do that on all of them, and test the rank afterwards."
+                )
             if turn == request:
                 return
             if turn == _EXCHANGE:
@@ -90,6 +108,8 @@ class GroupCollectives(Collectives):
 
     def _exchange(self, value: Any, present: bool) -> dict[int, Any]:
         boxes: list[Any] = [None] * self.size
+        if self.device.type != "cpu":
+            value = map_tensors(value, lambda tensor: tensor if tensor.is_cpu else _ForOwnDevice(tensor))
         dist.all_gather_object(boxes, (value,) if present else (), self.host_group)
         return {rank: box[0] for rank, box in enumerate(boxes) if box}
 

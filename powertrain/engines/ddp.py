@@ -11,7 +11,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from powertrain.engines.distributed import DistributedEngine, DistributedOptions
-from powertrain.engines.work import Forward, Loss, Piece, Step
+from powertrain.engines.work import Forward, Loss, Piece
 from powertrain.validation import Positive
 
 
@@ -29,18 +29,12 @@ class DDPEngine(DistributedEngine):
     def _place(self) -> None:
         super()._place()
         self._ddp: DistributedDataParallel | None = None
-        self._trainable: list[bool] = []
         self._hooks = self._undo.enter_context(contextlib.ExitStack())
         self._undo.callback(setattr, self, "_ddp", None)
 
-    def run_pieces(self, step: Step, forward: Forward, train: bool) -> None:
-        # DDP serves the parameters that were trainable when it was built, so thawing needs a new one.
-        if train and self._trainable != (trainable := [p.requires_grad for p in self._parameters]):
-            self._trainable = trainable
-            self._wrap()
-        super().run_pieces(step, forward, train)
-
-    def _wrap(self) -> None:
+    def _adapt_to_trainable(self) -> None:
+        """DDP serves the parameters that were trainable when it was built, so each change needs a new one."""
+        super()._adapt_to_trainable()
         module = self.work.module
         self._ddp = None
         self._hooks.close()

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from powertrain.batches import count_samples, count_targets, leaves, map_tensors
+from powertrain.batches import count_targets, leaves, map_tensors, shifts_labels
 from powertrain.engines import devices
 from powertrain.engines.base import Engine
 from powertrain.engines.calls import Call, routed
 from powertrain.errors import UnsupportedError
+from powertrain.rows import count_samples
 
 
 class _Replica(nn.Module):
@@ -47,6 +48,10 @@ def average_scalars(outputs: Sequence[Any], weights: Sequence[float], device: An
 class _DataParallel(nn.DataParallel):
     """Gives back a loss that the model computes as one number, where torch gives one for each GPU."""
 
+    @functools.cached_property
+    def is_shifted(self) -> bool:
+        return shifts_labels(self.module)
+
     def scatter(self, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
         self.shares = super().scatter(inputs, kwargs, device_ids)
         return self.shares
@@ -57,7 +62,7 @@ class _DataParallel(nn.DataParallel):
         if not scalars:
             return super().gather(outputs, output_device)
         weights = [
-            count_samples([*args, kwargs]) if (targets := count_targets(kwargs)) is None else targets
+            count_samples([*args, kwargs]) if (targets := count_targets(kwargs, self.is_shifted)) is None else targets
             for args, kwargs in zip(*shares)
         ]
         means = iter(average_scalars(outputs, weights, output_device))

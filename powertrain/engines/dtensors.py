@@ -23,13 +23,25 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
 def _cut_like(tensor: torch.Tensor, parameter: DTensor) -> torch.Tensor:
     """This process's part of a tensor that every process has whole."""
     placements = parameter.placements if tensor.shape == parameter.shape else [Replicate()]
-    part = distribute_tensor(tensor.detach(), parameter.device_mesh, placements, src_data_rank=None)
+    part = distribute_tensor(tensor.detach().contiguous(), parameter.device_mesh, placements, src_data_rank=None)
     return part.clone()  # it may still be a view of the whole, or of a checkpoint's file
 
 
 @torch.no_grad()
 def write_back(shard: DTensor, tensor: torch.Tensor) -> None:
     shard.copy_(_cut_like(tensor, shard))
+
+
+def drop_state_dict_hooks(root: nn.Module) -> None:
+    """FSDP's reshard the weights first. Ours are sharded between steps, or made whole on purpose."""
+    for module in root.modules():
+        for hooks in (
+            module._state_dict_pre_hooks,
+            module._load_state_dict_pre_hooks,
+            module._load_state_dict_post_hooks,
+        ):
+            for key in [key for key, hook in hooks.items() if hook.__module__.startswith("torch.distributed")]:
+                del hooks[key]
 
 
 def defer(state: Any) -> Any:
@@ -116,14 +128,6 @@ class Binding:
         for module in self.work.module.modules():
             for mark in ("_is_fsdp_managed_module", "_fsdp_use_orig_params"):
                 vars(module).pop(mark, None)
-            for kind in (
-                "_state_dict_pre_hooks",
-                "_load_state_dict_pre_hooks",
-                "_load_state_dict_post_hooks",
-            ):
-                hooks = getattr(module, kind)
-                for key in [key for key, hook in hooks.items() if hook.__module__.startswith("torch.distributed")]:
-                    del hooks[key]
         for optimizer in self.work.optimizers.values():
             for group in optimizer.param_groups:
                 for parameters, choices in self._kernel_choices:

@@ -21,7 +21,7 @@ from powertrain.engines.distributed import DistributedEngine, DistributedOptions
 from powertrain.engines.fsdp_units import Router, Unit
 from powertrain.engines.precision import DTYPES
 from powertrain.engines.work import Forward, Loss, Piece, Scalar, Step, Workload
-from powertrain.errors import ConfigError, suggest
+from powertrain.errors import ConfigError, UnsupportedError, suggest
 from powertrain.validation import Count
 
 
@@ -93,8 +93,8 @@ class FSDPEngine(DistributedEngine):
         self._binding = dtensors.Binding(self.work, self.device)
         self._undo.callback(lambda: self._binding.undo(self._keeps_state))
         self._keeps_state = False
-        for parameter in self._replicated:
-            parameter.data = parameter.data.to(self.device)
+        for parameter in module.parameters():  # fully_shard refuses channels_last
+            parameter.data = parameter.data.to(self.device) if parameter in replicated else parameter.data.contiguous()
 
         mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, self.device.type)  # type: ignore[arg-type]
         blocks = [Unit(block) for block in self._find_blocks()]
@@ -105,14 +105,15 @@ class FSDPEngine(DistributedEngine):
             fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard, ignored_params=taken)
             self._binding.release_replaced()
         self._binding.rebind_optimizers()
+        dtensors.drop_state_dict_hooks(module)
 
         self._used: set[nn.Parameter] = set()
         self._groups = [g for unit in (root, *blocks) if (g := fully_shard.state(unit)._fsdp_param_group)]  # type: ignore[attr-defined]
         for group in self._groups:
             group.post_backward = functools.partial(self._reduce_unit, group, group.post_backward)
-        self._router = Router(root, blocks, self.collectives, lockstep=not self.options.static_blocks)
+        autocast = self.autocast if policy.param_dtype else contextlib.nullcontext
+        self._router = Router(root, blocks, self.collectives, not self.options.static_blocks, autocast)
         self._undo.enter_context(self._router.installed(module))
-        self._trainable = [p.requires_grad for p in module.parameters()]
 
     def _reduce_unit(self, group: Any, post_backward: Any, *args: Any) -> None:
         """FSDP reduces only the gradients that exist, so every process must have the same ones."""
@@ -125,11 +126,16 @@ class FSDPEngine(DistributedEngine):
                     whole.grad = torch.zeros_like(whole)
         post_backward(*args)
 
+    def _adapt_to_trainable(self) -> None:
+        if self.precision != "fp32" and any(p.requires_grad and p.element_size() == 2 for p in self._parameters):
+            raise UnsupportedError(
+                "A 16-bit weight has been thawed, and its shards cannot be widened to take fp32 updates. "
+                "Load the layers that you will thaw in fp32."
+            )
+        for group in self._groups:  # FSDP notes the gradients' types once, from what is trainable
+            group._init_mp_dtypes()
+
     def run_pieces(self, step: Step, forward: Forward, train: bool) -> None:
-        if self._trainable != (trainable := [p.requires_grad for p in self._parameters]):
-            self._trainable = trainable
-            for group in self._groups:  # FSDP notes the gradients' types once, from what is trainable
-                group._init_mp_dtypes()
         self._used.clear()
         super().run_pieces(step, forward, train)
         if not train:
@@ -156,12 +162,21 @@ class FSDPEngine(DistributedEngine):
         return shards + whole, gradients.squared_norm(shards) + part
 
     @contextlib.contextmanager
+    def user_code(self) -> Iterator[None]:
+        peers = self.collectives
+        peers.in_lockstep, peers.may_be_absent = True, False  # so that one process alone may call the model
+        try:
+            yield
+            peers.finish_lockstep()
+        finally:
+            peers.in_lockstep, peers.may_be_absent, peers.loose_ends = False, True, []
+
+    @contextlib.contextmanager
     def full_parameters(self) -> Iterator[None]:
         in_graph = self.piece is not None and torch.is_grad_enabled()
         slots = [slot for slot in self._binding.slots if isinstance(slot.current, DTensor)]
         wholes: dict[Any, torch.Tensor] = {}
-        if self.piece is not None:
-            self._wait_for_all()
+        self._wait_for_all()
         for shard in dict.fromkeys(slot.current for slot in slots):
             if in_graph and shard.requires_grad:
                 wholes[shard] = shard.full_tensor(grad_placements=[Partial("avg")])

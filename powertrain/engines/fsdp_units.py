@@ -37,8 +37,11 @@ class Unit(nn.Module):
 class Router:
     """Sends each call of a user's module through the unit that holds its weights."""
 
-    def __init__(self, root: Unit, blocks: list[Unit], peers: GroupCollectives, lockstep: bool) -> None:
-        self.root, self.blocks, self.peers = root, blocks, peers
+    def __init__(
+        self, root: Unit, blocks: list[Unit], peers: GroupCollectives, lockstep: bool, autocast: Callable[[], Any]
+    ) -> None:
+        self.root, self.blocks, self.peers, self.autocast = root, blocks, peers, autocast
+        self._root_request = 4 * len(blocks)
         self.lockstep = lockstep and bool(blocks) and peers.size > 1
         self.is_bypassed = False  # all weights are whole already
 
@@ -63,7 +66,8 @@ class Router:
             if torch._C._current_graph_task_id() != -1:  # backward is recomputing a forward
                 return call(*args, **kwargs) if index is None else unit(call, *args, **kwargs)
             if index is None or not self.root.is_open:
-                return self._outside_a_piece(lambda: through_unit(*args, **kwargs))
+                self.peers.meet(self._root_request)
+                return self._through_root(lambda: through_unit(*args, **kwargs))
             if self.lockstep:
                 has_grad = torch.is_grad_enabled()
                 inputs = leaves([args, kwargs])
@@ -75,6 +79,9 @@ class Router:
 
     def _serve(self, request: int) -> None:
         """Go through a block's collectives, forward and backward, for a process that is calling it."""
+        if request == self._root_request:
+            self._through_root(lambda: None)
+            return
         block, has_grad, input_grad = self.blocks[request // 4], bool(request & 2), bool(request & 1)
         is_trained = any(parameter.requires_grad for parameter in block.parameters())
         device = self.peers.device
@@ -89,15 +96,19 @@ class Router:
                     self.peers.reach_in_backward(leaf)
         return output
 
-    def _outside_a_piece(self, work: Callable[[], Any]) -> Any:
+    def _through_root(self, work: Callable[[], Any]) -> Any:
+        """For a call outside a piece, such as from a callback."""
+        outer = self.peers.in_lockstep, self.peers.may_be_absent
+
         def in_lockstep() -> Any:
-            self.peers.in_lockstep = self.lockstep
-            output = work()
+            self.peers.in_lockstep, self.peers.may_be_absent = self.lockstep, True
+            with self.autocast():
+                output = work()
             self.peers.finish_lockstep()
-            self.peers.loose_ends = []
             return output
 
         output = self.root(in_lockstep)
+        (self.peers.in_lockstep, self.peers.may_be_absent), self.peers.loose_ends = outer, []
         self.reshard()
         return output
 

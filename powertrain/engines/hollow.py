@@ -10,7 +10,8 @@ from torch import nn
 
 def hollow(parameter: nn.Parameter, device: torch.device | None = None) -> None:
     """Free a parameter's memory. It reads as NaN, so that a stale reference does not go unnoticed."""
-    if type(parameter) is nn.Parameter and parameter.is_floating_point() and parameter.numel() > 1:
+    is_plain = type(parameter) is nn.Parameter and parameter.is_floating_point() and parameter.is_contiguous()
+    if is_plain and parameter.numel() > 1:
         nan = torch.full((), math.nan, dtype=parameter.dtype, device=device or parameter.device)
         parameter.data, parameter.grad = nan.expand(parameter.shape), None
 

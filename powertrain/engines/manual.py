@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,9 @@ from powertrain.errors import ConfigError
 if TYPE_CHECKING:
     from powertrain.engines.base import Engine
 
+log = logging.getLogger("powertrain")
+_LONGEST_ACCUMULATION = 200  # steps
+
 
 class ManualSteps:
     """After each backward the gradients are those of the global batch, unscaled, on every process.
@@ -27,7 +31,7 @@ class ManualSteps:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.share: float | None = None  # of this piece in the global batch; None until a backward
-        self.was_finite = True
+        self.was_finite, self._has_stepped, self._steps = True, False, 0
         self.norms: dict[str, float] = {}
 
     @contextlib.contextmanager
@@ -37,6 +41,12 @@ class ManualSteps:
                 undo.enter_context(optimizer.register_step_pre_hook(self._before_step))
                 undo.enter_context(optimizer.register_step_post_hook(self._after_step))
             yield
+        self._warn_if_idle(at_least=1)
+
+    def _warn_if_idle(self, at_least: int) -> None:
+        if not self._has_stepped and self._steps >= at_least and self.engine.rank == 0:
+            self._has_stepped = True
+            log.warning("engine.backward() makes the step your own, and optimizer.step() has never been called.")
 
     def backward(self, loss: torch.Tensor, piece: Piece, **options: Any) -> None:
         engine = self.engine
@@ -92,7 +102,10 @@ class ManualSteps:
     def _after_step(self, *_: Any) -> None:
         if self.engine.piece is not None:  # autocast would go on using its copies of the old weights
             torch.clear_autocast_cache()
+        self._has_stepped = True
 
     def finish(self) -> tuple[Verdict, dict[str, float]]:
+        self._steps += 1
+        self._warn_if_idle(at_least=_LONGEST_ACCUMULATION)
         self.share = None
         return "manual" if self.was_finite else "nonfinite gradient", self.norms

@@ -46,7 +46,9 @@ class _Synchronise(TorchFunctionMode):
             return CudaSyncBatchNorm.apply(input, *layer, dist.get_world_size(self.group))
         # An empty share keeps the filler out of the statistics. It must be fp32, as the others' are.
         empty = CudaSyncBatchNorm.apply(input[:0].float(), *layer, dist.get_world_size(self.group))
-        return (input + empty.sum()).to(input.dtype) * 0
+        # Weight and bias need a gradient now, so that DDP's reductions start in the same order everywhere.
+        touched = sum((tensor.sum() for tensor in (weight, bias) if tensor is not None), empty.sum())
+        return (input + touched).to(input.dtype) * 0
 
 
 # One for the process, so that the hooks are plain functions and a model with them can still be copied.

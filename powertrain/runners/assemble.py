@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.optim import Optimizer
 
+from powertrain.batches import shifts_labels
 from powertrain.callbacks.base import Callback, choose
 from powertrain.callbacks.checkpoint import CheckpointCallback
 from powertrain.callbacks.optimizer import OptimizerCallback
@@ -76,11 +77,7 @@ def make_workload(runner: Runner) -> Workload:
         work = Workload(nn.ModuleDict(model) if isinstance(model, Mapping) else model, nn.ModuleDict(criteria))
     except (KeyError, TypeError) as error:
         raise ConfigError(f"A key of the models or criteria cannot name a module: {error}. Rename it.") from None
-    # These models of Hugging Face predict each label from those before it, so the first is not counted.
-    runner._shifts_labels = any(
-        kind.__module__.startswith("transformers.") and kind.__name__.endswith(("ForCausalLM", "LMHeadModel"))
-        for kind in {base for module in work.model.modules() for base in type(module).__mro__}
-    )
+    runner._shifts_labels = shifts_labels(work.model)
     return work
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from powertrain.engines.work import Step
@@ -29,7 +31,8 @@ class Loop:
         self.progress: Progress = saver.progress
         self.train_feeds = [feed for feed in feeds if feed.train]
         self.valid_feeds = [feed for feed in feeds if not feed.train]
-        self._is_first_step = True
+        self._is_first_step, self._in_step_end = True, False
+        self._waiting_saves: list[Path] = []
         self._step_end_is_ours = not passes.events.runs_user_code("on_step_end")
         self._rate_groups = [
             ("lr" if len(passes.work.optimizers) == 1 else f"lr/{key}", optimizer)
@@ -37,7 +40,8 @@ class Loop:
         ]
 
     def run(self) -> None:
-        self._start("on_experiment_start")
+        with self._starting("on_experiment_start"):
+            self.passes.fire("on_experiment_start")
         if self.progress.is_mid_epoch:  # even with no step left, to validate and report as the stop did
             self._run_epoch()
         while not self._is_stopping():
@@ -49,7 +53,8 @@ class Loop:
         runner, progress, every = self.runner, self.progress, self.settings.valid_every_epochs
         runner.epoch_step, runner.is_epoch_finished = progress.epoch, False
         runner.epoch_metrics = progress.experiment_metrics.setdefault(progress.epoch, {})
-        self._start("on_epoch_start")
+        with self._starting("on_epoch_start"):
+            self.passes.fire("on_epoch_start")
         for feed in self.train_feeds:
             if feed.key not in progress.finished and (progress.positions.get(feed.key) or not self._is_stopping()):
                 self._train_on(feed)
@@ -66,8 +71,8 @@ class Loop:
         progress, key = self.progress, feed.key
         sums = progress.sums.setdefault(key, {})
         set_train_mode(self.passes.work.module)
-        self.passes.start_loader(feed, progress.positions.setdefault(key, 0), feed.length)
-        self._start(None)
+        with self._starting("on_loader_start"):
+            self.passes.start_loader(feed, progress.positions.setdefault(key, 0), feed.length)
         self.saver.forget_resumed()
         with contextlib.closing(feed.steps(progress.epoch, progress.positions[key])) as steps:
             while not self._is_stopping() or feed.is_finished_at(progress.positions[key]):
@@ -99,7 +104,9 @@ class Loop:
             for handler in self.passes.events.handlers["on_step_end"]:
                 handler(runner)
         else:
+            self._in_step_end = True
             self.passes.fire("on_step_end")
+            self._in_step_end = False
             self._hear_requests()
         if is_automatic:
             self.engine.zero_grad()
@@ -113,6 +120,14 @@ class Loop:
         if "save" in stepper.requests or (settings.checkpoint_every and progress.step % settings.checkpoint_every == 0):
             stepper.requests.discard("save")
             self.saver.save_last()
+        while self._waiting_saves:
+            self.saver.save(self._waiting_saves.pop(0))
+
+    def save_to(self, folder: Path) -> None:
+        if self._in_step_end:  # the scheduler has yet to step
+            self._waiting_saves.append(folder)
+        else:
+            self.saver.save(folder)
 
     def _validate_mid_epoch(self, key: str) -> None:
         runner = self.runner
@@ -144,8 +159,9 @@ class Loop:
         self._hear_requests()
         if self._is_stopping() and progress.validated_step != progress.step:
             self._validate(is_scheduled=False)
-        runner.epoch_metrics.update(self.engine.broadcast(runner.epoch_metrics))
-        self.passes.log(runner.epoch_metrics, "epoch")
+        metrics.agree_on_epoch(runner.epoch_metrics, self.engine)
+        with self.engine.user_code():
+            self.passes.log(runner.epoch_metrics, "epoch")
         if runner.is_epoch_finished:
             progress.epoch += 1
             progress.clear_epoch()
@@ -159,11 +175,12 @@ class Loop:
     def _record(self, key: str, values: dict[str, float]) -> None:
         self.runner.epoch_metrics[key] = self.progress.last_metrics[key] = values
 
-    def _start(self, event: str | None) -> None:
-        """A resumed run fires its start events again, and then takes back what they may have reset."""
-        if event:
-            self.passes.fire(event)
-        self.saver.restore_listeners(is_last=not self.progress.is_mid_epoch)
+    @contextlib.contextmanager
+    def _starting(self, event: str) -> Iterator[None]:
+        with self.saver.replaying(self.passes.events.runs_user_code(event)):
+            yield
+        if not self.progress.is_mid_epoch:
+            self.saver.forget_resumed()
         self._hear_requests()
 
     def _hear_requests(self) -> None:

@@ -44,3 +44,13 @@ def agree_on(metrics: Mapping[str, Any], engine: Engine) -> dict[str, float]:
     return {
         name: values[0] if len(set(values)) == 1 else sum(values) / len(values) for name, values in reported.items()
     }
+
+
+def agree_on_epoch(loaders: dict[str, Any], engine: Engine) -> None:
+    """Make floats of what ``on_epoch_end`` has added. A number of no loader goes under ``_epoch_``."""
+    for name in [name for name, value in loaders.items() if not isinstance(value, dict)]:
+        loaders.setdefault("_epoch_", {})[name] = loaders.pop(name)
+    for key in dict.fromkeys(key for keys in engine.gather_objects(list(loaders)) for key in keys):
+        values = agree_on(loaders.setdefault(key, {}), engine)
+        loaders[key].clear()
+        loaders[key].update(values)

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from powertrain.callbacks.base import choose
 from powertrain.callbacks.criterion import CriterionCallback
+from powertrain.callbacks.scheduler import SchedulerCallback
 from powertrain.callbacks.watch import MetricWatcher
 from powertrain.engines.batchnorm import batchnorm_layers
 from powertrain.engines.work import Workload
@@ -50,7 +52,7 @@ def announce(runner: Runner, work: Workload, feeds: list[Feed], callbacks: list[
             print(f"resuming from {resumed} after step {runner.step}", flush=True)
     notes = engine.notes()
     if train_feeds:
-        notes += _piece_notes(runner, work, train_feeds[0], callbacks)
+        notes += _piece_notes(runner, work, train_feeds[0], callbacks) + _callback_notes(runner, callbacks)
     else:
         notes.append("No loader's name starts with 'train', so this run only evaluates.")
     for note in notes:
@@ -69,6 +71,24 @@ def warn_of_unseen_metrics(runner: Runner, events: Events) -> None:
             name,
             suggest(name, runner.batch_metrics),
         )
+
+
+def _callback_notes(runner: Runner, callbacks: list[object]) -> list[str]:
+    notes = []
+    for callback in callbacks:
+        if isinstance(callback, SchedulerCallback):
+            chosen = choose(runner.scheduler, callback.scheduler_key, "scheduler").values()
+            lengths = [getattr(s, name, None) for s in chosen for name in ("total_steps", "T_max", "total_iters")]
+            if callback.mode == "epoch" and runner.total_steps in set(lengths) - {None, runner.num_epochs}:
+                notes.append(
+                    "The scheduler spans total_steps, and steps once an epoch. Add pt.SchedulerCallback(mode='batch')."
+                )
+        elif isinstance(callback, MetricWatcher) and callback.given_direction(runner) is None:
+            notes.append(
+                f"The lowest {callback.watched(runner)[1]!r} counts as the best. Say which way is better with "
+                "minimize_valid_metric, or the callback's minimize."
+            )
+    return list(dict.fromkeys(notes))
 
 
 def _piece_notes(runner: Runner, work: Workload, feed: Feed, callbacks: list[object]) -> list[str]:

@@ -39,8 +39,10 @@ class Passes:
         runner = self.runner
         if handlers := self.events.handlers[event]:
             self.engine.seed(derive_seed(self._seed, event, runner.epoch_step, runner.step))
-            for handler in handlers:
-                handler(runner)
+            is_joint = event != "on_exception" and self.events.runs_user_code(event)
+            with self.engine.user_code() if is_joint else contextlib.nullcontext():
+                for handler in handlers:
+                    handler(runner)
 
     @contextlib.contextmanager
     def reporting_errors(self) -> Iterator[None]:
@@ -66,7 +68,8 @@ class Passes:
         runner.loader_metrics.update(values)
         self.fire("on_loader_end")
         runner.loader_metrics = metrics.agree_on(runner.loader_metrics, self.engine)
-        self.log(runner.loader_metrics, "loader")
+        with self.engine.user_code():
+            self.log(runner.loader_metrics, "loader")
         return dict(runner.loader_metrics)
 
     def evaluate(self, feed: Feed, limit: int | None) -> dict[str, float]:

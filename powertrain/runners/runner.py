@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from powertrain import batches, flags
+from powertrain import batches, flags, rows
 from powertrain.callbacks.base import Callback
 from powertrain.engines.base import Engine
 from powertrain.errors import ConfigError
@@ -110,6 +111,7 @@ class Runner(Callback):
     is_epoch_finished: bool = False
     is_scheduled_validation: bool = False  # rather than the extra one of a run that is ending
     is_mid_epoch_validation: bool = False
+    is_resumed: bool = False
     step: int = 0
     total_steps: int | None = None  # None for a stream of unknown length without max_steps
     exception: BaseException | None = None
@@ -127,6 +129,7 @@ class Runner(Callback):
     _pending: Callable[[], None] | None = None
     _loop: Loop | None = None
     _is_running = False
+    _has_run = False
     _shifts_labels = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -135,6 +138,10 @@ class Runner(Callback):
             declared = inspect.getattr_static(cls, name)
             if not isinstance(declared, Setting):
                 setattr(cls, name, type(vars(Runner)[name])(name, declared))
+        for name in Runner.__annotations__.keys() & vars(cls).keys():
+            declared = vars(cls)[name]
+            if inspect.isfunction(declared) or (isinstance(declared, property) and declared.fset is None):
+                raise ConfigError(f"{cls.__name__}.{name} is in the way: a run sets that attribute. Rename it.")
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Here, so that a subclass may set a setting before it calls super().__init__(), or never call it.
@@ -193,11 +200,11 @@ class Runner(Callback):
 
     def get_batch_size(self, batch: Any) -> int:
         """The samples in a batch of a stream. Indexed data is counted by its indexes."""
-        return batches.count_samples(batch)
+        return rows.count_samples(batch)
 
     def split_batch(self, batch: Any, sizes: Sequence[int]) -> Sequence[Any]:
         """Cut a batch of a stream into consecutive pieces with these numbers of samples."""
-        return batches.split_batch(batch, sizes)
+        return rows.split_batch(batch, sizes)
 
     def _implied_callbacks(self, given: Sequence[Callback]) -> list[Callback]:
         return []
@@ -240,13 +247,26 @@ class Runner(Callback):
         **settings: Any,
     ) -> dict[str, float]:
         """The metrics of a whole loader. ``resume=`` takes the weights from a checkpoint."""
-        self._give(model=model, criterion=criterion, callbacks=callbacks)
-        return self._execute(tasks.Evaluate(self, loader, check_settings(settings)))
+        with self._lent(model=model, criterion=criterion, callbacks=callbacks):
+            return self._execute(tasks.Evaluate(self, loader, check_settings(settings)))
 
     def predict_loader(self, loader: Iterable[Any], *, model: Any = None, **settings: Any) -> list[Any]:
         """What ``predict_batch`` gives for each of the loader's batches: whole, in order and on the CPU."""
-        self._give(model=model)
-        return self._execute(tasks.Predict(self, loader, check_settings(settings)))
+        with self._lent(model=model):
+            return self._execute(tasks.Predict(self, loader, check_settings(settings)))
+
+    @contextlib.contextmanager
+    def _lent(self, **objects: Any) -> Iterator[None]:
+        """For one call. An object stays only if the runner had none, and never beats a hook of ``run``."""
+        before = {name: getattr(self, name) for name, value in objects.items() if value is not None}
+        for name in before:
+            setattr(self, name, objects[name])
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                if value is not None:
+                    setattr(self, name, value)
 
     def _give(self, **objects: Any) -> None:
         for name, value in objects.items():
@@ -267,11 +287,12 @@ class Runner(Callback):
         sources.pinned = {name: value for name, value in task.settings.items() if name not in sources.flags}
         self._engine, self._requests, self.exception = None, set(), None
         self._is_running = True
+        own_batch_size = self.batch_size  # many a runner keeps its loaders' under this name
         try:
             task.check()
             return handoff.launch(self, task)
         finally:
-            self._is_running, sources.pinned = False, {}
+            self._is_running, sources.pinned, self.batch_size = False, {}, own_batch_size
 
     # For use during a run
 
@@ -279,7 +300,9 @@ class Runner(Callback):
         """Set ``batch_metrics[name]``, a mean that counts by ``weight`` in place of the piece's samples."""
         self.batch_metrics[name] = value
         if weight is not None:
-            self._metric_weights[name] = weight if isinstance(weight, torch.Tensor) else float(weight)
+            # A loss's weight is read now: at zero, its gradient has to be kept from being NaN.
+            can_wait = isinstance(weight, torch.Tensor) and not getattr(value, "requires_grad", False)
+            self._metric_weights[name] = weight if can_wait else float(weight)
 
     @property
     def has_own_batch_weight(self) -> bool:
@@ -294,10 +317,10 @@ class Runner(Callback):
         self._requests.add("save")
 
     def save_checkpoint(self, folder: str | os.PathLike[str]) -> None:
-        """Write a checkpoint now. Every process has to call this, from an event outside a batch."""
+        """Write a checkpoint; from ``on_step_end``, once that event is over. Every process has to call this."""
         if self._loop is None or self.engine.piece is not None:
             raise ConfigError(
                 "save_checkpoint works while a run trains, in on_step_end and the epoch's events. "
                 "Within a batch, use request_checkpoint()."
             )
-        self._loop.saver.save(Path(folder))
+        self._loop.save_to(Path(folder))

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import powertrain
 from powertrain.callbacks.base import Callback, choose
@@ -21,7 +20,7 @@ from powertrain.loggers.base import Logger
 from powertrain.runners.data.feed import Feed
 from powertrain.runners.progress import Progress
 from powertrain.runners.run_folder import RunFolder
-from powertrain.runners.schedules import GroupSettings, restore_schedulers
+from powertrain.runners.schedules import GroupSettings, ignoring_known_groups, restore_schedulers
 from powertrain.runners.settings import NAMES
 
 if TYPE_CHECKING:
@@ -67,7 +66,7 @@ class Saver:
         self.schedulers = choose(runner.scheduler, None, "scheduler")
         self.folder = None if runner.logdir is None else RunFolder(runner.logdir)
         self._trainable_at_first = self._trainable()
-        self._resumed: dict[str, Any] | None = None
+        self._resumed: tuple[Checkpoint, GroupSettings] | None = None
         self._saved_step: int | None = None
 
     def _trainable(self) -> dict[str, bool]:
@@ -101,9 +100,12 @@ class Saver:
                 },
             },
             "data": {
-                feed.key: {"signature": feed.signature(), "state": feed.state_dict()}
+                feed.key: {
+                    "signature": feed.signature(),
+                    "state": feed.state_dict(),
+                    "is_mid_pass": bool(positions.get(feed.key)) and feed.key not in self.progress.finished,
+                }
                 for feed in self.feeds
-                if positions.get(feed.key) and feed.key not in self.progress.finished
             },
             "schedulers": {key: scheduler.state_dict() for key, scheduler in self.schedulers.items()},
             "callbacks": {key: saved for key, value in self.listeners.items() if (saved := value.state_dict())},
@@ -150,10 +152,7 @@ class Saver:
         for key, state in checkpoint.read("loggers").items():
             if key in self.loggers:
                 self.loggers[key].load_state_dict(state)
-        self._resumed = {
-            "callbacks": checkpoint.read("callbacks"),
-            "groups": GroupSettings(self.work.optimizers.values()),
-        }
+        self._resumed = checkpoint, GroupSettings(self.work.optimizers.values())
         if self.folder is not None and checkpoint.folder.resolve() == self.folder.last.resolve():
             self._saved_step = self.progress.step
 
@@ -165,6 +164,10 @@ class Saver:
             saved = {}
         now = {feed.key: {**feed.signature(), "seed": self.runner.seed} for feed in self.feeds}
         for key, entry in saved.items():
+            if not entry["is_mid_pass"]:
+                if now.get(key, {}).get("processes") != entry["signature"].get("processes"):
+                    entry["state"] = None  # it is one for each process
+                continue
             then = {"processes": "any", **entry["signature"], "seed": seed}
             current = {"processes": "any", **now[key]} if key in now else {}
             changes = [
@@ -180,14 +183,26 @@ class Saver:
         for feed in self.feeds:
             feed.resume(progress.epoch + (feed.key in progress.finished), saved.get(feed.key, {}).get("state"))
 
-    def restore_listeners(self, is_last: bool) -> None:
-        if self._resumed is not None:
-            for key, state in self._resumed["callbacks"].items():
-                if key in self.listeners:
-                    self.listeners[key].load_state_dict(copy.deepcopy(state))
-            self._resumed["groups"].restore()
-        if is_last:
-            self.forget_resumed()
+    @contextlib.contextmanager
+    def replaying(self, runs_user_code: bool) -> Iterator[None]:
+        """A resumed run fires its start events again, and then takes back what they have reset."""
+        if self._resumed is None:
+            yield
+            return
+        checkpoint, groups = self._resumed
+        versions = [parameter._version for parameter in self.work.module.parameters()]
+        with contextlib.ExitStack() as undo:
+            for optimizer in self.work.optimizers.values():
+                undo.enter_context(ignoring_known_groups(optimizer))
+            yield
+        is_changed = versions != [parameter._version for parameter in self.work.module.parameters()]
+        if runs_user_code and (is_changed or not self.engine.sharded):  # a write to .data shows in no version
+            with self.engine.full_parameters():
+                load_weights_into(self.work, checkpoint)
+        groups.restore()
+        for key, state in checkpoint.read("callbacks").items():
+            if key in self.listeners:
+                self.listeners[key].load_state_dict(state)
 
     def forget_resumed(self) -> None:
         self._resumed = None

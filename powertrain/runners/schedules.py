@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
@@ -26,6 +28,23 @@ class GroupSettings:
         for optimizer, groups in self._saved.items():
             for group, values in zip(optimizer.param_groups, groups if only in (None, optimizer) else ()):
                 group.update(copy.deepcopy(values))
+
+
+@contextlib.contextmanager
+def ignoring_known_groups(optimizer: Optimizer) -> Iterator[None]:
+    """Let a start event add again the parameter group that has come back from the checkpoint."""
+    add = optimizer.add_param_group
+
+    def add_if_new(group: dict[str, Any]) -> None:
+        given = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
+        if set(given) not in [set(known["params"]) for known in optimizer.param_groups]:
+            add({**group, "params": given})
+
+    vars(optimizer)["add_param_group"] = add_if_new
+    try:
+        yield
+    finally:
+        del vars(optimizer)["add_param_group"]
 
 
 def restore_schedulers(

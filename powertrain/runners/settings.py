@@ -88,6 +88,8 @@ class Setting(Generic[T]):
         return getattr(Settings, self.name) if value is None else value
 
     def __set__(self, runner: Any, value: T) -> None:
+        if isinstance(value, Setting):  # a dataclass passes on what it found in the class
+            return
         if isinstance(self.declared, property) and self.declared.fset is not None:
             self.declared.fset(runner, value)
             return

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from powertrain.callbacks.base import Callback
-from powertrain.callbacks.criterion import CriterionCallback
+from powertrain.callbacks.criterion import CriterionCallback, DefaultCriterionCallback
 from powertrain.errors import ConfigError, suggest
 from powertrain.runners.runner import Runner
 
@@ -82,4 +82,4 @@ class SupervisedRunner(Runner):
     def _implied_callbacks(self, given: Sequence[Callback]) -> list[Callback]:
         if self.criterion is None or any(isinstance(callback, CriterionCallback) for callback in given):
             return []
-        return [CriterionCallback(self.output_key, self.target_key)]
+        return [DefaultCriterionCallback(self.output_key, self.target_key)]

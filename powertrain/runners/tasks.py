@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 
-from powertrain.batches import join_batches, map_tensors
+from powertrain.batches import map_tensors
 from powertrain.callbacks.base import CallbackKind
 from powertrain.callbacks.watch import MetricWatcher
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.engines.work import Loss, Piece, Step, Workload
 from powertrain.errors import CheckpointError, ConfigError
+from powertrain.rows import join_batches
 from powertrain.runners import assemble
 from powertrain.runners.data.choose import check_loader, empty_loader_error, in_order, make_feed
 from powertrain.runners.data.feed import Feed
@@ -106,6 +107,7 @@ class Train(Task[None]):
             stack.callback(logger.close)
             logger.start(runner)
         passes = Passes(runner, self.work, callbacks.values(), loggers.values())
+        runner._has_run, runner.is_resumed = True, checkpoint is not None
         runner._loop = Loop(passes, feeds, settings, saver)
         stack.callback(setattr, runner, "_loop", None)
         with passes.reporting_errors(), torch.enable_grad():
@@ -154,12 +156,11 @@ class _Pass(Task[T]):
         super().check()
         runner = self.runner
         check_loader("valid", self.loader)
-        is_new = runner.model is None
-        resume = self.settings.get("resume", runner.resume if is_new else None)
+        resume = self.settings.get("resume", None if runner._has_run else runner.resume)
         self.resumed = find_resumed(resume, runner.logdir)
-        if resume is not None and self.resumed is None:
+        if "resume" in self.settings and self.resumed is None:
             raise CheckpointError(f"There is no checkpoint in {runner.logdir} to take the weights from.")
-        self.changes_weights = is_new or self.resumed is not None
+        self.changes_weights = runner.model is None or self.resumed is not None
 
     def _prepare(self, loader: Any) -> Feed:
         runner = self.runner
@@ -176,7 +177,7 @@ class Evaluate(_Pass[dict[str, float]]):
     def run(self, stack: contextlib.ExitStack) -> dict[str, float]:
         runner = self.runner
         feed = self._prepare(self.loader)
-        is_first_use = not runner.experiment_metrics
+        is_first_use = not runner._has_run
         callbacks = assemble.build_callbacks(runner, train=False, keep=True).values()
         passes = Passes(runner, self.work, [c for c in callbacks if c.kind <= CallbackKind.USER])
         with passes.reporting_errors():
@@ -193,12 +194,18 @@ class Predict(_Pass[list[Any]]):
         feed = self._prepare(in_order(self.loader))
         self.runner.is_train_loader = False
         with evaluating(self.work.module):
-            predictions = [self._predict(step) for step in feed.steps(0)]
-        if not predictions:
+            steps = [self._predict(step) for step in feed.steps(0)]
+        if not steps:
             raise empty_loader_error(feed.key, feed.loader)
-        return predictions
+        _, sizes, outputs = zip(*(part for parts in steps for part in parts))
+        return join_batches(outputs, sizes, [len(parts) for parts in steps])
 
-    def _predict(self, step: Step) -> Any:
+    def _to_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        is_narrowed = self.runner.engine.precision != "fp32" and tensor.dtype in (torch.float16, torch.bfloat16)
+        return tensor.to("cpu", torch.float32 if is_narrowed else None)
+
+    def _predict(self, step: Step) -> list[tuple[int, int, Any]]:
+        """The place, size and predictions of each piece, from all processes."""
         runner, engine = self.runner, self.runner.engine
         own = []
 
@@ -207,9 +214,8 @@ class Predict(_Pass[list[Any]]):
             runner.batch_size, runner.is_filler = piece.rows, not piece.size
             output = runner.predict_batch(engine.to_device(piece.batch))
             if piece.size:
-                own.append((piece.index, piece.size, map_tensors(output, torch.Tensor.cpu)))
+                own.append((piece.index, piece.size, map_tensors(output, self._to_host)))
             return {}
 
         engine.run_pieces(step, forward, train=False)
-        parts = sorted((part for share in engine.gather_objects(own) for part in share), key=lambda part: part[0])
-        return join_batches([output for _, _, output in parts], [size for _, size, _ in parts])
+        return sorted((part for share in engine.gather_objects(own) for part in share), key=lambda part: part[0])

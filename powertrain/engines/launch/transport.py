@@ -91,6 +91,8 @@ def _original(number: int) -> Any:
 
 def send_reply(value: Any, file: Any) -> None:
     def refer(obj: Any) -> Any:
+        if type(obj).__name__ == "DTensor":
+            raise pickle.PicklingError("it holds a shard; copy weights inside engine.full_parameters()")
         if id(obj) in _by_reference and obj is not _original:
             return _original, (_received[id(obj)][0],)
         return None

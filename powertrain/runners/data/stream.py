@@ -40,7 +40,8 @@ class StreamFeed(Feed):
         self.set_epoch(epoch)
         state, self._resumed_state = self._resumed_state, None
         first = 0
-        if start and state is not None and self._stateful() is not None:
+        is_loaded = state is not None and self._stateful() is not None
+        if is_loaded:
             self._stateful().load_state_dict(state)
             first = start
         restore_generators = self.reseed_own_generators(epoch)
@@ -50,6 +51,11 @@ class StreamFeed(Feed):
             for number in itertools.count(first):
                 seed_host(derive_seed(*place, "read", number))
                 batch = next(iterator, _END)
+                if batch is _END and is_loaded and number == 0:  # its state was that of a finished pass
+                    seed_host(derive_seed(*place, "order"))
+                    iterator = iter(self.loader)
+                    seed_host(derive_seed(*place, "read", number))
+                    batch = next(iterator, _END)
                 if batch is _END:
                     return
                 if number >= start:

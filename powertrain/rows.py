@@ -1,0 +1,149 @@
+"""Finds the samples in a collated batch, to count, cut and join them.
+
+A list may hold one entry for each sample (names, images of different sizes) or one for each field
+(``[x, y]``, two views). Its neighbours, and for predictions the other pieces, tell which.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from powertrain.batches import open_container
+from powertrain.errors import ConfigError
+
+_FIX = "Override the runner's get_batch_size(batch) and split_batch(batch, sizes)."
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, (torch.Tensor, np.ndarray)) and value.ndim > 0
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, (list, tuple)) and not hasattr(value, "_fields")
+
+
+def _counts(batch: Any) -> list[int]:
+    """The numbers of samples that ``batch`` could hold, the likeliest first."""
+    if _has_rows(batch):
+        return [len(batch)]
+    opened = open_container(batch)
+    if opened is None:
+        return []
+    members = sorted(opened[0], key=lambda member: not _has_rows(member))  # a tensor is surer than a list
+    options = [counts for counts in map(_counts, members) if counts]
+    shared = [count for count in options[0] if all(count in counts for counts in options)] if options else []
+    if not _is_list(batch):
+        return shared or (options[0] if options else [])
+    if _looks_like_samples(batch):
+        return [len(batch), *shared]
+    return [*shared, len(batch)] if shared or len(set(map(_kind, batch))) <= 1 else [*options[0], len(batch)]
+
+
+def _kind(value: Any) -> Any:
+    return (value.ndim, value.dtype) if _has_rows(value) else type(value)
+
+
+def _looks_like_samples(values: Sequence[Any]) -> bool:
+    """For a list that its length alone cannot explain."""
+    if all(isinstance(value, Mapping) for value in values):
+        return len({tuple(value) for value in values}) <= 1
+    if all(map(_has_rows, values)):  # images, with their channels first
+        return len(set(map(_kind, values))) == 1 and values[0].ndim == 3 and {len(v) for v in values} in ({1}, {3})
+    return not any(map(_holds_tensor, values))
+
+
+def _holds_tensor(value: Any) -> bool:
+    opened = open_container(value)
+    return _has_rows(value) or (opened is not None and any(map(_holds_tensor, opened[0])))
+
+
+def _is_fields(batch: Any) -> bool:
+    """At the top, ``[x, y]`` is what collating gives, whatever else it may look like."""
+    return (
+        _is_list(batch)
+        and any(open_container(member) or _has_rows(member) for member in batch)
+        and not all(isinstance(member, Mapping) for member in batch)
+    )
+
+
+def count_samples(batch: Any) -> int:
+    """The samples in a collated batch."""
+    counts = _counts(batch)
+    if _is_fields(batch) and len(counts) > 1 and counts[0] == len(batch):
+        counts = counts[1:]
+    if not counts:
+        raise ConfigError(f"Cannot tell how many samples a batch of type {type(batch).__name__} holds. {_FIX}")
+    return counts[0]
+
+
+def split_batch(batch: Any, sizes: Sequence[int]) -> list[Any]:
+    """Cut a batch into consecutive pieces. Flags, strings and None go whole to each piece."""
+    if not _has_rows(batch) and open_container(batch) is None:
+        raise ConfigError(f"Cannot cut a batch of type {type(batch).__name__} into pieces. {_FIX}")
+    ends = list(itertools.accumulate(sizes))
+    return [_take(batch, slice(end - size, end), ends[-1], _is_fields(batch)) for size, end in zip(sizes, ends)]
+
+
+def _take(batch: Any, rows: slice, count: int, prefers_fields: bool = False) -> Any:
+    if _has_rows(batch):
+        if len(batch) in (count, 1):
+            return batch[rows] if len(batch) == count else batch
+        raise ConfigError(
+            f"Cannot cut a batch of {count} samples: it holds a tensor of shape {tuple(batch.shape)}, "
+            f"whose first dimension is not the samples. {_FIX}"
+        )
+    if _is_list(batch) and len(batch) == count:
+        could_be_fields = all(count in (_counts(member) or [count]) for member in batch)
+        if not could_be_fields or (_looks_like_samples(batch) and not prefers_fields):
+            return batch[rows]
+    opened = open_container(batch)
+    if opened is None:
+        return batch
+    piece = opened[1]([_take(member, rows, count) for member in opened[0]])
+    if getattr(piece, "_encodings", None):  # a tokenizer's output keeps word ids beside its items
+        piece._encodings = piece._encodings[rows]
+    return piece
+
+
+def join_batches(pieces: Sequence[Any], sizes: Sequence[int], groups: Sequence[int]) -> list[Any]:
+    """Join a pass's pieces into batches, with ``groups`` pieces in each.
+
+    Tensors whose other dimensions differ come back as a list of rows.
+    """
+    spans = [slice(end - count, end) for count, end in zip(groups, itertools.accumulate(groups))]
+    first = pieces[0]
+    if len(pieces) == len(groups):
+        return list(pieces)
+    if any(type(piece) is not type(first) for piece in pieces) and len(groups) > 1:
+        return [join_batches(pieces[span], sizes[span], [count])[0] for span, count in zip(spans, groups)]
+    if _has_rows(first):
+        return [_concatenate(pieces[span]) for span in spans]
+    if _is_list(first) and _lists_samples(pieces, sizes):
+        return [type(first)(row for piece in pieces[span] for row in piece) for span in spans]
+    opened = [container for piece in pieces if (container := open_container(piece))]
+    if len(opened) < len(pieces):
+        return [pieces[span][0] for span in spans]
+    columns = [join_batches(column, sizes, groups) for column in zip(*(members for members, _ in opened), strict=True)]
+    return [opened[span][0][1]([column[number] for column in columns]) for number, span in enumerate(spans)]
+
+
+def _concatenate(pieces: Sequence[Any]) -> Any:
+    if any(piece.shape[1:] != pieces[0].shape[1:] for piece in pieces):
+        return [row for piece in pieces for row in piece]
+    return torch.cat(list(pieces)) if isinstance(pieces[0], torch.Tensor) else np.concatenate(pieces)
+
+
+def _lists_samples(pieces: Sequence[Any], sizes: Sequence[int]) -> bool:
+    if len({len(piece) for piece in pieces}) > 1:
+        return True
+    if any(len(piece) != size for piece, size in zip(pieces, sizes)):
+        return False
+    could_be_fields = all(sizes[0] in (_counts(member) or sizes) for piece in pieces for member in piece)
+    if isinstance(pieces[0], tuple) and could_be_fields:
+        return not _is_fields(pieces[0])
+    return not could_be_fields or _looks_like_samples(pieces[0])
