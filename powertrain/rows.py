@@ -144,6 +144,12 @@ def _lists_samples(pieces: Sequence[Any], sizes: Sequence[int]) -> bool:
     if any(len(piece) != size for piece, size in zip(pieces, sizes)):
         return False
     could_be_fields = all(sizes[0] in (_counts(member) or sizes) for piece in pieces for member in piece)
-    if isinstance(pieces[0], tuple) and could_be_fields:
-        return not _is_fields(pieces[0])
-    return not could_be_fields or _looks_like_samples(pieces[0])
+    first = pieces[0]
+    if not could_be_fields or (_looks_like_samples(first) and not (isinstance(first, tuple) and _is_fields(first))):
+        return True
+    if isinstance(first, list) and all(map(_has_rows, first)) and len({(m.shape, m.dtype) for m in first}) == 1:
+        raise ConfigError(
+            f"predict_batch returns a list of {len(first)} like tensors for {len(first)} samples, which could be one "
+            "for each sample or several outputs. Stack the samples into a tensor, or return outputs in a tuple."
+        )
+    return False

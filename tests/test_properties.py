@@ -34,7 +34,7 @@ BATCHES = [
     lambda n: (torch.arange(n), tuple(map(str, range(n)))),
     lambda n: [str(i) for i in range(n)],
     lambda n: [{"id": i} for i in range(n)] if n > 1 else ["one"],
-    lambda n: {"views": [torch.ones(n, 2), torch.zeros(n, 2)], "y": torch.arange(n), "flag": None},
+    lambda n: {"views": (torch.ones(n, 2), torch.zeros(n, 2)), "y": torch.arange(n), "flag": None},
     lambda n: {"tokens": [torch.ones(i + 1) for i in range(n)], "y": torch.arange(n)},
     lambda n: ([torch.full((3, i + 1, 2), i) for i in range(n)], [str(i) for i in range(n)]),
     lambda n: ([torch.full((3, 2, 2), i) for i in range(n)], [{"boxes": torch.full((2, 4), i)} for i in range(n)]),
@@ -66,3 +66,11 @@ def test_any_cut_and_any_stop_end_as_the_plain_loop(samples, batch_size, micro, 
             arguments = {"micro_batch_size": micro, "max_steps": max_steps, "logdir": logdir, "resume": "auto"}
             runner = train("cpu", classify, mlp(), list(loader) if is_stream else loader, num_epochs=2, **arguments)
     assert_same(runner.model, plain_loop(mlp(), [*loader] * 2))
+
+
+def test_a_list_that_could_be_samples_or_outputs():
+    pieces = [[torch.zeros(2), torch.ones(2)]] * 2
+    with pytest.raises(pt.ConfigError, match="in a tuple"):
+        join_batches(pieces, [2, 2], [2])
+    outputs, _ = join_batches([*pieces, [torch.zeros(1), torch.ones(1)]], [2, 2, 1], [2, 1])
+    assert [output.tolist() for output in outputs] == [[0] * 4, [1] * 4]

@@ -60,6 +60,7 @@ def restore_schedulers(
             loaded = GroupSettings([optimizer])
             at_start.restore(only=optimizer)
             for key, scheduler in own.items():
+                optimizer._opt_called = True  # or torch warns that no update has come first
                 for _ in range(saved[key]["last_epoch"]):
                     step_scheduler(scheduler)
             if not all(_is_same_plan(scheduler.state_dict(), saved[key]) for key, scheduler in own.items()):
