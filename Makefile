@@ -32,5 +32,6 @@ bench: .venv/.examples
 	touch $@
 
 .venv/.development: .venv/.examples
-	$(BIN)/pip install --quiet --editable ".[examples,test,lint]"
+	$(BIN)/pip install --quiet --editable ".[examples,test,lint,deepspeed,fairscale,colossal]"
+	$(BIN)/pip install --quiet --no-deps colossalai==0.5.0 peft galore_torch bitsandbytes
 	touch $@

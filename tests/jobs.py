@@ -14,8 +14,13 @@ from torch.utils.data import DataLoader, TensorDataset
 import powertrain as pt
 
 ROOT = Path(__file__).parent.parent
-everywhere = pytest.mark.engines("de", "ddp:2", "ddp:3", "fsdp:2", "fsdp:3")
-each_family = pytest.mark.engines("de", "ddp:2", "fsdp:2")
+LIBRARIES = ("ds-zero2:2", "colossal-zero2:2", "fs-ddp:2")
+MORE_LIBRARIES = [
+    pytest.param(spec, marks=pytest.mark.full)
+    for spec in ("ds-ddp:2", "ds-zero1:3", "ds-zero2:3", "colossal-zero1:3", "colossal-zero2:3", "fs-ddp:3")
+]
+everywhere = pytest.mark.engines("de", "ddp:2", "ddp:3", "fsdp:2", "fsdp:3", *LIBRARIES, *MORE_LIBRARIES)
+each_family = pytest.mark.engines("de", "ddp:2", "fsdp:2", *LIBRARIES)
 
 
 def points(count=22, seed=0):

@@ -6,6 +6,7 @@ from jobs import Classifier, python
 
 import powertrain as pt
 from powertrain.cli.main import main
+from powertrain.engines.registry import PRESETS
 
 
 def parse(*arguments, parser=None):
@@ -79,7 +80,7 @@ def test_defaults_that_would_be_ignored_are_refused():
 def test_engines_lists_without_importing_torch():
     code = "from powertrain.cli.main import *; main(['engines', '--json']); assert 'torch' not in sys.modules"
     rows = json.loads(python("-c", code).stdout)
-    assert [row["name"] for row in rows] == ["de", "amp", "dp", "amp-dp", "ddp", "amp-ddp", "fsdp", "amp-fsdp"]
+    assert [row["name"] for row in rows] == list(PRESETS)
     assert all(row["available"] and row["reason"] == "" for row in rows)
 
 

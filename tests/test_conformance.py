@@ -8,14 +8,18 @@ from powertrain.engines.ddp import DDPEngine
 from powertrain.engines.registry import PRESETS
 from powertrain.engines.single import SingleDeviceEngine
 
-REFUSED = {"fsdp": {"manual steps", "LBFGS"}, "amp-fsdp": {"manual steps", "LBFGS"}}
+
+def refused_by(name):
+    if name.startswith(("ds-", "fs-", "colossal-")):
+        return {"manual steps", "LBFGS", "several losses", "sparse gradients"}
+    return {"manual steps", "LBFGS"} if "fsdp" in name else set()
 
 
 def assert_conforms(name, nproc):
     report = check_engine(pt.get_engine(name, device="cpu"), nproc)
     assert report.passed, str(report)
     assert len(report.results) == len(CASES)
-    assert {result.case for result in report.results if result.status == "refused"} == REFUSED.get(name, set())
+    assert {result.case for result in report.results if result.status == "refused"} == refused_by(name)
 
 
 @pytest.mark.parametrize("name", PRESETS)
@@ -25,7 +29,7 @@ def test_engine_conforms_on_two_processes(name):
 
 @pytest.mark.full
 @pytest.mark.parametrize("nproc", [1, 3])
-@pytest.mark.parametrize("name", ["ddp", "amp-ddp", "fsdp", "amp-fsdp"])
+@pytest.mark.parametrize("name", [name for name in PRESETS if name not in ("de", "amp", "dp", "amp-dp")])
 def test_engine_conforms_on_other_counts(name, nproc):
     assert_conforms(name, nproc)
 

@@ -46,7 +46,7 @@ def run_example(name, logdir, *flags):
 
 def assert_agrees(name, weights, on_one_device):
     # With bf16's three digits, BatchNorm's statistics differ by more than any weight does.
-    assert_same(weights, on_one_device, 5e-2 if name.startswith("amp") else 1e-5)
+    assert_same(weights, on_one_device, 5e-2 if "amp" in name else 1e-5)
 
 
 RESNET = ["--width=4", "--batch-size=8", "--lr=0.01", "--sync-bn"]
@@ -57,7 +57,7 @@ def resnet_on_one_device(tmp_path_factory):
     return run_example("train_resnet.py", tmp_path_factory.mktemp("resnet"), *RESNET, "--micro-batch-size=4")
 
 
-@pytest.mark.parametrize("name", quick_or_full({"amp-dp", "ddp", "fsdp"}))
+@pytest.mark.parametrize("name", quick_or_full({"amp-dp", "ddp", "fsdp", "ds-zero2"}))
 def test_resnet_agrees_with_one_device(name, tmp_path, resnet_on_one_device):
     weights = run_example("train_resnet.py", tmp_path, *RESNET[:-1], "--micro-batch-size=4", "--engine", name)
     assert_agrees(name, weights, resnet_on_one_device)

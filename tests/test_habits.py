@@ -187,7 +187,7 @@ def test_a_thawed_16_bit_layer_gets_fp32_updates(engine):
     model.weight = nn.Parameter(torch.ones(1, 1, dtype=torch.bfloat16), requires_grad=False)
     thaw = on(epoch_start=lambda runner: runner.model.weight.requires_grad_())
     job = (engine.replace(precision="bf16"), lambda r, b: r.model(b).float().mean(), model)
-    if engine.sharded:
+    if engine.name == "fsdp":
         model.bias = nn.Parameter(model.bias.detach().bfloat16(), requires_grad=False)
         with pytest.raises(pt.UnsupportedError, match="thawed"):
             train(*job, DataLoader(torch.ones(200, 1), 2), 1e-4, callbacks=[thaw])

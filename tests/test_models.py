@@ -133,7 +133,7 @@ OPTIMIZERS = {
 def test_other_optimizers_train_and_resume(engine, name, folder):
     if name in engine.refusals:
         model = mlp()
-        with pytest.raises(pt.UnsupportedError, match="Use --engine=ddp"):
+        with pytest.raises(pt.UnsupportedError, match="Use --engine="):
             train(engine, classify, model, LOADER, optimizer=OPTIMIZERS[name](model))
         return
     for steps in (2, 6):

@@ -189,6 +189,7 @@ CASES = (
         models.sentences,
         sparse_and_dense,
         predict_tokens,
+        needs="sparse gradients",
     ),
     Case(
         "several losses",

@@ -71,7 +71,7 @@ def check_engine(
     engines = [engine.replace(nproc=count) for count in counts] if engine.runs_processes else [engine]
     results = []
     with _exact_and_quiet(), preserved_generators(engine.device):
-        expected = {case.name: PlainLoop(case, engine.device).run() for case in chosen}
+        expected = {case.name: PlainLoop(case, engine.device, engine.zeroes_unused).run() for case in chosen}
         for sized in engines:
             results += _check_one_count(sized, chosen, expected)
     return Report(engine.name, results)

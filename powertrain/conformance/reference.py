@@ -26,8 +26,8 @@ def _seed(seed: int) -> None:
 
 
 class PlainLoop:
-    def __init__(self, case: Case, device: torch.device) -> None:
-        self.case, self.device = case, device
+    def __init__(self, case: Case, device: torch.device, zeroes_unused: bool = False) -> None:
+        self.case, self.device, self.zeroes_unused = case, device, zeroes_unused
         _seed(SEED)
         self.model = case.model().to(device)
         self.criterion = case.criterion().to(device) if case.criterion else None
@@ -142,6 +142,9 @@ class PlainLoop:
                 net = self.model.get_submodule(key)
                 means[key].backward(inputs=list(net.parameters()), retain_graph=True)
                 norms[f"grad_norm/{key}"] = self._clip(net)
+        for parameter in self.model.parameters():
+            if self.zeroes_unused and parameter.requires_grad and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
         for optimizer in self.optimizers.values():
             self.scaler.step(optimizer)
         self.scaler.update()

@@ -54,6 +54,7 @@ class Engine:
     refusals: ClassVar[Mapping[str, str]] = {}
     # Options under which the conformance suite's tiny models get the treatment of large ones.
     conformance_options: ClassVar[Mapping[str, Any]] = {}
+    zeroes_unused: ClassVar[bool] = False  # whether its library gives an unused parameter a zero gradient
     runs_processes: ClassVar[bool] = False  # whether nproc counts processes
 
     rank = local_rank = 0
@@ -104,6 +105,8 @@ class Engine:
         notes = []
         if self.device.type == "cpu" and self.precision == "bf16" and not precision.has_native_bf16(self.device):
             notes.append("This CPU has no native bf16, so it may be many times slower than precision='fp32'.")
+        if self.zeroes_unused:
+            notes.append(f"Under {self.name} a parameter that no sample reaches gets a zero gradient, so it decays.")
         if self.precision == "fp32" and any(
             p.requires_grad and p.dtype in (torch.float16, torch.bfloat16) for p in self.work.module.parameters()
         ):

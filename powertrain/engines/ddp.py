@@ -86,10 +86,9 @@ class DDPEngine(DistributedEngine):
         if len(self._reached) < len(self._served):
             # The reducer waits for every parameter. Feeding it zeros for those that backward did not
             # reach costs nothing where there are none, unlike its own search of each step's graph.
-            missing = {i: self._parameters[i] for i in self._served if i not in self._reached}
-            self._report_unused([i for i, parameter in missing.items() if parameter.grad is None])
-            waiting = list(missing.values())
-            torch.autograd.backward(waiting, [torch.zeros_like(parameter) for parameter in waiting])
+            missing = [self._parameters[i] for i in self._served if i not in self._reached]
+            self._report_unused([parameter for parameter in missing if parameter.grad is None])
+            torch.autograd.backward(missing, [torch.zeros_like(parameter) for parameter in missing])
 
     def _finish_reduction(self) -> None:
         self.collectives.average_gradients(self._own)

@@ -133,6 +133,9 @@ class DistributedEngine(Engine):
             super()._run_piece(piece, forward)
         self._per_piece_statistics.record(piece.index if piece.size else None)
 
+    def _forward(self, piece: Piece, forward: Forward) -> dict[str, Loss]:
+        return self._forward_in_step(piece, forward)
+
     def _forward_in_step(self, piece: Piece, forward: Forward, lockstep: bool = False) -> dict[str, Loss]:
         """What a backend's wrapper runs: the piece, with help for the collectives of other processes."""
         peers = self.collectives
@@ -145,15 +148,20 @@ class DistributedEngine(Engine):
         nothing = torch.stack(ends).sum()
         return {name: Loss(value + nothing, weight) for name, (value, weight) in losses.items()}
 
-    def _report_unused(self, unused: list[int]) -> None:
-        """Tell the others which parameters, by position, got only made-up zero gradients here."""
-        for position in unused:
-            self._sums["unused", position] = 1.0
+    def _report_unused(self, unused: list[nn.Parameter]) -> None:
+        """Tell the others which parameters got only made-up zero gradients here."""
+        if unused:
+            positions = {parameter: position for position, parameter in enumerate(self._parameters)}
+            self._sums.update({("unused", positions[parameter]): 1.0 for parameter in unused})
 
     def _after_reduction(self, totals: dict[Any, float]) -> None:
         for key in self._sums:
             if key[0] == "unused" and totals[key] == self.data_size:
-                self._parameters[key[1]].grad = None  # so that it does not decay, as on one device
+                self._drop_gradient(self._parameters[key[1]])
+
+    def _drop_gradient(self, parameter: nn.Parameter) -> None:
+        """No process has used it, so it must not decay, as on one device."""
+        parameter.grad = None
 
     def reduce_step(self, sums: dict[Any, Scalar]) -> Outcome:
         if self._training and not self.is_manual_step:

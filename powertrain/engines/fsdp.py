@@ -147,13 +147,7 @@ class FSDPEngine(DistributedEngine):
 
     def _finish_reduction(self) -> None:
         self.collectives.average_gradients(self._replicated)
-        self._report_unused(
-            [
-                position
-                for position, p in enumerate(self._parameters)
-                if isinstance(p.grad, DTensor) and p not in self._used
-            ]
-        )
+        self._report_unused([p for p in self._parameters if isinstance(p.grad, DTensor) and p not in self._used])
 
     def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
         with torch.no_grad():

@@ -23,6 +23,7 @@ class Preset:
     summary: str
     options: Mapping[str, Any] = field(default_factory=dict)
     requires: tuple[str, ...] = ("torch",)
+    install: str = ""  # the command that gets them, where it is not pip with the module's name
 
 
 _ONE = "powertrain.engines.single:SingleDeviceEngine"
@@ -30,6 +31,21 @@ _DP = "powertrain.engines.dp:DataParallelEngine"
 _DDP = "powertrain.engines.ddp:DDPEngine"
 _FSDP = "powertrain.engines.fsdp:FSDPEngine"
 _AMP = {"precision": "amp"}
+
+
+def _deepspeed(stage: int, summary: str) -> Preset:
+    return Preset("powertrain.engines.deepspeed:DeepSpeedEngine", summary, {"stage": stage}, ("deepspeed",))
+
+
+def _fairscale(summary: str, **options: Any) -> Preset:
+    return Preset("powertrain.engines.fairscale_oss:OSSEngine", summary, options, ("fairscale",))
+
+
+def _colossal(stage: int, summary: str) -> Preset:
+    # It pins an old torch, and runs on today's.
+    install = "pip install transformers accelerate && pip install --no-deps colossalai peft galore_torch bitsandbytes"
+    return Preset("powertrain.engines.colossal:ColossalZeroEngine", summary, {"stage": stage}, ("colossalai",), install)
+
 
 PRESETS = {
     "de": Preset(_ONE, "one device: CUDA, MPS or CPU"),
@@ -40,6 +56,13 @@ PRESETS = {
     "amp-ddp": Preset(_DDP, "torch DistributedDataParallel, mixed precision", _AMP),
     "fsdp": Preset(_FSDP, "torch fully_shard"),
     "amp-fsdp": Preset(_FSDP, "torch fully_shard, mixed precision", _AMP),
+    "ds-ddp": _deepspeed(0, "DeepSpeed without ZeRO"),
+    "ds-zero1": _deepspeed(1, "DeepSpeed ZeRO 1: sharded optimizer state"),
+    "ds-zero2": _deepspeed(2, "DeepSpeed ZeRO 2: sharded optimizer state and gradients"),
+    "fs-ddp": _fairscale("FairScale OSS with ShardedDataParallel"),
+    "fs-ddp-amp": _fairscale("FairScale OSS with ShardedDataParallel, mixed precision", **_AMP),
+    "colossal-zero1": _colossal(1, "ColossalAI ZeRO 1: sharded optimizer state"),
+    "colossal-zero2": _colossal(2, "ColossalAI ZeRO 2: sharded optimizer state and gradients"),
 }
 
 # Catalyst's other spellings.
@@ -50,6 +73,7 @@ ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
     "gpu-amp": ("amp", {"device": "cuda"}),
     "dp-amp": ("amp-dp", {}),
     "ddp-amp": ("amp-ddp", {}),
+    "colossal": ("colossal-zero2", {}),
 }
 
 
@@ -64,7 +88,7 @@ def _all_presets() -> dict[str, Preset]:
 def _missing(preset: Preset) -> str | None:
     for module in preset.requires:
         if importlib.util.find_spec(module) is None:
-            return f"needs the module {module}, which is not installed: pip install {module}"
+            return f"needs the module {module}, which is not installed: {preset.install or f'pip install {module}'}"
     return None
 
 

@@ -53,6 +53,7 @@ class Workload:
     optimizers: dict[str, Optimizer] = field(default_factory=dict)
     objectives: dict[str, list[str]] = field(default_factory=dict)  # a loss's name: its optimizers' keys
     grad_clip_norm: float | None = None
+    piece_sizes: tuple[int, ...] = ()  # of a full batch of the first train loader, if its size is known
 
     def __post_init__(self) -> None:
         self.module = StepModule(self.model, self.criterion)

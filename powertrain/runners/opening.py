@@ -27,10 +27,9 @@ log = logging.getLogger("powertrain")
 
 def describe_batch(feed: Feed) -> str:
     """Such as ``batch 256 = 8 x 32``: other libraries count the batch for each process."""
-    size, processes = feed.batch_size(), feed.engine.data_size
-    if size is None:
+    sizes = sorted(feed.full_batch(), reverse=True)
+    if not sizes:
         return "a batch for each process" if feed.is_per_process else "each batch is the global batch"
-    sizes = sorted(feed.sizes(size) * (processes if feed.is_per_process else 1), reverse=True)
     runs = [f"{len(list(run))} x {piece}" for piece, run in itertools.groupby(sizes)]
     return f"batch {sum(sizes)} = {' + '.join(runs)}"
 

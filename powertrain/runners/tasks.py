@@ -125,6 +125,7 @@ class Train(Task[None]):
         work.grad_clip_norm = settings.grad_clip_norm
         dealing = assemble.make_dealing(runner, work)
         feeds = [make_feed(key, loader, dealing, key.startswith("train")) for key, loader in runner.loaders.items()]
+        work.piece_sizes = next((feed.full_batch() for feed in feeds if feed.train), ())
         lengths = [feed.length for feed in feeds if feed.train]
         runner.total_steps = settings.max_steps
         if settings.num_epochs is not None and None not in lengths:

@@ -73,6 +73,11 @@ class Feed:
         processes = 1 if self.is_per_process else self.engine.data_size
         return piece_sizes(samples, dealing.micro_batch_size, processes, dealing.join_lone and self.train)
 
+    def full_batch(self) -> tuple[int, ...]:
+        """The pieces of a whole global batch, if the loader tells its size."""
+        size = self.batch_size()
+        return self.sizes(size) * (self.engine.data_size if self.is_per_process else 1) if size else ()
+
     def place(self, epoch: int) -> tuple[int, str, int]:
         """What all seeds of a pass derive from. Every evaluation sees the same noise."""
         return (self.dealing.seed, self.key, epoch) if self.train else (self.dealing.seed, "", 0)

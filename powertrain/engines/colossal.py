@@ -1,0 +1,118 @@
+"""ColossalAI's low-level ZeRO, stages 1 and 2."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import sys
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from powertrain.engines import gradients
+from powertrain.engines.distributed import DistributedOptions
+from powertrain.engines.gradient_order import GradientOrder
+from powertrain.engines.partitioned import PartitionedEngine, Share, shadow_of
+from powertrain.engines.work import Scalar
+from powertrain.validation import Count
+
+
+@dataclasses.dataclass(frozen=True)
+class ColossalOptions(DistributedOptions):
+    stage: Literal[1, 2] = 2
+    reduce_bucket_size: Count = 12 * 2**20  # elements
+    overlap_communication: bool = True  # on GPUs, at stage 2
+
+
+@functools.cache
+def _import_library() -> Any:
+    # Hidden, or its import would start torch-xla, and have bitsandbytes ask the hub for kernels (0.5.0).
+    hidden = [name for name in ("torch_xla", "kernels") if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        import colossalai.zero
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+    return colossalai
+
+
+def _host_accelerator(library: Any) -> Any:
+    """ColossalAI's ZeRO asks for CUDA by name and for streams, and needs neither (0.5.0)."""
+
+    class Host(library.accelerator.CpuAccelerator):
+        name = "cuda"
+
+        def device_count(self) -> int:
+            return 1
+
+        def Stream(self, *args: Any, **kwargs: Any) -> None:
+            return None
+
+        def current_stream(self, device: Any = None) -> None:
+            return None
+
+        def stream(self, stream: Any) -> Any:
+            return contextlib.nullcontext()
+
+    return Host()
+
+
+class ColossalZeroEngine(PartitionedEngine):
+    Options = ColossalOptions
+    options: ColossalOptions
+
+    def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer:
+        library, is_on_gpu = _import_library(), self.device.type == "cuda"
+        library.accelerator.set_accelerator("cuda" if is_on_gpu else _host_accelerator(library))
+        inner = shadow_of(self._optimizer, groups)
+        self._group_of = {parameter: number for number, group in enumerate(groups) for parameter in group["params"]}
+        self._zero = library.zero.LowLevelZeroOptimizer(
+            inner,
+            partition_grad=self.options.stage == 2,
+            reduce_bucket_size=self.options.reduce_bucket_size,
+            overlap_communication=is_on_gpu and self.options.stage == 2 and self.options.overlap_communication,
+            communication_dtype=torch.bfloat16 if is_on_gpu and self.precision == "bf16" else None,
+            master_weights=False,  # the weights are fp32, and autocast does the rest
+        )
+        for handle in self._zero.grad_handles:
+            self._library.enter_context(handle)
+        self._order = GradientOrder(self._trained, self.collectives)
+        self._order.guard_hooks()
+        self._library.enter_context(self._order.installed())
+        return inner
+
+    def _share_of(self, parameter: nn.Parameter) -> Share:
+        master = self._zero.working_to_master_param[id(parameter)]
+        start = min(self.rank * len(master), parameter.numel())  # the last shards end in padding
+        return Share(master, 0, start, min(len(master), parameter.numel() - start))
+
+    def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+        can_wait = self.options.stage == 1 and self.piece is not self._step.pieces[-1]
+        with self._zero.no_sync() if can_wait else contextlib.nullcontext():
+            self._order.backward(loss, self._zero.backward)
+
+    def _finish_reduction(self) -> None:
+        self._report_unused(self._order.take_unused())
+
+    def _shards(self, parameter: nn.Parameter) -> list[torch.Tensor]:
+        return self._zero.get_partitioned_gradients_by_param_id(self._group_of[parameter], id(parameter))
+
+    def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
+        own = [self._shards(parameter)[0 if self.options.stage == 2 else self.rank] for parameter in self._trained]
+        return own, gradients.squared_norm(own)
+
+    def _drop_gradient(self, parameter: nn.Parameter) -> None:
+        store = self._zero.pid_to_grad_store[id(parameter)]
+        del store._grads_of_params[self._group_of[parameter]][id(parameter)]
+
+    def _step_library(self) -> None:
+        self._zero.step()
+
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        if self._inner is not None:
+            self._zero.zero_grad()

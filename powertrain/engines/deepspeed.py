@@ -1,0 +1,129 @@
+"""DeepSpeed without ZeRO, and with its stages 1 and 2."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from powertrain.engines import gradients
+from powertrain.engines.deepspeed_config import check_config, final_config, read_config
+from powertrain.engines.distributed import DistributedOptions
+from powertrain.engines.gradient_order import GradientOrder
+from powertrain.engines.partitioned import PartitionedEngine, Share, shadow_of
+from powertrain.engines.work import Forward, Loss, Piece, Scalar, Workload
+
+
+@dataclasses.dataclass(frozen=True)
+class DeepSpeedOptions(DistributedOptions):
+    stage: Literal[0, 1, 2] = 2
+    config: str | os.PathLike | Mapping | None = None  # DeepSpeed's own JSON
+
+
+class DeepSpeedEngine(PartitionedEngine):
+    Options = DeepSpeedOptions
+    options: DeepSpeedOptions
+    zeroes_unused = True
+
+    def __init__(self, name: str | None = None, **options: Any) -> None:
+        super().__init__(name, **options)
+        self.config = read_config(self.options.config)
+        precision = f"precision={self.precision!r}"
+        run: dict[str, Any] = {f"{kind}.enabled": (self.precision == kind, precision) for kind in ("fp16", "bf16")}
+        check_config(self.config, {**run, "zero_optimization.stage": (self.options.stage, f"the engine {self.name}")})
+
+    def prepare(self, work: Workload) -> None:
+        if work.optimizers:
+            run = {"gradient_clipping": (work.grad_clip_norm or 0, f"grad_clip_norm={work.grad_clip_norm}")}
+            if sizes := work.piece_sizes:
+                batch, rounds = f"batch {sum(sizes)} in {len(sizes)} pieces", -(-len(sizes) // self.data_size)
+                run["train_batch_size"] = sum(sizes), batch
+                run["train_micro_batch_size_per_gpu"] = sizes[0], f"{batch} of {sizes[0]}"
+                run["gradient_accumulation_steps"] = rounds, f"{batch}, {rounds} for each process"
+            check_config(self.config, run)
+        super().prepare(work)
+
+    def _import_library(self) -> Any:
+        os.environ.setdefault("DS_ACCELERATOR", self.device.type)
+        os.environ["LOCAL_RANK"] = str(self.local_rank if self.device.index is None else self.device.index)
+        import deepspeed
+
+        if self.device.type == "cpu":  # else the first start compiles for a minute, and leaves files in /dev/shm
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        if "DS_LOG_LEVEL" not in os.environ:
+            deepspeed.utils.logger.setLevel(logging.ERROR)
+        return deepspeed
+
+    def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer:
+        inner, config = shadow_of(self._optimizer, groups), final_config(self.config, self.options.stage)
+        if self.device.type == "cuda" and self.precision == "bf16":
+            config.setdefault("communication_data_type", "bf16")
+        if self.device.type == "cpu":  # it allocates whole buckets, of 2 GB by default
+            config["zero_optimization"].setdefault("reduce_bucket_size", 2**22)
+        self._engine, *_ = self._import_library().initialize(
+            model=self.work.module, optimizer=inner, config=config, dist_init_required=False
+        )
+        self._library.callback(self._engine.destroy)
+        if self.options.stage:  # for Adagrad it builds another optimizer, without the groups' settings (0.20)
+            self._engine.optimizer.optimizer = inner
+        self._order = GradientOrder(self._trained, self.collectives)
+        self._order.guard_hooks()
+        self._library.enter_context(self._order.installed())
+        return inner
+
+    def _share_of(self, parameter: Any) -> Share | None:
+        if not self.options.stage:
+            return Share(parameter, 0, 0, parameter.numel())
+        mapping = parameter._hp_mapping
+        if mapping is None:
+            return None
+        master = self._engine.optimizer.single_partition_of_fp32_groups[mapping.param_group_index]
+        own = mapping.lp_fragment_address
+        return Share(master, mapping.hp_fragment_address.start, own.start, own.numel)
+
+    def _whole(self, parameter: nn.Parameter, key: str) -> torch.Tensor:
+        assert self._inner is not None
+        return super()._whole(parameter, key) if self.options.stage else self._inner.state[parameter][key]
+
+    def _forward(self, piece: Piece, forward: Forward) -> dict[str, Loss]:
+        if not self._training:
+            return self._forward_in_step(piece, forward)
+
+        def work() -> dict[str, Loss]:
+            with self.autocast():  # DeepSpeed turns off one that is outside its forward
+                return self._forward_in_step(piece, forward)
+
+        self._engine.set_gradient_accumulation_boundary(piece is self._step.pieces[-1])
+        with torch.autocast(self.device.type, enabled=False):
+            return self._engine(work)
+
+    def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+        self._order.backward(loss.reshape(()), self._engine.backward)
+
+    def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
+        if not self.options.stage:
+            return super()._local_gradients(parameters)
+        own = [part for parts in self._engine.optimizer.averaged_gradients.values() for part in parts or ()]
+        return own, gradients.squared_norm(own)
+
+    def _step_library(self) -> None:
+        if self.options.stage:  # its master copy would undo what the user has done to the weights, such as clamping
+            zero = self._engine.optimizer
+            for master, parts in zip(zero.single_partition_of_fp32_groups, zero.parallel_partitioned_bit16_groups):
+                master.data.copy_(parts[self.rank].data)
+        self._engine.step()
+
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        if self._inner is not None and self.options.stage:  # its step does this, but a skipped update has none
+            zero = self._engine.optimizer
+            zero.zero_grad()
+            zero._release_preflattened_grad_buffers()
+            for number in zero.averaged_gradients:
+                zero.averaged_gradients[number] = zero.all_grad_tensors[number] = None

@@ -1,0 +1,77 @@
+"""FairScale's OSS with ShardedDataParallel: each parameter's state lives whole on one process."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, ClassVar
+
+import torch
+from fairscale.nn.data_parallel import ShardedDataParallel
+from fairscale.optim import OSS
+from torch import nn
+from torch.optim import Optimizer
+
+from powertrain.engines import gradients
+from powertrain.engines.distributed import DistributedOptions
+from powertrain.engines.gradient_order import GradientOrder
+from powertrain.engines.partitioned import REFUSALS, PartitionedEngine, Share, shadow_of
+from powertrain.engines.work import Forward, Loss, Piece, Scalar
+
+
+@dataclasses.dataclass(frozen=True)
+class OSSOptions(DistributedOptions):
+    reduce_fp16: bool = False
+
+
+class OSSEngine(PartitionedEngine):
+    Options = OSSOptions
+    options: OSSOptions
+    refusals: ClassVar[dict[str, str]] = REFUSALS
+
+    def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer:
+        self._oss = OSS(groups, optim=lambda own_groups, **_: shadow_of(self._optimizer, own_groups))
+        self._wrapper = ShardedDataParallel(
+            self.work.module,
+            self._oss,
+            broadcast_buffers=False,
+            sync_models_at_startup=False,
+            reduce_buffer_size=0,  # with a buffer, gradients set to None silently give wrong weights (0.4.13)
+            auto_refresh_trainable=False,
+            reduce_fp16=self.options.reduce_fp16,
+        )
+        self._wrapper.refresh_trainable()
+        self._order = GradientOrder(self._trained, self.collectives)
+        self._library.enter_context(self._order.installed())
+        # Its hooks would take a gradient that is being held back for one that has come.
+        for handle in self._wrapper._grad_hooks:
+            handle.remove()
+        for parameter, reduce in zip(self._wrapper._trainable_params, self._wrapper._manual_reduce):
+            self._library.enter_context(parameter.register_post_accumulate_grad_hook(self._order.unless_held(reduce)))
+        return self._oss.optim
+
+    def _share_of(self, parameter: nn.Parameter) -> Share | None:
+        return Share(parameter, 0, 0, parameter.numel()) if self._oss._param_to_rank[parameter] == self.rank else None
+
+    def _forward(self, piece: Piece, forward: Forward) -> dict[str, Loss]:
+        if not self._training:
+            return self._forward_in_step(piece, forward)
+        return self._wrapper(lambda: self._forward_in_step(piece, forward))
+
+    def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+        if self.piece is self._step.pieces[-1]:
+            self._order.backward(loss, torch.Tensor.backward)
+        else:
+            with self._wrapper.no_sync():
+                self._order.backward(loss, torch.Tensor.backward)
+
+    def _finish_reduction(self) -> None:
+        self._wrapper._consume_work_handles()  # it waits only for the reductions that began within backward
+        self._report_unused(self._order.take_unused())
+
+    def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
+        own = gradients.dense_gradients(parameter for parameter in self._trained if self._share_of(parameter))
+        return own, gradients.squared_norm(own)
+
+    def _step_library(self) -> None:
+        OSS._sync_param_groups(self._oss.optim.param_groups, self._oss.param_groups)
+        self._oss.step()

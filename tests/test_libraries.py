@@ -1,0 +1,131 @@
+"""DeepSpeed, FairScale and ColossalAI: that they do their job, and what they refuse."""
+
+import copy
+import json
+
+import pytest
+import torch
+from jobs import LIBRARIES, MORE_LIBRARIES, Classifier, assert_same, classify, mlp, on, plain_loop, points, train
+from torch import nn
+from torch.utils.data import DataLoader
+
+import powertrain as pt
+from powertrain.engines import registry
+from powertrain.engines.deepspeed_config import final_config
+
+LOADER = DataLoader(points(16), 8)
+libraries = pytest.mark.engines(*LIBRARIES, *MORE_LIBRARIES)
+
+
+@libraries
+def test_a_process_holds_its_share_of_the_state_and_leaves_all_plain(engine):
+    held = []
+
+    def measure(runner):
+        tensors = [value for state in runner.engine._inner.state.values() for value in state.values() if value.ndim]
+        held.append(sum(map(torch.numel, tensors)) / (2 * sum(p.numel() for p in runner.model.parameters())))
+        assert not runner.optimizer.state
+
+    model = nn.Sequential(nn.Linear(4, 30), *(nn.Linear(30, 30) for _ in range(12)))
+    optimizer = torch.optim.Adam(model.parameters())
+    train(engine, classify, model, LOADER, optimizer=optimizer, callbacks=[on(step_end=measure)])
+    assert held == pytest.approx([1 if engine.name == "ds-ddp" else 1 / engine.world_size] * 2, abs=0.02)
+    assert all(not vars(p) and optimizer.state[p]["exp_avg"].shape == p.shape for p in model.parameters())
+    plain_loop(copy.deepcopy(model), LOADER)
+    plain_loop(model, LOADER, optimizer=optimizer)
+
+
+@libraries
+def test_muon_runs_on_whole_matrices_only(engine):
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 3, bias=False))
+        return model, torch.optim.Muon(model.parameters())
+
+    model, optimizer = build()
+    if engine.name == "fs-ddp":
+        train(engine, classify, model, LOADER, optimizer=optimizer)
+        expected, optimizer = build()
+        assert_same(model, plain_loop(expected, LOADER, optimizer=optimizer))
+    else:
+        with pytest.raises(pt.UnsupportedError, match=r"Muon.*--engine=fs-ddp"):
+            train(engine, classify, model, LOADER, optimizer=optimizer)
+
+
+def test_a_checkpoint_moves_between_the_libraries(tmp_path):
+    for name, nproc, steps in (("ds-zero2", 2, 2), ("colossal-zero2", 3, 4), ("fs-ddp", 2, 8)):
+        engine = pt.get_engine(name, nproc=nproc, device="cpu")
+        resumed = Classifier(engine=engine, max_steps=steps, logdir=tmp_path, resume="auto")
+        resumed.run()
+    unbroken = Classifier(engine="cpu", max_steps=8)
+    unbroken.run()
+    assert_same(resumed.model, unbroken.model)
+    states = [runner.optimizer.state_dict()["state"] for runner in (resumed, unbroken)]
+    torch.testing.assert_close(*states, atol=1e-5, rtol=0)
+
+
+def test_a_missing_library_is_named_with_its_install_line(monkeypatch):
+    monkeypatch.setattr(registry.importlib.util, "find_spec", lambda name: None if name == "colossalai" else name)
+    (row,) = [row for row in registry.list_engines() if row["name"] == "colossal-zero2"]
+    assert not row["available"]
+    assert "pip install --no-deps colossalai" in row["reason"]
+    with pytest.raises(pt.UnsupportedError, match="pip install --no-deps colossalai"):
+        pt.get_engine("colossal")
+
+
+AUTO = {
+    "train_batch_size": "auto",
+    "train_micro_batch_size_per_gpu": 4,
+    "gradient_clipping": "auto",
+    "bf16": {"enabled": "auto"},
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
+    "zero_optimization": {"stage": 2, "reduce_bucket_size": 20, "allgather_bucket_size": "auto"},
+}
+
+
+@pytest.mark.engines("ds-zero2:2")
+def test_deepspeeds_own_file_is_used(engine, folder):
+    file, sizes = folder / f"{engine.rank}.json", []
+    file.write_bytes(b"\xef\xbb\xbf" + json.dumps(AUTO, indent=1).replace("\n", "\r\n").encode())
+    look = on(step_end=lambda runner: sizes.append(runner.engine._engine.optimizer.reduce_bucket_size))
+    model = train(engine.replace(config=str(file)), classify, mlp(), LOADER, callbacks=[look]).model
+    assert sizes == [20, 20]
+    assert_same(model, plain_loop(mlp(), LOADER))
+
+
+@pytest.mark.engines("ds-zero2:2")
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"train_batch_size": 16}, "train_batch_size=16, and the run has batch 8"),
+        ({"gradient_accumulation_steps": 2}, "gradient_accumulation_steps=2, .* 1 for each process"),
+        ({"gradient_clipping": 1.0}, "gradient_clipping=1.0, and the run has grad_clip_norm=None"),
+        ({"fp16": {"enabled": True}}, "fp16.enabled=true, and the run has precision='fp32'"),
+        ({"zero_optimization": {"stage": 1}}, "stage=1, and the run has the engine ds-zero2"),
+        ({"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}, "offload is not served"),
+        ({"optimizer": {"params": {"lr": 0.5}}}, "lr=0.5, and the runner's own optimizer"),
+    ],
+)
+def test_a_config_that_contradicts_the_run(engine, change, words):
+    with pytest.raises(pt.ConfigError, match=words):
+        train(engine.replace(config={**AUTO, **change}), classify, mlp(), LOADER)
+
+
+def test_a_config_that_cannot_be_read(tmp_path):
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2,}}')
+    with pytest.raises(pt.ConfigError, match=r"ds\.json.*line 1"):
+        pt.get_engine("ds-zero2", config=tmp_path / "ds.json")
+    assert final_config({}, 1)["gradient_clipping"] == 0
+
+
+@libraries
+def test_a_change_of_the_weights_between_steps_is_kept(engine):
+    def clamp(model):
+        for parameter in model.parameters():
+            parameter.data.clamp_(-0.1, 0.1)
+
+    model = train(engine, classify, mlp(), LOADER, callbacks=[on(step_end=lambda runner: clamp(runner.model))]).model
+    expected = mlp()
+    for batch in LOADER:
+        clamp(plain_loop(expected, [batch]))
+    assert_same(model, expected)
