@@ -75,7 +75,7 @@ def test_a_sharded_model_is_put_together_when_asked_for():
     assert_same(runner.model, expected.model)
     assert type(runner.model[0]) is nn.Linear
     assert runner.optimizer.state[runner.model[0].weight]["step"] == 3
-    assert runner.evaluate_loader(DataLoader(points(7, 1), 4)) == pytest.approx(runner.epoch_metrics["valid"])
+    assert runner.evaluate_loader(runner.loaders["valid"]) == pytest.approx(runner.epoch_metrics["valid"])
 
 
 def test_a_model_that_cannot_be_pickled_is_built_again():

@@ -26,7 +26,7 @@ from powertrain.engines.launch import transport
 from powertrain.engines.work import Workload
 from powertrain.runners.assemble import build_optimizers, from_hook, listed, make_workload
 from powertrain.runners.saver import load_optimizers_into
-from powertrain.runners.tasks import Task
+from powertrain.runners.tasks import Task, Train
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -116,6 +116,7 @@ def _run_in_worker(runner: Runner, task: Task[Any], folder: Path) -> _Reply | No
     modules = list(work.module.modules())
     parts = [*modules, *work.module.parameters(), *work.module.buffers(), *leaves(runner._parts)]
     transport.return_by_reference([engine, *listeners, *parts])
+    runner._loaders_stayed_behind |= isinstance(task, Train) and "loaders" not in runner._given
     reply = _Reply(result, None, [], [])
     if task.changes_weights:
         is_held = any(map(transport.was_received, work.model.modules())) or _refers_to(parts, listeners)

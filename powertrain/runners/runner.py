@@ -18,6 +18,7 @@ from powertrain.errors import ConfigError
 from powertrain.runners import handoff, tasks
 from powertrain.runners.engine_choice import choose_engine
 from powertrain.runners.settings import NAMES, Setting, Sources, check_settings
+from powertrain.seeding import preserved_generators, seed_host
 
 if TYPE_CHECKING:
     from powertrain.runners.loop import Loop
@@ -63,6 +64,23 @@ class _Part:
         runner._parts[self.name] = value
 
 
+class _Loaders:
+    """Loaders that a hook built in the workers are not sent back, but built again when first asked for."""
+
+    def __get__(self, runner: Any, owner: type | None = None) -> Any:
+        if runner is None:
+            return self
+        if runner._loaders_stayed_behind:
+            runner._loaders_stayed_behind = False
+            with preserved_generators(torch.device("cpu")):
+                seed_host(runner.seed % 2**32)
+                runner.loaders = runner.get_loaders()
+        return vars(runner).get("loaders")
+
+    def __set__(self, runner: Any, value: Any) -> None:
+        vars(runner).update(loaders=value, _loaders_stayed_behind=False)
+
+
 class Runner(Callback):
     """Override the ``get_*`` hooks and ``handle_batch``, then call ``run()``; or pass objects to ``train()``.
 
@@ -95,7 +113,7 @@ class Runner(Callback):
     criterion: Any = _Part()
     optimizer: Any = _Part()
     scheduler: Any = _Part()
-    loaders: Any = None
+    loaders: Any = _Loaders()
     callbacks: Any = None
     loggers: Any = None
 
@@ -128,6 +146,7 @@ class Runner(Callback):
     _engine: Engine | None = None
     _pending: Callable[[], None] | None = None
     _loop: Loop | None = None
+    _loaders_stayed_behind = False
     _is_running = False
     _has_run = False
     _shifts_labels = False

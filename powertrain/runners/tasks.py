@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -65,7 +66,9 @@ class Train(Task[None]):
             assemble.check_loaders(runner.loaders)
         # Read once: a property may give another value each time, such as a folder named by the clock.
         early = check_settings({name: getattr(runner, name) for name in ("logdir", "resume", "seed")})
-        logdir = Path(early["logdir"]).expanduser() if "logdir" in early else None
+        logdir = early.get("logdir")
+        if logdir is not None:  # text stays text, since the user's code may add to it
+            logdir = os.path.expanduser(logdir) if isinstance(logdir, str) else Path(logdir).expanduser()
         self.resumed = find_resumed(early.get("resume"), logdir)
         run_id = None
         if self.resumed is not None:
