@@ -6,6 +6,7 @@ Starting processes takes seconds, so all the selected tests of one engine share 
 
 import functools
 import inspect
+import os
 import sys
 import traceback
 
@@ -14,6 +15,11 @@ import torch
 
 import powertrain as pt
 from powertrain import flags
+from powertrain.engines.registry import PRESETS
+
+# Without the first two, torch-xla may ask a cloud's metadata address for a TPU. The flag makes it compile faster.
+os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 _failures = {}
 
@@ -21,6 +27,17 @@ _failures = {}
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("engines"):
         metafunc.parametrize("engine", marker.args)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks a test by the library of the engine that it names, which decides the environment that it runs in."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        for spec in (parameters[key] for key in ("engine", "name") if isinstance(parameters.get(key), str)):
+            preset = PRESETS.get(spec.partition(":")[0])
+            if preset and preset.library.module != "torch":
+                item.add_marker("xla" if preset.library.module == "torch_xla" else "library")
 
 
 def pytest_runtest_setup(item):
@@ -43,7 +60,8 @@ def no_flags(monkeypatch):
 def _build(spec):
     name, _, nproc = spec.partition(":")
     engine = pt.get_engine(name, device="cpu")
-    return engine.replace(nproc=int(nproc), timeout=60, **engine.conformance_options) if nproc else engine
+    patience = {"timeout": 60} if hasattr(engine.options, "timeout") else {}
+    return engine.replace(nproc=int(nproc), **patience, **engine.conformance_options) if nproc else engine
 
 
 def _run_all(engine, calls):

@@ -12,15 +12,22 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import powertrain as pt
+from powertrain.engines.registry import PRESETS
 
 ROOT = Path(__file__).parent.parent
-LIBRARIES = ("ds-zero2:2", "colossal-zero2:2", "fs-ddp:2")
-MORE_LIBRARIES = [
-    pytest.param(spec, marks=pytest.mark.full)
-    for spec in ("ds-ddp:2", "ds-zero1:3", "ds-zero2:3", "colossal-zero1:3", "colossal-zero2:3", "fs-ddp:3")
-]
-everywhere = pytest.mark.engines("de", "ddp:2", "ddp:3", "fsdp:2", "fsdp:3", *LIBRARIES, *MORE_LIBRARIES)
-each_family = pytest.mark.engines("de", "ddp:2", "fsdp:2", *LIBRARIES)
+ON_A_CPU = [name for name, preset in PRESETS.items() if not preset.needs_cuda]
+
+
+def in_full(*specs):
+    return [pytest.param(spec, marks=pytest.mark.full) for spec in specs]
+
+
+PARTITIONED = ["ds-zero2:2", "colossal-zero2:2", "fs-ddp:2"]
+PARTITIONED += in_full("ds-ddp:2", "ds-zero1:3", "ds-zero2:3", "colossal-zero1:3", "colossal-zero2:3", "fs-ddp:3")
+GATHERING = ["ds-zero3:2", "fs-fddp:2", *in_full("ds-zero3:3", "fs-fddp:3")]
+FAMILIES = ["de", "ddp:2", "fsdp:2", "fs-pp", "accelerate:2"]
+everywhere = pytest.mark.engines(*FAMILIES, "ddp:3", "fsdp:3", *PARTITIONED, *GATHERING, *in_full("xla-ddp:2"))
+each_family = pytest.mark.engines(*FAMILIES, *PARTITIONED[:3], *GATHERING[:2], *in_full("xla-ddp:2"))
 
 
 def points(count=22, seed=0):

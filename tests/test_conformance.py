@@ -1,16 +1,18 @@
 import pytest
 import torch
+from jobs import ON_A_CPU
 
 import powertrain as pt
 from powertrain.conformance import check_engine
 from powertrain.conformance.cases import CASES
 from powertrain.engines.ddp import DDPEngine
-from powertrain.engines.registry import PRESETS
 from powertrain.engines.single import SingleDeviceEngine
 
 
 def refused_by(name):
-    if name.startswith(("ds-", "fs-", "colossal-")):
+    if name.startswith("xla"):
+        return {"sparse gradients"}
+    if name.startswith(("ds-", "fs-", "colossal-")) and name != "fs-pp":
         return {"manual steps", "LBFGS", "several losses", "sparse gradients"}
     return {"manual steps", "LBFGS"} if "fsdp" in name else set()
 
@@ -22,14 +24,14 @@ def assert_conforms(name, nproc):
     assert {result.case for result in report.results if result.status == "refused"} == refused_by(name)
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", ON_A_CPU)
 def test_engine_conforms_on_two_processes(name):
     assert_conforms(name, 2)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("nproc", [1, 3])
-@pytest.mark.parametrize("name", [name for name in PRESETS if name not in ("de", "amp", "dp", "amp-dp")])
+@pytest.mark.parametrize("name", [name for name in ON_A_CPU if name not in ("de", "amp", "dp", "amp-dp", "xla")])
 def test_engine_conforms_on_other_counts(name, nproc):
     assert_conforms(name, nproc)
 

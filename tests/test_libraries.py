@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from jobs import LIBRARIES, MORE_LIBRARIES, Classifier, assert_same, classify, mlp, on, plain_loop, points, train
+from jobs import GATHERING, PARTITIONED, Classifier, assert_same, classify, mlp, on, plain_loop, points, train
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -14,7 +14,8 @@ from powertrain.engines import registry
 from powertrain.engines.deepspeed_config import final_config
 
 LOADER = DataLoader(points(16), 8)
-libraries = pytest.mark.engines(*LIBRARIES, *MORE_LIBRARIES)
+libraries = pytest.mark.engines(*PARTITIONED, *GATHERING)
+pytestmark = pytest.mark.library
 
 
 @libraries
@@ -118,7 +119,7 @@ def test_a_config_that_cannot_be_read(tmp_path):
     assert final_config({}, 1)["gradient_clipping"] == 0
 
 
-@libraries
+@pytest.mark.engines(*PARTITIONED)
 def test_a_change_of_the_weights_between_steps_is_kept(engine):
     def clamp(model):
         for parameter in model.parameters():

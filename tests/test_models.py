@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import powertrain as pt
-from powertrain.engines.dp import average_scalars
+from powertrain.engines.merging import average_scalars
 
 LOADER = DataLoader(points(13), 6)
 

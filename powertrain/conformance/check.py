@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -17,12 +17,15 @@ from powertrain.conformance.cases import CASES, Case
 from powertrain.conformance.observed import Observed, differences
 from powertrain.conformance.reference import PlainLoop
 from powertrain.conformance.subject import CaseRunner
+from powertrain.engines import devices
 from powertrain.engines.base import Engine
 from powertrain.engines.registry import get_engine
 from powertrain.errors import ConfigError, UnsupportedError, suggest
 from powertrain.seeding import preserved_generators
 
 _STOP_AT = 4  # the first of the second epoch's three steps
+_FP16_TOLERANCE = 2e-3
+_OF_PRECISION = {case.name for case in CASES if case.precision != "fp32"}
 
 
 class Result(NamedTuple):
@@ -33,7 +36,7 @@ class Result(NamedTuple):
     detail: str = ""
 
 
-@dataclass
+@dataclasses.dataclass
 class Report:
     engine: str
     results: list[Result]
@@ -67,14 +70,27 @@ def check_engine(
     for name in set(cases or ()) - known.keys():
         raise ConfigError(f"Unknown conformance case {name!r}. {suggest(name, known)}")
     chosen = [case for case in CASES if cases is None or case.name in cases]
+    if "fp32" in engine.refusals:
+        chosen = [_in_16_bits(case) for case in chosen]
     counts = [nproc] if isinstance(nproc, int) else list(nproc or _default_counts(engine))
-    engines = [engine.replace(nproc=count) for count in counts] if engine.runs_processes else [engine]
+    engines = [engine.replace(nproc=count) for count in counts] if engine.uses_nproc else [engine]
     results = []
+    served = [case for case in chosen if case.needs not in engine.refusals]
     with _exact_and_quiet(), preserved_generators(engine.device):
-        expected = {case.name: PlainLoop(case, engine.device, engine.zeroes_unused).run() for case in chosen}
+        expected = {case.name: PlainLoop(case, _plain_device(engine), engine.zeroes_unused).run() for case in served}
         for sized in engines:
             results += _check_one_count(sized, chosen, expected)
     return Report(engine.name, results)
+
+
+def _in_16_bits(case: Case) -> Case:
+    """For an engine that has no fp32. Of the two others, fp16 rounds less."""
+    return dataclasses.replace(case, precision="fp16", tolerance=_FP16_TOLERANCE) if case.precision == "fp32" else case
+
+
+def _plain_device(engine: Engine) -> torch.device:
+    """Where the plain loop runs: on the engine's kind of device, if torch serves that by itself."""
+    return engine.device if engine.device.type in devices.KINDS else torch.device("cpu")
 
 
 def _default_counts(engine: Engine) -> range:
@@ -96,30 +112,35 @@ def _exact_and_quiet() -> Iterator[None]:
 
 
 def _check_one_count(engine: Engine, cases: list[Case], expected: dict[str, Observed]) -> list[Result]:
-    one_device = get_engine("de", device=engine.device.type)
+    def on_one_device(case: Case, stop_at: int | None = None, **settings: Any) -> CaseRunner:
+        plain = _set_for(case, get_engine("de", device=_plain_device(engine).type))
+        return CaseRunner(case, stop_at, engine=plain, logdir=logdirs[case.name], **settings)
+
     with tempfile.TemporaryDirectory(prefix="powertrain-") as folder:
         logdirs = {case.name: Path(folder) / str(number) for number, case in enumerate(cases) if case.resume}
         for case in cases:
             if case.resume == "from":
-                CaseRunner(case, _STOP_AT, engine=one_device, logdir=logdirs[case.name]).run()
-        outcomes = engine.launch(functools.partial(_run_cases, engine, [case.name for case in cases], logdirs))
+                on_one_device(case, _STOP_AT).run()
+        outcomes = engine.launch(functools.partial(_run_cases, engine, cases, logdirs))
         for case in cases:
             if case.resume == "to" and isinstance(outcomes[case.name], dict):
-                outcomes[case.name] = CaseRunner(
-                    case, engine=one_device, logdir=logdirs[case.name], resume="auto"
-                ).observe()
-    return [_judge(engine, case, outcomes[case.name], expected[case.name]) for case in cases]
+                outcomes[case.name] = on_one_device(case, resume="auto").observe()
+    return [_judge(engine, case, outcomes[case.name], expected.get(case.name)) for case in cases]
 
 
-def _run_cases(engine: Engine, names: list[str], logdirs: dict[str, Path]) -> dict[str, Observed | str]:
+def _set_for(case: Case, engine: Engine) -> Engine:
+    return engine.replace(precision=case.precision, sync_bn=case.sync_bn, initial_loss_scale=1024.0)
+
+
+def _run_cases(engine: Engine, cases: list[Case], logdirs: dict[str, Path]) -> dict[str, Observed | str]:
     """In each process. A run joins the processes that are there, so all cases share one start-up."""
     outcomes: dict[str, Observed | str] = {}
-    for case in (case for case in CASES if case.name in names):
+    for case in cases:
         try:
             runner = CaseRunner(
                 case,
                 _STOP_AT if case.resume == "to" else None,
-                engine=engine.replace(precision=case.precision, sync_bn=case.sync_bn, initial_loss_scale=1024.0),
+                engine=_set_for(case, engine),
                 logdir=logdirs.get(case.name),
                 resume="auto" if case.resume == "from" else None,
             )
@@ -129,15 +150,18 @@ def _run_cases(engine: Engine, names: list[str], logdirs: dict[str, Path]) -> di
     return outcomes
 
 
-def _judge(engine: Engine, case: Case, actual: Observed | str, expected: Observed) -> Result:
+def _judge(engine: Engine, case: Case, actual: Observed | str, expected: Observed | None) -> Result:
+    processes = max(engine.world_size, (engine.uses_nproc and engine.options.nproc) or 1)
     if isinstance(actual, str):
-        is_declared = case.needs in engine.refusals or case.needs == "sync_bn" or case.precision != "fp32"
-        return Result(case.name, engine.world_size, "refused" if is_declared else "failed", detail=actual)
+        is_declared = case.needs in engine.refusals or case.needs == "sync_bn" or case.name in _OF_PRECISION
+        return Result(case.name, processes, "refused" if is_declared else "failed", detail=actual)
+    if expected is None:
+        return Result(case.name, processes, "failed", detail="the engine declares that it refuses this, and ran it")
     found = differences(actual, expected)
     weights = max(value for name, value in found.items() if name.startswith("weight"))
     for name, value in found.items():
         tolerance = (name.startswith("weight") and case.weight_tolerance) or case.tolerance
         if value > tolerance:
             detail = f"{name} differs by {value:.1e}, more than {tolerance:.0e}"
-            return Result(case.name, engine.world_size, "failed", weights, detail)
-    return Result(case.name, engine.world_size, "passed", weights)
+            return Result(case.name, processes, "failed", weights, detail)
+    return Result(case.name, processes, "passed", weights)

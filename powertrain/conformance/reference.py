@@ -94,7 +94,7 @@ class PlainLoop:
                 counted = targets != -100
                 hits.append((logits.argmax(-1) == targets)[counted])
                 if self.criterion is not None:
-                    values["loss"] = self.criterion(logits, targets)
+                    values["loss"] = self.criterion(logits.float(), targets)
                     if isinstance(self.criterion.weight, torch.Tensor):
                         loss_weight = self.criterion.weight[targets[counted]].sum().item()
                 elif "labels" in piece:

@@ -55,7 +55,7 @@ class Engine:
     # Options under which the conformance suite's tiny models get the treatment of large ones.
     conformance_options: ClassVar[Mapping[str, Any]] = {}
     zeroes_unused: ClassVar[bool] = False  # whether its library gives an unused parameter a zero gradient
-    runs_processes: ClassVar[bool] = False  # whether nproc counts processes
+    uses_nproc: ClassVar[bool] = False  # whether nproc spreads the work on a CPU too
 
     rank = local_rank = 0
     world_size = 1
@@ -128,13 +128,16 @@ class Engine:
 
     def launch(self, job: Callable[[], T]) -> T:
         """Run ``job`` on each of the engine's processes, and return what this host's first one returns."""
+        self._refuse_to_join()
+        with self._on_device():
+            return job()
+
+    def _refuse_to_join(self) -> None:
         if (found := job_from_environment()) and found.world_size > 1:
             raise ConfigError(
                 f"The engine {self.name!r} runs one process, and this is one of {found.world_size} that "
                 "torchrun or Slurm started. Use --engine=ddp, or start a single process."
             )
-        with self._on_device():
-            return job()
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -347,13 +350,16 @@ class Engine:
                 verdict = "nonfinite gradient"
             elif verdict in ("empty", "update"):
                 verdict = "update"
-                gradients.scale(tensors, factor * gradients.clip_factor(norm, self.work.grad_clip_norm))
+                self._scale(tensors, factor * gradients.clip_factor(norm, self.work.grad_clip_norm))
         return Outcome(totals, self._settle(verdict), norms)
 
     def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
         """The reduced gradients that this process holds, and its part of their squared norm."""
         tensors = gradients.dense_gradients(parameters)
         return tensors, gradients.squared_norm(tensors) / self.data_size
+
+    def _scale(self, tensors: list[torch.Tensor], factor: float) -> None:
+        gradients.scale(tensors, factor)
 
     def _after_reduction(self, totals: dict[Any, float]) -> None:
         """A chance to act on the totals of what a backend has added to ``self._sums``."""
@@ -373,10 +379,11 @@ class Engine:
         for name, keys in self.work.objectives.items():
             for key in keys:
                 optimizer = self.work.optimizers[key]
-                if closure is not None and needs_closure(optimizer):
-                    optimizer.step(lambda: closure(name))  # type: ignore[arg-type,return-value]  # noqa: B023
-                else:
-                    optimizer.step()
+                searches = closure is not None and needs_closure(optimizer)
+                self._step_optimizer(optimizer, functools.partial(closure, name) if closure and searches else None)
+
+    def _step_optimizer(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
+        optimizer.step() if closure is None else optimizer.step(closure)
 
     def zero_grad(self) -> None:
         for parameter in self._parameters:

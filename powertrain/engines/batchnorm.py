@@ -40,8 +40,9 @@ class RunningStatistics:
         return [buffer for layer in self.layers for buffer in (layer.running_mean, layer.running_var)]
 
     def _read(self) -> _Reading:
-        counts = torch.stack([layer.num_batches_tracked for layer in self.layers])
-        return _Reading(torch.cat(self._buffers()), counts)
+        device = self.layers[0].running_mean.device  # a pipeline's layers lie on several
+        counts = torch.stack([layer.num_batches_tracked.to(device) for layer in self.layers])
+        return _Reading(torch.cat([buffer.to(device) for buffer in self._buffers()]), counts)
 
     @torch.no_grad()
     def _write(self, reading: _Reading) -> None:

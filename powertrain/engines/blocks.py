@@ -3,11 +3,41 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Collection
 
 from torch import nn
 
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+from powertrain.engines.distributed import DistributedOptions
+from powertrain.engines.work import Workload
+from powertrain.errors import ConfigError, suggest
+from powertrain.validation import Count
+
+CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockOptions(DistributedOptions):
+    min_block_parameters: Count = 1_000_000
+    block_classes: str | list | tuple = ()  # names, in place of the search by size
+    static_blocks: bool = False  # a promise that all processes call the same blocks in the same order
+
+
+def choose_blocks(model: nn.Module, options: BlockOptions) -> list[nn.Module]:
+    names = options.block_classes
+    names = names.split(",") if isinstance(names, str) else [getattr(name, "__name__", name) for name in names]
+    present = {type(module).__name__ for module in model.modules()}
+    for name in names:
+        if name not in present:
+            raise ConfigError(f"block_classes names {name!r}, which the model lacks. {suggest(name, present)}")
+    blocks = find_blocks(model, options.min_block_parameters, names)
+    return blocks if len(blocks) > 1 or names else []  # a lone block would save no memory
+
+
+def block_notes(work: Workload) -> list[str]:
+    """To be asked before the engine routes any call."""
+    note = "A model that comes compiled is gathered whole. The option compile (--compile) keeps its blocks."
+    return [note] if any(map(is_compiled, work.called_models())) else []
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -30,7 +60,7 @@ def find_blocks(model: nn.Module, min_parameters: int, class_names: Collection[s
         if type(module).__name__ in class_names and stands_alone(module):
             return [module]
         children = () if is_compiled(module) else module.children()  # compiled code calls them past any route
-        inner = [block for child in children for block in search(child, isinstance(module, _CONTAINERS))]
+        inner = [block for child in children for block in search(child, isinstance(module, CONTAINERS))]
         if class_names or not is_member or len(inner) > 1 or type(module).forward is nn.Module.forward:
             return inner
         is_large = sum(parameter.numel() for parameter in module.parameters()) >= min_parameters

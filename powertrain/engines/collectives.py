@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -55,7 +56,8 @@ class Collectives:
         sums: dict[Any, Any] = dict(values)
         if set(map(type, sums.values())) - {float}:
             waiting = [name for name, value in sums.items() if type(value) is not float]
-            sums.update(zip(waiting, torch.stack([sums[name].float() for name in waiting]).tolist()))
+            device = sums[waiting[0]].device  # a pipeline's numbers lie on several
+            sums.update(zip(waiting, torch.stack([sums[name].to(device, torch.float32) for name in waiting]).tolist()))
         return sums
 
     def average_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
@@ -105,6 +107,16 @@ class GroupCollectives(Collectives):
     def finish_lockstep(self) -> None:
         self.meet(_DONE)
         self.in_lockstep = False
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """Lockstep between pieces, so that one process alone may call a sharded model."""
+        self.in_lockstep, self.may_be_absent = True, False
+        try:
+            yield
+            self.finish_lockstep()
+        finally:
+            self.in_lockstep, self.may_be_absent, self.loose_ends = False, True, []
 
     def _exchange(self, value: Any, present: bool) -> dict[int, Any]:
         boxes: list[Any] = [None] * self.size

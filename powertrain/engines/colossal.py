@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import logging
 import sys
+import warnings
 from typing import Any, Literal
 
 import torch
@@ -13,15 +15,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from powertrain.engines import gradients
-from powertrain.engines.distributed import DistributedOptions
 from powertrain.engines.gradient_order import GradientOrder
-from powertrain.engines.partitioned import PartitionedEngine, Share, shadow_of
+from powertrain.engines.narrow import keep_changes
+from powertrain.engines.partitioned import NarrowOptions, PartitionedEngine
+from powertrain.engines.shares import Share, shadow_of
 from powertrain.engines.work import Scalar
 from powertrain.validation import Count
 
 
 @dataclasses.dataclass(frozen=True)
-class ColossalOptions(DistributedOptions):
+class ColossalOptions(NarrowOptions):
     stage: Literal[1, 2] = 2
     reduce_bucket_size: Count = 12 * 2**20  # elements
     overlap_communication: bool = True  # on GPUs, at stage 2
@@ -32,9 +35,15 @@ def _import_library() -> Any:
     # Hidden, or its import would start torch-xla, and have bitsandbytes ask the hub for kernels (0.5.0).
     hidden = [name for name in ("torch_xla", "kernels") if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    notices = logging.getLogger("bitsandbytes")  # it and ColossalAI ask for packages that ZeRO does not use
+    level = notices.level
     try:
-        import colossalai.zero
+        notices.setLevel(logging.ERROR)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Please install")
+            import colossalai.zero
     finally:
+        notices.setLevel(level)
         for name in hidden:
             del sys.modules[name]
     return colossalai
@@ -61,13 +70,18 @@ def _host_accelerator(library: Any) -> Any:
     return Host()
 
 
+def start_colossalai(device: torch.device) -> Any:
+    library = _import_library()
+    library.accelerator.set_accelerator("cuda" if device.type == "cuda" else _host_accelerator(library))
+    return library
+
+
 class ColossalZeroEngine(PartitionedEngine):
     Options = ColossalOptions
     options: ColossalOptions
 
     def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer:
-        library, is_on_gpu = _import_library(), self.device.type == "cuda"
-        library.accelerator.set_accelerator("cuda" if is_on_gpu else _host_accelerator(library))
+        library, is_on_gpu = start_colossalai(self.device), self.device.type == "cuda"
         inner = shadow_of(self._optimizer, groups)
         self._group_of = {parameter: number for number, group in enumerate(groups) for parameter in group["params"]}
         self._zero = library.zero.LowLevelZeroOptimizer(
@@ -76,8 +90,9 @@ class ColossalZeroEngine(PartitionedEngine):
             reduce_bucket_size=self.options.reduce_bucket_size,
             overlap_communication=is_on_gpu and self.options.stage == 2 and self.options.overlap_communication,
             communication_dtype=torch.bfloat16 if is_on_gpu and self.precision == "bf16" else None,
-            master_weights=False,  # the weights are fp32, and autocast does the rest
+            master_weights=self.narrow_dtype is not None,
         )
+        self._zero.mixed_precision_mixin = None  # the loss scale is the engine's, as on any other
         for handle in self._zero.grad_handles:
             self._library.enter_context(handle)
         self._order = GradientOrder(self._trained, self.collectives)
@@ -110,6 +125,9 @@ class ColossalZeroEngine(PartitionedEngine):
         del store._grads_of_params[self._group_of[parameter]][id(parameter)]
 
     def _step_library(self) -> None:
+        for parameter in self._mastered:
+            share = self._share_of(parameter)
+            keep_changes(share.of_master(share.master), share.of_whole(parameter))
         self._zero.step()
 
     def zero_grad(self) -> None:

@@ -8,6 +8,7 @@ import functools
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from powertrain.engines.distributed import DistributedEngine, DistributedOptions
@@ -47,18 +48,21 @@ class DDPEngine(DistributedEngine):
         ignored = [name for name, p in module.named_parameters(remove_duplicate=False) if p in own]
         ignored += [name for name, _ in module.named_buffers(remove_duplicate=False)]
         module._ddp_params_and_buffers_to_ignore = ignored  # type: ignore[assignment]
-        self._ddp = DistributedDataParallel(
-            module,
-            init_sync=False,
-            bucket_cap_mb=self.options.bucket_cap_mb,
-            gradient_as_bucket_view=self.options.gradient_as_bucket_view,
-        )
+        self._ddp = self._wrap(module)
         self._reached: set[int] = set()
         self._accumulators = []  # a node that nobody holds is dropped, with its hooks
         for position in self._served:
             node = torch.autograd.graph.get_gradient_edge(self._parameters[position]).node
             self._accumulators.append(node)
             self._hooks.enter_context(node.register_hook(functools.partial(self._mark, position)))
+
+    def _wrap(self, module: nn.Module) -> DistributedDataParallel | None:
+        return DistributedDataParallel(
+            module,
+            init_sync=False,
+            bucket_cap_mb=self.options.bucket_cap_mb,
+            gradient_as_bucket_view=self.options.gradient_as_bucket_view,
+        )
 
     def _mark(self, position: int, *_: Any) -> None:
         self._reached.add(position)
@@ -79,16 +83,19 @@ class DDPEngine(DistributedEngine):
 
     def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
         if self._ddp is None or not self._ddp.require_backward_grad_sync:
-            super()._backward(loss, retain_graph)
+            self._run_backward(loss, retain_graph)
             return
         self._reached.clear()
-        super()._backward(loss, retain_graph)
+        self._run_backward(loss, retain_graph)
         if len(self._reached) < len(self._served):
             # The reducer waits for every parameter. Feeding it zeros for those that backward did not
             # reach costs nothing where there are none, unlike its own search of each step's graph.
             missing = [self._parameters[i] for i in self._served if i not in self._reached]
             self._report_unused([parameter for parameter in missing if parameter.grad is None])
             torch.autograd.backward(missing, [torch.zeros_like(parameter) for parameter in missing])
+
+    def _run_backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+        super()._backward(loss, retain_graph)
 
     def _finish_reduction(self) -> None:
         self.collectives.average_gradients(self._own)

@@ -14,21 +14,24 @@ from torch.optim import Optimizer
 
 from powertrain.engines import gradients
 from powertrain.engines.deepspeed_config import check_config, final_config, read_config
-from powertrain.engines.distributed import DistributedOptions
 from powertrain.engines.gradient_order import GradientOrder
-from powertrain.engines.partitioned import PartitionedEngine, Share, shadow_of
-from powertrain.engines.work import Forward, Loss, Piece, Scalar, Workload
+from powertrain.engines.narrow import keep_changes
+from powertrain.engines.partitioned import NarrowOptions, PartitionedEngine
+from powertrain.engines.shares import Share, shadow_of
+from powertrain.engines.work import Forward, Loss, Piece, Scalar, StepModule, Workload
+from powertrain.errors import UnsupportedError
 
 
 @dataclasses.dataclass(frozen=True)
-class DeepSpeedOptions(DistributedOptions):
+class DeepSpeedOptions(NarrowOptions):
     stage: Literal[0, 1, 2] = 2
     config: str | os.PathLike | Mapping | None = None  # DeepSpeed's own JSON
 
 
-class DeepSpeedEngine(PartitionedEngine):
-    Options = DeepSpeedOptions
-    options: DeepSpeedOptions
+class DeepSpeedBase(PartitionedEngine):
+    """What all stages share: the config, and starting the library."""
+
+    options: Any
     zeroes_unused = True
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
@@ -58,20 +61,45 @@ class DeepSpeedEngine(PartitionedEngine):
             deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         if "DS_LOG_LEVEL" not in os.environ:
             deepspeed.utils.logger.setLevel(logging.ERROR)
+        if self.narrow_dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
+            raise UnsupportedError(f"DeepSpeed has no fp16 weights on this {self.device.type}. Unset narrow_weights.")
         return deepspeed
 
-    def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer:
-        inner, config = shadow_of(self._optimizer, groups), final_config(self.config, self.options.stage)
+    def _final_config(self) -> dict[str, Any]:
+        config = final_config(self.config, self.options.stage, self.precision if self.narrow_dtype else None)
         if self.device.type == "cuda" and self.precision == "bf16":
             config.setdefault("communication_data_type", "bf16")
         if self.device.type == "cpu":  # it allocates whole buckets, of 2 GB by default
             config["zero_optimization"].setdefault("reduce_bucket_size", 2**22)
+        return config
+
+    def _initialize(self, module: nn.Module, inner: Optimizer | None) -> None:
         self._engine, *_ = self._import_library().initialize(
-            model=self.work.module, optimizer=inner, config=config, dist_init_required=False
+            model=module, optimizer=inner, config=self._final_config(), dist_init_required=False
         )
         self._library.callback(self._engine.destroy)
-        if self.options.stage:  # for Adagrad it builds another optimizer, without the groups' settings (0.20)
+        if inner and self.options.stage:  # for Adagrad it builds another optimizer, without the groups' settings (0.20)
             self._engine.optimizer.optimizer = inner
+
+    def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
+        if not self.options.stage:
+            return super()._local_gradients(parameters)
+        own = [part for parts in self._engine.optimizer.averaged_gradients.values() for part in parts or ()]
+        return own, gradients.squared_norm(own)
+
+
+class DeepSpeedEngine(DeepSpeedBase):
+    Options = DeepSpeedOptions
+    options: DeepSpeedOptions
+
+    @property
+    def narrow_dtype(self) -> torch.dtype | None:
+        return super().narrow_dtype if self.options.stage else None  # unsharded masters would save nothing
+
+    def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer:
+        inner = shadow_of(self._optimizer, groups)
+        # Only the trained weights, since it would cast the frozen ones as well.
+        self._initialize(StepModule(nn.ParameterList(self._trained), nn.ModuleDict()), inner)
         self._order = GradientOrder(self._trained, self.collectives)
         self._order.guard_hooks()
         self._library.enter_context(self._order.installed())
@@ -87,7 +115,7 @@ class DeepSpeedEngine(PartitionedEngine):
         own = mapping.lp_fragment_address
         return Share(master, mapping.hp_fragment_address.start, own.start, own.numel)
 
-    def _whole(self, parameter: nn.Parameter, key: str) -> torch.Tensor:
+    def _whole(self, parameter: nn.Parameter, key: str | None = None) -> torch.Tensor:
         assert self._inner is not None
         return super()._whole(parameter, key) if self.options.stage else self._inner.state[parameter][key]
 
@@ -106,17 +134,11 @@ class DeepSpeedEngine(PartitionedEngine):
     def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
         self._order.backward(loss.reshape(()), self._engine.backward)
 
-    def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
-        if not self.options.stage:
-            return super()._local_gradients(parameters)
-        own = [part for parts in self._engine.optimizer.averaged_gradients.values() for part in parts or ()]
-        return own, gradients.squared_norm(own)
-
     def _step_library(self) -> None:
-        if self.options.stage:  # its master copy would undo what the user has done to the weights, such as clamping
+        if self.options.stage:
             zero = self._engine.optimizer
             for master, parts in zip(zero.single_partition_of_fp32_groups, zero.parallel_partitioned_bit16_groups):
-                master.data.copy_(parts[self.rank].data)
+                keep_changes(master, parts[self.rank])
         self._engine.step()
 
     def zero_grad(self) -> None:

@@ -48,13 +48,23 @@ def check_config(config: Mapping[str, Any], run: Mapping[str, tuple[Any, str]]) 
             )
 
 
-def final_config(config: Mapping[str, Any], stage: int) -> dict[str, Any]:
-    """What DeepSpeed gets. Batches, precision, loss scale and clipping stay with the engine, as on any other."""
+def final_config(config: Mapping[str, Any], stage: int, narrow: str | None = None) -> dict[str, Any]:
+    """What DeepSpeed gets. Batches, loss scale and clipping stay with the engine, as on any other.
+
+    ``narrow`` names the precision of the weights, where they are 16-bit copies of fp32 masters.
+    """
     taken = ("optimizer", "scheduler", "fp16", "bf16", "bfloat16", "amp", "torch_autocast", *_BATCH_KEYS)
     final = _without_auto({key: value for key, value in config.items() if key not in taken})
     final["zero_optimization"] = {**final.get("zero_optimization", {}), "stage": stage}
     final.update(train_micro_batch_size_per_gpu=1, gradient_accumulation_steps=1, zero_allow_untested_optimizer=True)
     final["gradient_clipping"] = 0.0  # its default is 1.0
+    if narrow:
+        final[narrow] = {"enabled": True, "loss_scale": 1} if narrow == "fp16" else {"enabled": True}
+        types = final.setdefault("data_types", {})
+        if stage == 1:  # with fp32 it would switch to an optimizer of another kind (0.20)
+            types.pop("grad_accum_dtype", None)
+        else:
+            types.setdefault("grad_accum_dtype", "fp32")
     return final
 
 

@@ -14,10 +14,10 @@ import torch
 from powertrain.batches import map_tensors
 from powertrain.errors import ConfigError, UnsupportedError
 
-_KINDS = ("cuda", "mps", "cpu")
+KINDS = ("cuda", "mps", "cpu")
 
 
-def choose_device(wanted: str | torch.device | None, kinds: tuple[str, ...] = _KINDS) -> torch.device:
+def choose_device(wanted: str | torch.device | None, kinds: tuple[str, ...] = KINDS) -> torch.device:
     """The device asked for, or else the first of ``kinds`` that this machine has."""
     if wanted is None:
         return torch.device(next(kind for kind in kinds if torch.get_device_module(kind).is_available()))

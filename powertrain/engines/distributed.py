@@ -44,7 +44,7 @@ class DistributedEngine(Engine):
     Options = DistributedOptions
     options: DistributedOptions
     collectives: GroupCollectives
-    runs_processes = True
+    uses_nproc = True
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
         super().__init__(name, **options)
@@ -142,7 +142,10 @@ class DistributedEngine(Engine):
         peers.in_lockstep, peers.loose_ends = lockstep or piece.beside_filler, []
         losses = forward(piece)
         peers.finish_lockstep()
-        ends, peers.loose_ends = peers.loose_ends, []
+        return self._with_loose_ends(losses)
+
+    def _with_loose_ends(self, losses: dict[str, Loss]) -> dict[str, Loss]:
+        ends, self.collectives.loose_ends = self.collectives.loose_ends, []
         if not ends:
             return losses
         nothing = torch.stack(ends).sum()
@@ -170,6 +173,13 @@ class DistributedEngine(Engine):
 
     def _finish_reduction(self) -> None:
         """Reduce the gradients that the backend has left, once the step's pieces have run."""
+
+    def _wait_for_all(self) -> None:
+        if len(self.collectives.exchange(None)) < self.data_size:
+            raise ConfigError(
+                "Every process has to enter engine.full_parameters(). A process without samples skips "
+                "on_batch_end, so enter it in handle_batch or on_step_end."
+            )
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         is_partial = self.piece is not None and len(self._step.pieces) > 1

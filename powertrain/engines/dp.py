@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 
-from powertrain.batches import count_targets, leaves, map_tensors, shifts_labels
+from powertrain.batches import leaves, map_tensors, shifts_labels
 from powertrain.engines import devices
 from powertrain.engines.base import Engine
 from powertrain.engines.calls import Call, routed
+from powertrain.engines.merging import average_scalars, weight_of
 from powertrain.errors import UnsupportedError
-from powertrain.rows import count_samples
 
 
 class _Replica(nn.Module):
@@ -29,20 +29,6 @@ class _Replica(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with self.autocast():
             return self.model(*args, **kwargs)
-
-
-def average_scalars(outputs: Sequence[Any], weights: Sequence[float], device: Any) -> list[Any]:
-    """The outputs with each 0-dimensional tensor, such as a loss, replaced by its weighted mean."""
-
-    def is_scalar(leaf: Any) -> bool:
-        return isinstance(leaf, torch.Tensor) and leaf.ndim == 0
-
-    total = sum(weights)
-    means = []
-    for column in zip(*(filter(is_scalar, leaves(output)) for output in outputs)):
-        parts = [value.to(device) * (weight / total) for value, weight in zip(column, weights) if weight]
-        means.append(torch.stack(parts).sum() if parts else column[0].to(device))
-    return means
 
 
 class _DataParallel(nn.DataParallel):
@@ -61,10 +47,7 @@ class _DataParallel(nn.DataParallel):
         scalars = [leaf for leaf in leaves(outputs[0]) if isinstance(leaf, torch.Tensor) and leaf.ndim == 0]
         if not scalars:
             return super().gather(outputs, output_device)
-        weights = [
-            count_samples([*args, kwargs]) if (targets := count_targets(kwargs, self.is_shifted)) is None else targets
-            for args, kwargs in zip(*shares)
-        ]
+        weights = [weight_of(args, kwargs, self.is_shifted) for args, kwargs in zip(*shares)]
         means = iter(average_scalars(outputs, weights, output_device))
         is_scalar = iter([leaf.ndim == 0 for leaf in leaves(outputs[0]) if isinstance(leaf, torch.Tensor)])
         whole = super().gather([map_tensors(output, torch.atleast_1d) for output in outputs], output_device)

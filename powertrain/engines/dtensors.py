@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from powertrain.batches import map_tensors
 from powertrain.checkpoints.codec import Deferred
 from powertrain.engines.hollow import hollow
+from powertrain.engines.slots import slots_of
 from powertrain.engines.work import Workload
 
 
@@ -56,33 +57,13 @@ def defer(state: Any) -> Any:
     return map_tensors(state, replace)
 
 
-class Slot(NamedTuple):
-    """A place in a module, and the parameter that the user put there."""
-
-    module: nn.Module
-    name: str
-    original: nn.Parameter
-
-    @property
-    def current(self) -> Any:
-        return self.module._parameters[self.name]
-
-    def set(self, tensor: Any) -> None:
-        self.module._parameters[self.name] = tensor
-
-
 class Binding:
     """Remembers the plain parameters while DTensors stand in for them."""
 
     def __init__(self, work: Workload, device: torch.device) -> None:
         self.work, self.device = work, device
         self.home = next((parameter.device for parameter in work.module.parameters()), device)
-        self.slots = [
-            Slot(module, name, parameter)
-            for module in work.module.modules()
-            for name, parameter in module._parameters.items()
-            if parameter is not None
-        ]
+        self.slots = slots_of(work.module)
         self._shards: dict[nn.Parameter, Any] = {}
         self._kernel_choices: list[tuple[list[Any], dict[Any, Any]]] = []
 

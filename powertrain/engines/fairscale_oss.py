@@ -14,13 +14,14 @@ from torch.optim import Optimizer
 from powertrain.engines import gradients
 from powertrain.engines.distributed import DistributedOptions
 from powertrain.engines.gradient_order import GradientOrder
-from powertrain.engines.partitioned import REFUSALS, PartitionedEngine, Share, shadow_of
+from powertrain.engines.partitioned import REFUSALS, PartitionedEngine
+from powertrain.engines.shares import Share, shadow_of
 from powertrain.engines.work import Forward, Loss, Piece, Scalar
 
 
 @dataclasses.dataclass(frozen=True)
 class OSSOptions(DistributedOptions):
-    reduce_fp16: bool = False
+    reduce_fp16: bool | None = None  # unset: under fp16 on GPUs
 
 
 class OSSEngine(PartitionedEngine):
@@ -30,6 +31,7 @@ class OSSEngine(PartitionedEngine):
 
     def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer:
         self._oss = OSS(groups, optim=lambda own_groups, **_: shadow_of(self._optimizer, own_groups))
+        is_narrow = self.precision == "fp16" and self.device.type == "cuda"
         self._wrapper = ShardedDataParallel(
             self.work.module,
             self._oss,
@@ -37,7 +39,7 @@ class OSSEngine(PartitionedEngine):
             sync_models_at_startup=False,
             reduce_buffer_size=0,  # with a buffer, gradients set to None silently give wrong weights (0.4.13)
             auto_refresh_trainable=False,
-            reduce_fp16=self.options.reduce_fp16,
+            reduce_fp16=is_narrow if self.options.reduce_fp16 is None else self.options.reduce_fp16,
         )
         self._wrapper.refresh_trainable()
         self._order = GradientOrder(self._trained, self.collectives)

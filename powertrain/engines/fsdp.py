@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import torch
@@ -16,22 +17,18 @@ from torch.distributed.tensor import DTensor, Partial
 
 from powertrain.engines import dtensors, gradients
 from powertrain.engines.batchnorm import batchnorm_layers
-from powertrain.engines.blocks import find_blocks, is_compiled
-from powertrain.engines.distributed import DistributedEngine, DistributedOptions
-from powertrain.engines.fsdp_units import Router, Unit
+from powertrain.engines.blocks import BlockOptions, block_notes, choose_blocks
+from powertrain.engines.distributed import DistributedEngine
 from powertrain.engines.precision import DTYPES
+from powertrain.engines.units import Router, Unit
 from powertrain.engines.work import Forward, Loss, Piece, Scalar, Step, Workload
-from powertrain.errors import ConfigError, UnsupportedError, suggest
-from powertrain.validation import Count
+from powertrain.errors import UnsupportedError
 
 
 @dataclasses.dataclass(frozen=True)
-class FSDPOptions(DistributedOptions):
-    min_block_parameters: Count = 1_000_000
-    block_classes: str | list | tuple = ()  # names, in place of the search by size
+class FSDPOptions(BlockOptions):
     reshard_after_forward: bool | None = None
     mp_policy: MixedPrecisionPolicy | None = None
-    static_blocks: bool = False  # a promise that all processes call the same blocks in the same order
 
 
 class FSDPEngine(DistributedEngine):
@@ -46,32 +43,18 @@ class FSDPEngine(DistributedEngine):
         "Adafactor": "its sums over rows and columns fail on torch's sharded tensors. Use --engine=ddp.",
     }
 
-    def _find_blocks(self) -> list[nn.Module]:
-        names = self.options.block_classes
-        names = names.split(",") if isinstance(names, str) else [getattr(n, "__name__", n) for n in names]
-        present = {type(module).__name__ for module in self.work.module.modules()}
-        for name in names:
-            if name not in present:
-                raise ConfigError(f"block_classes names {name!r}, which the model lacks. {suggest(name, present)}")
-        blocks = find_blocks(self.work.module, self.options.min_block_parameters, names)
-        return blocks if len(blocks) > 1 or names else []  # a lone block would save no memory
-
     def notes(self) -> list[str]:
-        notes = super().notes()
-        if self._is_compiled_whole:
-            notes.append(
-                "A model that comes compiled is gathered whole. The option compile (--compile) keeps its blocks."
-            )
+        notes = super().notes() + self._block_notes
         if any(isinstance(optimizer, torch.optim.Muon) for optimizer in self.work.optimizers.values()):
             notes.append("Muon works in bf16, which rounds otherwise on shards. --engine=ddp runs it on whole weights.")
         return notes
 
     def prepare(self, work: Workload) -> None:
-        self._is_compiled_whole = any(map(is_compiled, work.called_models()))
+        self._blocks, self._block_notes = choose_blocks(work.module, self.options), block_notes(work)
         super().prepare(work)
 
     def _compile_targets(self) -> list[nn.Module]:
-        return self._find_blocks() or super()._compile_targets()
+        return self._blocks or super()._compile_targets()
 
     def _policy(self) -> MixedPrecisionPolicy:
         if self.options.mp_policy is not None:
@@ -97,7 +80,7 @@ class FSDPEngine(DistributedEngine):
             parameter.data = parameter.data.to(self.device) if parameter in replicated else parameter.data.contiguous()
 
         mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, self.device.type)  # type: ignore[arg-type]
-        blocks = [Unit(block) for block in self._find_blocks()]
+        blocks = [Unit(block) for block in self._blocks]
         root = Unit(module, *blocks)
         for unit in (*blocks, root):
             taken = {p for p in unit.parameters() if p in replicated or isinstance(p, DTensor)}
@@ -155,15 +138,8 @@ class FSDPEngine(DistributedEngine):
         whole, part = super()._local_gradients([p for p in parameters if not isinstance(p, DTensor)])
         return shards + whole, gradients.squared_norm(shards) + part
 
-    @contextlib.contextmanager
-    def user_code(self) -> Iterator[None]:
-        peers = self.collectives
-        peers.in_lockstep, peers.may_be_absent = True, False  # so that one process alone may call the model
-        try:
-            yield
-            peers.finish_lockstep()
-        finally:
-            peers.in_lockstep, peers.may_be_absent, peers.loose_ends = False, True, []
+    def user_code(self) -> AbstractContextManager[None]:
+        return self.collectives.serving()
 
     @contextlib.contextmanager
     def full_parameters(self) -> Iterator[None]:
@@ -180,23 +156,15 @@ class FSDPEngine(DistributedEngine):
         shards = [slot.current for slot in slots]
         for slot, shard in zip(slots, shards):
             slot.set(wholes[shard])
-        was_bypassed, self._router.is_bypassed = self._router.is_bypassed, True
         try:
-            yield
+            with self._router.bypassed():
+                yield
         finally:
-            self._router.is_bypassed = was_bypassed
             for slot, shard in zip(slots, shards):
                 slot.set(shard)
         if not in_graph:
             for shard, tensor in wholes.items():
                 dtensors.write_back(shard, tensor)
-
-    def _wait_for_all(self) -> None:
-        if len(self.collectives.exchange(None)) < self.data_size:
-            raise ConfigError(
-                "Every process has to enter engine.full_parameters(). A process without samples skips "
-                "on_batch_end, so enter it in handle_batch or on_step_end."
-            )
 
     def export_state(self) -> dict[str, Any]:
         return dtensors.defer(super().export_state())

@@ -31,6 +31,8 @@ def squared_norm(tensors: Sequence[torch.Tensor]) -> Scalar:
     if not tensors:
         return 0.0
     if not tensors[0].is_cpu:
+        if tensors[0].dtype in (torch.float16, torch.bfloat16):  # a norm in 16 bits is coarse, or overflows
+            tensors = torch._foreach_norm(list(tensors), 2, dtype=torch.float32)
         return torch.nn.utils.get_total_norm(tensors).float().square()
     if len(tensors) > 1 and sum(map(torch.numel, tensors)) <= _WORTH_JOINING:
         tensors = [torch._utils._flatten_dense_tensors(tensors)]

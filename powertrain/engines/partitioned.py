@@ -1,24 +1,29 @@
-"""What engines share whose library keeps the weights whole and partitions the optimizer's state."""
+"""What engines share whose library partitions the optimizer's state, and perhaps the weights' fp32 masters."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
+import copy
+import dataclasses
 import functools
 import warnings
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from powertrain.batches import map_tensors
 from powertrain.checkpoints.codec import Deferred
-from powertrain.engines.distributed import DistributedEngine
+from powertrain.engines import gradients
+from powertrain.engines.distributed import DistributedEngine, DistributedOptions
+from powertrain.engines.narrow import keep_changes, widened_norms
+from powertrain.engines.precision import DTYPES
+from powertrain.engines.shares import Share, age_of, is_cut, settings_of
+from powertrain.engines.slots import slots_of, substituted
 from powertrain.engines.work import Forward, Step, Workload
-
-_COUNTERS = ("step", "mu_product", "eta", "mu")  # state with one value for a parameter, not for each element
 
 _ONE_BACKWARD = "its library reduces the gradients of one loss for one optimizer. Use --engine=ddp."
 REFUSALS = {
@@ -30,22 +35,9 @@ REFUSALS = {
 FLAT_REFUSALS = {**REFUSALS, "Muon": "it needs matrices, and the shards are flat. Use --engine=fs-ddp."}
 
 
-class Share(NamedTuple):
-    """The elements of a parameter whose state this process holds."""
-
-    master: torch.Tensor  # what the library's optimizer steps
-    master_start: int
-    start: int
-    length: int
-
-
-def shadow_of(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
-    """An optimizer of the same kind for a library to take over. The user's keeps its groups and schedulers."""
-    shadow = object.__new__(type(optimizer))
-    vars(shadow).update({key: value for key, value in vars(optimizer).items() if key != "step"})
-    vars(shadow).update({key: collections.OrderedDict() for key in vars(optimizer) if key.endswith("_hooks")})
-    shadow.state, shadow.param_groups = collections.defaultdict(dict), groups
-    return shadow
+@dataclasses.dataclass(frozen=True)
+class NarrowOptions(DistributedOptions):
+    narrow_weights: bool | None = None  # the library's own 16-bit mode, in mixed precision; unset: on GPUs
 
 
 class PartitionedEngine(DistributedEngine):
@@ -54,7 +46,7 @@ class PartitionedEngine(DistributedEngine):
     sharded = True
     refusals: ClassVar[dict[str, str]] = FLAT_REFUSALS
 
-    def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer:
+    def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer | None:
         """Have the library train ``groups``, and return the optimizer that holds this process's state."""
         raise NotImplementedError
 
@@ -64,6 +56,14 @@ class PartitionedEngine(DistributedEngine):
     def _step_library(self) -> None:
         raise NotImplementedError
 
+    @property
+    def narrow_dtype(self) -> torch.dtype | None:
+        """The type of the weights that the model computes with, where they are 16-bit copies of masters."""
+        if self.precision == "fp32" or not isinstance(self.options, NarrowOptions):
+            return None
+        is_wanted = self.device.type == "cuda" if self.options.narrow_weights is None else self.options.narrow_weights
+        return DTYPES[self.precision] if is_wanted else None
+
     def prepare(self, work: Workload) -> None:
         self.work = work
         if len(work.objectives) == 1 and len(work.optimizers) > 1:
@@ -71,7 +71,9 @@ class PartitionedEngine(DistributedEngine):
         elif work.optimizers and self._sparse_parameters():
             self._refuse("sparse gradients")
         self._inner: Optimizer | None = None
-        self._library = contextlib.ExitStack()  # the way back from _start_library
+        self._library = contextlib.ExitStack()  # the way back from _start
+        self._mastered: dict[nn.Parameter, torch.dtype] = {}  # those whose true values only the library has
+        self._started_for: Any = None
         self._group_count = 0
         super().prepare(work)
 
@@ -84,43 +86,68 @@ class PartitionedEngine(DistributedEngine):
             self._group_count, self._trainable = len(self._optimizer.param_groups), []
         super().run_pieces(step, forward, train)
 
+    # Starting and stopping the library
+
     def _adapt_to_trainable(self) -> None:
-        self._stop_library(keep_state=True)
-        super()._adapt_to_trainable()
-        optimizer = self._optimizer
-        # A flat shard counts steps once for a group, so parameters of another age get a group of their own.
+        groups = [group for optimizer in self.work.optimizers.values() for group in optimizer.param_groups]
+        wanted = [[id(parameter) for parameter in group["params"] if parameter.requires_grad] for group in groups]
+        if wanted != self._started_for:
+            self._stop(keep_state=True)
+            super()._adapt_to_trainable()
+            self._start(groups)
+            self._started_for = wanted
+
+    def _start(self, user_groups: list[dict[str, Any]]) -> None:
         members: dict[Any, list[nn.Parameter]] = {}
-        for number, group in enumerate(optimizer.param_groups):
+        for number, group in enumerate(user_groups):
             for parameter in (parameter for parameter in group["params"] if parameter.requires_grad):
-                state = optimizer.state.get(parameter, {})
-                age = tuple((key, float(state[key]) if key in _COUNTERS else None) for key in sorted(state))
-                members.setdefault((number, age), []).append(parameter)
+                members.setdefault((number, age_of(self._optimizer.state.get(parameter, {}))), []).append(parameter)
         self._trained = [parameter for parameters in members.values() for parameter in parameters]
         self._sources = [number for number, _ in members]
-        for parameter in self._trained:
-            parameter.data = parameter.data.contiguous()
-            self._library.callback(_make_plain, parameter, set(vars(parameter)))
-        groups = [{**_settings(optimizer.param_groups[n]), "params": list(ps)} for (n, _), ps in members.items()]
+        groups = [{**settings_of(user_groups[number]), "params": list(own)} for (number, _), own in members.items()]
         # Torch 2.13 renames two collectives that the libraries call at each step; users can do nothing about it.
         warnings.filterwarnings("ignore", r"`torch.distributed.(all_gather_into|reduce_scatter)_tensor` is deprecated")
+        exact = self._hand_over()
         self._inner = self._start_library(groups)
-        self._inner.state.clear()
-        for parameter in self._trained:
-            self._scatter(parameter, optimizer.state.pop(parameter, {}))
-
-    def _scatter(self, parameter: nn.Parameter, state: dict[str, Any]) -> None:
-        share = self._share_of(parameter)
-        if share is None or self._inner is None or not state:
+        self._write_masters(exact)
+        if self._inner is None:
             return
-        own = self._inner.state[share.master]
-        for key, value in state.items():
-            if key in _COUNTERS or not isinstance(value, torch.Tensor):
-                own[key] = value.clone() if isinstance(value, torch.Tensor) else value
-                continue
-            if key not in own:
-                own[key] = torch.zeros_like(share.master)
-            part = value.reshape(-1).narrow(0, share.start, share.length)
-            own[key].view(-1).narrow(0, share.master_start, share.length).copy_(part)
+        self._inner.state.clear()
+        self._inner.register_step_pre_hook(self._scale_masters)
+        for (number, _), own in members.items():
+            for parameter in own:
+                state, share = self._optimizer.state.pop(parameter, None), self._share_of(parameter)
+                if state and share:
+                    share.take_state(state, self._inner.state[share.master], bool(user_groups[number].get("fused")))
+
+    def _hand_over(self) -> dict[nn.Parameter, torch.Tensor]:
+        """Ready the weights for the library. Returns the values that its masters would have rounded."""
+        exact = {parameter: parameter.data for parameter in self._trained} if self.narrow_dtype else {}
+        self._mastered = {parameter: parameter.dtype for parameter in exact}
+        for parameter in self._trained:
+            parameter.data = parameter.data.to(self.narrow_dtype or parameter.dtype).contiguous()
+            self._library.callback(_make_plain, parameter, set(vars(parameter)))
+        self._library.enter_context(widened_norms(self.work.module, set(exact)))
+        return exact
+
+    def _stop(self, keep_state: bool) -> None:
+        for parameter, state in self._partitioned_state().items() if keep_state else ():
+            whole = {key: value.fetch().cpu() if isinstance(value, Deferred) else value for key, value in state.items()}
+            self._optimizer.state[parameter] = whole
+        weights = {parameter: self._whole(parameter).cpu() for parameter in self._mastered} if keep_state else {}
+        self._inner, self._mastered, self._started_for = None, {}, None
+        self._library.close()
+        for parameter, whole_weight in weights.items():
+            parameter.data = whole_weight.to(parameter.device)
+
+    def close(self, keep_state: bool = True) -> None:
+        if hasattr(self, "_inner"):
+            self._stop(keep_state)
+        super().close(keep_state)
+        for optimizer in self.work.optimizers.values() if hasattr(self, "work") and keep_state else ():
+            optimizer.load_state_dict(optimizer.state_dict())  # takes state to its parameter's device
+
+    # Whole values
 
     def _partitioned_state(self) -> dict[nn.Parameter, dict[str, Any]]:
         """Each trained parameter's state, with its tensors put together only when they are fetched."""
@@ -130,60 +157,78 @@ class PartitionedEngine(DistributedEngine):
         for position, parameter in enumerate(self._trained):
             share = self._share_of(parameter)
             if share is not None and (state := self._inner.state.get(share.master)):
-                is_cut = {key: isinstance(state[key], torch.Tensor) and key not in _COUNTERS for key in state}
-                outlines[position] = {key: ... if is_cut[key] else state[key] for key in state}
+                outlines[position] = {key: ... if is_cut(key, value) else value for key, value in state.items()}
         for others in self.collectives.exchange(outlines).values():
             outlines = {**others, **outlines}
         return {
             parameter: {
-                key: Deferred(functools.partial(self._whole, parameter, key)) if value is ... else _copy(value)
+                key: Deferred(functools.partial(self._whole, parameter, key)) if value is ... else copy.deepcopy(value)
                 for key, value in outlines[position].items()
             }
             for position, parameter in enumerate(self._trained)
             if position in outlines
         }
 
-    def _whole(self, parameter: nn.Parameter, key: str) -> torch.Tensor:
-        whole, share = parameter.new_zeros(parameter.numel()), self._share_of(parameter)
-        if share is not None and self._inner is not None:
-            part = self._inner.state[share.master][key].view(-1).narrow(0, share.master_start, share.length)
-            whole.narrow(0, share.start, share.length).copy_(part)
+    def _whole(self, parameter: nn.Parameter, key: str | None = None) -> torch.Tensor:
+        """A parameter's optimizer state ``key``, or without one its own values. Every process calls this."""
+        whole = torch.zeros(parameter.shape, dtype=self._mastered.get(parameter, parameter.dtype), device=self.device)
+        if share := self._share_of(parameter):
+            source = share.master if key is None or self._inner is None else self._inner.state[share.master][key]
+            share.of_whole(whole).copy_(share.of_master(source))
         dist.all_reduce(whole, group=self.collectives.group_for(whole))
-        return whole.view_as(parameter)
+        if key is None and whole.dtype != parameter.dtype:
+            keep_changes(whole, parameter)
+        return whole
 
-    def _stop_library(self, keep_state: bool) -> None:
-        for parameter, state in self._partitioned_state().items() if keep_state else ():
-            whole = {key: value.fetch() if isinstance(value, Deferred) else value for key, value in state.items()}
-            self._optimizer.state[parameter] = whole
-        self._inner = None
-        self._library.close()
+    def _write_masters(self, weights: dict[nn.Parameter, torch.Tensor]) -> None:
+        for parameter, whole in weights.items():
+            if share := self._share_of(parameter):
+                share.of_master(share.master).copy_(share.of_whole(whole))
+            if whole.dtype != parameter.dtype:
+                parameter.data.copy_(whole)
+            torch.autograd.graph.increment_version(parameter)
 
     def export_state(self) -> dict[str, Any]:
         state = super().export_state()
+        weights = {parameter: Deferred(functools.partial(self._whole, parameter)) for parameter in self._mastered}
+        for section in ("model", "criterion"):
+            state[section] = map_tensors(state[section], lambda tensor: weights.get(tensor, tensor))
         names = {parameter: name for name, parameter in self.work.named_parameters().items()}
         for saved in state["optimizers"].values():
             saved["state"].update({names[parameter]: own for parameter, own in self._partitioned_state().items()})
         return state
 
+    @contextlib.contextmanager
+    def full_parameters(self) -> Iterator[None]:
+        if not self._mastered or self.piece is not None:
+            yield
+            return
+        self._wait_for_all()
+        wholes: dict[nn.Parameter, torch.Tensor]
+        wholes = {p: nn.Parameter(self._whole(p), p.requires_grad) for p in self._mastered}
+        with substituted(slots_of(self.work.module), wholes):
+            yield
+        self._write_masters(wholes)
+        for parameter, whole in wholes.items():
+            parameter.requires_grad_(whole.requires_grad)
+
+    # The update
+
+    def _scale(self, tensors: list[torch.Tensor], factor: float) -> None:
+        """Unscaled in 16 bits, small gradients would vanish. So that waits until the masters have them."""
+        self._late_factor = factor if self.narrow_dtype else 1.0
+        super()._scale(tensors, 1.0 if self.narrow_dtype else factor)
+
+    def _scale_masters(self, inner: Optimizer, *_: Any) -> None:
+        masters = (master for group in inner.param_groups for master in group["params"])
+        gradients.scale(gradients.dense_gradients(masters), self._late_factor)
+
     def update(self, closure: Callable[[str], torch.Tensor] | None = None) -> None:
         assert self._inner is not None
         for group, number in zip(self._inner.param_groups, self._sources):
-            group.update(_settings(self._optimizer.param_groups[number]))
+            group.update(settings_of(self._optimizer.param_groups[number]))
         vars(self._optimizer)["_opt_called"] = True  # schedulers look for this
         self._step_library()
-
-    def close(self, keep_state: bool = True) -> None:
-        if hasattr(self, "_inner"):
-            self._stop_library(keep_state)
-        super().close(keep_state)
-
-
-def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
-
-
-def _copy(value: Any) -> Any:
-    return value.clone() if isinstance(value, torch.Tensor) else value
 
 
 def _make_plain(parameter: nn.Parameter, attributes: set[str]) -> None:

@@ -18,6 +18,8 @@ _NO_CONTEXT = contextlib.nullcontext()
 def has_native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.version.hip) or torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type == "xla":
+        return True
     if device.type == "mps":
         return torch.backends.mps.is_macos_or_newer(14, 0)
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):

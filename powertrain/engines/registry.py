@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import importlib.metadata
-import importlib.util
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from powertrain.engines.requirements import (
+    ACCELERATE,
+    APEX,
+    COLOSSALAI,
+    DEEPSPEED,
+    FAIRSCALE,
+    TORCH,
+    TORCH_XLA,
+    Library,
+    why_no_cuda,
+)
 from powertrain.errors import ConfigError, UnsupportedError, suggest
 
 if TYPE_CHECKING:
@@ -22,47 +32,40 @@ class Preset:
     strategy: str  # "module:Class"
     summary: str
     options: Mapping[str, Any] = field(default_factory=dict)
-    requires: tuple[str, ...] = ("torch",)
-    install: str = ""  # the command that gets them, where it is not pip with the module's name
+    library: Library = TORCH
+    needs_cuda: bool = False
 
 
-_ONE = "powertrain.engines.single:SingleDeviceEngine"
-_DP = "powertrain.engines.dp:DataParallelEngine"
-_DDP = "powertrain.engines.ddp:DDPEngine"
-_FSDP = "powertrain.engines.fsdp:FSDPEngine"
-_AMP = {"precision": "amp"}
-
-
-def _deepspeed(stage: int, summary: str) -> Preset:
-    return Preset("powertrain.engines.deepspeed:DeepSpeedEngine", summary, {"stage": stage}, ("deepspeed",))
-
-
-def _fairscale(summary: str, **options: Any) -> Preset:
-    return Preset("powertrain.engines.fairscale_oss:OSSEngine", summary, options, ("fairscale",))
-
-
-def _colossal(stage: int, summary: str) -> Preset:
-    # It pins an old torch, and runs on today's.
-    install = "pip install transformers accelerate && pip install --no-deps colossalai peft galore_torch bitsandbytes"
-    return Preset("powertrain.engines.colossal:ColossalZeroEngine", summary, {"stage": stage}, ("colossalai",), install)
+def _row(strategy: str, summary: str, library: Library = TORCH, needs_cuda: bool = False, **options: Any) -> Preset:
+    return Preset(f"powertrain.engines.{strategy}", summary, options, library, needs_cuda)
 
 
 PRESETS = {
-    "de": Preset(_ONE, "one device: CUDA, MPS or CPU"),
-    "amp": Preset(_ONE, "one device, mixed precision", _AMP),
-    "dp": Preset(_DP, "torch DataParallel"),
-    "amp-dp": Preset(_DP, "torch DataParallel, mixed precision", _AMP),
-    "ddp": Preset(_DDP, "torch DistributedDataParallel"),
-    "amp-ddp": Preset(_DDP, "torch DistributedDataParallel, mixed precision", _AMP),
-    "fsdp": Preset(_FSDP, "torch fully_shard"),
-    "amp-fsdp": Preset(_FSDP, "torch fully_shard, mixed precision", _AMP),
-    "ds-ddp": _deepspeed(0, "DeepSpeed without ZeRO"),
-    "ds-zero1": _deepspeed(1, "DeepSpeed ZeRO 1: sharded optimizer state"),
-    "ds-zero2": _deepspeed(2, "DeepSpeed ZeRO 2: sharded optimizer state and gradients"),
-    "fs-ddp": _fairscale("FairScale OSS with ShardedDataParallel"),
-    "fs-ddp-amp": _fairscale("FairScale OSS with ShardedDataParallel, mixed precision", **_AMP),
-    "colossal-zero1": _colossal(1, "ColossalAI ZeRO 1: sharded optimizer state"),
-    "colossal-zero2": _colossal(2, "ColossalAI ZeRO 2: sharded optimizer state and gradients"),
+    "de": _row("single:SingleDeviceEngine", "one device: CUDA, MPS or CPU"),
+    "amp": _row("single:SingleDeviceEngine", "one device, mixed precision", precision="amp"),
+    "dp": _row("dp:DataParallelEngine", "torch DataParallel"),
+    "amp-dp": _row("dp:DataParallelEngine", "torch DataParallel, mixed precision", precision="amp"),
+    "ddp": _row("ddp:DDPEngine", "torch DistributedDataParallel"),
+    "amp-ddp": _row("ddp:DDPEngine", "torch DistributedDataParallel, mixed precision", precision="amp"),
+    "fsdp": _row("fsdp:FSDPEngine", "torch fully_shard"),
+    "amp-fsdp": _row("fsdp:FSDPEngine", "torch fully_shard, mixed precision", precision="amp"),
+    "ds-ddp": _row("deepspeed:DeepSpeedEngine", "DeepSpeed without ZeRO", DEEPSPEED, stage=0),
+    "ds-zero1": _row("deepspeed:DeepSpeedEngine", "DeepSpeed ZeRO 1: sharded optimizer state", DEEPSPEED, stage=1),
+    "ds-zero2": _row("deepspeed:DeepSpeedEngine", "DeepSpeed ZeRO 2: also sharded gradients", DEEPSPEED, stage=2),
+    "ds-zero3": _row("deepspeed_zero3:Zero3Engine", "DeepSpeed ZeRO 3: also sharded weights", DEEPSPEED),
+    "fs-ddp": _row("fairscale_oss:OSSEngine", "FairScale OSS with ShardedDataParallel", FAIRSCALE),
+    "fs-ddp-amp": _row("fairscale_oss:OSSEngine", "FairScale OSS, mixed precision", FAIRSCALE, precision="amp"),
+    "fs-fddp": _row("fairscale_fsdp:FairScaleFSDPEngine", "FairScale FullyShardedDataParallel", FAIRSCALE),
+    "fs-pp": _row("fairscale_pipe:PipeEngine", "FairScale Pipe: layers in stages, a device each", FAIRSCALE),
+    "colossal-zero1": _row("colossal:ColossalZeroEngine", "ColossalAI ZeRO 1", COLOSSALAI, stage=1),
+    "colossal-zero2": _row("colossal:ColossalZeroEngine", "ColossalAI ZeRO 2", COLOSSALAI, stage=2),
+    "colossal-gemini": _row("gemini:GeminiEngine", "ColossalAI Gemini", COLOSSALAI, needs_cuda=True, precision="amp"),
+    "xla": _row("xla:XLAEngine", "torch-xla on one device", TORCH_XLA),
+    "xla-ddp": _row("xla:SPMDEngine", "torch-xla on all of a host's devices, through SPMD", TORCH_XLA),
+    "apex": _row("apex:ApexEngine", "one GPU, with APEX's fused optimizer and norms", APEX, needs_cuda=True),
+    "apex-dp": _row("apex:ApexDataParallelEngine", "DataParallel with APEX", APEX, needs_cuda=True),
+    "apex-ddp": _row("apex:ApexDDPEngine", "DistributedDataParallel with APEX", APEX, needs_cuda=True),
+    "accelerate": _row("accelerate:AccelerateEngine", "Hugging Face Accelerate, with your config", ACCELERATE),
 }
 
 # Catalyst's other spellings.
@@ -81,23 +84,16 @@ def _all_presets() -> dict[str, Preset]:
     presets = dict(PRESETS)
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
         summary = f"from the package {entry.dist.name}" if entry.dist else "from another package"
-        presets.setdefault(entry.name, Preset(entry.value, summary, requires=(entry.module.split(".")[0],)))
+        presets.setdefault(entry.name, Preset(entry.value, summary, library=Library(entry.module.split(".")[0])))
     return presets
-
-
-def _missing(preset: Preset) -> str | None:
-    for module in preset.requires:
-        if importlib.util.find_spec(module) is None:
-            return f"needs the module {module}, which is not installed: {preset.install or f'pip install {module}'}"
-    return None
 
 
 def list_engines() -> list[dict[str, Any]]:
     """A row for each engine: its name, whether it runs here, and if not, why."""
     rows = []
     for name, preset in _all_presets().items():
-        reason = _missing(preset)
-        rows.append({"name": name, "available": not reason, "reason": reason or "", "summary": preset.summary})
+        reason = "; ".join(filter(None, [preset.needs_cuda and why_no_cuda(), preset.library.why_missing()]))
+        rows.append({"name": name, "available": not reason, "reason": reason, "summary": preset.summary})
     return rows
 
 
@@ -109,7 +105,7 @@ def get_engine(name: str = "de", **options: Any) -> Engine:
     preset = PRESETS.get(name) or _all_presets().get(name)
     if preset is None:
         raise ConfigError(f"Unknown engine {name!r}. {suggest(name, _all_presets())}")
-    if reason := _missing(preset):
+    if reason := preset.library.why_missing():
         raise UnsupportedError(f"The engine {name!r} {reason}")
     try:
         strategy = pkgutil.resolve_name(preset.strategy)

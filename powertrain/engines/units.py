@@ -1,4 +1,4 @@
-"""Makes FSDP's units whole whenever a module inside one is called, on whichever processes."""
+"""Makes a sharded model's units whole whenever a module inside one is called, on whichever processes."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Router:
     """Sends each call of a user's module through the unit that holds its weights."""
 
     def __init__(
-        self, root: Unit, blocks: list[Unit], peers: GroupCollectives, lockstep: bool, autocast: Callable[[], Any]
+        self, root: Any, blocks: list[Any], peers: GroupCollectives, lockstep: bool, autocast: Callable[[], Any]
     ) -> None:
         self.root, self.blocks, self.peers, self.autocast = root, blocks, peers, autocast
         self._root_request = 4 * len(blocks)
@@ -56,6 +56,14 @@ class Router:
                     undo.enter_context(routed(part, functools.partial(self._route, home)))
             self.peers.serve = self._serve
             yield
+
+    @contextlib.contextmanager
+    def bypassed(self) -> Iterator[None]:
+        before, self.is_bypassed = self.is_bypassed, True
+        try:
+            yield
+        finally:
+            self.is_bypassed = before
 
     def _route(self, index: int | None, call: Call) -> Call:
         unit = self.root if index is None else self.blocks[index]
@@ -113,6 +121,6 @@ class Router:
         return output
 
     def reshard(self) -> None:
-        """FSDP keeps weights whole for a backward, which after evaluation never comes."""
+        """Backends keep weights whole for a backward, which after evaluation never comes."""
         for unit in (self.root, *self.blocks):
-            unit.reshard()  # type: ignore[operator]
+            unit.reshard()

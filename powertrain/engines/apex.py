@@ -1,0 +1,92 @@
+"""NVIDIA APEX: torch's autocast on one device, DP or DDP, with APEX's fused optimizers and norms swapped in."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, ClassVar, Literal
+
+import torch
+
+from powertrain.engines.apex_fusing import TWINS, FusedTwin, fused_norms, why_no_twin
+from powertrain.engines.base import Engine
+from powertrain.engines.ddp import DDPEngine, DDPOptions
+from powertrain.engines.dp import DataParallelEngine
+from powertrain.engines.options import EngineOptions
+from powertrain.engines.single import SingleDeviceEngine
+from powertrain.engines.work import Workload
+from powertrain.errors import ConfigError, UnsupportedError
+from powertrain.validation import check_fields
+
+_LEVELS = {"O0": "fp32", "O1": "fp16", "O2": "fp16", "O3": "fp16"}
+
+
+@dataclasses.dataclass(frozen=True)
+class ApexOptions(EngineOptions):
+    opt_level: Literal["O0", "O1", "O2", "O3"] | None = None  # a name for a precision
+    fused_norms: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class ApexDDPOptions(ApexOptions, DDPOptions):
+    pass
+
+
+class _Apex(Engine):
+    options: Any
+    refusals: ClassVar[dict[str, str]] = {
+        "LBFGS": "APEX has no fused LBFGS. Use --engine=amp or amp-ddp.",
+        "sparse gradients": "APEX's kernels take dense ones only. Use --engine=amp or amp-ddp.",
+    }
+
+    def __init__(self, name: str | None = None, **options: Any) -> None:
+        given = check_fields(self.Options, options, f"{name or type(self).__name__} engine option")
+        level, precision = given.get("opt_level"), given.get("precision", "amp")
+        if level and precision not in ("amp", _LEVELS[level]):
+            raise ConfigError(
+                f"opt_level={level!r} means {_LEVELS[level]}, and the run has precision={precision!r}. Give only one."
+            )
+        super().__init__(
+            name, **{**given, "precision": _LEVELS[level] if level else precision, "fused_optimizer": False}
+        )
+        self.given_options = given
+
+    def _choose_device(self) -> torch.device:
+        device = super()._choose_device()
+        if device.type != "cuda":
+            raise UnsupportedError(
+                f"The engine {self.name!r} needs CUDA, and the device is {device}. Use --engine=amp."
+            )
+        return device
+
+    def notes(self) -> list[str]:
+        swaps = [f"{TWINS[type(twin.optimizer)]} steps for {type(twin.optimizer).__name__}" for twin in self._twins]
+        swaps += [f"{self._norm_count} norm layers are fused"] if self._norm_count else []
+        return super().notes() + ([f"Through APEX, {' and '.join(dict.fromkeys(swaps))}."] if swaps else [])
+
+    def prepare(self, work: Workload) -> None:
+        if work.optimizers and any(getattr(module, "sparse", None) is True for module in work.module.modules()):
+            self._refuse("sparse gradients")
+        super().prepare(work)
+        self._twins = []
+        for optimizer in work.optimizers.values():
+            if type(optimizer).__module__.startswith("apex."):
+                continue
+            if reason := why_no_twin(optimizer):
+                raise UnsupportedError(
+                    f"The engine {self.name!r} cannot serve this optimizer: {reason}. Use --engine=amp or amp-ddp."
+                )
+            self._twins.append(FusedTwin(optimizer))
+            self._undo.enter_context(self._twins[-1].installed())
+        self._norm_count = self._undo.enter_context(fused_norms(work.module)) if self.options.fused_norms else 0
+
+
+class ApexEngine(_Apex, SingleDeviceEngine):
+    Options = ApexOptions
+
+
+class ApexDataParallelEngine(_Apex, DataParallelEngine):
+    Options = ApexOptions
+
+
+class ApexDDPEngine(_Apex, DDPEngine):
+    Options = ApexDDPOptions

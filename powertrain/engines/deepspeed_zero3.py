@@ -1,0 +1,144 @@
+"""DeepSpeed's ZeRO 3."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from powertrain.engines.deepspeed import DeepSpeedBase
+from powertrain.engines.gathering import GatheringEngine, GatheringOptions
+from powertrain.engines.lending import LentUnit, Weights, Work
+from powertrain.engines.shares import Share, shadow_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Zero3Options(GatheringOptions):
+    stage: Literal[3] = 3
+    config: str | os.PathLike | Mapping | None = None  # DeepSpeed's own JSON
+
+
+class _Unit(LentUnit):
+    engine: Any = None
+
+    @property
+    def _is_root(self) -> bool:
+        return self.engine is not None and self.engine.module is self.store
+
+    @property
+    def _offload(self) -> Any:
+        return getattr(self.engine.optimizer, "parameter_offload", self.engine.optimizer)
+
+    def through_library(self, token: torch.Tensor, work: Work) -> torch.Tensor:
+        if not self._is_root:
+            return self.store(token, work)
+        kind = token.device.type
+        autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+        with torch.autocast(kind, enabled=False):  # DeepSpeed turns off one that is outside its forward
+            return self.engine(token, autocast(work))
+
+    def regather(self) -> None:
+        if any(stand_in.ds_status.name != "AVAILABLE" for stand_in in self.bundles):  # type: ignore[attr-defined]
+            coordinator = self._offload.get_param_coordinator()
+            coordinator.trace_prologue(self.store)
+            if coordinator.is_record_trace():
+                coordinator.record_module(self.store)
+            coordinator.fetch_sub_module(self.store, forward=True)
+
+    def reshard(self) -> None:
+        if self._is_root:
+            self._offload.partition_all_parameters()
+
+    def while_lent(self, weights: Weights) -> AbstractContextManager[Any]:
+        """It frees a weight by dropping its memory, which a view that is saved for backward would keep."""
+        if self._is_root or torch._C._autograd._top_saved_tensors_default_hooks(True):  # checkpointing saves nothing
+            return contextlib.nullcontext()
+        owners = {id(weights[p]): (owner, weights[p].storage_offset()) for owner, (p,) in self.bundles.items()}
+
+        def pack(tensor: torch.Tensor) -> Any:
+            found = owners.get(id(tensor if tensor._base is None else tensor._base))
+            if found is None:
+                return tensor.detach()
+            return found[0], tensor.shape, tensor.stride(), tensor.storage_offset() - found[1]
+
+        def unpack(saved: Any) -> torch.Tensor:
+            if isinstance(saved, torch.Tensor):
+                return saved
+            owner, shape, strides, offset = saved
+            return owner.data.as_strided(shape, strides, owner.storage_offset() + offset)
+
+        return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
+class Zero3Engine(DeepSpeedBase, GatheringEngine):
+    Options = Zero3Options
+    options: Zero3Options
+    Unit = _Unit
+    _units: list[Any]
+    conformance_options: ClassVar[dict[str, Any]] = {
+        **GatheringEngine.conformance_options,
+        "config": {
+            "zero_optimization": {
+                "stage3_param_persistence_threshold": 5,
+                "stage3_max_reuse_distance": 0,
+                "stage3_prefetch_bucket_size": 20,
+            }
+        },
+    }
+
+    def _stand_ins(self, parameters: list[nn.Parameter], trained: set[nn.Parameter]) -> dict[Any, list[nn.Parameter]]:
+        narrow = self.narrow_dtype
+        return {
+            nn.Parameter(p.data.reshape(-1).to(narrow if narrow and p in trained else p.dtype), p in trained): [p]
+            for p in parameters
+        }
+
+    def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer | None:
+        self._stand_in_of = {p: stand_in for unit in self._units for stand_in, (p,) in unit.bundles.items()}
+        if not self._stand_in_of:
+            return None
+        root, *blocks = self._units
+        root.store.blocks = nn.ModuleList(block.store for block in blocks)
+        library = self._import_library()
+        library.comm.init_distributed(self.backend, dist_init_required=False, verbose=False)
+        library.zero.Init(module=root.store, config_dict_or_path=self._final_config())  # a weight at a time
+        for group in groups:
+            group["params"] = [self._stand_in_of[parameter] for parameter in group["params"]]
+        inner = shadow_of(self._optimizer, groups) if groups else None
+        self._initialize(root.store, inner)
+        for unit in self._units:
+            unit.engine = self._engine
+        return inner
+
+    def _share_of(self, parameter: nn.Parameter) -> Share | None:
+        stand_in, zero = self._stand_in_of[parameter], self._engine.optimizer
+        size = stand_in.partition_numel()
+        start = min(self.rank * size, parameter.numel())  # the last shards end in padding
+        length = min(size, parameter.numel() - start)
+        if not stand_in.requires_grad:
+            return Share(stand_in.ds_tensor, 0, start, length)
+        group, offset, _ = zero.grad_position[zero.get_param_id(stand_in)]
+        return Share(zero.fp32_partitioned_groups_flat[group], offset, start, length)
+
+    def _backward_library(self, loss: torch.Tensor) -> None:
+        self._engine.set_gradient_accumulation_boundary(self.piece is self._step.pieces[-1])
+        self._engine.backward(loss)
+
+    def _step_library(self) -> None:
+        self._engine.step()
+
+    def _refresh_library(self) -> None:
+        for group in range(len(self._engine.optimizer.fp16_groups) if self._inner else 0):
+            self._engine.optimizer._reassign_or_swap_out_partitioned_parameters(group)
+
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        if self._inner is not None:  # its step does this, but a skipped update has none
+            self._engine.optimizer.zero_grad()

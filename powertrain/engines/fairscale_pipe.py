@@ -1,0 +1,250 @@
+"""FairScale's Pipe: one process, with the model's layers in stages on several devices."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import threading
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from fairscale.nn import Pipe
+from fairscale.nn.pipe.balance.blockpartition import solve
+from fairscale.nn.pipe.worker import join_workers
+from torch import nn
+
+from powertrain.batches import leaves, map_tensors, shifts_labels
+from powertrain.engines import devices
+from powertrain.engines.base import Engine
+from powertrain.engines.calls import Call, routed
+from powertrain.engines.following import FollowWeights
+from powertrain.engines.merging import merge_outputs, weight_of
+from powertrain.engines.options import EngineOptions
+from powertrain.engines.passage import Passage, Tensors, current_passage
+from powertrain.engines.stages import balanced_stages, find_layers, given_stages
+from powertrain.engines.work import Forward, Loss, Piece, Workload
+from powertrain.errors import ConfigError, UnsupportedError
+from powertrain.rows import split_batch
+from powertrain.validation import Count, check_value
+
+
+@dataclasses.dataclass(frozen=True)
+class PipeOptions(EngineOptions):
+    devices: list | tuple | None = None  # one for each stage
+    balance: list | tuple | None = None  # the layers with weights in each stage
+    chunks: Count = 1  # micro-batches that a piece is cut into, so that the stages work at once
+
+
+class _Stage(nn.Module):
+    """A partition for Pipe, which calls it with the micro-batches in order."""
+
+    def __init__(self, number: int, layers: list[nn.Module], device: torch.device) -> None:
+        super().__init__()
+        self.number, self.layers, self.device = number, nn.ModuleList(layers), device
+        self.passages: Iterator[Passage] = iter(())
+
+    def forward(self, tensors: Tensors) -> Tensors:
+        return next(self.passages).advance(self.number, tensors) or (torch.zeros(1, device=self.device),)
+
+
+class PipeEngine(Engine):
+    """``nproc`` counts the stages."""
+
+    Options = PipeOptions
+    options: PipeOptions
+    uses_nproc = True
+
+    def __init__(self, name: str | None = None, **options: Any) -> None:
+        super().__init__(name, **options)
+        given, balance = self.options.devices, self.options.balance
+        for count in balance or ():
+            check_value("Each of balance", count, Count)
+        counts = {"nproc": self.options.nproc, "devices": given and len(given), "balance": balance and len(balance)}
+        if len(set(filter(None, counts.values()))) > 1:
+            found = " and ".join(f"{option} gives {count}" for option, count in counts.items() if count)
+            raise ConfigError(f"The options disagree on the number of stages: {found}.")
+        first = self.device.index or 0
+        visible = torch.cuda.device_count() - first if self.device.type == "cuda" else 0
+        stages = next(filter(None, counts.values()), visible or 2)
+        if given:
+            self.devices = list(map(_stage_device, given))
+        elif self.device.type == "cpu":
+            self.devices = [self.device] * stages
+        elif stages <= visible:
+            self.devices = [torch.device("cuda", first + stage) for stage in range(stages)]
+        else:
+            raise UnsupportedError(f"{stages} stages need as many GPUs, and {visible} are visible. Lower nproc.")
+        if len({device.type for device in self.devices}) > 1:
+            raise ConfigError(f"The devices of a pipeline must be of one kind, not {list(given or ())}.")
+        self.device, self._following = self.devices[0], threading.local()
+
+    def _choose_device(self) -> torch.device:
+        wanted = self.options.devices[0] if self.options.devices else self.options.device
+        return _stage_device(wanted)
+
+    def notes(self) -> list[str]:
+        notes, count = super().notes(), max(map(len, self.stages.values()))
+        if count < max(len(self.devices), 2):
+            why = "it has no more layers that can be parted" if count < len(self.devices) else "there is one device"
+            notes.append(f"The model runs in {count} stage{'s' * (count > 1)}: {why}.")
+        if self.options.chunks > 1:
+            notes.append("chunks cuts each piece again, so BatchNorm and dropout differ from other engines.")
+        elif len(set(self.devices)) > 1:
+            notes.append("The stages take turns. With -o chunks=4 or more they work at once.")
+        return notes
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        for offset, device in enumerate(list(dict.fromkeys(self.devices))[1:], 1):
+            torch.cuda.default_generators[device.index].manual_seed(seed + offset)
+
+    def peak_memory(self) -> int | None:
+        return max(filter(None, map(devices.peak_memory, self.devices)), default=None)
+
+    def prepare(self, work: Workload) -> None:
+        balance = self.options.balance
+        self.stages = {
+            model: given_stages(layers, balance)
+            if balance
+            else balanced_stages([*layers.values()], len(self.devices), solve)
+            for model in work.called_models()
+            if (layers := find_layers(model))
+        }
+        super().prepare(work)
+
+    def _compile_targets(self) -> list[nn.Module]:
+        return [layer for stages in self.stages.values() for layers in stages for layer in layers]
+
+    def _place(self) -> None:
+        module = self.work.module
+        self._undo.callback(self._move, next((parameter.device for parameter in module.parameters()), self.device))
+        placed = {part for layer in self._compile_targets() for part in layer.modules()}
+        for part in (part for part in module.modules() if part not in placed):
+            part._apply(lambda tensor: tensor.to(self.device), recurse=False)
+        self._threads = self._undo.enter_context(ThreadPoolExecutor(self.options.chunks))
+        self.pipes = {model: self._build_pipe(model, stages) for model, stages in self.stages.items()}
+        for optimizer in self.work.optimizers.values():
+            optimizer.load_state_dict(optimizer.state_dict())  # takes state to its parameter's device
+
+    def _build_pipe(self, model: nn.Module, stages: list[list[nn.Module]]) -> Any:
+        partitions = nn.Sequential(*map(_Stage, range(len(stages)), stages, self.devices))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fairscale.nn.Pipe has been upstreamed")
+            pipe = Pipe(
+                partitions, [1] * len(stages), devices=self.devices, chunks=self.options.chunks, checkpoint="never"
+            )
+        self._undo.callback(_end_workers, pipe.pipeline)
+        for stage, layers in enumerate(stages):
+            for layer in layers:
+                self._undo.enter_context(routed(layer, functools.partial(self._layer_call, stage)))
+        self._undo.enter_context(routed(model, functools.partial(self._piped_call, pipe, shifts_labels(model))))
+        return pipe
+
+    @contextlib.contextmanager
+    def _across_devices(self) -> Iterator[None]:
+        is_needed = len(set(self.devices)) > 1 and not getattr(self._following, "is_on", False)
+        with contextlib.ExitStack() as stack:
+            if is_needed:
+                stack.enter_context(FollowWeights(self.devices))
+                self._following.is_on = True
+                stack.callback(setattr, self._following, "is_on", False)
+            yield
+
+    def user_code(self) -> AbstractContextManager[None]:
+        return self._across_devices()
+
+    def _forward(self, piece: Piece, forward: Forward) -> dict[str, Loss]:
+        with self._across_devices():
+            losses = forward(piece)
+        return {name: Loss(value.to(self.device), weight) for name, (value, weight) in losses.items()}
+
+    def _layer_call(self, stage: int, call: Call) -> Call:
+        device = self.devices[stage]
+
+        def in_its_stage(*args: Any, **kwargs: Any) -> Any:
+            passage, inputs = current_passage(), [args, kwargs]
+            if passage is not None and passage.stage < stage < len(self.devices):
+                tensors = [
+                    leaf for leaf in leaves(inputs) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
+                ]
+                # Pipe would give a mask a gradient if it went along with an activation.
+                carried = tuple(dict.fromkeys([tensor for tensor in tensors if tensor.requires_grad] or tensors))
+                arrived = dict(zip(carried, passage.cross(stage, carried or (torch.zeros(1, device=device),))))
+                inputs = map_tensors(inputs, lambda tensor: arrived.get(tensor, tensor))
+            args, kwargs = map_tensors(inputs, lambda t: t.to(device) if t.device in self.devices else t)
+            with self._across_devices(), torch.cuda.device(device if device.type == "cuda" else -1):
+                return call(*args, **kwargs)
+
+        return in_its_stage
+
+    def _piped_call(self, pipe: Any, is_shifted: bool, call: Call) -> Call:
+        def through_pipe(*args: Any, **kwargs: Any) -> Any:
+            if current_passage() is not None:
+                return call(*args, **kwargs)
+            parts, settings = self._cut(args, kwargs), _thread_settings(self.device)
+
+            def forward(part: Any) -> Any:
+                with contextlib.ExitStack() as stack:
+                    for setting in (*settings, self._across_devices):
+                        stack.enter_context(setting())
+                    return call(*part[0], **part[1])
+
+            passages = [Passage(functools.partial(forward, part), self._threads) for part in parts]
+            for stage in pipe:
+                stage.passages = iter(passages)
+            try:
+                pipe((torch.zeros(len(parts), device=self.device),))
+            finally:
+                for passage in passages:
+                    passage.abandon()
+                for stage in pipe:
+                    stage.passages = iter(())
+            outputs = [passage.result() for passage in passages]
+            if len(outputs) == 1:
+                return map_tensors(outputs[0], lambda t: t.to(self.device) if t.device in self.devices else t)
+            return merge_outputs(outputs, [weight_of(*part, is_shifted) for part in parts], self.device)
+
+        return through_pipe
+
+    def _cut(self, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        count = min(self.options.chunks, self.piece.rows) if self.piece else 1
+        if count == 1 or self.piece is None:
+            return [(args, kwargs)]
+        size, larger = divmod(self.piece.rows, count)
+        sizes = [size + 1] * larger + [size] * (count - larger)
+        named = {**dict(enumerate(args)), **kwargs}
+        if not any(isinstance(leaf, torch.Tensor) and leaf.shape[:1] == (self.piece.rows,) for leaf in leaves(named)):
+            raise ConfigError(
+                f"chunks cuts the model's arguments by their first dimension, and none has the piece's "
+                f"{self.piece.rows} samples there. Put the samples first, or unset chunks."
+            )
+        return [
+            ([part.pop(place) for place in range(len(args))], part) for part in map(dict, split_batch(named, sizes))
+        ]
+
+
+def _stage_device(wanted: Any) -> torch.device:
+    device = devices.choose_device(f"cuda:{wanted}" if isinstance(wanted, int) else wanted, ("cuda", "cpu"))
+    return torch.device("cuda", device.index or 0) if device.type == "cuda" else torch.device("cpu")
+
+
+def _thread_settings(device: torch.device) -> list[Any]:
+    """What a thread has to take over from this one, as functions that give contexts."""
+    kind = device.type
+    return [
+        functools.partial(torch.inference_mode, torch.is_inference_mode_enabled()),
+        functools.partial(torch.set_grad_enabled, torch.is_grad_enabled()),
+        functools.partial(torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)),
+        functools.partial(torch.cuda.device, device if kind == "cuda" else -1),
+    ]
+
+
+def _end_workers(pipeline: Any) -> None:
+    """It would do this when it is collected, which at the interpreter's exit waits for ever (0.4.13)."""
+    join_workers(pipeline.in_queues, pipeline.out_queues)
+    pipeline.in_queues, pipeline.out_queues = [], []

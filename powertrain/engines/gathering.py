@@ -1,0 +1,186 @@
+"""What engines share whose library shards the weights too, and gathers them a block at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from powertrain.engines.blocks import BlockOptions, block_notes, choose_blocks
+from powertrain.engines.lending import Ledger, LentUnit, Weights
+from powertrain.engines.narrow import widened_norms
+from powertrain.engines.partitioned import NarrowOptions, PartitionedEngine
+from powertrain.engines.slots import Slot, slots_of, substituted
+from powertrain.engines.units import Router
+from powertrain.engines.work import Forward, Loss, Outcome, Piece, Scalar, Step, Workload, as_scalar
+from powertrain.errors import ConfigError, UnsupportedError
+
+
+@dataclasses.dataclass(frozen=True)
+class GatheringOptions(BlockOptions, NarrowOptions):
+    pass
+
+
+class GatheringEngine(PartitionedEngine):
+    """The user's parameters stay in the model and the optimizer, and read as NaN outside their block's call."""
+
+    Options = GatheringOptions
+    options: GatheringOptions
+    conformance_options: ClassVar[dict[str, Any]] = {"min_block_parameters": 1}
+    Unit: ClassVar[type[LentUnit]] = LentUnit
+
+    def _can_shard(self, parameter: nn.Parameter) -> bool:
+        return type(parameter) is nn.Parameter and parameter.is_floating_point() and parameter.numel() > 0
+
+    def _stand_ins(self, parameters: list[nn.Parameter], trained: set[nn.Parameter]) -> dict[Any, list[nn.Parameter]]:
+        """What the library gets in place of a unit's parameters, and which of them each one holds."""
+        raise NotImplementedError
+
+    def _backward_library(self, loss: torch.Tensor) -> None:
+        raise NotImplementedError
+
+    def _refresh_library(self) -> None:
+        """The masters have been written to. Have the weights that the model computes with follow them."""
+        raise NotImplementedError
+
+    def notes(self) -> list[str]:
+        return super().notes() + self._block_notes
+
+    def prepare(self, work: Workload) -> None:
+        self._blocks, self._block_notes = choose_blocks(work.module, self.options), block_notes(work)
+        super().prepare(work)
+        self._adapt_to_trainable()
+
+    def _compile_targets(self) -> list[nn.Module]:
+        return self._blocks or super()._compile_targets()
+
+    def _place(self) -> None:
+        """Weights reach the device only as shards."""
+        module = self.work.module
+        self._home = next((parameter.device for parameter in module.parameters()), self.device)
+        self._undo.callback(self._move, self._home)
+        for buffer in module.buffers():
+            buffer.data = buffer.data.to(self.device)
+
+    def _hand_over(self) -> dict[nn.Parameter, torch.Tensor]:
+        module, trained = self.work.module, set(self._trained)
+        self._mastered = {parameter: parameter.dtype for parameter in self._parameters if self._can_shard(parameter)}
+        for parameter in (parameter for parameter in self._parameters if parameter not in self._mastered):
+            if parameter in trained:
+                self._mastered = {}
+                raise UnsupportedError(
+                    f"The engine {self.name!r} cannot shard a trained {type(parameter).__name__} of "
+                    f"{parameter.dtype} and shape {tuple(parameter.shape)}. Use --engine=fsdp or ddp."
+                )
+            parameter.data = parameter.data.to(self.device)
+        exact = {parameter: parameter.data for parameter in self._mastered} if self.narrow_dtype else {}
+        self._library.enter_context(widened_norms(module, set(exact)))
+        self._ledger = Ledger(self.collectives)
+        self._blanks = {
+            dtype: torch.full((len(self._mastered),), math.nan, dtype=dtype, device=self.device)
+            for dtype in set(self._mastered.values())
+        }
+        self._places = {parameter: place for place, parameter in enumerate(self._mastered)}
+        blocks = [self._make_unit(block, slots_of(block), trained) for block in self._blocks]
+        inside = {parameter for block in blocks for parameter in block.originals}
+        root = self._make_unit(module, [slot for slot in slots_of(module) if slot.original not in inside], trained)
+        root.is_trained = True  # its backward is what starts the library's
+        self._units = [root, *blocks]
+        autocast = self.autocast if self.narrow_dtype else contextlib.nullcontext
+        self._router = Router(root, blocks, self.collectives, not self.options.static_blocks, autocast)
+        self._library.enter_context(self._router.installed(module))
+        return exact
+
+    def _make_unit(self, member: nn.Module, slots: list[Slot], trained: set[nn.Parameter]) -> LentUnit:
+        own = list(dict.fromkeys(slot.original for slot in slots if slot.original in self._mastered))
+        unit = self.Unit(member, slots, self._stand_ins(own, trained), self._ledger)
+        for parameter in own:
+            parameter.data = self._blanks[parameter.dtype][self._places[parameter]].expand(parameter.shape)
+            self._library.callback(_leave_blank, parameter, self._home)
+        return unit
+
+    def _write_masters(self, weights: dict[nn.Parameter, torch.Tensor]) -> None:
+        super()._write_masters(weights)
+        if weights:
+            self._router.reshard()
+            self._refresh_library()
+
+    # One step
+
+    def run_pieces(self, step: Step, forward: Forward, train: bool) -> None:
+        self._ledger.used.clear()
+        super().run_pieces(step, forward, train)
+        self._router.reshard()
+
+    def _run_piece(self, piece: Piece, forward: Forward) -> None:
+        for unit in self._units:
+            unit.has_learnt = False
+        self._ledger.is_learning = self._training
+        try:
+            super()._run_piece(piece, forward)
+        finally:
+            self._ledger.is_learning = self._ledger.is_in_backward = False
+
+    def _forward(self, piece: Piece, forward: Forward) -> dict[str, Loss]:
+        root, *blocks = self._units
+
+        def work() -> dict[str, Loss]:
+            losses = self._forward_in_step(piece, forward, self._router.lockstep)
+            self._root_weights = root.lent
+            skipped = [block for block in blocks if block.is_trained and not block.has_learnt and losses]
+            for block in skipped:  # the libraries wait for every gradient
+                block(lambda: None)
+                block.has_learnt = False
+            return losses
+
+        losses = self._with_loose_ends(root(work))
+        self._root_weights = self._root_weights if losses else {}
+        return losses
+
+    def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+        weights, self._root_weights = self._root_weights, {}
+        self._ledger.is_in_backward = True
+        with substituted(self._units[0].slots, weights):  # for activation checkpointing
+            self._backward_library(loss.reshape(()))
+
+    def reduce_step(self, sums: dict[Any, Scalar]) -> Outcome:
+        written = sum(as_scalar(blank.isnan().logical_not().sum()) for blank in self._blanks.values())
+        outcome = super().reduce_step({**sums, ("written", None): written})
+        if outcome.sums["written", None]:
+            raise ConfigError(
+                f"A weight was written to while {self.name} held it in shards, so the change is lost. "
+                "Change weights within `with runner.engine.full_parameters():`, on every process."
+            )
+        return outcome
+
+    # For users
+
+    def user_code(self) -> AbstractContextManager[None]:
+        return self.collectives.serving()
+
+    @contextlib.contextmanager
+    def full_parameters(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if not self._router.is_bypassed:
+                stack.enter_context(super().full_parameters() if self.piece is None else self._whole_in_piece())
+                stack.enter_context(self._router.bypassed())
+            yield
+
+    @contextlib.contextmanager
+    def _whole_in_piece(self) -> Iterator[None]:
+        self._wait_for_all()
+        with contextlib.ExitStack() as stack:
+            for unit in (unit for unit in self._units if not unit.is_open):
+                copies: Weights = unit(lambda unit=unit: dict(unit.lent))
+                stack.enter_context(substituted(unit.slots, copies))
+            yield
+
+
+def _leave_blank(parameter: nn.Parameter, home: torch.device) -> None:
+    parameter.data = torch.full((), math.nan, dtype=parameter.dtype, device=home).expand(parameter.shape)

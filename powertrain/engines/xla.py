@@ -1,0 +1,173 @@
+"""torch-xla: one XLA device, or all of a host's through SPMD."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, TypeVar
+from unittest import mock
+
+import torch
+
+from powertrain.batches import map_tensors
+from powertrain.engines import devices
+from powertrain.engines.base import Engine
+from powertrain.engines.launch.cluster import HostPlan
+from powertrain.engines.launch.spawn import spawn
+from powertrain.engines.options import EngineOptions
+from powertrain.engines.single import SingleDeviceEngine
+from powertrain.engines.work import Forward, Loss, Piece, Workload
+from powertrain.engines.xla_habits import AsOnOtherDevices, move_in_place
+from powertrain.errors import UnsupportedError
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class XLAOptions(EngineOptions):
+    host_dropout: bool = False  # draw its masks as a run on the CPU does, which is slow
+    cache_dir: str | os.PathLike | None = None  # keeps compiled programs between runs
+
+
+@functools.cache
+def _import_library() -> Any:
+    with mock.patch.object(logging.root, "handlers", list(logging.root.handlers)):  # its import adds one
+        import torch_xla
+        import torch_xla.distributed.spmd
+    return torch_xla
+
+
+class _XLA(Engine):
+    """It runs in a process of its own, unless this one uses XLA already: a TPU belongs to one at a time."""
+
+    Options = XLAOptions
+    options: XLAOptions
+    refusals: ClassVar[dict[str, str]] = {"sparse gradients": "XLA has no sparse tensors. Use --engine=de or ddp."}
+    conformance_options: ClassVar[dict[str, Any]] = {"host_dropout": True}
+
+    def __init__(self, name: str | None = None, **options: Any) -> None:
+        super().__init__(name, **options)
+        if self.options.compile:
+            raise UnsupportedError(f"The engine {self.name!r} compiles every step already. Unset compile.")
+
+    def _choose_device(self) -> torch.device:
+        if str(self.options.device or "xla") not in ("xla", "cpu"):
+            raise UnsupportedError(
+                f"The engine {self.name!r} runs on XLA's own device, not on {self.options.device}. "
+                "PJRT_DEVICE chooses its kind, and device='cpu' means PJRT_DEVICE=CPU."
+            )
+        return torch.device("xla", 0)
+
+    @property
+    def spawns(self) -> bool:
+        """Autograd serves only the devices that it knew at its first backward, so a late import would fail."""
+        return "torch_xla" not in sys.modules
+
+    def launch(self, job: Callable[[], T]) -> T:
+        if self.spawns:
+            self._refuse_to_join()
+            return spawn(functools.partial(self._launch_in_child, job), HostPlan(1, 0, 1, "127.0.0.1", None))
+        return super().launch(job)
+
+    def _launch_in_child(self, job: Callable[[], T]) -> T:
+        self._start_in_child()
+        return self.launch(job)
+
+    def _start_in_child(self) -> None:
+        if str(self.options.device) == "cpu":
+            os.environ["PJRT_DEVICE"] = "CPU"
+        self._start_runtime()
+
+    def _start_runtime(self) -> None:
+        self._xla = _import_library()
+        if self.options.cache_dir and not self._xla._XLAC._xla_computation_cache_is_initialized():
+            self._xla.runtime.initialize_cache(os.path.expanduser(self.options.cache_dir))
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        self._start_runtime()
+        self.device = self._xla.device()
+        if (hosts := self._xla.runtime.process_count()) > 1:
+            raise UnsupportedError(f"The engine {self.name!r} runs on one host, and this TPU slice has {hosts}.")
+        with super()._on_device():
+            yield
+
+    def _runs_on(self, count: int) -> str:
+        kind = self._xla.runtime.device_type()
+        return f"XLA runs on {count} {kind} device{'s' * (count > 1)}, and compiles again for each new shape of batch."
+
+    def prepare(self, work: Workload) -> None:
+        if work.optimizers and any(getattr(module, "sparse", None) is True for module in work.module.modules()):
+            self._refuse("sparse gradients")
+        super().prepare(work)
+
+    def _move(self, device: torch.device) -> None:
+        self._xla.sync()
+        move_in_place(self.work.module, device)
+        for optimizer in self.work.optimizers.values():
+            optimizer.load_state_dict(optimizer.state_dict())  # takes state to its parameter's device
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        self._xla.manual_seed(seed)
+
+    def _forward(self, piece: Piece, forward: Forward) -> dict[str, Loss]:
+        with AsOnOtherDevices(self.options.host_dropout):
+            return forward(piece)
+
+    def _run_piece(self, piece: Piece, forward: Forward) -> None:
+        super()._run_piece(piece, forward)
+        self._xla.sync()  # else the read of the step's numbers would run the piece, and the update again
+
+    def update(self, closure: Callable[[str], torch.Tensor] | None = None) -> None:
+        super().update(closure)
+        self._xla.sync()
+
+    def peak_memory(self) -> int | None:
+        if self._xla.runtime.device_type() != "TPU" or self._xla.runtime.is_spmd():
+            return devices.peak_memory(torch.device("cpu"))
+        return self._xla.core.xla_model.get_memory_info(self.device)["peak_bytes_used"]
+
+
+class XLAEngine(_XLA, SingleDeviceEngine):
+    def notes(self) -> list[str]:
+        return [*super().notes(), self._runs_on(1)]
+
+
+class SPMDEngine(_XLA):
+    """One process, which cuts each piece across the devices. ``nproc`` counts them."""
+
+    uses_nproc = True
+
+    @property
+    def spawns(self) -> bool:
+        """SPMD holds for a whole process, so it gets one of its own unless it is on already."""
+        return os.environ.get("XLA_USE_SPMD") != "1"
+
+    def _start_in_child(self) -> None:
+        os.environ["CPU_NUM_DEVICES"] = str(self.options.nproc or os.environ.get("CPU_NUM_DEVICES", 2))
+        super()._start_in_child()
+        self._xla.runtime.use_spmd()
+
+    def _place(self) -> None:
+        count = self._xla.runtime.global_runtime_device_count()
+        if self.options.nproc not in (None, count):
+            raise UnsupportedError(f"SPMD uses all of XLA's {count} devices, and nproc={self.options.nproc}. Unset it.")
+        self.mesh = self._xla.distributed.spmd.Mesh(list(range(count)), (count,), ("data",))
+        super()._place()
+
+    def notes(self) -> list[str]:
+        return [*super().notes(), self._runs_on(len(self.mesh.device_ids))]
+
+    def to_device(self, batch: Any) -> Any:
+        def cut(tensor: torch.Tensor) -> torch.Tensor:
+            if self.piece is not None and tensor.shape[:1] == (self.piece.rows,) and self.mesh.size() > 1:
+                self._xla.distributed.spmd.mark_sharding(tensor, self.mesh, ("data", *[None] * (tensor.ndim - 1)))
+            return tensor
+
+        return map_tensors(super().to_device(batch), cut)

@@ -1,0 +1,52 @@
+"""Where torch-xla's habits differ from torch's own: moving a model, BatchNorm's variance, and dropout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
+
+
+def move_in_place(module: nn.Module, device: torch.device) -> None:
+    """``module.to`` would make new parameters, which unties weights and leaves the optimizers behind."""
+    for parameter in module.parameters():
+        if parameter.device != device:
+            parameter.grad = None
+            moved = nn.Parameter(parameter.detach().to(device), parameter.requires_grad)
+            torch._C._swap_tensor_impl(parameter, moved)
+    buffers = {buffer: buffer.to(device) for buffer in module.buffers()}
+    for part in module.modules():
+        part._buffers.update({name: buffers[buffer] for name, buffer in part._buffers.items() if buffer is not None})
+
+
+class AsOnOtherDevices(TorchFunctionMode):
+    def __init__(self, host_dropout: bool) -> None:
+        super().__init__()
+        self.host_dropout = host_dropout
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.batch_norm:
+            return _batch_norm(*args, **kwargs)
+        if self.host_dropout and func in _DROPOUTS and kwargs["training"] and kwargs["p"]:
+            mask = func(torch.ones(args[0].shape, device="cpu"), **kwargs)
+            return args[0] * mask.to(args[0].device, args[0].dtype)
+        return func(*args, **kwargs)
+
+
+def _batch_norm(input: torch.Tensor, running_mean: Any, running_var: Any, **settings: Any) -> torch.Tensor:
+    """XLA's kernel keeps the biased variance, where torch's keep the unbiased one (2.9)."""
+    if running_var is None or not settings["training"]:
+        return F.batch_norm(input, running_mean, running_var, **settings)
+    output = F.batch_norm(input, None, None, **settings)
+    with torch.no_grad():
+        variance, mean = torch.var_mean(input.to(running_var.dtype), [0, *range(2, input.ndim)])
+        running_mean += (mean - running_mean) * settings["momentum"]
+        running_var += (variance - running_var) * settings["momentum"]
+    return output
