@@ -1,17 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
+MICROMAMBA := $(shell command -v micromamba)
+SELECTED := not full
 
-.PHONY: demo test test-full test-gpu lint bench
+export PJRT_DEVICE := CPU
+export TPU_SKIP_MDS_QUERY := 1
+
+.PHONY: demo test test-full test-main test-xla test-gpu lint bench
 
 demo: .venv/.examples
 	$(BIN)/python examples/train_resnet.py --engine=ddp --sync-bn
 
-test: .venv/.development
-	$(BIN)/python -m pytest -m "not full"
+test:
+	$(MAKE) --jobs=2 --output-sync --keep-going test-main test-xla
 
-test-full: .venv/.development
-	$(BIN)/python -m pytest
+test-full:
+	$(MAKE) --jobs=2 --output-sync --keep-going test-main test-xla SELECTED="full or not full"
+
+test-main: .venv/.development
+	$(BIN)/python -m pytest -m "($(SELECTED)) and not xla"
+
+# The core runs here too, on the oldest torch that is supported.
+test-xla: .venv-xla/.development
+	.venv-xla/bin/python -m pytest -m "($(SELECTED)) and not library and (xla or not full)" -p no:cacheprovider
 
 test-gpu: .venv/.development
 	$(BIN)/python -m pytest -m gpu
@@ -32,6 +44,19 @@ bench: .venv/.examples
 	touch $@
 
 .venv/.development: .venv/.examples
-	$(BIN)/pip install --quiet --editable ".[examples,test,lint,deepspeed,fairscale,colossal]"
+	$(BIN)/pip install --quiet --editable ".[examples,test,lint,deepspeed,fairscale,colossal,accelerate]"
 	$(BIN)/pip install --quiet --no-deps colossalai==0.5.0 peft galore_torch bitsandbytes
+	touch $@
+
+# conda-forge has a CPU build of this torch, of 1 GB. PyPI's brings several GB of CUDA.
+.venv-xla/bin/python:
+ifdef MICROMAMBA
+	$(MICROMAMBA) create --quiet --yes --prefix $(CURDIR)/.venv-xla --override-channels --channel conda-forge \
+		python=3.11 pip numpy 'pytorch=2.9.1=cpu_generic*'
+else
+	$(PYTHON) -m venv .venv-xla
+endif
+
+.venv-xla/.development: setup.cfg | .venv-xla/bin/python
+	.venv-xla/bin/python -m pip install --quiet --editable ".[examples,test,xla]"
 	touch $@

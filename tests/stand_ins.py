@@ -40,7 +40,7 @@ class StandInFusedAdam(torch.optim.Optimizer):
 
 
 class StandInFusedSGD(torch.optim.Optimizer):
-    """With the habits of APEX's: a buffer for every weight, and a group's last weight says if this is its first step."""
+    """With the habits of APEX's: a buffer for every weight, and a group's last one says if this step is the first."""
 
     def __init__(self, params, lr):
         super().__init__(params, {"lr": lr})

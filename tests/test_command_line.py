@@ -1,5 +1,6 @@
 import argparse
 import json
+import re
 
 import pytest
 from jobs import Classifier, python
@@ -81,7 +82,8 @@ def test_engines_lists_without_importing_torch():
     code = "from powertrain.cli.main import *; main(['engines', '--json']); assert 'torch' not in sys.modules"
     rows = json.loads(python("-c", code).stdout)
     assert [row["name"] for row in rows] == list(PRESETS)
-    assert all(row["available"] and row["reason"] == "" for row in rows)
+    assert all(row["available"] for row in rows if PRESETS[row["name"]].library.module == "torch")
+    assert all(row["available"] != bool(re.search("pip install|needs CUDA", row["reason"])) for row in rows)
 
 
 def test_run_takes_a_script_that_has_no_flags(tmp_path):

@@ -7,18 +7,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import ROOT, assert_same, plain_loop, python, train
+from jobs import ON_A_CPU, ROOT, assert_same, plain_loop, python, train
 from torch.utils.data import DataLoader
 
 import powertrain as pt
-from powertrain.engines.registry import PRESETS
 
 SMALL_BERT = "google/bert_uncased_L-2_H-128_A-2"
 SENTENCES = ['a "fine film', "null", "dull , and long", "café society shines", "bad", "good fun"]
 
 
 def quick_or_full(quick):
-    return [name if name in quick else pytest.param(name, marks=pytest.mark.full) for name in PRESETS]
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.full) for name in ON_A_CPU]
 
 
 def real_data(name):
@@ -57,7 +56,7 @@ def resnet_on_one_device(tmp_path_factory):
     return run_example("train_resnet.py", tmp_path_factory.mktemp("resnet"), *RESNET, "--micro-batch-size=4")
 
 
-@pytest.mark.parametrize("name", quick_or_full({"amp-dp", "ddp", "fsdp", "ds-zero2"}))
+@pytest.mark.parametrize("name", quick_or_full({"amp-dp", "ddp", "fsdp", "ds-zero3", "fs-pp", "xla-ddp"}))
 def test_resnet_agrees_with_one_device(name, tmp_path, resnet_on_one_device):
     weights = run_example("train_resnet.py", tmp_path, *RESNET[:-1], "--micro-batch-size=4", "--engine", name)
     assert_agrees(name, weights, resnet_on_one_device)
@@ -87,12 +86,16 @@ def bert(tmp_path_factory):
 @pytest.mark.parametrize("name", quick_or_full({"ddp", "fsdp"}))
 def test_the_text_example_agrees_with_one_device(name, tmp_path, bert):
     flags, on_one_device = bert
-    blocks = ["-o", "block_classes=BertLayer"] if "fsdp" in name else []
-    assert_agrees(name, run_example("train_albert.py", tmp_path, *flags, *blocks, "--engine", name), on_one_device)
+    blocks = ["-o", "block_classes=BertLayer"] if name.endswith(("fsdp", "zero3", "fddp")) else []
+    if name.startswith("xla"):  # XLA draws attention's dropout by itself, so its one device is `xla`
+        on_one_device = run_example("train_albert.py", tmp_path / "one", *flags, "--engine=xla")
+    assert_agrees(
+        name, run_example("train_albert.py", tmp_path / "logs", *flags, *blocks, "--engine", name), on_one_device
+    )
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", ON_A_CPU)
 def test_pretrained_albert_on_sst2(name, tmp_path):
     weights = run_example("train_albert.py", tmp_path, "--batch-size=4", "--data", real_data("sst2"), "--engine", name)
     assert "albert.pooler.weight" in weights

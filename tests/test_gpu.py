@@ -9,14 +9,17 @@ from torch.utils.data import DataLoader
 
 import powertrain as pt
 from powertrain.conformance import check_engine
+from powertrain.conformance.cases import CASES
 from powertrain.engines.registry import PRESETS
 
 pytestmark = pytest.mark.gpu
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if not name.startswith("amp")])
+@pytest.mark.parametrize("name", [name for name in PRESETS if not name.startswith(("amp", "xla"))])
 def test_engine_conforms_on_gpus(name):
+    if PRESETS[name].library.module == "apex" and PRESETS[name].library.why_missing():
+        pytest.skip("APEX has to be built by hand")
     report = check_engine(pt.get_engine(name, device="cuda", nproc=1))
     assert report.passed, str(report)
 
@@ -73,3 +76,22 @@ def test_a_run_moves_between_gpu_and_cpu(tmp_path):
 
 def test_amp_is_bf16_where_that_is_native():
     assert pt.get_engine("gpu-amp").precision == ("bf16" if torch.cuda.is_bf16_supported(False) else "fp16")
+
+
+@pytest.mark.parametrize("name", ["ds-zero1", "ds-zero2", "ds-zero3", "colossal-zero2", "colossal-gemini", "fs-fddp"])
+def test_a_sharded_library_computes_with_16_bit_weights(name):
+    def handle(runner, batch):
+        with runner.model[0].register_forward_hook(lambda layer, *_: setattr(runner, "seen", layer.weight.dtype)):
+            return classify(runner, batch)
+
+    runner = train(pt.get_engine(name, precision="fp16", nproc=1), handle, mlp(), DataLoader(points(), 8))
+    assert (runner.seen, runner.model[0].weight.dtype) == (torch.float16, torch.float32)
+
+
+@pytest.mark.library
+@pytest.mark.parametrize("devices", [[0, 0], pytest.param([0, 1], marks=two_gpus)])
+def test_pipe_on_gpus(devices):
+    # Another GPU draws other dropout masks.
+    cases = [case.name for case in CASES if devices == [0, 0] or not case.is_noisy]
+    report = check_engine(pt.get_engine("fs-pp", devices=devices), 2, cases)
+    assert report.passed, str(report)

@@ -1,6 +1,7 @@
 """DeepSpeed, FairScale and ColossalAI: that they do their job, and what they refuse."""
 
 import copy
+import importlib.util
 import json
 
 import pytest
@@ -54,7 +55,7 @@ def test_muon_runs_on_whole_matrices_only(engine):
 
 
 def test_a_checkpoint_moves_between_the_libraries(tmp_path):
-    for name, nproc, steps in (("ds-zero2", 2, 2), ("colossal-zero2", 3, 4), ("fs-ddp", 2, 8)):
+    for name, nproc, steps in (("ds-zero3", 2, 2), ("colossal-zero2", 3, 4), ("fs-ddp", 2, 8)):
         engine = pt.get_engine(name, nproc=nproc, device="cpu")
         resumed = Classifier(engine=engine, max_steps=steps, logdir=tmp_path, resume="auto")
         resumed.run()
@@ -66,7 +67,8 @@ def test_a_checkpoint_moves_between_the_libraries(tmp_path):
 
 
 def test_a_missing_library_is_named_with_its_install_line(monkeypatch):
-    monkeypatch.setattr(registry.importlib.util, "find_spec", lambda name: None if name == "colossalai" else name)
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "colossalai" else find(name))
     (row,) = [row for row in registry.list_engines() if row["name"] == "colossal-zero2"]
     assert not row["available"]
     assert "pip install --no-deps colossalai" in row["reason"]

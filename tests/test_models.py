@@ -2,7 +2,19 @@ import copy
 
 import pytest
 import torch
-from jobs import Classifier, assert_same, classify, each_family, everywhere, mlp, on, plain_loop, points, train
+from jobs import (
+    GATHERING,
+    Classifier,
+    assert_same,
+    classify,
+    each_family,
+    everywhere,
+    mlp,
+    on,
+    plain_loop,
+    points,
+    train,
+)
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
@@ -44,7 +56,7 @@ def recomputed(model, batch):
     return F.cross_entropy(model.head(checkpoint(model.blocks[1], hidden, use_reentrant=False)), batch[1])
 
 
-@pytest.mark.engines("de", "dp", "ddp:2", "fsdp:2", "fsdp:3")
+@pytest.mark.engines("de", "dp", "ddp:2", "fsdp:2", "fsdp:3", "fs-pp", *GATHERING)
 @pytest.mark.parametrize("loss", [by_parts, recomputed])
 def test_the_models_methods_and_children_train(engine, loss):
     model = Parts()
@@ -238,7 +250,7 @@ def test_a_dict_of_models_and_a_compiled_child_keep_plain_names(engine, folder):
     )
 
 
-@pytest.mark.engines("de", "dp", "ddp:2", "fsdp:2")
+@pytest.mark.engines("de", "dp", "ddp:2", "fsdp:2", "fs-pp", "ds-zero3:2", "fs-fddp:2")
 def test_compile_runs_the_compiler_and_is_undone(engine):
     graphs = []
     torch.compiler.reset()

@@ -62,7 +62,7 @@ class _Unit(LentUnit):
         if anchor.requires_grad:
             # It adds a hook to each weight at each call, removes none, and keeps frozen weights whole (0.4.13).
             self.hooks += [stand_in._shard_bwd_hook for stand_in in self.wrapper.params if stand_in.requires_grad]
-            token.register_hook(lambda _: self.reshard())
+            token.register_hook(lambda _: None if self.is_pinned else self.reshard())
         return anchor
 
     def regather(self) -> None:

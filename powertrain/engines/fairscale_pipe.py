@@ -64,7 +64,7 @@ class PipeEngine(Engine):
         given, balance = self.options.devices, self.options.balance
         for count in balance or ():
             check_value("Each of balance", count, Count)
-        counts = {"nproc": self.options.nproc, "devices": given and len(given), "balance": balance and len(balance)}
+        counts = {"nproc": self.options.nproc, "devices": len(given or ()), "balance": len(balance or ())}
         if len(set(filter(None, counts.values()))) > 1:
             found = " and ".join(f"{option} gives {count}" for option, count in counts.items() if count)
             raise ConfigError(f"The options disagree on the number of stages: {found}.")
@@ -168,7 +168,7 @@ class PipeEngine(Engine):
 
         def in_its_stage(*args: Any, **kwargs: Any) -> Any:
             passage, inputs = current_passage(), [args, kwargs]
-            if passage is not None and passage.stage < stage < len(self.devices):
+            if passage is not None and passage.stage < stage:
                 tensors = [
                     leaf for leaf in leaves(inputs) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
                 ]
@@ -207,7 +207,7 @@ class PipeEngine(Engine):
             outputs = [passage.result() for passage in passages]
             if len(outputs) == 1:
                 return map_tensors(outputs[0], lambda t: t.to(self.device) if t.device in self.devices else t)
-            return merge_outputs(outputs, [weight_of(*part, is_shifted) for part in parts], self.device)
+            return merge_outputs(outputs, [weight_of(own, named, is_shifted) for own, named in parts], self.device)
 
         return through_pipe
 
@@ -217,7 +217,7 @@ class PipeEngine(Engine):
             return [(args, kwargs)]
         size, larger = divmod(self.piece.rows, count)
         sizes = [size + 1] * larger + [size] * (count - larger)
-        named = {**dict(enumerate(args)), **kwargs}
+        named: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])
         if not any(isinstance(leaf, torch.Tensor) and leaf.shape[:1] == (self.piece.rows,) for leaf in leaves(named)):
             raise ConfigError(
                 f"chunks cuts the model's arguments by their first dimension, and none has the piece's "

@@ -30,8 +30,8 @@ class GatheringOptions(BlockOptions, NarrowOptions):
 class GatheringEngine(PartitionedEngine):
     """The user's parameters stay in the model and the optimizer, and read as NaN outside their block's call."""
 
-    Options = GatheringOptions
-    options: GatheringOptions
+    Options: ClassVar[type[BlockOptions]] = GatheringOptions
+    options: BlockOptions
     conformance_options: ClassVar[dict[str, Any]] = {"min_block_parameters": 1}
     Unit: ClassVar[type[LentUnit]] = LentUnit
 
@@ -120,7 +120,7 @@ class GatheringEngine(PartitionedEngine):
 
     def _run_piece(self, piece: Piece, forward: Forward) -> None:
         for unit in self._units:
-            unit.has_learnt = False
+            unit.has_learnt = unit.is_pinned = False
         self._ledger.is_learning = self._training
         try:
             super()._run_piece(piece, forward)
@@ -146,6 +146,8 @@ class GatheringEngine(PartitionedEngine):
     def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
         weights, self._root_weights = self._root_weights, {}
         self._ledger.is_in_backward = True
+        for unit in (unit for unit in self._units if unit.is_pinned):
+            unit.regather()
         with substituted(self._units[0].slots, weights):  # for activation checkpointing
             self._backward_library(loss.reshape(()))
 

@@ -57,7 +57,7 @@ class _Unit(LentUnit):
 
 class GeminiEngine(SlicedEngine):
     Options = GeminiOptions
-    options: Any
+    options: GeminiOptions
     Unit = _Unit
     _units: list[Any]
     refusals: ClassVar[dict[str, str]] = {

@@ -53,6 +53,7 @@ class LentUnit:
         self.originals = [parameter for bundle in bundles.values() for parameter in bundle]
         self.is_trained = any(stand_in.requires_grad for stand_in in bundles)
         self.has_learnt = False  # in this piece
+        self.is_pinned = False  # the user's own backward has made nodes that need the weights out of turn
         self.lent: Weights = {}
         self.store = Store()
         for number, stand_in in enumerate(bundles):
@@ -129,6 +130,7 @@ class LentUnit:
 
     def _before_users_backward(self, gradient: torch.Tensor) -> None:
         if not self.ledger.is_in_backward:  # torch.autograd.grad within handle_batch
+            self.is_pinned = True
             self.regather()
 
     def _recompute(self, call: Call, args: Any, kwargs: Any) -> Any:

@@ -92,7 +92,7 @@ def list_engines() -> list[dict[str, Any]]:
     """A row for each engine: its name, whether it runs here, and if not, why."""
     rows = []
     for name, preset in _all_presets().items():
-        reason = "; ".join(filter(None, [preset.needs_cuda and why_no_cuda(), preset.library.why_missing()]))
+        reason = "; ".join(filter(None, [why_no_cuda() if preset.needs_cuda else None, preset.library.why_missing()]))
         rows.append({"name": name, "available": not reason, "reason": reason, "summary": preset.summary})
     return rows
 

@@ -151,6 +151,7 @@ class SPMDEngine(_XLA):
 
     def _start_in_child(self) -> None:
         os.environ["CPU_NUM_DEVICES"] = str(self.options.nproc or os.environ.get("CPU_NUM_DEVICES", 2))
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # else each compilation warns of XLA's own plans (2.9)
         super()._start_in_child()
         self._xla.runtime.use_spmd()
 

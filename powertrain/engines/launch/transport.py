@@ -95,7 +95,7 @@ def send_reply(value: Any, file: Any) -> None:
             raise pickle.PicklingError("it holds a shard; copy weights inside engine.full_parameters()")
         if id(obj) in _by_reference and obj is not _original:
             return _original, (_received[id(obj)][0],)
-        if type(obj) is torch.Tensor and obj.is_xla:  # its own pickle would start XLA in the caller
+        if type(obj) is torch.Tensor and obj.device.type == "xla":  # its own pickle would start XLA in the caller
             return torch.Tensor.detach, (obj.detach().cpu(),)
         return None
 

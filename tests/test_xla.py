@@ -1,0 +1,59 @@
+"""torch-xla, on its CPU backend."""
+
+import sys
+
+import pytest
+import torch
+from jobs import assert_same, classify, mlp, on, points, train
+from torch import nn
+from torch.utils.data import DataLoader
+
+import powertrain as pt
+
+LOADER = DataLoader(points(16), 8)
+pytestmark = pytest.mark.xla
+
+
+@pytest.mark.engines("xla-ddp:2")
+def test_spmd_cuts_the_batch_and_does_not_compile_each_step(engine):
+    import torch_xla
+    import torch_xla.debug.metrics
+
+    layouts, compiles = set(), []
+
+    def handle(runner, batch):
+        layouts.add(torch_xla._XLAC._get_xla_sharding_spec(batch[0]))
+        return classify(runner, batch)
+
+    model = mlp()
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = [on(step_end=lambda r: compiles.append(torch_xla.debug.metrics.metric_data("CompileTime")[0]))]
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    settings = {"callbacks": [*schedule, pt.SchedulerCallback(mode="batch")], "grad_clip_norm": 0.01, "num_epochs": 5}
+    train(engine, handle, model, LOADER, optimizer=optimizer, scheduler=scheduler, **settings)
+    assert layouts == {"{devices=[2,1]0,1}"}
+    assert compiles[-1] == compiles[3]
+
+
+def test_xlas_own_dropout_follows_the_data_and_the_caller_stays_free_of_xla(tmp_path, capfd):
+    def run(engine, **settings):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 16), nn.Dropout(), nn.Linear(16, 3))
+        keep = on(batch_end=lambda runner: setattr(runner, "seen", runner.batch[0].sum()))
+        return train(engine, classify, model, LOADER, callbacks=[keep], **settings)
+
+    run("xla", max_steps=1, logdir=tmp_path)
+    resumed, unbroken = run("xla-ddp", max_steps=3, logdir=tmp_path, resume="auto"), run("xla", max_steps=3)
+    assert_same(resumed.model, unbroken.model)
+    assert not torch.allclose(resumed.model[0].weight, run("cpu", max_steps=3).model[0].weight)
+    assert resumed.seen.is_cpu
+    assert "torch_xla" not in sys.modules
+    errors = capfd.readouterr().err.splitlines()
+    assert len(errors) == 3
+    assert errors[1].startswith("Note: XLA runs on 2 CPU devices")
+
+
+def test_what_xla_refuses_at_once():
+    for options, words in (({"compile": True}, "compiles every step"), ({"device": "cuda"}, "PJRT_DEVICE")):
+        with pytest.raises(pt.UnsupportedError, match=words):
+            pt.get_engine("xla", **options)
