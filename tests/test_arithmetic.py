@@ -131,7 +131,7 @@ def test_clipping_goes_by_the_true_global_norm(engine, precision):
     """Under fsdp the two elements are in different shards."""
 
     def loss(runner, batch):
-        return runner.model() @ torch.tensor([3.0, 4.0])
+        return runner.model() @ torch.tensor([3.0, 4.0], device=engine.device)
 
     engine = engine.replace(precision=precision, initial_loss_scale=1024)
     runner = train(engine, loss, Weights(0.0, 0.0), DataLoader(torch.ones(4), 4), lr=1.0, grad_clip_norm=1.0)
@@ -207,7 +207,7 @@ def test_nine_samples_on_eight_processes(engine):
 @everywhere
 def test_infonce_has_no_stray_factor(engine):
     def infonce(model, x, gather=lambda tensor: tensor):
-        return F.cross_entropy(gather(model(x)) @ gather(model(-x)).T, torch.arange(7))
+        return F.cross_entropy(gather(model(x)) @ gather(model(-x)).T, torch.arange(7, device=x.device))
 
     x = points(7).tensors[0]
     runner = train(engine, lambda r, batch: infonce(r.model, batch, r.engine.gather), mlp(), DataLoader(x, 7))

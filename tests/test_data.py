@@ -31,7 +31,14 @@ class Recorder(pt.Callback):
 
 def batches_seen(engine, loader, **settings):
     recorder = Recorder()
-    train(engine, lambda r, b: r.model(torch.ones(1)).sum(), nn.Linear(1, 1), loader, callbacks=[recorder], **settings)
+    train(
+        engine,
+        lambda r, b: r.model(torch.ones(1, device=r.engine.device)).sum(),
+        nn.Linear(1, 1),
+        loader,
+        callbacks=[recorder],
+        **settings,
+    )
     return recorder.steps
 
 

@@ -213,7 +213,7 @@ def test_one_process_alone_may_call_the_model_in_an_event(engine):
 
     def sample(runner):
         if runner.engine.rank == 0:
-            outputs.append(runner.model(torch.ones(4)).detach())
+            outputs.append(runner.model(torch.ones(4, device=engine.device)).detach().cpu())
 
     model = train(engine, classify, mlp(), LOADER, callbacks=[on(step_end=sample)]).model
     assert_same(model, plain_loop(mlp(), LOADER))

@@ -71,10 +71,10 @@ def test_the_model_can_be_called_and_read_in_events(engine):
 
     def look(runner):
         with torch.no_grad():
-            found["output"] = runner.model(torch.ones(4))
+            found["output"] = runner.model(torch.ones(4, device=engine.device)).cpu()
         with runner.engine.full_parameters():
-            found["weights"] = copy.deepcopy(runner.model.state_dict())
-            found["inside"] = runner.model(torch.ones(4)).detach()
+            found["weights"] = {name: value.to("cpu", copy=True) for name, value in runner.model.state_dict().items()}
+            found["inside"] = runner.model(torch.ones(4, device=engine.device)).detach().cpu()
 
     model = train(engine, classify, mlp(), LOADER, callbacks=[on(epoch_end=look)]).model
     assert_same(found["weights"], model, 0)

@@ -42,6 +42,12 @@ def _import_library() -> Any:
     return torch_xla
 
 
+def _set_fused(optimizer: torch.optim.Optimizer, groups: list[int], is_fused: bool) -> None:
+    for number in groups:
+        optimizer.param_groups[number]["fused"] = is_fused
+    optimizer.load_state_dict(optimizer.state_dict())  # takes the counts of steps to where the kernel wants them
+
+
 class _XLA(Engine):
     """It runs in a process of its own, unless this one uses XLA already: a TPU belongs to one at a time."""
 
@@ -104,6 +110,10 @@ class _XLA(Engine):
     def prepare(self, work: Workload) -> None:
         if work.optimizers and any(getattr(module, "sparse", None) is True for module in work.module.modules()):
             self._refuse("sparse gradients")
+        for optimizer in work.optimizers.values():  # XLA fuses by itself, and torch's kernel refuses its tensors
+            if fused := [number for number, group in enumerate(optimizer.param_groups) if group.get("fused")]:
+                _set_fused(optimizer, fused, False)
+                self._undo.callback(_set_fused, optimizer, fused, True)
         super().prepare(work)
 
     def _move(self, device: torch.device) -> None:
