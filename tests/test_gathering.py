@@ -210,3 +210,12 @@ def test_gemini_refuses_at_once():
         pt.get_engine("colossal-gemini", device="cpu")
     with pytest.raises(pt.UnsupportedError, match=r"fp32.*--engine=fsdp"):
         GeminiOnStandInCUDA(precision="fp32")
+
+
+@gathering
+def test_a_write_in_forward_is_refused_and_a_read_outside_is_explained(engine):
+    model = nn.Sequential(nn.Embedding(3, 4, max_norm=0.1), nn.Linear(4, 3))
+    with pytest.raises(pt.UnsupportedError, match="changes its weights in its forward"):
+        train(engine, lambda r, b: r.model(b[1]).sum(), model, LOADER)
+    with pytest.raises(pt.NonFiniteError, match="full_parameters"):
+        train(engine, lambda r, b: classify(r, b) + r.model[0].weight.norm(), mlp(), LOADER, on_nonfinite="raise")

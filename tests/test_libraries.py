@@ -132,3 +132,66 @@ def test_a_change_of_the_weights_between_steps_is_kept(engine):
     for batch in LOADER:
         clamp(plain_loop(expected, [batch]))
     assert_same(model, expected)
+
+
+class SignSGD(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    def direction(self, weight):
+        return weight.grad.tanh()
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                weight -= group["lr"] * self.direction(weight)
+
+
+class LARS(SignSGD):
+    def direction(self, weight):
+        return weight.grad * weight.norm() / weight.grad.norm()
+
+
+def hooked(parameters):
+    optimizer = torch.optim.SGD(parameters)
+    optimizer.register_step_post_hook(lambda *_: None)
+    return optimizer
+
+
+def wrapping(parameters):
+    optimizer = SignSGD(parameters)
+    optimizer.base = torch.optim.SGD(optimizer.param_groups)
+    return optimizer
+
+
+@libraries
+@pytest.mark.parametrize(
+    ("kind", "words"), [(SignSGD, None), (LARS, "shards are flat"), (hooked, "on_step_end"), (wrapping, "wraps")]
+)
+def test_an_optimizer_of_the_users_own_matches_or_is_refused(engine, kind, words):
+    model, expected = mlp(), mlp()
+    if words and (kind, engine.name) != (LARS, "fs-ddp"):
+        with pytest.raises(pt.UnsupportedError, match=f"{words}.*--engine=ddp"):
+            train(engine, classify, model, LOADER, optimizer=kind(model.parameters()))
+    else:
+        train(engine, classify, model, LOADER, optimizer=kind(model.parameters()))
+        assert_same(model, plain_loop(expected, LOADER, optimizer=kind(expected.parameters())))
+
+
+class Moving(nn.Linear):
+    """Takes its weight to new memory at each call, as cuDNN does with an RNN's."""
+
+    def forward(self, x):
+        self.weight.data = self.weight.data.clone()
+        return super().forward(x)
+
+
+@libraries
+def test_a_layer_that_moves_its_weights(engine):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 7), Moving(7, 7), Moving(7, 3))
+
+    engine = engine.replace(reduce_bucket_size=4) if "colossal" in engine.name else engine
+    assert_same(train(engine, classify, build(), LOADER, num_epochs=2).model, plain_loop(build(), [*LOADER] * 2))

@@ -87,3 +87,27 @@ def test_a_change_of_the_16_bit_weights_reaches_the_masters(engine):
     train(engine.replace(precision="bf16", narrow_weights=True), classify, model, LOADER, lr=1e-3, callbacks=[pin])
     torch.testing.assert_close(model[4].bias, torch.full((3,), 8.0), atol=1e-3, rtol=0)
     assert (model[4].bias != 8).all()
+
+
+class PartlyWide(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+        self.attention, self.head = nn.MultiheadAttention(4, 1), nn.Linear(4, 3)
+
+    def forward(self, x):
+        x = self.body(x)[None]
+        x = self.attention(x, x, x)[0][0]
+        with torch.autocast("cpu", enabled=False):
+            return self.head(x.float())
+
+
+@narrow
+def test_fp32_sections_and_calls_from_callbacks(engine):
+    x, outputs = points(16).tensors[0], []
+    look = on(epoch_end=lambda runner: outputs.append(runner.model.eval()(x).detach()))
+    engine = engine.replace(precision="bf16", narrow_weights=True)
+    model = train(engine, classify, PartlyWide(), LOADER, callbacks=[look]).model
+    assert_same(model, plain_loop(PartlyWide(), LOADER), 1e-2)
+    torch.testing.assert_close(outputs[0], model.eval()(x), atol=2e-2, rtol=0)

@@ -1,11 +1,13 @@
 """FairScale's Pipe, under an ordinary handle_batch."""
 
 import threading
+from unittest import mock
 
 import pytest
 import torch
 from jobs import assert_same, classify, mlp, on, plain_loop, points, train
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import powertrain as pt
@@ -122,3 +124,24 @@ def test_tensors_follow_the_weights_to_another_device():
     with FollowWeights([torch.device("cpu"), torch.device("meta")]):
         assert torch.cat([first, first + later(first)]).is_meta
         assert (first * first).is_cpu
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.5])
+def test_checkpointing_that_could_not_repeat_its_dropout_is_refused(rate):
+    class Recomputed(nn.ModuleList):
+        def forward(self, x):
+            return checkpoint(self[1], self[0](x), use_reentrant=False)
+
+    def build():
+        torch.manual_seed(0)
+        return Recomputed([nn.Linear(4, 8), nn.TransformerEncoderLayer(8, 1, 8, rate, batch_first=True)])
+
+    def run():
+        return train(pipe(balance=[1, 1], chunks=2), lambda r, b: r.model(b[0][:, None]).sin().mean(), build(), LOADER)
+
+    with mock.patch("powertrain.engines.stages._WRAPPER_SHARE", 1):
+        if rate:
+            with pytest.raises(pt.UnsupportedError, match="other dropout masks"):
+                run()
+        else:
+            assert_same(run().model, plain_loop(build(), LOADER, lambda m, b: m(b[0][:, None]).sin().mean()))

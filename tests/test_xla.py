@@ -1,11 +1,13 @@
 """torch-xla, on its CPU backend."""
 
+import functools
 import sys
 
 import pytest
 import torch
 from jobs import assert_same, classify, mlp, on, points, train
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import powertrain as pt
@@ -57,3 +59,14 @@ def test_what_xla_refuses_at_once():
     for options, words in (({"compile": True}, "compiles every step"), ({"device": "cuda"}, "PJRT_DEVICE")):
         with pytest.raises(pt.UnsupportedError, match=words):
             pt.get_engine("xla", **options)
+
+
+@pytest.mark.engines("xla-ddp:2")
+def test_activation_checkpointing_draws_the_same_masks(engine):
+    def run(call):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Dropout(), nn.Linear(4, 16), nn.Dropout(), nn.Linear(16, 3))
+        loss = lambda r, b: call(r.model[1:], r.model[0](b[0])).square().mean()  # noqa: E731
+        return train(engine.replace(host_dropout=False), loss, model, LOADER).model
+
+    assert_same(run(functools.partial(checkpoint, use_reentrant=False)), run(lambda part, x: part(x)))

@@ -50,11 +50,13 @@ class Engine:
 
     Options: ClassVar[type[EngineOptions]] = EngineOptions
     sharded: ClassVar[bool] = False
+    shards_weights: ClassVar[bool] = False
     # What the backend cannot serve, with the reason: "manual steps", "several losses", an optimizer's class.
     refusals: ClassVar[Mapping[str, str]] = {}
     # Options under which the conformance suite's tiny models get the treatment of large ones.
     conformance_options: ClassVar[Mapping[str, Any]] = {}
     zeroes_unused: ClassVar[bool] = False  # whether its library gives an unused parameter a zero gradient
+    nonfinite_hint: ClassVar[str] = ""  # a cause of NaN that is this backend's own
     uses_nproc: ClassVar[bool] = False  # whether nproc spreads the work on a CPU too
 
     rank = local_rank = 0

@@ -60,13 +60,14 @@ class _Unit(LentUnit):
         """It frees a weight by dropping its memory, which a view that is saved for backward would keep."""
         if self._is_root or torch._C._autograd._top_saved_tensors_default_hooks(True):  # checkpointing saves nothing
             return contextlib.nullcontext()
-        owners = {id(weights[p]): (owner, weights[p].storage_offset()) for owner, (p,) in self.bundles.items()}
+        owners = {id(weights[p]): owner for owner, (p,) in self.bundles.items()}
 
         def pack(tensor: torch.Tensor) -> Any:
-            found = owners.get(id(tensor if tensor._base is None else tensor._base))
-            if found is None:
+            owner = owners.get(id(tensor if tensor._base is None else tensor._base))
+            # cuDNN moves an RNN's weights to memory of its own.
+            if owner is None or tensor.untyped_storage().data_ptr() != owner.untyped_storage().data_ptr():
                 return tensor.detach()
-            return found[0], tensor.shape, tensor.stride(), tensor.storage_offset() - found[1]
+            return owner, tensor.shape, tensor.stride(), tensor.storage_offset() - owner.storage_offset()
 
         def unpack(saved: Any) -> torch.Tensor:
             if isinstance(saved, torch.Tensor):

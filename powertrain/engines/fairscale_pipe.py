@@ -126,6 +126,7 @@ class PipeEngine(Engine):
         placed = {part for layer in self._compile_targets() for part in layer.modules()}
         for part in (part for part in module.modules() if part not in placed):
             part._apply(lambda tensor: tensor.to(self.device), recurse=False)
+        self._drew_after_crossing: set[nn.Module] = set()
         self._threads = self._undo.enter_context(ThreadPoolExecutor(self.options.chunks))
         self.pipes = {model: self._build_pipe(model, stages) for model, stages in self.stages.items()}
         for optimizer in self.work.optimizers.values():
@@ -141,7 +142,7 @@ class PipeEngine(Engine):
         self._undo.callback(_end_workers, pipe.pipeline)
         for stage, layers in enumerate(stages):
             for layer in layers:
-                self._undo.enter_context(routed(layer, functools.partial(self._layer_call, stage)))
+                self._undo.enter_context(routed(layer, functools.partial(self._layer_call, layer, stage)))
         self._undo.enter_context(routed(model, functools.partial(self._piped_call, pipe, shifts_labels(model))))
         return pipe
 
@@ -163,24 +164,40 @@ class PipeEngine(Engine):
             losses = forward(piece)
         return {name: Loss(value.to(self.device), weight) for name, (value, weight) in losses.items()}
 
-    def _layer_call(self, stage: int, call: Call) -> Call:
+    def _layer_call(self, layer: nn.Module, stage: int, call: Call) -> Call:
         device = self.devices[stage]
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        can_replay = self.options.chunks == 1 and len(set(self.devices)) == 1
 
         def in_its_stage(*args: Any, **kwargs: Any) -> Any:
             passage, inputs = current_passage(), [args, kwargs]
+            if layer in self._drew_after_crossing and torch._C._current_graph_task_id() != -1:
+                raise UnsupportedError(
+                    f"Activation checkpointing would draw other dropout masks for a stage's first "
+                    f"{type(layer).__name__} than its forward did. Turn one of the two off, or use --engine=fsdp."
+                )
+            before = None
             if passage is not None and passage.stage < stage:
-                tensors = [
-                    leaf for leaf in leaves(inputs) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
-                ]
-                # Pipe would give a mask a gradient if it went along with an activation.
-                carried = tuple(dict.fromkeys([tensor for tensor in tensors if tensor.requires_grad] or tensors))
-                arrived = dict(zip(carried, passage.cross(stage, carried or (torch.zeros(1, device=device),))))
-                inputs = map_tensors(inputs, lambda tensor: arrived.get(tensor, tensor))
+                inputs = self._carried(passage, stage, inputs)
+                before = None if can_replay else generator.get_state()
             args, kwargs = map_tensors(inputs, lambda t: t.to(device) if t.device in self.devices else t)
             with self._across_devices(), torch.cuda.device(device if device.type == "cuda" else -1):
-                return call(*args, **kwargs)
+                output = call(*args, **kwargs)
+            if before is not None and not torch.equal(before, generator.get_state()):
+                self._drew_after_crossing.add(layer)
+            return output
 
         return in_its_stage
+
+    def _carried(self, passage: Passage, stage: int, inputs: Any) -> Any:
+        """The inputs, once Pipe has brought their activations to ``stage``."""
+        tensors = [leaf for leaf in leaves(inputs) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()]
+        # Pipe would give a mask a gradient if it went along with an activation.
+        carried = list(dict.fromkeys([tensor for tensor in tensors if tensor.requires_grad] or tensors))
+        source = self.devices[passage.stage]  # where Pipe takes their gradients back to
+        arrived = passage.cross(stage, tuple(t.to(source) for t in carried) or (torch.zeros(1, device=source),))
+        replaced = dict(zip(carried, arrived))
+        return map_tensors(inputs, lambda tensor: replaced.get(tensor, tensor))
 
     def _piped_call(self, pipe: Any, is_shifted: bool, call: Call) -> Call:
         def through_pipe(*args: Any, **kwargs: Any) -> Any:

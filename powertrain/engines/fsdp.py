@@ -34,7 +34,7 @@ class FSDPOptions(BlockOptions):
 class FSDPEngine(DistributedEngine):
     Options = FSDPOptions
     options: FSDPOptions
-    sharded = True
+    sharded = shards_weights = True
     conformance_options: ClassVar[dict[str, Any]] = {"min_block_parameters": 1}
     refusals: ClassVar[dict[str, str]] = {
         "manual steps": "FSDP reduces gradients only after handle_batch has returned. Use --engine=ddp, "

@@ -14,7 +14,7 @@ from torch import nn
 
 from powertrain.engines.blocks import BlockOptions, block_notes, choose_blocks
 from powertrain.engines.lending import Ledger, LentUnit, Weights
-from powertrain.engines.narrow import widened_norms
+from powertrain.engines.narrow import widened_where_needed
 from powertrain.engines.partitioned import NarrowOptions, PartitionedEngine
 from powertrain.engines.slots import Slot, slots_of, substituted
 from powertrain.engines.units import Router
@@ -33,6 +33,8 @@ class GatheringEngine(PartitionedEngine):
     Options: ClassVar[type[BlockOptions]] = GatheringOptions
     options: BlockOptions
     conformance_options: ClassVar[dict[str, Any]] = {"min_block_parameters": 1}
+    shards_weights = True
+    nonfinite_hint = " Here weights read as NaN outside their module's call; read them within engine.full_parameters()."
     Unit: ClassVar[type[LentUnit]] = LentUnit
 
     def _can_shard(self, parameter: nn.Parameter) -> bool:
@@ -80,7 +82,7 @@ class GatheringEngine(PartitionedEngine):
                 )
             parameter.data = parameter.data.to(self.device)
         exact = {parameter: parameter.data for parameter in self._mastered} if self.narrow_dtype else {}
-        self._library.enter_context(widened_norms(module, set(exact)))
+        self._library.enter_context(widened_where_needed(module, set(exact)))
         self._ledger = Ledger(self.collectives)
         self._blanks = {
             dtype: torch.full((len(self._mastered),), math.nan, dtype=dtype, device=self.device)

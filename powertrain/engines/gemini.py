@@ -109,7 +109,7 @@ class GeminiEngine(SlicedEngine):
             root.store,
             mixed_precision=self.narrow_dtype,
             enable_gradient_accumulation=True,
-            enable_async_reduce=self.device.type == "cuda",
+            enable_async_reduce=False,  # it would free a chunk that NCCL is still reading (0.5.0)
             min_chunk_size_m=min(self.options.min_chunk_size_m, total / 2**20),  # else it shards nothing
             search_range_m=self.options.search_range_m,
             hidden_dim=self.options.hidden_dim,

@@ -86,10 +86,17 @@ class LentUnit:
             link, weights = self._lend(token)
             if wants_grad and not learns:  # a backward through this would find the library's copy gone
                 weights = {parameter: weight.clone() for parameter, weight in weights.items()}
+            marks = _marks(weights)
             with torch.set_grad_enabled(wants_grad), self._opened(weights):
                 with self.while_lent(weights) if learns else contextlib.nullcontext():
                     output = call(*args, **kwargs)
                 outputs.append(self._released(output, weights))
+            if any(now[0] == then[0] and now[1] != then[1] for now, then in zip(_marks(weights), marks)):
+                raise UnsupportedError(
+                    f"A module within {type(self.members[0]).__name__} changes its weights in its forward, as "
+                    "Embedding's max_norm does, and that would not reach the shards. Do it in on_step_end, within "
+                    "engine.full_parameters(), or use --engine=ddp."
+                )
             return link * 1  # the unit's last node, so backward comes here first
 
         with torch.set_grad_enabled(learns):
@@ -142,6 +149,11 @@ class LentUnit:
         self.regather()
         with self._opened(self._lend(self._token())[1]):
             return call(*args, **kwargs)
+
+
+def _marks(weights: Weights) -> list[tuple[int, int]]:
+    """The address tells a write from cuDNN's moving an RNN's weights, which counts as a version too."""
+    return [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights.values()]
 
 
 class _Together(torch.autograd.Function):

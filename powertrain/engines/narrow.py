@@ -8,27 +8,37 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
-_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
+# Their kernels take 16-bit inputs with fp32 weights, but not 16-bit weights with fp32 statistics.
+_ALWAYS_WIDE = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, ParametrizationList)
+
+
+def _parts(layer: nn.Module) -> list[nn.Module]:
+    return [layer, layer.out_proj] if isinstance(layer, nn.MultiheadAttention) else [layer]  # it calls no child
 
 
 def _widen(layer: nn.Module, args: Any) -> None:
-    narrow = {name: weight for name, weight in layer._parameters.items() if weight is not None}
-    vars(layer)["_narrow_weights"] = narrow
-    layer._parameters.update({name: weight.float() for name, weight in narrow.items()})  # type: ignore[misc]
+    weight = next(weight for weight in layer._parameters.values() if weight is not None)
+    if isinstance(layer, _ALWAYS_WIDE) or not torch.is_autocast_enabled(weight.device.type):
+        for part in _parts(layer):
+            narrow = {name: p for name, p in part._parameters.items() if p is not None and p.is_floating_point()}
+            vars(part)["_narrow_weights"] = narrow
+            part._parameters.update({name: weight.float() for name, weight in narrow.items()})  # type: ignore[misc]
 
 
 def _restore(layer: nn.Module, args: Any, output: Any) -> None:
-    layer._parameters.update(vars(layer).pop("_narrow_weights", {}))
+    for part in (part for part in _parts(layer) if hasattr(part, "_narrow_weights")):
+        part._parameters.update(vars(part).pop("_narrow_weights"))
 
 
 @contextlib.contextmanager
-def widened_norms(module: nn.Module, narrowed: set[nn.Parameter]) -> Iterator[None]:
-    """Kernels of norms take 16-bit inputs with fp32 weights, but not 16-bit weights with fp32 statistics."""
+def widened_where_needed(module: nn.Module, narrowed: set[nn.Parameter]) -> Iterator[None]:
+    """Give fp32 copies to norms, and to any layer that is called with autocast off, as in a callback."""
     with contextlib.ExitStack() as undo:
         for layer in module.modules():
-            if isinstance(layer, _NORMS) and not narrowed.isdisjoint(layer.parameters(recurse=False)):
-                undo.enter_context(layer.register_forward_pre_hook(_widen))
+            if not narrowed.isdisjoint(layer.parameters(recurse=False)):
+                undo.enter_context(layer.register_forward_pre_hook(_widen, prepend=True))
                 undo.enter_context(layer.register_forward_hook(_restore, always_call=True))
         yield
 

@@ -19,11 +19,12 @@ from powertrain.batches import map_tensors
 from powertrain.checkpoints.codec import Deferred
 from powertrain.engines import gradients
 from powertrain.engines.distributed import DistributedEngine, DistributedOptions
-from powertrain.engines.narrow import keep_changes, widened_norms
+from powertrain.engines.narrow import keep_changes, widened_where_needed
 from powertrain.engines.precision import DTYPES
-from powertrain.engines.shares import Share, age_of, is_cut, settings_of
+from powertrain.engines.shares import Share, age_of, is_cut, is_elementwise, settings_of, why_no_shadow
 from powertrain.engines.slots import slots_of, substituted
 from powertrain.engines.work import Forward, Step, Workload
+from powertrain.errors import UnsupportedError
 
 _ONE_BACKWARD = "its library reduces the gradients of one loss for one optimizer. Use --engine=ddp."
 REFUSALS = {
@@ -91,11 +92,23 @@ class PartitionedEngine(DistributedEngine):
     def _adapt_to_trainable(self) -> None:
         groups = [group for optimizer in self.work.optimizers.values() for group in optimizer.param_groups]
         wanted = [[id(parameter) for parameter in group["params"] if parameter.requires_grad] for group in groups]
+        for optimizer in self.work.optimizers.values():
+            self._check_optimizer(optimizer)
         if wanted != self._started_for:
             self._stop(keep_state=True)
             super()._adapt_to_trainable()
             self._start(groups)
             self._started_for = wanted
+
+    def _check_optimizer(self, optimizer: Optimizer) -> None:
+        reason = why_no_shadow(optimizer)
+        is_unknown = not type(optimizer).step.__module__.startswith("torch.")
+        if not reason and is_unknown and "Muon" in self.refusals and not is_elementwise(optimizer, self.device):
+            reason = "it does not treat each element by itself, and the shards are flat"
+        if reason:
+            raise UnsupportedError(
+                f"The engine {self.name!r} cannot serve this {type(optimizer).__name__}: {reason}. Use --engine=ddp."
+            )
 
     def _start(self, user_groups: list[dict[str, Any]]) -> None:
         members: dict[Any, list[nn.Parameter]] = {}
@@ -112,6 +125,7 @@ class PartitionedEngine(DistributedEngine):
         self._write_masters(exact)
         if self._inner is None:
             return
+        self._views = {} if self.shards_weights else {parameter: parameter.data for parameter in self._trained}
         self._inner.state.clear()
         self._inner.register_step_pre_hook(self._scale_masters)
         for (number, _), own in members.items():
@@ -127,7 +141,7 @@ class PartitionedEngine(DistributedEngine):
         for parameter in self._trained:
             parameter.data = parameter.data.to(self.narrow_dtype or parameter.dtype).contiguous()
             self._library.callback(_make_plain, parameter, set(vars(parameter)))
-        self._library.enter_context(widened_norms(self.work.module, set(exact)))
+        self._library.enter_context(widened_where_needed(self.work.module, set(exact)))
         return exact
 
     def _stop(self, keep_state: bool) -> None:
@@ -135,7 +149,7 @@ class PartitionedEngine(DistributedEngine):
             whole = {key: value.fetch().cpu() if isinstance(value, Deferred) else value for key, value in state.items()}
             self._optimizer.state[parameter] = whole
         weights = {parameter: self._whole(parameter).cpu() for parameter in self._mastered} if keep_state else {}
-        self._inner, self._mastered, self._started_for = None, {}, None
+        self._inner, self._mastered, self._views, self._started_for = None, {}, {}, None
         self._library.close()
         for parameter, whole_weight in weights.items():
             parameter.data = whole_weight.to(parameter.device)
@@ -227,6 +241,9 @@ class PartitionedEngine(DistributedEngine):
         assert self._inner is not None
         for group, number in zip(self._inner.param_groups, self._sources):
             group.update(settings_of(self._optimizer.param_groups[number]))
+        for parameter, view in self._views.items():
+            if parameter.data_ptr() != view.data_ptr():  # cuDNN's RNNs move their weights out of the library's buffer
+                parameter.data = view.copy_(parameter.data)
         vars(self._optimizer)["_opt_called"] = True  # schedulers look for this
         self._step_library()
 

@@ -22,7 +22,7 @@ from powertrain.engines.launch.spawn import spawn
 from powertrain.engines.options import EngineOptions
 from powertrain.engines.single import SingleDeviceEngine
 from powertrain.engines.work import Forward, Loss, Piece, Workload
-from powertrain.engines.xla_habits import AsOnOtherDevices, move_in_place
+from powertrain.engines.xla_habits import AsOnOtherDevices, device_module, move_in_place
 from powertrain.errors import UnsupportedError
 
 T = TypeVar("T")
@@ -100,7 +100,8 @@ class _XLA(Engine):
         self.device = self._xla.device()
         if (hosts := self._xla.runtime.process_count()) > 1:
             raise UnsupportedError(f"The engine {self.name!r} runs on one host, and this TPU slice has {hosts}.")
-        with super()._on_device():
+        module = getattr(torch, "xla", None) or device_module(self._xla.core.xla_model)
+        with super()._on_device(), mock.patch.object(torch, "xla", module, create=True):
             yield
 
     def _runs_on(self, count: int) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -50,3 +52,14 @@ def _batch_norm(input: torch.Tensor, running_mean: Any, running_var: Any, **sett
         running_mean += (mean - running_mean) * settings["momentum"]
         running_var += (variance - running_var) * settings["momentum"]
     return output
+
+
+def device_module(xla_model: Any) -> Any:
+    """What torch.utils.checkpoint looks for as ``torch.xla``, to draw the same dropout masks again."""
+    return types.SimpleNamespace(
+        _initialized=True,
+        is_available=lambda: False,  # to torch's other searches for devices
+        device=lambda index: contextlib.nullcontext(),
+        get_rng_state=lambda device=None: xla_model.get_rng_state(),
+        set_rng_state=lambda state, device=None: xla_model.set_rng_state(state),
+    )

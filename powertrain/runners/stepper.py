@@ -186,12 +186,13 @@ class Stepper:
         runner = self.runner
         what = "loss" if outcome.verdict == "nonfinite loss" else "gradient"
         fact = f"The {what} is not finite at step {runner.step + 1} (epoch {runner.epoch_step}, {runner.loader_key!r})"
+        hint = self.engine.nonfinite_hint
         if self._raises:
-            raise NonFiniteError(f"{fact}. Check that batch and the learning rate, or set on_nonfinite='skip'.")
+            raise NonFiniteError(f"{fact}. Check that batch and the learning rate, or set on_nonfinite='skip'.{hint}")
         self._warnings += 1
         if self.engine.rank == 0 and self._warnings <= _WARNINGS:
             more = " Further ones are only counted, as skipped_steps." if self._warnings == _WARNINGS else ""
-            log.warning("%s, so all processes skip that update.%s", fact, more)
+            log.warning("%s, so all processes skip that update.%s%s", fact, hint, more)
 
 
 def _why_no_loss(name: str, value: Any, logged: Mapping[str, Any]) -> str:
