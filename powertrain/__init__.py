@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from powertrain.engines.registry import get_engine as get_engine
     from powertrain.errors import CheckpointError as CheckpointError
     from powertrain.errors import ConfigError as ConfigError
+    from powertrain.errors import HangError as HangError
+    from powertrain.errors import Interrupted as Interrupted
     from powertrain.errors import NonFiniteError as NonFiniteError
     from powertrain.errors import PowertrainError as PowertrainError
     from powertrain.errors import UnsupportedError as UnsupportedError
@@ -46,6 +48,8 @@ _HOMES = {
     "CriterionCallback": "callbacks.criterion",
     "EarlyStoppingCallback": "callbacks.early_stopping",
     "Engine": "engines.base",
+    "HangError": "errors",
+    "Interrupted": "errors",
     "Logger": "loggers.base",
     "NonFiniteError": "errors",
     "OptimizerCallback": "callbacks.optimizer",

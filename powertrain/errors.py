@@ -26,12 +26,29 @@ class CheckpointError(PowertrainError, RuntimeError):
     """A checkpoint or a run folder cannot be read, written or continued."""
 
 
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint is not as it was written, so an earlier one may serve in its place."""
+
+
 class NonFiniteError(PowertrainError, FloatingPointError):
     """A loss or a gradient was NaN or infinite, under ``on_nonfinite="raise"``."""
 
 
 class WorkerError(PowertrainError, RuntimeError):
     """A worker process ended without an exception that could be passed on."""
+
+
+class HangError(PowertrainError, TimeoutError):
+    """A job has made no progress for the engine's ``timeout``."""
+
+
+class Interrupted(SystemExit):
+    """A signal has stopped the run before its end. A script that does not catch this exits with status 75."""
+
+    STATUS = 75  # EX_TEMPFAIL: try again
+
+    def __init__(self, code: int = STATUS) -> None:
+        super().__init__(code)
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -1,21 +1,26 @@
 from __future__ import annotations
 
+import logging
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from powertrain.callbacks.base import CallbackKind
 from powertrain.callbacks.watch import MetricWatcher
-from powertrain.checkpoints.layout import locate
+from powertrain.checkpoints.layout import locate, series
 from powertrain.checkpoints.reader import Checkpoint
-from powertrain.errors import ConfigError
+from powertrain.checkpoints.shelf import set_aside
+from powertrain.errors import ConfigError, DamagedCheckpointError
+from powertrain.validation import Count, check_value
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
 
+log = logging.getLogger("powertrain")
+
 
 class CheckpointCallback(MetricWatcher):
-    """Keeps the best checkpoint by one metric in ``logdir/checkpoints/<name>``.
+    """Keeps the best checkpoints by one metric in ``logdir/checkpoints``, as ``<name>``, ``<name>-2``...
 
     A run with a ``logdir`` has one for ``valid_metric`` without being asked, and writes ``last`` itself.
     """
@@ -28,31 +33,56 @@ class CheckpointCallback(MetricWatcher):
         metric_key: str | None = None,
         minimize: bool | None = None,
         name: str = "best",
+        keep: int | None = None,
     ) -> None:
         super().__init__(loader_key, metric_key, minimize)
-        if name == "last" or not re.fullmatch(r"\w[\w.-]*", name):
-            raise ConfigError(f"A checkpoint's name is a plain folder name other than 'last', not {name!r}.")
-        self.name = name
+        if not re.fullmatch(r"\w[\w.-]*", name) or re.fullmatch(r"last|.*(-\d+|\.damaged)", name):
+            raise ConfigError(
+                f"A checkpoint's name is a plain folder name other than 'last', without '-NUMBER' at its end; "
+                f"not {name!r}."
+            )
+        self.name, self.keep = name, check_value("keep", keep, Count | None)
         self.best: float | None = None
+        self._kept: list[tuple[float, int] | None] = []  # the score and the step of each, the best first
 
-    def _folder(self, runner: Runner) -> Path:
+    def _places(self, runner: Runner) -> list[Path]:
         if runner.logdir is None:
             raise ConfigError("CheckpointCallback has nowhere to write. Set logdir.")
-        return Path(runner.logdir) / "checkpoints" / self.name
+        return series(Path(runner.logdir) / "checkpoints" / self.name, self.keep or runner.keep_best)
 
     def on_experiment_start(self, runner: Runner) -> None:
-        # The score to beat is that of the checkpoint on disk, which may be newer than the one resumed.
-        folder, best = self._folder(runner), None
-        if runner.engine.rank == 0 and locate(folder):
-            loader, metric, _ = self.watched(runner)
-            best = Checkpoint(folder).read("progress")["last_metrics"].get(loader, {}).get(metric)
-        self.best = runner.engine.broadcast(best)
+        # The scores to beat are those on the disk, which may be newer than the checkpoint resumed.
+        places = self._places(runner)
+        kept = [self._read(place, runner) for place in places] if runner.engine.rank == 0 else []
+        self._kept = runner.engine.broadcast(kept)
+        self.best = self._kept[0][0] if self._kept[0] else None
+
+    def _read(self, place: Path, runner: Runner) -> tuple[float, int] | None:
+        if not locate(place):
+            return None
+        try:
+            progress = Checkpoint(place, verify=False).read("progress")
+        except DamagedCheckpointError as error:
+            log.warning("%s The next validation takes its place.", error)
+            set_aside(locate(place) or place)
+            return None
+        loader, metric, _ = self.watched(runner)
+        score = progress["last_metrics"].get(loader, {}).get(metric)
+        return None if score is None else (score, progress["step"])
 
     def on_validation_end(self, runner: Runner) -> None:
         loader, metric, _ = self.watched(runner)
         is_asked_for = self.metric_key or runner.valid_metric
         if not is_asked_for and metric not in runner.epoch_metrics.get(loader, {}):
             return  # a GAN, say, has no one loss
-        if self.improves(runner, self.best):
-            self.best = self.score(runner)
-            runner.save_checkpoint(self._folder(runner))
+        kept = self._kept
+        rank = next(
+            (rank for rank, entry in enumerate(kept) if self.improves(runner, entry[0] if entry else None)), None
+        )
+        same_step = [place for place, entry in enumerate(kept) if entry and entry[1] == runner.step]
+        if rank is None or (same_step and same_step[0] < rank):  # a resumed run has come by here again
+            return
+        last = next((place for place in range(rank, len(kept)) if not kept[place] or place in same_step), len(kept) - 1)
+        kept[rank : last + 1] = [(self.score(runner), runner.step), *kept[rank:last]]
+        self.best = kept[0][0] if kept[0] else None
+        runner._running_loop("CheckpointCallback").save_to(self._places(runner)[rank : last + 1], wait=False)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,32 +13,64 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from powertrain.checkpoints.codec import decode
-from powertrain.checkpoints.layout import FORMAT, MANIFEST, SECTION_KEYS, VERSION, locate
-from powertrain.errors import CheckpointError
+from powertrain.checkpoints.layout import (
+    FORMAT,
+    MANIFEST,
+    MANIFEST_BYTES,
+    MOST_FILES,
+    SECTION_KEYS,
+    VERSION,
+    file_checksum,
+    locate,
+    manifest_checksum,
+)
+from powertrain.checkpoints.shelf import own_files
+from powertrain.errors import CheckpointError, DamagedCheckpointError
 
 
 class Checkpoint:
-    """A checkpoint whose manifest has been read, and whose files are there at their full size."""
+    """A checkpoint whose manifest is whole, and whose files are there at their full size.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    With ``verify``, a file's checksum is checked before it is first read.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], verify: bool = True) -> None:
         self.folder = _find(Path(path).expanduser())
         manifest = _read_manifest(self.folder / MANIFEST)
         self._state: dict[str, Any] = manifest["state"]
         self._files: dict[str, Any] = manifest["files"]
         for name, facts in self._files.items():
             self._check_file(name, facts)
+        self.checksum = manifest_checksum(manifest)
+        if self.checksum != manifest.get("crc32"):
+            raise self._damaged(f"{MANIFEST} does not match its checksum")
+        self._unverified = set(self._files) if verify else set()
+
+    def verify(self, names: Iterable[str] | None = None) -> None:
+        for name in sorted(self._unverified.intersection(self._files if names is None else names)):
+            try:
+                is_whole = file_checksum(self.folder / name) == self._files[name].get("crc32")
+            except OSError as error:
+                raise CheckpointError(f"Cannot read {self.folder / name}: {error.strerror}.") from None
+            if not is_whole:
+                raise self._damaged(f"{name} does not match its checksum")
+            self._unverified.remove(name)
 
     def _check_file(self, name: str, facts: Any) -> None:
         file = self.folder / name
-        if file.name != name or not isinstance(facts, dict):
+        if not re.fullmatch(r"\w[\w.-]{0,200}", name) or not isinstance(facts, dict):
             raise self._damaged(f"its manifest has a bad entry for the file {name!r}")
+        if file.is_symlink() and file.resolve().parent != self.folder.resolve():
+            raise CheckpointError(
+                f"{file} is a link out of its checkpoint's folder, which is not followed. Copy the folder with cp -rL."
+            )
         if not file.is_file():
             raise self._damaged(f"{name} is missing")
         if file.stat().st_size != facts.get("bytes"):
             raise self._damaged(f"{name} has {file.stat().st_size} bytes, not {facts.get('bytes')}")
 
     def _damaged(self, cause: str) -> CheckpointError:
-        return CheckpointError(f"The checkpoint {self.folder} is damaged: {cause}. Copy it again, or use another.")
+        return _damaged(self.folder, cause)
 
     def read(self, section: str, mapped: bool = False) -> Any:
         """One section of the state. ``mapped`` tensors stay in their files until they are used."""
@@ -50,6 +84,7 @@ class Checkpoint:
             if (name, key) not in tensors:
                 try:
                     if name not in handles:
+                        self.verify([name])
                         handles[name] = safe_open(self.folder / name, framework="pt")
                     tensor = handles[name].get_tensor(key)
                 except (SafetensorError, OSError) as error:
@@ -61,8 +96,14 @@ class Checkpoint:
             for key in SECTION_KEYS.get(section, set()) - set(self._state[section]):
                 raise KeyError(key)
             return decode(self._state[section], fetch)
-        except (KeyError, TypeError, ValueError, RecursionError) as error:
+        except CheckpointError:
+            raise
+        except (LookupError, TypeError, ValueError, RuntimeError) as error:
             raise self._damaged(f"the part {section!r} of its manifest is malformed ({error!r})") from None
+
+
+def _damaged(folder: Path, cause: str) -> CheckpointError:
+    return DamagedCheckpointError(f"The checkpoint {folder} is damaged: {cause}. Copy it again, or use another.")
 
 
 def _find(path: Path) -> Path:
@@ -72,6 +113,8 @@ def _find(path: Path) -> Path:
         return found
     if not path.exists():
         raise CheckpointError(f"There is no checkpoint at {path}: the path does not exist.")
+    if own_files(path):
+        raise _damaged(path, f"{MANIFEST} is missing")
     for inner in (path / "checkpoints" / "last", path / "last"):
         if locate(inner):
             raise CheckpointError(f"{path} is not a checkpoint, but holds one. Did you mean {inner}?")
@@ -82,9 +125,13 @@ def _find(path: Path) -> Path:
 
 def _read_manifest(path: Path) -> dict[str, Any]:
     try:
+        if (size := path.stat().st_size) > MANIFEST_BYTES:
+            raise _damaged(path.parent, f"{MANIFEST} has {size >> 20} MiB, over the limit of {MANIFEST_BYTES >> 20}")
         manifest = json.loads(path.read_bytes())
-    except (ValueError, OSError, RecursionError) as error:
-        raise CheckpointError(f"{path} cannot be read: {error}. Copy it again, or use another.") from None
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path.parent, f"{MANIFEST} cannot be read ({error})") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise CheckpointError(f"{path} is not the manifest of a powertrain checkpoint.")
     version = manifest.get("version")
@@ -94,7 +141,9 @@ def _read_manifest(path: Path) -> dict[str, Any]:
             "Upgrade powertrain to open it."
         )
     if version != VERSION or not all(isinstance(manifest.get(key), dict) for key in ("state", "files")):
-        raise CheckpointError(f"{path} is damaged: it lacks its version, state or files.")
+        raise _damaged(path.parent, f"{MANIFEST} lacks its version, state or files")
+    if len(manifest["files"]) > MOST_FILES:
+        raise _damaged(path.parent, f"{MANIFEST} lists {len(manifest['files']):,} files, over {MOST_FILES:,}")
     return manifest
 
 

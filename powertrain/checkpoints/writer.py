@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,17 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from powertrain.checkpoints.codec import Deferred, encode
-from powertrain.checkpoints.layout import FORMAT, MANIFEST, VERSION, draft_of, previous_of
+from powertrain.checkpoints.layout import (
+    FORMAT,
+    MANIFEST,
+    MANIFEST_BYTES,
+    MOST_FILES,
+    VERSION,
+    draft_of,
+    file_checksum,
+    manifest_checksum,
+)
+from powertrain.checkpoints.shelf import put_in_place, sync
 from powertrain.errors import CheckpointError
 
 FILE_BYTES = 128 * 2**20  # the most that waits in memory, but for one larger tensor
@@ -23,9 +32,9 @@ FILE_BYTES = 128 * 2**20  # the most that waits in memory, but for one larger te
 class _TensorFiles:
     """Collects tensors into numbered files. With no folder it only takes part in fetching them."""
 
-    def __init__(self, folder: Path | None, stem: str, must_be_finite: Collection[str] = ()) -> None:
-        self.folder, self.stem, self.must_be_finite = folder, stem, must_be_finite
-        self.sizes: dict[str, int] = {}
+    def __init__(self, folder: Path | None, stem: str, is_copy: bool, must_be_finite: Collection[str] = ()) -> None:
+        self.folder, self.stem, self.is_copy, self.must_be_finite = folder, stem, is_copy, must_be_finite
+        self.files: dict[str, dict[str, int]] = {}
         self.nonfinite: list[str] = []
         self._waiting: dict[str, torch.Tensor] = {}
         self._waiting_bytes = 0
@@ -42,7 +51,7 @@ class _TensorFiles:
         return self._stored[id(value)][1]
 
     def _add(self, key: str, tensor: torch.Tensor) -> None:
-        tensor = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        tensor = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=not self.is_copy)
         if key in self.must_be_finite and not tensor.isfinite().all():
             self.nonfinite.append(key)
         self._waiting[key] = tensor
@@ -51,7 +60,7 @@ class _TensorFiles:
             self.flush()
 
     def _file_name(self) -> str:
-        return f"{self.stem}-{len(self.sizes):05d}.safetensors"
+        return f"{self.stem}-{len(self.files):05d}.safetensors"
 
     def flush(self) -> None:
         if self.folder is None or not self._waiting:
@@ -61,31 +70,33 @@ class _TensorFiles:
             save_file(self._waiting, path, metadata={"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"{path}: {error}") from error
-        self.sizes[path.name] = path.stat().st_size
+        self.files[path.name] = {"bytes": path.stat().st_size, "crc32": file_checksum(path)}
+        sync(path)
         self._waiting, self._waiting_bytes = {}, 0
 
 
-def refuse_foreign(folder: Path) -> None:
-    if folder.is_file() or (folder.is_dir() and any(folder.iterdir()) and not _own_files(folder)):
-        raise CheckpointError(f"{folder} exists and is not a checkpoint. Move it, or save elsewhere.")
-
-
-def write_checkpoint(folder: Path | None, state: Mapping[str, Any], must_be_finite: Collection[str] = ()) -> list[str]:
-    """Write ``state``, whose ``"model"`` entry holds the weights.
+def write_checkpoint(
+    folder: Path | None,
+    state: Mapping[str, Any],
+    must_be_finite: Collection[str] = (),
+    later_places: Sequence[Path] = (),
+    is_copy: bool = False,
+) -> list[str]:
+    """Write ``state``, whose ``"model"`` entry holds the weights. What was there moves through ``later_places``.
 
     Processes that pass no folder write nothing, but fetch each deferred tensor in the same order.
     Returns those of the weights ``must_be_finite`` that are not; if there are any, nothing is replaced.
     """
     if folder is None:
-        _write_files(None, state, ())
+        _write_files(None, state, (), is_copy)
         return []
     draft = draft_of(folder)
     try:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
-        nonfinite = _write_files(draft, state, must_be_finite)
+        nonfinite = _write_files(draft, state, must_be_finite, is_copy)
         if not nonfinite:
-            _replace(folder, draft)
+            put_in_place(draft, [folder, *later_places])
         return nonfinite
     except OSError as error:
         raise CheckpointError(
@@ -95,41 +106,29 @@ def write_checkpoint(folder: Path | None, state: Mapping[str, Any], must_be_fini
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _write_files(folder: Path | None, state: Mapping[str, Any], must_be_finite: Collection[str]) -> list[str]:
-    weights, others = _TensorFiles(folder, "model", must_be_finite), _TensorFiles(folder, "state")
+def _write_files(
+    folder: Path | None, state: Mapping[str, Any], must_be_finite: Collection[str], is_copy: bool
+) -> list[str]:
+    weights, others = _TensorFiles(folder, "model", is_copy, must_be_finite), _TensorFiles(folder, "state", is_copy)
     model = encode(state["model"], weights.store)
     weights.flush()
     rest = encode({key: value for key, value in state.items() if key != "model"}, others.store)
     others.flush()
     if folder is not None:
-        files = {name: {"bytes": size} for name, size in (weights.sizes | others.sizes).items()}
-        manifest = {"format": FORMAT, "version": VERSION, "files": files, "state": {**rest, "model": model}}
-        (folder / MANIFEST).write_text(json.dumps(manifest, allow_nan=False), encoding="utf-8")
+        _write_manifest(folder, weights.files | others.files, {**rest, "model": model})
     return weights.nonfinite
 
 
-def _own_files(folder: Path) -> list[Path]:
-    """The files of a checkpoint, even a damaged one, without those that the user has put beside them."""
-    tensors = [path for stem in ("model", "state") for path in folder.glob(f"{stem}-{'[0-9]' * 5}.safetensors")]
-    manifest = folder / MANIFEST
-    is_ours = bool(tensors) or (manifest.is_file() and FORMAT.encode() in manifest.read_bytes())
-    return [manifest, *tensors] if is_ours else []
-
-
-def _replace(folder: Path, draft: Path) -> None:
-    previous = previous_of(folder)
-    if folder.exists():
-        shutil.rmtree(previous, ignore_errors=True)
-        folder.rename(previous)
-    draft.rename(folder)
-    for path in set(previous.glob("*")) - set(_own_files(previous)):
-        path.rename(folder / path.name)
-    shutil.rmtree(previous, ignore_errors=True)
-
-
-def remove_checkpoint(folder: Path) -> None:
-    for place in (previous_of(folder), folder):
-        for path in _own_files(place):
-            path.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # it is not there, or holds the user's files
-            place.rmdir()
+def _write_manifest(folder: Path, files: dict[str, Any], state: dict[str, Any]) -> None:
+    content = {"files": files, "state": state}
+    manifest = {"format": FORMAT, "version": VERSION, "crc32": manifest_checksum(content), **content}
+    text = json.dumps(manifest, allow_nan=False)
+    if len(text) > MANIFEST_BYTES or len(files) > MOST_FILES:
+        largest = max(state, key=lambda section: len(json.dumps(state[section])))
+        raise CheckpointError(
+            f"A checkpoint has at most {MOST_FILES:,} files and a manifest of {MANIFEST_BYTES >> 20} MiB. This one has "
+            f"{len(files):,} and {len(text) >> 20} MiB, most of it in {largest!r}. Keep long lists as tensors or arrays."
+        )
+    (folder / MANIFEST).write_text(text, encoding="utf-8")
+    sync(folder / MANIFEST)
+    sync(folder)

@@ -19,7 +19,9 @@ from powertrain.engines import devices, fusing, gradients, precision
 from powertrain.engines.batchnorm import RunningStatistics, batchnorm_layers
 from powertrain.engines.calls import compiled, routed
 from powertrain.engines.collectives import Collectives
+from powertrain.engines.launch import watchdog
 from powertrain.engines.launch.cluster import job_from_environment
+from powertrain.engines.launch.guard import guarded_alone
 from powertrain.engines.manual import ManualSteps
 from powertrain.engines.options import EngineOptions
 from powertrain.engines.work import (
@@ -61,6 +63,7 @@ class Engine:
 
     rank = local_rank = 0
     world_size = 1
+    is_on_one_host = True
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
         self.name = name or type(self).__name__
@@ -131,7 +134,7 @@ class Engine:
     def launch(self, job: Callable[[], T]) -> T:
         """Run ``job`` on each of the engine's processes, and return what this host's first one returns."""
         self._refuse_to_join()
-        with self._on_device():
+        with self._on_device(), guarded_alone(self.options.timeout):
             return job()
 
     def _refuse_to_join(self) -> None:
@@ -243,6 +246,7 @@ class Engine:
             self._statistics.begin()
         try:
             for self.piece in step.pieces:
+                watchdog.beat()
                 self._run_piece(self.piece, forward)
         finally:
             self.piece = None

@@ -16,11 +16,13 @@ from powertrain.engines.base import Engine
 from powertrain.engines.batchnorm import RunningStatistics, batchnorm_layers
 from powertrain.engines.collectives import GroupCollectives
 from powertrain.engines.launch import cluster, groups
+from powertrain.engines.launch.guard import guarded_in_job
 from powertrain.engines.launch.spawn import spawn
+from powertrain.engines.launch.watchdog import DEFAULT_SECONDS
 from powertrain.engines.options import EngineOptions
 from powertrain.engines.work import Forward, Loss, Outcome, Piece, Scalar, Step, Workload
 from powertrain.errors import ConfigError, UnsupportedError
-from powertrain.validation import Count, Natural, Port, Positive
+from powertrain.validation import Count, Natural, Port
 
 T = TypeVar("T")
 log = logging.getLogger("powertrain")
@@ -29,7 +31,6 @@ log = logging.getLogger("powertrain")
 @dataclasses.dataclass(frozen=True)
 class DistributedOptions(EngineOptions):
     backend: str | None = None  # of the process group: NCCL on GPUs, else gloo
-    timeout: Positive = 1800.0  # seconds that a collective may wait
     master_addr: str | None = None
     master_port: Port | None = None
     nnodes: Count | None = None
@@ -59,8 +60,24 @@ class DistributedEngine(Engine):
         self._plan = cluster.plan_host(self.nproc, self.options) if self.spawns else None
         if self._plan:
             self.rank, self.world_size = self._plan.first_rank, self._plan.world_size
+            self.is_on_one_host = self._plan.is_alone
         else:
-            self.rank, self.local_rank, self.world_size, _ = groups.current_place()
+            self._take_place()
+
+    def _take_place(self) -> cluster.Place:
+        place = groups.current_place()
+        self.rank, self.local_rank, self.world_size = place.rank, place.local_rank, place.world_size
+        self.is_on_one_host = place.is_on_one_host
+        return place
+
+    def notes(self) -> list[str]:
+        notes, local = super().notes(), groups.current_place().local_size
+        if local and self.options.nproc not in (None, local):
+            notes.append(
+                f"nproc={self.options.nproc} is not used: the run has joined a job with {local} on this host. "
+                "Set that in the launcher, such as by srun's --ntasks-per-node."
+            )
+        return notes
 
     def _choose_device(self) -> torch.device:
         device = devices.choose_device(self.options.device, ("cuda", "cpu"))
@@ -79,13 +96,14 @@ class DistributedEngine(Engine):
         if self.spawns:
             plan = self._plan or cluster.plan_host(self.nproc, self.options)
             return spawn(functools.partial(self.launch, job), plan)
-        self.rank, self.local_rank, self.world_size, _ = groups.current_place()
+        place = self._take_place()
         if self.device.type == "cuda":  # before NCCL starts; Slurm may show a task only its own GPU
             self.device = torch.device("cuda", self.local_rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
-        host_group, device_group = groups.connect(self.backend, self.device, self.options.timeout)
+        host_group, device_group = groups.connect(self.backend, self.device, self.options.timeout or DEFAULT_SECONDS)
         self.collectives = GroupCollectives(host_group, device_group, self.device)
-        with self._on_device():
+        barrier = functools.partial(torch.distributed.barrier, host_group)
+        with self._on_device(), guarded_in_job(self.options.timeout, place, barrier):
             return job()
 
     def prepare(self, work: Workload) -> None:

@@ -19,5 +19,6 @@ class EngineOptions:
     compile: bool | dict = False  # a dict holds the arguments of torch.compile
     fused_optimizer: bool = True  # for Adam and AdamW whose `fused` and `foreach` are unset
     initial_loss_scale: Positive = 2.0**16
+    timeout: Positive | None = None  # seconds without progress that end a job
     cudnn_benchmark: bool | None = None
     cudnn_deterministic: bool | None = None

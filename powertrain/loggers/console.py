@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from powertrain.loggers.base import Logger, Scope
+from powertrain.notebooks import in_notebook
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -16,7 +17,7 @@ _REFRESH_SECONDS = 0.1
 
 
 class ConsoleLogger(Logger):
-    """A line for each epoch and, on a terminal, one progress bar."""
+    """A line for each epoch and, on a terminal or in a notebook, one progress bar."""
 
     def __init__(self, progress_bar: bool | None = None) -> None:
         self.progress_bar = progress_bar
@@ -24,7 +25,7 @@ class ConsoleLogger(Logger):
         self._loader, self._samples, self._began, self._next_refresh = "", 0, 0.0, 0.0
 
     def start(self, runner: Runner) -> None:
-        self._shows_bar = sys.stdout.isatty() if self.progress_bar is None else self.progress_bar
+        self._shows_bar = (sys.stdout.isatty() or in_notebook()) if self.progress_bar is None else self.progress_bar
         self._epoch_began = time.monotonic()
 
     def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: Runner) -> None:

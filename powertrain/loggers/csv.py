@@ -41,7 +41,7 @@ class _Table:
             self.columns = self.columns if last_step is None else header
 
         def is_kept(row: list[str]) -> bool:
-            if last_step is None or len(row) < 3 or not row[1].isdigit():  # a kill may cut the last line
+            if last_step is None or len(row) < 3 or not row[1].isdigit():
                 return False
             if int(row[1]) == last_step:
                 self.last_keys.add(tuple(row[:3]))
@@ -58,11 +58,18 @@ class _Table:
         ):
             writer = csv.writer(new, lineterminator="\n")
             writer.writerow(self.columns)
-            rows = (row for row in csv.reader(old) if row[:3] != _KEYS and is_kept(row))
+            whole_lines = (line for line in old if line.endswith(("\n", "\r")) or not self._may_be_cut(line))
+            rows = (row for row in csv.reader(whole_lines) if row[:3] != _KEYS and is_kept(row))
             writer.writerows(row + [""] * (len(self.columns) - len(row)) for row in rows)
+            new.flush()
+            os.fsync(new.fileno())
         draft.replace(self.path)
         self.file = self.path.open("a", newline="", encoding="utf-8")
         self._writer = csv.writer(self.file, lineterminator="\n")
+
+    def _may_be_cut(self, line: str) -> bool:
+        """A kill may cut the last line short, and a spreadsheet may only leave its line end out."""
+        return len(next(csv.reader([line]))) < len(self.columns)
 
     def add(self, runner: Runner, metrics: Mapping[str, float]) -> None:
         if not metrics.keys() <= self._places.keys():
@@ -114,6 +121,8 @@ class CSVLogger(Logger):
 
     def state_dict(self) -> dict[str, Any]:
         self._flush()
+        for table in self._tables.values():  # the checkpoint must not outlive the rows before it
+            os.fsync(table.file.fileno())
         return {}
 
     def close(self) -> None:

@@ -23,6 +23,7 @@ from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.writer import write_checkpoint
 from powertrain.engines.hollow import hollow, make_room
 from powertrain.engines.launch import transport
+from powertrain.engines.memory import add_advice
 from powertrain.engines.work import Workload
 from powertrain.runners.assemble import build_optimizers, from_hook, listed, make_workload
 from powertrain.runners.saver import load_optimizers_into
@@ -76,7 +77,7 @@ def launch(runner: Runner, task: Task[T]) -> T:
 
     def put_together() -> None:
         if reply.trained is not None:
-            _load_state(runner, reply.trained, Checkpoint(folder / "state"))
+            _load_state(runner, reply.trained, Checkpoint(folder / "state", verify=False))
         remove_folder()
 
     if reply.trained is not None and reply.trained.can_wait:
@@ -92,7 +93,8 @@ def _performed(runner: Runner, task: Task[T], keep_state: bool) -> Iterator[T]:
         with contextlib.ExitStack() as stack:
             result = task.run(stack)
         yield result
-    except BaseException:
+    except BaseException as error:
+        add_advice(error, runner.engine, runner.batch_size if runner.global_batch_size else 0)
         runner.engine.close(keep_state=False)  # the other processes may be gone
         raise
     runner.engine.close(keep_state)

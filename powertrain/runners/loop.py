@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import logging
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from powertrain.engines.launch import signals
 from powertrain.engines.work import Step
-from powertrain.errors import UnloggedMetricError
+from powertrain.errors import Interrupted, UnloggedMetricError
 from powertrain.runners import metrics
 from powertrain.runners.data.choose import empty_loader_error
 from powertrain.runners.data.feed import Feed
@@ -21,6 +24,8 @@ from powertrain.runners.settings import Settings
 if TYPE_CHECKING:
     from powertrain.runners.saver import Saver
 
+log = logging.getLogger("powertrain")
+
 
 class Loop:
     """Every decision here rests on values that all processes share, so they all take it alike."""
@@ -32,7 +37,7 @@ class Loop:
         self.train_feeds = [feed for feed in feeds if feed.train]
         self.valid_feeds = [feed for feed in feeds if not feed.train]
         self._is_first_step, self._in_step_end = True, False
-        self._waiting_saves: list[Path] = []
+        self._waiting_saves: list[tuple[list[Path], bool]] = []
         self._step_end_is_ours = not passes.events.runs_user_code("on_step_end")
         self._rate_groups = [
             ("lr" if len(passes.work.optimizers) == 1 else f"lr/{key}", optimizer)
@@ -40,12 +45,19 @@ class Loop:
         ]
 
     def run(self) -> None:
+        # Without a folder there is nothing to save, and a signal does what it always does.
+        with signals.caught(self._on_signal) if self.saver.folder else contextlib.nullcontext():
+            self._run_epochs()
+
+    def _run_epochs(self) -> None:
         with self._starting("on_experiment_start"):
             self.passes.fire("on_experiment_start")
         if self.progress.is_mid_epoch:  # even with no step left, to validate and report as the stop did
             self._run_epoch()
         while not self._is_stopping():
+            self._suspend_if_asked()
             self._run_epoch()
+        self.saver.wait()
         self.passes.fire("on_experiment_end")
         self.saver.write_summary()
 
@@ -91,6 +103,9 @@ class Loop:
 
     def _train_step(self, step: Step, key: str, sums: metrics.Sums) -> None:
         runner, progress, settings, stepper = self.runner, self.progress, self.settings, self.stepper
+        minutes = settings.checkpoint_every_minutes
+        if minutes and self.engine.rank == 0 and time.monotonic() - self.saver.saved_at > 60 * minutes:
+            runner.request_checkpoint()
         is_automatic = stepper.train(step, sums)
         runner.step = progress.step = progress.step + 1
         runner.loader_batch_step = progress.positions[key] = progress.positions[key] + 1
@@ -121,13 +136,30 @@ class Loop:
             stepper.requests.discard("save")
             self.saver.save_last()
         while self._waiting_saves:
-            self.saver.save(self._waiting_saves.pop(0))
+            self.saver.save(*self._waiting_saves.pop(0))
+        self.saver.background.check()
+        self._suspend_if_asked()
 
-    def save_to(self, folder: Path) -> None:
+    def save_to(self, places: list[Path], wait: bool) -> None:
         if self._in_step_end:  # the scheduler has yet to step
-            self._waiting_saves.append(folder)
+            self._waiting_saves.append((places, wait))
         else:
-            self.saver.save(folder)
+            self.saver.save(places, wait)
+
+    def _on_signal(self, number: int) -> None:
+        if not self.stepper.is_signalled:
+            self.stepper.is_signalled = True
+            signals.say("Saving at the next update, then stopping.")
+
+    def _suspend_if_asked(self) -> None:
+        """Nothing is validated or logged on the way out, so the resumed run's record is an undisturbed one's."""
+        if "suspend" in self.stepper.requests:
+            self.saver.save_last(unless_saved=True)
+            self.saver.wait()
+            if self.engine.rank == 0:
+                step, logdir = self.progress.step, self.runner.logdir
+                log.warning("Stopped after step %d, and saved in %s. Go on with --resume auto.", step, logdir)
+            raise Interrupted
 
     def _validate_mid_epoch(self, key: str) -> None:
         runner = self.runner
@@ -150,6 +182,7 @@ class Loop:
         except UnloggedMetricError:  # it shows only now, in every process; keep the training done so far
             progress.validated_step = earlier
             self.saver.save_last(unless_saved=True)
+            self.saver.wait()
             raise
         self._hear_requests()
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from powertrain.checkpoints.layout import MANIFEST, locate
+from powertrain.checkpoints.layout import locate, previous_of
 from powertrain.checkpoints.reader import Checkpoint
-from powertrain.checkpoints.writer import remove_checkpoint
-from powertrain.errors import CheckpointError, ConfigError
+from powertrain.checkpoints.shelf import own_files, remove_checkpoint, set_aside
+from powertrain.errors import CheckpointError, ConfigError, DamagedCheckpointError
+
+log = logging.getLogger("powertrain")
 
 
 class RunFolder:
@@ -22,10 +26,15 @@ class RunFolder:
         self.summary = self.path / "summary.json"
 
     def checkpoints(self) -> list[Path]:
-        """All that are here, ``last`` first. A draft that was never renamed is not one."""
-        found = (manifest.parent for manifest in sorted(self.last.parent.glob(f"*/{MANIFEST}")))
-        others = [path for path in found if not path.name.startswith(".") and path != self.last]
-        return [self.last] * bool(locate(self.last)) + others
+        """All that are here, damaged or not: ``last`` and those before it, then the others. A draft is not one."""
+
+        def order(path: Path) -> tuple[float, str]:
+            found = re.fullmatch(r"last(?:-(\d+))?", path.name)
+            return int(found[1] or 1) if found else math.inf, path.name
+
+        names = {re.sub(r"^\.(.+)\.old$", r"\1", path.name) for path in self.last.parent.glob("*") if path.is_dir()}
+        folders = [self.last.with_name(name) for name in names if name[0] != "." and not name.endswith(".damaged")]
+        return sorted((path for path in folders if own_files(path) or locate(previous_of(path))), key=order)
 
     def check_writable(self) -> None:
         nearest = next(path for path in (self.last.parent, *self.last.absolute().parents) if path.exists())
@@ -41,7 +50,7 @@ class RunFolder:
             return True
         for path in found:
             try:
-                return Checkpoint(path).read("progress")["run_id"] != run_id
+                return Checkpoint(path, verify=False).read("progress")["run_id"] != run_id
             except CheckpointError:  # the user is resuming from another because this one is damaged
                 continue
         return True
@@ -59,14 +68,34 @@ class RunFolder:
         draft.replace(self.summary)
 
 
-def find_resumed(resume: str | os.PathLike[str] | None, logdir: str | os.PathLike[str] | None) -> Path | None:
+def find_resumed(
+    resume: str | os.PathLike[str] | None, logdir: str | os.PathLike[str] | None, verify: bool, tidy: bool = False
+) -> Checkpoint | None:
+    """With ``tidy``, damaged checkpoints that are passed over are set aside, lest they push out whole ones."""
+    if resume not in (None, "auto"):
+        checkpoint = Checkpoint(resume or "", verify)
+        checkpoint.verify()
+        return checkpoint
     if resume is None:
         return None
-    if resume != "auto":
-        return Checkpoint(resume).folder
     if logdir is None:
         raise ConfigError("resume='auto' goes on from logdir, which is not set. Set it, or give a checkpoint's path.")
-    return next(iter(RunFolder(logdir).checkpoints()), None)
+    damaged: dict[Path, DamagedCheckpointError] = {}
+    for path in RunFolder(logdir).checkpoints():
+        try:
+            checkpoint = Checkpoint(path, verify)
+            checkpoint.verify()
+        except DamagedCheckpointError as error:
+            damaged[locate(path) or path] = error
+            continue
+        for folder, fault in damaged.items() if verify else ():
+            log.warning("%s Going on from %s instead.", str(fault).rpartition(" Copy it")[0], checkpoint.folder)
+            if tidy:
+                set_aside(folder)
+        return checkpoint
+    for fault in damaged.values():
+        raise CheckpointError(f"{fault} There is no other in {logdir}; to start anew, use overwrite without resume.")
+    return None
 
 
 def _as_json(value: Any) -> Any:

@@ -14,7 +14,8 @@ import torch
 from powertrain import batches, flags, rows
 from powertrain.callbacks.base import Callback
 from powertrain.engines.base import Engine
-from powertrain.errors import ConfigError
+from powertrain.errors import ConfigError, Interrupted
+from powertrain.notebooks import in_notebook
 from powertrain.runners import handoff, tasks
 from powertrain.runners.engine_choice import choose_engine
 from powertrain.runners.settings import NAMES, Setting, Sources, check_settings
@@ -100,6 +101,10 @@ class Runner(Callback):
     max_valid_batches: Any = Setting("max_valid_batches")
     logdir: Any = Setting("logdir")
     checkpoint_every: Any = Setting("checkpoint_every")
+    checkpoint_every_minutes: Any = Setting("checkpoint_every_minutes")
+    keep_last: Any = Setting("keep_last")
+    keep_best: Any = Setting("keep_best")
+    background_save: Any = Setting("background_save")
     resume: Any = Setting("resume")
     restart_epoch: Any = Setting("restart_epoch")
     overwrite: Any = Setting("overwrite")
@@ -310,6 +315,10 @@ class Runner(Callback):
         try:
             task.check()
             return handoff.launch(self, task)
+        except Interrupted:
+            if in_notebook():  # which has no exit status, and warns of a SystemExit
+                raise KeyboardInterrupt from None
+            raise
         finally:
             self._is_running, sources.pinned, self.batch_size = False, {}, own_batch_size
 
@@ -337,9 +346,16 @@ class Runner(Callback):
 
     def save_checkpoint(self, folder: str | os.PathLike[str]) -> None:
         """Write a checkpoint; from ``on_step_end``, once that event is over. Every process has to call this."""
+        self._running_loop("save_checkpoint").save_to([Path(folder)], wait=True)
+
+    def wait_for_checkpoints(self) -> None:
+        """Until those that are being written in the background are on the disk. Every process has to call this."""
+        self._running_loop("wait_for_checkpoints").saver.wait()
+
+    def _running_loop(self, call: str) -> Loop:
         if self._loop is None or self.engine.piece is not None:
             raise ConfigError(
-                "save_checkpoint works while a run trains, in on_step_end and the epoch's events. "
+                f"{call} works while a run trains, in on_step_end and the epoch's events. "
                 "Within a batch, use request_checkpoint()."
             )
-        self._loop.save_to(Path(folder))
+        return self._loop

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import powertrain
 from powertrain.callbacks.base import Callback, choose
 from powertrain.checkpoints import plain
+from powertrain.checkpoints.background import BackgroundWriter
 from powertrain.checkpoints.codec import encode
+from powertrain.checkpoints.layout import series
 from powertrain.checkpoints.reader import Checkpoint
-from powertrain.checkpoints.writer import refuse_foreign, write_checkpoint
+from powertrain.checkpoints.shelf import refuse_foreign
+from powertrain.checkpoints.writer import write_checkpoint
 from powertrain.engines.work import Workload
 from powertrain.errors import CheckpointError
 from powertrain.loggers.base import Logger
@@ -27,6 +31,7 @@ if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
 
 log = logging.getLogger("powertrain")
+_SECONDS_AFTER_ERROR = 2.0
 
 
 def load_weights_into(work: Workload, checkpoint: Checkpoint) -> None:
@@ -68,6 +73,8 @@ class Saver:
         self._trainable_at_first = self._trainable()
         self._resumed: tuple[Checkpoint, GroupSettings] | None = None
         self._saved_step: int | None = None
+        self.saved_at = time.monotonic()
+        self.background = BackgroundWriter()
 
     def _trainable(self) -> dict[str, bool]:
         return {name: parameter.requires_grad for name, parameter in self.work.named_parameters().items()}
@@ -81,9 +88,12 @@ class Saver:
     def save_last(self, unless_saved: bool = False) -> None:
         if self.folder is not None and not (unless_saved and self._saved_step == self.progress.step):
             self._saved_step = self.progress.step
-            self.save(self.folder.last)
+            self.save(series(self.folder.last, self.runner.keep_last))
+            self.saved_at = time.monotonic()
 
-    def save(self, folder: Path) -> None:
+    def save(self, places: Sequence[Path], wait: bool = False) -> None:
+        """Write a checkpoint to the first of ``places``, and move what is there on through the others."""
+        folder = places[0]
         if self.engine.rank == 0 and (self.folder is None or folder.parent != self.folder.last.parent):
             refuse_foreign(folder)
         trainable, positions = self._trainable(), self.progress.positions
@@ -112,10 +122,35 @@ class Saver:
             "loggers": {key: saved for key, value in self.loggers.items() if (saved := value.state_dict())},
         }
         must_be_finite = {name for name, is_trained in trainable.items() if is_trained}
-        nonfinite = write_checkpoint(folder if self.engine.rank == 0 else None, state, must_be_finite)
-        if nonfinite:
-            log.warning("%s is not written at step %d: %s is not finite.", folder, self.progress.step, nonfinite[0])
+        # A copy would be of the whole model, and a process of a sharded engine has room for its share only.
+        is_copy = self.runner.background_save and not self.engine.sharded and not wait
+        step, is_writer = self.progress.step, self.engine.rank == 0
+
+        def write(state: Mapping[str, Any]) -> None:
+            for name in write_checkpoint(folder if is_writer else None, state, must_be_finite, places[1:], is_copy)[:1]:
+                log.warning("%s is not written at step %d: %s is not finite.", folder, step, name)
+
+        if is_copy and is_writer:
+            self.background.start(state, write)
+        else:
+            self.background.wait()
+            write(state)
         self.engine.barrier()
+
+    def wait(self) -> None:
+        """Until every checkpoint is on the disk. Every process calls this."""
+        self.background.wait()
+        self.engine.barrier()
+
+    @contextlib.contextmanager
+    def finishing(self) -> Iterator[None]:
+        """An error should not cost the checkpoint that is being written; but other processes are waiting."""
+        try:
+            yield
+        except Exception:
+            with contextlib.suppress(CheckpointError):
+                self.background.wait(patience=None if self.engine.world_size == 1 else _SECONDS_AFTER_ERROR)
+            raise
 
     def write_summary(self) -> None:
         if self.folder is None:
@@ -123,6 +158,8 @@ class Saver:
         runner = self.runner
         peaks = [peak for peak in self.engine.gather_objects(self.engine.peak_memory()) if peak is not None]
         if self.engine.rank == 0:
+            if not self.folder.checkpoints():  # a summary without a checkpoint would pass for another run's
+                self.background.wait()
             self.folder.write_summary(
                 {
                     "engine": self.engine.name,

@@ -29,6 +29,10 @@ class Settings:
     max_valid_batches: Count | None = None
     logdir: str | os.PathLike | None = None
     checkpoint_every: Count | None = None
+    checkpoint_every_minutes: Positive | None = None
+    keep_last: Count = 2
+    keep_best: Count = 1
+    background_save: bool = True
     resume: str | os.PathLike | None = None
     restart_epoch: bool = False
     overwrite: bool = False

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("powertrain")
 
-_REQUESTS = ("stop", "end", "save")
+_REQUESTS = ("stop", "end", "save", "suspend")
 _OWN_STATE = ("batch", "batch_metrics", "_metric_weights", "_requests", "_parts", "experiment_metrics")
 _WARNINGS = 5
 
@@ -30,6 +30,7 @@ class Stepper:
     def __init__(self, runner: Runner, work: Workload, events: Events, listeners: list[Any]) -> None:
         self.runner, self.engine, self.work, self.listeners = runner, runner.engine, work, listeners
         self.requests: set[str] = set()  # those that all processes have heard
+        self.is_signalled = False  # set by a signal's handler, between any two lines
         self.skipped = 0
         self._on_batch_start = events.handlers["on_batch_start"]
         self._loss_makers, self._observers = events.loss_makers, events.observers
@@ -66,6 +67,8 @@ class Stepper:
         self._sums: dict[Any, Scalar] = {}
         self.engine.run_pieces(step, self._forward, train)
         self._was_manual = self.engine.is_manual_step
+        if self.is_signalled:
+            self.runner._requests.add("suspend")
         if self.runner._requests:
             self._sums.update({("request", name): 1.0 for name in self.runner._requests})
             self.runner._requests.clear()
@@ -85,6 +88,7 @@ class Stepper:
     def agree(self) -> None:
         """Tell the others what this process has asked for since the step's message."""
         own = self.runner._requests
+        own.update(["suspend"] * self.is_signalled)
         heard = self.engine.collectives.sum_by_name({("request", name): float(name in own) for name in _REQUESTS})
         self.requests.update(name for name in _REQUESTS if heard["request", name])
         own.clear()

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -26,9 +24,10 @@ from powertrain.runners.modes import evaluating
 from powertrain.runners.opening import announce
 from powertrain.runners.passes import Passes
 from powertrain.runners.progress import Progress
-from powertrain.runners.run_folder import RunFolder, find_resumed
+from powertrain.runners.run_folder import find_resumed
 from powertrain.runners.saver import Saver, load_weights_into
-from powertrain.runners.settings import Settings, check_settings, read_settings
+from powertrain.runners.settings import Settings, read_settings
+from powertrain.runners.start import Wish, agree_on_start, choose_start
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -64,37 +63,18 @@ class Train(Task[None]):
         runner = self.runner
         if "loaders" in runner._given:
             assemble.check_loaders(runner.loaders)
-        # Read once: a property may give another value each time, such as a folder named by the clock.
-        early = check_settings({name: getattr(runner, name) for name in ("logdir", "resume", "seed")})
-        logdir = early.get("logdir")
-        if logdir is not None:  # text stays text, since the user's code may add to it
-            logdir = os.path.expanduser(logdir) if isinstance(logdir, str) else Path(logdir).expanduser()
-        self.resumed = find_resumed(early.get("resume"), logdir)
-        run_id = None
-        if self.resumed is not None:
-            checkpoint = Checkpoint(self.resumed)
-            run_id = checkpoint.read("progress")["run_id"]
-            if type(runner).seed.given(runner) is None:
-                early["seed"] = checkpoint.read("run")["seed"]
-        runner._sources.pinned.update(seed=early["seed"], logdir=logdir)
-        self.replaces_run = False
-        if logdir is not None:
-            folder = RunFolder(logdir)
-            folder.check_writable()
-            self.replaces_run = folder.holds_other_run(run_id)
-            if self.replaces_run and not runner.overwrite:
-                raise CheckpointError(
-                    f"The logdir {logdir} holds another run. Go on with that one by resume='auto' (--resume auto), "
-                    "choose another logdir, or replace it by overwrite=True (--overwrite)."
-                )
+        self.wish = Wish.of(runner)
+        runner._sources.pinned.update(seed=self.wish.seed, logdir=self.wish.logdir)
+        if runner.engine.spawns and runner.engine.is_on_one_host:  # other hosts would wait for one that has given up
+            with contextlib.ExitStack() as stack:
+                choose_start(self.wish, stack, is_trial=True)
 
     def run(self, stack: contextlib.ExitStack) -> None:
         runner, engine = self.runner, self.runner.engine
-        # Under torchrun each process has made the checks by itself, so all follow the first.
-        pinned, self.resumed, run_id = engine.broadcast((runner._sources.pinned, self.resumed, uuid.uuid4().hex))
-        runner._sources.pinned.update(seed=pinned["seed"], logdir=pinned["logdir"])
-        checkpoint = None if self.resumed is None else Checkpoint(self.resumed)
-        progress = Progress(**checkpoint.read("progress")) if checkpoint else Progress(run_id)
+        start, checkpoint = agree_on_start(runner, self.wish, stack)
+        runner._sources.pinned.update(seed=start.seed, logdir=start.logdir)
+        progress = Progress(**checkpoint.read("progress")) if checkpoint else Progress(start.run_id)
+        self.resumed = start.resumed
         settings, feeds, callbacks = self._build(progress)
         loggers = assemble.build_loggers(runner)
         saver = Saver(runner, self.work, feeds, callbacks, loggers, progress)
@@ -103,7 +83,7 @@ class Train(Task[None]):
         engine.prepare(self.work)
         engine.zero_grad()
         engine.loss_scale.load_state_dict(checkpoint.read("run")["loss_scale"] if checkpoint else None)
-        if self.replaces_run and saver.folder and engine.rank == 0:
+        if start.replaces_run and saver.folder and engine.rank == 0:
             saver.folder.clear()
         announce(runner, self.work, feeds, list(callbacks.values()), self.resumed)
         for logger in loggers.values():
@@ -113,7 +93,7 @@ class Train(Task[None]):
         runner._has_run, runner.is_resumed = True, checkpoint is not None
         runner._loop = Loop(passes, feeds, settings, saver)
         stack.callback(setattr, runner, "_loop", None)
-        with passes.reporting_errors(), torch.enable_grad():
+        with passes.reporting_errors(), saver.finishing(), torch.enable_grad():
             runner._loop.run()
 
     def _build(self, progress: Progress) -> tuple[Settings, list[Feed], dict[str, Any]]:
@@ -161,7 +141,8 @@ class _Pass(Task[T]):
         runner = self.runner
         check_loader("valid", self.loader)
         resume = self.settings.get("resume", None if runner._has_run else runner.resume)
-        self.resumed = find_resumed(resume, runner.logdir)
+        checkpoint = find_resumed(resume, runner.logdir, verify=True)
+        self.resumed = checkpoint and checkpoint.folder
         if "resume" in self.settings and self.resumed is None:
             raise CheckpointError(f"There is no checkpoint in {runner.logdir} to take the weights from.")
         self.changes_weights = runner.model is None or self.resumed is not None
@@ -171,7 +152,7 @@ class _Pass(Task[T]):
         assemble.build_model(runner, keep=True)
         self.work = assemble.make_workload(runner)
         if self.resumed is not None:
-            load_weights_into(self.work, Checkpoint(self.resumed))
+            load_weights_into(self.work, Checkpoint(self.resumed, verify=False))
         feed = make_feed("valid", loader, assemble.make_dealing(runner, self.work), train=False)
         runner.engine.prepare(self.work)
         return feed

@@ -15,6 +15,11 @@ class Place(NamedTuple):
     local_rank: int
     world_size: int
     address: str  # a torch.distributed init_method
+    local_size: int | None = None  # the processes on this host, where that is known
+
+    @property
+    def is_on_one_host(self) -> bool:
+        return self.local_size == self.world_size
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ class HostPlan:
     first_rank: int
     world_size: int
     master_addr: str
-    master_port: int | None  # None: the processes meet through a private file
+    master_port: int | None  # on one host it stays closed, and the processes meet through a private file
 
     @property
     def is_alone(self) -> bool:
@@ -61,13 +66,26 @@ def job_from_environment() -> Place | None:
     """This process's place, if torchrun or srun started it as one of a job's processes."""
     env = os.environ
     if all(name in env for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")):
-        return Place(int(env["RANK"]), int(env["LOCAL_RANK"]), int(env["WORLD_SIZE"]), "env://")
-    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PROCID" in env:
+        local_size = int(env["LOCAL_WORLD_SIZE"]) if "LOCAL_WORLD_SIZE" in env else None
+        return Place(int(env["RANK"]), int(env["LOCAL_RANK"]), int(env["WORLD_SIZE"]), "env://", local_size)
+    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PROCID" in env and not _is_in_slurms_shell():
         host = env.get("MASTER_ADDR") or first_host(env["SLURM_STEP_NODELIST"])
         port = env.get("MASTER_PORT") or 15000 + (int(env["SLURM_JOB_ID"]) * 16 + int(env["SLURM_STEP_ID"])) % 15000
-        size = int(env["SLURM_STEP_NUM_TASKS"])
-        return Place(int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"]), size, f"tcp://{host}:{port}")
+        even = re.fullmatch(r"(\d+)(\(x\d+\))?", env.get("SLURM_STEP_TASKS_PER_NODE", ""))
+        size, local_size = int(env["SLURM_STEP_NUM_TASKS"]), int(even[1]) if even else None
+        return Place(int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"]), size, f"tcp://{host}:{port}", local_size)
     return None
+
+
+def _is_in_slurms_shell() -> bool:
+    """``srun -n4 --pty bash`` counts four tasks, and runs one. Tasks started from that shell have no terminal."""
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def first_host(node_list: str) -> str:

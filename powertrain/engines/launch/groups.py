@@ -14,7 +14,10 @@ import torch
 import torch.distributed as dist
 
 from powertrain.engines.launch.cluster import Place, job_from_environment
+from powertrain.engines.launch.meeting import meet
 from powertrain.errors import ConfigError, UnsupportedError, suggest
+
+_MARGIN = 30.0  # seconds: the watchdog, which says more, comes before torch's own limits
 
 _assigned: Place | None = None
 _side_groups: dict[tuple[Any, str], Any] = {}
@@ -71,12 +74,12 @@ def connect(backend: str, device: torch.device, seconds: float) -> tuple[Any, An
 
     The default group is left to the backend, whose collectives may come in another order than ours.
     """
-    timeout = datetime.timedelta(seconds=seconds)
+    timeout = datetime.timedelta(seconds=seconds + _MARGIN)
     if not dist.is_initialized():
         place = current_place()
         dist.init_process_group(
             backend,
-            init_method=place.address,
+            store=meet(place, max(seconds, _MARGIN)),
             rank=place.rank,
             world_size=place.world_size,
             timeout=timeout,

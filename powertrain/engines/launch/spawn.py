@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,11 +14,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from powertrain.engines.launch import transport
+from powertrain import notebooks
+from powertrain.engines import memory
+from powertrain.engines.launch import signals, transport
 from powertrain.engines.launch.cluster import HostPlan
 from powertrain.engines.launch.inherit import Inheritance
+from powertrain.engines.launch.meeting import listen
 from powertrain.engines.launch.relay import Relay
-from powertrain.errors import ConfigError, PowertrainError, UnsupportedError, WorkerError
+from powertrain.errors import ConfigError, Interrupted, PowertrainError, UnsupportedError, WorkerError
 
 T = TypeVar("T")
 
@@ -37,8 +39,8 @@ class WorkerTraceback(Exception):
 def spawn(job: Callable[[], T], plan: HostPlan) -> T:
     if os.name != "posix":
         raise UnsupportedError("Starting processes needs Linux or macOS. Use WSL, or --engine=de.")
-    if plan.master_port and plan.first_rank == 0:
-        _check_port(plan.master_port)
+    if plan.master_port and plan.is_alone:
+        listen("127.0.0.1", plan.master_port, is_on_one_host=True).close()
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="powertrain-")))  # mode 700
         (folder / "paths.json").write_text(json.dumps([os.fspath(path) for path in sys.path]))
@@ -51,23 +53,23 @@ def spawn(job: Callable[[], T], plan: HostPlan) -> T:
         for worker in workers:
             with contextlib.suppress(BrokenPipeError):
                 os.write(worker.stdin.fileno(), b"!")  # type: ignore[union-attr]
+        signalled: list[int] = []
+
+        def pass_on(number: int) -> None:
+            signalled.append(number)
+            for worker in workers:
+                worker.send_signal(signal.SIGTERM)
+
+        stack.enter_context(signals.caught(pass_on))
         while True:
             codes = [worker.poll() for worker in workers]
-            if any(codes):
-                raise _first_failure(folder, workers, plan, sent)
+            if set(codes) - {None, 0, Interrupted.STATUS}:
+                raise _first_failure(folder, workers, plan, sent, signalled)
             if None not in codes:
+                if Interrupted.STATUS in codes:
+                    raise Interrupted
                 return transport.receive_reply(folder / "reply", sent)
             relay.pump(0.01)
-
-
-def _check_port(port: int) -> None:
-    try:
-        socket.create_server(("127.0.0.1", port)).close()
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot use port {port}: {os.strerror(error.errno or 0)}. Choose another --master-port; "
-            "on one host, none is needed."
-        ) from None
 
 
 def _start(folder: Path, local_rank: int, plan: HostPlan, relay: Relay) -> subprocess.Popen[bytes]:
@@ -77,9 +79,8 @@ def _start(folder: Path, local_rank: int, plan: HostPlan, relay: Relay) -> subpr
     env.update(WORLD_SIZE=str(plan.world_size), LOCAL_WORLD_SIZE=str(plan.nproc))
     if local_rank:
         env.setdefault("TQDM_DISABLE", "1")
-    if plan.is_alone:
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            env.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+    if notebooks.in_notebook():
+        env[notebooks.VARIABLE] = "1"
     sys.stdout.flush()
     worker = subprocess.Popen(
         [sys.executable, "-c", _START, str(folder), str(local_rank)],
@@ -122,14 +123,17 @@ def _end(workers: list[subprocess.Popen[bytes]], relay: Relay) -> None:
 
 
 def _first_failure(
-    folder: Path, workers: list[subprocess.Popen[bytes]], plan: HostPlan, sent: list[Any]
+    folder: Path, workers: list[subprocess.Popen[bytes]], plan: HostPlan, sent: list[Any], signalled: list[int]
 ) -> BaseException:
     """The error that began it. The others only found their peer gone."""
     time.sleep(0.1)  # a worker that is being killed closes its connections before it can be waited for
     for local_rank, worker in enumerate(workers):
-        if (code := worker.poll()) and not (folder / f"error-{local_rank}.json").exists():
+        code = worker.poll()
+        if code and -code in signals.STOPPING:  # it had nothing to save, or nowhere to save it
+            return KeyboardInterrupt() if signal.SIGINT in signalled else Interrupted()
+        if code and code != Interrupted.STATUS and not (folder / f"error-{local_rank}.json").exists():
             how = f"exited with status {code}" if code > 0 else f"was killed by {signal.Signals(-code).name}"
-            hint = " The system does that when memory runs out." if code == -signal.SIGKILL else ""
+            hint = f" The system does that when memory runs out. {memory.ANY_RUN}" if code == -signal.SIGKILL else ""
             return WorkerError(f"The process of rank {plan.first_rank + local_rank} {how}.{hint}")
     reports = {path: json.loads(path.read_text()) for path in folder.glob("error-*.json")}
     path, report = min(reports.items(), key=lambda item: item[1]["time"])

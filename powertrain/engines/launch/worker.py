@@ -15,9 +15,9 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
-from powertrain.engines.launch import groups, transport
+from powertrain.engines.launch import groups, transport, watchdog
 from powertrain.engines.launch.cluster import Place
-from powertrain.errors import ConfigError
+from powertrain.errors import ConfigError, Interrupted
 
 
 def main() -> None:
@@ -28,18 +28,26 @@ def main() -> None:
         _abandon(folder)
     threading.Thread(target=lambda: os.read(lifeline, 1) or _abandon(folder), daemon=True).start()
     rank = int(os.environ["RANK"])
-    try:
-        job, plan, inheritance = _receive(folder)
-        inheritance.apply()
-        address = f"tcp://{plan.master_addr}:{plan.master_port}" if plan.master_port else f"file://{folder}/store"
-        groups.assign_place(Place(rank, local_rank, plan.world_size, address))
-        result = job()
-        if local_rank == 0:
-            transport.send_reply(result, folder / "reply")
-    except BaseException as error:
+
+    def fail(error: BaseException) -> NoReturn:
         _report(error, folder / f"error-{local_rank}", rank)
         sys.stdout.flush()
         os._exit(1)  # a normal exit could wait for peers that are stuck in a collective
+
+    watchdog.end_process = fail
+    try:
+        job, plan, inheritance = _receive(folder)
+        inheritance.apply()
+        host = f"[{plan.master_addr}]" if ":" in plan.master_addr else plan.master_addr
+        address = f"file://{folder}/store" if plan.is_alone else f"tcp://{host}:{plan.master_port}"
+        groups.assign_place(Place(rank, local_rank, plan.world_size, address, plan.nproc))
+        result = job()
+        if local_rank == 0:
+            transport.send_reply(result, folder / "reply")
+    except Interrupted:
+        raise
+    except BaseException as error:
+        fail(error)
 
 
 def _abandon(folder: Path) -> NoReturn:

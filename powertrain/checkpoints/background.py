@@ -1,0 +1,77 @@
+"""Copies a run's state, and writes the copy while training goes on."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from powertrain.checkpoints.codec import Deferred, decode, encode
+
+_IN_FLIGHT = 2  # `best` and `last` come one right after the other
+
+Buffers = dict[tuple[Any, ...], torch.Tensor]
+
+
+class _Write(threading.Thread):
+    error: BaseException | None = None
+
+    def __init__(self, write: Callable[[], None], buffers: Buffers, earlier: _Write | None) -> None:
+        super().__init__(daemon=True)  # so that a second Ctrl-C need not wait
+        self.write, self.buffers, self.earlier = write, buffers, earlier
+
+    def run(self) -> None:
+        try:
+            if self.earlier is not None:
+                self.earlier.join()
+            self.earlier = None
+            self.write()
+        except BaseException as error:
+            self.error = error
+
+
+class BackgroundWriter:
+    def __init__(self) -> None:
+        self._writes: collections.deque[_Write] = collections.deque()
+        self._spare: Buffers = {}  # fresh memory would cost several times the copy itself
+
+    def start(self, state: Mapping[str, Any], write: Callable[[Mapping[str, Any]], None]) -> None:
+        """Copy ``state`` now, and call ``write`` on the copy once the earlier writes have ended."""
+        self.wait(leave=_IN_FLIGHT - 1)
+        spare, self._spare = self._spare, {}
+        buffers: Buffers = {}
+        copies: dict[int, tuple[Any, torch.Tensor]] = {}
+
+        def copy(path: str, value: torch.Tensor | Deferred) -> int:
+            if id(value) not in copies:  # a tied weight stays one
+                tensor = value.fetch() if isinstance(value, Deferred) else value.detach()
+                key = len(copies), tensor.shape, tensor.dtype
+                if key not in spare:
+                    spare[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+                buffers[key] = spare.pop(key).copy_(tensor)
+                copies[id(value)] = value, buffers[key]
+            return id(value)
+
+        encoded = encode(state, copy)
+        tensors = {number: tensor for number, (_, tensor) in copies.items()}
+        earlier = self._writes[-1] if self._writes else None
+        self._writes.append(_Write(lambda: write(decode(encoded, tensors.__getitem__)), buffers, earlier))
+        self._writes[-1].start()
+
+    def check(self) -> None:
+        """Raise the error of a write that has failed."""
+        while self._writes and not self._writes[0].is_alive():
+            write = self._writes.popleft()
+            self._spare = write.buffers
+            if write.error is not None:
+                raise write.error
+
+    def wait(self, leave: int = 0, patience: float | None = None) -> None:
+        """Until at most ``leave`` writes are under way."""
+        with contextlib.suppress(IndexError):
+            self._writes[-1 - leave].join(patience)
+        self.check()

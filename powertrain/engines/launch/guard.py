@@ -1,0 +1,83 @@
+"""Runs a job so that a hang, or a failure on another host, ends it with a message."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from powertrain.engines.launch import watchdog
+from powertrain.engines.launch.cluster import Place
+from powertrain.engines.launch.watchdog import DEFAULT_SECONDS, Watchdog, within_outer_watch
+from powertrain.errors import PowertrainError, WorkerError
+
+log = logging.getLogger("powertrain")
+_launches = itertools.count()
+
+
+@contextlib.contextmanager
+def guarded_alone(seconds: float | None) -> Iterator[None]:
+    """The caller's own process may be a notebook's, so without a limit a stall is only shown."""
+    with within_outer_watch(seconds) as is_watched, contextlib.ExitStack() as stack:
+        if not is_watched:
+            on_hang = stack.enter_context(_raising()) if seconds else lambda error: log.warning("%s", error)
+            stack.enter_context(Watchdog(seconds or DEFAULT_SECONDS, on_hang).watching())
+        yield
+
+
+@contextlib.contextmanager
+def _raising() -> Iterator[Callable[[PowertrainError], Any]]:
+    """Gives a function that raises an error in this thread, or ends the process if native code will not return."""
+    if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "SIGUSR2"):
+        yield watchdog.end_process
+        return
+    errors: list[PowertrainError] = []
+    has_raised = threading.Event()
+
+    def handle(*_: Any) -> None:
+        has_raised.set()
+        raise errors.pop() if errors else KeyboardInterrupt
+
+    def interrupt(error: PowertrainError) -> None:
+        errors.append(error)
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
+        if not has_raised.wait(5):
+            watchdog.end_process(error)
+
+    before = signal.signal(signal.SIGUSR2, handle)
+    try:
+        yield interrupt
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+
+
+@contextlib.contextmanager
+def guarded_in_job(seconds: float | None, place: Place, barrier: Callable[[], Any]) -> Iterator[None]:
+    with within_outer_watch(seconds) as is_watched:
+        if is_watched:
+            yield
+            return
+        store = dist.PrefixStore(f"watchdog/{next(_launches)}", dist.distributed_c10d._get_default_store())
+        dog = Watchdog(seconds or DEFAULT_SECONDS, watchdog.end_process, store, place.rank, place.world_size)
+        with dog.watching():
+            try:
+                yield
+                barrier()  # rank 0 has the store, so it must not leave first
+            except Exception as error:
+                if place.address.startswith("file:"):  # one launcher has started them all, and tells which was first
+                    raise
+                first = dog.first_failure(error)
+                if first and _is_echo(error):
+                    raise WorkerError(first) from error
+                raise
+
+
+def _is_echo(error: Exception) -> bool:
+    """Whether this is only how a collective has found its peer gone."""
+    return isinstance(error, dist.DistError) or any(word in str(error) for word in ("gloo", "NCCL", "by peer"))

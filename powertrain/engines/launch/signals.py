@@ -1,0 +1,68 @@
+"""Turns the signals that ask a job to end into a request that it can act on in its own time."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+STOPPING = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
+_catchers = 0
+
+
+@contextlib.contextmanager
+def caught(on_signal: Callable[[int], None]) -> Iterator[None]:
+    """Call ``on_signal`` in place of dying. A second Ctrl-C raises, and a handler of the user's own stays."""
+    global _catchers
+    interrupts, owner = [], os.getpid()
+
+    def handle(number: int, frame: Any) -> None:
+        if number == signal.SIGINT:
+            interrupts.append(number)
+            if len(interrupts) > 1:
+                raise KeyboardInterrupt
+        if os.getpid() == owner:  # a loader's workers inherit this
+            on_signal(number)
+            if number == signal.SIGINT:
+                say("Ctrl-C again quits at once.")
+
+    with contextlib.ExitStack() as undo:
+        for number in STOPPING if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                undo.callback(signal.signal, number, signal.signal(number, handle))
+        _catchers += 1
+        try:
+            yield
+        finally:
+            _catchers -= 1
+
+
+def say(line: str) -> None:
+    with contextlib.suppress(RuntimeError):  # the signal has come in the middle of another print
+        print(line, file=sys.stderr, flush=True)
+
+
+def _shield_child() -> None:
+    """Slurm signals a loader's workers too, and the run needs them until it has saved. Only it may end them."""
+    if not _catchers:
+        return
+    if not hasattr(signal, "sigwaitinfo"):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        return
+    parent = os.getppid()
+
+    def wait_for_parent() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent and os.getppid() == parent:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=wait_for_parent, daemon=True).start()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_shield_child)
