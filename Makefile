@@ -3,27 +3,33 @@ BIN := .venv/bin
 TORCH := torch==2.13.0
 MICROMAMBA := $(shell command -v micromamba)
 SELECTED := not full
+SIDE_BY_SIDE = $(MAKE) --jobs=2 --output-sync --keep-going
 
+unexport PYTHONDONTWRITEBYTECODE
 export PJRT_DEVICE := CPU
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: demo test test-full test-main test-xla test-gpu lint bench
+.PHONY: demo test test-full test-main test-xla test-hosts test-gpu lint bench soak
 
 demo: .venv/.examples
 	$(BIN)/python examples/train_resnet.py --engine=ddp --sync-bn
 
 test:
-	$(MAKE) --jobs=2 --output-sync --keep-going test-main test-xla
+	$(SIDE_BY_SIDE) test-main test-xla
 
 test-full:
-	$(MAKE) --jobs=2 --output-sync --keep-going test-main test-xla SELECTED="full or not full"
+	$(SIDE_BY_SIDE) test-main test-xla $(if $(filter 0,$(shell id -u)),test-hosts) SELECTED="full or not full"
 
 test-main: .venv/.development
-	$(BIN)/python -m pytest -m "($(SELECTED)) and not xla"
+	$(BIN)/python -m pytest -m "($(SELECTED)) and not xla and not hosts"
 
 # The core runs here too, on the oldest torch that is supported.
 test-xla: .venv-xla/.development
-	.venv-xla/bin/python -m pytest -m "($(SELECTED)) and not library and (xla or not full)" -p no:cacheprovider
+	.venv-xla/bin/python -m pytest -m "($(SELECTED)) and (xla or not (full or once or library or hosts))" -p no:cacheprovider
+
+# As root, with Debian's iproute2, slurmctld, slurmd, slurm-client and munge.
+test-hosts: .venv/.development
+	$(BIN)/python -m pytest tests/hosts -m "$(SELECTED)" -p no:cacheprovider
 
 test-gpu: .venv/.development
 	$(BIN)/python -m pytest -m gpu
@@ -35,6 +41,10 @@ lint: .venv/.development
 
 bench: .venv/.examples
 	$(BIN)/python benchmarks/step_cost.py
+	$(BIN)/python benchmarks/save_stall.py
+
+soak: .venv/.development
+	$(BIN)/python benchmarks/soak.py
 
 # Torch goes in first, or the packages that need it would choose a version.
 .venv/.examples: setup.cfg
@@ -44,7 +54,7 @@ bench: .venv/.examples
 	touch $@
 
 .venv/.development: .venv/.examples
-	$(BIN)/pip install --quiet --editable ".[examples,test,lint,deepspeed,fairscale,colossal,accelerate]"
+	$(BIN)/pip install --quiet --editable ".[examples,test,notebook-test,lint,deepspeed,fairscale,colossal,accelerate]"
 	$(BIN)/pip install --quiet --no-deps colossalai==0.5.0 peft galore_torch bitsandbytes
 	touch $@
 

@@ -9,6 +9,7 @@ import inspect
 import os
 import sys
 import traceback
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +21,8 @@ from powertrain.engines.registry import PRESETS
 # Without the first two, torch-xla may ask a cloud's metadata address for a TPU. The flag makes it compile faster.
 os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+_HERE = Path(__file__).parent
+os.environ["PYTHONPATH"] = os.pathsep.join([str(_HERE), str(_HERE / "quick_start")])
 
 _failures = {}
 

@@ -108,7 +108,7 @@ def assert_same(actual, expected, tolerance=1e-5):
 
 
 def python(*arguments, check=True, cwd=None, env=None):
-    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **(env or {})}
+    env = {**os.environ, **(env or {})}
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=env, stdin=subprocess.DEVNULL)
     assert not check or done.returncode == 0, done.stdout + done.stderr

@@ -16,8 +16,10 @@ from powertrain.engines.registry import list_engines
 
 LOADER = DataLoader(points(24), 8)
 
+pytestmark = pytest.mark.once
 
-@pytest.mark.parametrize("kind", [StandInApex, StandInApexDP, StandInApexDDP])
+
+@pytest.mark.parametrize("kind", [StandInApex, StandInApexDP, pytest.param(StandInApexDDP, marks=pytest.mark.full)])
 def test_the_swap_conforms_with_a_stand_in(kind):
     report = check_engine(kind(), 2)
     assert report.passed, str(report)

@@ -9,6 +9,8 @@ import powertrain as pt
 from powertrain.cli.main import main
 from powertrain.engines.registry import PRESETS
 
+pytestmark = pytest.mark.once
+
 
 def parse(*arguments, parser=None):
     return pt.add_arguments(parser or argparse.ArgumentParser()).parse_args(arguments)

@@ -15,6 +15,8 @@ import powertrain as pt
 SMALL_BERT = "google/bert_uncased_L-2_H-128_A-2"
 SENTENCES = ['a "fine film', "null", "dull , and long", "café society shines", "bad", "good fun"]
 
+pytestmark = pytest.mark.once
+
 
 def quick_or_full(quick):
     return [name if name in quick else pytest.param(name, marks=pytest.mark.full) for name in ON_A_CPU]
@@ -56,7 +58,7 @@ def resnet_on_one_device(tmp_path_factory):
     return run_example("train_resnet.py", tmp_path_factory.mktemp("resnet"), *RESNET, "--micro-batch-size=4")
 
 
-@pytest.mark.parametrize("name", quick_or_full({"amp-dp", "ddp", "fsdp", "ds-zero3", "fs-pp", "xla-ddp"}))
+@pytest.mark.parametrize("name", quick_or_full({"amp-dp", "ddp", "ds-zero3", "fs-pp"}))
 def test_resnet_agrees_with_one_device(name, tmp_path, resnet_on_one_device):
     weights = run_example("train_resnet.py", tmp_path, *RESNET[:-1], "--micro-batch-size=4", "--engine", name)
     assert_agrees(name, weights, resnet_on_one_device)
@@ -83,7 +85,7 @@ def bert(tmp_path_factory):
     return flags, run_example("train_albert.py", tmp_path_factory.mktemp("bert"), *flags)
 
 
-@pytest.mark.parametrize("name", quick_or_full({"ddp", "fsdp"}))
+@pytest.mark.parametrize("name", quick_or_full({"fsdp"}))
 def test_the_text_example_agrees_with_one_device(name, tmp_path, bert):
     flags, on_one_device = bert
     blocks = ["-o", "block_classes=BertLayer"] if name.endswith(("fsdp", "zero3", "fddp")) else []

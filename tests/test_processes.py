@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import ROOT, Classifier, Scripted, assert_same, classify, mlp, on, plain_loop, points, python, train
+from jobs import Classifier, Scripted, assert_same, classify, mlp, on, plain_loop, points, python, train
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -187,7 +187,14 @@ def is_alive(pid):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number",
+    [
+        pytest.param(signal.SIGINT, marks=pytest.mark.full),
+        pytest.param(signal.SIGTERM, marks=pytest.mark.full),
+        signal.SIGKILL,
+    ],
+)
 def test_no_process_outlives_the_launcher(tmp_path, number):
     script = tmp_path / "endless.py"
     script.write_text(
@@ -201,7 +208,7 @@ def test_no_process_outlives_the_launcher(tmp_path, number):
             train("ddp", classify, mlp(), loader, max_steps=10**9, callbacks=[on(epoch_start=sign)])
         """)
     )
-    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(tmp_path)}
+    env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(tmp_path)}
     launcher = subprocess.Popen([sys.executable, script], cwd=tmp_path, env=env, stderr=subprocess.DEVNULL)
     try:
         while len(pids := [int(path.stem) for path in tmp_path.glob("*.pid")]) < 4:
@@ -277,6 +284,7 @@ def run_together(*calls):
         thread.join()
 
 
+@pytest.mark.full
 def test_two_launchers_make_one_job(script):
     common = [script, "--engine=ddp", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     env = {"GLOO_SOCKET_IFNAME": "lo"}
@@ -291,6 +299,7 @@ def test_two_launchers_make_one_job(script):
     assert len(list(Path().glob("[ab]/weights*.pt"))) == 2
 
 
+@pytest.mark.full
 def test_slurms_variables_make_the_tasks_one_job(script):
     env = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.1", "MASTER_PORT": str(free_port())}
     env |= {"GLOO_SOCKET_IFNAME": "lo"}
@@ -323,3 +332,12 @@ def test_a_run_leaves_the_callers_generators_alone():
     before = torch.get_rng_state()
     Classifier().run()
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.full
+def test_two_jobs_at_once(script):
+    for job in "ab":
+        Path(job).mkdir()
+    run_together(*(lambda job=job: python(script, "--engine=ddp", "--logdir=logs", cwd=job) for job in "ab"))
+    for job in "ab":
+        assert_trained(f"{job}/weights0.pt")

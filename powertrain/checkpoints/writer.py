@@ -127,7 +127,7 @@ def _write_manifest(folder: Path, files: dict[str, Any], state: dict[str, Any]) 
         largest = max(state, key=lambda section: len(json.dumps(state[section])))
         raise CheckpointError(
             f"A checkpoint has at most {MOST_FILES:,} files and a manifest of {MANIFEST_BYTES >> 20} MiB. This one has "
-            f"{len(files):,} and {len(text) >> 20} MiB, most of it in {largest!r}. Keep long lists as tensors or arrays."
+            f"{len(files):,} and {len(text) >> 20} MiB, most of it in {largest!r}. Keep long lists as tensors."
         )
     (folder / MANIFEST).write_text(text, encoding="utf-8")
     sync(folder / MANIFEST)

@@ -54,7 +54,7 @@ def choose_start(wish: Wish, stack: contextlib.ExitStack, is_trial: bool = False
         folder.check_writable()
         stack.enter_context(locked(folder.path))
     checkpoint = find_resumed(wish.resume, wish.logdir, verify=not is_trial, tidy=not is_trial)
-    run_id = checkpoint and checkpoint.read("progress")["run_id"]
+    run_id = checkpoint.read("progress")["run_id"] if checkpoint else None
     replaces_run = folder is not None and folder.holds_other_run(run_id)
     if replaces_run and not wish.overwrite:
         raise CheckpointError(

@@ -142,7 +142,7 @@ class _Pass(Task[T]):
         check_loader("valid", self.loader)
         resume = self.settings.get("resume", None if runner._has_run else runner.resume)
         checkpoint = find_resumed(resume, runner.logdir, verify=True)
-        self.resumed = checkpoint and checkpoint.folder
+        self.resumed = checkpoint.folder if checkpoint else None
         if "resume" in self.settings and self.resumed is None:
             raise CheckpointError(f"There is no checkpoint in {runner.logdir} to take the weights from.")
         self.changes_weights = runner.model is None or self.resumed is not None
