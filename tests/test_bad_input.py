@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import powertrain as pt
+from powertrain.checkpoints.layout import manifest_checksum
 
 LOADER = DataLoader(points(8), 4)
 
@@ -189,7 +190,7 @@ def edit_manifest(logdir, edit):
     path = logdir / "checkpoints/last/manifest.json"
     manifest = json.loads(path.read_text())
     edit(manifest)
-    path.write_text(json.dumps(manifest))
+    path.write_text(json.dumps({**manifest, "crc32": manifest_checksum(manifest)}))
 
 
 @pytest.mark.parametrize(
@@ -205,13 +206,13 @@ def edit_manifest(logdir, edit):
 )
 def test_a_manifest_that_cannot_be_used(logdir, edit, words):
     edit_manifest(logdir, edit)
-    assert_refused(logdir, words, resume="auto")
+    assert_refused(logdir, words, resume=logdir / "checkpoints/last")
 
 
 def test_a_file_that_is_cut_short(logdir):
     file = logdir / "checkpoints/last/state-00000.safetensors"
     file.write_bytes(file.read_bytes()[:-10])
-    assert_refused(logdir, "state-00000.safetensors has", resume="auto")
+    assert_refused(logdir, "state-00000.safetensors has", resume=logdir / "checkpoints/last")
     Classifier(logdir=logdir, resume=logdir / "checkpoints/best").run()
 
 

@@ -63,7 +63,7 @@ def test_a_kill_between_the_two_renames_loses_nothing(tmp_path):
     resumed.run()
     unbroken.run()
     assert_same(resumed.model, unbroken.model, 0)
-    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["best", "last"]
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["best", "last", "last-2"]
 
 
 def test_a_folder_of_other_files_is_never_replaced(tmp_path):
