@@ -11,9 +11,10 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" "$@" --resume=auto --checkpoint-every-minutes=30
+srun --wait=60 --cpus-per-task="$SLURM_CPUS_PER_TASK" "$@" --resume=auto --checkpoint-every-minutes=30
 status=$?
-if [ "$status" -eq 75 ]; then  # saved, and not finished
+# 75: saved, and not finished. 138: the warning has come before training began.
+if [ "$status" -eq 75 ] || [ "$status" -eq 138 ]; then
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

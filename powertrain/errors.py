@@ -38,7 +38,7 @@ class WorkerError(PowertrainError, RuntimeError):
     """A worker process ended without an exception that could be passed on."""
 
 
-class HangError(PowertrainError, TimeoutError):
+class HangError(PowertrainError, RuntimeError):
     """A job has made no progress for the engine's ``timeout``."""
 
 

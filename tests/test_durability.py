@@ -16,7 +16,7 @@ from jobs import ROOT, Classifier, assert_same, classify, each_family, files_of,
 from torch.utils.data import DataLoader, Dataset
 
 import powertrain as pt
-from powertrain.checkpoints import layout, reader, writer
+from powertrain.checkpoints import background, layout, reader, writer
 
 
 def names(logdir):
@@ -105,14 +105,20 @@ def test_a_kill_at_any_rename_leaves_a_checkpoint_to_go_on_from(tmp_path, monkey
         rename(path, target)
         copies.append(shutil.copytree(tmp_path / "logs", tmp_path / str(len(copies)) / "logs"))
 
-    settings = {"engine": "cpu", "keep_last": 3, "keep_best": 2, "checkpoint_every": 4, "background_save": False}
+    settings = {"engine": "cpu", "keep_last": 3, "keep_best": 3, "checkpoint_every": 6, "background_save": False}
     with monkeypatch.context() as patch:
         patch.setattr(Path, "rename", copying)
         Doomed(logdir=tmp_path / "logs", **settings).run()
-    assert len(copies) > 20
+    assert len(copies) > 12
     for logdir in copies:
         Doomed(logdir=logdir, resume="auto", **settings).run()
         assert_undisturbed(logdir)
+        assert best_of(logdir) == best_of(tmp_path / "logs")
+        assert not [name for name in names(logdir) if name.endswith(".old")]
+
+
+def best_of(logdir):
+    return {name: saved_step(logdir, name) for name in names(logdir) if name.startswith("best")}
 
 
 def scored(engine, folder, scores, **settings):
@@ -196,7 +202,7 @@ def test_a_second_job_on_one_logdir_is_refused_until_the_first_is_gone(tmp_path)
             with pytest.raises(pt.CheckpointError, match=f"in use by another job .process {first.pid} on"):
                 Classifier(engine=engine, logdir=tmp_path, resume="auto").run()
         first.kill()
-    second = on(step_end=lambda _: Classifier(logdir=tmp_path, resume="auto").run())
+    second = on(step_end=lambda _: files_of(tmp_path) and Classifier(logdir=tmp_path, resume="auto").run())
     with pytest.raises(pt.CheckpointError, match="in use by another job"):
         Classifier(logdir=tmp_path).train(callbacks=[second])
     Classifier(logdir=tmp_path).run()
@@ -210,6 +216,8 @@ def test_a_row_that_a_kill_has_cut_is_written_again(tmp_path):
         Doomed(engine="cpu", logdir=logdir, checkpoint_every=6).train(callbacks=[fail, pt.AccuracyCallback()])
     with (logdir / "metrics.csv").open("a") as file:
         file.write("1,6,valid,0.")
+    with (logdir / "steps.csv").open("a") as file:
+        file.write("\0" * 140_000)
     Doomed(engine="cpu", logdir=logdir, resume="auto").run()
     assert_undisturbed(logdir)
 
@@ -254,11 +262,45 @@ def test_a_link_out_of_the_folder_is_not_followed(tmp_path):
     writer.write_checkpoint(tmp_path / "c", {"model": mlp().state_dict()})
     (tmp_path / "alias").symlink_to(tmp_path / "c")
     assert_same(pt.load_weights(tmp_path / "alias"), mlp(), 0)
-    file = tmp_path / "c/model-00000.safetensors"
-    file.symlink_to(file.rename(tmp_path / "outside"))
-    with pytest.raises(pt.CheckpointError, match="link out of"):
-        pt.load_weights(tmp_path / "c")
+    for name in ("model-00000.safetensors", "manifest.json"):
+        (tmp_path / "c" / name).symlink_to((tmp_path / "c" / name).rename(tmp_path / name))
+        with pytest.raises(pt.CheckpointError, match=f"{name} is a link out of"):
+            pt.load_weights(tmp_path / "c")
 
 
 def test_the_benchmark_of_saving_runs():
     assert "a later one pauses for" in python(ROOT / "benchmarks/save_stall.py", "--width=8", "--rounds=2").stdout
+
+
+def test_a_damaged_best_gives_way_to_the_second_and_the_users_own_names_stay(tmp_path):
+    Classifier(logdir=tmp_path).train(callbacks=[on(epoch_end=lambda r: r.save_checkpoint(tmp_path / "mine"))])
+    scored("de", tmp_path / "logs", [1.0, 2.0])
+    (tmp_path / "mine").rename(tmp_path / "logs/checkpoints/epoch-3")
+    flip = tmp_path / "logs/checkpoints/best/model-00000.safetensors"
+    flip.write_bytes(flip.read_bytes()[:-1] + b"\xff")
+    scored("de", tmp_path / "logs", [1.0, 2.0, 9.0])
+    with pytest.raises(pt.CheckpointError, match="checksum"):
+        pt.load_weights(tmp_path / "logs/checkpoints/best.damaged")
+    assert [saved_step(tmp_path / "logs", name) for name in ("best", "best-2", "epoch-3")] == [2, 3, 3]
+
+
+def test_a_last_does_not_land_without_the_best_before_it(tmp_path, monkeypatch):
+    def fails_for_best(tensors, path, save_file=writer.save_file, **named):
+        if "best" in path.parent.name:
+            time.sleep(0.2)
+            raise OSError(5, os.strerror(5))
+        save_file(tensors, path, **named)
+
+    monkeypatch.setattr(writer, "save_file", fails_for_best)
+    with pytest.raises(pt.CheckpointError, match="Input/output"):
+        Classifier(logdir=tmp_path).run()
+    background.wait_for_strays()
+    assert not names(tmp_path)
+
+
+def test_best_holds_an_early_stop_of_its_own_validation(tmp_path):
+    stop = on(validation_end=lambda runner: runner.stop(final=True))
+    Classifier(logdir=tmp_path, num_epochs=3).train(callbacks=[stop])
+    resumed = Classifier(logdir=tmp_path, num_epochs=3, resume=tmp_path / "checkpoints/best")
+    resumed.run()
+    assert resumed.step == 3

@@ -5,6 +5,7 @@ import functools
 import os
 import signal
 import time
+from unittest import mock
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ from jobs import classify, mlp, on, points, train
 from torch.utils.data import DataLoader
 
 import powertrain as pt
+from powertrain.checkpoints import writer
 from powertrain.engines.launch import guard
 
 LOADER = DataLoader(points(16), 8)
@@ -112,3 +114,15 @@ def test_an_error_outside_the_step_ends_all_with_its_rank(place):
     with pytest.raises(IndexError) as caught:
         train(pt.get_engine("ddp", device="cpu"), classify, mlp(), loader, callbacks=[fails])
     assert "rank 1" in str(caught.value.__cause__)
+
+
+@pytest.mark.engines("ddp:2")
+def test_a_slow_save_on_one_process_is_no_hang(engine, folder):
+    def slowly(*args, save_file=writer.save_file, **named):
+        time.sleep(0.7)
+        save_file(*args, **named)
+
+    with mock.patch.object(writer, "save_file", slowly), mock.patch.object(writer, "FILE_BYTES", 1):
+        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(4)))
+        save = on(experiment_end=lambda runner: runner.save_checkpoint(folder / "slow"))
+        assert train(engine.replace(timeout=4), classify, model, LOADER, callbacks=[save]).step == 2

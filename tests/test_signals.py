@@ -40,7 +40,9 @@ def test_a_signal_in_mid_step(tmp_path, number, step):
     assert_undisturbed(tmp_path / "l")
 
 
-@pytest.mark.parametrize(("event", "step"), [("experiment_start", 0), ("validation_end", 6), ("epoch_end", 6)])
+@pytest.mark.parametrize(
+    ("event", "step"), [("experiment_start", 0), ("validation_end", 6), ("epoch_end", 6), ("experiment_end", 12)]
+)
 def test_a_signal_between_steps(tmp_path, event, step):
     send = on(**{event: lambda runner: runner.step == step and os.kill(os.getpid(), signal.SIGTERM)})
     with pytest.raises(pt.Interrupted):

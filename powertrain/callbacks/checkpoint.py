@@ -9,7 +9,7 @@ from powertrain.callbacks.base import CallbackKind
 from powertrain.callbacks.watch import MetricWatcher
 from powertrain.checkpoints.layout import locate, series
 from powertrain.checkpoints.reader import Checkpoint
-from powertrain.checkpoints.shelf import set_aside
+from powertrain.checkpoints.shelf import own_files, repair, set_aside
 from powertrain.errors import ConfigError, DamagedCheckpointError
 from powertrain.validation import Count, check_value
 
@@ -17,6 +17,17 @@ if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
 
 log = logging.getLogger("powertrain")
+
+
+def _set_aside_if_damaged(place: Path) -> bool:
+    try:
+        if own_files(place):
+            Checkpoint(place).verify()
+    except DamagedCheckpointError as error:
+        log.warning("%s It is kept as %s.damaged.", error, place.name)
+        set_aside(place)
+        return True
+    return False
 
 
 class CheckpointCallback(MetricWatcher):
@@ -53,19 +64,18 @@ class CheckpointCallback(MetricWatcher):
     def on_experiment_start(self, runner: Runner) -> None:
         # The scores to beat are those on the disk, which may be newer than the checkpoint resumed.
         places = self._places(runner)
-        kept = [self._read(place, runner) for place in places] if runner.engine.rank == 0 else []
+        kept = []
+        if runner.engine.rank == 0:
+            if sum(map(_set_aside_if_damaged, places)):
+                repair(places[0].parent)
+            kept = [self._read(place, runner) for place in places]
         self._kept = runner.engine.broadcast(kept)
         self.best = self._kept[0][0] if self._kept[0] else None
 
     def _read(self, place: Path, runner: Runner) -> tuple[float, int] | None:
         if not locate(place):
             return None
-        try:
-            progress = Checkpoint(place, verify=False).read("progress")
-        except DamagedCheckpointError as error:
-            log.warning("%s The next validation takes its place.", error)
-            set_aside(locate(place) or place)
-            return None
+        progress = Checkpoint(place, verify=False).read("progress")
         loader, metric, _ = self.watched(runner)
         score = progress["last_metrics"].get(loader, {}).get(metric)
         return None if score is None else (score, progress["step"])

@@ -28,10 +28,19 @@ class _Write(threading.Thread):
         try:
             if self.earlier is not None:
                 self.earlier.join()
-            self.earlier = None
-            self.write()
+                # A `last` without the `best` before it would keep a resumed run from making that again.
+                self.error, self.earlier = self.earlier.error, None
+            if self.error is None:
+                self.write()
         except BaseException as error:
             self.error = error
+
+
+def wait_for_strays() -> None:
+    """A second Ctrl-C leaves a write running, which a notebook's next run must not meet."""
+    for thread in threading.enumerate():
+        if isinstance(thread, _Write):
+            thread.join()
 
 
 class BackgroundWriter:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from powertrain.heartbeat import beat
 
 FORMAT = "powertrain-checkpoint"
 VERSION = 1
@@ -35,6 +38,11 @@ def series(first: Path, count: int) -> list[Path]:
     return [first, *(first.with_name(f"{first.name}-{place}") for place in range(2, count + 1))]
 
 
+def place_in_series(folder: Path) -> tuple[str, int]:
+    found = re.fullmatch(r"(.+)-([1-9]\d*)", folder.name)
+    return (found[1], int(found[2])) if found else (folder.name, 1)
+
+
 def locate(folder: Path) -> Path | None:
     """The whole checkpoint that goes by the name ``folder``, if there is one."""
     candidates = (folder, previous_of(folder)) if folder.name else (folder,)
@@ -46,6 +54,7 @@ def file_checksum(path: Path) -> int:
     with path.open("rb") as file:
         while block := file.read(2**22):
             checksum = zlib.crc32(block, checksum)
+            beat()
     return checksum
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import re
@@ -23,6 +24,7 @@ from powertrain.checkpoints.layout import (
     file_checksum,
     locate,
     manifest_checksum,
+    series,
 )
 from powertrain.checkpoints.shelf import own_files
 from powertrain.errors import CheckpointError, DamagedCheckpointError
@@ -36,6 +38,7 @@ class Checkpoint:
 
     def __init__(self, path: str | os.PathLike[str], verify: bool = True) -> None:
         self.folder = _find(Path(path).expanduser())
+        self._refuse_link(self.folder / MANIFEST)
         manifest = _read_manifest(self.folder / MANIFEST)
         self._state: dict[str, Any] = manifest["state"]
         self._files: dict[str, Any] = manifest["files"]
@@ -51,19 +54,22 @@ class Checkpoint:
             try:
                 is_whole = file_checksum(self.folder / name) == self._files[name].get("crc32")
             except OSError as error:
-                raise CheckpointError(f"Cannot read {self.folder / name}: {error.strerror}.") from None
+                raise _unreadable(self.folder / name, error) from None
             if not is_whole:
                 raise self._damaged(f"{name} does not match its checksum")
             self._unverified.remove(name)
+
+    def _refuse_link(self, file: Path) -> None:
+        if file.is_symlink() and file.resolve().parent != self.folder.resolve():
+            raise CheckpointError(
+                f"{file} is a link out of its checkpoint's folder, which is not followed. Copy the folder with cp -rL."
+            )
 
     def _check_file(self, name: str, facts: Any) -> None:
         file = self.folder / name
         if not re.fullmatch(r"\w[\w.-]{0,200}", name) or not isinstance(facts, dict):
             raise self._damaged(f"its manifest has a bad entry for the file {name!r}")
-        if file.is_symlink() and file.resolve().parent != self.folder.resolve():
-            raise CheckpointError(
-                f"{file} is a link out of its checkpoint's folder, which is not followed. Copy the folder with cp -rL."
-            )
+        self._refuse_link(file)
         if not file.is_file():
             raise self._damaged(f"{name} is missing")
         if file.stat().st_size != facts.get("bytes"):
@@ -106,12 +112,20 @@ def _damaged(folder: Path, cause: str) -> CheckpointError:
     return DamagedCheckpointError(f"The checkpoint {folder} is damaged: {cause}. Copy it again, or use another.")
 
 
+def _unreadable(file: Path, error: OSError) -> CheckpointError:
+    if error.errno == errno.EIO:
+        return _damaged(file.parent, f"{file.name} cannot be read ({error.strerror})")
+    return CheckpointError(f"Cannot read {file}: {error.strerror}.")
+
+
 def _find(path: Path) -> Path:
     if path.name == MANIFEST:
         path = path.parent
     if (found := locate(path)) is not None:
         return found
     if not path.exists():
+        if found := locate(series(path, 2)[1]):  # a save was cut off after it had moved the one before on
+            return found
         raise CheckpointError(f"There is no checkpoint at {path}: the path does not exist.")
     if own_files(path):
         raise _damaged(path, f"{MANIFEST} is missing")
@@ -129,10 +143,12 @@ def _read_manifest(path: Path) -> dict[str, Any]:
             raise _damaged(path.parent, f"{MANIFEST} has {size >> 20} MiB, over the limit of {MANIFEST_BYTES >> 20}")
         manifest = json.loads(path.read_bytes())
     except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
+        raise _unreadable(path, error) from None
     except (ValueError, RecursionError) as error:
         raise _damaged(path.parent, f"{MANIFEST} cannot be read ({error})") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        if len(own_files(path.parent)) > 1:
+            raise _damaged(path.parent, f"{MANIFEST} is not the manifest of a powertrain checkpoint")
         raise CheckpointError(f"{path} is not the manifest of a powertrain checkpoint.")
     version = manifest.get("version")
     if isinstance(version, int) and version > VERSION:

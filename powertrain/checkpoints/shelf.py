@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from powertrain.checkpoints.layout import FORMAT, MANIFEST, previous_of
+from powertrain.checkpoints.layout import FORMAT, MANIFEST, place_in_series, previous_of, series
 from powertrain.errors import CheckpointError
 
 
@@ -38,22 +38,50 @@ def refuse_foreign(folder: Path) -> None:
 
 
 def put_in_place(draft: Path, places: Sequence[Path]) -> None:
-    """Give the draft the first of ``places``. What was there moves on by one, and the last is dropped."""
-    folder, *later = places
-    previous = previous_of(folder)
-    if folder.exists():
-        _empty(previous, keeper=folder)
-        folder.rename(previous)
-    draft.rename(folder)
-    sync(folder.parent)
-    if later and (previous / MANIFEST).is_file():
-        _hand_over(previous, folder)
-        free = next((place for place in later if not (place / MANIFEST).is_file()), later[-1])
-        _empty(free, keeper=folder)
-        moved = [previous, *later[: later.index(free) + 1]]
-        for source, target in zip(reversed(moved[:-1]), reversed(moved)):
-            source.rename(target)
-    _empty(previous, keeper=folder)
+    """Give the draft the first of ``places``. What was there moves on by one, and the last is dropped.
+
+    The draft goes in last, so after a kill ``repair`` has only to undo, and the run makes it again.
+    """
+    count = next((count for count, place in enumerate(places, 1) if not (place / MANIFEST).is_file()), len(places))
+    places, dropped = places[:count], previous_of(places[count - 1])
+    if places[-1].exists():
+        _empty(dropped, keeper=places[-1])
+        places[-1].rename(dropped)
+    for source, target in zip(reversed(places[:-1]), reversed(places)):
+        source.rename(target)
+    draft.rename(places[0])
+    sync(draft.parent)
+    for second in places[1:2]:
+        _hand_over(second, keeper=places[0])
+    _empty(dropped, keeper=places[0])
+
+
+def repair(shelf: Path) -> None:
+    """Undo what a kill has left half done in a folder of checkpoints, and close the gaps in each series."""
+    for dropped in shelf.glob(".*.old"):
+        place = dropped.with_name(dropped.name[1:].removesuffix(".old"))
+        if place.exists():
+            _empty(dropped, keeper=place)
+        else:
+            dropped.rename(place)
+    found: dict[str, list[tuple[int, Path]]] = {}
+    for path in (path for path in shelf.glob("[!.]*") if own_files(path)):
+        name, place = place_in_series(path)
+        found.setdefault(name, []).append((place, path))
+    for name, members in found.items():
+        if name == "last" or all(_is_kept_by_a_run(path) for _, path in members):
+            for (_, path), target in zip(sorted(members), series(shelf / name, len(members))):
+                if not target.exists():
+                    path.rename(target)
+
+
+def _is_kept_by_a_run(folder: Path) -> bool:
+    """Rather than saved there by the user, as ``epoch-3`` may be."""
+    try:
+        with (folder / MANIFEST).open("rb") as file:
+            return b'"in_series": true' in file.read(200)
+    except OSError:
+        return False
 
 
 def _hand_over(folder: Path, keeper: Path) -> None:

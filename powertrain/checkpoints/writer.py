@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import shutil
 from collections.abc import Collection, Mapping, Sequence
@@ -25,15 +26,26 @@ from powertrain.checkpoints.layout import (
 )
 from powertrain.checkpoints.shelf import put_in_place, sync
 from powertrain.errors import CheckpointError
+from powertrain.heartbeat import beat
 
 FILE_BYTES = 128 * 2**20  # the most that waits in memory, but for one larger tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Writing:
+    """How a checkpoint is to be written."""
+
+    must_be_finite: Collection[str] = ()  # names of weights
+    later_places: Sequence[Path] | None = None  # of one in a series: where those before it move on to
+    is_copy: bool = False  # the tensors are its own, and contiguous on the host
+    is_scratch: bool = False  # it is read at once, so it needs no checksums and no sync
 
 
 class _TensorFiles:
     """Collects tensors into numbered files. With no folder it only takes part in fetching them."""
 
-    def __init__(self, folder: Path | None, stem: str, is_copy: bool, must_be_finite: Collection[str] = ()) -> None:
-        self.folder, self.stem, self.is_copy, self.must_be_finite = folder, stem, is_copy, must_be_finite
+    def __init__(self, folder: Path | None, stem: str, how: Writing) -> None:
+        self.folder, self.stem, self.how = folder, stem, how
         self.files: dict[str, dict[str, int]] = {}
         self.nonfinite: list[str] = []
         self._waiting: dict[str, torch.Tensor] = {}
@@ -51,8 +63,8 @@ class _TensorFiles:
         return self._stored[id(value)][1]
 
     def _add(self, key: str, tensor: torch.Tensor) -> None:
-        tensor = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=not self.is_copy)
-        if key in self.must_be_finite and not tensor.isfinite().all():
+        tensor = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=not self.how.is_copy)
+        if self.stem == "model" and key in self.how.must_be_finite and not tensor.isfinite().all():
             self.nonfinite.append(key)
         self._waiting[key] = tensor
         self._waiting_bytes += tensor.nbytes
@@ -70,33 +82,30 @@ class _TensorFiles:
             save_file(self._waiting, path, metadata={"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"{path}: {error}") from error
-        self.files[path.name] = {"bytes": path.stat().st_size, "crc32": file_checksum(path)}
-        sync(path)
+        beat()
+        self.files[path.name] = {"bytes": path.stat().st_size}
+        if not self.how.is_scratch:
+            self.files[path.name]["crc32"] = file_checksum(path)
+            sync(path)
         self._waiting, self._waiting_bytes = {}, 0
 
 
-def write_checkpoint(
-    folder: Path | None,
-    state: Mapping[str, Any],
-    must_be_finite: Collection[str] = (),
-    later_places: Sequence[Path] = (),
-    is_copy: bool = False,
-) -> list[str]:
-    """Write ``state``, whose ``"model"`` entry holds the weights. What was there moves through ``later_places``.
+def write_checkpoint(folder: Path | None, state: Mapping[str, Any], how: Writing = Writing()) -> list[str]:
+    """Write ``state``, whose ``"model"`` entry holds the weights.
 
     Processes that pass no folder write nothing, but fetch each deferred tensor in the same order.
     Returns those of the weights ``must_be_finite`` that are not; if there are any, nothing is replaced.
     """
     if folder is None:
-        _write_files(None, state, (), is_copy)
+        _write_files(None, state, how)
         return []
     draft = draft_of(folder)
     try:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
-        nonfinite = _write_files(draft, state, must_be_finite, is_copy)
+        nonfinite = _write_files(draft, state, how)
         if not nonfinite:
-            put_in_place(draft, [folder, *later_places])
+            put_in_place(draft, [folder, *(how.later_places or ())])
         return nonfinite
     except OSError as error:
         raise CheckpointError(
@@ -106,22 +115,21 @@ def write_checkpoint(
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _write_files(
-    folder: Path | None, state: Mapping[str, Any], must_be_finite: Collection[str], is_copy: bool
-) -> list[str]:
-    weights, others = _TensorFiles(folder, "model", is_copy, must_be_finite), _TensorFiles(folder, "state", is_copy)
+def _write_files(folder: Path | None, state: Mapping[str, Any], how: Writing) -> list[str]:
+    weights, others = _TensorFiles(folder, "model", how), _TensorFiles(folder, "state", how)
     model = encode(state["model"], weights.store)
     weights.flush()
     rest = encode({key: value for key, value in state.items() if key != "model"}, others.store)
     others.flush()
     if folder is not None:
-        _write_manifest(folder, weights.files | others.files, {**rest, "model": model})
+        _write_manifest(folder, weights.files | others.files, {**rest, "model": model}, how)
     return weights.nonfinite
 
 
-def _write_manifest(folder: Path, files: dict[str, Any], state: dict[str, Any]) -> None:
+def _write_manifest(folder: Path, files: dict[str, Any], state: dict[str, Any], how: Writing) -> None:
     content = {"files": files, "state": state}
-    manifest = {"format": FORMAT, "version": VERSION, "crc32": manifest_checksum(content), **content}
+    head = {"format": FORMAT, "version": VERSION, "in_series": how.later_places is not None}
+    manifest = {**head, "crc32": manifest_checksum(content), **content}
     text = json.dumps(manifest, allow_nan=False)
     if len(text) > MANIFEST_BYTES or len(files) > MOST_FILES:
         largest = max(state, key=lambda section: len(json.dumps(state[section])))

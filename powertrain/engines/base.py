@@ -19,7 +19,6 @@ from powertrain.engines import devices, fusing, gradients, precision
 from powertrain.engines.batchnorm import RunningStatistics, batchnorm_layers
 from powertrain.engines.calls import compiled, routed
 from powertrain.engines.collectives import Collectives
-from powertrain.engines.launch import watchdog
 from powertrain.engines.launch.cluster import job_from_environment
 from powertrain.engines.launch.guard import guarded_alone
 from powertrain.engines.manual import ManualSteps
@@ -36,6 +35,7 @@ from powertrain.engines.work import (
     weighted_value,
 )
 from powertrain.errors import ConfigError, UnsupportedError
+from powertrain.heartbeat import beat
 from powertrain.seeding import preserved_generators, seed_host
 from powertrain.validation import check_fields, check_value
 
@@ -246,7 +246,7 @@ class Engine:
             self._statistics.begin()
         try:
             for self.piece in step.pieces:
-                watchdog.beat()
+                beat()
                 self._run_piece(self.piece, forward)
         finally:
             self.piece = None

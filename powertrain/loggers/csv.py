@@ -3,7 +3,7 @@ from __future__ import annotations
 import csv
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,11 @@ def as_text(text: str) -> str:
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
+def _written_lines(file: Iterable[str]) -> Iterator[str]:
+    """A power cut can leave zeros where the last lines were to be."""
+    return (line for line in file if "\0" not in line)
+
+
 class _Table:
     """A CSV file that gains a column when a new metric appears."""
 
@@ -32,7 +37,7 @@ class _Table:
         self._places: dict[str, int] = {}
         if path.exists() and path.stat().st_size:
             with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
-                header = next(csv.reader(file))
+                header = next(csv.reader(_written_lines(file)), list(_KEYS))
             if header[:3] != _KEYS:
                 raise ConfigError(
                     f"{path} is not a metric log as powertrain writes it: its first line should start with "
@@ -58,7 +63,9 @@ class _Table:
         ):
             writer = csv.writer(new, lineterminator="\n")
             writer.writerow(self.columns)
-            whole_lines = (line for line in old if line.endswith(("\n", "\r")) or not self._may_be_cut(line))
+            whole_lines = (
+                line for line in _written_lines(old) if line.endswith(("\n", "\r")) or not self._may_be_cut(line)
+            )
             rows = (row for row in csv.reader(whole_lines) if row[:3] != _KEYS and is_kept(row))
             writer.writerows(row + [""] * (len(self.columns) - len(row)) for row in rows)
             new.flush()

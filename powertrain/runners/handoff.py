@@ -20,7 +20,7 @@ from powertrain.batches import leaves
 from powertrain.callbacks.base import choose
 from powertrain.checkpoints.plain import load_module
 from powertrain.checkpoints.reader import Checkpoint
-from powertrain.checkpoints.writer import write_checkpoint
+from powertrain.checkpoints.writer import Writing, write_checkpoint
 from powertrain.engines.hollow import hollow, make_room
 from powertrain.engines.launch import transport
 from powertrain.engines.memory import add_advice
@@ -109,7 +109,7 @@ def _run_in_worker(runner: Runner, task: Task[Any], folder: Path) -> _Reply | No
     engine = runner.engine
     with _performed(runner, task, keep_state=False) as result:
         if task.changes_weights:  # a few tensors at a time, so that no worker holds a sharded model whole
-            write_checkpoint(None if engine.local_rank else folder, engine.export_state())
+            write_checkpoint(None if engine.local_rank else folder, engine.export_state(), Writing(is_scratch=True))
     if engine.local_rank:
         return None
     work = task.work

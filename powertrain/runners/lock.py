@@ -15,22 +15,30 @@ from powertrain.errors import CheckpointError
 
 log = logging.getLogger("powertrain")
 _PATIENCE = 2.0  # seconds, for the workers of a launcher that has just been killed
-_held: set[Path] = set()  # a POSIX lock does not keep out its own process
+_descriptors: set[int] = set()
+
+
+def _let_go_in_child() -> None:
+    """A loader's workers would keep the lock after their run has been killed."""
+    while _descriptors:
+        os.close(_descriptors.pop())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_in_child)
 
 
 @contextlib.contextmanager
 def locked(logdir: Path) -> Iterator[None]:
     path = logdir.resolve() / ".lock"
-    if path in _held:
-        raise _in_use(logdir, "another run of this process")
     created = [folder for folder in path.parents if not folder.exists()]
     descriptor = _acquire(path, logdir) if os.name == "posix" else None
-    _held.add(path)
+    _descriptors.update([] if descriptor is None else [descriptor])
     try:
         yield
     finally:
-        _held.discard(path)
-        if descriptor is not None:
+        if descriptor is not None and descriptor in _descriptors:
+            _descriptors.remove(descriptor)
             path.unlink(missing_ok=True)
             os.close(descriptor)
         with contextlib.suppress(OSError):  # a run that never began leaves no folder
@@ -46,7 +54,7 @@ def _acquire(path: Path, logdir: Path) -> int:
         path.parent.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, not inherited by a loader's workers
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if os.path.samestat(os.fstat(descriptor), path.stat()):  # else its holder has removed it meanwhile
                 os.ftruncate(descriptor, 0)
                 os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
@@ -60,9 +68,7 @@ def _acquire(path: Path, logdir: Path) -> int:
         holder = os.read(descriptor, 200).decode(errors="replace")
         os.close(descriptor)
         if time.monotonic() > deadline:
-            raise _in_use(logdir, holder)
+            raise CheckpointError(
+                f"The logdir {logdir} is in use by another job ({holder}). End that, or choose another."
+            )
         time.sleep(0.1)
-
-
-def _in_use(logdir: Path, holder: str) -> CheckpointError:
-    return CheckpointError(f"The logdir {logdir} is in use by another job ({holder}). End that, or choose another.")

@@ -60,6 +60,8 @@ class Loop:
         self.saver.wait()
         self.passes.fire("on_experiment_end")
         self.saver.write_summary()
+        self._hear_requests()
+        self._suspend_if_asked()  # else a signal would be lost on whatever the script does next
 
     def _run_epoch(self) -> None:
         runner, progress, every = self.runner, self.progress, self.settings.valid_every_epochs
@@ -144,6 +146,8 @@ class Loop:
         if self._in_step_end:  # the scheduler has yet to step
             self._waiting_saves.append((places, wait))
         else:
+            self.engine.barrier()  # first, since a process that is still in a callback may need the others' help
+            self._hear_requests()  # an early stop belongs in the checkpoint
             self.saver.save(places, wait)
 
     def _on_signal(self, number: int) -> None:

@@ -6,14 +6,13 @@ import json
 import logging
 import math
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from powertrain.checkpoints.layout import locate, previous_of
+from powertrain.checkpoints.layout import locate, place_in_series
 from powertrain.checkpoints.reader import Checkpoint
-from powertrain.checkpoints.shelf import own_files, remove_checkpoint, set_aside
+from powertrain.checkpoints.shelf import own_files, remove_checkpoint, repair, set_aside
 from powertrain.errors import CheckpointError, ConfigError, DamagedCheckpointError
 
 log = logging.getLogger("powertrain")
@@ -28,13 +27,12 @@ class RunFolder:
     def checkpoints(self) -> list[Path]:
         """All that are here, damaged or not: ``last`` and those before it, then the others. A draft is not one."""
 
-        def order(path: Path) -> tuple[float, str]:
-            found = re.fullmatch(r"last(?:-(\d+))?", path.name)
-            return int(found[1] or 1) if found else math.inf, path.name
+        def order(path: Path) -> tuple[bool, str, int]:
+            name, place = place_in_series(path)
+            return name != "last", name, place
 
-        names = {re.sub(r"^\.(.+)\.old$", r"\1", path.name) for path in self.last.parent.glob("*") if path.is_dir()}
-        folders = [self.last.with_name(name) for name in names if name[0] != "." and not name.endswith(".damaged")]
-        return sorted((path for path in folders if own_files(path) or locate(previous_of(path))), key=order)
+        folders = (path for path in self.last.parent.glob("[!.]*") if not path.name.endswith(".damaged"))
+        return sorted(filter(own_files, folders), key=order) or [self.last] * bool(locate(self.last))
 
     def check_writable(self) -> None:
         nearest = next(path for path in (self.last.parent, *self.last.absolute().parents) if path.exists())
@@ -92,6 +90,9 @@ def find_resumed(
             log.warning("%s Going on from %s instead.", str(fault).rpartition(" Copy it")[0], checkpoint.folder)
             if tidy:
                 set_aside(folder)
+        if tidy and damaged:
+            repair(checkpoint.folder.parent)
+            return find_resumed(resume, logdir, verify)
         return checkpoint
     for fault in damaged.values():
         raise CheckpointError(f"{fault} There is no other in {logdir}; to start anew, use overwrite without resume.")

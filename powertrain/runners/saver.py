@@ -17,7 +17,7 @@ from powertrain.checkpoints.codec import encode
 from powertrain.checkpoints.layout import series
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.shelf import refuse_foreign
-from powertrain.checkpoints.writer import write_checkpoint
+from powertrain.checkpoints.writer import Writing, write_checkpoint
 from powertrain.engines.work import Workload
 from powertrain.errors import CheckpointError
 from powertrain.loggers.base import Logger
@@ -73,6 +73,7 @@ class Saver:
         self._trainable_at_first = self._trainable()
         self._resumed: tuple[Checkpoint, GroupSettings] | None = None
         self._saved_step: int | None = None
+        self._has_landed = False
         self.saved_at = time.monotonic()
         self.background = BackgroundWriter()
 
@@ -126,8 +127,10 @@ class Saver:
         is_copy = self.runner.background_save and not self.engine.sharded and not wait
         step, is_writer = self.progress.step, self.engine.rank == 0
 
+        how = Writing(must_be_finite, None if wait else places[1:], is_copy)
+
         def write(state: Mapping[str, Any]) -> None:
-            for name in write_checkpoint(folder if is_writer else None, state, must_be_finite, places[1:], is_copy)[:1]:
+            for name in write_checkpoint(folder if is_writer else None, state, how)[:1]:
                 log.warning("%s is not written at step %d: %s is not finite.", folder, step, name)
 
         if is_copy and is_writer:
@@ -147,7 +150,7 @@ class Saver:
         """An error should not cost the checkpoint that is being written; but other processes are waiting."""
         try:
             yield
-        except Exception:
+        except (Exception, SystemExit):
             with contextlib.suppress(CheckpointError):
                 self.background.wait(patience=None if self.engine.world_size == 1 else _SECONDS_AFTER_ERROR)
             raise
@@ -158,8 +161,9 @@ class Saver:
         runner = self.runner
         peaks = [peak for peak in self.engine.gather_objects(self.engine.peak_memory()) if peak is not None]
         if self.engine.rank == 0:
-            if not self.folder.checkpoints():  # a summary without a checkpoint would pass for another run's
+            if not self._has_landed:  # a summary without a checkpoint would pass for another run's
                 self.background.wait()
+                self._has_landed = True
             self.folder.write_summary(
                 {
                     "engine": self.engine.name,

@@ -9,7 +9,9 @@ import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from powertrain.checkpoints.background import wait_for_strays
 from powertrain.checkpoints.reader import Checkpoint
+from powertrain.checkpoints.shelf import repair
 from powertrain.errors import CheckpointError, PowertrainError
 from powertrain.runners.lock import locked
 from powertrain.runners.run_folder import RunFolder, find_resumed
@@ -48,11 +50,13 @@ class Start(NamedTuple):
 
 
 def choose_start(wish: Wish, stack: contextlib.ExitStack, is_trial: bool = False) -> Start:
-    """Lock the folder for as long as ``stack`` lasts. A trial reads no tensors, and says and changes nothing."""
+    """Lock the folder for as long as ``stack`` lasts. A trial reads no tensors, and says nothing."""
     folder = None if wish.logdir is None else RunFolder(wish.logdir)
     if folder is not None:
         folder.check_writable()
         stack.enter_context(locked(folder.path))
+        wait_for_strays()
+        repair(folder.last.parent)
     checkpoint = find_resumed(wish.resume, wish.logdir, verify=not is_trial, tidy=not is_trial)
     run_id = checkpoint.read("progress")["run_id"] if checkpoint else None
     replaces_run = folder is not None and folder.holds_other_run(run_id)

@@ -103,3 +103,11 @@ def test_torchrun_restarts_a_job_on_the_store_of_its_first_try(hosts, tmp_path):
     output = hosts[0].train("--logdir=logs", "--do", do, launcher=launcher).ends_with(0)
     assert output.count("engine ddp: 2 processes") == 2
     assert_undisturbed(tmp_path / "logs")
+
+
+@pytest.mark.full
+def test_a_killed_worker_ends_a_host_that_would_not_notice(hosts):
+    """Sleeping stands in for a wait in NCCL."""
+    launchers = by_flags(hosts, "--do", "step == 2 and (os.kill(os.getpid(), 9) if rank else time.sleep(600))")
+    for launcher in launchers:
+        assert "rank 1 was killed by SIGKILL" in launcher.ends_with(1)

@@ -17,9 +17,10 @@ from powertrain.engines.launch.cluster import Place, job_from_environment
 from powertrain.engines.launch.meeting import meet
 from powertrain.errors import ConfigError, UnsupportedError, suggest
 
-_MARGIN = 30.0  # seconds: the watchdog, which says more, comes before torch's own limits
+_LEAST_WAIT = 30.0  # seconds, for the other processes to start
 
 _assigned: Place | None = None
+_store: Any = None
 _side_groups: dict[tuple[Any, str], Any] = {}
 
 
@@ -74,12 +75,14 @@ def connect(backend: str, device: torch.device, seconds: float) -> tuple[Any, An
 
     The default group is left to the backend, whose collectives may come in another order than ours.
     """
-    timeout = datetime.timedelta(seconds=seconds + _MARGIN)
+    global _store
+    timeout = datetime.timedelta(seconds=10 * seconds + _LEAST_WAIT)  # the watchdog, which says more, comes first
     if not dist.is_initialized():
         place = current_place()
+        _store = meet(place, max(seconds, _LEAST_WAIT))
         dist.init_process_group(
             backend,
-            store=meet(place, max(seconds, _MARGIN)),
+            store=_store,
             rank=place.rank,
             world_size=place.world_size,
             timeout=timeout,
@@ -96,7 +99,13 @@ def connect(backend: str, device: torch.device, seconds: float) -> tuple[Any, An
     return side_group("gloo"), side_group(backend)
 
 
+def store() -> Any:
+    return _store or dist.distributed_c10d._get_default_store()  # the latter if the user has started the job
+
+
 def disconnect() -> None:
+    global _store
+    _store = None
     _side_groups.clear()
     if dist.is_initialized():
         dist.destroy_process_group()

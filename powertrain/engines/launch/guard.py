@@ -12,10 +12,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from powertrain.engines.launch import watchdog
+from powertrain.engines.launch import groups, watchdog
 from powertrain.engines.launch.cluster import Place
 from powertrain.engines.launch.watchdog import DEFAULT_SECONDS, Watchdog, within_outer_watch
-from powertrain.errors import PowertrainError, WorkerError
+from powertrain.errors import Interrupted, PowertrainError, WorkerError
 
 log = logging.getLogger("powertrain")
 _launches = itertools.count()
@@ -27,7 +27,9 @@ def guarded_alone(seconds: float | None) -> Iterator[None]:
     with within_outer_watch(seconds) as is_watched, contextlib.ExitStack() as stack:
         if not is_watched:
             on_hang = stack.enter_context(_raising()) if seconds else lambda error: log.warning("%s", error)
-            stack.enter_context(Watchdog(seconds or DEFAULT_SECONDS, on_hang).watching())
+            dog = Watchdog(seconds or DEFAULT_SECONDS, on_hang)
+            dog.is_fatal = bool(seconds)
+            stack.enter_context(dog.watching())
         yield
 
 
@@ -40,11 +42,16 @@ def _raising() -> Iterator[Callable[[PowertrainError], Any]]:
     errors: list[PowertrainError] = []
     has_raised = threading.Event()
 
-    def handle(*_: Any) -> None:
-        has_raised.set()
-        raise errors.pop() if errors else KeyboardInterrupt
+    def handle(number: int, frame: Any) -> None:
+        if errors:
+            has_raised.set()
+            raise errors.pop()
+        if callable(before):
+            before(number, frame)
 
     def interrupt(error: PowertrainError) -> None:
+        if has_raised.is_set():  # the stuck code has caught the first
+            watchdog.end_process(error)
         errors.append(error)
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
         if not has_raised.wait(5):
@@ -63,16 +70,19 @@ def guarded_in_job(seconds: float | None, place: Place, barrier: Callable[[], An
         if is_watched:
             yield
             return
-        store = dist.PrefixStore(f"watchdog/{next(_launches)}", dist.distributed_c10d._get_default_store())
+        store = dist.PrefixStore(f"watchdog/{next(_launches)}", groups.store())
         dog = Watchdog(seconds or DEFAULT_SECONDS, watchdog.end_process, store, place.rank, place.world_size)
         with dog.watching():
             try:
                 yield
                 barrier()  # rank 0 has the store, so it must not leave first
+            except Interrupted:
+                barrier()
+                raise
             except Exception as error:
                 if place.address.startswith("file:"):  # one launcher has started them all, and tells which was first
                     raise
-                first = dog.first_failure(error)
+                first = dog.first_failure(error, _is_echo(error))
                 if first and _is_echo(error):
                     raise WorkerError(first) from error
                 raise

@@ -8,6 +8,7 @@ import ipaddress
 import os
 import socket
 import sys
+import threading
 import time
 import urllib.parse
 import uuid
@@ -93,6 +94,7 @@ def _agree_on_prefix(store: Any, place: Place, seconds: float) -> str:
             raise HangError(f"Rank {place.rank} has had no answer from rank 0 in {seconds:g} s.") from None
         store.set(f"{prefix}/size/{place.rank}", str(place.world_size))
         return prefix
+    store.set("powertrain/prefix", own)
     missing = set(range(1, place.world_size))
     while missing:
         for rank in list(missing):
@@ -112,6 +114,20 @@ def _agree_on_prefix(store: Any, place: Place, seconds: float) -> str:
             )
         time.sleep(0.01)
     return own
+
+
+def announce_failure(host: str, port: int, words: str) -> None:
+    """From a launcher whose worker was killed. Other hosts that wait in NCCL would not notice by themselves."""
+
+    def tell() -> None:
+        with contextlib.suppress(OSError, RuntimeError):
+            socket.create_connection((host, port), 1).close()
+            store = dist.TCPStore(host, port, None, False, datetime.timedelta(seconds=1))
+            store.compare_set(f"{store.get('powertrain/prefix').decode()}/watchdog/0/failure", "", words)
+
+    thread = threading.Thread(target=tell, daemon=True)
+    thread.start()
+    thread.join(2)
 
 
 def _own_address(towards: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import multiprocessing.util
 import os
 import signal
 import sys
@@ -64,5 +65,4 @@ def _shield_child() -> None:
     threading.Thread(target=wait_for_parent, daemon=True).start()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_shield_child)
+multiprocessing.util.register_after_fork(_shield_child, lambda shield: shield())

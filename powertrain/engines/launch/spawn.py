@@ -19,7 +19,7 @@ from powertrain.engines import memory
 from powertrain.engines.launch import signals, transport
 from powertrain.engines.launch.cluster import HostPlan
 from powertrain.engines.launch.inherit import Inheritance
-from powertrain.engines.launch.meeting import listen
+from powertrain.engines.launch.meeting import announce_failure, listen
 from powertrain.engines.launch.relay import Relay
 from powertrain.errors import ConfigError, Interrupted, PowertrainError, UnsupportedError, WorkerError
 
@@ -64,7 +64,11 @@ def spawn(job: Callable[[], T], plan: HostPlan) -> T:
         while True:
             codes = [worker.poll() for worker in workers]
             if set(codes) - {None, 0, Interrupted.STATUS}:
-                raise _first_failure(folder, workers, plan, sent, signalled)
+                error = _first_failure(folder, workers, plan, sent, signalled)
+                if plan.first_rank and plan.master_port and not any(folder.glob("error-*.json")):
+                    words = str(error) if isinstance(error, WorkerError) else "A signal has ended another host's part."
+                    announce_failure(plan.master_addr, plan.master_port, words)
+                raise error
             if None not in codes:
                 if Interrupted.STATUS in codes:
                     raise Interrupted
@@ -130,7 +134,10 @@ def _first_failure(
     for local_rank, worker in enumerate(workers):
         code = worker.poll()
         if code and -code in signals.STOPPING:  # it had nothing to save, or nowhere to save it
-            return KeyboardInterrupt() if signal.SIGINT in signalled else Interrupted()
+            if signal.SIGINT in signalled:
+                return KeyboardInterrupt()
+            signals.say(f"{signal.Signals(-code).name} has ended rank {plan.first_rank + local_rank}, without a save.")
+            return Interrupted()
         if code and code != Interrupted.STATUS and not (folder / f"error-{local_rank}.json").exists():
             how = f"exited with status {code}" if code > 0 else f"was killed by {signal.Signals(-code).name}"
             hint = f" The system does that when memory runs out. {memory.ANY_RUN}" if code == -signal.SIGKILL else ""

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from powertrain import heartbeat
 from powertrain.engines.launch.diagnosis import Report, collective_counts, diagnose, report_on
 from powertrain.errors import HangError, PowertrainError, WorkerError
 
@@ -19,14 +20,7 @@ DEFAULT_SECONDS = 1800.0
 _TICK = 0.25
 _PEER_GRACE = 1.0  # seconds for a process to meet by itself the error that another has met
 
-_beats = 0
 _active: Watchdog | None = None
-
-
-def beat() -> None:
-    """A sign of progress. Collectives count as one by themselves."""
-    global _beats
-    _beats += 1
 
 
 def _print_and_exit(error: PowertrainError) -> NoReturn:
@@ -46,7 +40,10 @@ class Watchdog:
     ) -> None:
         self.seconds, self.on_hang, self.store, self.rank, self.size = seconds, on_hang, store, rank, size
         self.thread = threading.get_ident()
+        self.is_fatal = True
         self.stalled = 0.0
+        self._alone = 0.0  # seconds since its last collective
+        self._others_beats = 0
         self.reports: dict[int, Report] = {}
         self.failure: str | None = None  # of another process
         self._closed = threading.Event()
@@ -68,15 +65,18 @@ class Watchdog:
                 thread.join(_TICK)
 
     def _time(self) -> None:
-        seen, then, armed_until, since_failure = None, time.monotonic(), 0.0, 0.0
+        seen, then, since_failure = (0, 0, collective_counts()), time.monotonic(), 0.0
+        armed_for, armed_until = 0.0, 0.0
         while not self._closed.wait(_TICK):
-            now, mark = time.monotonic(), (_beats, collective_counts())
-            # Time in which the whole process was suspended does not count.
-            self.stalled = self.stalled + min(now - then, 4 * _TICK) if mark == seen else 0.0
+            now, mark = time.monotonic(), (heartbeat.beats, self._others_beats, collective_counts())
+            passed = min(now - then, 4 * _TICK)  # time in which the whole process was suspended does not count
+            self.stalled = self.stalled + passed if mark == seen else 0.0
+            self._alone = self._alone + passed if mark[2] == seen[2] else 0.0
             seen, then = mark, now
-            if self.store is not None and now > armed_until:  # for native code that keeps this thread from running
-                faulthandler.dump_traceback_later(self.seconds * 0.6, file=2)
-                armed_until = now + self.seconds * 0.1
+            if now > armed_until or armed_for != self.seconds:  # for native code that keeps this thread from running
+                ends = self.is_fatal and self.size == 1  # else the others end the job, once this has shown its stack
+                faulthandler.dump_traceback_later(self.seconds * (1.1 if ends else 0.6), exit=ends, file=2)
+                armed_for, armed_until = self.seconds, now + self.seconds * 0.1
             since_failure = since_failure + _TICK if self.failure and self.stalled else 0.0
             if since_failure > _PEER_GRACE:
                 self.on_hang(WorkerError(self.failure))
@@ -84,14 +84,19 @@ class Watchdog:
                 reports = {**self.reports, self.rank: report_on(self.thread)}
                 self.on_hang(HangError(diagnose(reports, self.size, self.seconds)))
                 self.stalled = 0.0
-        if self.store is not None:
-            faulthandler.cancel_dump_traceback_later()
+        faulthandler.cancel_dump_traceback_later()
 
     def _talk(self) -> None:
-        has_reported, pause = False, _TICK
+        has_reported, pause, told, own = False, _TICK, heartbeat.beats, 0
         while not self._closed.wait(pause):
             pause = min(max(_TICK, self.stalled / 50), 5.0)
             try:
+                if self._alone > self.seconds / 4:  # one process's long work, such as a save, is progress for all
+                    is_busy, told = told != heartbeat.beats, heartbeat.beats
+                    own += is_busy
+                    self._others_beats = self.store.add("beats", int(is_busy)) - own
+                else:
+                    told = heartbeat.beats
                 if self.stalled and self.store.check(["failure"]):
                     self.failure = self.store.get("failure").decode()
                 if self.stalled > self.seconds / 3:
@@ -109,9 +114,11 @@ class Watchdog:
     def _report_of(self, rank: int) -> Report | None:
         return json.loads(self.store.get(f"stall/{rank}")) if self.store.check([f"stall/{rank}"]) else None
 
-    def first_failure(self, own: BaseException) -> str | None:
+    def first_failure(self, own: BaseException, is_echo: bool) -> str | None:
         """Tell the other hosts of this process's error. Gives that of another process, if it came first."""
         words = f"The process of rank {self.rank} failed: {type(own).__name__}: {own}"
+        self.on_hang = lambda error: None
+        time.sleep(2 * _TICK * is_echo)  # for the launcher of a killed process to say so
         first = [self.failure or words]
 
         def tell() -> None:
@@ -121,7 +128,6 @@ class Watchdog:
         thread = threading.Thread(target=tell, daemon=True)
         thread.start()
         thread.join(1)
-        self.failure, self.on_hang = None, lambda error: None
         if self.rank == 0 and first[0] == words:  # the store ends with this process
             time.sleep(5 * _TICK)
         return None if first[0] == words else first[0]

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from powertrain.batches import map_tensors
 from powertrain.engines.devices import pin
 from powertrain.engines.work import Step
+from powertrain.heartbeat import beat
 from powertrain.runners.data.feed import Feed
 from powertrain.seeding import derive_seed, seed_host
 
@@ -157,6 +158,7 @@ class IndexedFeed(Feed):
             yield from self.loader.batch_sampler
             return
         for number, indexes in enumerate(self.loader.batch_sampler):
+            beat()
             yield list(indexes)
             seed_host(derive_seed(*place, "order", number))  # training has used the generators meanwhile
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from powertrain.engines.launch import watchdog
 from powertrain.engines.work import Step
 from powertrain.errors import ConfigError
+from powertrain.heartbeat import beat
 from powertrain.runners.data.feed import Feed
 from powertrain.seeding import derive_seed, seed_host
 
@@ -59,7 +59,7 @@ class StreamFeed(Feed):
                     batch = next(iterator, _END)
                 if batch is _END:
                     return
-                watchdog.beat()  # a long replay is no hang
+                beat()  # a long replay is no hang
                 if number >= start:
                     yield number, batch
         finally:
