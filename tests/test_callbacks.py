@@ -155,6 +155,8 @@ def test_one_process_can_ask_for_a_checkpoint(engine, folder):
         if runner.step == 1 and runner.engine.rank == runner.engine.world_size - 1:
             runner.request_checkpoint()
         if runner.step == 2:
+            if runner.engine.world_size > 1:  # only the writing process knows by itself when a write has ended
+                runner.wait_for_checkpoints()
             runner.saved = pt.load_weights(folder / "checkpoints/last")
 
     runner, expected = Classifier(engine=engine, logdir=folder), Classifier(max_steps=1)

@@ -294,7 +294,7 @@ def test_a_last_does_not_land_without_the_best_before_it(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "save_file", fails_for_best)
     with pytest.raises(pt.CheckpointError, match="Input/output"):
         Classifier(logdir=tmp_path).run()
-    background.wait_for_strays()
+    background.wait_for_writes()
     assert not names(tmp_path)
 
 

@@ -36,8 +36,8 @@ class _Write(threading.Thread):
             self.error = error
 
 
-def wait_for_strays() -> None:
-    """A second Ctrl-C leaves a write running, which a notebook's next run must not meet."""
+def wait_for_writes() -> None:
+    """For all of this process's, whichever run began them."""
     for thread in threading.enumerate():
         if isinstance(thread, _Write):
             thread.join()

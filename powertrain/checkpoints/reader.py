@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from powertrain.checkpoints.background import wait_for_writes
 from powertrain.checkpoints.codec import decode
 from powertrain.checkpoints.layout import (
     FORMAT,
@@ -168,4 +169,5 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
 
     The names of a dict of models start with their keys, as in an ``nn.ModuleDict``.
     """
+    wait_for_writes()
     return Checkpoint(path).read("model")

@@ -9,7 +9,7 @@ import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from powertrain.checkpoints.background import wait_for_strays
+from powertrain.checkpoints.background import wait_for_writes
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.shelf import repair
 from powertrain.errors import CheckpointError, PowertrainError
@@ -55,7 +55,7 @@ def choose_start(wish: Wish, stack: contextlib.ExitStack, is_trial: bool = False
     if folder is not None:
         folder.check_writable()
         stack.enter_context(locked(folder.path))
-        wait_for_strays()
+        wait_for_writes()  # a second Ctrl-C in a notebook leaves one running
         repair(folder.last.parent)
     checkpoint = find_resumed(wish.resume, wish.logdir, verify=not is_trial, tidy=not is_trial)
     run_id = checkpoint.read("progress")["run_id"] if checkpoint else None
