@@ -55,10 +55,10 @@ def hang(engine, fault):
     ],
 )
 def test_a_hang_ends_the_job_and_names_the_rank(fault, words, capfd):
-    engine = pt.get_engine("ddp", device="cpu")
+    engine, before = pt.get_engine("ddp", device="cpu"), psutil.Process().children()
     with pytest.raises(pt.HangError, match=f"(?s)No progress for 4 s.*{words}"):
         engine.launch(functools.partial(hang, engine, fault))
-    assert not psutil.Process().children()
+    assert set(psutil.Process().children()) <= set(before)
     assert ("in holds_the_interpreter" in capfd.readouterr().err) == (fault is holds_the_interpreter)
 
 
