@@ -34,11 +34,13 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Marks a test by the library of the engine that it names, which decides the environment that it runs in."""
+    """Marks a test by the engine that it names, which decides the environments that it runs in."""
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         for spec in (parameters[key] for key in ("engine", "name") if isinstance(parameters.get(key), str)):
             preset = PRESETS.get(spec.partition(":")[0])
+            if spec.endswith((":3", ":8")):
+                item.add_marker("once")
             if preset and preset.library.module != "torch":
                 item.add_marker("xla" if preset.library.module == "torch_xla" else "library")
 

@@ -98,6 +98,7 @@ def test_a_manifest_that_an_editor_has_saved_again_is_whole(tmp_path):
     assert_same(pt.load_weights(tmp_path / "c"), mlp(), 0)
 
 
+@pytest.mark.once
 def test_a_kill_at_any_rename_leaves_a_checkpoint_to_go_on_from(tmp_path, monkeypatch):
     copies, rename = [], Path.rename
 
@@ -268,6 +269,7 @@ def test_a_link_out_of_the_folder_is_not_followed(tmp_path):
             pt.load_weights(tmp_path / "c")
 
 
+@pytest.mark.once
 def test_the_benchmark_of_saving_runs():
     assert "a later one pauses for" in python(ROOT / "benchmarks/save_stall.py", "--width=8", "--rounds=2").stdout
 
