@@ -66,8 +66,8 @@ def repair(shelf: Path) -> None:
             dropped.rename(place)
     found: dict[str, list[tuple[int, Path]]] = {}
     for path in (path for path in shelf.glob("[!.]*") if own_files(path)):
-        name, place = place_in_series(path)
-        found.setdefault(name, []).append((place, path))
+        name, number = place_in_series(path)
+        found.setdefault(name, []).append((number, path))
     for name, members in found.items():
         if name == "last" or all(_is_kept_by_a_run(path) for _, path in members):
             for (_, path), target in zip(sorted(members), series(shelf / name, len(members))):
