@@ -111,6 +111,9 @@ class _XLA(Engine):
     def prepare(self, work: Workload) -> None:
         if work.optimizers and any(getattr(module, "sparse", None) is True for module in work.module.modules()):
             self._refuse("sparse gradients")
+        models: list[Any] = [model for model in work.module.modules() if getattr(model, "use_kernels", None) is True]
+        for model in (model for model in models if hasattr(model, "reset_kernels")):
+            model.reset_kernels()  # transformers 5 would look for hub kernels at each train(), and fail on this device
         for optimizer in work.optimizers.values():  # XLA fuses by itself, and torch's kernel refuses its tensors
             if fused := [number for number, group in enumerate(optimizer.param_groups) if group.get("fused")]:
                 _set_fused(optimizer, fused, False)
