@@ -43,7 +43,8 @@ class Watchdog:
         self.is_fatal = True
         self.stalled = 0.0
         self._alone = 0.0  # seconds since its last collective
-        self._others_beats = 0
+        self._idle = 0.0  # and since its own last progress of any kind
+        self._others_beats, self._armed_until = 0, 0.0
         self.reports: dict[int, Report] = {}
         self.failure: str | None = None  # of another process
         self._closed = threading.Event()
@@ -64,23 +65,28 @@ class Watchdog:
             for thread in threads:
                 thread.join(_TICK)
 
+    def arm(self) -> None:
+        """Set Python's own timer, for native code that keeps the watchdog's threads from running."""
+        ends = self.is_fatal and self.size == 1  # else the others end the job, once this has shown its stack
+        faulthandler.dump_traceback_later(self.seconds * (1.1 if ends else 0.6), exit=ends, file=2)
+        self._armed_until = time.monotonic() + self.seconds * 0.1
+
     def _time(self) -> None:
         seen, then, since_failure = (0, 0, collective_counts()), time.monotonic(), 0.0
-        armed_for, armed_until = 0.0, 0.0
         while not self._closed.wait(_TICK):
             now, mark = time.monotonic(), (heartbeat.beats, self._others_beats, collective_counts())
             passed = min(now - then, 4 * _TICK)  # time in which the whole process was suspended does not count
             self.stalled = self.stalled + passed if mark == seen else 0.0
+            self._idle = self._idle + passed if mark[::2] == seen[::2] else 0.0
             self._alone = self._alone + passed if mark[2] == seen[2] else 0.0
             seen, then = mark, now
-            if now > armed_until or armed_for != self.seconds:  # for native code that keeps this thread from running
-                ends = self.is_fatal and self.size == 1  # else the others end the job, once this has shown its stack
-                faulthandler.dump_traceback_later(self.seconds * (1.1 if ends else 0.6), exit=ends, file=2)
-                armed_for, armed_until = self.seconds, now + self.seconds * 0.1
+            if now > self._armed_until:
+                self.arm()
             since_failure = since_failure + _TICK if self.failure and self.stalled else 0.0
             if since_failure > _PEER_GRACE:
                 self.on_hang(WorkerError(self.failure))
-            if self.seconds - 4 * _TICK <= self.stalled > self.seconds / 2:
+            lead = (4 if len({*self.reports, self.rank}) == self.size else 2) * _TICK  # a silent one gets longer
+            if self.seconds - lead <= self.stalled > self.seconds / 2:
                 reports = {**self.reports, self.rank: report_on(self.thread)}
                 self.on_hang(HangError(diagnose(reports, self.size, self.seconds)))
                 self.stalled = 0.0
@@ -99,7 +105,7 @@ class Watchdog:
                     told = heartbeat.beats
                 if self.stalled and self.store.check(["failure"]):
                     self.failure = self.store.get("failure").decode()
-                if self.stalled > self.seconds / 3:
+                if self._idle > self.seconds / 4:
                     has_reported = True
                     self.store.set(f"stall/{self.rank}", json.dumps(report_on(self.thread)))
                     self.reports = {rank: report for rank in range(self.size) if (report := self._report_of(rank))}
@@ -141,7 +147,9 @@ def within_outer_watch(seconds: float | None) -> Iterator[bool]:
         yield False
         return
     before, outer.seconds = outer.seconds, seconds or outer.seconds
+    outer.arm()
     try:
         yield True
     finally:
         outer.seconds = before
+        outer.arm()
