@@ -60,7 +60,7 @@ def main() -> None:
     batches = [torch.randn(4, args.width)] * (2 * STEPS_A_ROUND * args.rounds)
     with tempfile.TemporaryDirectory() as logdir:
         runner = Timed(logdir=logdir)
-        runner.train(model=model, optimizer=torch.optim.Adam(model.parameters()), loaders={"train": batches})
+        runner.train(model=model, optimizer=torch.optim.Adam(model.parameters(), 1e-7), loaders={"train": batches})
     first, *later = runner.rounds
     print(f"torch.save takes {statistics.median(one['torch.save'] for one in runner.rounds):.2f} s")
     print(f"the first save pauses for {first['pause'] / first['torch.save']:.2f}x that")
