@@ -202,8 +202,7 @@ class Engine:
         module = self.work.module
         if any(tensor.device != device for tensor in (*module.parameters(), *module.buffers())):
             module.to(device)
-            for optimizer in self.work.optimizers.values():
-                optimizer.load_state_dict(optimizer.state_dict())  # takes state to its parameter's device
+            self.work.move_optimizer_state()
 
     def export_state(self) -> dict[str, Any]:
         """Weights and optimizer state under plain names. Every process calls this, and fetches all of it."""

@@ -129,8 +129,7 @@ class PipeEngine(Engine):
         self._drew_after_crossing: set[nn.Module] = set()
         self._threads = self._undo.enter_context(ThreadPoolExecutor(self.options.chunks))
         self.pipes = {model: self._build_pipe(model, stages) for model, stages in self.stages.items()}
-        for optimizer in self.work.optimizers.values():
-            optimizer.load_state_dict(optimizer.state_dict())  # takes state to its parameter's device
+        self.work.move_optimizer_state()
 
     def _build_pipe(self, model: nn.Module, stages: list[list[nn.Module]]) -> Any:
         partitions = nn.Sequential(*map(_Stage, range(len(stages)), stages, self.devices))

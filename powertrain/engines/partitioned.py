@@ -158,8 +158,8 @@ class PartitionedEngine(DistributedEngine):
         if hasattr(self, "_inner"):
             self._stop(keep_state)
         super().close(keep_state)
-        for optimizer in self.work.optimizers.values() if hasattr(self, "work") and keep_state else ():
-            optimizer.load_state_dict(optimizer.state_dict())  # takes state to its parameter's device
+        if hasattr(self, "work") and keep_state:
+            self.work.move_optimizer_state()
 
     # Whole values
 

@@ -75,6 +75,11 @@ class Workload:
             for parameter in group["params"]
         ]
 
+    def move_optimizer_state(self) -> None:
+        """Take each parameter's state to the device that the parameter is on now."""
+        for optimizer in self.optimizers.values():
+            optimizer.load_state_dict(optimizer.state_dict())
+
     def called_models(self) -> list[nn.Module]:
         """The modules that the user calls: the model, or the members of a dict of models."""
         return list(self.model.values()) if type(self.model) is nn.ModuleDict else [self.model]

@@ -123,8 +123,7 @@ class _XLA(Engine):
     def _move(self, device: torch.device) -> None:
         self._xla.sync()
         move_in_place(self.work.module, device)
-        for optimizer in self.work.optimizers.values():
-            optimizer.load_state_dict(optimizer.state_dict())  # takes state to its parameter's device
+        self.work.move_optimizer_state()
 
     def seed(self, seed: int) -> None:
         super().seed(seed)
