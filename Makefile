@@ -54,7 +54,7 @@ soak: .venv/.development
 	touch $@
 
 .venv/.development: .venv/.examples
-	$(BIN)/pip install --quiet --editable ".[examples,test,notebook-test,lint,deepspeed,fairscale,colossal,accelerate]"
+	$(BIN)/pip install --quiet --editable ".[examples,test,front-test,lint,deepspeed,fairscale,colossal,accelerate]"
 	$(BIN)/pip install --quiet --no-deps colossalai==0.5.0 peft galore_torch bitsandbytes
 	touch $@
 

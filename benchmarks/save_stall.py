@@ -20,7 +20,7 @@ STEPS_A_ROUND = 12
 
 
 class Timed(pt.Runner):
-    """Each round has a save and the steps that its write overlaps, then as many quiet steps, then a torch.save."""
+    """Each round has some quiet steps, a save and as many steps that its write overlaps, then a torch.save."""
 
     verbose, valid_every_epochs = False, 0
 
@@ -30,14 +30,14 @@ class Timed(pt.Runner):
         self.marks: list[float] = []
 
     def handle_batch(self, batch: torch.Tensor) -> torch.Tensor:
-        if self.step % (2 * STEPS_A_ROUND) == 1:
+        if self.step % (2 * STEPS_A_ROUND) == STEPS_A_ROUND + 1:
             self.request_checkpoint()
-        if self.step % (2 * STEPS_A_ROUND) == 2:
+        if self.step % (2 * STEPS_A_ROUND) == STEPS_A_ROUND + 2:
             self.pause = time.perf_counter() - self.marks[-1]
         return self.model(batch).square().mean()
 
     def on_step_end(self, runner: pt.Runner) -> None:
-        if self.step % STEPS_A_ROUND == 0:
+        if self.step % (2 * STEPS_A_ROUND) == 0:
             self.wait_for_checkpoints()
         self.marks.append(time.perf_counter())
         if self.step % (2 * STEPS_A_ROUND) == 0:
@@ -46,7 +46,7 @@ class Timed(pt.Runner):
             torch.save([self.model.state_dict(), self.optimizer.state_dict()], Path(self.logdir) / "plain.pt")
             blocking = time.perf_counter() - began
             (Path(self.logdir) / "plain.pt").unlink()
-            self.rounds.append({"torch.save": blocking, "pause": self.pause, "all lost": spans[0] - spans[1]})
+            self.rounds.append({"torch.save": blocking, "pause": self.pause, "all lost": spans[1] - spans[0]})
             self.marks = []
 
 

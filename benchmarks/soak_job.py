@@ -45,7 +45,10 @@ class Job(pt.Runner):
         return {"train": train, "valid": DataLoader(Noisy(24, 1), BATCH)}
 
     def get_model(self) -> nn.Module:
-        layers = nn.Linear(8, 16, bias=False), nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout(0.1), nn.Linear(16, 3)
+        # Over two samples BatchNorm magnifies rounding by up to 1 / sqrt(eps). With torch's eps, a change of Adam's
+        # kernel alone moves such a step's loss by 2e-5 in an unbroken run.
+        norm = nn.BatchNorm1d(16, eps=1e-3)
+        layers = nn.Linear(8, 16, bias=False), norm, nn.Tanh(), nn.Dropout(0.1), nn.Linear(16, 3)
         return nn.Sequential(*layers)
 
     def get_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:

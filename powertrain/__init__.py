@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from powertrain.callbacks.optimizer import OptimizerCallback as OptimizerCallback
     from powertrain.callbacks.scheduler import SchedulerCallback as SchedulerCallback
     from powertrain.checkpoints.reader import load_weights as load_weights
+    from powertrain.comparison.course import compare as compare
     from powertrain.engines.base import Engine as Engine
     from powertrain.engines.registry import get_engine as get_engine
     from powertrain.errors import CheckpointError as CheckpointError
@@ -61,6 +62,7 @@ _HOMES = {
     "UnsupportedError": "errors",
     "WorkerError": "errors",
     "add_arguments": "flags",
+    "compare": "comparison.course",
     "get_engine": "engines.registry",
     "load_weights": "checkpoints.reader",
 }

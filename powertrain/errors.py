@@ -18,6 +18,10 @@ class UnloggedMetricError(ConfigError):
     """A metric that decides on saving or stopping is not among those that a validation has logged."""
 
 
+class UnsendableError(ConfigError):
+    """A job holds something that cannot be pickled for other processes."""
+
+
 class UnsupportedError(PowertrainError, RuntimeError):
     """The engine cannot serve this job, or cannot run on this machine."""
 

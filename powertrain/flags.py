@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -16,9 +17,14 @@ Parser = TypeVar("Parser", bound=argparse.ArgumentParser)
 # Flag, the setting or engine option that it sets, the type of its value (None: a switch), help.
 _Flag = tuple[str, str, Callable[[str], Any] | None, str]
 
+
+def count_or_auto(text: str) -> int | str:
+    return text if text == "auto" else int(text)
+
+
 _SETTING_FLAGS: list[_Flag] = [
     ("--engine", "engine", str, "the backend; `powertrain engines` lists them"),
-    ("--micro-batch-size", "micro_batch_size", int, "samples in one forward pass"),
+    ("--micro-batch-size", "micro_batch_size", count_or_auto, "samples in one forward pass, or 'auto'"),
     ("--epochs", "num_epochs", int, "epochs to train"),
     ("--max-steps", "max_steps", int, "stop after this many updates, counted from the run's start"),
     ("--max-valid-batches", "max_valid_batches", int, "validate on only this many batches"),
@@ -58,6 +64,20 @@ def given_options() -> dict[str, Any]:
     return dict(_options)
 
 
+@contextlib.contextmanager
+def overridden(settings: Mapping[str, Any], options: Mapping[str, Any]) -> Iterator[None]:
+    """As if these flags were given too. What is parsed meanwhile is forgotten afterwards."""
+    before = given_settings(), given_options()
+    _settings.update(settings)
+    _options.update(options)
+    try:
+        yield
+    finally:
+        for given, earlier in zip((_settings, _options), before):
+            given.clear()
+            given.update(earlier)
+
+
 class _Remember(argparse.Action):
     """Stores a value as argparse would, and also where the runner looks for it."""
 
@@ -78,12 +98,12 @@ class _RememberOption(argparse.Action):
         key, equals, value = text.partition("=")
         if not equals or not key.strip():
             parser.error(f"{option_string} takes KEY=VALUE, such as bucket_cap_mb=50, not {text!r}")
-        option = {key.strip().replace("-", "_"): _parse_value(value.strip())}
+        option = {key.strip().replace("-", "_"): parse_value(value.strip())}
         setattr(namespace, self.dest, {**(getattr(namespace, self.dest) or {}), **option})
         _options.update(option)
 
 
-def _parse_value(text: str) -> Any:
+def parse_value(text: str) -> Any:
     try:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except ValueError:
@@ -96,11 +116,16 @@ def add_arguments(parser: Parser) -> Parser:
     A flag that the script defines itself, before or after this call, stays the script's.
     Errors of powertrain's own end the script with their message in place of a traceback.
     """
+    return add_arguments_except(parser, ())
+
+
+def add_arguments_except(parser: Parser, left_out: Collection[str]) -> Parser:
+    """``left_out`` names settings and options."""
     taken = set(parser._option_string_actions)
     group = parser.add_argument_group("powertrain")
     for target, flags in ((_settings, _SETTING_FLAGS), (_options, _OPTION_FLAGS)):
         for flag, key, kind, text in flags:
-            if flag not in taken:
+            if flag not in taken and key not in left_out:
                 value: dict[str, Any] = {"nargs": 0} if kind is None else {"type": kind}
                 group.add_argument(flag, action=_Remember, target=target, key=key, help=text, **value)
     if names := [name for name in ("-o", "--engine-option") if name not in taken]:

@@ -33,6 +33,17 @@ def seed_host(seed: int) -> None:
     _python.gauss_next = None
 
 
+def has_drawn_since(seed: int) -> bool:
+    """Whether a number has been drawn since ``seed_host(seed)``. It leaves the generators anywhere."""
+
+    def draw() -> tuple[float, ...]:
+        return torch.rand((), device="cpu").item(), np.random.rand(), random.random()
+
+    actual = draw()
+    seed_host(seed)
+    return actual != draw()
+
+
 @contextlib.contextmanager
 def preserved_generators(device: torch.device) -> Iterator[None]:
     """Give the caller's random state back, as a run in other processes would leave it."""

@@ -28,6 +28,7 @@ class Range:
 Count = Annotated[int, Range(1, math.inf, "a whole number from 1")]
 Natural = Annotated[int, Range(0, math.inf, "a whole number from 0")]
 Positive = Annotated[float, Range(math.ulp(0), math.inf, "a number above 0")]
+Seconds = Annotated[float, Range(0, 1e9, "a number of seconds from 0")]
 Port = Annotated[int, Range(1, 65535, "a port from 1 to 65535")]
 
 _WORDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text", type(None): "None"}
@@ -82,5 +83,5 @@ def _describe(hint: Any) -> str:
     if origin in (typing.Union, types.UnionType):
         return " or ".join(_describe(part) for part in parts if part is not type(None))
     if origin is Literal:
-        return "one of " + ", ".join(map(repr, parts))
+        return "one of " * (len(parts) > 1) + ", ".join(map(repr, parts))
     return _WORDS.get(hint) or f"a {(origin or hint).__name__}"

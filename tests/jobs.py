@@ -15,7 +15,7 @@ import powertrain as pt
 from powertrain.engines.registry import PRESETS
 
 ROOT = Path(__file__).parent.parent
-ON_A_CPU = [name for name, preset in PRESETS.items() if not preset.needs_cuda]
+ON_A_CPU = [name for name, preset in PRESETS.items() if not preset.needs_cuda and name != "auto"]
 
 
 def in_full(*specs):

@@ -73,6 +73,8 @@ def stand_in_apex():
 
 
 class _OnTheCPU:
+    instead_of_cuda = ""
+
     def _choose_device(self):
         return devices.choose_device("cpu")
 

@@ -192,6 +192,20 @@ def test_only_an_unsharded_engine_copies_its_whole_state(engine, folder):
     assert bool(copies) == (engine.rank == 0 and not engine.sharded)
 
 
+def test_the_first_save_finds_its_memory_ready(tmp_path, monkeypatch):
+    allocations = []
+
+    def allocate(tensor, allocate=background._buffer_for):
+        allocations.append(threading.current_thread() is threading.main_thread())
+        return allocate(tensor)
+
+    monkeypatch.setattr(background, "_buffer_for", allocate)
+    by_step = []
+    watch = on(step_end=lambda runner: (runner.wait_for_checkpoints(), by_step.append(list(allocations))))
+    train("cpu", classify, mlp(), DataLoader(points(), 8), logdir=tmp_path, checkpoint_every=2, callbacks=[watch])
+    assert by_step == [[], [False] * 4, [False] * 4]
+
+
 def test_a_second_job_on_one_logdir_is_refused_until_the_first_is_gone(tmp_path):
     code = "import sys, pathlib; from powertrain.runners.lock import locked\n"
     code += "with locked(pathlib.Path(sys.argv[1])): print(flush=True); input()"

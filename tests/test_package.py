@@ -6,7 +6,7 @@ from jobs import ROOT, python
 import powertrain as pt
 
 # A package may import only those before it.
-LAYERS = ["checkpoints", "engines", "callbacks", "loggers", "runners", "conformance", "cli"]
+LAYERS = ["checkpoints", "engines", "callbacks", "loggers", "runners", "conformance", "comparison", "cli"]
 
 
 def test_every_exported_name_exists_and_is_typed():

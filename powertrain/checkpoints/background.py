@@ -36,6 +36,10 @@ class _Write(threading.Thread):
             self.error = error
 
 
+def _buffer_for(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+
+
 def wait_for_writes() -> None:
     """For all of this process's, whichever run began them."""
     for thread in threading.enumerate():
@@ -47,10 +51,29 @@ class BackgroundWriter:
     def __init__(self) -> None:
         self._writes: collections.deque[_Write] = collections.deque()
         self._spare: Buffers = {}  # fresh memory would cost several times the copy itself
+        self._room: _Write | None = None
+
+    def make_room(self, state: Mapping[str, Any]) -> None:
+        """Touch the memory for a copy of ``state`` in the background, so that the first save is as quick as any."""
+        found: dict[int, Any] = {}
+        encode(state, lambda path, value: found.setdefault(id(value), value) is None)
+        buffers: Buffers = {}
+
+        def touch() -> None:
+            for number, tensor in enumerate(found.values()):
+                if isinstance(tensor, torch.Tensor):
+                    buffers[number, tensor.shape, tensor.dtype] = _buffer_for(tensor).zero_()
+            found.clear()
+
+        if not self._writes and not self._spare:
+            self._room = _Write(touch, buffers, None)
+            self._writes.append(self._room)
+            self._room.start()
 
     def start(self, state: Mapping[str, Any], write: Callable[[Mapping[str, Any]], None]) -> None:
         """Copy ``state`` now, and call ``write`` on the copy once the earlier writes have ended."""
-        self.wait(leave=_IN_FLIGHT - 1)
+        self.wait(leave=0 if self._room in self._writes else _IN_FLIGHT - 1)
+        self._room = None
         spare, self._spare = self._spare, {}
         buffers: Buffers = {}
         copies: dict[int, tuple[Any, torch.Tensor]] = {}
@@ -60,7 +83,7 @@ class BackgroundWriter:
                 tensor = value.fetch() if isinstance(value, Deferred) else value.detach()
                 key = len(copies), tensor.shape, tensor.dtype
                 if key not in spare:
-                    spare[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+                    spare[key] = _buffer_for(tensor)
                 buffers[key] = spare.pop(key).copy_(tensor)
                 copies[id(value)] = value, buffers[key]
             return id(value)

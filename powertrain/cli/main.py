@@ -4,16 +4,33 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
-import runpy
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import powertrain
 from powertrain.engines.registry import list_engines
-from powertrain.errors import ConfigError, PowertrainError
-from powertrain.flags import add_arguments
+from powertrain.errors import PowertrainError
+from powertrain.flags import add_arguments, add_arguments_except
+from powertrain.scripts import Script
+
+_NOT_FOR_TRIALS = (
+    "nproc",
+    "logdir",
+    "resume",
+    "restart_epoch",
+    "overwrite",
+    "keep_last",
+    "keep_best",
+    "nnodes",
+    "node_rank",
+    "master_addr",
+    "master_port",
+    "world_size",
+    "dist_rank",
+    "checkpoint_every",
+    "checkpoint_every_minutes",
+)
 
 
 def check(args: argparse.Namespace) -> None:
@@ -40,14 +57,20 @@ def show_engines(args: argparse.Namespace) -> None:
 
 
 def run_script(args: argparse.Namespace) -> None:
-    script = Path(args.script)
-    if not script.is_file():
-        raise ConfigError(f"There is no script {script}. The form is: powertrain run [flags] SCRIPT [its arguments].")
-    if script.suffix in (".yaml", ".yml", ".json", ".toml", ".ipynb"):
-        raise ConfigError(f"{script} is not a Python script. Give the script that builds the Runner.")
-    sys.argv[:] = [args.script, *args.arguments]
-    sys.path.insert(0, os.fspath(script.resolve().parent))
-    runpy.run_path(args.script, run_name="__main__")
+    Script(args.script, args.arguments).run()
+
+
+def compare(args: argparse.Namespace) -> int:
+    script = Script(args.script, args.arguments)
+    from powertrain.comparison.course import compare
+
+    names = ("engines", "nproc", "steps", "seconds", "repeats", "whole", "timeout", "memory", "out")
+    given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    return 0 if compare(script.path, args=script.arguments, **given).passed else 1
+
+
+def counts(text: str) -> list[int]:
+    return [int(count) for count in text.split(",")]
 
 
 def export(args: argparse.Namespace) -> None:
@@ -55,6 +78,23 @@ def export(args: argparse.Namespace) -> None:
 
     count = export_weights(args.checkpoint, Path(args.file).expanduser(), args.overwrite)
     print(f"Wrote {count} tensors to {args.file}")
+
+
+def add_compare(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=compare)
+    text = "such as de,ddp,fsdp:4,ddp:compile=true, or all; the others are held to the first (default: de,ddp)"
+    parser.add_argument("--engines", "--engine", metavar="A,B,...", help=text)
+    parser.add_argument("--out", metavar="DIR", default="report", help="folder for the report (default: report)")
+    parser.add_argument("--nproc", type=counts, metavar="N,...", help="process counts; several make a scaling table")
+    parser.add_argument("--steps", type=int, help="to check agreement on, and the fewest to time (default: 10)")
+    parser.add_argument("--seconds", type=float, help="the least time to measure speed for (default: 3)")
+    parser.add_argument("--repeats", type=int, help="rounds of timing, each in fresh processes (default: 1)")
+    parser.add_argument("--whole", action="store_true", help="train to the end, and show the validation metrics")
+    parser.add_argument("--timeout", type=float, help="seconds for one pass (default: 600; none for a whole run)")
+    parser.add_argument("--memory", metavar="SIZE", help="the most that a process may use, such as 40GB")
+    add_arguments_except(parser, _NOT_FOR_TRIALS)
+    parser.add_argument("script", metavar="SCRIPT")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -74,6 +114,8 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("script", metavar="SCRIPT")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
 
+    add_compare(commands.add_parser("compare", help="run a script on several engines: speed, memory and agreement"))
+
     exporter = commands.add_parser("export", help="write a checkpoint's plain weights to one file")
     exporter.add_argument("checkpoint", metavar="CHECKPOINT", help="such as LOGDIR/checkpoints/best")
     exporter.add_argument("file", metavar="FILE", help="ending in .safetensors or .pth")
@@ -85,8 +127,7 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     try:
-        args.command(args)
+        return args.command(args) or 0
     except PowertrainError as error:
         print(f"powertrain: error: {error}", file=sys.stderr)
         return 1
-    return 0

@@ -100,15 +100,13 @@ def _default_counts(engine: Engine) -> range:
 @contextlib.contextmanager
 def _exact_and_quiet() -> Iterator[None]:
     log = logging.getLogger("powertrain")
-    level, matmul = log.level, torch.get_float32_matmul_precision()
+    level = log.level
     log.setLevel(logging.ERROR)
-    torch.set_float32_matmul_precision("highest")
     try:
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        with devices.without_tf32():
             yield
     finally:
         log.setLevel(level)
-        torch.set_float32_matmul_precision(matmul)
 
 
 def _check_one_count(engine: Engine, cases: list[Case], expected: dict[str, Observed]) -> list[Result]:

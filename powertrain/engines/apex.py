@@ -5,8 +5,6 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, ClassVar, Literal
 
-import torch
-
 from powertrain.engines.apex_fusing import TWINS, FusedTwin, fused_norms, why_no_twin
 from powertrain.engines.base import Engine
 from powertrain.engines.ddp import DDPEngine, DDPOptions
@@ -33,6 +31,7 @@ class ApexDDPOptions(ApexOptions, DDPOptions):
 
 class _Apex(Engine):
     options: Any
+    instead_of_cuda = "amp"
     refusals: ClassVar[dict[str, str]] = {
         "LBFGS": "APEX has no fused LBFGS. Use --engine=amp or amp-ddp.",
         "sparse gradients": "APEX's kernels take dense ones only. Use --engine=amp or amp-ddp.",
@@ -50,22 +49,12 @@ class _Apex(Engine):
         )
         self.given_options = given
 
-    def _choose_device(self) -> torch.device:
-        device = super()._choose_device()
-        if device.type != "cuda":
-            raise UnsupportedError(
-                f"The engine {self.name!r} needs CUDA, and the device is {device}. Use --engine=amp."
-            )
-        return device
-
     def notes(self) -> list[str]:
         swaps = [f"{TWINS[type(twin.optimizer)]} steps for {type(twin.optimizer).__name__}" for twin in self._twins]
         swaps += [f"{self._norm_count} norm layers are fused"] if self._norm_count else []
         return super().notes() + ([f"Through APEX, {' and '.join(dict.fromkeys(swaps))}."] if swaps else [])
 
     def prepare(self, work: Workload) -> None:
-        if work.optimizers and any(getattr(module, "sparse", None) is True for module in work.module.modules()):
-            self._refuse("sparse gradients")
         super().prepare(work)
         self._twins = []
         for optimizer in work.optimizers.values():

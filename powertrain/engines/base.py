@@ -18,6 +18,7 @@ from powertrain.checkpoints.plain import module_state, optimizer_state
 from powertrain.engines import devices, fusing, gradients, precision
 from powertrain.engines.batchnorm import RunningStatistics, batchnorm_layers
 from powertrain.engines.calls import compiled, routed
+from powertrain.engines.candidates import Candidates
 from powertrain.engines.collectives import Collectives
 from powertrain.engines.launch.cluster import job_from_environment
 from powertrain.engines.launch.guard import guarded_alone
@@ -37,6 +38,7 @@ from powertrain.engines.work import (
 from powertrain.errors import ConfigError, UnsupportedError
 from powertrain.heartbeat import beat
 from powertrain.seeding import preserved_generators, seed_host
+from powertrain.sizes import parse_bytes
 from powertrain.validation import check_fields, check_value
 
 T = TypeVar("T")
@@ -59,7 +61,8 @@ class Engine:
     conformance_options: ClassVar[Mapping[str, Any]] = {}
     zeroes_unused: ClassVar[bool] = False  # whether its library gives an unused parameter a zero gradient
     nonfinite_hint: ClassVar[str] = ""  # a cause of NaN that is this backend's own
-    uses_nproc: ClassVar[bool] = False  # whether nproc spreads the work on a CPU too
+    uses_nproc = False  # whether nproc spreads the work
+    instead_of_cuda: ClassVar[str] = ""  # for one that needs CUDA: the engine to use elsewhere
 
     rank = local_rank = 0
     world_size = 1
@@ -69,7 +72,13 @@ class Engine:
         self.name = name or type(self).__name__
         self.given_options = check_fields(self.Options, options, f"{self.name} engine option")
         self.options = self.Options(**self.given_options)
+        self.memory_limit = None if self.options.memory is None else parse_bytes(self.options.memory)
         self.device = self._choose_device()
+        if self.instead_of_cuda and self.device.type != "cuda":
+            raise UnsupportedError(
+                f"The engine {self.name!r} needs CUDA, and the device is {self.device}. "
+                f"Use --engine={self.instead_of_cuda}."
+            )
         self.precision = precision.choose_precision(self.options.precision, self.device)
         self._is_on_host = self.device.type == "cpu"
         self.collectives = Collectives()
@@ -121,6 +130,16 @@ class Engine:
             )
         return notes
 
+    def differences(self, draws_in_forward: bool) -> list[str]:
+        """Why a prepared run may learn otherwise here than on one device, each with what mends it."""
+        if draws_in_forward and self.options.compile:
+            return ["Compiled code draws dropout from a generator of its own. Unset compile for the same masks."]
+        return []
+
+    def candidates(self) -> Candidates | None:
+        """For an engine that only stands for others: those among which trials are to choose."""
+        return None
+
     # Launching
 
     def _choose_device(self) -> torch.device:
@@ -167,6 +186,10 @@ class Engine:
             self._refuse(kind.__name__)
         if len(work.objectives) > 1:
             self._refuse("several losses")
+        if work.optimizers and work.sparse_parameters():
+            self._refuse("sparse gradients")
+        if len(work.optimizers) > 1:
+            self._refuse("several optimizers")
         self.loss_scale = precision.LossScale(self.options.initial_loss_scale, self.precision == "fp16")
         self._manual = ManualSteps(self)
         self._weight_per_sample: dict[str, float] = {}
@@ -387,6 +410,10 @@ class Engine:
                 searches = closure is not None and needs_closure(optimizer)
                 self._step_optimizer(optimizer, functools.partial(closure, name) if closure and searches else None)
 
+    def stepped_optimizers(self) -> list[Optimizer]:
+        """Those whose ``step`` makes the update: the user's, or what a library has put in their place."""
+        return list(self.work.optimizers.values())
+
     def _step_optimizer(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
         optimizer.step() if closure is None else optimizer.step(closure)
 
@@ -421,6 +448,10 @@ class Engine:
     def gather_objects(self, value: T) -> list[T]:
         """Every process's value, in order of rank. It has to be picklable."""
         return list(self.collectives.exchange(value, self._is_real()).values())
+
+    def gather_from_all(self, value: T) -> list[T]:
+        """As ``gather_objects``, but also from the processes that hold the same samples. For use between steps."""
+        return self.gather_objects(value)
 
     def broadcast(self, value: T, source: int = 0) -> T:
         """The value of the process whose data rank is ``source``."""

@@ -40,7 +40,7 @@ class DDPEngine(DistributedEngine):
         self._ddp = None
         self._hooks.close()
         # DDP reduces after one backward; several losses take one each, so those are reduced afterwards.
-        self._own = self._parameters if len(self.work.objectives) > 1 else self._sparse_parameters()
+        self._own = self._parameters if len(self.work.objectives) > 1 else self.work.sparse_parameters()
         own = set(self._own)
         self._served = [i for i, p in enumerate(self._parameters) if p.requires_grad and p not in own]
         if not self._served:

@@ -52,6 +52,10 @@ class DeepSpeedBase(PartitionedEngine):
             check_config(self.config, run)
         super().prepare(work)
 
+    def differences(self, draws_in_forward: bool) -> list[str]:
+        unused = "If a parameter is unused in a step, DeepSpeed gives it a zero gradient, so that it decays. Freeze it."
+        return [*super().differences(draws_in_forward), unused]
+
     def _import_library(self) -> Any:
         os.environ.setdefault("DS_ACCELERATOR", self.device.type)
         os.environ["LOCAL_RANK"] = str(self.local_rank if self.device.index is None else self.device.index)

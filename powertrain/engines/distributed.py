@@ -128,12 +128,6 @@ class DistributedEngine(Engine):
         ]
         self._has_noted_gather = False
 
-    def _sparse_parameters(self) -> list[nn.Parameter]:
-        """Weights with sparse gradients, which NCCL cannot reduce."""
-        kinds = (nn.Embedding, nn.EmbeddingBag)
-        modules = self.work.module.modules()
-        return list(dict.fromkeys(m.weight for m in modules if isinstance(m, kinds) and m.sparse))  # type: ignore[misc]
-
     def run_pieces(self, step: Step, forward: Forward, train: bool) -> None:
         self._per_piece_statistics.begin()
         super().run_pieces(step, forward, train)

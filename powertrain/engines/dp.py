@@ -14,9 +14,12 @@ from torch import nn
 from powertrain.batches import leaves, map_tensors, shifts_labels
 from powertrain.engines import devices
 from powertrain.engines.base import Engine
+from powertrain.engines.batchnorm import batchnorm_layers
 from powertrain.engines.calls import Call, routed
 from powertrain.engines.merging import average_scalars, weight_of
 from powertrain.errors import UnsupportedError
+
+_CUTS_AGAIN = "DataParallel cuts each piece again, so BatchNorm and dropout differ from other engines."
 
 
 class _Replica(nn.Module):
@@ -64,6 +67,7 @@ class DataParallelEngine(Engine):
             first, visible = self.device.index or 0, torch.cuda.device_count()
             self.device = torch.device("cuda", first)
             self.gpus = list(range(first, first + (self.options.nproc or visible - first)))
+            self.uses_nproc = True
             if self.gpus[-1] >= visible:
                 raise UnsupportedError(f"nproc={self.options.nproc}, and {visible} GPUs are visible. Lower it.")
         elif torch.accelerator.is_available():
@@ -81,10 +85,15 @@ class DataParallelEngine(Engine):
 
     def notes(self) -> list[str]:
         if len(self.gpus) > 1:
-            note = "DataParallel cuts each piece again, so BatchNorm and dropout differ from other engines."
+            note = _CUTS_AGAIN
         else:
             note = f"DataParallel uses one device here ({self.device}). --engine=ddp runs several processes."
         return [*super().notes(), note]
+
+    def differences(self, draws_in_forward: bool) -> list[str]:
+        is_noticed = draws_in_forward or batchnorm_layers(self.work.module)
+        own = [f"{_CUTS_AGAIN} Use ddp."] if is_noticed and len(self.gpus) > 1 else []
+        return super().differences(draws_in_forward) + own
 
     def seed(self, seed: int) -> None:
         super().seed(seed)

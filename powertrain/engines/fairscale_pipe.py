@@ -32,6 +32,8 @@ from powertrain.errors import ConfigError, UnsupportedError
 from powertrain.rows import split_batch
 from powertrain.validation import Count, check_value
 
+_CUTS_AGAIN = "chunks cuts each piece again, so BatchNorm and dropout differ from other engines."
+
 
 @dataclasses.dataclass(frozen=True)
 class PipeOptions(EngineOptions):
@@ -93,10 +95,16 @@ class PipeEngine(Engine):
             why = "it has no more layers that can be parted" if count < len(self.devices) else "there is one device"
             notes.append(f"The model runs in {count} stage{'s' * (count > 1)}: {why}.")
         if self.options.chunks > 1:
-            notes.append("chunks cuts each piece again, so BatchNorm and dropout differ from other engines.")
+            notes.append(_CUTS_AGAIN)
         elif len(set(self.devices)) > 1:
             notes.append("The stages take turns. With -o chunks=4 or more they work at once.")
         return notes
+
+    def differences(self, draws_in_forward: bool) -> list[str]:
+        own = [f"{_CUTS_AGAIN} Unset it."] if self.options.chunks > 1 else []
+        if draws_in_forward and len(set(self.devices)) > 1:
+            own.append("Each stage's GPU draws dropout from a generator of its own. Use fsdp for the same masks.")
+        return super().differences(draws_in_forward) + own
 
     def seed(self, seed: int) -> None:
         super().seed(seed)

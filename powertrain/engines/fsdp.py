@@ -69,7 +69,7 @@ class FSDPEngine(DistributedEngine):
         module, policy = self.work.module, self._policy()
         # Replicated: what fully_shard cannot cut, and 16-bit BatchNorm, whose kernels want fp32 weights.
         replicated = {p for p in module.parameters() if not p.ndim or not p.is_floating_point()}
-        replicated.update(self._sparse_parameters())
+        replicated.update(self.work.sparse_parameters())
         if policy.param_dtype is not None:
             replicated.update(p for layer in batchnorm_layers(module) for p in layer.parameters())
         self._replicated = [p for p in module.parameters() if p in replicated]

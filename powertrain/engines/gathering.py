@@ -138,7 +138,7 @@ class GatheringEngine(PartitionedEngine):
             skipped = [block for block in blocks if block.is_trained and not block.has_learnt and losses]
             for block in skipped:  # the libraries wait for every gradient
                 block(lambda: None)
-                block.has_learnt = False
+                block.has_learnt = False  # so that the check for reentrant checkpointing still sees a call of it
             return losses
 
         losses = self._with_loose_ends(root(work))

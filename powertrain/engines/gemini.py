@@ -16,7 +16,6 @@ from powertrain.engines.lending import LentUnit, Work
 from powertrain.engines.partitioned import FLAT_REFUSALS
 from powertrain.engines.precision import DTYPES
 from powertrain.engines.sliced import SlicedEngine
-from powertrain.errors import UnsupportedError
 from powertrain.validation import Count, Natural, Positive
 
 
@@ -59,6 +58,7 @@ class GeminiEngine(SlicedEngine):
     Options = GeminiOptions
     options: GeminiOptions
     Unit = _Unit
+    instead_of_cuda = "ds-zero3"
     _units: list[Any]
     refusals: ClassVar[dict[str, str]] = {
         **FLAT_REFUSALS,
@@ -74,14 +74,6 @@ class GeminiEngine(SlicedEngine):
     def __init__(self, name: str | None = None, **options: Any) -> None:
         super().__init__(name, **options)
         self._refuse(self.precision)
-
-    def _choose_device(self) -> torch.device:
-        device = super()._choose_device()
-        if device.type != "cuda":
-            raise UnsupportedError(
-                f"The engine {self.name!r} needs CUDA, and the device is {device}. On a CPU use --engine=ds-zero3."
-            )
-        return device
 
     @property
     def narrow_dtype(self) -> torch.dtype:

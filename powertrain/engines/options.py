@@ -20,5 +20,6 @@ class EngineOptions:
     fused_optimizer: bool = True  # for Adam and AdamW whose `fused` and `foreach` are unset
     initial_loss_scale: Positive = 2.0**16
     timeout: Positive | None = None  # seconds without progress that end a job
+    memory: str | Positive | None = None  # the most that a process may use in a trial, such as "40GB"
     cudnn_benchmark: bool | None = None
     cudnn_deterministic: bool | None = None

@@ -66,11 +66,6 @@ class PartitionedEngine(DistributedEngine):
         return DTYPES[self.precision] if is_wanted else None
 
     def prepare(self, work: Workload) -> None:
-        self.work = work
-        if len(work.objectives) == 1 and len(work.optimizers) > 1:
-            self._refuse("sparse gradients" if self._sparse_parameters() else "several optimizers")
-        elif work.optimizers and self._sparse_parameters():
-            self._refuse("sparse gradients")
         self._inner: Optimizer | None = None
         self._library = contextlib.ExitStack()  # the way back from _start
         self._mastered: dict[nn.Parameter, torch.dtype] = {}  # those whose true values only the library has
@@ -236,6 +231,9 @@ class PartitionedEngine(DistributedEngine):
     def _scale_masters(self, inner: Optimizer, *_: Any) -> None:
         masters = (master for group in inner.param_groups for master in group["params"])
         gradients.scale(gradients.dense_gradients(masters), self._late_factor)
+
+    def stepped_optimizers(self) -> list[Optimizer]:
+        return [] if self._inner is None else [self._inner]
 
     def update(self, closure: Callable[[str], torch.Tensor] | None = None) -> None:
         assert self._inner is not None

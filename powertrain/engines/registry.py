@@ -66,6 +66,7 @@ PRESETS = {
     "apex-dp": _row("apex:ApexDataParallelEngine", "DataParallel with APEX", APEX, needs_cuda=True),
     "apex-ddp": _row("apex:ApexDDPEngine", "DistributedDataParallel with APEX", APEX, needs_cuda=True),
     "accelerate": _row("accelerate:AccelerateEngine", "Hugging Face Accelerate, with your config", ACCELERATE),
+    "auto": _row("auto:AutoEngine", "the fastest that fits and agrees, found by trials"),
 }
 
 # Catalyst's other spellings.
@@ -97,14 +98,21 @@ def list_engines() -> list[dict[str, Any]]:
     return rows
 
 
-def get_engine(name: str = "de", **options: Any) -> Engine:
-    """Build the engine ``name``. An unknown name or option is an error; None leaves an option unset."""
+def check_name(name: str) -> str:
+    """The name that an engine is registered under."""
     if not isinstance(name, str):
         raise ConfigError(f"An engine is a name such as 'ddp' or a pt.Engine, not {name!r}.")
-    name, implied = ALIASES.get(name, (name, {}))
-    preset = PRESETS.get(name) or _all_presets().get(name)
-    if preset is None:
+    name = ALIASES.get(name, (name,))[0]
+    if name not in PRESETS and name not in _all_presets():
         raise ConfigError(f"Unknown engine {name!r}. {suggest(name, _all_presets())}")
+    return name
+
+
+def get_engine(name: str = "de", **options: Any) -> Engine:
+    """Build the engine ``name``. An unknown name or option is an error; None leaves an option unset."""
+    implied = ALIASES.get(name, (name, {}))[1] if isinstance(name, str) else {}
+    name = check_name(name)
+    preset = PRESETS.get(name) or _all_presets()[name]
     if reason := preset.library.why_missing():
         raise UnsupportedError(f"The engine {name!r} {reason}")
     try:

@@ -75,6 +75,11 @@ class Workload:
             for parameter in group["params"]
         ]
 
+    def sparse_parameters(self) -> list[nn.Parameter]:
+        """Weights of the modules that ask for sparse gradients, such as embeddings."""
+        modules = (module for module in self.module.modules() if getattr(module, "sparse", None) is True)
+        return list(dict.fromkeys(parameter for module in modules for parameter in module.parameters(recurse=False)))
+
     def move_optimizer_state(self) -> None:
         """Take each parameter's state to the device that the parameter is on now."""
         for optimizer in self.optimizers.values():

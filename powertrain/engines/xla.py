@@ -17,8 +17,7 @@ import torch
 from powertrain.batches import map_tensors
 from powertrain.engines import devices
 from powertrain.engines.base import Engine
-from powertrain.engines.launch.cluster import HostPlan
-from powertrain.engines.launch.spawn import spawn
+from powertrain.engines.launch.spawn import spawn_one
 from powertrain.engines.options import EngineOptions
 from powertrain.engines.single import SingleDeviceEngine
 from powertrain.engines.work import Forward, Loss, Piece, Workload
@@ -77,7 +76,7 @@ class _XLA(Engine):
     def launch(self, job: Callable[[], T]) -> T:
         if self.spawns:
             self._refuse_to_join()
-            return spawn(functools.partial(self._launch_in_child, job), HostPlan(1, 0, 1, "127.0.0.1", None))
+            return spawn_one(functools.partial(self._launch_in_child, job))
         return super().launch(job)
 
     def _launch_in_child(self, job: Callable[[], T]) -> T:
@@ -108,9 +107,13 @@ class _XLA(Engine):
         kind = self._xla.runtime.device_type()
         return f"XLA runs on {count} {kind} device{'s' * (count > 1)}, and compiles again for each new shape of batch."
 
+    def differences(self, draws_in_forward: bool) -> list[str]:
+        words = (
+            "XLA draws dropout from a generator of its own. The option host_dropout mends that, but for attention's."
+        )
+        return [words] if draws_in_forward else []
+
     def prepare(self, work: Workload) -> None:
-        if work.optimizers and any(getattr(module, "sparse", None) is True for module in work.module.modules()):
-            self._refuse("sparse gradients")
         models: list[Any] = [model for model in work.module.modules() if getattr(model, "use_kernels", None) is True]
         for model in (model for model in models if hasattr(model, "reset_kernels")):
             model.reset_kernels()  # transformers 5 would look for hub kernels at each train(), and fail on this device

@@ -11,9 +11,9 @@ from powertrain.engines.registry import get_engine
 from powertrain.validation import field_types
 
 
-def choose_engine(scripted: Any) -> Engine:
-    """Flags beat the script. Another ``--engine`` keeps the script's options that any engine takes."""
-    name, options = flags.given_settings().get("engine"), flags.given_options()
+def choose_engine(scripted: Any, name: str | None = None, **overrides: Any) -> Engine:
+    """Flags beat the script, and the arguments beat both. Another engine keeps the options that any takes."""
+    name, options = name or flags.given_settings().get("engine"), {**flags.given_options(), **overrides}
     if not isinstance(scripted, Engine):
         return get_engine(name or scripted, **options)
     if name in (None, scripted.name):

@@ -34,7 +34,16 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_STAYS_BEHIND = {"_engine", "_pending", "_loop", "_is_running", "_metric_weights", "_requests", "loaders"}
+_STAYS_BEHIND = {
+    "_engine",
+    "_found_engine",
+    "_pending",
+    "_loop",
+    "_is_running",
+    "_metric_weights",
+    "_requests",
+    "loaders",
+}
 _REPLACED = {"batch", "batch_metrics", "loader_metrics", "epoch_metrics", "experiment_metrics"}
 _MODULE_MACHINERY = {*vars(nn.Module()), "_compiled_call_impl", "_flat_weights", "_flat_weight_refs"} - {"training"}
 

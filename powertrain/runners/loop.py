@@ -130,7 +130,7 @@ class Loop:
         self.passes.log(runner.batch_metrics, "batch")
         if self._is_first_step:
             self._is_first_step = False
-            self.saver.check_saveable()
+            self.saver.get_ready()
             warn_of_unseen_metrics(runner, self.passes.events)
         if settings.valid_every_steps and progress.step % settings.valid_every_steps == 0:
             self._validate_mid_epoch(key)

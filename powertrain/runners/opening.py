@@ -103,7 +103,7 @@ def _piece_notes(runner: Runner, work: Workload, feed: Feed, callbacks: list[obj
                 "BatchNorm normalises over each process's piece, so the result depends on the process count. "
                 "Set micro_batch_size (--micro-batch-size), or sync_bn (--sync-bn)."
             )
-        if any(map(_drops_out, work.module.modules())):
+        if any(map(drops_out, work.module.modules())):
             notes.append(
                 "Dropout is drawn for each piece, so the result depends on the process count. "
                 "Set micro_batch_size (--micro-batch-size)."
@@ -128,7 +128,7 @@ def _piece_notes(runner: Runner, work: Workload, feed: Feed, callbacks: list[obj
     return notes
 
 
-def _drops_out(module: nn.Module) -> bool:
+def drops_out(module: nn.Module) -> bool:
     if isinstance(module, nn.modules.dropout._DropoutNd):
         return module.p > 0
     return isinstance(module, (nn.MultiheadAttention, nn.RNNBase)) and module.dropout > 0

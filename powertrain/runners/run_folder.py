@@ -62,7 +62,7 @@ class RunFolder:
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         draft = self.summary.with_name(".summary.json.new")
-        draft.write_text(json.dumps(_as_json(summary), indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        draft.write_text(json.dumps(as_json(summary), indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
         draft.replace(self.summary)
 
 
@@ -99,14 +99,14 @@ def find_resumed(
     return None
 
 
-def _as_json(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """Strict JSON, which has no NaN, from whatever the user has put in hparams."""
     if isinstance(value, Mapping):
-        return {str(key): _as_json(item) for key, item in value.items()}
+        return {str(key): as_json(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_as_json(item) for item in value]
+        return [as_json(item) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if value is None or isinstance(value, (int, str)):
         return value
-    return _as_json(value.tolist()) if hasattr(value, "tolist") else str(value)
+    return as_json(value.tolist()) if hasattr(value, "tolist") else str(value)

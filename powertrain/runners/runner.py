@@ -19,6 +19,7 @@ from powertrain.notebooks import in_notebook
 from powertrain.runners import handoff, tasks
 from powertrain.runners.engine_choice import choose_engine
 from powertrain.runners.settings import NAMES, Setting, Sources, check_settings
+from powertrain.runners.trials.settle import settle
 from powertrain.seeding import preserved_generators, seed_host
 
 if TYPE_CHECKING:
@@ -38,13 +39,20 @@ class _EngineSetting(Setting[Engine]):
         if runner is None:
             return self  # type: ignore[return-value]
         if runner._engine is None:
-            scripted = self.given(runner) if runner._given_engine else runner.get_engine()
-            runner._engine = choose_engine(scripted or "de")
+            runner._engine = choose_engine(runner._scripted_engine())
         return runner._engine
 
     def __set__(self, runner: Any, value: Any) -> None:
         super().__set__(runner, value)
         runner._engine = None
+
+
+class _PieceSetting(Setting[Any]):
+    """Reads as the size that trials have found, where it was left to them."""
+
+    def __get__(self, runner: Any, owner: type | None = None) -> Any:
+        value = super().__get__(runner, owner)
+        return runner._found_piece if runner is not None and value in (None, "auto") else value
 
 
 class _Part:
@@ -93,7 +101,7 @@ class Runner(Callback):
     num_epochs: Any = Setting("num_epochs")
     max_steps: Any = Setting("max_steps")
     seed: Any = Setting("seed")
-    micro_batch_size: Any = Setting("micro_batch_size")
+    micro_batch_size: Any = _PieceSetting("micro_batch_size")
     grad_clip_norm: Any = Setting("grad_clip_norm")
     on_nonfinite: Any = Setting("on_nonfinite")
     valid_every_epochs: Any = Setting("valid_every_epochs")
@@ -149,6 +157,8 @@ class Runner(Callback):
     _metric_weights: dict[str, Any]
     _requests: set[str]
     _engine: Engine | None = None
+    _found_engine: Engine | None = None
+    _found_piece: int | None = None
     _pending: Callable[[], None] | None = None
     _loop: Loop | None = None
     _loaders_stayed_behind = False
@@ -298,22 +308,26 @@ class Runner(Callback):
                 setattr(self, name, value)
                 self._given.add(name)
 
-    @property
-    def _given_engine(self) -> bool:
+    def _scripted_engine(self) -> Any:
         sources = self._sources
-        return any("engine" in source for source in (sources.pinned, sources.call, sources.assigned))
+        is_given = any("engine" in source for source in (sources.pinned, sources.call, sources.assigned))
+        return (type(self).engine.given(self) if is_given else self.get_engine()) or "de"
+
+    def _read_flags(self) -> None:
+        self._sources.flags = _flag_settings()
 
     def _execute(self, task: tasks.Task[T]) -> T:
         if self._is_running:
             raise ConfigError("This runner is running already. Add the loader to get_loaders, or use a second runner.")
         sources = self._sources
-        sources.flags = _flag_settings()
+        self._read_flags()
         sources.pinned = {name: value for name, value in task.settings.items() if name not in sources.flags}
         self._engine, self._requests, self.exception = None, set(), None
         self._is_running = True
         own_batch_size = self.batch_size  # many a runner keeps its loaders' under this name
         try:
             task.check()
+            settle(self, task)
             return handoff.launch(self, task)
         except Interrupted:
             if in_notebook():  # which has no exit status, and warns of a SystemExit

@@ -80,11 +80,22 @@ class Saver:
     def _trainable(self) -> dict[str, bool]:
         return {name: parameter.requires_grad for name, parameter in self.work.named_parameters().items()}
 
-    def check_saveable(self) -> None:
-        """State that the format cannot hold should not show only after an epoch."""
-        for key, owner in {**self.schedulers, **self.listeners}.items() if self.folder else ():
+    @property
+    def _copies(self) -> bool:
+        # A copy would be of the whole model, and a process of a sharded engine has room for its share only.
+        return self.runner.background_save and not self.engine.sharded
+
+    def get_ready(self) -> None:
+        """After the first step. State that the format cannot hold should not show only after an epoch."""
+        if self.folder is None:
+            return
+        for key, owner in {**self.schedulers, **self.listeners}.items():
             with contextlib.suppress(AttributeError):  # its state may not exist until later in the epoch
                 encode({key: owner.state_dict()}, lambda *_: None)
+        if self._copies:
+            state = self.engine.export_state()
+            if self.engine.rank == 0:
+                self.background.make_room(state)
 
     def save_last(self, unless_saved: bool = False) -> None:
         if self.folder is not None and not (unless_saved and self._saved_step == self.progress.step):
@@ -105,6 +116,7 @@ class Saver:
             "run": {
                 "seed": self.runner.seed,
                 "total_steps": self.runner.total_steps,
+                "found_micro_batch_size": self.runner._found_piece,
                 "loss_scale": self.engine.loss_scale.state_dict(),
                 "trainable": {
                     name: now for name, now in trainable.items() if now != self._trainable_at_first.get(name)
@@ -123,8 +135,7 @@ class Saver:
             "loggers": {key: saved for key, value in self.loggers.items() if (saved := value.state_dict())},
         }
         must_be_finite = {name for name, is_trained in trainable.items() if is_trained}
-        # A copy would be of the whole model, and a process of a sharded engine has room for its share only.
-        is_copy = self.runner.background_save and not self.engine.sharded and not wait
+        is_copy = self._copies and not wait
         step, is_writer = self.progress.step, self.engine.rank == 0
 
         how = Writing(must_be_finite, None if wait else places[1:], is_copy)
@@ -159,7 +170,7 @@ class Saver:
         if self.folder is None:
             return
         runner = self.runner
-        peaks = [peak for peak in self.engine.gather_objects(self.engine.peak_memory()) if peak is not None]
+        peaks = [peak for peak in self.engine.gather_from_all(self.engine.peak_memory()) if peak is not None]
         if self.engine.rank == 0:
             if not self._has_landed:  # a summary without a checkpoint would pass for another run's
                 self.background.wait()

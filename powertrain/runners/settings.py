@@ -21,7 +21,7 @@ class Settings:
     num_epochs: Count | None = None
     max_steps: Count | None = None
     seed: Natural = 42
-    micro_batch_size: Count | None = None
+    micro_batch_size: Count | Literal["auto"] | None = None
     grad_clip_norm: Positive | None = None
     on_nonfinite: Literal["skip", "raise"] = "skip"
     valid_every_epochs: Natural = 1

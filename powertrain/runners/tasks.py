@@ -15,6 +15,7 @@ from powertrain.callbacks.watch import MetricWatcher
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.engines.work import Loss, Piece, Step, Workload
 from powertrain.errors import CheckpointError, ConfigError
+from powertrain.loggers.base import Logger
 from powertrain.rows import join_batches
 from powertrain.runners import assemble
 from powertrain.runners.data.choose import check_loader, empty_loader_error, in_order, make_feed
@@ -54,6 +55,7 @@ class Task(Generic[T]):
 
 class Train(Task[None]):
     changes_weights = True
+    saver_class = Saver
 
     def __init__(self, runner: Runner) -> None:
         super().__init__(runner, {})
@@ -76,8 +78,8 @@ class Train(Task[None]):
         progress = Progress(**checkpoint.read("progress")) if checkpoint else Progress(start.run_id)
         self.resumed = start.resumed
         settings, feeds, callbacks = self._build(progress)
-        loggers = assemble.build_loggers(runner)
-        saver = Saver(runner, self.work, feeds, callbacks, loggers, progress)
+        loggers = self._build_loggers()
+        saver = self.saver_class(runner, self.work, feeds, callbacks, loggers, progress)
         if checkpoint:
             saver.restore(checkpoint)
         engine.prepare(self.work)
@@ -91,10 +93,16 @@ class Train(Task[None]):
             logger.start(runner)
         passes = Passes(runner, self.work, callbacks.values(), loggers.values())
         runner._has_run, runner.is_resumed = True, checkpoint is not None
-        runner._loop = Loop(passes, feeds, settings, saver)
+        runner._loop = self._make_loop(passes, feeds, settings, saver)
         stack.callback(setattr, runner, "_loop", None)
         with passes.reporting_errors(), saver.finishing(), torch.enable_grad():
             runner._loop.run()
+
+    def _build_loggers(self) -> dict[str, Logger]:
+        return assemble.build_loggers(self.runner)
+
+    def _make_loop(self, passes: Passes, feeds: list[Feed], settings: Settings, saver: Saver) -> Loop:
+        return Loop(passes, feeds, settings, saver)
 
     def _build(self, progress: Progress) -> tuple[Settings, list[Feed], dict[str, Any]]:
         runner = self.runner

@@ -24,7 +24,7 @@ _store: Any = None
 _side_groups: dict[tuple[Any, str], Any] = {}
 
 
-def assign_place(place: Place) -> None:
+def assign_place(place: Place | None) -> None:
     global _assigned
     _assigned = place
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import json
 import os
 import signal
@@ -12,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 from powertrain import notebooks
 from powertrain.engines import memory
@@ -21,7 +22,7 @@ from powertrain.engines.launch.cluster import HostPlan
 from powertrain.engines.launch.inherit import Inheritance
 from powertrain.engines.launch.meeting import announce_failure, listen
 from powertrain.engines.launch.relay import Relay
-from powertrain.errors import ConfigError, Interrupted, PowertrainError, UnsupportedError, WorkerError
+from powertrain.errors import Interrupted, PowertrainError, UnsendableError, UnsupportedError, WorkerError
 
 T = TypeVar("T")
 
@@ -34,6 +35,18 @@ _START = (
 
 class WorkerTraceback(Exception):
     """Shown as the cause of an exception that was raised in a worker."""
+
+
+class Supervision(NamedTuple):
+    log: IO[bytes]  # takes the workers' output
+    check: Callable[[list[int]], None]  # gets their ids again and again, and ends them by raising
+
+
+supervision: contextvars.ContextVar[Supervision | None] = contextvars.ContextVar("supervision", default=None)
+
+
+def spawn_one(job: Callable[[], T]) -> T:
+    return spawn(job, HostPlan(1, 0, 1, "127.0.0.1", None))
 
 
 def spawn(job: Callable[[], T], plan: HostPlan) -> T:
@@ -74,6 +87,8 @@ def spawn(job: Callable[[], T], plan: HostPlan) -> T:
                     raise Interrupted
                 return transport.receive_reply(folder / "reply", sent)
             relay.pump(0.01)
+            if watching := supervision.get():
+                watching.check([worker.pid for worker in workers])
 
 
 def _start(folder: Path, local_rank: int, plan: HostPlan, relay: Relay) -> subprocess.Popen[bytes]:
@@ -86,12 +101,13 @@ def _start(folder: Path, local_rank: int, plan: HostPlan, relay: Relay) -> subpr
     if notebooks.in_notebook():
         env[notebooks.VARIABLE] = "1"
     sys.stdout.flush()
+    watching = supervision.get()
     worker = subprocess.Popen(
         [sys.executable, "-c", _START, str(folder), str(local_rank)],
         env=env,
         stdin=subprocess.PIPE,  # closes if this process dies, which tells the worker to end
-        stdout=None if sys.stdout is sys.__stdout__ else subprocess.PIPE,
-        stderr=subprocess.PIPE,
+        stdout=watching.log if watching else None if sys.stdout is sys.__stdout__ else subprocess.PIPE,
+        stderr=watching.log if watching else subprocess.PIPE,
         start_new_session=True,  # so that its loader's workers can be ended with it
     )
     if worker.stdout:
@@ -108,7 +124,7 @@ def _send(message: tuple[Any, ...], folder: Path) -> list[Any]:
         raise
     except Exception as error:
         culprit = transport.find_unsendable(message[0], "the job") or "the job"
-        raise ConfigError(
+        raise UnsendableError(
             f"Cannot send {culprit} to the worker processes ({error}). Create it inside a hook such as "
             "get_loaders or on_experiment_start, which runs in each process."
         ) from None

@@ -62,6 +62,10 @@ class Feed:
         sizes = (getattr(owner, "batch_size", None) for owner in owners)
         return next((size for size in sizes if isinstance(size, int)), None)
 
+    def draws_for_pieces(self) -> bool:
+        """Whether loading draws random numbers for each piece, as augmentation does."""
+        return False
+
     def state_dict(self) -> Any:
         """The state of a stream that can resume by itself. Every process calls this."""
 

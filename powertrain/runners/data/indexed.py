@@ -14,10 +14,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from powertrain.batches import map_tensors
 from powertrain.engines.devices import pin
-from powertrain.engines.work import Step
+from powertrain.engines.work import Piece, Step
 from powertrain.heartbeat import beat
 from powertrain.runners.data.feed import Feed
-from powertrain.seeding import derive_seed, seed_host
+from powertrain.seeding import derive_seed, has_drawn_since, seed_host
 
 # These draw all their randomness when a pass begins, and carry nothing from one pass to the next.
 _PLAIN_SAMPLERS = (
@@ -142,6 +142,12 @@ class IndexedFeed(Feed):
                 yield from map(_PieceReader(self.loader).__getitem__, plans)
         finally:
             restore_generators()
+
+    def draws_for_pieces(self) -> bool:
+        self.set_epoch(1)
+        piece = Piece(next(self._index_batches(1))[:8], size=0, index=0, seed=0, rows=0)
+        _PieceReader(self.loader)[Step([piece], 0, 1)]
+        return has_drawn_since(piece.seed ^ 1)
 
     def resume(self, epoch: int, state: Any) -> None:
         if not self._has_plain_sampler:  # it may carry state of its own from one epoch to the next

@@ -1,0 +1,1 @@
+"""Runs one job on several engines, and reports speed, memory and agreement side by side."""

@@ -1,0 +1,146 @@
+"""A report's pictures, as SVG."""
+
+from __future__ import annotations
+
+import io
+import math
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import matplotlib
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+from powertrain.runners.trials.timing import PHASES
+
+if TYPE_CHECKING:
+    from powertrain.comparison.report import Report
+    from powertrain.comparison.rows import Row
+
+_STYLE: Any = {
+    "font.size": 10,
+    "text.parse_math": False,
+    "svg.hashsalt": "powertrain",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+    "legend.fontsize": 8.5,
+}
+_FLOOR = 1e-9  # where a difference of zero is drawn
+_MOST_IN_LEGEND = 8
+
+
+class Chart(NamedTuple):
+    title: str
+    caption: str
+    svg: bytes
+
+
+def colour(report: Report, row: Row) -> str:
+    number = report.timed.index(row)
+    return to_hex(matplotlib.colormaps["tab20" if number < 20 else "tab20b"]((2 * number + number // 10) % 20))
+
+
+def _short(label: str) -> str:
+    return label if len(label) <= 26 else f"{label[:11]}…{label[-14:]}"
+
+
+def _draw(paint: Callable[[Any, Report], None], report: Report, height: float = 3.4) -> bytes:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure((5.0, height), layout="constrained")
+        paint(figure.add_subplot(), report)
+        figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
+    return file.getvalue()
+
+
+def _legend(axes: Any, entries: list[tuple[Any, str]]) -> None:
+    if 0 < len(entries) <= _MOST_IN_LEGEND:
+        axes.figure.legend(*zip(*((line, _short(label)) for line, label in entries)), loc="outside upper left", ncols=3)
+
+
+def _speed(axes: Any, report: Report) -> None:
+    is_crowded, entries = len(report.timed) > _MOST_IN_LEGEND, []
+    for row in report.timed:
+        (low, rate, high), memory, shade = row.rates, (row.timing.peak_memory or 0) / 1e6, colour(report, row)
+        axes.plot([memory, memory], [low, high], color=shade, linewidth=1.5)
+        (dot,) = axes.plot(memory, rate, "o" if row.agrees else "X", color=shade, markersize=8, markeredgecolor="white")
+        entries.append((dot, row.label))
+        if is_crowded:
+            number = str(report.rows.index(row) + 1)
+            axes.annotate(number, (memory, rate), xytext=(5, 2), textcoords="offset points", fontsize=8)
+    axes.set(xlabel="peak memory of a process, MB", ylabel="samples a second")
+    axes.margins(0.15)
+    axes.set_ylim(0, 1.12 * max(row.rates[2] for row in report.timed))
+    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+    _legend(axes, entries)
+
+
+def _curve(axes: Any, values: list[Any], **style: Any) -> Any:
+    points = [math.nan if value is None or not math.isfinite(value) else value for value in values]
+    axes.set_xlabel("step")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return axes.plot(range(1, len(values) + 1), points, marker="." if len(values) <= 30 else "", **style)[0]
+
+
+def _losses(axes: Any, report: Report) -> None:
+    entries = []
+    for row in report.timed:
+        if row.agreement:
+            wide = {"linewidth": 6, "alpha": 0.35} if row is report.first else {"linewidth": 1.2}
+            entries.append((_curve(axes, row.agreement.losses, color=colour(report, row), **wide), row.label))
+    axes.set_ylabel("loss")
+    _legend(axes, entries)
+
+
+def _differences(axes: Any, report: Report) -> None:
+    entries, limits = [], {}
+    for row in report.timed:
+        if row.agreement and row is not report.first:
+            values = [max(value, _FLOOR) for value in row.agreement.weight_differences]
+            entries.append((_curve(axes, values, color=colour(report, row), linewidth=1.2), row.label))
+            limits[row.agreement.precision] = row.agreement.allowed_weight_differences
+    for (precision, values), dashes in zip(limits.items(), ("--", ":", "-.")):
+        line = _curve(axes, values, color="#444", linestyle=dashes, markersize=0, linewidth=1)
+        entries.insert(0, (line, f"limit in {precision}"))
+    axes.set(yscale="log", ylabel="difference / change of the weights")
+    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:.0e}"))
+    axes.yaxis.set_minor_formatter("")
+    _legend(axes, entries if len(entries) <= _MOST_IN_LEGEND else entries[: len(limits)])
+
+
+def _phases(axes: Any, report: Report) -> None:
+    rows, entries = report.timed, []
+    left = [0.0] * len(rows)
+    for phase, words, shade in zip(PHASES, ("data", "forward and backward", "update"), ("#e69f00", "#0072b2", "#999")):
+        widths = [1000 * row.step_seconds[phase] for row in rows]
+        entries.append((axes.barh(range(len(rows)), widths, 0.65, left, color=shade), words))
+        left = [start + width for start, width in zip(left, widths)]
+    axes.set_yticks(range(len(rows)), [_short(row.label) for row in rows], fontsize=9)
+    axes.set(xlabel="milliseconds a step", ylim=(len(rows) - 0.4, -0.6))
+    axes.grid(axis="y", visible=False)
+    _legend(axes, entries)
+
+
+def draw_charts(report: Report) -> list[Chart]:
+    if not report.timed:
+        return []
+    words = "Up and to the left is better. Bars span the quartiles; a cross has not been shown to agree."
+    words += " Numbers are the table's." * (len(report.timed) > _MOST_IN_LEGEND)
+    charts = [Chart("Speed against memory", words, _draw(_speed, report))]
+    if report.first is not None:
+        words = f"The same batches on each engine. Those that agree lie on the wide line of {report.first.label}."
+        charts.append(Chart("Loss", words, _draw(_losses, report)))
+    if report.first is not None and sum(row.agreement is not None for row in report.rows) > 1:
+        words = f"From the weights of {report.first.label}, against how far those have moved. Zero is drawn at 1e-09."
+        charts.append(Chart("Difference", words, _draw(_differences, report)))
+    words = "Forward and backward includes the communication within them; the update, the rest."
+    return [
+        *charts,
+        Chart("Where a step's time goes", words, _draw(_phases, report, max(3.4, 0.21 * len(report.timed)))),
+    ]

@@ -1,0 +1,76 @@
+"""Writes a report's folder: JSON, Markdown, the page, and the engines' logs."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+from importlib import resources
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from powertrain.comparison import tables
+from powertrain.errors import ConfigError
+from powertrain.sizes import show_bytes
+
+if TYPE_CHECKING:
+    from powertrain.comparison.report import Report
+    from powertrain.comparison.rows import Row
+
+_LOGS = "report-logs"
+_SHOWN_OF_LOG = 20_000  # bytes from its end
+
+
+def check_folder(out: str | os.PathLike[str]) -> Path:
+    folder = Path(out).expanduser().absolute()
+    nearest = next(path for path in (folder / _LOGS, folder, *folder.parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise ConfigError(f"Cannot write the report to {out}: {nearest} is not a writable folder. Choose another.")
+    return folder
+
+
+def fresh_logs(folder: Path) -> Path:
+    logs = folder / _LOGS
+    logs.mkdir(parents=True, exist_ok=True)
+    for path in logs.glob("[0-9][0-9]*-*.log"):
+        path.unlink()
+    return logs
+
+
+def write_all(report: Report, folder: Path) -> None:
+    for name, render in (("json", _json), ("md", tables.for_markdown), ("html", _page)):
+        (folder / f"report.{name}").write_text(render(report), encoding="utf-8", errors="replace")
+
+
+def _json(report: Report) -> str:
+    return json.dumps(report.as_dict(), indent=2, allow_nan=False) + "\n"
+
+
+def _end_of_log(row: Row) -> str:
+    if row.status not in ("crashed", "timed out", "out of memory") or row.log is None or not row.log.exists():
+        return ""
+    with row.log.open("rb") as file:
+        file.seek(max(row.log.stat().st_size - _SHOWN_OF_LOG, 0))
+        return file.read().decode(errors="replace")
+
+
+def _page(report: Report) -> str:
+    import jinja2
+
+    from powertrain.comparison import charts
+
+    source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
+    heads, table = tables.cells(report)
+    return template.render(
+        report=report,
+        facts=report.as_dict(),
+        heads=heads,
+        lines=list(zip(report.rows, table)),
+        colours={row: charts.colour(report, row) for row in report.timed},
+        charts=[(chart, base64.b64encode(chart.svg).decode()) for chart in charts.draw_charts(report)],
+        remark=tables.remark,
+        end_of_log=_end_of_log,
+        tolerances=tables.tolerance_words(report),
+        show_bytes=show_bytes,
+    )

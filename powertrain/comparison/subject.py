@@ -1,0 +1,87 @@
+"""Gets hold of the runner of a script or a function, at the moment when it would start to train."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+from unittest import mock
+
+from powertrain import flags
+from powertrain.engines.base import Engine
+from powertrain.engines.launch import groups
+from powertrain.errors import ConfigError
+from powertrain.runners.runner import Runner
+from powertrain.runners.tasks import Task, Train
+from powertrain.runners.trials.bench import launch
+from powertrain.runners.trials.trial import Trial
+from powertrain.scripts import Script
+from powertrain.seeding import seed_host
+
+T = TypeVar("T")
+
+
+class _Done(BaseException):
+    """Ends the script, whose first run has been taken from it."""
+
+
+def with_runner(start: Callable[[], Any], use: Callable[[Runner], T]) -> T:
+    """Call ``start`` until it trains, and ``use`` in place of that: so its temporary files are still there."""
+    execute = Runner._execute
+    results: list[T] = []
+    errors: list[BaseException] = []
+
+    def instead(runner: Runner, task: Task[Any]) -> Any:
+        if not isinstance(task, Train):
+            return execute(runner, task)
+        if not results and not errors:
+            try:
+                with mock.patch.object(Runner, "_execute", execute):
+                    runner._read_flags()
+                    results.append(use(runner))
+            except BaseException as error:  # past the script's own handlers
+                errors.append(error)
+        raise _Done
+
+    try:
+        with mock.patch.object(Runner, "_execute", instead), contextlib.suppress(_Done):
+            start()
+    except SystemExit as end:
+        if end.code and not results and not errors:
+            raise
+    if errors:
+        raise errors[0]
+    if not results:
+        raise ConfigError(
+            "The script has ended without a call of a Runner's run() or train(), so nothing was measured."
+        )
+    return results[0]
+
+
+@contextlib.contextmanager
+def _as_it_was() -> Iterator[None]:
+    argv, path, folder, hook = list(sys.argv), list(sys.path), os.getcwd(), sys.excepthook
+    try:
+        with flags.overridden({}, {}):
+            yield
+    finally:
+        sys.argv[:], sys.path[:], sys.excepthook = argv, path, hook
+        os.chdir(folder)
+
+
+def with_scripts_runner(script: Script, use: Callable[[Runner], T]) -> T:
+    with _as_it_was():
+        seed_host(0)  # so that what it draws at its top is the same each time
+        return with_runner(script.run, use)
+
+
+def rerun(script: Script, settings: Mapping[str, Any], engine: Engine, trial: Trial[T], folder: Path) -> T:
+    """In a fresh process: the script from its top, as under ``powertrain run``, and then the trial."""
+    groups.assign_place(None)
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        del os.environ[name]
+    with flags.overridden({**settings, "engine": engine.name}, engine.given_options):
+        return with_scripts_runner(script, lambda runner: launch(runner, engine.replace(), trial, folder))

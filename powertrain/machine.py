@@ -1,0 +1,44 @@
+"""The hardware and the versions that a measurement was taken with."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+import powertrain
+
+_BACKENDS = ("deepspeed", "fairscale", "colossalai", "torch-xla", "accelerate", "apex")
+
+
+def describe_machine() -> dict[str, Any]:
+    cpu = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError, IndexError):
+        cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": cpu,
+        "threads": torch.get_num_threads(),
+        "memory_bytes": round(psutil.virtual_memory().total, -8),
+        "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+    }
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {
+        "powertrain": powertrain.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
+    if torch.version.cuda:
+        versions["cuda"] = torch.version.cuda
+    for name in _BACKENDS:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions

@@ -1,0 +1,39 @@
+"""Remembers what trials have chosen, for a script, a model and a machine."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from powertrain.engines.candidates import Variant
+from powertrain.machine import describe_machine, installed_versions
+from powertrain.runners.trials.search import Choice
+
+
+class Memo:
+    def __init__(self, *facts: Any) -> None:
+        script = Path(sys.argv[0] if sys.argv else "")
+        digest = hashlib.sha256(script.read_bytes() if script.is_file() else b"")
+        digest.update(repr([facts, describe_machine(), installed_versions()]).encode())
+        folder = os.environ.get("POWERTRAIN_CACHE") or platformdirs.user_cache_dir("powertrain")
+        self.path = Path(folder).expanduser() / "auto" / f"{digest.hexdigest()[:24]}.json"
+
+    def read(self) -> Choice | None:
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # then the trials run again
+            saved = json.loads(self.path.read_bytes())
+            return Choice(Variant.parse(saved["choice"]), saved["reason"])
+        return None
+
+    def write(self, choice: Choice) -> bool:
+        with contextlib.suppress(OSError):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.write_text(json.dumps({"choice": str(choice.variant), "reason": choice.reason}), encoding="utf-8")
+            return True
+        return False

@@ -1,0 +1,143 @@
+"""The trial for speed and memory, with the script's own settings."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+import torch
+
+from powertrain.engines import devices
+from powertrain.engines.work import Forward, Step
+from powertrain.runners.data.feed import Feed
+from powertrain.runners.loop import Loop
+from powertrain.runners.trials.traits import Traits, TraitWatch
+from powertrain.runners.trials.trial import Trial
+
+PHASES = ("data", "forward_backward", "update")
+_WARM_UP, _BLOCKS = 3, 10
+
+
+@dataclasses.dataclass
+class Timing:
+    rates: list[float]  # samples a second, in consecutive blocks of steps
+    timed_steps: int
+    step_seconds: dict[str, float]  # the mean of each phase
+    startup_seconds: float
+    peak_memory: int | None  # of the largest process
+    job_memory: int | None
+    job_host_memory: int | None
+    first_step: dict[str, float]  # its metrics
+    valid_metrics: dict[str, dict[str, float]]
+    traits: Traits
+    engine: dict[str, Any]
+
+    @property
+    def rate(self) -> float:
+        return float(np.median(self.rates))
+
+
+class _Moments(NamedTuple):
+    samples: int
+    marks: list[Any]  # the end of the step before, this one's start, the end of its pieces, its end
+
+
+@dataclasses.dataclass
+class Timed(Trial[Timing]):
+    """After the warm-up it makes ``steps``, and goes on until they have taken ``seconds``."""
+
+    steps: int = 10
+    seconds: float = 3.0
+    is_whole: bool = False
+
+    def run(self, stack: contextlib.ExitStack) -> Timing:
+        self._began = self.launched_at or time.time()
+        self._moments: list[_Moments] = []
+        self._marks: list[Any] = []
+        run_pieces = self.engine.run_pieces
+
+        def timed(step: Step, forward: Forward, train: bool) -> None:
+            run_pieces(step, self._watch.around(forward) if train and not self._moments else forward, train)
+            self._marks.append(self._mark())
+
+        vars(self.engine)["run_pieces"] = timed
+        return super().run(stack)
+
+    def built(self, feeds: list[Feed]) -> None:
+        self._watch = TraitWatch(self.runner, self.task.work, [feed for feed in feeds if feed.train])
+
+    def _mark(self) -> Any:
+        if self.engine.device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)  # on the GPU's own timeline, so that nothing has to wait
+        event.record()
+        return event
+
+    def pause(self) -> None:
+        self._marks = [self._mark()]
+
+    def before_step(self, step: Step) -> None:
+        self._marks.append(self._mark())
+
+    def after_step(self, loop: Loop, step: Step) -> None:
+        runner, marks = self.runner, [*self._marks, self._mark()]
+        if runner.step == 1:
+            self._startup, self._first_step = time.time() - self._began, dict(runner.batch_metrics)
+            self._batch_size = step.samples
+            loop.saver.background.wait()
+        if runner.step <= _WARM_UP:
+            self._loaders_memory, self._warm_at = _memory_of_children(), time.monotonic()
+        if len(marks) > len(PHASES) or not self._moments:  # else a validation has come between
+            self._moments.append(_Moments(step.samples, [*(marks * 3)[:3], marks[-1]]))
+        is_enough = runner.step + 1 >= _WARM_UP + self.steps and time.monotonic() - self._warm_at >= self.seconds
+        if is_enough and not self.is_whole and self.engine.rank == 0:
+            runner.stop()  # the others hear of it with the next step's message
+        self.pause()
+
+    def findings(self) -> Timing:
+        engine, progress = self.engine, self.runner.experiment_metrics
+        moments = self._moments[min(max(_WARM_UP, len(self._moments) // 10), len(self._moments) // 2) :]
+        seconds = np.array([[_between(*pair) for pair in zip(marks, marks[1:])] for _, marks in moments])  # noqa: RUF007
+        samples = np.array([moment.samples for moment in moments])
+        blocks = np.array_split(np.arange(len(moments)), min(_BLOCKS, len(moments)))
+        host, shared = devices.peak_memory(torch.device("cpu")) or 0, _shared_memory()
+        shares = engine.gather_from_all((engine.peak_memory() or 0, host - shared + self._loaders_memory))
+        peaks, job_host = [peak for peak, _ in shares], sum(own for _, own in shares) + shared
+        valid = {key: values for epoch in progress.values() for key, values in epoch.items()}
+        return Timing(
+            [float(samples[block].sum() / seconds[block].sum()) for block in blocks],
+            len(moments),
+            dict(zip(PHASES, seconds.mean(0).tolist())),
+            self._startup,
+            max(peaks) or None,
+            (sum(peaks) if engine.device.type == "cuda" else job_host) or None,
+            job_host or None,
+            {name: value for name, value in self._first_step.items() if isinstance(value, float)},
+            {key: values for key, values in valid.items() if not key.startswith(("train", "_"))},
+            self._watch.traits(self._batch_size),
+            engine.describe(),
+        )
+
+
+def _between(start: Any, end: Any) -> float:
+    if isinstance(start, float):
+        return end - start
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+def _shared_memory() -> int:
+    """Libraries' pages, which all of a job's processes have in common."""
+    return getattr(psutil.Process().memory_info(), "shared", 0)
+
+
+def _memory_of_children() -> int:
+    total = 0
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            total += child.memory_full_info().uss
+    return total

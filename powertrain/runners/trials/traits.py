@@ -1,0 +1,86 @@
+"""What of a job makes its result depend on how batches are cut."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+from powertrain.engines.batchnorm import batchnorm_layers
+from powertrain.engines.work import Forward, Loss, Piece, Workload
+from powertrain.runners.data.feed import Feed
+from powertrain.runners.opening import drops_out
+from powertrain.seeding import has_drawn_since, preserved_generators
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+
+@dataclasses.dataclass
+class Traits:
+    batch_size: int
+    micro_batch_size: int | None  # the script's own
+    has_batchnorm: bool
+    is_synced: bool
+    draws_in_forward: bool
+    draws_in_loading: bool
+    gathers: bool  # with gradients
+    is_per_process: bool
+    has_16_bit_weights: bool
+
+    @property
+    def draws(self) -> bool:
+        return self.draws_in_forward or self.draws_in_loading
+
+    @property
+    def spans_pieces(self) -> bool:
+        """Whether it works on the pieces that run together, which only the whole batch makes the same."""
+        return self.gathers or (self.has_batchnorm and self.is_synced)
+
+    @property
+    def needs_fixed_pieces(self) -> bool:
+        return (self.draws or self.has_batchnorm) and not self.spans_pieces
+
+
+class TraitWatch:
+    def __init__(self, runner: Runner, work: Workload, feeds: list[Feed]) -> None:
+        self.runner, self.engine, self.feeds = runner, runner.engine, feeds
+        self.layers = batchnorm_layers(work.module)
+        self.draws = any(map(drops_out, work.module.modules()))
+        self.is_narrow = any(p.requires_grad and p.element_size() == 2 for p in work.module.parameters())
+        self.gathers = False
+
+    def around(self, forward: Forward) -> Forward:
+        return functools.partial(self._watch, forward)
+
+    def _watch(self, forward: Forward, piece: Piece) -> dict[str, Loss]:
+        device, gather = self.engine.device, self.engine.gather
+
+        def noted(tensor: torch.Tensor) -> Any:
+            self.gathers |= tensor.requires_grad
+            return gather(tensor)
+
+        with mock.patch.object(self.engine, "gather", noted):
+            losses = forward(piece)
+        if device.type == "cuda":
+            self.draws |= torch.cuda.default_generators[torch.cuda.current_device()].get_offset() > 0
+        with preserved_generators(torch.device("cpu")):
+            self.draws |= has_drawn_since(piece.seed)
+        return losses
+
+    def traits(self, batch_size: int) -> Traits:
+        return Traits(
+            batch_size,
+            self.runner.micro_batch_size,
+            bool(self.layers),
+            self.engine.options.sync_bn or any(isinstance(layer, nn.SyncBatchNorm) for layer in self.layers),
+            self.draws,
+            any(feed.draws_for_pieces() for feed in self.feeds),
+            self.gathers,
+            any(feed.is_per_process for feed in self.feeds),
+            self.is_narrow,
+        )

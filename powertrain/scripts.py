@@ -1,0 +1,28 @@
+"""Runs a user's script in this process, as Python itself would."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from powertrain.errors import ConfigError
+
+
+class Script:
+    def __init__(self, path: str | os.PathLike[str], arguments: Sequence[object] = ()) -> None:
+        self.path, self.arguments, self.folder = os.fspath(path), list(map(str, arguments)), os.getcwd()
+        if not Path(path).is_file():
+            raise ConfigError(
+                f"There is no script {path}. The form is: powertrain COMMAND [flags] SCRIPT [its arguments]."
+            )
+        if Path(path).suffix in (".yaml", ".yml", ".json", ".toml", ".ipynb"):
+            raise ConfigError(f"{path} is not a Python script. Give the script that builds the Runner.")
+
+    def run(self) -> None:
+        os.chdir(self.folder)
+        sys.argv[:] = [self.path, *self.arguments]
+        sys.path.insert(0, os.fspath(Path(self.path).resolve().parent))
+        runpy.run_path(self.path, run_name="__main__")
