@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 import datasets
@@ -25,32 +26,41 @@ def load_splits(source: str, inputs: tuple[str, ...]) -> dict[str, datasets.Data
 
     ``inputs`` lists the names that the input's column may have.
     """
+    return {key: _tidy(split, inputs, f"{source} ({key})") for key, split in open_splits(source).items()}
+
+
+def open_splits(source: str, config: str | None = None) -> dict[str, datasets.Dataset]:
+    """The splits "train" and "valid" as they are, and "valid_mismatched", where there is one."""
     datasets.disable_progress_bars()
-    found = _read_folder(Path(source).expanduser()) if Path(source).expanduser().is_dir() else _read_hub(source)
-    valid = next((name for name in VALIDATION_NAMES if name in found), None)
-    if "train" not in found or valid is None:
+    folder = Path(source).expanduser()
+    found = _read_folder(folder) if folder.is_dir() else _read_hub(source, config)
+    names = _validation_names(found)
+    if "train" not in found or not names:
         raise pt.ConfigError(f"{source} needs a train split and one of {VALIDATION_NAMES}; it has {list(found)}.")
-    return {
-        key: _tidy(found[name], inputs, f"{source} ({name})") for key, name in (("train", "train"), ("valid", valid))
-    }
+    return {key: found[name] for key, name in zip(("train", "valid", "valid_mismatched"), ["train", *names])}
 
 
-def _read_hub(source: str) -> dict[str, datasets.Dataset]:
+def _validation_names(found: Collection[str]) -> list[str]:
+    kinds = ([name] if name in found else [f"{name}_matched", f"{name}_mismatched"] for name in VALIDATION_NAMES)
+    return next(([name for name in names if name in found] for names in kinds if names[0] in found), [])
+
+
+def _read_hub(source: str, config: str | None) -> dict[str, datasets.Dataset]:
     if source.startswith((".", "/", "~")) or Path(source).exists():
         raise pt.ConfigError(f"--data {source} is not a folder. Name the folder that holds the train and dev files.")
     try:
-        return datasets.load_dataset(*source.split(":", 1))
+        return datasets.load_dataset(*[*source.split(":", 1), *filter(None, [config])][:2])
     except (OSError, ValueError) as error:
         raise pt.ConfigError(f"--data {source} is neither a folder nor a data set on the hub: {error}") from None
 
 
 def _read_folder(folder: Path) -> dict[str, datasets.Dataset]:
     files = {path.stem.lower(): path for path in sorted(folder.iterdir()) if path.suffix.lower() in READERS}
-    wanted = ["train", next((name for name in VALIDATION_NAMES if name in files), "")]
+    wanted = ["train", *_validation_names(files)]
     try:
         if "train" not in files:  # image folders and sharded files, in the library's own layouts
             return datasets.load_dataset(str(folder))
-        return {name: _read_file(files[name]) for name in wanted if name}
+        return {name: _read_file(files[name]) for name in wanted}
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
         raise pt.ConfigError(f"Cannot read the data in {folder}: {error.__cause__ or error}") from None
 

@@ -14,8 +14,11 @@ if TYPE_CHECKING:
     from powertrain.callbacks.checkpoint import CheckpointCallback as CheckpointCallback
     from powertrain.callbacks.criterion import CriterionCallback as CriterionCallback
     from powertrain.callbacks.early_stopping import EarlyStoppingCallback as EarlyStoppingCallback
+    from powertrain.callbacks.learning_rate import LearningRateCallback as LearningRateCallback
+    from powertrain.callbacks.memory import MemoryCallback as MemoryCallback
     from powertrain.callbacks.optimizer import OptimizerCallback as OptimizerCallback
     from powertrain.callbacks.scheduler import SchedulerCallback as SchedulerCallback
+    from powertrain.callbacks.throughput import ThroughputCallback as ThroughputCallback
     from powertrain.checkpoints.reader import load_weights as load_weights
     from powertrain.comparison.course import compare as compare
     from powertrain.engines.base import Engine as Engine
@@ -51,7 +54,9 @@ _HOMES = {
     "Engine": "engines.base",
     "HangError": "errors",
     "Interrupted": "errors",
+    "LearningRateCallback": "callbacks.learning_rate",
     "Logger": "loggers.base",
+    "MemoryCallback": "callbacks.memory",
     "NonFiniteError": "errors",
     "OptimizerCallback": "callbacks.optimizer",
     "PerProcess": "runners.data.per_process",
@@ -59,6 +64,7 @@ _HOMES = {
     "Runner": "runners.runner",
     "SchedulerCallback": "callbacks.scheduler",
     "SupervisedRunner": "runners.supervised",
+    "ThroughputCallback": "callbacks.throughput",
     "UnsupportedError": "errors",
     "WorkerError": "errors",
     "add_arguments": "flags",

@@ -43,6 +43,8 @@ _OPTION_FLAGS: list[_Flag] = [
     ("--precision", "precision", str, "fp32, bf16 or fp16"),
     ("--sync-bn", "sync_bn", None, "normalise BatchNorm over all processes"),
     ("--compile", "compile", None, "run the model through torch.compile"),
+    ("--activation-checkpointing", "activation_checkpointing", None, "recompute the blocks' activations in backward"),
+    ("--lazy-init", "lazy_init", None, "build the model in shares, so that no process holds it whole"),
     ("--master-addr", "master_addr", str, "address of the first host"),
     ("--master-port", "master_port", int, "a free port on the first host"),
     ("--nnodes", "nnodes", int, "number of hosts"),

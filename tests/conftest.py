@@ -16,6 +16,7 @@ import torch
 
 import powertrain as pt
 from powertrain import flags
+from powertrain.engines.candidates import Variant
 from powertrain.engines.registry import PRESETS
 
 # Without the first two, torch-xla may ask a cloud's metadata address for a TPU. The flag makes it compile faster.
@@ -39,7 +40,7 @@ def pytest_collection_modifyitems(items):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         for spec in (parameters[key] for key in ("engine", "name") if isinstance(parameters.get(key), str)):
             preset = PRESETS.get(spec.partition(":")[0])
-            if spec.endswith((":3", ":8")):
+            if spec.split(":")[1:2] in (["3"], ["4"], ["8"]):
                 item.add_marker("once")
             if preset and preset.library.module != "torch":
                 item.add_marker("xla" if preset.library.module == "torch_xla" else "library")
@@ -63,10 +64,9 @@ def no_flags(monkeypatch):
 
 
 def _build(spec):
-    name, _, nproc = spec.partition(":")
-    engine = pt.get_engine(name, device="cpu")
-    patience = {"timeout": 60} if hasattr(engine.options, "timeout") else {}
-    return engine.replace(nproc=int(nproc), **patience, **engine.conformance_options) if nproc else engine
+    variant = Variant.parse(spec)
+    engine = pt.get_engine(variant.name, device="cpu", **variant.options)
+    return engine.replace(timeout=120, **engine.conformance_options) if variant.options else engine
 
 
 def _run_all(engine, calls):

@@ -27,6 +27,7 @@ PARTITIONED += in_full("ds-ddp:2", "ds-zero1:3", "ds-zero2:3", "colossal-zero1:3
 GATHERING = ["ds-zero3:2", "fs-fddp:2", *in_full("ds-zero3:3", "fs-fddp:3")]
 FAMILIES = ["de", "ddp:2", "fsdp:2", "fs-pp", "ds-zero2:2"]
 FAMILIES += in_full("ds-zero3:2", "fs-ddp:2", "fs-fddp:2", "colossal-zero2:2", "accelerate:2", "xla-ddp:2")
+FAMILIES += in_full("tp:2", "pp:2")
 everywhere = pytest.mark.engines(*FAMILIES, "ddp:3", *in_full("fsdp:3"), *PARTITIONED[3:], *GATHERING[2:])
 each_family = pytest.mark.engines(*FAMILIES)
 

@@ -14,11 +14,11 @@ def refused_by(name):
         return {"sparse gradients"}
     if name.startswith(("ds-", "fs-", "colossal-")) and name != "fs-pp":
         return {"manual steps", "LBFGS", "several losses", "sparse gradients"}
-    return {"manual steps", "LBFGS"} if "fsdp" in name else set()
+    return {"manual steps", "LBFGS"} if "fsdp" in name or name in ("tp", "pp") else set()
 
 
-def assert_conforms(name, nproc):
-    report = check_engine(pt.get_engine(name, device="cpu"), nproc)
+def assert_conforms(name, nproc, **options):
+    report = check_engine(pt.get_engine(name, device="cpu", nproc=nproc, **options), nproc)
     assert report.passed, str(report)
     assert len(report.results) == len(CASES)
     assert {result.case for result in report.results if result.status == "refused"} == refused_by(name)
@@ -34,6 +34,31 @@ def test_engine_conforms_on_two_processes(name):
 @pytest.mark.parametrize("name", [name for name in ON_A_CPU if name not in ("de", "amp", "dp", "amp-dp", "xla")])
 def test_engine_conforms_on_other_counts(name, nproc):
     assert_conforms(name, nproc)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "options",
+    [{"tp": 2}, {"tp": 2, "shard": True}, {"tp": "2x2"}, {"pp": 2}, {"pp": 2, "shard": True}, {"tp": 2, "pp": 2}],
+    ids=str,
+)
+def test_a_hybrid_conforms(options):
+    assert_conforms("tp" if "tp" in options else "pp", 4, **options)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("fsdp", {"offload": "cpu", "lazy_init": True, "activation_checkpointing": True}),
+        ("ds-zero1", {"offload": "cpu", "cpu_adam": False}),
+        ("ds-zero2", {"offload": "cpu"}),
+        ("ds-zero3", {"offload": "cpu", "lazy_init": True}),
+    ],
+    ids=str,
+)
+def test_offload_conforms(name, options):
+    assert_conforms(name, 2, **options)
 
 
 class DoublesGradients(SingleDeviceEngine):

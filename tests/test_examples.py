@@ -18,8 +18,8 @@ SENTENCES = ['a "fine film', "null", "dull , and long", "café society shines", 
 pytestmark = pytest.mark.once
 
 
-def quick_or_full(quick):
-    return [name if name in quick else pytest.param(name, marks=pytest.mark.full) for name in ON_A_CPU]
+def quick_or_full(quick, but=None):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.full) for name in ON_A_CPU if name != but]
 
 
 def real_data(name):
@@ -85,7 +85,7 @@ def bert(tmp_path_factory):
     return flags, run_example("train_albert.py", tmp_path_factory.mktemp("bert"), *flags)
 
 
-@pytest.mark.parametrize("name", quick_or_full({"fsdp"}))
+@pytest.mark.parametrize("name", quick_or_full({"fsdp"}, but="tp"))  # whose heads draw their own dropout
 def test_the_text_example_agrees_with_one_device(name, tmp_path, bert):
     flags, on_one_device = bert
     blocks = ["-o", "block_classes=BertLayer"] if name.endswith(("fsdp", "zero3", "fddp")) else []
@@ -101,6 +101,49 @@ def test_the_text_example_agrees_with_one_device(name, tmp_path, bert):
 def test_pretrained_albert_on_sst2(name, tmp_path):
     weights = run_example("train_albert.py", tmp_path, "--batch-size=4", "--data", real_data("sst2"), "--engine", name)
     assert "albert.pooler.weight" in weights
+
+
+@pytest.mark.full
+def test_gpt_on_text_agrees_on_a_hybrid(tmp_path):
+    flags = ["--data", ROOT / "README.md", "--length=16", "--batch-size=8", "--micro-batch-size=2", "--lr=1e-5"]
+    hybrid = ["--engine=pp", "-o", "tp=2", "--lazy-init", "--activation-checkpointing"]
+    weights = [run_example("train_gpt.py", tmp_path / str(len(more)), *flags, *more) for more in ([], hybrid)]
+    assert_same(*weights)
+
+
+@pytest.mark.full
+def test_vit_with_mixup_agrees_on_a_grid(tmp_path):
+    flags = ["--data", real_data("cifar10"), "--batch-size=8", "--width=32", "--layers=2", "--lr=1e-5"]
+    grid = ["--engine=tp", "-o", "tp=2x2"]
+    assert_same(*(run_example("train_vit.py", tmp_path / str(len(more)), *flags, *more) for more in ([], grid)))
+
+
+def test_glue_reports_its_tasks_metrics(tmp_path):
+    run_example("train_glue.py", tmp_path, "--data", real_data("mrpc"), "--model", SMALL_BERT, "--batch-size=8")
+    assert json.loads((tmp_path / "summary.json").read_text())["metrics"]["valid"].keys() == {"loss", "accuracy", "f1"}
+
+
+@pytest.mark.parametrize(
+    ("task", "lines", "rows"),
+    [
+        ("cola", ['gj04\t1\t\tWe "left.', "gj04\t0\t*\tLeft we."], [(('We "left.',), 1), (("Left we.",), 0)]),
+        ("mrpc", ["\ufeffQuality\t#1 ID\t#2 ID\t#1 String\t#2 String", '1\t7\t8\t"a\tb'], [(('"a', "b"), 1)]),
+        ("qqp", ["id\tquestion1\tquestion2\tis_duplicate", "1\ta?\t\t0", "\t\t\t"], [(("a?", ""), 0)]),
+        ("stsb", ["index\tsentence1\tsentence2\tscore", "0\ta\tb\t3.8"], [(("a", "b"), 3.8)]),
+        ("rte", ["index\tsentence1\tsentence2\tlabel", "0\ta\tb\tnot_entailment"], [(("a", "b"), 1)]),
+        ("mnli", ["sentence1\tsentence2\tlabel1\tgold_label", "a\tb\tneutral\tcontradiction"], [(("a", "b"), 2)]),
+    ],
+)
+def test_glues_own_files(task, lines, rows, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    from glue import load_task
+
+    names = ["train", "dev_matched", "dev_mismatched"] if task == "mnli" else ["train", "dev"]
+    for name in names:
+        (tmp_path / f"{name}.tsv").write_bytes("\r\n".join(lines).encode())
+    assert list(load_task(task, str(tmp_path)).values()) == [rows] * len(names)
+    with pytest.raises(pt.ConfigError, match="needs the columns"):
+        load_task("qnli", str(tmp_path))
 
 
 @pytest.fixture

@@ -105,7 +105,7 @@ def test_deepspeeds_own_file_is_used(engine, folder):
         ({"gradient_clipping": 1.0}, "gradient_clipping=1.0, and the run has grad_clip_norm=None"),
         ({"fp16": {"enabled": True}}, "fp16.enabled=true, and the run has precision='fp32'"),
         ({"zero_optimization": {"stage": 1}}, "stage=1, and the run has the engine ds-zero2"),
-        ({"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}, "offload is not served"),
+        ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "or to NVMe, ds-zero3"),
         ({"optimizer": {"params": {"lr": 0.5}}}, "lr=0.5, and the runner's own optimizer"),
     ],
 )

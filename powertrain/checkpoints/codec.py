@@ -23,6 +23,10 @@ class Deferred:
     fetch: Callable[[], torch.Tensor]
 
 
+def fetched(value: Any) -> Any:
+    return value.fetch() if isinstance(value, Deferred) else value
+
+
 Store = Callable[[str, torch.Tensor | Deferred], Any]
 Fetch = Callable[[Any], torch.Tensor]
 

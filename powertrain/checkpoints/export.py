@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import json
 import os
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors import SafetensorError, deserialize
+from safetensors.torch import save
 
+from powertrain.checkpoints.pages import drop_file_pages
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.errors import CheckpointError, ConfigError
 
@@ -33,15 +37,63 @@ def export_weights(checkpoint: str | os.PathLike[str], file: Path, overwrite: bo
     return len(weights)
 
 
-def _write(weights: dict[str, torch.Tensor], file: Path, suffix: str) -> None:
+def _write(weights: dict[str, Any], file: Path, suffix: str) -> None:
+    """Never more than one tensor is in memory: the others are mapped, and their pages are given back."""
     if suffix != ".safetensors":
-        # Copies, since a mapped tensor's storage is its whole file; one for each, so ties stay ties.
-        copies = {id(value): value.clone() for value in weights.values() if isinstance(value, torch.Tensor)}
-        with file.open("wb") as stream:
-            torch.save({name: copies.get(id(value), value) for name, value in weights.items()}, stream)
+        _write_pth(weights, file)
         return
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     for name, value in weights.items():
-        if not isinstance(value, torch.Tensor):
+        if not isinstance(value, torch.Tensor) or value.is_sparse:
             raise ConfigError(f"{name} is not a tensor, so safetensors cannot hold it. Export to .pth.")
-    # safetensors refuses shared memory, and a strict load needs every name of a tied weight.
-    save_file({name: value.clone() for name, value in weights.items()}, file, metadata={"format": "pt"})
+    # Its own writer wants all tensors at once. A strict load needs every name of a tied weight.
+    names, end = sorted(weights, key=lambda name: -weights[name].element_size()), 0  # the widest first, to align them
+    for name in names:
+        tensor = weights[name]
+        entry = {"dtype": _dtype_name(tensor.dtype), "shape": list(tensor.shape)}
+        header[name] = {**entry, "data_offsets": [end, end := end + tensor.nbytes]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with file.open("wb") as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            _copy_into(stream, weights[name])
+
+
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    return deserialize(save({"": torch.zeros(1, dtype=dtype)}))[0][1]["dtype"]
+
+
+def _copy_into(stream: BinaryIO, tensor: torch.Tensor) -> None:
+    stream.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    drop_file_pages(tensor)
+
+
+def _write_pth(weights: dict[str, Any], file: Path) -> None:
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        """The same memory as a storage of its own, since a mapped tensor's storage is its whole file."""
+        if tensor.is_sparse or not tensor.numel():
+            return tensor.clone()
+        raw = torch.frombuffer(tensor.reshape(-1).view(torch.uint8).numpy().data, dtype=tensor.dtype)
+        return raw.view(tensor.shape)
+
+    copies = {id(value): own(value) for value in weights.values() if isinstance(value, torch.Tensor)}  # ties stay ties
+    with file.open("wb") as stream:
+        torch.save({name: copies.get(id(value), value) for name, value in weights.items()}, _Dropping(stream, copies))
+
+
+class _Dropping:
+    """A file that gives back a tensor's pages once torch has written it."""
+
+    def __init__(self, stream: BinaryIO, tensors: dict[int, torch.Tensor]) -> None:
+        self.stream, self.flush = stream, stream.flush
+        self.by_size: dict[int, list[torch.Tensor]] = {}
+        for tensor in (tensor for tensor in tensors.values() if not tensor.is_sparse):
+            self.by_size.setdefault(tensor.nbytes, []).append(tensor)
+
+    def write(self, data: Any) -> int:
+        count = self.stream.write(data)
+        if waiting := self.by_size.get(count):
+            drop_file_pages(waiting.pop(0))
+        return count

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import powertrain
+from powertrain import flags
 from powertrain.engines.registry import list_engines
 from powertrain.errors import PowertrainError
 from powertrain.flags import add_arguments, add_arguments_except
 from powertrain.scripts import Script
+from powertrain.sizes import parse_bytes
+from powertrain.validation import Count, check_value
 
 _NOT_FOR_TRIALS = (
     "nproc",
@@ -69,6 +73,20 @@ def compare(args: argparse.Namespace) -> int:
     return 0 if compare(script.path, args=script.arguments, **given).passed else 1
 
 
+def estimate(args: argparse.Namespace) -> int:
+    script, memory = Script(args.script, args.arguments), args.memory and parse_bytes(args.memory)
+    nproc = check_value("--nproc", args.nproc, Count)
+    from powertrain.comparison.estimate import estimate
+
+    with (
+        flags.overridden({}, {"precision": args.precision} if args.precision else {}),
+        contextlib.redirect_stdout(sys.stderr),
+    ):
+        found = estimate(script, nproc, memory or None)
+    print(json.dumps(found.as_dict(), indent=2) if args.json else found)
+    return 0
+
+
 def counts(text: str) -> list[int]:
     return [int(count) for count in text.split(",")]
 
@@ -116,6 +134,17 @@ def build_parser() -> argparse.ArgumentParser:
 
     add_compare(commands.add_parser("compare", help="run a script on several engines: speed, memory and agreement"))
 
+    text = "work out the memory of a script's model state on each engine, without allocating it"
+    estimator = commands.add_parser(
+        "estimate", help=text, allow_abbrev=False, epilog="Other arguments are the script's."
+    )
+    estimator.set_defaults(command=estimate, takes_rest=True)
+    estimator.add_argument("script", metavar="SCRIPT")
+    estimator.add_argument("--nproc", type=int, default=1, help="processes, on all hosts together (default: 1)")
+    estimator.add_argument("--memory", metavar="SIZE", help="of one device, such as 40GB")
+    estimator.add_argument("--precision", choices=["fp32", "bf16", "fp16", "amp"], help="default: the script's")
+    estimator.add_argument("--json", action="store_true")
+
     exporter = commands.add_parser("export", help="write a checkpoint's plain weights to one file")
     exporter.add_argument("checkpoint", metavar="CHECKPOINT", help="such as LOGDIR/checkpoints/best")
     exporter.add_argument("file", metavar="FILE", help="ending in .safetensors or .pth")
@@ -125,7 +154,12 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    parser = build_parser()
+    args, rest = parser.parse_known_args(argv)
+    if getattr(args, "takes_rest", False):
+        args.arguments = [word for word in rest if word != "--"]
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         return args.command(args) or 0
     except PowertrainError as error:

@@ -128,10 +128,10 @@ class PatchyModel(nn.Module):
 class OneWeight(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(1))
+        self.table = nn.Embedding.from_pretrained(torch.ones(1, 1), freeze=False)
 
     def forward(self, x: Any) -> torch.Tensor:
-        return self.weight.float().expand(len(x))
+        return self.table(x.new_zeros(1, dtype=torch.int64)).float().expand(len(x), 1)
 
 
 def adversaries() -> nn.Module:

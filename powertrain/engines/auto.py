@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class AutoOptions(EngineOptions):
-    budget: Positive = 120.0  # seconds, after which only a search for something that fits goes on
+    budget: Positive = 180.0  # seconds, after which only a search for something that fits goes on
     allow_amp: bool = False
     engines: str | list | tuple | None = None  # in place of those that it would try
     remember: bool = True

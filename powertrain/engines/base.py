@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from powertrain.checkpoints.plain import module_state, optimizer_state
 from powertrain.engines import devices, fusing, gradients, precision
 from powertrain.engines.batchnorm import RunningStatistics, batchnorm_layers
+from powertrain.engines.blocks import blocks_to_recompute
 from powertrain.engines.calls import compiled, routed
 from powertrain.engines.candidates import Candidates
 from powertrain.engines.collectives import Collectives
@@ -24,6 +25,7 @@ from powertrain.engines.launch.cluster import job_from_environment
 from powertrain.engines.launch.guard import guarded_alone
 from powertrain.engines.manual import ManualSteps
 from powertrain.engines.options import EngineOptions
+from powertrain.engines.recompute import Recomputation
 from powertrain.engines.work import (
     Forward,
     Loss,
@@ -42,6 +44,7 @@ from powertrain.sizes import parse_bytes
 from powertrain.validation import check_fields, check_value
 
 T = TypeVar("T")
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 class Engine:
@@ -55,6 +58,7 @@ class Engine:
     Options: ClassVar[type[EngineOptions]] = EngineOptions
     sharded: ClassVar[bool] = False
     shards_weights: ClassVar[bool] = False
+    builds_lazily: ClassVar[bool] = False  # whether it serves lazy_init
     # What the backend cannot serve, with the reason: "manual steps", "several losses", an optimizer's class.
     refusals: ClassVar[Mapping[str, str]] = {}
     # Options under which the conformance suite's tiny models get the treatment of large ones.
@@ -67,6 +71,8 @@ class Engine:
     rank = local_rank = 0
     world_size = 1
     is_on_one_host = True
+    is_lazy = False  # the model has been built under lazy_init
+    _recomputation: Recomputation | None = None
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
         self.name = name or type(self).__name__
@@ -81,7 +87,8 @@ class Engine:
             )
         self.precision = precision.choose_precision(self.options.precision, self.device)
         self._is_on_host = self.device.type == "cpu"
-        self.collectives = Collectives()
+        self.collectives = Collectives()  # with those that hold other samples
+        self.everyone = self.collectives
         self.piece: Piece | None = None  # the one that is running
         self._undo = contextlib.ExitStack()
 
@@ -114,11 +121,23 @@ class Engine:
             "world_size": self.world_size,
         }
 
+    def layout(self) -> str:
+        """How the processes share the work, where that is not plain data parallel."""
+        return ""
+
     def notes(self) -> list[str]:
         """What the user should hear once, at the start of a run."""
         notes = []
         if self.device.type == "cpu" and self.precision == "bf16" and not precision.has_native_bf16(self.device):
             notes.append("This CPU has no native bf16, so it may be many times slower than precision='fp32'.")
+        if self.options.lazy_init and not self.is_lazy:
+            why = "a model that get_model builds" if self.builds_lazily else "fsdp, tp, pp or ds-zero3"
+            notes.append(f"lazy_init is not used, and each process holds the whole model at first: it needs {why}.")
+        if self._recomputation and not self._recomputation.blocks:
+            notes.append(
+                "activation_checkpointing has found no blocks, and saves nothing. Give it their class names, or "
+                "group the layers in a ModuleList or Sequential."
+            )
         if self.zeroes_unused:
             notes.append(f"Under {self.name} a parameter that no sample reaches gets a zero gradient, so it decays.")
         if self.precision == "fp32" and any(
@@ -179,6 +198,10 @@ class Engine:
 
     # Preparing and closing
 
+    def building(self) -> AbstractContextManager[None]:
+        """Every process builds the model and loads a checkpoint within this, and all do the same there."""
+        return contextlib.nullcontext()
+
     def prepare(self, work: Workload) -> None:
         """Place the plain model and optimizers, with the state that they have, on the devices."""
         self.work = work
@@ -196,6 +219,9 @@ class Engine:
         self._sums: dict[Any, Any] = {}
         if self.precision != "fp32" and work.optimizers:
             precision.widen_trainable(work.module)
+        if self.options.activation_checkpointing and work.optimizers:
+            self._recomputation = Recomputation(work.module, self._checkpointed_blocks(), self._recomputing)
+            self._undo.callback(setattr, self, "_recomputation", None)
         if self.options.compile:
             arguments = self.options.compile if isinstance(self.options.compile, dict) else {}
             for module in self._compile_targets():
@@ -215,6 +241,15 @@ class Engine:
 
     def _compile_targets(self) -> list[nn.Module]:
         return self.work.called_models()
+
+    def _checkpointed_blocks(self) -> list[nn.Module]:
+        wanted = self.options.activation_checkpointing
+        models = self.work.called_models() if wanted is True else [self.work.model]
+        return [block for model in models for block in blocks_to_recompute(model, wanted)]
+
+    def _recomputing(self) -> AbstractContextManager[Any]:
+        """What a block's second run needs of the first one's surroundings."""
+        return contextlib.nullcontext()
 
     def _place(self) -> None:
         home = next((parameter.device for parameter in self.work.module.parameters()), self.device)
@@ -267,9 +302,10 @@ class Engine:
                 self._adapt_to_trainable()
             self._statistics.begin()
         try:
-            for self.piece in step.pieces:
-                beat()
-                self._run_piece(self.piece, forward)
+            with self._recomputation.active() if train and self._recomputation else _NO_CONTEXT:
+                for self.piece in step.pieces:
+                    beat()
+                    self._run_piece(self.piece, forward)
         finally:
             self.piece = None
 
@@ -427,12 +463,14 @@ class Engine:
 
     # For users
 
-    def _is_real(self) -> bool:
-        return self.piece is None or self.piece.size > 0
+    def _circle(self) -> tuple[Collectives, bool]:
+        """Whom a user's collective is with, and whether this process counts in it."""
+        return self.collectives, self.piece is None or self.piece.size > 0
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every process's rows, in order of rank. Shares may differ in length. Gradients flow back."""
-        return self.collectives.gather(torch.atleast_1d(tensor), self._is_real())
+        peers, counts = self._circle()
+        return peers.gather(torch.atleast_1d(tensor), counts)
 
     def reduce(self, value: torch.Tensor | float, op: Literal["sum", "mean", "min", "max"] = "mean") -> torch.Tensor:
         """Combine a tensor or number over the processes, element by element."""
@@ -447,18 +485,19 @@ class Engine:
 
     def gather_objects(self, value: T) -> list[T]:
         """Every process's value, in order of rank. It has to be picklable."""
-        return list(self.collectives.exchange(value, self._is_real()).values())
+        peers, counts = self._circle()
+        return list(peers.exchange(value, counts).values())
 
     def gather_from_all(self, value: T) -> list[T]:
         """As ``gather_objects``, but also from the processes that hold the same samples. For use between steps."""
-        return self.gather_objects(value)
+        return list(self.everyone.exchange(value).values())
 
     def broadcast(self, value: T, source: int = 0) -> T:
         """The value of the process whose data rank is ``source``."""
         return self.collectives.exchange(value, self.data_rank == source)[source]
 
     def barrier(self) -> None:
-        self.collectives.exchange(None)
+        self._circle()[0].exchange(None)
 
     @contextlib.contextmanager
     def full_parameters(self) -> Iterator[None]:

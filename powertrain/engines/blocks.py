@@ -3,35 +3,45 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 from collections.abc import Collection
+from typing import Any
 
 from torch import nn
 
-from powertrain.engines.distributed import DistributedOptions
+from powertrain.engines.options import BlockOptions
 from powertrain.engines.work import Workload
 from powertrain.errors import ConfigError, suggest
-from powertrain.validation import Count
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
-@dataclasses.dataclass(frozen=True)
-class BlockOptions(DistributedOptions):
-    min_block_parameters: Count = 1_000_000
-    block_classes: str | list | tuple = ()  # names, in place of the search by size
-    static_blocks: bool = False  # a promise that all processes call the same blocks in the same order
+def read_class_names(model: nn.Module, given: Any, option: str) -> list[str]:
+    names = given.split(",") if isinstance(given, str) else [getattr(name, "__name__", name) for name in given]
+    present = {type(module).__name__ for module in model.modules()}
+    for name in (name for name in names if name not in present):
+        raise ConfigError(f"{option} names {name!r}, which the model lacks. {suggest(name, present)}")
+    return names
 
 
 def choose_blocks(model: nn.Module, options: BlockOptions) -> list[nn.Module]:
-    names = options.block_classes
-    names = names.split(",") if isinstance(names, str) else [getattr(name, "__name__", name) for name in names]
-    present = {type(module).__name__ for module in model.modules()}
-    for name in names:
-        if name not in present:
-            raise ConfigError(f"block_classes names {name!r}, which the model lacks. {suggest(name, present)}")
+    names = read_class_names(model, options.block_classes, "block_classes")
     blocks = find_blocks(model, options.min_block_parameters, names)
     return blocks if len(blocks) > 1 or names else []  # a lone block would save no memory
+
+
+def blocks_to_recompute(model: nn.Module, wanted: Any) -> list[nn.Module]:
+    """Those of the classes named, or else the outermost members of containers that have layers of their own."""
+    names = [] if wanted is True else read_class_names(model, wanted, "activation_checkpointing")
+
+    def search(module: nn.Module, is_member: bool) -> list[nn.Module]:
+        if type(module).__name__ in names:
+            return [module]
+        children = [] if is_compiled(module) else list(module.children())
+        inner = [block for child in children for block in search(child, isinstance(module, CONTAINERS))]
+        is_called = type(module).forward is not nn.Module.forward and next(module.parameters(), None) is not None
+        return [module] if is_member and is_called and children and len(inner) < 2 and not names else inner
+
+    return list(dict.fromkeys(search(model, is_member=False)))
 
 
 def block_notes(work: Workload) -> list[str]:

@@ -204,7 +204,7 @@ class GroupCollectives(Collectives):
                 gradient = parameter.grad
                 parameter.grad = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
                 dense.append(parameter.grad)
-        self._in_buckets(dense, lambda flat: dist.all_reduce(flat.div_(self.size), group=self.group_for(flat)))
+        self.in_buckets(dense, lambda flat: dist.all_reduce(flat.div_(self.size), group=self.group_for(flat)))
 
     def _average_sparse(self, parameter: nn.Parameter) -> torch.Tensor:
         if parameter.grad is None:
@@ -217,13 +217,13 @@ class GroupCollectives(Collectives):
 
     def broadcast_tensors(self, tensors: Sequence[torch.Tensor], source: int = 0) -> None:
         """Overwrite the tensors with those of the process ``source``."""
-        self._in_buckets(
+        self.in_buckets(
             tensors,
             lambda flat: dist.broadcast(flat.view(torch.uint8), group=self.group_for(flat), group_src=source),
         )
 
     @torch.no_grad()
-    def _in_buckets(self, tensors: Sequence[torch.Tensor], collective: Callable[[torch.Tensor], Any]) -> None:
+    def in_buckets(self, tensors: Sequence[torch.Tensor], collective: Callable[[torch.Tensor], Any]) -> None:
         buckets: list[list[torch.Tensor]] = []
         filling: dict[torch.dtype, tuple[list[torch.Tensor], int]] = {}
         for tensor in (tensor for tensor in tensors if tensor.numel()):

@@ -18,7 +18,7 @@ from powertrain.engines import gradients
 from powertrain.engines.gradient_order import GradientOrder
 from powertrain.engines.narrow import keep_changes
 from powertrain.engines.partitioned import NarrowOptions, PartitionedEngine
-from powertrain.engines.shares import Share, shadow_of
+from powertrain.engines.shares import Share
 from powertrain.engines.work import Scalar
 from powertrain.validation import Count
 
@@ -82,7 +82,7 @@ class ColossalZeroEngine(PartitionedEngine):
 
     def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer:
         library, is_on_gpu = start_colossalai(self.device), self.device.type == "cuda"
-        inner = shadow_of(self._optimizer, groups)
+        inner = self._inner_for(groups)
         self._group_of = {parameter: number for number, group in enumerate(groups) for parameter in group["params"]}
         self._zero = library.zero.LowLevelZeroOptimizer(
             inner,

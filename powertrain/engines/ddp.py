@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from powertrain.engines.distributed import DistributedEngine, DistributedOptions
+from powertrain.engines.distributed import DistributedEngine
+from powertrain.engines.options import DistributedOptions
 from powertrain.engines.work import Forward, Loss, Piece
 from powertrain.validation import Positive
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import logging
 import os
-from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
@@ -14,18 +13,18 @@ from torch.optim import Optimizer
 
 from powertrain.engines import gradients
 from powertrain.engines.deepspeed_config import check_config, final_config, read_config
+from powertrain.engines.deepspeed_offload import Offload, OffloadOptions
 from powertrain.engines.gradient_order import GradientOrder
 from powertrain.engines.narrow import keep_changes
-from powertrain.engines.partitioned import NarrowOptions, PartitionedEngine
-from powertrain.engines.shares import Share, shadow_of
-from powertrain.engines.work import Forward, Loss, Piece, Scalar, StepModule, Workload
+from powertrain.engines.partitioned import PartitionedEngine
+from powertrain.engines.shares import Share
+from powertrain.engines.work import Forward, Loss, Piece, Scalar, StepModule, Workload, as_scalar
 from powertrain.errors import UnsupportedError
 
 
 @dataclasses.dataclass(frozen=True)
-class DeepSpeedOptions(NarrowOptions):
+class DeepSpeedOptions(OffloadOptions):
     stage: Literal[0, 1, 2] = 2
-    config: str | os.PathLike | Mapping | None = None  # DeepSpeed's own JSON
 
 
 class DeepSpeedBase(PartitionedEngine):
@@ -40,6 +39,14 @@ class DeepSpeedBase(PartitionedEngine):
         precision = f"precision={self.precision!r}"
         run: dict[str, Any] = {f"{kind}.enabled": (self.precision == kind, precision) for kind in ("fp16", "bf16")}
         check_config(self.config, {**run, "zero_optimization.stage": (self.options.stage, f"the engine {self.name}")})
+        self.offload = Offload(self.options, self.options.stage, self.config)
+
+    def notes(self) -> list[str]:
+        return super().notes() + self.offload.notes(self.work.optimizers.values(), self.device)
+
+    @property
+    def _scales_late(self) -> bool:
+        return super()._scales_late or bool(self.offload.optimizer)
 
     def prepare(self, work: Workload) -> None:
         if work.optimizers:
@@ -75,7 +82,12 @@ class DeepSpeedBase(PartitionedEngine):
             config.setdefault("communication_data_type", "bf16")
         if self.device.type == "cpu":  # it allocates whole buckets, of 2 GB by default
             config["zero_optimization"].setdefault("reduce_bucket_size", 2**22)
-        return config
+        largest = max((parameter.numel() for parameter in self._parameters), default=1)
+        return self.offload.added_to(config, self.device, -(-largest // self.world_size), self._library)
+
+    def _inner_for(self, groups: list[dict[str, Any]]) -> Optimizer:
+        self._import_library()
+        return self.offload.cpu_adam(self._optimizer, groups) or super()._inner_for(groups)
 
     def _initialize(self, module: nn.Module, inner: Optimizer | None) -> None:
         self._engine, *_ = self._import_library().initialize(
@@ -88,6 +100,9 @@ class DeepSpeedBase(PartitionedEngine):
     def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
         if not self.options.stage:
             return super()._local_gradients(parameters)
+        if self.offload.optimizer:  # they are on their way to the host or the disk, and are scaled there
+            norms = self._engine.optimizer.norm_for_param_grads.values()
+            return [], sum((as_scalar(norm.square()) for norm in norms), 0.0)
         own = [part for parts in self._engine.optimizer.averaged_gradients.values() for part in parts or ()]
         return own, gradients.squared_norm(own)
 
@@ -101,7 +116,7 @@ class DeepSpeedEngine(DeepSpeedBase):
         return super().narrow_dtype if self.options.stage else None  # unsharded masters would save nothing
 
     def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer:
-        inner = shadow_of(self._optimizer, groups)
+        inner = self._inner_for(groups)
         # Only the trained weights, since it would cast the frozen ones as well.
         self._initialize(StepModule(nn.ParameterList(self._trained), nn.ModuleDict()), inner)
         self._order = GradientOrder(self._trained, self.collectives)
@@ -142,7 +157,7 @@ class DeepSpeedEngine(DeepSpeedBase):
         if self.options.stage:
             zero = self._engine.optimizer
             for master, parts in zip(zero.single_partition_of_fp32_groups, zero.parallel_partitioned_bit16_groups):
-                keep_changes(master, parts[self.rank])
+                keep_changes(master, parts[self.rank].to(master.device))
         self._engine.step()
 
     def zero_grad(self) -> None:
@@ -153,3 +168,7 @@ class DeepSpeedEngine(DeepSpeedBase):
             zero._release_preflattened_grad_buffers()
             for number in zero.averaged_gradients:
                 zero.averaged_gradients[number] = zero.all_grad_tensors[number] = None
+            if self.offload.optimizer:
+                for name in ("accumulated", "partition_only", "unpublished"):
+                    setattr(zero, f"_offload_{name}_param_ids", set())
+                zero.reset_cpu_buffers()

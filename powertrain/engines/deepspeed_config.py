@@ -42,10 +42,6 @@ def check_config(config: Mapping[str, Any], run: Mapping[str, tuple[Any, str]]) 
                 f"The DeepSpeed config has {key}={json.dumps(value)}, and the runner's own {key.split('.')[0]} is "
                 'used. Set it there, and leave this out or write "auto".'
             )
-        if key.startswith("zero_optimization.offload_") and key.endswith(".device") and value not in ("none", "auto"):
-            raise ConfigError(
-                f"The DeepSpeed config has {key}={json.dumps(value)}, and offload is not served. Remove it."
-            )
 
 
 def final_config(config: Mapping[str, Any], stage: int, narrow: str | None = None) -> dict[str, Any]:

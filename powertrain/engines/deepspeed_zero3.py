@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
-from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Literal
 
@@ -13,16 +11,19 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from powertrain.checkpoints.pages import drop_file_pages
 from powertrain.engines.deepspeed import DeepSpeedBase
+from powertrain.engines.deepspeed_offload import OffloadOptions, Swap
 from powertrain.engines.gathering import GatheringEngine, GatheringOptions
 from powertrain.engines.lending import LentUnit, Weights, Work
-from powertrain.engines.shares import Share, shadow_of
+from powertrain.engines.shares import Share
+from powertrain.engines.work import Forward, Step
 
 
 @dataclasses.dataclass(frozen=True)
-class Zero3Options(GatheringOptions):
+class Zero3Options(GatheringOptions, OffloadOptions):
     stage: Literal[3] = 3
-    config: str | os.PathLike | Mapping | None = None  # DeepSpeed's own JSON
+    offload_parameters: bool = True  # along with the optimizer
 
 
 class _Unit(LentUnit):
@@ -82,6 +83,8 @@ class Zero3Engine(DeepSpeedBase, GatheringEngine):
     Options = Zero3Options
     options: Zero3Options
     Unit = _Unit
+    builds_lazily = True
+    _swap: Swap | None = None
     _units: list[Any]
     conformance_options: ClassVar[dict[str, Any]] = {
         **GatheringEngine.conformance_options,
@@ -94,12 +97,30 @@ class Zero3Engine(DeepSpeedBase, GatheringEngine):
         },
     }
 
+    def _hand_over(self) -> dict[nn.Parameter, torch.Tensor]:
+        self._values: dict[nn.Parameter, torch.Tensor] = {}
+        return super()._hand_over()
+
     def _stand_ins(self, parameters: list[nn.Parameter], trained: set[nn.Parameter]) -> dict[Any, list[nn.Parameter]]:
-        narrow = self.narrow_dtype
-        return {
-            nn.Parameter(p.data.reshape(-1).to(narrow if narrow and p in trained else p.dtype), p in trained): [p]
-            for p in parameters
-        }
+        """They stay empty, and so take no memory, until their turn to be sharded."""
+        bundles = {}
+        for parameter in parameters:
+            dtype = self.narrow_dtype if parameter in trained else None
+            stand_in = nn.Parameter(parameter.new_empty(parameter.numel(), dtype=dtype), parameter in trained)
+            self._values[stand_in], bundles[stand_in] = parameter.data, [parameter]
+        return bundles
+
+    def _shard(self, store: nn.Module, library: Any) -> None:
+        values, work = self._values, self.work
+
+        class OneAtATime(library.zero.Init):
+            def _zero_init_param(self, param: nn.Parameter) -> None:
+                with work.whole([whole := values.pop(param)]):
+                    param.data.view(whole.shape).copy_(whole)
+                drop_file_pages(whole)
+                super()._zero_init_param(param)
+
+        OneAtATime(module=store, config_dict_or_path=self._final_config())
 
     def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer | None:
         self._stand_in_of = {p: stand_in for unit in self._units for stand_in, (p,) in unit.bundles.items()}
@@ -109,13 +130,14 @@ class Zero3Engine(DeepSpeedBase, GatheringEngine):
         root.store.blocks = nn.ModuleList(block.store for block in blocks)
         library = self._import_library()
         library.comm.init_distributed(self.backend, dist_init_required=False, verbose=False)
-        library.zero.Init(module=root.store, config_dict_or_path=self._final_config())  # a weight at a time
+        self._shard(root.store, library)
         for group in groups:
             group["params"] = [self._stand_in_of[parameter] for parameter in group["params"]]
-        inner = shadow_of(self._optimizer, groups) if groups else None
+        inner = self._inner_for(groups) if groups else None
         self._initialize(root.store, inner)
         for unit in self._units:
             unit.engine = self._engine
+        self._swap = Swap(self._engine.optimizer)
         return inner
 
     def _share_of(self, parameter: nn.Parameter) -> Share | None:
@@ -123,10 +145,23 @@ class Zero3Engine(DeepSpeedBase, GatheringEngine):
         size = stand_in.partition_numel()
         start = min(self.rank * size, parameter.numel())  # the last shards end in padding
         length = min(size, parameter.numel() - start)
+        assert self._swap is not None
         if not stand_in.requires_grad:
+            self._swap.fetch_frozen(stand_in)
             return Share(stand_in.ds_tensor, 0, start, length)
         group, offset, _ = zero.grad_position[zero.get_param_id(stand_in)]
+        self._swap.fetch_group(group)
         return Share(zero.fp32_partitioned_groups_flat[group], offset, start, length)
+
+    def run_pieces(self, step: Step, forward: Forward, train: bool) -> None:
+        if self._swap:
+            self._swap.put_back()
+        super().run_pieces(step, forward, train)
+
+    def _adapt_to_trainable(self) -> None:
+        super()._adapt_to_trainable()
+        if self._swap:
+            self._swap.put_back()
 
     def _backward_library(self, loss: torch.Tensor) -> None:
         self._engine.set_gradient_accumulation_boundary(self.piece is self._step.pieces[-1])
@@ -137,9 +172,15 @@ class Zero3Engine(DeepSpeedBase, GatheringEngine):
 
     def _refresh_library(self) -> None:
         for group in range(len(self._engine.optimizer.fp16_groups) if self._inner else 0):
+            assert self._swap is not None
+            self._swap.fetch_group(group)
             self._engine.optimizer._reassign_or_swap_out_partitioned_parameters(group)
+        if self._swap:
+            self._swap.put_back()
 
     def zero_grad(self) -> None:
         super().zero_grad()
         if self._inner is not None:  # its step does this, but a skipped update has none
             self._engine.optimizer.zero_grad()
+            if self.offload.optimizer:
+                self._engine.optimizer.reset_cpu_buffers()

@@ -57,6 +57,10 @@ def move_batch(batch: Any, device: torch.device) -> Any:
     return map_tensors(batch, move, methods=("to",))
 
 
+def generator_of(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
 def seed_device(device: torch.device, seed: int) -> None:
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)

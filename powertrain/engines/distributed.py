@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import functools
 import logging
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from powertrain.engines import devices, sync_batchnorm
+from powertrain.engines import devices, precision, sync_batchnorm
 from powertrain.engines.base import Engine
 from powertrain.engines.batchnorm import RunningStatistics, batchnorm_layers
 from powertrain.engines.collectives import GroupCollectives
@@ -19,24 +21,13 @@ from powertrain.engines.launch import cluster, groups
 from powertrain.engines.launch.guard import guarded_in_job
 from powertrain.engines.launch.spawn import spawn
 from powertrain.engines.launch.watchdog import DEFAULT_SECONDS
-from powertrain.engines.options import EngineOptions
+from powertrain.engines.options import DistributedOptions
+from powertrain.engines.parking import Parking
 from powertrain.engines.work import Forward, Loss, Outcome, Piece, Scalar, Step, Workload
 from powertrain.errors import ConfigError, UnsupportedError
-from powertrain.validation import Count, Natural, Port
 
 T = TypeVar("T")
 log = logging.getLogger("powertrain")
-
-
-@dataclasses.dataclass(frozen=True)
-class DistributedOptions(EngineOptions):
-    backend: str | None = None  # of the process group: NCCL on GPUs, else gloo
-    master_addr: str | None = None
-    master_port: Port | None = None
-    nnodes: Count | None = None
-    node_rank: Natural | None = None
-    world_size: Count | None = None
-    dist_rank: Natural | None = None
 
 
 class DistributedEngine(Engine):
@@ -45,13 +36,15 @@ class DistributedEngine(Engine):
     Options = DistributedOptions
     options: DistributedOptions
     collectives: GroupCollectives
+    everyone: GroupCollectives
     uses_nproc = True
+    _parking: Parking | None = None
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
         super().__init__(name, **options)
         self.backend = groups.choose_backend(self.options.backend, self.device)
         gpus = torch.cuda.device_count() if self.device.type == "cuda" else 0
-        self.nproc = self.options.nproc or gpus or 2
+        self.nproc = self.options.nproc or self._default_nproc()
         if self.backend == "nccl" and self.nproc > gpus and self.spawns:
             raise UnsupportedError(
                 f"nproc={self.nproc} needs a GPU for each process, and {gpus} are visible. "
@@ -63,6 +56,9 @@ class DistributedEngine(Engine):
             self.is_on_one_host = self._plan.is_alone
         else:
             self._take_place()
+
+    def _default_nproc(self) -> int:
+        return torch.cuda.device_count() if self.device.type == "cuda" else 2
 
     def _take_place(self) -> cluster.Place:
         place = groups.current_place()
@@ -100,20 +96,42 @@ class DistributedEngine(Engine):
         if self.device.type == "cuda":  # before NCCL starts; Slurm may show a task only its own GPU
             self.device = torch.device("cuda", self.local_rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
-        host_group, device_group = groups.connect(self.backend, self.device, self.options.timeout or DEFAULT_SECONDS)
-        self.collectives = GroupCollectives(host_group, device_group, self.device)
-        barrier = functools.partial(torch.distributed.barrier, host_group)
+        self._connect()
+        barrier = functools.partial(torch.distributed.barrier, self.everyone.host_group)
         with self._on_device(), guarded_in_job(self.options.timeout, place, barrier):
             return job()
 
-    def prepare(self, work: Workload) -> None:
+    def _connect(self) -> None:
+        host_group, device_group = groups.connect(self.backend, self.device, self.options.timeout or DEFAULT_SECONDS)
+        self.collectives = self.everyone = GroupCollectives(host_group, device_group, self.device)
+
+    def building(self) -> AbstractContextManager[None]:
+        if not (self.options.lazy_init and self.builds_lazily):
+            return contextlib.nullcontext()
+        if sys.platform != "linux":
+            raise UnsupportedError("lazy_init needs Linux, to give memory back. Unset it.")
+        self._parking = self._parking or Parking(self.everyone)
+        return self._parking.building()
+
+    def _start_alike(self, work: Workload) -> None:
         tensors = [*work.module.parameters(), *work.module.buffers()]
         if any(map(nn.parameter.is_lazy, tensors)):
             raise ConfigError("The model has lazy layers without shapes. Call it once on a sample when you build it.")
-        layouts = self.collectives.exchange([(tensor.shape, tensor.dtype) for tensor in tensors])
+        layouts = self.everyone.exchange([(tensor.shape, tensor.dtype) for tensor in tensors])
         if any(layout != layouts[0] for layout in layouts.values()):
             raise ConfigError("The processes built models of different shapes. get_model must not depend on the rank.")
-        self.collectives.broadcast_tensors([tensor.detach() for tensor in tensors])
+        parking, self._parking, self.is_lazy = self._parking, None, self._parking is not None
+        if parking is not None:
+            if self.precision != "fp32" and work.optimizers:
+                with parking.building():
+                    precision.widen_trainable(work.module)
+            parking.finish(parameter for parameter in work.module.parameters() if parameter.is_floating_point())
+            work.whole = parking.whole
+            tensors = [tensor for tensor in tensors if not parking.needs_no_broadcast(tensor)]
+        self.everyone.broadcast_tensors([tensor.detach() for tensor in tensors])
+
+    def prepare(self, work: Workload) -> None:
+        self._start_alike(work)
         super().prepare(work)
         layers = batchnorm_layers(work.module)
         synced = [layer for layer in layers if self.options.sync_bn or isinstance(layer, nn.SyncBatchNorm)]
@@ -171,8 +189,12 @@ class DistributedEngine(Engine):
 
     def _after_reduction(self, totals: dict[Any, float]) -> None:
         for key in self._sums:
-            if key[0] == "unused" and totals[key] == self.data_size:
+            if key[0] == "unused" and totals[key] == self._holders_of(key[1]):
                 self._drop_gradient(self._parameters[key[1]])
+
+    def _holders_of(self, position: int) -> int:
+        """How many processes have the parameter, or a part of it."""
+        return self.data_size
 
     def _drop_gradient(self, parameter: nn.Parameter) -> None:
         """No process has used it, so it must not decay, as on one device."""
@@ -192,6 +214,10 @@ class DistributedEngine(Engine):
                 "Every process has to enter engine.full_parameters(). A process without samples skips "
                 "on_batch_end, so enter it in handle_batch or on_step_end."
             )
+
+    def close(self, keep_state: bool = True) -> None:
+        self._parking = None
+        super().close(keep_state)
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         is_partial = self.piece is not None and len(self._step.pieces) > 1

@@ -11,21 +11,29 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from powertrain.batches import map_tensors
 from powertrain.checkpoints.codec import Deferred
-from powertrain.engines.hollow import hollow
+from powertrain.checkpoints.pages import drop_file_pages
+from powertrain.engines.hollow import hollow, is_hollow
 from powertrain.engines.slots import slots_of
 from powertrain.engines.work import Workload
 
 
+def on_its_mesh(shard: DTensor) -> DTensor:
+    """An offloaded shard lies on the host, where NCCL cannot reach it."""
+    return shard if shard.device.type == shard.device_mesh.device_type else shard.to(shard.device_mesh.device_type)  # type: ignore[return-value]
+
+
 @torch.no_grad()
 def whole(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return on_its_mesh(tensor).full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _cut_like(tensor: torch.Tensor, parameter: DTensor) -> torch.Tensor:
     """This process's part of a tensor that every process has whole."""
     placements = parameter.placements if tensor.shape == parameter.shape else [Replicate()]
     part = distribute_tensor(tensor.detach().contiguous(), parameter.device_mesh, placements, src_data_rank=None)
-    return part.clone()  # it may still be a view of the whole, or of a checkpoint's file
+    part = part.to(parameter.device, copy=True)  # it may still be a view of the whole, or of a checkpoint's file
+    drop_file_pages(tensor)
+    return part
 
 
 @torch.no_grad()
@@ -82,7 +90,10 @@ class Binding:
         self._swap(self._shards, place)
         for optimizer in self.work.optimizers.values():
             for group in optimizer.param_groups:
-                if len({isinstance(parameter, DTensor) for parameter in group["params"]}) > 1:
+                if (
+                    len({isinstance(parameter, DTensor) for parameter in group["params"] if not is_hollow(parameter)})
+                    > 1
+                ):
                     # Kernels that take a list of tensors fail on a mix of DTensors and plain ones.
                     choices = {key: group[key] for key in ("foreach", "fused") if key in group}
                     self._kernel_choices.append((group["params"], choices))

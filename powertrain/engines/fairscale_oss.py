@@ -12,10 +12,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from powertrain.engines import gradients
-from powertrain.engines.distributed import DistributedOptions
 from powertrain.engines.gradient_order import GradientOrder
+from powertrain.engines.options import DistributedOptions
 from powertrain.engines.partitioned import REFUSALS, PartitionedEngine
-from powertrain.engines.shares import Share, shadow_of
+from powertrain.engines.shares import Share
 from powertrain.engines.work import Forward, Loss, Piece, Scalar
 
 
@@ -30,7 +30,7 @@ class OSSEngine(PartitionedEngine):
     refusals: ClassVar[dict[str, str]] = REFUSALS
 
     def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer:
-        self._oss = OSS(groups, optim=lambda own_groups, **_: shadow_of(self._optimizer, own_groups))
+        self._oss = OSS(groups, optim=lambda own_groups, **_: self._inner_for(own_groups))
         is_narrow = self.precision == "fp16" and self.device.type == "cuda"
         self._wrapper = ShardedDataParallel(
             self.work.module,

@@ -128,6 +128,10 @@ class PipeEngine(Engine):
     def _compile_targets(self) -> list[nn.Module]:
         return [layer for stages in self.stages.values() for layers in stages for layer in layers]
 
+    def _checkpointed_blocks(self) -> list[nn.Module]:
+        inside = {part for layer in self._compile_targets() for part in layer.modules()}
+        return [block for block in super()._checkpointed_blocks() if block in inside]
+
     def _place(self) -> None:
         module = self.work.module
         self._undo.callback(self._move, next((parameter.device for parameter in module.parameters()), self.device))
@@ -173,7 +177,7 @@ class PipeEngine(Engine):
 
     def _layer_call(self, layer: nn.Module, stage: int, call: Call) -> Call:
         device = self.devices[stage]
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        generator = devices.generator_of(device)
         can_replay = self.options.chunks == 1 and len(set(self.devices)) == 1
 
         def in_its_stage(*args: Any, **kwargs: Any) -> Any:

@@ -7,18 +7,19 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial
 
 from powertrain.engines import dtensors, gradients
 from powertrain.engines.batchnorm import batchnorm_layers
-from powertrain.engines.blocks import BlockOptions, block_notes, choose_blocks
+from powertrain.engines.blocks import block_notes, choose_blocks
 from powertrain.engines.distributed import DistributedEngine
+from powertrain.engines.options import BlockOptions
 from powertrain.engines.precision import DTYPES
 from powertrain.engines.units import Router, Unit
 from powertrain.engines.work import Forward, Loss, Piece, Scalar, Step, Workload
@@ -29,12 +30,13 @@ from powertrain.errors import UnsupportedError
 class FSDPOptions(BlockOptions):
     reshard_after_forward: bool | None = None
     mp_policy: MixedPrecisionPolicy | None = None
+    offload: Literal["cpu"] | None = None  # of the shards of weights, gradients and optimizer state
 
 
 class FSDPEngine(DistributedEngine):
     Options = FSDPOptions
     options: FSDPOptions
-    sharded = shards_weights = True
+    sharded = shards_weights = builds_lazily = True
     conformance_options: ClassVar[dict[str, Any]] = {"min_block_parameters": 1}
     refusals: ClassVar[dict[str, str]] = {
         "manual steps": "FSDP reduces gradients only after handle_batch has returned. Use --engine=ddp, "
@@ -65,6 +67,16 @@ class FSDPEngine(DistributedEngine):
         reduce_dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
         return MixedPrecisionPolicy(DTYPES[self.precision], reduce_dtype, cast_forward_inputs=False)
 
+    def _offload_policy(self) -> OffloadPolicy:
+        return CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if self.options.offload else OffloadPolicy()
+
+    def _data_mesh(self) -> DeviceMesh:
+        return DeviceMesh.from_group(torch.distributed.group.WORLD, self.device.type)  # type: ignore[arg-type]
+
+    def _left_alone(self) -> set[nn.Parameter]:
+        """Parameters that have no values here."""
+        return set()
+
     def _place(self) -> None:
         module, policy = self.work.module, self._policy()
         # Replicated: what fully_shard cannot cut, and 16-bit BatchNorm, whose kernels want fp32 weights.
@@ -72,21 +84,26 @@ class FSDPEngine(DistributedEngine):
         replicated.update(self.work.sparse_parameters())
         if policy.param_dtype is not None:
             replicated.update(p for layer in batchnorm_layers(module) for p in layer.parameters())
-        self._replicated = [p for p in module.parameters() if p in replicated]
+        absent = self._left_alone()
+        self._replicated = [p for p in module.parameters() if p in replicated and p not in absent]
         self._binding = dtensors.Binding(self.work, self.device)
         self._undo.callback(lambda: self._binding.undo(self._keeps_state))
         self._keeps_state = False
-        for parameter in module.parameters():  # fully_shard refuses channels_last
-            parameter.data = parameter.data.to(self.device) if parameter in replicated else parameter.data.contiguous()
+        for parameter in (*self._replicated, *(p for p in absent if p.device != self.device)):
+            with self.work.whole([parameter]):
+                parameter.data = parameter.data.to(self.device, copy=self.is_lazy)
 
-        mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, self.device.type)  # type: ignore[arg-type]
-        blocks = [Unit(block) for block in self._blocks]
+        settings = {"mesh": self._data_mesh(), "mp_policy": policy, "offload_policy": self._offload_policy()}
+        blocks = [Unit(block) for block in self._blocks if absent.isdisjoint(block.parameters())]
         root = Unit(module, *blocks)
         for unit in (*blocks, root):
-            taken = {p for p in unit.parameters() if p in replicated or isinstance(p, DTensor)}
+            taken = {p for p in unit.parameters() if p in replicated or p in absent or isinstance(p, DTensor)}
             reshard = False if unit is root else self.options.reshard_after_forward
-            fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard, ignored_params=taken)
-            self._binding.release_replaced()
+            with self.work.whole(own := [parameter for parameter in unit.parameters() if parameter not in taken]):
+                for parameter in own:  # fully_shard refuses channels_last
+                    parameter.data = parameter.data.contiguous()
+                fully_shard(unit, reshard_after_forward=reshard, ignored_params=taken, **settings)  # type: ignore[call-overload]
+                self._binding.release_replaced()
         self._binding.rebind_optimizers()
         dtensors.drop_state_dict_hooks(module)
 
@@ -149,7 +166,7 @@ class FSDPEngine(DistributedEngine):
         self._wait_for_all()
         for shard in dict.fromkeys(slot.current for slot in slots):
             if in_graph and shard.requires_grad:
-                wholes[shard] = shard.full_tensor(grad_placements=[Partial("avg")])
+                wholes[shard] = dtensors.on_its_mesh(shard).full_tensor(grad_placements=[Partial("avg")])
                 wholes[shard].register_hook(lambda _, shard=shard: self._used.add(shard))
             else:
                 wholes[shard] = nn.Parameter(dtensors.whole(shard), shard.requires_grad)

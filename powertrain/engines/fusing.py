@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from powertrain.engines.hollow import is_hollow
+
 
 def can_fuse(optimizer: Optimizer) -> bool:
     """The kernel reads each tensor as flat memory, so all must be dense, contiguous and of one kind."""
@@ -19,7 +21,7 @@ def can_fuse(optimizer: Optimizer) -> bool:
             return False
         if any(isinstance(value, torch.Tensor) for value in (group["lr"], *group["betas"])):
             return False
-        for parameter in group["params"]:
+        for parameter in (parameter for parameter in group["params"] if not is_hollow(parameter)):
             if type(parameter).__name__ not in ("Parameter", "DTensor") or not (parameter.is_cpu or parameter.is_cuda):
                 return False
             if not all(map(_is_flat, (parameter, *optimizer.state.get(parameter, {}).values()))):

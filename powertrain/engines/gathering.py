@@ -12,9 +12,11 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from powertrain.engines.blocks import BlockOptions, block_notes, choose_blocks
+from powertrain.engines.blocks import block_notes, choose_blocks
+from powertrain.engines.hollow import blank_like
 from powertrain.engines.lending import Ledger, LentUnit, Weights
 from powertrain.engines.narrow import widened_where_needed
+from powertrain.engines.options import BlockOptions
 from powertrain.engines.partitioned import NarrowOptions, PartitionedEngine
 from powertrain.engines.slots import Slot, slots_of, substituted
 from powertrain.engines.units import Router
@@ -187,4 +189,4 @@ class GatheringEngine(PartitionedEngine):
 
 
 def _leave_blank(parameter: nn.Parameter, home: torch.device) -> None:
-    parameter.data = torch.full((), math.nan, dtype=parameter.dtype, device=home).expand(parameter.shape)
+    parameter.data = blank_like(parameter, home)

@@ -5,18 +5,23 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from powertrain.engines.blocks import BlockOptions
+from powertrain.engines.apex_fusing import fused_norms
 from powertrain.engines.colossal import start_colossalai
 from powertrain.engines.lending import LentUnit, Work
+from powertrain.engines.library_adam import library_adam, why_no_library_adam
+from powertrain.engines.options import BlockOptions
 from powertrain.engines.partitioned import FLAT_REFUSALS
 from powertrain.engines.precision import DTYPES
+from powertrain.engines.requirements import APEX
 from powertrain.engines.sliced import SlicedEngine
-from powertrain.validation import Count, Natural, Positive
+from powertrain.errors import UnsupportedError
+from powertrain.validation import Count, Natural, Positive, Share
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +29,28 @@ class GeminiOptions(BlockOptions):
     min_chunk_size_m: Positive = 32  # in 2**20 elements
     search_range_m: Natural = 32
     hidden_dim: Count | None = None  # the step of the search for a chunk size
+    placement_policy: Literal["static", "auto"] = "static"
+    shard_param_frac: Share = 1.0
+    offload_optim_frac: Share = 0.0
+    offload_param_frac: Share = 0.0
+    warmup_non_model_data_ratio: Share = 0.8
+    steady_cuda_cap_ratio: Share = 0.9
+    pin_memory: bool = False
+    hybrid_adam: bool = False  # ColossalAI's kernels for Adam and AdamW, on the host and the GPU
+    fused_normalization: bool = False  # APEX's, as in ColossalAI's own plugin
+
+
+_PASSED_ON = (
+    "search_range_m",
+    "hidden_dim",
+    "placement_policy",
+    "shard_param_frac",
+    "offload_optim_frac",
+    "offload_param_frac",
+    "warmup_non_model_data_ratio",
+    "steady_cuda_cap_ratio",
+    "pin_memory",
+)
 
 
 class _Unit(LentUnit):
@@ -74,6 +101,22 @@ class GeminiEngine(SlicedEngine):
     def __init__(self, name: str | None = None, **options: Any) -> None:
         super().__init__(name, **options)
         self._refuse(self.precision)
+        if self.options.fused_normalization and (reason := APEX.why_missing()):
+            raise UnsupportedError(f"fused_normalization {reason}")
+
+    def _place(self) -> None:
+        super()._place()
+        if self.options.fused_normalization:
+            self._undo.enter_context(fused_norms(self.work.module))
+
+    def _inner_for(self, groups: list[dict[str, Any]]) -> Optimizer:
+        if not self.options.hybrid_adam:
+            return super()._inner_for(groups)
+        if reason := why_no_library_adam(self._optimizer):
+            raise UnsupportedError(f"HybridAdam cannot step for this optimizer: {reason}. Unset hybrid_adam.")
+        from colossalai.nn.optimizer import HybridAdam
+
+        return library_adam(HybridAdam, groups, "hybrid_adam")
 
     @property
     def narrow_dtype(self) -> torch.dtype:
@@ -103,8 +146,7 @@ class GeminiEngine(SlicedEngine):
             enable_gradient_accumulation=True,
             enable_async_reduce=False,  # it would free a chunk that NCCL is still reading (0.5.0)
             min_chunk_size_m=min(self.options.min_chunk_size_m, total / 2**20),  # else it shards nothing
-            search_range_m=self.options.search_range_m,
-            hidden_dim=self.options.hidden_dim,
+            **{name: getattr(self.options, name) for name in _PASSED_ON},
         )
         self._chunks = self._gemini.chunk_manager
         root.is_root = True
@@ -127,6 +169,11 @@ class GeminiEngine(SlicedEngine):
 
     def _refresh_library(self) -> None:
         for chunk in self._chunks.get_chunks(self._gemini.fp16_params):
+            if not chunk.keep_gathered:  # it updates a chunk only from a master in the same place and state
+                if chunk.is_gathered:
+                    self._chunks.release_chunk(chunk)
+                if chunk.payload.device != chunk.paired_chunk.payload.device:
+                    self._chunks.move_chunk(chunk, chunk.paired_chunk.payload.device)
             chunk.optim_update()
 
     def zero_grad(self) -> None:

@@ -30,7 +30,10 @@ def squared_norm(tensors: Sequence[torch.Tensor]) -> Scalar:
     """The sum of all squares: a float on the CPU, and elsewhere a tensor that has not been waited for."""
     if not tensors:
         return 0.0
-    if not tensors[0].is_cpu:
+    on_host = [tensor for tensor in tensors if tensor.is_cpu]
+    if 0 < len(on_host) < len(tensors):  # some are offloaded
+        return squared_norm(on_host) + squared_norm([tensor for tensor in tensors if not tensor.is_cpu])
+    if not on_host:
         if tensors[0].dtype in (torch.float16, torch.bfloat16):  # a norm in 16 bits is coarse, or overflows
             tensors = torch._foreach_norm(list(tensors), 2, dtype=torch.float32)
         return torch.nn.utils.get_total_norm(tensors).float().square()

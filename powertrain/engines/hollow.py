@@ -7,17 +7,28 @@ import math
 import torch
 from torch import nn
 
+from powertrain.checkpoints.pages import drop_file_pages
+
+
+def blank_like(tensor: torch.Tensor, device: torch.device, shape: torch.Size | None = None) -> torch.Tensor:
+    """It takes no memory, and reads as NaN, so that a stale reference does not go unnoticed."""
+    value = math.nan if tensor.is_floating_point() else 0
+    return torch.full((), value, dtype=tensor.dtype, device=device).expand(tensor.shape if shape is None else shape)
+
+
+def is_hollow(parameter: torch.Tensor) -> bool:
+    return parameter.numel() > 1 and parameter.layout == torch.strided and not any(parameter.stride())
+
 
 def hollow(parameter: nn.Parameter, device: torch.device | None = None) -> None:
-    """Free a parameter's memory. It reads as NaN, so that a stale reference does not go unnoticed."""
+    """Free a parameter's memory."""
     is_plain = type(parameter) is nn.Parameter and parameter.is_floating_point() and parameter.is_contiguous()
     if is_plain and parameter.numel() > 1:
-        nan = torch.full((), math.nan, dtype=parameter.dtype, device=device or parameter.device)
-        parameter.data, parameter.grad = nan.expand(parameter.shape), None
+        drop_file_pages(parameter)
+        parameter.data, parameter.grad = blank_like(parameter, device or parameter.device), None
 
 
 def make_room(module: nn.Module) -> None:
     """Give hollow parameters memory again, to load values into."""
-    for parameter in module.parameters():
-        if parameter.numel() > 1 and not any(parameter.stride()):
-            parameter.data = torch.empty_like(parameter, memory_format=torch.contiguous_format)
+    for parameter in filter(is_hollow, module.parameters()):
+        parameter.data = torch.empty_like(parameter, memory_format=torch.contiguous_format)

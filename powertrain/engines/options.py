@@ -1,4 +1,4 @@
-"""The options that every engine takes."""
+"""The options that every engine takes, and those that its family shares."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from powertrain.validation import Count, Positive
+from powertrain.validation import Count, Natural, Port, Positive
 
 
 @dataclass(frozen=True)
@@ -17,9 +17,29 @@ class EngineOptions:
     device: str | torch.device | None = None
     sync_bn: bool = False
     compile: bool | dict = False  # a dict holds the arguments of torch.compile
+    activation_checkpointing: bool | str | list | tuple = False  # or the class names of the blocks
+    lazy_init: bool = False
     fused_optimizer: bool = True  # for Adam and AdamW whose `fused` and `foreach` are unset
     initial_loss_scale: Positive = 2.0**16
     timeout: Positive | None = None  # seconds without progress that end a job
     memory: str | Positive | None = None  # the most that a process may use in a trial, such as "40GB"
     cudnn_benchmark: bool | None = None
     cudnn_deterministic: bool | None = None
+
+
+@dataclass(frozen=True)
+class DistributedOptions(EngineOptions):
+    backend: str | None = None  # of the process group: NCCL on GPUs, else gloo
+    master_addr: str | None = None
+    master_port: Port | None = None
+    nnodes: Count | None = None
+    node_rank: Natural | None = None
+    world_size: Count | None = None
+    dist_rank: Natural | None = None
+
+
+@dataclass(frozen=True)
+class BlockOptions(DistributedOptions):
+    min_block_parameters: Count = 1_000_000
+    block_classes: str | list | tuple = ()  # names, in place of the search by size
+    static_blocks: bool = False  # a promise that all processes call the same blocks in the same order

@@ -17,11 +17,13 @@ from torch.optim import Optimizer
 
 from powertrain.batches import map_tensors
 from powertrain.checkpoints.codec import Deferred
+from powertrain.checkpoints.pages import drop_file_pages
 from powertrain.engines import gradients
-from powertrain.engines.distributed import DistributedEngine, DistributedOptions
+from powertrain.engines.distributed import DistributedEngine
 from powertrain.engines.narrow import keep_changes, widened_where_needed
+from powertrain.engines.options import DistributedOptions
 from powertrain.engines.precision import DTYPES
-from powertrain.engines.shares import Share, age_of, is_cut, is_elementwise, settings_of, why_no_shadow
+from powertrain.engines.shares import Share, age_of, is_cut, is_elementwise, settings_of, shadow_of, why_no_shadow
 from powertrain.engines.slots import slots_of, substituted
 from powertrain.engines.work import Forward, Step, Workload
 from powertrain.errors import UnsupportedError
@@ -50,6 +52,9 @@ class PartitionedEngine(DistributedEngine):
     def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer | None:
         """Have the library train ``groups``, and return the optimizer that holds this process's state."""
         raise NotImplementedError
+
+    def _inner_for(self, groups: list[dict[str, Any]]) -> Optimizer:
+        return shadow_of(self._optimizer, groups)
 
     def _share_of(self, parameter: nn.Parameter) -> Share | None:
         raise NotImplementedError
@@ -191,8 +196,10 @@ class PartitionedEngine(DistributedEngine):
 
     def _write_masters(self, weights: dict[nn.Parameter, torch.Tensor]) -> None:
         for parameter, whole in weights.items():
-            if share := self._share_of(parameter):
-                share.of_master(share.master).copy_(share.of_whole(whole))
+            with self.work.whole([whole]):
+                if share := self._share_of(parameter):
+                    share.of_master(share.master).copy_(share.of_whole(whole))
+            drop_file_pages(whole)
             if whole.dtype != parameter.dtype:
                 parameter.data.copy_(whole)
             torch.autograd.graph.increment_version(parameter)
@@ -223,10 +230,14 @@ class PartitionedEngine(DistributedEngine):
 
     # The update
 
-    def _scale(self, tensors: list[torch.Tensor], factor: float) -> None:
+    @property
+    def _scales_late(self) -> bool:
         """Unscaled in 16 bits, small gradients would vanish. So that waits until the masters have them."""
-        self._late_factor = factor if self.narrow_dtype else 1.0
-        super()._scale(tensors, 1.0 if self.narrow_dtype else factor)
+        return self.narrow_dtype is not None
+
+    def _scale(self, tensors: list[torch.Tensor], factor: float) -> None:
+        self._late_factor = factor if self._scales_late else 1.0
+        super()._scale(tensors, 1.0 if self._scales_late else factor)
 
     def _scale_masters(self, inner: Optimizer, *_: Any) -> None:
         masters = (master for group in inner.param_groups for master in group["params"])

@@ -28,16 +28,35 @@ ENTRY_POINTS = "powertrain.engines"
 
 
 @dataclass(frozen=True)
+class Footprint:
+    """What a process keeps between steps, for `powertrain estimate`."""
+
+    stage: int = 0  # as ZeRO counts: from 1 the optimizer's state is sharded, from 2 gradients, at 3 weights
+    has_masters: bool = False  # a second copy of its share of the weights, in fp32 too
+    narrows: bool = False  # in mixed precision on a GPU, weights are 16-bit copies of masters
+    wide_gradients: bool = False  # and gradients are summed in fp32 even then
+    mesh: str | None = None
+
+
+@dataclass(frozen=True)
 class Preset:
     strategy: str  # "module:Class"
     summary: str
     options: Mapping[str, Any] = field(default_factory=dict)
     library: Library = TORCH
     needs_cuda: bool = False
+    footprint: Footprint | None = None  # none for one that needs what another does
 
 
-def _row(strategy: str, summary: str, library: Library = TORCH, needs_cuda: bool = False, **options: Any) -> Preset:
-    return Preset(f"powertrain.engines.{strategy}", summary, options, library, needs_cuda)
+def _row(
+    strategy: str,
+    summary: str,
+    library: Library = TORCH,
+    needs_cuda: bool = False,
+    keeps: Footprint | None = None,
+    **options: Any,
+) -> Preset:
+    return Preset(f"powertrain.engines.{strategy}", summary, options, library, needs_cuda, keeps)
 
 
 PRESETS = {
@@ -45,21 +64,55 @@ PRESETS = {
     "amp": _row("single:SingleDeviceEngine", "one device, mixed precision", precision="amp"),
     "dp": _row("dp:DataParallelEngine", "torch DataParallel"),
     "amp-dp": _row("dp:DataParallelEngine", "torch DataParallel, mixed precision", precision="amp"),
-    "ddp": _row("ddp:DDPEngine", "torch DistributedDataParallel"),
+    "ddp": _row("ddp:DDPEngine", "torch DistributedDataParallel", keeps=Footprint()),
     "amp-ddp": _row("ddp:DDPEngine", "torch DistributedDataParallel, mixed precision", precision="amp"),
-    "fsdp": _row("fsdp:FSDPEngine", "torch fully_shard"),
+    "fsdp": _row("fsdp:FSDPEngine", "torch fully_shard", keeps=Footprint(3)),
     "amp-fsdp": _row("fsdp:FSDPEngine", "torch fully_shard, mixed precision", precision="amp"),
+    "tp": _row(
+        "mesh.engine:MeshEngine", "tensor parallel; with the options tp and pp, any hybrid", keeps=Footprint(mesh="tp")
+    ),
+    "pp": _row("mesh.engine:MeshEngine", "pipeline parallel across processes, 1F1B", keeps=Footprint(mesh="pp")),
     "ds-ddp": _row("deepspeed:DeepSpeedEngine", "DeepSpeed without ZeRO", DEEPSPEED, stage=0),
-    "ds-zero1": _row("deepspeed:DeepSpeedEngine", "DeepSpeed ZeRO 1: sharded optimizer state", DEEPSPEED, stage=1),
-    "ds-zero2": _row("deepspeed:DeepSpeedEngine", "DeepSpeed ZeRO 2: also sharded gradients", DEEPSPEED, stage=2),
-    "ds-zero3": _row("deepspeed_zero3:Zero3Engine", "DeepSpeed ZeRO 3: also sharded weights", DEEPSPEED),
-    "fs-ddp": _row("fairscale_oss:OSSEngine", "FairScale OSS with ShardedDataParallel", FAIRSCALE),
+    "ds-zero1": _row(
+        "deepspeed:DeepSpeedEngine",
+        "DeepSpeed ZeRO 1: sharded optimizer state",
+        DEEPSPEED,
+        stage=1,
+        keeps=Footprint(2, has_masters=True, narrows=True),
+    ),
+    "ds-zero2": _row(
+        "deepspeed:DeepSpeedEngine",
+        "DeepSpeed ZeRO 2: also sharded gradients",
+        DEEPSPEED,
+        stage=2,
+        keeps=Footprint(2, has_masters=True, narrows=True, wide_gradients=True),
+    ),
+    "ds-zero3": _row(
+        "deepspeed_zero3:Zero3Engine",
+        "DeepSpeed ZeRO 3: also sharded weights",
+        DEEPSPEED,
+        keeps=Footprint(3, has_masters=True, narrows=True, wide_gradients=True),
+    ),
+    "fs-ddp": _row("fairscale_oss:OSSEngine", "FairScale OSS with ShardedDataParallel", FAIRSCALE, keeps=Footprint(2)),
     "fs-ddp-amp": _row("fairscale_oss:OSSEngine", "FairScale OSS, mixed precision", FAIRSCALE, precision="amp"),
-    "fs-fddp": _row("fairscale_fsdp:FairScaleFSDPEngine", "FairScale FullyShardedDataParallel", FAIRSCALE),
+    "fs-fddp": _row(
+        "fairscale_fsdp:FairScaleFSDPEngine", "FairScale FullyShardedDataParallel", FAIRSCALE, keeps=Footprint(3)
+    ),
     "fs-pp": _row("fairscale_pipe:PipeEngine", "FairScale Pipe: layers in stages, a device each", FAIRSCALE),
-    "colossal-zero1": _row("colossal:ColossalZeroEngine", "ColossalAI ZeRO 1", COLOSSALAI, stage=1),
-    "colossal-zero2": _row("colossal:ColossalZeroEngine", "ColossalAI ZeRO 2", COLOSSALAI, stage=2),
-    "colossal-gemini": _row("gemini:GeminiEngine", "ColossalAI Gemini", COLOSSALAI, needs_cuda=True, precision="amp"),
+    "colossal-zero1": _row(
+        "colossal:ColossalZeroEngine", "ColossalAI ZeRO 1", COLOSSALAI, stage=1, keeps=Footprint(1, narrows=True)
+    ),
+    "colossal-zero2": _row(
+        "colossal:ColossalZeroEngine", "ColossalAI ZeRO 2", COLOSSALAI, stage=2, keeps=Footprint(2, narrows=True)
+    ),
+    "colossal-gemini": _row(
+        "gemini:GeminiEngine",
+        "ColossalAI Gemini",
+        COLOSSALAI,
+        needs_cuda=True,
+        precision="amp",
+        keeps=Footprint(3, narrows=True),
+    ),
     "xla": _row("xla:XLAEngine", "torch-xla on one device", TORCH_XLA),
     "xla-ddp": _row("xla:SPMDEngine", "torch-xla on all of a host's devices, through SPMD", TORCH_XLA),
     "apex": _row("apex:ApexEngine", "one GPU, with APEX's fused optimizer and norms", APEX, needs_cuda=True),

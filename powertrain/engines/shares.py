@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from powertrain.checkpoints.pages import drop_file_pages
+
 COUNTERS = ("step", "mu_product", "eta", "mu")  # state with one value for a parameter, not for each element
 
 
@@ -32,6 +34,7 @@ class Share(NamedTuple):
                 if key not in own:
                     own[key] = torch.zeros_like(self.master)
                 self.of_master(own[key]).copy_(self.of_whole(value))
+                drop_file_pages(value)
             elif isinstance(value, torch.Tensor):
                 own[key] = value.to(self.master.device if counts_on_device else value.device, copy=True)
             else:

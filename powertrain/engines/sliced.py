@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from powertrain.engines import gradients
 from powertrain.engines.gathering import GatheringEngine
-from powertrain.engines.shares import Share, shadow_of
+from powertrain.engines.shares import Share
 from powertrain.engines.work import Scalar
 
 
@@ -44,7 +44,7 @@ class SlicedEngine(GatheringEngine):
                 offset += parameter.numel()
         for group in groups:
             group["params"] = [self._shares[p].master for p in group["params"] if p in self._shares]
-        return shadow_of(self._optimizer, groups) if groups else None
+        return self._inner_for(groups) if groups else None
 
     def _share_of(self, parameter: nn.Parameter) -> Share | None:
         return self._shares.get(parameter)

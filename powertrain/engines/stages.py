@@ -17,14 +17,17 @@ def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def find_layers(model: nn.Module) -> dict[str, nn.Module]:
+def find_layers(model: nn.Module, with_buffers: bool = False) -> dict[str, nn.Module]:
     """The parts with weights that stay in one piece, by name, in the order that the model lists them."""
+
+    def has_state(module: nn.Module) -> bool:
+        return bool(_size(module) or (with_buffers and module.state_dict()))
 
     def repeats(module: nn.Module) -> bool:
         return isinstance(module, CONTAINERS) and sum(map(bool, map(_size, module.children()))) > 1
 
     def search(name: str, module: nn.Module, is_member: bool) -> dict[str, nn.Module]:
-        children = {f"{name}.{key}".lstrip("."): child for key, child in module.named_children() if _size(child)}
+        children = {f"{name}.{key}".lstrip("."): child for key, child in module.named_children() if has_state(child)}
         is_wrapper = _size(module) > _WRAPPER_SHARE * _size(model)
         is_cut = isinstance(module, CONTAINERS) or is_wrapper or (not is_member and any(map(repeats, module.modules())))
         if not children or not is_cut or is_compiled(module):
@@ -60,13 +63,17 @@ def balanced_stages(
     return [[layer for group in itertools.islice(waiting, len(run)) for layer in group] for run in runs]
 
 
-def given_stages(layers: dict[str, nn.Module], balance: Sequence[int]) -> list[list[nn.Module]]:
-    names, modules = list(layers), list(layers.values())
+def check_balance(layers: dict[str, nn.Module], balance: Sequence[int]) -> None:
     if sum(balance) != len(layers):
         raise ConfigError(
             f"balance={list(balance)} adds up to {sum(balance)}, and the model has {len(layers)} layers with "
-            f"weights: {', '.join(names)}."
+            f"weights: {', '.join(layers)}."
         )
+
+
+def given_stages(layers: dict[str, nn.Module], balance: Sequence[int]) -> list[list[nn.Module]]:
+    names, modules = list(layers), list(layers.values())
+    check_balance(layers, balance)
     stages = [stage for stage, count in enumerate(balance) for _ in range(count)]
     for number, leader in enumerate(_leaders(modules)):
         if stages[number] != stages[leader]:

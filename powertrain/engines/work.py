@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -54,6 +56,9 @@ class Workload:
     objectives: dict[str, list[str]] = field(default_factory=dict)  # a loss's name: its optimizers' keys
     grad_clip_norm: float | None = None
     piece_sizes: tuple[int, ...] = ()  # of a full batch of the first train loader, if its size is known
+    parallel_plan: Callable[[], Mapping[str, Any] | None] = lambda: None
+    # Gives a context in which tensors that were built lazily have their values. Every process enters it.
+    whole: Callable[[Sequence[torch.Tensor]], AbstractContextManager[Any]] = contextlib.nullcontext
 
     def __post_init__(self) -> None:
         self.module = StepModule(self.model, self.criterion)

@@ -9,6 +9,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, TypeVar
 from unittest import mock
 
@@ -135,6 +136,9 @@ class _XLA(Engine):
     def _forward(self, piece: Piece, forward: Forward) -> dict[str, Loss]:
         with AsOnOtherDevices(self.options.host_dropout):
             return forward(piece)
+
+    def _recomputing(self) -> AbstractContextManager[Any]:
+        return AsOnOtherDevices(self.options.host_dropout)
 
     def _run_piece(self, piece: Piece, forward: Forward) -> None:
         super()._run_piece(piece, forward)

@@ -77,6 +77,7 @@ def make_workload(runner: Runner) -> Workload:
         work = Workload(nn.ModuleDict(model) if isinstance(model, Mapping) else model, nn.ModuleDict(criteria))
     except (KeyError, TypeError) as error:
         raise ConfigError(f"A key of the models or criteria cannot name a module: {error}. Rename it.") from None
+    work.parallel_plan = runner.get_parallel_plan
     runner._shifts_labels = shifts_labels(work.model)
     return work
 

@@ -122,6 +122,7 @@ def _run_in_worker(runner: Runner, task: Task[Any], folder: Path) -> _Reply | No
     if engine.local_rank:
         return None
     work = task.work
+    work.whole, work.parallel_plan = contextlib.nullcontext, type(None)  # they would drag the engine along
     schedulers = choose(runner.scheduler, None, "scheduler")
     listeners = [runner, *listed(runner.callbacks), *listed(runner.loggers)]
     modules = list(work.module.modules())

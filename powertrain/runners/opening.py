@@ -41,6 +41,7 @@ def announce(runner: Runner, work: Workload, feeds: list[Feed], callbacks: list[
     train_feeds = [feed for feed in feeds if feed.train]
     if runner.verbose:
         processes = f"{engine.world_size} process{'es' * (engine.world_size > 1)}"
+        processes += f" ({engine.layout()})" if engine.layout() else ""
         tuning = " with loss scaling" if engine.loss_scale.enabled else ""
         tuning += "".join(f", fused {name}" for name in sorted({type(o).__name__ for o in engine.fused}))
         facts = [f"engine {engine.name}: {processes} on {engine.device.type}, {engine.precision}{tuning}"]

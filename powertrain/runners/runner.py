@@ -240,6 +240,10 @@ class Runner(Callback):
         """Cut a batch of a stream into consecutive pieces with these numbers of samples."""
         return rows.split_batch(batch, sizes)
 
+    def get_parallel_plan(self) -> Mapping[str, Any] | None:
+        """For tensor parallel: how to cut the layers of ``self.model``, such as ``{"blocks.*.fc1": "colwise"}``."""
+        return None
+
     def _implied_callbacks(self, given: Sequence[Callback]) -> list[Callback]:
         return []
 

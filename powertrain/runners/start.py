@@ -88,7 +88,7 @@ def agree_on_start(runner: Runner, wish: Wish, stack: contextlib.ExitStack) -> t
         checkpoint = _open(start, wish, is_other_host=engine.rank > 0 and engine.local_rank == 0)
     except CheckpointError as error:
         fault = f"Rank {engine.rank}, on {socket.gethostname()}, does not see what the first host sees. {error}"
-    for fault in filter(None, engine.gather_objects(fault)):  # noqa: B020
+    for fault in filter(None, engine.gather_from_all(fault)):  # noqa: B020
         raise CheckpointError(f"{fault} Put the run's folder on a file system that all hosts share, under one path.")
     return start, checkpoint
 

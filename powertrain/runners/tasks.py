@@ -77,11 +77,17 @@ class Train(Task[None]):
         runner._sources.pinned.update(seed=start.seed, logdir=start.logdir)
         progress = Progress(**checkpoint.read("progress")) if checkpoint else Progress(start.run_id)
         self.resumed = start.resumed
-        settings, feeds, callbacks = self._build(progress)
+        runner.step, runner.experiment_metrics = progress.step, progress.experiment_metrics
+        runner.epoch_step = progress.epoch if progress.is_mid_epoch else progress.epoch - 1
+        runner.epoch_metrics = progress.experiment_metrics.get(runner.epoch_step, {})
+        assemble.build_loaders(runner)
+        with self._building():
+            settings, feeds, callbacks = self._build()
         loggers = self._build_loggers()
         saver = self.saver_class(runner, self.work, feeds, callbacks, loggers, progress)
         if checkpoint:
-            saver.restore(checkpoint)
+            with self._building():
+                saver.restore(checkpoint)
         engine.prepare(self.work)
         engine.zero_grad()
         engine.loss_scale.load_state_dict(checkpoint.read("run")["loss_scale"] if checkpoint else None)
@@ -98,18 +104,17 @@ class Train(Task[None]):
         with passes.reporting_errors(), saver.finishing(), torch.enable_grad():
             runner._loop.run()
 
+    def _building(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if "model" in self.runner._given else self.runner.engine.building()
+
     def _build_loggers(self) -> dict[str, Logger]:
         return assemble.build_loggers(self.runner)
 
     def _make_loop(self, passes: Passes, feeds: list[Feed], settings: Settings, saver: Saver) -> Loop:
         return Loop(passes, feeds, settings, saver)
 
-    def _build(self, progress: Progress) -> tuple[Settings, list[Feed], dict[str, Any]]:
+    def _build(self) -> tuple[Settings, list[Feed], dict[str, Any]]:
         runner = self.runner
-        runner.step, runner.experiment_metrics = progress.step, progress.experiment_metrics
-        runner.epoch_step = progress.epoch if progress.is_mid_epoch else progress.epoch - 1
-        runner.epoch_metrics = progress.experiment_metrics.get(runner.epoch_step, {})
-        assemble.build_loaders(runner)
         assemble.build_model(runner)
         settings = read_settings(runner)
         self.work = work = assemble.make_workload(runner)
@@ -157,10 +162,11 @@ class _Pass(Task[T]):
 
     def _prepare(self, loader: Any) -> Feed:
         runner = self.runner
-        assemble.build_model(runner, keep=True)
-        self.work = assemble.make_workload(runner)
-        if self.resumed is not None:
-            load_weights_into(self.work, Checkpoint(self.resumed, verify=False))
+        with runner.engine.building() if runner.model is None else contextlib.nullcontext():
+            assemble.build_model(runner, keep=True)
+            self.work = assemble.make_workload(runner)
+            if self.resumed is not None:
+                load_weights_into(self.work, Checkpoint(self.resumed, verify=False))
         feed = make_feed("valid", loader, assemble.make_dealing(runner, self.work), train=False)
         runner.engine.prepare(self.work)
         return feed

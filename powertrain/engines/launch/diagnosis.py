@@ -57,15 +57,16 @@ def _cause(reports: Mapping[int, Report], size: int) -> tuple[list[int], str]:
     most = {
         name: max(r["counts"].get(name, 0) for r in reports.values()) for r in reports.values() for name in r["counts"]
     }
+    behind = [rank for rank, r in reports.items() if any(count < most[name] for name, count in r["counts"].items())]
     busy = [rank for rank, report in reports.items() if not report["is_waiting"]]
     # On a GPU a process may wait for a collective at any line, so those that are behind come first.
-    if stuck := [rank for rank in busy if reports[rank]["counts"] != most] or busy:
+    if stuck := [rank for rank in busy if rank in behind] or busy:
         return stuck, "Stuck: {}"
     callers = [rank for rank, report in reports.items() if report["users_call"]]
     if callers and len(callers) < size:
         call = reports[callers[0]]["users_call"].replace("{", "{{").replace("}", "}}")
         return [r for r in reports if r not in callers], f"The collective at {call} was skipped by {{}}"
-    if behind := [rank for rank, report in reports.items() if report["counts"] != most]:
+    if behind:
         return behind, "A collective of the others has not been joined by {}"
     return list(reports), "A collective does not end, though {} have all begun it: check the network"
 

@@ -69,6 +69,10 @@ def _without_greetings() -> Iterator[None]:
         os.close(kept)
 
 
+def _timeout(seconds: float) -> datetime.timedelta:
+    return datetime.timedelta(seconds=10 * seconds + _LEAST_WAIT)  # the watchdog, which says more, comes first
+
+
 @_without_greetings()
 def connect(backend: str, device: torch.device, seconds: float) -> tuple[Any, Any]:
     """Join the job, and return groups for powertrain's own use, on the host and on the device.
@@ -76,7 +80,7 @@ def connect(backend: str, device: torch.device, seconds: float) -> tuple[Any, An
     The default group is left to the backend, whose collectives may come in another order than ours.
     """
     global _store
-    timeout = datetime.timedelta(seconds=10 * seconds + _LEAST_WAIT)  # the watchdog, which says more, comes first
+    timeout = _timeout(seconds)
     if not dist.is_initialized():
         place = current_place()
         _store = meet(place, max(seconds, _LEAST_WAIT))
@@ -97,6 +101,15 @@ def connect(backend: str, device: torch.device, seconds: float) -> tuple[Any, An
         return _side_groups[key]
 
     return side_group("gloo"), side_group(backend)
+
+
+def subgroup(partition: list[list[int]], backend: str, purpose: str, seconds: float) -> Any:
+    """This process's group among disjoint ones, if it is in any. Every process calls this."""
+    key = dist.group.WORLD, repr((partition, backend, purpose))
+    if key not in _side_groups:
+        with _without_greetings():
+            _side_groups[key] = dist.new_subgroups_by_enumeration(partition, _timeout(seconds), backend)[0]
+    return _side_groups[key]
 
 
 def store() -> Any:

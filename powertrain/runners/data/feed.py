@@ -135,10 +135,21 @@ class Feed:
 
     def check_agreement(self, first_batch: Any) -> None:
         """Cutting a global batch is right only if every process sees the same one."""
-        if self.engine.data_size > 1 and len(set(self.engine.gather_objects(_digest(first_batch)))) > 1:
+        if self.engine.world_size > 1 and len(set(self.engine.gather_from_all(_digest(first_batch)))) > 1:
             raise ConfigError(
                 f"The loader {self.key!r} gives each process different batches. If it splits the data by itself, "
                 "wrap it in pt.PerProcess(loader). If it shuffles with a generator of its own, give that a seed."
+            )
+
+    def check_peers_agree(self, first_batch: Any) -> None:
+        """Processes that share one copy of the model have to get the same samples."""
+        engine = self.engine
+        if engine.world_size > engine.data_size and (
+            len(set(engine.gather_from_all((engine.data_rank, _digest(first_batch))))) > engine.data_size
+        ):
+            raise ConfigError(
+                f"The loader {self.key!r} gives different batches to processes that share one copy of the model. "
+                "Split it by engine.data_rank and engine.data_size, not by the rank."
             )
 
 

@@ -83,6 +83,8 @@ class PerProcessFeed(StreamFeed):
         spare: tuple[Any, int] | None = None  # a real piece to repeat
         for number in itertools.count(start):
             own = next(local, None)
+            if number == start:
+                self.check_peers_agree(own)
             reports = engine.gather_objects((None if own is None else [size for _, size in own], spare is None))
             if all(sizes is None for sizes, _ in reports):
                 return

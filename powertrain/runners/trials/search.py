@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+import statistics
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,6 +23,7 @@ from powertrain.sizes import show_bytes
 _WORTH_CHANGING = 1.03  # a later candidate is less plain, so it has to be this much faster
 _WORTH_COMPILING = 60.0  # seconds of training; compiling takes about as long
 _AGREEMENT_STEPS = 4
+_CLOSE, _MOST_RACES = 0.3, 3
 
 
 class Choice(NamedTuple):
@@ -84,13 +87,10 @@ class Search:
         self.tried += 1
         try:
             engine = self._build(variant)
-            trial = Timed(steps=8, seconds=2.0, micro_batch_size=variant.micro_batch_size)
-            entry = _Entry(variant, engine, self.bench.run(with_headroom(engine), trial, self._seconds_left()))
+            entry = _Entry(variant, engine, self._time(variant, engine))
             self.say(f"{variant}: {entry.timing.rate:,.0f} samples/s, {show_bytes(entry.timing.peak_memory or 0)}")
             self.first = self.first or entry
-            if self.best is None or (
-                entry.timing.rate > _WORTH_CHANGING * self.best.timing.rate and self._agrees(entry)
-            ):
+            if self.best is None or (self._beats(entry, self.best) and self._agrees(entry)):
                 self.best = entry
         except Failure as failure:
             self.failures[str(variant)] = failure
@@ -98,6 +98,22 @@ class Search:
             self.say(
                 f"{variant}: {f'not done within the budget of {self.candidates.budget:g} s' if is_late else failure}"
             )
+
+    def _time(self, variant: Variant, engine: Engine) -> Timing:
+        trial = Timed(steps=8, seconds=3.0, micro_batch_size=variant.micro_batch_size)
+        return self.bench.run(with_headroom(engine), trial, self._seconds_left())
+
+    def _beats(self, entry: _Entry, best: _Entry) -> bool:
+        """A machine's speed wanders, so a close race is run again, with the two in turn."""
+        ratios = [entry.timing.rate / best.timing.rate]
+        while len(ratios) < _MOST_RACES and abs(math.log(statistics.median(ratios))) < _CLOSE / len(ratios):
+            left = self._seconds_left() or 0.0
+            if left < self.candidates.budget / 2:  # the rest is for the check of agreement, and for the others
+                break
+            rates = [self._time(one.variant, one.engine).rate for one in (best, entry)]
+            ratios.append(rates[1] / rates[0])
+            self.say(f"{entry.variant} against {best.variant} again: {ratios[-1]:.2f}x")
+        return statistics.median(ratios) > _WORTH_CHANGING
 
     def _build(self, variant: Variant) -> Engine:
         try:

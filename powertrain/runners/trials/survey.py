@@ -5,13 +5,22 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from powertrain.batches import leaves
+from powertrain.engines.registry import get_engine
+from powertrain.engines.weightless import weightless
+from powertrain.engines.work import Workload
+from powertrain.runners.assemble import build_loaders
 from powertrain.runners.data.feed import Feed
-from powertrain.runners.progress import Progress
 from powertrain.runners.trials.trial import Trial
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
 
 
 @dataclasses.dataclass
@@ -23,9 +32,20 @@ class Outline:
 
 @dataclasses.dataclass
 class Survey(Trial[Outline]):
+    def _build(self) -> list[Feed]:
+        build_loaders(self.runner)
+        with weightless():
+            return self.task._build()[1]
+
+    def build_here(self, runner: Runner) -> Workload:
+        """The plain objects, with weights that have no values. The runner is of no use afterwards."""
+        with tempfile.TemporaryDirectory(prefix="powertrain-") as folder:
+            self._take(runner, get_engine("cpu"), Path(folder))
+            self._build()
+        return self.task.work
+
     def run(self, stack: contextlib.ExitStack) -> Outline:
-        runner = self.runner
-        _, feeds, _ = self.task._build(Progress("survey"))
+        runner, feeds = self.runner, self._build()
         work, feed = self.task.work, next(feed for feed in feeds if feed.train)
         with contextlib.closing(feed.steps(1)) as steps:
             step = next(steps, None)

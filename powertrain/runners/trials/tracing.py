@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from powertrain.batches import leaves
 from powertrain.checkpoints import plain
-from powertrain.checkpoints.codec import Deferred
+from powertrain.checkpoints.codec import Deferred, fetched
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.writer import Writing, write_checkpoint
 from powertrain.engines.devices import without_tf32
@@ -100,7 +100,9 @@ class Traced(Trial[Trace]):
         own = {"model": plain.module_state(work.model), "criterion": plain.module_state(work.criterion)}
         is_first = all(engine.gather_from_all(not self.first_weights.exists()))
         self._had_other_weights = False
-        if is_first:
+        if is_first and engine.options.lazy_init:  # no process may read them alone; the others have the same seed
+            pass
+        elif is_first:
             write_checkpoint(None if engine.rank else self.first_weights, own, Writing(is_scratch=True))
         elif not any(torch.nn.parameter.is_lazy(parameter) for parameter in work.module.parameters()):
             before, saved = _sketches(own), Checkpoint(self.first_weights, verify=False)
@@ -166,7 +168,7 @@ class Traced(Trial[Trace]):
         for saved in state["optimizers"].values():
             for name, own in saved["state"].items():
                 if _GRADIENT in own:
-                    self._gradients[name] = sketch(_fetched(own[_GRADIENT]))
+                    self._gradients[name] = sketch(fetched(own[_GRADIENT]))
         for optimizer in self.engine.stepped_optimizers():
             for own in optimizer.state.values():
                 own.pop(_GRADIENT, None)
@@ -191,10 +193,6 @@ class Traced(Trial[Trace]):
         )
 
 
-def _fetched(value: Any) -> Any:
-    return value.fetch() if isinstance(value, Deferred) else value
-
-
 def _tensors(state: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
     seen = set()
     for section, prefix in (("model", ""), ("criterion", "criterion:")):
@@ -202,7 +200,7 @@ def _tensors(state: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
             is_lazy = torch.nn.parameter.is_lazy(value)
             if isinstance(value, (torch.Tensor, Deferred)) and not is_lazy and id(value) not in seen:
                 seen.add(id(value))
-                yield prefix + name, _fetched(value)
+                yield prefix + name, fetched(value)
 
 
 def _sketches(state: Mapping[str, Any]) -> Sketches:

@@ -40,6 +40,14 @@ class Trial(Generic[T]):
 
     def perform(self, runner: Runner, engine: Engine, folder: Path) -> T:
         faulthandler.register(signal.SIGURG)  # for a supervisor that has lost patience
+        self._take(runner, engine, folder)
+        try:
+            with contextlib.ExitStack() as stack:
+                return self.run(stack)
+        finally:
+            engine.close(keep_state=False)
+
+    def _take(self, runner: Runner, engine: Engine, folder: Path) -> None:
         self.runner, self.engine, self.folder = runner, engine, folder
         runner._engine, runner._is_running = engine, True
         pinned = runner._sources.pinned = {"resume": None, "overwrite": True, "verbose": False}
@@ -52,11 +60,6 @@ class Trial(Generic[T]):
             pinned.update(max_valid_batches=min(limit, VALID_BATCHES), valid_every_steps=None)
         self.task = _TrialTask(runner, self)
         self.task.wish = Wish.of(runner)
-        try:
-            with contextlib.ExitStack() as stack:
-                return self.run(stack)
-        finally:
-            engine.close(keep_state=False)
 
     def run(self, stack: contextlib.ExitStack) -> T:
         self.task.run(stack)
@@ -106,8 +109,8 @@ class _TrialTask(Train):
         self.trial = trial
         self.saver_class = Saver if trial.is_whole else _IdleSaver  # a whole run's callbacks may read `best`
 
-    def _build(self, progress: Any) -> tuple[Settings, list[Feed], dict[str, Any]]:
-        settings, feeds, callbacks = super()._build(progress)
+    def _build(self) -> tuple[Settings, list[Feed], dict[str, Any]]:
+        settings, feeds, callbacks = super()._build()
         if not any(feed.train for feed in feeds):
             raise ConfigError("No loader's name starts with 'train', so there is no step to measure.")
         self.trial.built(feeds)

@@ -1,0 +1,90 @@
+"""The memory of GPT-2 (124M) with AdamW on four processes, against `ddp` and against `powertrain estimate`.
+
+python benchmarks/model_memory.py
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import os
+import tempfile
+
+import psutil
+import torch
+import transformers
+from torch.utils.data import DataLoader, StackDataset
+
+import powertrain as pt
+from powertrain.comparison.estimate import estimate_for
+from powertrain.engines.candidates import Variant
+from powertrain.engines.devices import peak_memory
+from powertrain.runners.trials.survey import Survey
+
+ENGINES = "ddp,fsdp,fsdp:lazy_init=true,ds-zero2,ds-zero3:lazy_init=true,tp:lazy_init=true,pp:lazy_init=true"
+
+
+class Measured(pt.Runner):
+    # A copy for a background save would count against ddp alone.
+    verbose, background_save, micro_batch_size = False, False, 1
+
+    def get_loaders(self) -> dict[str, DataLoader]:
+        tokens = torch.randint(50257, (12, 8))
+        return {"train": DataLoader(StackDataset(input_ids=tokens, labels=tokens), 4)}
+
+    def get_model(self) -> torch.nn.Module:
+        kind = transformers.GPT2LMHeadModel  # imported before the idle size is read, as is the backend
+        torch.optim.AdamW([torch.zeros(1, requires_grad=True)])
+        if self.engine.name.startswith("ds-"):
+            self.engine._import_library()
+        gc.collect()
+        self.idle, self.state = psutil.Process().memory_info().rss, 0
+        return kind(transformers.GPT2Config(use_cache=False))
+
+    def get_optimizer(self, model: torch.nn.Module) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(model.parameters(), 1e-4)
+
+    def handle_batch(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        return self.model(**batch).loss
+
+    def on_step_end(self, runner: pt.Runner) -> None:
+        if self.step == 1:  # from now on, read what is resident as an update begins: weights, gradients and state
+            for optimizer in self.engine.stepped_optimizers():
+                optimizer.register_step_pre_hook(lambda *_: self.read_state())
+
+    def read_state(self) -> None:
+        self.state = max(self.state, psutil.Process().memory_info().rss - self.idle)
+
+    def on_experiment_end(self, runner: pt.Runner) -> None:
+        shares = self.engine.gather_from_all((peak_memory(torch.device("cpu")) - self.idle, self.state))
+        self.peak, self.state = map(max, zip(*shares))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--engines", default=ENGINES)
+    parser.add_argument("--nproc", type=int, default=4)
+    args = parser.parse_args()
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # else glibc keeps what sharding frees
+    needs = {need.name: need.total for need in estimate_for(Survey().build_here(Measured()), args.nproc).needs}
+    print(f"{'MB above an idle process':<28}{'peak':>6}{'of first':>10}{'resumed':>9}{'state':>7}{'estimate':>10}")
+    first = None
+    for variant in map(Variant.parse, args.engines.split(",")):
+        runs = []
+        with tempfile.TemporaryDirectory() as logdir:
+            for steps in (2, 3)[: 1 + bool(variant.options.get("lazy_init"))]:
+                engine = pt.get_engine(variant.name, nproc=args.nproc, device="cpu", **variant.options)
+                runs.append(Measured(engine=engine, logdir=logdir, resume="auto", max_steps=steps))
+                runs[-1].run()
+                runs[-1]._pending = None  # the model is not needed here
+        run, need, first = runs[0], needs[variant.name], first or runs[0].peak
+        resumed = f"{runs[1].peak / 1e6:.0f}" if runs[1:] else ""
+        print(
+            f"{variant!s:<28}{run.peak / 1e6:6.0f}{run.peak / first:10.2f}{resumed:>9}{run.state / 1e6:7.0f}"
+            f"{need / 1e6:10.0f} ({need / run.state - 1:+.0%})",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

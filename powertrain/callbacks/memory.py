@@ -1,0 +1,44 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import psutil
+import torch
+
+from powertrain.callbacks.base import Callback, CallbackKind
+from powertrain.engines import devices
+from powertrain.validation import Count, check_value
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+
+class MemoryCallback(Callback):
+    """Logs the largest process's memory in MB, now and at its peak: ``host_memory``, and on a GPU ``device_memory``.
+
+    It does so after every ``every`` updates, which takes one more message, and after each loader.
+    """
+
+    kind = CallbackKind.METRIC
+
+    def __init__(self, every: int = 10) -> None:
+        self.every = check_value("every", every, Count)
+
+    def on_step_end(self, runner: Runner) -> None:
+        if runner.step % self.every == 0:
+            runner.batch_metrics.update(self._measure(runner))
+
+    def on_loader_end(self, runner: Runner) -> None:
+        runner.loader_metrics.update(self._measure(runner))
+
+    def _measure(self, runner: Runner) -> dict[str, float]:
+        engine, now = runner.engine, psutil.Process().memory_info().rss
+        own = {"host_memory": now, "peak_host_memory": max(devices.peak_memory(torch.device("cpu")) or 0, now)}
+        if engine.device.type == "cuda":
+            own.update(
+                device_memory=torch.cuda.memory_allocated(engine.device), peak_device_memory=engine.peak_memory() or 0
+            )
+        elif engine.device.type == "mps":
+            own.update(device_memory=torch.mps.current_allocated_memory())
+        shares = engine.gather_from_all(own)
+        return {name: max(share[name] for share in shares) / 1e6 for name in own}

@@ -1,0 +1,1 @@
+"""Tensor, pipeline and data parallel on one mesh of processes."""

@@ -1,0 +1,331 @@
+"""``tp``, ``pp`` and their hybrids. Each process's part of the model is trained data parallel, whole or sharded."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, Literal, TypeVar
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from powertrain.engines.collectives import GroupCollectives
+from powertrain.engines.distributed import DistributedEngine
+from powertrain.engines.fsdp import FSDPEngine, FSDPOptions
+from powertrain.engines.launch.watchdog import DEFAULT_SECONDS
+from powertrain.engines.mesh.copies import Copies
+from powertrain.engines.mesh.cuts import Axis
+from powertrain.engines.mesh.grid import COLUMNS, ROWS, DataPeers, Grid, Mesh, read_tp
+from powertrain.engines.mesh.pipeline import Pipeline
+from powertrain.engines.mesh.plans import find_plan
+from powertrain.engines.mesh.spread import Spread
+from powertrain.engines.mesh.staging import assign_stages, holders_of
+from powertrain.engines.mesh.tensor import TensorParallel, find_stray_use, marked
+from powertrain.engines.pretrained import without_caches
+from powertrain.engines.shares import is_elementwise
+from powertrain.engines.slots import substituted
+from powertrain.engines.work import Forward, Loss, Piece, Scalar, Step, Workload
+from powertrain.errors import ConfigError, UnsupportedError
+from powertrain.validation import Count, check_fields, check_value
+
+T = TypeVar("T")
+log = logging.getLogger("powertrain")
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshOptions(FSDPOptions):
+    tp: Count | str | None = None
+    pp: Count | None = None
+    shard: bool = False  # across the processes that are left to data parallel, as fsdp does
+    balance: list | tuple | None = None  # the layers in each stage
+    schedule: Literal["1f1b", "turns"] = "1f1b"
+
+
+class MeshEngine(DistributedEngine):
+    """The axis that the engine is named after takes all processes, unless its size is given."""
+
+    Options = MeshOptions
+    options: MeshOptions
+    sharded = shards_weights = builds_lazily = True
+    conformance_options: ClassVar[dict[str, Any]] = {"min_block_parameters": 1}
+    refusals: ClassVar[dict[str, str]] = {
+        "manual steps": "a process has only a part of the gradients that your step would clip. Use --engine=ddp.",
+        "LBFGS": "it works on one flat vector of all weights, which no process holds. Use --engine=ddp.",
+    }
+    nonfinite_hint = (
+        " In a pipeline, another stage's weights read as NaN outside engine.full_parameters(), and so do the "
+        "activations that the first piece did not need; -o schedule=turns sends them all."
+    )
+
+    def __new__(cls, name: str | None = None, **options: Any) -> Any:
+        return super().__new__(ShardedMeshEngine if cls is MeshEngine and options.get("shard") is True else cls)
+
+    def __init__(self, name: str | None = None, **options: Any) -> None:
+        given = check_fields(self.Options, options, f"{name or type(self).__name__} engine option")
+        balance = [check_value("Each of balance", count, Count) for count in given.get("balance", ())]
+        stages = given.get("pp") or len(balance) or None
+        if balance and stages != len(balance):
+            raise ConfigError(f"balance={balance} is for {len(balance)} stages, and pp={stages}.")
+        rows, columns = read_tp(given.get("tp", 1))
+        self._open = ("stage" if not stages else None) if name == "pp" else (COLUMNS if "tp" not in given else None)
+        self._sizes = {"stage": stages or 1, ROWS: rows, COLUMNS: columns}
+        super().__init__(name, **options)
+        self._lay_out()
+        if self.options.compile and self.grid.sizes[ROWS] * self.grid.sizes[COLUMNS] > 1:
+            raise UnsupportedError("Tensor parallel does not run under torch.compile. Unset compile, or use fsdp.")
+        if self.options.offload and not self.options.shard:
+            raise ConfigError(f"On the engine {self.name!r}, offload needs the option shard=true.")
+
+    def replace(self, **options: Any) -> Any:
+        kind = MeshEngine if type(self) is ShardedMeshEngine else type(self)
+        return kind(self.name, **{**self.given_options, **options})
+
+    def _default_nproc(self) -> int:
+        needed = torch.Size(self._sizes.values()).numel() * (2 if self._open else 1)
+        return super()._default_nproc() if self.device.type == "cuda" else max(needed, 2)
+
+    def _lay_out(self) -> None:
+        sizes = dict(self._sizes)
+        rest, excess = divmod(self.world_size, needed := torch.Size(sizes.values()).numel())
+        if excess:
+            raise ConfigError(
+                f"tp={self.options.tp or 1} and pp={sizes['stage']} need {needed} processes, or a multiple for data "
+                f"parallel, and there are {self.world_size}. Set nproc to {needed * max(rest, 1)}."
+            )
+        sizes.update({"data": 1, self._open: rest} if self._open else {"data": rest})
+        self.grid = Grid(sizes, self.rank)
+
+    @property
+    def data_rank(self) -> int:
+        return self.grid.place("data")
+
+    @property
+    def data_size(self) -> int:
+        return self.grid.sizes["data"]
+
+    def describe(self) -> dict[str, Any]:
+        return {**super().describe(), "mesh": dict(self.grid.sizes)}
+
+    def layout(self) -> str:
+        stage, rows, columns, data = (self.grid.sizes[axis] for axis in ("stage", ROWS, COLUMNS, "data"))
+        sizes = {
+            "tp": f"{rows}x{columns}" if rows > 1 else columns,
+            "pp": stage,
+            "fsdp" if self.options.shard else "dp": data,
+        }
+        return " x ".join(f"{axis} {size}" for axis, size in sizes.items() if size != 1)
+
+    def notes(self) -> list[str]:
+        notes = super().notes() + self._plan_notes
+        if pipeline := self._pipeline:
+            if (used := len(set(pipeline.stages.values()))) < pipeline.count:
+                notes.append(f"The model has layers for only {used} of the pipeline's {pipeline.count} stages.")
+            elif 0 < len(self.work.piece_sizes) <= self.data_size:
+                notes.append("With one piece a batch the stages take turns. Set micro_batch_size to let them overlap.")
+        return notes
+
+    def differences(self, draws_in_forward: bool) -> list[str]:
+        words = "Between two layers that tensor parallel has cut, each process draws dropout masks of its own."
+        return super().differences(draws_in_forward) + ([words] if draws_in_forward and self._tensor else [])
+
+    # Preparing
+
+    def _connect(self) -> None:
+        super()._connect()
+        self._lay_out()
+        self._mesh = Mesh(self.grid, self.backend, self.device, self.options.timeout or DEFAULT_SECONDS)
+        self.collectives = DataPeers(self._mesh, self.everyone)
+
+    def prepare(self, work: Workload) -> None:
+        sizes, mesh = self.grid.sizes, self._mesh
+        self._tensor: TensorParallel | None = None
+        self._pipeline: Pipeline | None = None
+        self._plan_notes: list[str] = []
+        self._keeps_parts = False
+        axes = {axis: Axis(mesh.along(axis) if sizes[axis] > 1 else None) for axis in (ROWS, COLUMNS)}
+        if sizes[ROWS] * sizes[COLUMNS] > 1:
+            plan, note = find_plan(work.model, work.parallel_plan(), sizes[COLUMNS])
+            self._tensor, self._plan_notes = TensorParallel(plan, *axes.values(), self.device), [note] * bool(note)  # type: ignore[call-arg,list-item]
+            self._check_optimizers(work)
+        stages = assign_stages(work, sizes["stage"], self.options.balance) if sizes["stage"] > 1 else {}
+        if stages:
+            recomputes_sync = self.options.sync_bn and self.options.activation_checkpointing  # in another piece's turn
+            self._pipeline = Pipeline(stages, mesh, self.options.schedule == "1f1b" and not recomputes_sync)
+        cuts, holders = self._tensor.cuts if self._tensor else {}, holders_of(work.module, stages, sizes["stage"])
+        self._spread = Spread(work, cuts, holders, self._pipeline, self.device)
+        self._copies = Copies(mesh, self._spread, axes)
+        self._has_checked_uses = False
+        super().prepare(work)
+
+    def _check_optimizers(self, work: Workload) -> None:
+        for optimizer in work.optimizers.values():
+            kind = type(optimizer).__name__
+            is_unknown = not type(optimizer).step.__module__.startswith("torch.")
+            if kind in ("Muon", "Adafactor") or (is_unknown and not is_elementwise(optimizer, self.device)):
+                raise UnsupportedError(
+                    f"Tensor parallel cannot serve {kind}: it needs whole matrices, and these are cut. Use pp or ddp."
+                )
+
+    def _compile_targets(self) -> list[nn.Module]:
+        return self._own_layers() if self._pipeline else super()._compile_targets()
+
+    def _own_layers(self) -> list[nn.Module]:
+        stages = self._pipeline.stages if self._pipeline else {}
+        return [layer for layer, stage in stages.items() if stage == self._spread.stage]
+
+    def _checkpointed_blocks(self) -> list[nn.Module]:
+        inside = {part for layer in self._own_layers() for part in layer.modules()}
+        return [block for block in super()._checkpointed_blocks() if block in inside or not self._pipeline]
+
+    def _place(self) -> None:
+        self._undo.callback(lambda: self._spread.undo(self._keeps_parts))
+        self._spread.cut()
+        if self._tensor:
+            self._undo.enter_context(self._tensor.installed(self.work.module))
+        super()._place()
+        if self._pipeline:
+            self._undo.enter_context(self._pipeline.installed())
+            self._undo.enter_context(without_caches(self.work.module))
+
+    def _move(self, device: torch.device) -> None:
+        if device == self.device:  # the way back is the spread's, and the buffers'
+            super()._move(device)
+
+    def export_state(self) -> dict[str, Any]:
+        return self._spread.defer(super().export_state())
+
+    def close(self, keep_state: bool = True) -> None:
+        self._keeps_parts = keep_state
+        if keep_state and hasattr(self, "_spread"):
+            self._spread.share_buffers()
+        super().close(keep_state)
+        vars(self).pop("_spread", None)
+
+    # One step
+
+    def run_pieces(self, step: Step, forward: Forward, train: bool) -> None:
+        def on_this_part(piece: Piece) -> dict[str, Loss]:
+            if self._tensor:
+                self._tensor.forget_draws()
+            losses = self._through_stages(piece, forward, train) if self._pipeline else forward(piece)
+            if self._tensor and losses and not self._has_checked_uses:
+                self._check_uses(losses)
+            return losses
+
+        super().run_pieces(step, on_this_part, train)
+
+    def _through_stages(self, piece: Piece, forward: Forward, train: bool) -> dict[str, Loss]:
+        pipeline = self._pipeline
+        assert pipeline is not None
+        is_first = pipeline.flow is None
+        losses = pipeline.forward(piece, forward, list(self.work.objectives) if train else [], len(self._step.pieces))
+        if is_first and pipeline.flow is not None and pipeline.flow.obstacle and self.rank == 0:
+            log.warning("Note: The pipeline's stages take turns, since %s.", pipeline.flow.obstacle)
+        return losses
+
+    def _check_uses(self, losses: dict[str, Loss]) -> None:
+        self._has_checked_uses = True
+        shards = {slot.current: slot for slot in self._spread.slots if slot.original in self._spread.cuts}
+        strays = (find_stray_use(loss.value, set(shards)) for loss in losses.values())
+        for stray in (stray for stray in strays if stray is not None):
+            name = next(name for name, part in self.work.module.named_modules() if part is shards[stray].module)
+            raise UnsupportedError(
+                f"{name}.{shards[stray].name} is used outside its layer's call, where it is only a shard. Read it "
+                "within engine.full_parameters(), or leave its layer out of get_parallel_plan."
+            )
+
+    def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+        run = functools.partial(super()._backward, loss, retain_graph)
+        self._pipeline.backward(run, is_last=self.piece is self._step.pieces[-1]) if self._pipeline else run()
+
+    def _recomputing(self) -> AbstractContextManager[Any]:
+        if self._tensor:
+            self._tensor.forget_draws()
+        return super()._recomputing()
+
+    def _finish_reduction(self) -> None:
+        self._reduce_over_data()
+        self._report_unused(self._copies.reconcile(self._parameters))
+
+    def _reduce_over_data(self) -> None:
+        if self.data_size > 1:
+            self.collectives.average_gradients(self._parameters)
+
+    def _holders_of(self, position: int) -> int:
+        return self.world_size // self.grid.sizes["stage"] * len(self._copies.stages_of(position))
+
+    def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
+        tensors: list[torch.Tensor] = []
+        square: Scalar = 0.0
+        for count, alike in self._copies.by_count(self._parameters, parameters).items():
+            own, part = super()._local_gradients(alike)
+            tensors, square = tensors + own, square + part / count
+        return tensors, square
+
+    # For users. Between steps, one process speaks for those that hold the same samples.
+
+    def _circle(self) -> tuple[GroupCollectives, bool]:
+        if self.piece is None:
+            return self.everyone, self.rank % self.grid.model_size == 0
+        return self.collectives, self.piece.size > 0
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        if self.piece is not None:
+            return super().broadcast(value, source)
+        rank = source * self.grid.model_size
+        return self.everyone.exchange(value, self.rank == rank)[rank]
+
+    def user_code(self) -> AbstractContextManager[None]:
+        """Unlike under fsdp, all processes have to make the same calls of the model."""
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def full_parameters(self) -> Iterator[None]:
+        parts = [part for part in (self._tensor, self._pipeline) if part]
+        if any(part.is_bypassed for part in parts):
+            yield
+            return
+        in_graph = self.piece is not None and self._training
+        if in_graph and self._pipeline:
+            raise UnsupportedError(
+                "A pipeline's stages work on different pieces, so full_parameters() cannot be entered within a "
+                "training batch. Enter it in on_step_end, or use --engine=fsdp."
+            )
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(super().full_parameters())
+            stack.enter_context(self._whole_in_graph() if in_graph else self._spread.all_here())
+            for part in parts:
+                stack.enter_context(mock.patch.object(part, "is_bypassed", True))
+            yield
+
+    def _whole_in_graph(self) -> AbstractContextManager[None]:
+        slots, cuts = self._spread.slots, self._spread.cuts
+        shards = {slot.original: slot.current for slot in slots if slot.original in cuts}
+        return substituted(slots, {weight: cuts[weight].join(marked(shard)) for weight, shard in shards.items()})
+
+
+class ShardedMeshEngine(MeshEngine, FSDPEngine):
+    """What ``MeshEngine`` becomes with the option ``shard``."""
+
+    refusals: ClassVar[dict[str, str]] = {**FSDPEngine.refusals, **MeshEngine.refusals}
+
+    def _place(self) -> None:
+        if self._pipeline and not self.options.static_blocks:
+            # Replicas that take different paths would wait for each other's blocks while their stages wait for them.
+            self._blocks = []
+        super()._place()
+
+    def _data_mesh(self) -> DeviceMesh:
+        return self._mesh.along("data", "fsdp")
+
+    def _left_alone(self) -> set[nn.Parameter]:
+        return self._spread.foreign | {parameter for parameter in self._spread.holders if not parameter.numel()}
+
+    def _reduce_over_data(self) -> None:
+        FSDPEngine._finish_reduction(self)

@@ -1,0 +1,88 @@
+"""What a layer's call has given, as it travels between stages."""
+
+from __future__ import annotations
+
+import math
+import pickle
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from powertrain.batches import map_tensors
+
+
+class Blank(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+    is_on_host: bool
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Blank:
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, tensor.is_cpu)
+
+    def room(self, device: torch.device) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="cpu" if self.is_on_host else device)
+
+    def stand_in(self, device: torch.device) -> torch.Tensor:
+        """For a value that nothing here needs. If something does after all, the loss shows it."""
+        return self.room(device).fill_(math.nan)
+
+
+class Receipt(NamedTuple):
+    """A call's result without the values of its tensors."""
+
+    layer: int
+    outline: Any
+    blanks: list[Blank]
+    generator: bytes | None  # its state afterwards, if the call has drawn from it
+
+    def filled(self, tensors: Sequence[torch.Tensor]) -> Any:
+        waiting = iter(tensors)
+        return map_tensors(self.outline, lambda _: next(waiting))
+
+
+def take_apart(layer: int, output: Any, generator: bytes | None) -> tuple[Receipt, list[torch.Tensor]]:
+    tensors: list[torch.Tensor] = []
+    mark = torch.empty(0, device="cpu")
+    outline = map_tensors(output, lambda tensor: (tensors.append(tensor), mark)[1])  # type: ignore[func-returns-value]
+    return Receipt(layer, outline, list(map(Blank.of, tensors)), generator), tensors
+
+
+class Link:
+    """Messages in one direction. With NCCL, two directions in one group would wait for each other."""
+
+    def __init__(self, ranks: list[int], host_group: Any, device_group: Any, device: torch.device) -> None:
+        self.ranks, self.host_group, self.device_group, self.device = ranks, host_group, device_group, device
+        self._is_on_host = dist.get_backend(device_group) == "gloo"  # which sends from the host only
+
+    def _way(self, is_on_host: bool) -> tuple[Any, Any]:
+        return (self.host_group, "cpu") if is_on_host or self._is_on_host else (self.device_group, self.device)
+
+    def send(self, stage: int, note: Any, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """Does not wait. Keep what it returns, and call ``wait`` on each."""
+        text = torch.frombuffer(bytearray(pickle.dumps((note, list(map(Blank.of, tensors))))), dtype=torch.uint8)
+        sending = []
+        for tensor in (torch.tensor([len(text)], device="cpu"), text, *tensors):
+            group, device = self._way(tensor.is_cpu)
+            if tensor.numel():
+                sending.append(dist.isend(as_bytes(tensor.detach().to(device).contiguous()), self.ranks[stage], group))
+        return sending
+
+    def receive(self, stage: int) -> tuple[Any, list[torch.Tensor]]:
+        def received(blank: Blank) -> torch.Tensor:
+            group, device = self._way(blank.is_on_host)
+            tensor = blank.room(device)
+            if tensor.numel():
+                dist.recv(as_bytes(tensor), self.ranks[stage], group)
+            return tensor if blank.is_on_host else tensor.to(self.device)
+
+        length = int(received(Blank((1,), torch.int64, False, True)))
+        note, blanks = pickle.loads(received(Blank((length,), torch.uint8, False, True)).numpy().tobytes())
+        return note, list(map(received, blanks))
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(-1).view(torch.uint8)

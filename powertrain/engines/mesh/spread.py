@@ -1,0 +1,166 @@
+"""Leaves each process its part of the weights and optimizer state, and puts them together again."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from powertrain.checkpoints.codec import Deferred, fetched
+from powertrain.checkpoints.pages import drop_file_pages
+from powertrain.checkpoints.plain import module_state
+from powertrain.engines.hollow import blank_like
+from powertrain.engines.mesh.cuts import Cut
+from powertrain.engines.mesh.parcels import as_bytes
+from powertrain.engines.mesh.pipeline import Pipeline
+from powertrain.engines.shares import is_cut
+from powertrain.engines.slots import slots_of, substituted
+from powertrain.engines.work import Workload
+
+
+class Spread:
+    """The user's parameters stay in place. One that is cut holds its shard, and another stage's reads as NaN."""
+
+    def __init__(
+        self,
+        work: Workload,
+        cuts: Mapping[nn.Parameter, Cut],
+        holders: Mapping[nn.Parameter, tuple[int, ...]],
+        pipeline: Pipeline | None,
+        device: torch.device,
+    ) -> None:
+        self.work, self.cuts, self.holders, self.pipeline, self.device = work, cuts, holders, pipeline, device
+        self.slots = slots_of(work.module)
+        self.stage = pipeline.stage if pipeline else 0
+        self._shapes = {parameter: parameter.shape for parameter in holders}
+        self._home = next((parameter.device for parameter in holders), device)
+        self._named = work.named_parameters()
+        self._entries = {"model": module_state(work.model), "criterion": module_state(work.criterion)}
+        self.foreign = {parameter for parameter, stages in holders.items() if self.stage not in stages}
+
+    def cut(self) -> None:
+        for parameter in self.holders:
+            with self.work.whole([parameter]):
+                whole = parameter.data
+                if parameter in self.foreign:
+                    parameter.data = blank_like(whole, self.device)
+                else:
+                    parameter.data = self._take(parameter, whole)
+                drop_file_pages(whole)
+            for optimizer in self.work.optimizers.values():
+                state = optimizer.state.pop(parameter, None)
+                if state and parameter not in self.foreign:
+                    optimizer.state[parameter] = {
+                        key: self._take(parameter, value) if is_cut(key, value) else value
+                        for key, value in state.items()
+                    }
+
+    def _take(self, parameter: nn.Parameter, whole: torch.Tensor) -> torch.Tensor:
+        part = self.cuts[parameter].take(whole) if parameter in self.cuts else whole.clone()
+        drop_file_pages(whole)
+        return part
+
+    def _from_stage(self, tensor: torch.Tensor, stage: int) -> torch.Tensor:
+        if self.pipeline is not None and tensor.numel():
+            dist.broadcast(as_bytes(tensor), self.pipeline.ranks[stage], self.pipeline.peers.group_for(tensor))
+        return tensor
+
+    @torch.no_grad()
+    def whole(self, parameter: nn.Parameter, own: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """A weight or state of its shape, from each process's ``own`` part. All have to call this."""
+        stage = self.holders[parameter][-1]
+        if stage != self.stage:
+            room = torch.empty(self._shapes[parameter], dtype=dtype or parameter.dtype, device=self.device)
+            return self._from_stage(room, stage)
+        part = fetched(own).detach().to(self.device).contiguous()
+        return self._from_stage(self.cuts[parameter].join(part) if parameter in self.cuts else part, stage)
+
+    def share_buffers(self) -> None:
+        """Only a layer's own stage keeps its buffers up to date."""
+        if self.pipeline is None:
+            return
+        stages = dict.fromkeys(self.work.module.buffers(), self.pipeline.count - 1)
+        stages.update({buffer: stage for layer, stage in self.pipeline.stages.items() for buffer in layer.buffers()})
+        for stage in sorted(set(stages.values())):
+            source = dist.get_group_rank(self.pipeline.peers.host_group, self.pipeline.ranks[stage])
+            self.pipeline.peers.broadcast_tensors([buffer for buffer in stages if stages[buffer] == stage], source)
+
+    def defer(self, state: dict[str, Any]) -> dict[str, Any]:
+        """An export of this process's parts, as one of whole tensors that are put together when written."""
+        self.share_buffers()
+        weights: dict[nn.Parameter, Deferred] = {}
+        for section, entries in self._entries.items():
+            for name, parameter in entries.items():
+                if isinstance(parameter, nn.Parameter):
+                    whole = Deferred(functools.partial(self.whole, parameter, state[section][name]))
+                    state[section][name] = weights.setdefault(parameter, whole)
+        for saved in state["optimizers"].values():
+            saved["state"] = self._deferred_state(saved["state"])
+        return state
+
+    def _deferred_state(self, own: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        def outline(key: str, value: Any) -> Any:
+            return torch.float32 if isinstance(value, Deferred) else value.dtype if is_cut(key, value) else value
+
+        outlines = {
+            name: {key: outline(key, value) for key, value in state.items()}
+            for name, state in own.items()
+            if self.holders[self._named[name]][-1] == self.stage
+        }
+        for others in self.pipeline.peers.exchange(outlines).values() if self.pipeline else ():
+            outlines = {**others, **outlines}
+        return {
+            name: {
+                key: Deferred(functools.partial(self._whole_state, parameter, own.get(name, {}).get(key), value))
+                if isinstance(value, torch.dtype)
+                else value
+                for key, value in outlines[name].items()
+            }
+            for name, parameter in self._named.items()
+            if name in outlines
+        }
+
+    def _whole_state(self, parameter: nn.Parameter, own: Any, dtype: torch.dtype) -> torch.Tensor:
+        return self.whole(parameter, own if own is None else fetched(own).to_dense().to(dtype), dtype)
+
+    @contextlib.contextmanager
+    def all_here(self) -> Iterator[None]:
+        """Whole weights in every slot. What is done to them is kept."""
+        self.share_buffers()
+        parts = {slot.original: slot.current for slot in self.slots}
+        wholes: dict[nn.Parameter, torch.Tensor] = {
+            parameter: nn.Parameter(self.whole(parameter, part), part.requires_grad)
+            for parameter, part in parts.items()
+        }
+        with substituted(self.slots, wholes):
+            yield
+        with torch.no_grad():
+            for parameter, part in parts.items():
+                whole = wholes[parameter]
+                part.requires_grad_(whole.requires_grad)
+                if parameter not in self.foreign:
+                    part.copy_(self.cuts[parameter].take(whole) if parameter in self.cuts else whole)
+
+    def undo(self, keep_state: bool) -> None:
+        for buffer in self.work.module.buffers():
+            buffer.data = buffer.data.to(self._home)
+        if not keep_state:
+            for parameter, shape in self._shapes.items():
+                parameter.data, parameter.grad = blank_like(parameter, self._home, shape), None
+            for optimizer in self.work.optimizers.values():
+                optimizer.state.clear()
+            return
+        names = {parameter: name for name, parameter in self._named.items()}
+        for optimizer in self.work.optimizers.values():
+            state = self._deferred_state({names[parameter]: own for parameter, own in optimizer.state.items() if own})
+            for name, own in state.items():
+                optimizer.state[self._named[name]] = {key: fetched(value) for key, value in own.items()}
+        for parameter in self.holders:
+            parameter.grad = None
+            parameter.data = self.whole(parameter, parameter).to(self._home)
+        self.work.move_optimizer_state()

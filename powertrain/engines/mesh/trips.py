@@ -1,0 +1,186 @@
+"""The two ways in which a piece goes through the stages. In both, each stage runs the user's own code."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from powertrain.engines.collectives import GroupCollectives
+from powertrain.engines.mesh.flow import Flow
+from powertrain.engines.mesh.parcels import Link, Receipt, as_bytes, take_apart
+from powertrain.errors import UnsupportedError
+
+Gradients = Sequence[torch.Tensor | None]
+
+
+class Leave(BaseException):
+    """This stage has done its part of the piece."""
+
+
+class _Crossing(torch.autograd.Function):
+    """Where tensors enter or leave this stage's graph. ``back`` maps the outputs' gradients to the inputs'."""
+
+    @staticmethod
+    def forward(ctx: Any, back: Any, outputs: list[torch.Tensor], anchor: torch.Tensor, *inputs: torch.Tensor) -> Any:
+        ctx.back = back
+        ctx.set_materialize_grads(False)
+        return anchor.new_zeros(()), *outputs
+
+    @staticmethod
+    def backward(ctx: Any, _: Any, *gradients: torch.Tensor | None) -> Any:
+        return None, None, None, *ctx.back(gradients)
+
+
+class Trip:
+    def __init__(self, stage: int, count: int, generator: torch.Generator, device: torch.device) -> None:
+        self.stage, self.count, self.generator, self.device = stage, count, generator, device
+        self.ends: list[torch.Tensor] = []  # zeros, through which backward has to pass on every stage
+
+    def call(self, layer: int, stage: int, run: Callable[[], Any], inputs: Any) -> Any:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """The user's code has ended, or has been left."""
+
+    def _run(self, layer: int, run: Callable[[], Any]) -> tuple[Any, Receipt, list[torch.Tensor]]:
+        before = self.generator.get_state()
+        output = run()
+        after = self.generator.get_state()
+        return output, *take_apart(layer, output, None if torch.equal(before, after) else after.numpy().tobytes())
+
+    def _follow(self, receipt: Receipt, layer: int) -> None:
+        """Go on drawing where the other stage's layer has left off, as one device would."""
+        if receipt.layer != layer:
+            raise UnsupportedError(
+                "The stages of the pipeline have called different layers. Which are called must not depend on the "
+                "rank, or on a layer's side effects."
+            )
+        if receipt.generator is not None:
+            self.generator.set_state(torch.frombuffer(bytearray(receipt.generator), dtype=torch.uint8))
+
+    def _cross(
+        self, back: Callable[[Gradients], Gradients], inputs: Sequence[torch.Tensor], outputs: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        anchor = torch.zeros((), device=self.device, requires_grad=True)
+        end, *crossed = _Crossing.apply(back, outputs, anchor, *inputs)
+        self.ends.append(end)
+        return crossed
+
+
+def _replaced(tensors: list[torch.Tensor], places: list[int], others: list[torch.Tensor]) -> list[torch.Tensor]:
+    replacements = dict(zip(places, others))
+    return [replacements.get(place, tensor) for place, tensor in enumerate(tensors)]
+
+
+class InTurns(Trip):
+    """Each layer's output goes to all stages, so any code works, and all of it runs everywhere."""
+
+    def __init__(self, peers: GroupCollectives, ranks: list[int], flow: Flow | None, *facts: Any) -> None:
+        super().__init__(*facts)
+        self.peers, self.ranks, self.flow = peers, ranks, flow
+
+    def call(self, layer: int, stage: int, run: Callable[[], Any], inputs: Any) -> Any:
+        with self.flow.calling(layer, stage, inputs) if self.flow else contextlib.nullcontext([]) as outputs:
+            outputs.append(self._shared(layer, stage, run))
+        return outputs[0]
+
+    def _shared(self, layer: int, stage: int, run: Callable[[], Any]) -> Any:
+        is_own, source = stage == self.stage, self.ranks[stage]
+        _, own_receipt, own = self._run(layer, run) if is_own else (None, None, [])
+        box: list[Any] = [own_receipt]
+        dist.broadcast_object_list(box, source, self.peers.host_group)
+        receipt: Receipt = box[0]
+        self._follow(receipt, layer)
+        values = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in own]
+        values = values if is_own else [blank.room(self.device) for blank in receipt.blanks]
+        for value in (value for value in values if value.numel()):
+            dist.broadcast(as_bytes(value), source, self.peers.group_for(value))
+        places = [place for place, blank in enumerate(receipt.blanks) if blank.requires_grad]
+        if not places or not torch.is_grad_enabled():
+            return receipt.filled(values)
+
+        def back(gradients: Gradients) -> Gradients:
+            exist = torch.tensor([gradient is not None for gradient in gradients], dtype=torch.int32, device="cpu")
+            dist.all_reduce(exist, group=self.peers.host_group)
+            totals: list[torch.Tensor | None] = [None] * len(places)
+            for number in exist.nonzero().flatten().tolist():
+                total, part = receipt.blanks[places[number]].room(self.device), gradients[number]
+                totals[number] = total.zero_() if part is None else total.copy_(part)
+                dist.all_reduce(total, group=self.peers.group_for(total))
+            return totals if is_own else []
+
+        crossed = self._cross(back, [own[place] for place in places if is_own], [values[place] for place in places])
+        return receipt.filled(_replaced(values, places, crossed))
+
+
+class Overlapped(Trip):
+    """A stage gets what it needs from the earlier ones, runs its layers, and leaves. So it can take the next piece."""
+
+    def __init__(self, forward: Link, backward: Link, flow: Flow, sending: list[Any], *facts: Any) -> None:
+        super().__init__(*facts)
+        self.forward, self.backward, self.flow, self.sending = forward, backward, flow, sending
+        self._calls: list[tuple[int, int]] = []
+        self._own: list[tuple[int, Receipt, list[torch.Tensor]]] = []  # with each one's place among the calls
+        self._arrived: collections.deque[tuple[Receipt, list[Any]]] = collections.deque()
+        for stage in range(self.stage):
+            self._receive(stage)
+
+    def _receive(self, stage: int) -> None:
+        (receipts, are_sent), tensors = self.forward.receive(stage)
+        blanks = [blank for receipt in receipts for blank in receipt.blanks]
+        sent = [blank for blank, is_sent in zip(blanks, are_sent) if is_sent]
+        places = [place for place, blank in enumerate(sent) if blank.requires_grad]
+
+        def back(gradients: Gradients) -> Gradients:
+            found = [gradient for gradient in gradients if gradient is not None]
+            self.sending += self.backward.send(stage, [gradient is not None for gradient in gradients], found)
+            return []
+
+        values = iter(_replaced(tensors, places, self._cross(back, [], [tensors[place] for place in places])))
+        flags = iter(are_sent)
+        for receipt in receipts:
+            self._arrived.append((receipt, [next(values) if next(flags) else None for _ in receipt.blanks]))
+
+    def call(self, layer: int, stage: int, run: Callable[[], Any], inputs: Any) -> Any:
+        self._calls.append((layer, stage))
+        if stage > self.stage:
+            raise Leave
+        if stage == self.stage == self.count - 1:
+            return run()
+        if stage == self.stage:
+            output, receipt, tensors = self._run(layer, run)
+            # Copies, since the model may go on to change them in place.
+            self._own.append((len(self._calls) - 1, receipt, [tensor.clone() for tensor in tensors]))
+            return output
+        if not self._arrived:
+            raise UnsupportedError(
+                "The model has gone back to an earlier stage of the pipeline, which its first piece did not. "
+                "Use -o schedule=turns."
+            )
+        receipt, values = self._arrived.popleft()
+        self._follow(receipt, layer)
+        return receipt.filled([b.stand_in(self.device) if v is None else v for b, v in zip(receipt.blanks, values)])
+
+    def finish(self) -> None:
+        is_as_planned = self._calls == self.flow.calls[: len(self._calls)]
+        own, self._own = self._own, []
+        outputs = [(place, tensor) for place, _, tensors in own for tensor in tensors]
+        for stage in range(self.stage + 1, self.count):
+            are_sent = [
+                place in self.flow.needs[stage] or not is_as_planned or not tensor.is_floating_point()
+                for place, tensor in outputs
+            ]
+            sent = [tensor for (_, tensor), is_sent in zip(outputs, are_sent) if is_sent]
+            self.sending += self.forward.send(stage, ([receipt for _, receipt, _ in own], are_sent), sent)
+
+            def back(_: Gradients, stage: int = stage) -> Gradients:
+                exist, found = self.backward.receive(stage)
+                waiting = iter(found)
+                return [next(waiting) if exists else None for exists in exist]
+
+            self._cross(back, [tensor for tensor in sent if tensor.requires_grad], [])
