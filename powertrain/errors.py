@@ -60,6 +60,7 @@ def suggest(name: object, known: Iterable[str]) -> str:
     choices = sorted(known)
     if not choices:
         return "There are none."
-    nearest = difflib.get_close_matches(str(name), choices, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(str(name), choices, n=3, cutoff=0.5)
+    nearest.sort(key=lambda choice: len(choice) != len(str(name)) or set(choice) != set(str(name)))  # a slip of keys
     listing = f"Known: {', '.join(choices)}."
     return f"Did you mean {nearest[0]!r}? {listing}" if nearest else listing

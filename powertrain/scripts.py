@@ -5,13 +5,17 @@ from __future__ import annotations
 import os
 import runpy
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, NoReturn
 
 from powertrain.errors import ConfigError
 
 
 class Script:
+    # Ends the process with a result or an error, for one who stops the script half-way: its `finally` must not run.
+    leave: Callable[[Any], NoReturn] | None = None
+
     def __init__(self, path: str | os.PathLike[str], arguments: Sequence[object] = ()) -> None:
         self.path, self.arguments, self.folder = os.fspath(path), list(map(str, arguments)), os.getcwd()
         if not Path(path).is_file():
@@ -20,6 +24,9 @@ class Script:
             )
         if Path(path).suffix in (".yaml", ".yml", ".json", ".toml", ".ipynb"):
             raise ConfigError(f"{path} is not a Python script. Give the script that builds the Runner.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "leave": None}
 
     def run(self) -> None:
         os.chdir(self.folder)

@@ -40,6 +40,9 @@ class Planted(pt.SupervisedRunner):
         loss = F.cross_entropy(self.batch["logits"], y)
         return loss * engine.world_size if fault == "scaled loss" else loss
 
+    def on_experiment_end(self, runner):
+        pt.load_weights(Path(self.logdir) / "checkpoints/best")
+
 
 class Noting(pt.Logger):
     def start(self, runner):
@@ -53,11 +56,14 @@ if __name__ == "__main__":
     x = torch.randn(100, 6)
     data = TensorDataset(x, x[:, :3].argmax(1))
     model = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 3))
-    Planted(logdir="logs", resume="auto", num_epochs=3, grad_clip_norm=0.1).train(
-        model=model,
-        optimizer=getattr(torch.optim, args.optimizer)(model.parameters(), 0.01),
-        loaders={"train": DataLoader(data, 16, shuffle=True), "valid": DataLoader(data, 32)},
-        callbacks=[pt.AccuracyCallback()],
-        loggers=[Noting()],
-    )
-    Path("script-has-gone-on").touch()
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        Planted(logdir="logs", resume="auto", num_epochs=3, grad_clip_norm=0.1).train(
+            model=model,
+            optimizer=getattr(torch.optim, args.optimizer)(model.parameters(), 0.01),
+            loaders={"train": DataLoader(data, 16, shuffle=True), "valid": DataLoader(data, 32)},
+            callbacks=[pt.AccuracyCallback()],
+            loggers=[Noting()],
+        )
+    finally:
+        Path("script-has-gone-on").touch()

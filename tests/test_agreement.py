@@ -39,6 +39,7 @@ def referee_of(build, folder, steps=6, piece=None):
     return Referee(bench, first, bench.run(first, Timed(0, 0)).traits, piece, steps, lambda: None)
 
 
+UNSEEDED = itertools.count()
 SUSPECT = functools.partial(pt.get_engine, "cpu", fused_optimizer=False)
 
 
@@ -47,11 +48,11 @@ class Faulty(Classifier):
 
     def __init__(self, fault, optimizer="AdamW"):
         super().__init__()
-        self.fault, self.kind = fault, optimizer
+        self.fault, self.optimizer_name, self.noise = fault, optimizer, next(UNSEEDED) % 7
 
     def get_optimizer(self, model):
         is_scaled = self.fault == "rate" and not self.engine.options.fused_optimizer
-        return getattr(torch.optim, self.kind)(model.parameters(), 0.01 * (1.5 if is_scaled else 1))
+        return getattr(torch.optim, self.optimizer_name)(model.parameters(), 0.01 * (1.5 if is_scaled else 1))
 
     def handle_batch(self, batch):
         fault = None if self.engine.options.fused_optimizer else self.fault
@@ -60,7 +61,7 @@ class Faulty(Classifier):
         if fault == "late" and self.step == 4:
             batch = [part[:2] for part in batch]
         if self.fault == "unseeded":
-            batch = batch[0] + float(np.random.default_rng().uniform(1, 9)), batch[1]
+            batch = batch[0] + self.noise, batch[1]
         loss = super().handle_batch(batch)
         if fault == "validation" and not self.is_train_loader:
             return loss * 2
@@ -165,7 +166,8 @@ def test_pieces_are_fixed_only_for_a_script_that_needs_it(tmp_path):
 def test_a_sketch_keeps_the_size_of_a_difference(size, seed):
     generator = torch.Generator().manual_seed(seed)
     weights, change = torch.randn(2, size, generator=generator, dtype=torch.float64)
-    assert (sketch(weights + 1e-3 * change) - sketch(weights)).norm() == pytest.approx(1e-3 * change.norm(), rel=0.2)
+    gap = sketch(weights + 1e-3 * change) - sketch(weights)
+    assert gap.norm().item() == pytest.approx(1e-3 * change.norm().item(), rel=0.2)
 
 
 @pytest.mark.parametrize(

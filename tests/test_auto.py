@@ -116,6 +116,7 @@ class Limited(Classifier):
         return super().handle_batch(batch)
 
 
+@pytest.mark.full
 def test_the_largest_piece_is_found_and_kept(tmp_path, trials):
     runner = Limited(engine="cpu", micro_batch_size="auto", logdir=tmp_path, max_steps=2)
     runner.run()

@@ -125,6 +125,7 @@ def test_the_page_in_a_browser(faults, width):
     assert [url for url in asked[1:] if not url.startswith("data:")] == problems == []
 
 
+@pytest.mark.full
 def test_a_hang_times_out_with_its_stack(tmp_path):
     done, _, rows = compare(tmp_path, "--engines", row("hang"), "--timeout=25", *QUICK, planted.__file__)
     assert (done.returncode, rows[row("hang")]["status"]) == (1, "timed out")
@@ -163,6 +164,19 @@ def test_a_script_that_cannot_be_sent_or_that_reads_its_engine_is_run_for_each(t
     scaled = "model = jobs.mlp()\noptimizer = torch.optim.SGD(model.parameters(), 0.1 * runner.engine.world_size)\n"
     (tmp_path / "scaled.py").write_text(start + scaled + "runner.train(model=model, optimizer=optimizer)")
     assert "update is 2 times" in compare(tmp_path, *QUICK, "scaled.py")[2]["ddp"]["agreement"]["cause"]
+
+
+@pytest.mark.full
+def test_what_does_not_reach_the_workers_and_what_fixed_pieces_hide(tmp_path):
+    (tmp_path / "config.py").write_text("RATE = 0.1")
+    (tmp_path / "job.py").write_text(
+        "import sys, config, jobs, torch\nconfig.RATE = float(sys.argv[1])\nclass Job(jobs.Classifier):\n"
+        "    def get_optimizer(self, model): return torch.optim.SGD(model.parameters(), config.RATE)\n"
+        "    def handle_batch(self, batch): return super().handle_batch(batch) * len(batch[0]) + 0 * torch.rand(())\n"
+        "Job().run()"
+    )
+    assert "in other modules" in compare(tmp_path, *QUICK, "job.py", "0.2")[2]["ddp"]["agreement"]["cause"]
+    assert "sums samples" in compare(tmp_path, *QUICK, "job.py", "0.1")[2]["ddp"]["agreement"]["finding"]
 
 
 @pytest.mark.full

@@ -1,6 +1,7 @@
 """lazy_init, activation checkpointing, offload, and `powertrain estimate`."""
 
 import copy
+import io
 import json
 import re
 
@@ -39,6 +40,9 @@ class Fussy(nn.Module):
             self.layers[2].weight /= self.layers[2].weight.norm() * self.layers[3].weight.std()
             self.layers[3].weight[::2] = 0.01
         self.layers[4].weight.detach().numpy()[0] += 1
+        self.load_state_dict(self.state_dict())
+        torch.save(self.layers[1].state_dict(), saved := io.BytesIO())
+        self.layers[5].load_state_dict(torch.load(io.BytesIO(saved.getvalue())))
 
     def forward(self, x):
         hidden = self.inlet(x) @ self.table / 9
@@ -60,7 +64,17 @@ def test_the_first_weights_are_those_of_an_ordinary_build(engine):
     runner = type("Job", (Built,), {"get_model": lambda _: Fussy()})(engine=engine.replace(lazy_init=True))
     runner.run()
     assert runner.engine.is_lazy
+    assert runner._parts["model"].layers[0].weight.isnan().all()  # until it is asked for
     assert_same(runner.model, plain_loop(Fussy(), LOADER))
+
+
+@lazily
+def test_a_tensor_that_one_process_makes_is_an_error(engine):
+    def callbacks(runner):
+        runner.noise = torch.randn(64, 1000) if engine.rank == 0 else None
+
+    with pytest.raises(pt.ConfigError, match="depend on the rank"):
+        type("Job", (Built,), {"get_callbacks": callbacks})(engine=engine.replace(lazy_init=True)).run()
 
 
 @pytest.mark.once
@@ -155,6 +169,30 @@ def test_recomputing_a_transformer_with_dropout(engine, kind):
     )
     assert_same(recomputed.model, plain.model, 1e-6)
     assert getattr(recomputed.model.config, "use_cache", True)
+
+
+def test_recomputing_sees_lists_and_large_buffers_as_they_were():
+    class Dense(Block):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("average", torch.zeros(20_000, 4))
+
+        def forward(self, features):
+            self.average.data.lerp_(features[-1].detach().mean(0), 0.5)
+            return super().forward(features[-1] + self.average[0])
+
+    def handle(runner, batch):
+        features = [batch[0]]
+        for block in runner.model:
+            features.append(block(features=features))
+        return features[-1].square().mean()
+
+    def run(wanted):
+        torch.manual_seed(0)
+        engine = pt.get_engine("cpu", activation_checkpointing=wanted)
+        return train(engine, handle, nn.Sequential(Dense(), Dense()), LOADER).model
+
+    assert_same(run(True), run(False), 0)
 
 
 def test_recomputing_keeps_fewer_activations():

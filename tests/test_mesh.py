@@ -146,6 +146,44 @@ def test_skip_connections_and_weights_between_the_layers(engine):
     assert_same(runner.model, plain_loop(Skipping(), LOADER))
 
 
+class Encoder(nn.Linear):
+    penalty = 0.0
+
+    def forward(self, x):
+        self.penalty = super().forward(x).square().mean()
+        return torch.distributions.Normal(super().forward(x), 1.0)
+
+
+class Variational(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.encoder, self.decoder = Encoder(4, 5), nn.Linear(5, 3)
+
+    def forward(self, x):
+        return self.decoder(self.encoder(x).mean)
+
+
+@pytest.mark.engines("pp:2")
+def test_a_layers_objects_attributes_and_oddly_shaped_state_cross_the_stages(engine):
+    def loss(model, batch):
+        return nn.functional.cross_entropy(model(batch[0]), batch[1]) + model.encoder.penalty
+
+    model, expected = Variational(), Variational()
+    ours, theirs = (torch.optim.Adafactor(one.parameters()) for one in (model, expected))
+    train(engine, lambda runner, batch: loss(model, batch), model, LOADER, optimizer=ours, micro_batch_size=2)
+    assert_same(model, plain_loop(expected, LOADER, loss, theirs))
+    torch.testing.assert_close(ours.state[model.encoder.weight], theirs.state[expected.encoder.weight])
+
+
+@pytest.mark.once
+@pytest.mark.engines("tp:2", "pp:2")
+def test_outputs_that_would_be_partial_are_refused(engine):
+    flag = "output_attentions" if engine.name == "tp" else "output_hidden_states"
+    with pytest.raises(pt.UnsupportedError, match=flag):
+        train(engine.replace(), lambda r, batch: r.model(**batch, **{flag: True}).loss, build("bert"), loader("bert"))
+
+
 @pytest.mark.once
 @pytest.mark.engines("tp:2", "pp:2")
 def test_generation_in_a_callback(engine):
@@ -178,7 +216,7 @@ def test_a_plan_of_the_users(engine, plan):
 @pytest.mark.engines("tp:2")
 def test_a_shard_that_is_taken_for_the_whole_weight_is_an_error(engine):
     def penalised(runner, batch):
-        return classify(runner, batch) + runner.model[0].weight.square().sum()
+        return classify(runner, batch) + (runner.model[0].weight.square().sum() if runner.step == 1 else 0)
 
     with pytest.raises(pt.UnsupportedError, match=r"0\.weight is used outside its layer's call"):
         train(engine.replace(), penalised, mlp(), LOADER)

@@ -80,7 +80,8 @@ def _write_pth(weights: dict[str, Any], file: Path) -> None:
 
     copies = {id(value): own(value) for value in weights.values() if isinstance(value, torch.Tensor)}  # ties stay ties
     with file.open("wb") as stream:
-        torch.save({name: copies.get(id(value), value) for name, value in weights.items()}, _Dropping(stream, copies))
+        dropping: Any = _Dropping(stream, copies)
+        torch.save({name: copies.get(id(value), value) for name, value in weights.items()}, dropping)
 
 
 class _Dropping:

@@ -25,6 +25,15 @@ def discard_pages(start: int, end: int) -> None:
         _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
+def is_mapped_from_file(storage: torch.UntypedStorage) -> bool:
+    for line in () if storage.resizable() else Path("/proc/self/maps").read_bytes().splitlines():
+        addresses, _, _, _, inode, *_ = line.split()
+        start, end = (int(address, 16) for address in addresses.split(b"-"))
+        if start <= storage.data_ptr() < end:
+            return inode != b"0"
+    return False
+
+
 def drop_file_pages(tensor: torch.Tensor) -> None:
     """If the tensor is mapped from a file and unchanged, let what has been read of it leave this process's memory."""
     if sys.platform != "linux" or type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.is_cpu:

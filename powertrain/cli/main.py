@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
 import json
+import os
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, NoReturn
 
 import powertrain
 from powertrain import flags
 from powertrain.engines.registry import list_engines
-from powertrain.errors import PowertrainError
+from powertrain.errors import Interrupted, PowertrainError
 from powertrain.flags import add_arguments, add_arguments_except
 from powertrain.scripts import Script
 from powertrain.sizes import parse_bytes
@@ -65,26 +69,50 @@ def run_script(args: argparse.Namespace) -> None:
 
 
 def compare(args: argparse.Namespace) -> int:
-    script = Script(args.script, args.arguments)
+    def status(report: Any) -> int:
+        return 0 if report.passed else 1
+
+    script = _taken_over(args, status)
     from powertrain.comparison.course import compare
 
     names = ("engines", "nproc", "steps", "seconds", "repeats", "whole", "timeout", "memory", "out")
-    given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
-    return 0 if compare(script.path, args=script.arguments, **given).passed else 1
+    return status(compare(script, **{name: getattr(args, name) for name in names if getattr(args, name) is not None}))
 
 
 def estimate(args: argparse.Namespace) -> int:
-    script, memory = Script(args.script, args.arguments), args.memory and parse_bytes(args.memory)
+    def show(found: Any, output: Any = sys.stdout) -> int:
+        print(json.dumps(found.as_dict(), indent=2) if args.json else found, file=output, flush=True)
+        return 0
+
+    script, memory = _taken_over(args, show), parse_bytes(args.memory) if args.memory else None
     nproc = check_value("--nproc", args.nproc, Count)
     from powertrain.comparison.estimate import estimate
 
-    with (
-        flags.overridden({}, {"precision": args.precision} if args.precision else {}),
-        contextlib.redirect_stdout(sys.stderr),
-    ):
-        found = estimate(script, nproc, memory or None)
-    print(json.dumps(found.as_dict(), indent=2) if args.json else found)
-    return 0
+    options = {"precision": args.precision} if args.precision else {}
+    with flags.overridden({}, options), contextlib.redirect_stdout(sys.stderr):
+        return show(estimate(script, nproc, memory))
+
+
+def _taken_over(args: argparse.Namespace, finish: Callable[[Any], int]) -> Script:
+    """A script that ends at its first run. Unwinding it might save an untrained model over a good one."""
+
+    def leave(outcome: Any) -> NoReturn:
+        status = _status_of(outcome) if isinstance(outcome, BaseException) else finish(outcome)
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(status)
+
+    script = Script(args.script, args.arguments)
+    script.leave = leave if args.owns_process else None
+    return script
+
+
+def _status_of(error: BaseException) -> int:
+    if isinstance(error, (KeyboardInterrupt, Interrupted)):
+        return 130 if isinstance(error, KeyboardInterrupt) else Interrupted.STATUS
+    words = f"powertrain: error: {error}\n" if isinstance(error, PowertrainError) else traceback.format_exception(error)
+    print("".join(words), end="", file=sys.stderr, flush=True)
+    return 1
 
 
 def counts(text: str) -> list[int]:
@@ -156,6 +184,7 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     args, rest = parser.parse_known_args(argv)
+    args.owns_process = argv is None
     if getattr(args, "takes_rest", False):
         args.arguments = [word for word in rest if word != "--"]
     elif rest:
@@ -163,5 +192,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return args.command(args) or 0
     except PowertrainError as error:
-        print(f"powertrain: error: {error}", file=sys.stderr)
-        return 1
+        return _status_of(error)

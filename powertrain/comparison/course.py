@@ -27,6 +27,7 @@ from powertrain.errors import ConfigError, Interrupted
 from powertrain.runners.runner import Runner
 from powertrain.runners.settings import read_settings
 from powertrain.runners.trials.bench import Bench, Failure, refuse_within_job
+from powertrain.runners.trials.causes import unexplained_gap
 from powertrain.runners.trials.referee import Referee, common_piece
 from powertrain.runners.trials.settle import given_piece
 from powertrain.runners.trials.timing import Timed
@@ -53,7 +54,7 @@ class Plan:
 
 
 def compare(
-    job: str | os.PathLike[str] | Runner | Callable[[], Any],
+    job: str | os.PathLike[str] | Script | Runner | Callable[[], Any],
     engines: str | Sequence[str] = "de,ddp",
     *,
     args: Sequence[str] = (),
@@ -88,8 +89,8 @@ def compare(
     if isinstance(args, str) or (args and not isinstance(job, (str, os.PathLike))):
         raise ConfigError("args is a list of a script's arguments, such as ['--data', 'digits'], and needs a script.")
     with preserved_generators(torch.device("cpu")):
-        if isinstance(job, (str, os.PathLike)):
-            script = Script(job, args)
+        if isinstance(job, (str, os.PathLike, Script)):
+            script = job if isinstance(job, Script) else Script(job, args)
             return subject.with_scripts_runner(script, lambda runner: _Course(plan, runner, script).run())
         if not isinstance(job, Runner) and (isinstance(job, type) or not callable(job)):
             raise ConfigError(f"compare takes a script's path, a Runner object or a function that trains, not {job!r}.")
@@ -162,7 +163,10 @@ class _Course:
                     referee = Referee(self.bench, engine, traits, piece, plan.steps, lambda: seconds, row.log)  # noqa: B023
                     report.first, report.micro_batch_size, row.agreement = row, piece, referee.of_first()
                 else:
-                    row.agreement = referee.check(engine, row.log)
+                    assert report.first is not None
+                    row.agreement = found = referee.check(engine, row.log)
+                    if found.agrees and (doubt := unexplained_gap(row.timing, report.first.timing)):
+                        found.finding = f"{found.finding} {doubt}".strip()
                 self._say(tables.agreement_word(row, report))
 
     @contextlib.contextmanager

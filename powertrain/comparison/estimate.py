@@ -153,5 +153,5 @@ def _need(
             if is_trained:
                 gradients += count * (2 if is_narrow and not footprint.wide_gradients else width) * parts[1]
                 state += count * width * (states[parameter] + (footprint.has_masters or is_narrow)) * parts[2]
-        needs.append(Need(name, *map(math.ceil, (weights, gradients, state))))
+        needs.append(Need(name, math.ceil(weights), math.ceil(gradients), math.ceil(state)))
     return max(needs, key=lambda need: need.total)

@@ -155,7 +155,7 @@ class Report:
 
 
 def _is_undecided(row: Row) -> bool:
-    return row.agreement is not None and row.agrees is None
+    return bool(row.timings) and row.agrees is None and not row.is_faulty
 
 
 def _listed(rows: list[Row]) -> str:

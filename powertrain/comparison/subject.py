@@ -12,7 +12,7 @@ from unittest import mock
 
 from powertrain import flags
 from powertrain.engines.base import Engine
-from powertrain.engines.launch import groups
+from powertrain.engines.launch import groups, worker
 from powertrain.errors import ConfigError
 from powertrain.runners.runner import Runner
 from powertrain.runners.tasks import Task, Train
@@ -28,7 +28,7 @@ class _Done(BaseException):
     """Ends the script, whose first run has been taken from it."""
 
 
-def with_runner(start: Callable[[], Any], use: Callable[[Runner], T]) -> T:
+def with_runner(start: Callable[[], Any], use: Callable[[Runner], T], leave: Callable[[Any], Any] | None = None) -> T:
     """Call ``start`` until it trains, and ``use`` in place of that: so its temporary files are still there."""
     execute = Runner._execute
     results: list[T] = []
@@ -44,6 +44,8 @@ def with_runner(start: Callable[[], Any], use: Callable[[Runner], T]) -> T:
                     results.append(use(runner))
             except BaseException as error:  # past the script's own handlers
                 errors.append(error)
+        if leave:
+            leave([*results, *errors][0])
         raise _Done
 
     try:
@@ -75,12 +77,13 @@ def _as_it_was() -> Iterator[None]:
 def with_scripts_runner(script: Script, use: Callable[[Runner], T]) -> T:
     with _as_it_was():
         seed_host(0)  # so that what it draws at its top is the same each time
-        return with_runner(script.run, use)
+        return with_runner(script.run, use, script.leave)
 
 
 def rerun(script: Script, settings: Mapping[str, Any], engine: Engine, trial: Trial[T], folder: Path) -> T:
     """In a fresh process: the script from its top, as under ``powertrain run``, and then the trial."""
     groups.assign_place(None)
+    script.leave = worker.leave_with
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]
     with flags.overridden({**settings, "engine": engine.name}, engine.given_options):

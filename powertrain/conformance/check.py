@@ -19,6 +19,7 @@ from powertrain.conformance.reference import PlainLoop
 from powertrain.conformance.subject import CaseRunner
 from powertrain.engines import devices
 from powertrain.engines.base import Engine
+from powertrain.engines.launch.inherit import without_tf32
 from powertrain.engines.registry import get_engine
 from powertrain.errors import ConfigError, UnsupportedError, suggest
 from powertrain.seeding import preserved_generators
@@ -103,7 +104,7 @@ def _exact_and_quiet() -> Iterator[None]:
     level = log.level
     log.setLevel(logging.ERROR)
     try:
-        with devices.without_tf32():
+        with without_tf32():
             yield
     finally:
         log.setLevel(level)

@@ -80,18 +80,6 @@ def cudnn_settings(**wanted: bool | None) -> Iterator[None]:
             setattr(torch.backends.cudnn, name, value)
 
 
-@contextlib.contextmanager
-def without_tf32() -> Iterator[None]:
-    """And with cuDNN's repeatable kernels, so that a GPU rounds as little as a CPU does."""
-    matmul = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-            yield
-    finally:
-        torch.set_float32_matmul_precision(matmul)
-
-
 def peak_memory(device: torch.device) -> int | None:
     """The most bytes in use so far: by tensors on a GPU, else by this whole process."""
     if device.type == "cuda":

@@ -127,6 +127,7 @@ class DistributedEngine(Engine):
                     precision.widen_trainable(work.module)
             parking.finish(parameter for parameter in work.module.parameters() if parameter.is_floating_point())
             work.whole = parking.whole
+            self._undo.callback(setattr, work, "whole", contextlib.nullcontext)
             tensors = [tensor for tensor in tensors if not parking.needs_no_broadcast(tensor)]
         self.everyone.broadcast_tensors([tensor.detach() for tensor in tensors])
 

@@ -31,9 +31,9 @@ def _cut_like(tensor: torch.Tensor, parameter: DTensor) -> torch.Tensor:
     """This process's part of a tensor that every process has whole."""
     placements = parameter.placements if tensor.shape == parameter.shape else [Replicate()]
     part = distribute_tensor(tensor.detach().contiguous(), parameter.device_mesh, placements, src_data_rank=None)
-    part = part.to(parameter.device, copy=True)  # it may still be a view of the whole, or of a checkpoint's file
+    own = part.to(parameter.device, copy=True)  # it may still be a view of the whole, or of a checkpoint's file
     drop_file_pages(tensor)
-    return part
+    return own
 
 
 @torch.no_grad()

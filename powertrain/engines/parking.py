@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from powertrain.checkpoints.pages import discard_pages, drop_file_pages
+from powertrain.checkpoints.pages import discard_pages, drop_file_pages, is_mapped_from_file
 from powertrain.engines.collectives import GroupCollectives
 from powertrain.errors import ConfigError
 from powertrain.heartbeat import beat
@@ -36,7 +36,11 @@ _NEED_NO_VALUES = {
     _aten.new_empty,
     _aten.new_zeros,
 }
-_PAST_TORCH = {"numpy", "tolist", "__array__", "__reduce_ex__", "__dlpack__"}
+_NOT_ALIKE = (
+    "With lazy_init, all processes have to make and read the same tensors while the model is built. "
+    "Let nothing in get_model, get_optimizer or get_callbacks depend on the rank."
+)
+_PAST_TORCH = {"numpy", "tolist", "__array__", "__reduce_ex__", "__dlpack__", "untyped_storage", "storage"}
 
 
 @dataclasses.dataclass
@@ -75,10 +79,12 @@ class Parking(TorchDispatchMode):
         if func.is_view or func.namespace != "aten":
             return func(*args, **kwargs)
         inputs = [] if func.overloadpacket in _NEED_NO_VALUES else _on_host([args, kwargs])
-        for place, tensor in enumerate(inputs):
+        is_replaced = func.overloadpacket in _OVERWRITES and bool(inputs) and inputs[0] is args[0]
+        for place, tensor in reversed(list(enumerate(inputs))):  # the target last, since it may be a source too
             storage = tensor.untyped_storage()
-            is_replaced = not place and func.overloadpacket in _OVERWRITES and tensor.nbytes == storage.nbytes()
-            self._gather(storage, is_replaced and tensor.is_contiguous() and tensor is args[0])
+            self._gather(
+                storage, is_replaced and not place and tensor.nbytes == storage.nbytes() and tensor.is_contiguous()
+            )
         result = func(*args, **kwargs)
         used = {tensor.untyped_storage(): tensor for tensor in inputs}
         for tensor in _on_host(result):
@@ -118,10 +124,7 @@ class Parking(TorchDispatchMode):
             return
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             if len(set(self.peers.exchange((entry.number, storage.nbytes())).values())) > 1:
-                raise ConfigError(
-                    "With lazy_init, all processes have to do the same to the model while it is built. "
-                    "Let nothing in get_model or get_optimizer depend on the rank."
-                )
+                raise ConfigError(_NOT_ALIKE)
             raw, share = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage), self._share(storage)
             for rank in range(self.peers.size):
                 dist.broadcast(raw[rank * share : (rank + 1) * share], group=self.peers.host_group, group_src=rank)
@@ -145,7 +148,7 @@ class Parking(TorchDispatchMode):
     def needs_no_broadcast(self, tensor: torch.Tensor) -> bool:
         """What is put together from shares, or mapped from a file, is the same everywhere."""
         storage = tensor.untyped_storage() if _on_host(tensor) else None
-        return storage is not None and (storage in self._entries or not storage.resizable())
+        return storage is not None and (storage in self._entries or is_mapped_from_file(storage))
 
     def finish(self, parameters: Iterable[torch.Tensor]) -> None:
         """Park all, and then release what is not among ``parameters``: buffers, say."""
@@ -153,7 +156,9 @@ class Parking(TorchDispatchMode):
         gc.collect()
         weights = {parameter.untyped_storage() for parameter in _on_host(list(parameters))}
         others = {entry.number: storage for storage, entry in self._entries.items() if storage not in weights}
-        for number in sorted(set.intersection(*map(set, self.peers.exchange(list(others)).values()))):
+        if len(set(self.peers.exchange(frozenset(others)).values())) > 1:
+            raise ConfigError(_NOT_ALIKE)
+        for number in sorted(others):
             self._gather(others[number])
             del self._entries[others[number]]
 

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch import nn
+
+from powertrain.engines.calls import Call, routed
+from powertrain.errors import UnsupportedError
 
 
 @contextlib.contextmanager
@@ -17,4 +22,27 @@ def without_caches(root: nn.Module) -> Iterator[None]:
         for config in configs.values():
             config.use_cache = False  # type: ignore[union-attr]
             undo.callback(setattr, config, "use_cache", True)
+        yield
+
+
+def is_hugging_face(module: nn.Module) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+
+
+@contextlib.contextmanager
+def refusing_outputs(root: nn.Module, flags: Sequence[str]) -> Iterator[None]:
+    """The models collect these with hooks, which see only this process's layers or heads."""
+
+    def checked(model: nn.Module, call: Call) -> Call:
+        def refusing(*args: Any, **kwargs: Any) -> Any:
+            for flag in flags:
+                if getattr(model.config, flag, None) if kwargs.get(flag) is None else kwargs[flag]:
+                    raise UnsupportedError(f"{flag}=True would give only this process's part here. Use --engine=fsdp.")
+            return call(*args, **kwargs)
+
+        return refusing
+
+    with contextlib.ExitStack() as undo:
+        for model in filter(is_hugging_face, root.modules()):
+            undo.enter_context(routed(model, functools.partial(checked, model)))
         yield

@@ -12,11 +12,12 @@ from unittest import mock
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from powertrain.engines.pretrained import without_caches
 
-_LARGEST_STATE = 2**16  # elements; a larger buffer is a mask or a table, which a forward leaves alone
+_ALWAYS_COPIED = 2**16  # elements; a larger buffer may be a mask or a table, which a forward leaves alone
 
 
 class Recomputation:
@@ -26,28 +27,39 @@ class Recomputation:
         self, root: nn.Module, blocks: Sequence[nn.Module], around: Callable[[], AbstractContextManager[Any]]
     ) -> None:
         self.root, self.blocks, self.around = root, blocks, around
+        self._is_constant: dict[tuple[nn.Module, str], bool] = {}
         self._kinds = {kind: self._subclass(kind) for kind in set(map(type, blocks))}
 
     def _subclass(self, kind: type[nn.Module]) -> type[nn.Module]:
         def call(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            plain = functools.partial(kind.__call__, block, **kwargs)
             if not torch.is_grad_enabled() or getattr(block, "gradient_checkpointing", False) is True:
-                return plain(*args)
-            return checkpoint(plain, *args, use_reentrant=False, context_fn=functools.partial(self._contexts, block))
+                return kind.__call__(block, *args, **kwargs)
+            return self._checkpoint(block, functools.partial(kind.__call__, block), args, kwargs)
 
         members = {"__call__": call, "__module__": kind.__module__}
         return types.new_class(kind.__name__, (kind,), exec_body=lambda namespace: namespace.update(members))
 
-    def _contexts(self, block: nn.Module) -> tuple[Any, Any]:
-        """The second run works on copies of the buffers as they were, so BatchNorm counts the piece once."""
-        before = {
-            part: {
-                name: b.clone() for name, b in part._buffers.items() if b is not None and b.numel() <= _LARGEST_STATE
-            }
-            for part in block.modules()
-            if part._buffers
-        }
-        return contextlib.nullcontext(), _Again(before, self.around)
+    def _checkpoint(self, block: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """The second run gets lists and buffers as they were, and on copies: so BatchNorm counts the piece once."""
+        members, layout = tree_flatten((args, kwargs))
+        waiting = [(args, kwargs)]
+
+        def run(*_: torch.Tensor) -> Any:
+            own, named = waiting.pop() if waiting else tree_unflatten(members, layout)
+            return call(*own, **named)
+
+        slots = {(part, name): b for part in block.modules() for name, b in part._buffers.items() if b is not None}
+        marks = {slot: buffer._version for slot, buffer in slots.items()}
+        before = {slot: buffer.clone() for slot, buffer in slots.items() if not self._is_constant.get(slot)}
+        tensors = [member for member in members if isinstance(member, torch.Tensor)]  # torch finds the devices by them
+        contexts = contextlib.nullcontext(), _Again(before, self.around)
+        output = checkpoint(run, *tensors, use_reentrant=False, context_fn=lambda: contexts)
+        for (part, name), buffer in (entry for entry in slots.items() if entry[1].numel() > _ALWAYS_COPIED):
+            is_same = part._buffers[name] is buffer and buffer._version == marks[part, name]
+            if (part, name) not in self._is_constant:  # a write to .data shows in no version
+                self._is_constant[part, name] = torch.equal(buffer, before[part, name])
+            self._is_constant[part, name] &= is_same
+        return output
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -62,14 +74,14 @@ class Recomputation:
 class _Again:
     """Can be entered once for each backward."""
 
-    def __init__(self, buffers: dict[nn.Module, dict[str, torch.Tensor]], around: Callable[[], Any]) -> None:
+    def __init__(self, buffers: dict[tuple[nn.Module, str], torch.Tensor], around: Callable[[], Any]) -> None:
         self.buffers, self.around = buffers, around
 
     def __enter__(self) -> None:
         self._undo = contextlib.ExitStack()
         self._undo.enter_context(self.around())
-        for part, buffers in self.buffers.items():
-            self._undo.enter_context(mock.patch.dict(part._buffers, {name: b.clone() for name, b in buffers.items()}))
+        for (part, name), buffer in self.buffers.items():
+            self._undo.enter_context(mock.patch.dict(part._buffers, {name: buffer.clone()}))
 
     def __exit__(self, *_: Any) -> None:
         self._undo.close()

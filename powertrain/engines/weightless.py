@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from powertrain.checkpoints.pages import discard_pages
 from powertrain.engines.parking import LEAST_BYTES
 
 
@@ -29,7 +31,9 @@ class _Weightless(TorchDispatchMode):
 
     def note(self, module: Any, name: str, parameter: Any) -> None:
         if _is_plain(parameter) and parameter.nbytes >= LEAST_BYTES:
-            self.storages.add(parameter.untyped_storage())
+            self.storages.add(storage := parameter.untyped_storage())
+            if storage.resizable() and sys.platform == "linux":  # torch.randn has written to it already
+                discard_pages(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

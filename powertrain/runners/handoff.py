@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import shutil
+import socket
 import tempfile
 import warnings
 import weakref
@@ -21,6 +22,7 @@ from powertrain.callbacks.base import choose
 from powertrain.checkpoints.plain import load_module
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.writer import Writing, write_checkpoint
+from powertrain.engines.base import Engine
 from powertrain.engines.hollow import hollow, make_room
 from powertrain.engines.launch import transport
 from powertrain.engines.memory import add_advice
@@ -106,12 +108,37 @@ def _performed(runner: Runner, task: Task[T], keep_state: bool) -> Iterator[T]:
         add_advice(error, runner.engine, runner.batch_size if runner.global_batch_size else 0)
         runner.engine.close(keep_state=False)  # the other processes may be gone
         raise
-    runner.engine.close(keep_state)
+    runner.engine.close(keep_state and not runner.engine.is_lazy)
 
 
 def _run_here(runner: Runner, task: Task[T]) -> T:
     with _performed(runner, task, keep_state=True) as result:
-        return result
+        state = _MappedState(runner.engine) if runner.engine.is_lazy else None
+    if state is not None:  # under torchrun, every process would else put the whole model together
+        work = task.work
+        trained = _Trained(work, [parameter.requires_grad for parameter in work.module.parameters()], {}, True)
+        runner_parts = [*work.module.modules(), *work.module.parameters(), *leaves(runner._parts)]
+        is_held = _refers_to(runner_parts, [runner, *listed(runner.callbacks)])
+        runner._pending = functools.partial(_load_state, runner, trained, state)
+        if is_held:
+            runner.model  # noqa: B018
+    return result
+
+
+class _MappedState:
+    """An engine's state in each host's scratch files, which take no memory until they are read."""
+
+    def __init__(self, engine: Engine) -> None:
+        with tempfile.TemporaryDirectory(prefix="powertrain-") as own:
+            folder = None if engine.local_rank else Path(own) / "state"
+            write_checkpoint(folder, engine.export_state(), Writing(is_scratch=True))
+            written = {host: path for host, path in engine.gather_from_all((socket.gethostname(), folder)) if path}
+            checkpoint = Checkpoint(folder or written[socket.gethostname()], verify=False)
+            self._sections = {name: checkpoint.read(name, mapped=True) for name in ("model", "criterion", "optimizers")}
+            engine.barrier()  # the files go now, and their mappings stay
+
+    def read(self, section: str, mapped: bool = False) -> Any:
+        return self._sections[section]
 
 
 def _run_in_worker(runner: Runner, task: Task[Any], folder: Path) -> _Reply | None:
@@ -122,7 +149,6 @@ def _run_in_worker(runner: Runner, task: Task[Any], folder: Path) -> _Reply | No
     if engine.local_rank:
         return None
     work = task.work
-    work.whole, work.parallel_plan = contextlib.nullcontext, type(None)  # they would drag the engine along
     schedulers = choose(runner.scheduler, None, "scheduler")
     listeners = [runner, *listed(runner.callbacks), *listed(runner.loggers)]
     modules = list(work.module.modules())
@@ -185,7 +211,7 @@ def _update(owner: Any, attributes: dict[str, Any]) -> None:
             vars(owner)[name] = value
 
 
-def _load_state(runner: Runner, trained: _Trained, state: Checkpoint) -> None:
+def _load_state(runner: Runner, trained: _Trained, state: Any) -> None:
     work = trained.work
     if work is None:
         for name in ("model", "criterion"):

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import logging
 import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,28 @@ def _read_flags() -> dict[str, Any]:
     return flags
 
 
+def _write_flags(flags: Mapping[str, Any]) -> None:
+    for flag, value in flags.items():
+        if _read_flags().get(flag) == value:
+            continue
+        if flag == "matmul":
+            torch.set_float32_matmul_precision(value)
+        else:
+            setattr(*_owner(flag), value)
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """And with cuDNN's repeatable kernels, so that a GPU rounds as little as a CPU does."""
+    before = _read_flags()
+    exact = {"matmul": "highest", "cudnn.allow_tf32": False, "fp32_precision": "none"}
+    _write_flags({**exact, "cudnn.deterministic": True, "cudnn.benchmark": False})
+    try:
+        yield
+    finally:
+        _write_flags(before)
+
+
 @dataclass
 class Inheritance:
     flags: dict[str, Any]
@@ -77,13 +100,7 @@ class Inheritance:
         )
 
     def apply(self) -> None:
-        for flag, value in self.flags.items():
-            if _read_flags().get(flag) == value:
-                continue
-            if flag == "matmul":
-                torch.set_float32_matmul_precision(value)
-            else:
-                setattr(*_owner(flag), value)
+        _write_flags(self.flags)
         torch.set_default_dtype(self.dtype)
         if self.deterministic[0]:
             torch.use_deterministic_algorithms(True, warn_only=self.deterministic[1])

@@ -50,8 +50,8 @@ def _save(value: Any, file: Any, reduce: Callable[[Any], Any]) -> None:
     torch.save(value, file, pickle_module=module, pickle_protocol=pickle.HIGHEST_PROTOCOL)
 
 
-def _load(file: Any) -> Any:
-    return torch.load(file, map_location="cpu", weights_only=False)
+def _load(file: Any, keeps_devices: bool = False) -> Any:
+    return torch.load(file, map_location=None if keeps_devices else "cpu", weights_only=False)
 
 
 def send_job(job: Any, path: Path) -> list[Any]:
@@ -69,8 +69,9 @@ def send_job(job: Any, path: Path) -> list[Any]:
     return sent
 
 
-def receive_job(path: Path) -> Any:
-    job, objects = _load(path)
+def receive_job(path: Path, is_alone: bool) -> Any:
+    """A lone process has the caller's devices, and one of several a device of its own."""
+    job, objects = _load(path, keeps_devices=is_alone)
     _received.update({id(obj): (number, obj) for number, obj in enumerate(objects)})
     _by_reference.update(id(obj) for obj in objects if isinstance(obj, _ALWAYS_BY_REFERENCE))
     return job

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import json
 import os
@@ -19,10 +20,13 @@ from powertrain.engines.launch import groups, transport, watchdog
 from powertrain.engines.launch.cluster import Place
 from powertrain.errors import ConfigError, Interrupted
 
+_folder = Path()
+
 
 def main() -> None:
+    global _folder
     folder, local_rank = Path(sys.argv[1]), int(sys.argv[2])
-    lifeline = os.dup(0)
+    _folder, lifeline = folder, os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     if not os.read(lifeline, 1):
         _abandon(folder)
@@ -50,6 +54,15 @@ def main() -> None:
         fail(error)
 
 
+def leave_with(outcome: Any) -> NoReturn:
+    """For a lone process's job: end here with this result or error, and unwind nothing."""
+    if isinstance(outcome, BaseException):
+        watchdog.end_process(outcome)  # type: ignore[arg-type]
+    transport.send_reply(outcome, _folder / "reply")
+    atexit._run_exitfuncs()
+    os._exit(0)
+
+
 def _abandon(folder: Path) -> NoReturn:
     """The launcher is gone, so end this process and all that it has started."""
     shutil.rmtree(folder, ignore_errors=True)
@@ -59,7 +72,7 @@ def _abandon(folder: Path) -> NoReturn:
 
 def _receive(folder: Path) -> Any:
     try:
-        return transport.receive_job(folder / "job")
+        return transport.receive_job(folder / "job", is_alone=os.environ["WORLD_SIZE"] == "1")
     except Exception as error:
         raise ConfigError(
             f"A worker process cannot rebuild the objects sent to it ({type(error).__name__}: {error}). Put their "

@@ -27,7 +27,7 @@ from powertrain.engines.mesh.plans import find_plan
 from powertrain.engines.mesh.spread import Spread
 from powertrain.engines.mesh.staging import assign_stages, holders_of
 from powertrain.engines.mesh.tensor import TensorParallel, find_stray_use, marked
-from powertrain.engines.pretrained import without_caches
+from powertrain.engines.pretrained import refusing_outputs, without_caches
 from powertrain.engines.shares import is_elementwise
 from powertrain.engines.slots import substituted
 from powertrain.engines.work import Forward, Loss, Piece, Scalar, Step, Workload
@@ -151,7 +151,8 @@ class MeshEngine(DistributedEngine):
         axes = {axis: Axis(mesh.along(axis) if sizes[axis] > 1 else None) for axis in (ROWS, COLUMNS)}
         if sizes[ROWS] * sizes[COLUMNS] > 1:
             plan, note = find_plan(work.model, work.parallel_plan(), sizes[COLUMNS])
-            self._tensor, self._plan_notes = TensorParallel(plan, *axes.values(), self.device), [note] * bool(note)  # type: ignore[call-arg,list-item]
+            self._tensor = TensorParallel(plan, axes[ROWS], axes[COLUMNS], self.device)
+            self._plan_notes = [note] if note else []
             self._check_optimizers(work)
         stages = assign_stages(work, sizes["stage"], self.options.balance) if sizes["stage"] > 1 else {}
         if stages:
@@ -160,7 +161,6 @@ class MeshEngine(DistributedEngine):
         cuts, holders = self._tensor.cuts if self._tensor else {}, holders_of(work.module, stages, sizes["stage"])
         self._spread = Spread(work, cuts, holders, self._pipeline, self.device)
         self._copies = Copies(mesh, self._spread, axes)
-        self._has_checked_uses = False
         super().prepare(work)
 
     def _check_optimizers(self, work: Workload) -> None:
@@ -192,6 +192,9 @@ class MeshEngine(DistributedEngine):
         if self._pipeline:
             self._undo.enter_context(self._pipeline.installed())
             self._undo.enter_context(without_caches(self.work.module))
+        if self._pipeline or self._tensor:
+            flags = ["output_attentions", *["output_hidden_states"] * bool(self._pipeline)]
+            self._undo.enter_context(refusing_outputs(self.work.module, flags))
 
     def _move(self, device: torch.device) -> None:
         if device == self.device:  # the way back is the spread's, and the buffers'
@@ -214,7 +217,7 @@ class MeshEngine(DistributedEngine):
             if self._tensor:
                 self._tensor.forget_draws()
             losses = self._through_stages(piece, forward, train) if self._pipeline else forward(piece)
-            if self._tensor and losses and not self._has_checked_uses:
+            if self._tensor and losses and piece is step.pieces[0]:
                 self._check_uses(losses)
             return losses
 
@@ -230,7 +233,6 @@ class MeshEngine(DistributedEngine):
         return losses
 
     def _check_uses(self, losses: dict[str, Loss]) -> None:
-        self._has_checked_uses = True
         shards = {slot.current: slot for slot in self._spread.slots if slot.original in self._spread.cuts}
         strays = (find_stray_use(loss.value, set(shards)) for loss in losses.values())
         for stray in (stray for stray in strays if stray is not None):
@@ -313,6 +315,7 @@ class MeshEngine(DistributedEngine):
 class ShardedMeshEngine(MeshEngine, FSDPEngine):
     """What ``MeshEngine`` becomes with the option ``shard``."""
 
+    options: MeshOptions
     refusals: ClassVar[dict[str, str]] = {**FSDPEngine.refusals, **MeshEngine.refusals}
 
     def _place(self) -> None:

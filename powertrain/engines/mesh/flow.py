@@ -47,7 +47,8 @@ class Flow(TorchFunctionMode):
         try:
             self.needs[stage] |= self._sources_of(inputs)
             self.calls.append((layer, stage))
-            yield (outputs := [])
+            outputs: list[Any] = []
+            yield outputs
             self._sources.update({tensor.untyped_storage(): {len(self.calls) - 1} for tensor in _tensors(outputs)})
         finally:
             self._is_paused = False

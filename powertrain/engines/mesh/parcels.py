@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import pickle
 from collections.abc import Sequence
@@ -10,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from powertrain.batches import map_tensors
+from powertrain.batches import leaves
+from powertrain.errors import UnsupportedError
 
 
 class Blank(NamedTuple):
@@ -35,20 +37,32 @@ class Receipt(NamedTuple):
     """A call's result without the values of its tensors."""
 
     layer: int
-    outline: Any
+    outline: bytes
+    is_opaque: bool  # it has tensors inside objects, where their use cannot be followed
     blanks: list[Blank]
     generator: bytes | None  # its state afterwards, if the call has drawn from it
 
     def filled(self, tensors: Sequence[torch.Tensor]) -> Any:
-        waiting = iter(tensors)
-        return map_tensors(self.outline, lambda _: next(waiting))
+        class Filling(pickle.Unpickler):
+            def persistent_load(self, place: int) -> torch.Tensor:
+                return tensors[place]
+
+        return Filling(io.BytesIO(self.outline)).load()
 
 
 def take_apart(layer: int, output: Any, generator: bytes | None) -> tuple[Receipt, list[torch.Tensor]]:
-    tensors: list[torch.Tensor] = []
-    mark = torch.empty(0, device="cpu")
-    outline = map_tensors(output, lambda tensor: (tensors.append(tensor), mark)[1])  # type: ignore[func-returns-value]
-    return Receipt(layer, outline, list(map(Blank.of, tensors)), generator), tensors
+    places: dict[torch.Tensor, int] = {}
+
+    class Emptying(pickle.Pickler):
+        def persistent_id(self, value: Any) -> int | None:
+            return places.setdefault(value, len(places)) if isinstance(value, torch.Tensor) else None
+
+    try:
+        Emptying(outline := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(output)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UnsupportedError(f"A layer's output cannot go to the next stage ({error}). Return tensors.") from None
+    is_opaque = len(places) > len({leaf for leaf in leaves(output) if isinstance(leaf, torch.Tensor)})
+    return Receipt(layer, outline.getvalue(), is_opaque, list(map(Blank.of, places)), generator), list(places)
 
 
 class Link:

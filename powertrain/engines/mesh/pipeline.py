@@ -44,10 +44,12 @@ class Pipeline:
     def installed(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             for number, (layer, stage) in enumerate(self.stages.items()):
-                undo.enter_context(routed(layer, functools.partial(self._route, number, stage)))
+                undo.enter_context(routed(layer, functools.partial(self._route, layer, number, stage)))
             yield
 
-    def _route(self, number: int, stage: int, call: Call) -> Call:
+    def _route(self, layer: nn.Module, number: int, stage: int, call: Call) -> Call:
+        parts = list(layer.modules())
+
         def in_its_stage(*args: Any, **kwargs: Any) -> Any:
             if self.is_bypassed or self._is_in_layer:
                 return call(*args, **kwargs)
@@ -62,14 +64,17 @@ class Pipeline:
                 raise UnsupportedError("The stages of a pipeline cannot share a key-value cache. Pass use_cache=False.")
 
             def run() -> Any:
-                self._is_in_layer = True
+                before, self._is_in_layer = [dict(vars(part)) for part in parts], True
                 try:
-                    return call(*args, **kwargs)
+                    return call(*args, **kwargs), _changed_attributes(parts, before)
                 finally:
                     self._is_in_layer = False
 
             trip = self._trip or InTurns(self.peers, self.ranks, None, *self._facts)
-            return trip.call(number, stage, run, [args, kwargs])
+            output, changes = trip.call(number, stage, run, [args, kwargs])
+            for (place, name), value in changes.items():
+                vars(parts[place])[name] = value
+            return output
 
         return in_its_stage
 
@@ -80,9 +85,10 @@ class Pipeline:
         self._is_overlapped = could_overlap and self.flow is not None and self.flow.obstacle is None
         if self._is_overlapped and self.flow is not None:
             self._sending.append([])
-            self._trip = trip = Overlapped(*self._links, self.flow, self._sending[-1], *self._facts)
+            trip: Trip = Overlapped(self._links[0], self._links[1], self.flow, self._sending[-1], *self._facts)
         else:
-            self._trip = trip = InTurns(self.peers, self.ranks, flow, *self._facts)
+            trip = InTurns(self.peers, self.ranks, flow, *self._facts)
+        self._trip = trip
         try:
             with flow or contextlib.nullcontext():
                 losses = forward(piece)
@@ -108,3 +114,15 @@ class Pipeline:
         while len(self._sending) > (0 if is_last else 2 * self.count):  # older ones have arrived
             for message in self._sending.popleft():
                 message.wait()
+
+
+def _changed_attributes(parts: list[nn.Module], before: list[dict[str, Any]]) -> dict[tuple[int, str], Any]:
+    """Such as an auxiliary loss, which ``handle_batch`` reads afterwards. Not a weight that a hook has derived."""
+    return {
+        (place, name): value
+        for place, part in enumerate(parts)
+        for name, value in vars(part).items()
+        if value is not before[place].get(name)
+        and isinstance(value, (torch.Tensor, float, int))
+        and not any(key.startswith(f"{name}_") for key in part._parameters)
+    }

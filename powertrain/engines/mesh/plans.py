@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from powertrain.engines.pretrained import is_hugging_face
 from powertrain.errors import ConfigError, UnsupportedError, suggest
 
 
@@ -50,14 +51,9 @@ _KNOWN: dict[str, list[dict[str, str]]] = {
     "ViTMLP": [{"fc1": "colwise", "fc2": "rowwise"}],
     "ViTLayer": [{"intermediate.dense": "colwise", "output.dense": "rowwise"}],
 }
-_ELEMENTWISE = (nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.LeakyReLU, nn.ELU, nn.Mish, nn.Identity)
 _HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads", "num_heads", "n_heads", "n_head", "nhead")
 
 Plan = dict[nn.Module, Style]
-
-
-def is_hugging_face(module: nn.Module) -> bool:
-    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
 
 
 def is_transposed(layer: nn.Module) -> bool:
@@ -156,21 +152,12 @@ def _of_hugging_face(model: nn.Module) -> Plan:
 
 
 def _layer_by_layer(model: nn.Module) -> Plan:
-    """Right for any model that calls its layers, since all activations are whole but within such a pair."""
+    """Right for any model that calls its layers, since all activations stay whole."""
     plan: Plan = {}
     for layer in model.modules():
         for name in ("colwise_gather_output", "embedding_rowwise"):
             if _can_take(layer, STYLES[name]):
                 plan[layer] = STYLES[name]
-    uses = collections.Counter(p for _, p in model.named_parameters(remove_duplicate=False))
-    for chain in (list(part) for part in model.modules() if type(part) is nn.Sequential):
-        for first, between, second in zip(chain, chain[1:], chain[2:]):
-            is_free = all(
-                plan.get(layer) == STYLES["colwise_gather_output"] and uses[layer.weight] == 1  # type: ignore[index]
-                for layer in (first, second)
-            )
-            if is_free and type(between) in _ELEMENTWISE:
-                plan[first], plan[second] = STYLES["colwise"], STYLES["rowwise"]
     return plan
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,11 @@ from powertrain.engines.mesh.pipeline import Pipeline
 from powertrain.engines.shares import is_cut
 from powertrain.engines.slots import slots_of, substituted
 from powertrain.engines.work import Workload
+
+
+class _Like(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
 
 
 class Spread:
@@ -71,11 +76,12 @@ class Spread:
         return tensor
 
     @torch.no_grad()
-    def whole(self, parameter: nn.Parameter, own: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """A weight or state of its shape, from each process's ``own`` part. All have to call this."""
+    def whole(self, parameter: nn.Parameter, own: Any, like: _Like | None = None) -> torch.Tensor:
+        """A weight, or optimizer state ``like`` that, from each process's ``own`` part. All have to call this."""
         stage = self.holders[parameter][-1]
         if stage != self.stage:
-            room = torch.empty(self._shapes[parameter], dtype=dtype or parameter.dtype, device=self.device)
+            shape, dtype = like or (self._shapes[parameter], parameter.dtype)
+            room = torch.empty(shape, dtype=dtype, device=self.device)
             return self._from_stage(room, stage)
         part = fetched(own).detach().to(self.device).contiguous()
         return self._from_stage(self.cuts[parameter].join(part) if parameter in self.cuts else part, stage)
@@ -104,11 +110,15 @@ class Spread:
         return state
 
     def _deferred_state(self, own: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-        def outline(key: str, value: Any) -> Any:
-            return torch.float32 if isinstance(value, Deferred) else value.dtype if is_cut(key, value) else value
+        def outline(parameter: nn.Parameter, key: str, value: Any) -> Any:
+            if isinstance(value, Deferred):
+                return _Like(self._shapes[parameter], parameter.dtype)
+            if not is_cut(key, value):
+                return value
+            return _Like(self._shapes[parameter] if parameter in self.cuts else value.shape, value.dtype)
 
         outlines = {
-            name: {key: outline(key, value) for key, value in state.items()}
+            name: {key: outline(self._named[name], key, value) for key, value in state.items()}
             for name, state in own.items()
             if self.holders[self._named[name]][-1] == self.stage
         }
@@ -117,7 +127,7 @@ class Spread:
         return {
             name: {
                 key: Deferred(functools.partial(self._whole_state, parameter, own.get(name, {}).get(key), value))
-                if isinstance(value, torch.dtype)
+                if isinstance(value, _Like)
                 else value
                 for key, value in outlines[name].items()
             }
@@ -125,8 +135,8 @@ class Spread:
             if name in outlines
         }
 
-    def _whole_state(self, parameter: nn.Parameter, own: Any, dtype: torch.dtype) -> torch.Tensor:
-        return self.whole(parameter, own if own is None else fetched(own).to_dense().to(dtype), dtype)
+    def _whole_state(self, parameter: nn.Parameter, own: Any, like: _Like) -> torch.Tensor:
+        return self.whole(parameter, own if own is None else fetched(own).to_dense().to(like.dtype), like)
 
     @contextlib.contextmanager
     def all_here(self) -> Iterator[None]:
@@ -155,7 +165,7 @@ class Spread:
             for optimizer in self.work.optimizers.values():
                 optimizer.state.clear()
             return
-        names = {parameter: name for name, parameter in self._named.items()}
+        names: dict[Any, str] = {parameter: name for name, parameter in self._named.items()}
         for optimizer in self.work.optimizers.values():
             state = self._deferred_state({names[parameter]: own for parameter, own in optimizer.state.items() if own})
             for name, own in state.items():

@@ -30,7 +30,9 @@ class TensorParallel:
         self.generator = generator_of(device)
         self.is_bypassed = False  # the weights are whole
         self._outer_state: torch.Tensor | None = None
-        self._shapes = {layer: layer.weight.shape for layer, style in plan.items() if style.cuts != "nothing"}
+        self._shapes: dict[nn.Module, Any] = {
+            layer: layer.weight.shape for layer, style in plan.items() if style.cuts != "nothing"
+        }
         self.cuts: dict[nn.Parameter, Cut] = {
             weight: Cut(weight.shape, {columns: first} | ({} if second is None else {rows: second}), parts)
             for layer, style in plan.items()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -85,7 +84,9 @@ class InTurns(Trip):
         self.peers, self.ranks, self.flow = peers, ranks, flow
 
     def call(self, layer: int, stage: int, run: Callable[[], Any], inputs: Any) -> Any:
-        with self.flow.calling(layer, stage, inputs) if self.flow else contextlib.nullcontext([]) as outputs:
+        if self.flow is None:
+            return self._shared(layer, stage, run)
+        with self.flow.calling(layer, stage, inputs) as outputs:
             outputs.append(self._shared(layer, stage, run))
         return outputs[0]
 
@@ -169,13 +170,15 @@ class Overlapped(Trip):
     def finish(self) -> None:
         is_as_planned = self._calls == self.flow.calls[: len(self._calls)]
         own, self._own = self._own, []
-        outputs = [(place, tensor) for place, _, tensors in own for tensor in tensors]
+        outputs = [(place, receipt, tensor) for place, receipt, tensors in own for tensor in tensors]
         for stage in range(self.stage + 1, self.count):
             are_sent = [
-                place in self.flow.needs[stage] or not is_as_planned or not tensor.is_floating_point()
-                for place, tensor in outputs
+                place in self.flow.needs[stage]
+                or receipt.is_opaque
+                or not (is_as_planned and tensor.is_floating_point())
+                for place, receipt, tensor in outputs
             ]
-            sent = [tensor for (_, tensor), is_sent in zip(outputs, are_sent) if is_sent]
+            sent = [tensor for (*_, tensor), is_sent in zip(outputs, are_sent) if is_sent]
             self.sending += self.forward.send(stage, ([receipt for _, receipt, _ in own], are_sent), sent)
 
             def back(_: Gradients, stage: int = stage) -> Gradients:

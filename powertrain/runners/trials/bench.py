@@ -21,6 +21,7 @@ import psutil
 from powertrain.engines.base import Engine
 from powertrain.engines.launch import groups
 from powertrain.engines.launch.spawn import Supervision, spawn_one, supervision
+from powertrain.engines.launch.transport import why_unsendable
 from powertrain.engines.memory import is_out_of_memory
 from powertrain.errors import ConfigError, HangError, Interrupted, UnsendableError, UnsupportedError, WorkerError
 from powertrain.runners.trials.timing import Timed, Timing
@@ -69,7 +70,8 @@ def _without_loggers(runner: Runner) -> Iterator[None]:
 class Bench:
     runner: Runner
     scratch: Path
-    # For a runner that cannot be sent: builds it anew in a fresh process, and launches the trial there.
+    # Runs the runner's script in a fresh process, and launches the trial there. So an engine that would run in the
+    # script's own process finds all that the script has set up.
     rebuild: Callable[[Engine, Trial[Any], Path], Any] | None = None
     always_rebuilds: bool = False
 
@@ -100,17 +102,16 @@ class Bench:
         return found
 
     def _launch(self, engine: Engine, trial: Trial[T], folder: Path) -> T:
-        if not self.always_rebuilds:
-            try:
-                if engine.spawns:
-                    return launch(self.runner, engine, trial, folder)
-                with _without_loggers(self.runner):
-                    return spawn_one(functools.partial(launch, self.runner, engine, trial, folder))
-            except UnsendableError:
-                if self.rebuild is None or engine.spawns:
-                    raise
-        assert self.rebuild is not None
-        return spawn_one(functools.partial(self.rebuild, engine, trial, folder))
+        if engine.spawns and (reason := why_unsendable(self.runner.loggers)):
+            raise UnsendableError(
+                f"Cannot send the loggers to worker processes ({reason}). Create them in get_loggers."
+            )
+        if self.rebuild is not None and (self.always_rebuilds or not engine.spawns):
+            return spawn_one(functools.partial(self.rebuild, engine, trial, folder))
+        if engine.spawns:
+            return launch(self.runner, engine, trial, folder)
+        with _without_loggers(self.runner):
+            return spawn_one(functools.partial(launch, self.runner, engine, trial, folder))
 
     def _finish(self, timing: Timing, engine: Engine) -> None:
         limit = engine.memory_limit

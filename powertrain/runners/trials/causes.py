@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from powertrain.runners.trials.agreement import Mismatch, relative
+from powertrain.runners.trials.timing import Timing
 from powertrain.runners.trials.tracing import Trace
 from powertrain.runners.trials.traits import Traits
 
+_NOT_SENT = "What the script sets in other modules does not reach worker processes; set it in a hook."
 _SUBJECTS = {
     "samples": "the number of samples differs",
     "loss": "the loss differs",
@@ -21,6 +23,17 @@ def describe(mismatch: Mismatch) -> str:
     if mismatch.quantity != "samples":
         words += f" by {mismatch.difference:.1e} of its size, where {mismatch.allowed:.1e} is allowed"
     return words + (f"; it shows most in {mismatch.parameter}." if mismatch.parameter else ".")
+
+
+def unexplained_gap(timing: Timing, first: Timing) -> str | None:
+    """Fixed pieces hide a loss that depends on the pieces. With the script's own, it is off by more than noise."""
+    ours, theirs = timing.first_step.get("loss"), first.first_step.get("loss")
+    if ours is None or theirs is None or relative(ours, theirs) < 0.1:
+        return None
+    return (
+        f"It agrees only with the fixed micro-batch size: as the script is set, the first loss is {ours:.4g} against "
+        f"{theirs:.4g}. If that is more than its dropout or augmentation explain, the loss couples or sums samples."
+    )
 
 
 def has_other_data(trace: Trace, first: Trace, steps: int) -> bool:
@@ -41,7 +54,7 @@ def likely_cause(mismatch: Mismatch, trace: Trace, first: Trace, traits: Traits,
         if mismatch.quantity == "weights":
             return (
                 f"The update is {mismatch.factor:.3g} times the first engine's{clue}. The batch is global, so the "
-                "learning rate must not follow the process count."
+                f"learning rate must not follow the process count. {_NOT_SENT}"
             )
         return (
             f"The gradient is {mismatch.factor:.3g} times the first engine's{clue}. Return the plain mean loss: "
@@ -65,7 +78,7 @@ def likely_cause(mismatch: Mismatch, trace: Trace, first: Trace, traits: Traits,
         )
     return (
         "The pieces and seeds are the same, so look for what the script takes from its process: RANK or "
-        "WORLD_SIZE in the environment, a generator of its own, or state that it carries from piece to piece."
+        f"WORLD_SIZE in the environment, a generator of its own, or state that it carries along. {_NOT_SENT}"
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import math
 import os
 import sys
 from pathlib import Path
@@ -25,15 +26,16 @@ class Memo:
         folder = os.environ.get("POWERTRAIN_CACHE") or platformdirs.user_cache_dir("powertrain")
         self.path = Path(folder).expanduser() / "auto" / f"{digest.hexdigest()[:24]}.json"
 
-    def read(self) -> Choice | None:
+    def read(self, total_steps: int | None) -> Choice | None:
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # then the trials run again
             saved = json.loads(self.path.read_bytes())
-            return Choice(Variant.parse(saved["choice"]), saved["reason"])
+            if saved["most_steps"] is None or (total_steps or math.inf) <= saved["most_steps"]:
+                return Choice(Variant.parse(saved["variant"]), saved["reason"])
         return None
 
     def write(self, choice: Choice) -> bool:
         with contextlib.suppress(OSError):
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            self.path.write_text(json.dumps({"choice": str(choice.variant), "reason": choice.reason}), encoding="utf-8")
+            self.path.write_text(json.dumps({**choice._asdict(), "variant": str(choice.variant)}), encoding="utf-8")
             return True
         return False

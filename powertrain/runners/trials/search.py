@@ -14,6 +14,7 @@ from powertrain.engines.candidates import Candidates, Variant
 from powertrain.engines.registry import get_engine
 from powertrain.errors import ConfigError, UnsendableError, UnsupportedError
 from powertrain.runners.trials.bench import Bench, Failure
+from powertrain.runners.trials.causes import unexplained_gap
 from powertrain.runners.trials.fitting import largest_piece, with_headroom
 from powertrain.runners.trials.referee import Referee, common_piece
 from powertrain.runners.trials.survey import Outline
@@ -29,6 +30,7 @@ _CLOSE, _MOST_RACES = 0.3, 3
 class Choice(NamedTuple):
     variant: Variant
     reason: str
+    most_steps: float | None = None  # of a run that it holds for; a longer one would pay for compiling
 
 
 class _Entry(NamedTuple):
@@ -67,12 +69,14 @@ class Search:
                 self._try_in_pieces(variant)
         if self.best is None:
             raise self._nothing_ran()
+        most_steps = None
         for options in candidates.tunings:
             if "compile" in options and self._run_seconds(self.best) < _WORTH_COMPILING:
                 self.say("compile: not tried, since the run is too short to pay for it")
+                most_steps = 2 * _WORTH_COMPILING / sum(self.best.timing.step_seconds.values())
             else:
                 self._try(self.best.variant.but(**options))
-        return Choice(self.best.variant, self._reason(self.best))
+        return Choice(self.best.variant, self._reason(self.best), most_steps)
 
     def _run_seconds(self, entry: _Entry) -> float:
         return (self.outline.total_steps or float("inf")) * sum(entry.timing.step_seconds.values())
@@ -142,15 +146,18 @@ class Search:
                 self.bench, first.engine, first.timing.traits, piece, _AGREEMENT_STEPS, self._seconds_left
             )
         found = self.referee.check(entry.engine)
-        if not found.agrees:
-            self.say(f"{entry.variant}: dropped, for it does not agree with {first.variant}. {found.cause}")
-        return bool(found.agrees)
+        cause = unexplained_gap(entry.timing, first.timing) if found.agrees else found.cause
+        if cause is not None:
+            self.say(f"{entry.variant}: dropped, for it does not agree with {first.variant}. {cause}")
+        return cause is None
 
     def _reason(self, best: _Entry) -> str:
         first, rate = self.first, f"{best.timing.rate:,.0f} samples/s"
         assert first is not None
         if best is not first:
-            return f"{rate}, {best.timing.rate / first.timing.rate:.2f}x {first.variant}, with which it agrees"
+            piece = None if first.timing.traits.micro_batch_size else self.referee and self.referee.micro_batch_size
+            given = f" given --micro-batch-size={piece}" if piece else ""
+            return f"{rate}, {best.timing.rate / first.timing.rate:.2f}x {first.variant}, with which it agrees{given}"
         if any(failure.status == "out of memory" for failure in self.failures.values()) and (
             first.variant != self.candidates.plain[0]
         ):

@@ -83,7 +83,7 @@ def _choose_engine(
 ) -> None:
     runner = bench.runner
     memo = Memo(type(runner).__qualname__, outline.digest, given, candidates)
-    choice: Choice | None = memo.read() if candidates.remembers else None
+    choice: Choice | None = memo.read(outline.total_steps) if candidates.remembers else None
     source = f" Remembered in {memo.path}; -o remember=false measures again."
     if choice is None:
         may_cut = given in (None, "auto") and runner._found_piece is None

@@ -17,7 +17,7 @@ from powertrain.checkpoints import plain
 from powertrain.checkpoints.codec import Deferred, fetched
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.writer import Writing, write_checkpoint
-from powertrain.engines.devices import without_tf32
+from powertrain.engines.launch.inherit import without_tf32
 from powertrain.engines.work import Forward, Loss, Piece, Step
 from powertrain.runners.data.feed import Feed
 from powertrain.runners.loop import Loop
@@ -126,7 +126,7 @@ class Traced(Trial[Trace]):
             self._first_scale = self.engine.loss_scale.value
         real = [leaf for piece in step.pieces if piece.size for leaf in leaves(piece.batch)]
         tensors = [leaf for leaf in real if isinstance(leaf, torch.Tensor) and leaf.ndim and not leaf.is_sparse]
-        own = sum(float(tensor.abs().sum(dtype=torch.float64)) for tensor in tensors if tensor.dtype != torch.bool)
+        own = sum(float((tensor if tensor.is_complex() else tensor.cpu().double()).abs().sum()) for tensor in tensors)
         self._data = sum(self.engine.gather_objects(own))
 
     def _start_catching(self) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from powertrain.engines.base import Engine
+from powertrain.engines.memory import add_advice
 from powertrain.engines.work import Step
 from powertrain.errors import ConfigError
 from powertrain.loggers.base import Logger
@@ -44,6 +45,9 @@ class Trial(Generic[T]):
         try:
             with contextlib.ExitStack() as stack:
                 return self.run(stack)
+        except Exception as error:
+            add_advice(error, engine, runner.batch_size if runner.global_batch_size else 0)
+            raise
         finally:
             engine.close(keep_state=False)
 
@@ -120,6 +124,8 @@ class _TrialTask(Train):
         return {}
 
     def _make_loop(self, passes: Passes, feeds: list[Feed], settings: Settings, saver: Saver) -> Loop:
+        if not self.trial.is_whole:  # it may export or upload the result, or read a checkpoint
+            passes.events.handlers["on_experiment_end"] = []
         loop = _WatchedLoop(passes, feeds, settings, saver)
         loop.trial = self.trial
         return loop
