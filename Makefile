@@ -3,25 +3,29 @@ BIN := .venv/bin
 TORCH := torch==2.13.0
 MICROMAMBA := $(shell command -v micromamba)
 SELECTED := not full
-SIDE_BY_SIDE = $(MAKE) --jobs=2 --output-sync --keep-going
+# Torch's idle threads would spin on the cores that the other run needs.
+SIDE_BY_SIDE = OMP_WAIT_POLICY=passive $(MAKE) --jobs=2 --output-sync --keep-going
 
 unexport PYTHONDONTWRITEBYTECODE
 export PJRT_DEVICE := CPU
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: demo test test-full test-main test-xla test-hosts test-gpu lint bench soak
+.PHONY: demo test test-full test-main test-examples test-xla test-hosts test-gpu lint bench soak
 
 demo: .venv/.examples
 	$(BIN)/python examples/train_resnet.py --engine=ddp --sync-bn
 
 test:
-	$(SIDE_BY_SIDE) test-main test-xla
+	$(SIDE_BY_SIDE) test-main test-xla test-examples
 
 test-full:
-	$(SIDE_BY_SIDE) test-main test-xla $(if $(filter 0,$(shell id -u)),test-hosts) SELECTED="full or not full"
+	$(SIDE_BY_SIDE) test-main test-examples test-xla $(if $(filter 0,$(shell id -u)),test-hosts) SELECTED="full or not full"
 
 test-main: .venv/.development
-	$(BIN)/python -m pytest -m "($(SELECTED)) and not xla and not hosts"
+	$(BIN)/python -m pytest -m "($(SELECTED)) and not xla and not hosts" --ignore tests/test_examples.py
+
+test-examples: .venv/.development
+	$(BIN)/python -m pytest -m "($(SELECTED)) and not xla" tests/test_examples.py -p no:cacheprovider
 
 # The core runs here too, on the oldest torch that is supported.
 test-xla: .venv-xla/.development
@@ -42,6 +46,7 @@ lint: .venv/.development
 bench: .venv/.examples
 	$(BIN)/python benchmarks/step_cost.py
 	$(BIN)/python benchmarks/save_stall.py
+	$(BIN)/python benchmarks/model_memory.py
 
 soak: .venv/.development
 	$(BIN)/python benchmarks/soak.py

@@ -215,6 +215,10 @@ def test_one_process_alone_may_call_the_model_in_an_event(engine):
         if runner.engine.rank == 0:
             outputs.append(runner.model(torch.ones(4, device=engine.device)).detach().cpu())
 
+    if engine.data_size < engine.world_size:  # a call needs the others' parts of the model
+        with pytest.raises(pt.ConfigError, match="Do that on all of them"):
+            train(engine, classify, mlp(), LOADER, callbacks=[on(step_end=sample)])
+        return
     model = train(engine, classify, mlp(), LOADER, callbacks=[on(step_end=sample)]).model
     assert_same(model, plain_loop(mlp(), LOADER))
     torch.testing.assert_close(outputs[2:], [model(torch.ones(4))] * (engine.rank == 0))

@@ -91,6 +91,10 @@ def test_a_penalty_on_whole_weights_trains(engine):
         with runner.engine.full_parameters():
             return loss + sum(p.norm() for p in runner.model.parameters())
 
+    if engine.name == "pp":
+        with pytest.raises(pt.UnsupportedError, match="Enter it in on_step_end"):
+            train(engine, handle, mlp(), LOADER)
+        return
     assert_same(train(engine, handle, mlp(), LOADER).model, plain_loop(mlp(), LOADER, penalised))
 
 

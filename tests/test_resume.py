@@ -134,7 +134,8 @@ def test_a_longer_run_gets_the_schedule_of_its_new_length(tmp_path):
 @pytest.mark.parametrize("event", ["batch_end", "step_end"])
 def test_a_stop_on_one_process_stops_all_at_one_step(engine, event, folder):
     def stop(runner):
-        if runner.engine.rank == min(1, runner.engine.world_size - 1) and runner.step == 2 + (event == "step_end"):
+        ranks = runner.engine.data_size if event == "batch_end" else runner.engine.world_size  # that hear it
+        if runner.engine.rank == min(1, ranks - 1) and runner.step == 2 + (event == "step_end"):
             runner.stop()
 
     class Stops(Noisy):
@@ -151,7 +152,7 @@ class Scored(Noisy):
     valid_metric = "score"
 
     def on_loader_end(self, runner):
-        offset = 10 * (2 * self.engine.rank - self.engine.world_size + 1) * (-1) ** self.epoch_step
+        offset = 10 * (2 * self.engine.data_rank - self.engine.data_size + 1) * (-1) ** self.epoch_step
         self.loader_metrics["score"] = [1, 3, 2, 3, 0, 0, 0, 0][self.epoch_step - 1] + offset
 
 

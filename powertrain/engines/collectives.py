@@ -92,8 +92,8 @@ class GroupCollectives(Collectives):
             turn = min((other for other in wanted if other >= 0), default=max(wanted))
             if turn == _EXCHANGE and _DONE in wanted and not self.may_be_absent:
                 raise ConfigError(
-                    "Only some processes have called a collective or entered engine.full_parameters(). "
-                    "Do that on all of them, and test the rank afterwards."
+                    "Only some processes have called a collective, entered engine.full_parameters(), or called a "
+                    "tensor- or pipeline-parallel model. Do that on all of them, and test the rank afterwards."
                 )
             if turn == request:
                 return

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from powertrain.engines.calls import Call, routed
 from powertrain.engines.collectives import GroupCollectives
 from powertrain.engines.distributed import DistributedEngine
 from powertrain.engines.fsdp import FSDPEngine, FSDPOptions
@@ -36,6 +37,11 @@ from powertrain.validation import Count, check_fields, check_value
 
 T = TypeVar("T")
 log = logging.getLogger("powertrain")
+_NAN_IN_STAGES = (
+    " In a pipeline, another stage's weights read as NaN outside engine.full_parameters(), and so do the "
+    "activations that the first piece did not need; -o schedule=turns sends them all."
+)
+_CUT = "it needs whole matrices, and tensor parallel cuts them. Use --engine=pp or ddp."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,10 +64,6 @@ class MeshEngine(DistributedEngine):
         "manual steps": "a process has only a part of the gradients that your step would clip. Use --engine=ddp.",
         "LBFGS": "it works on one flat vector of all weights, which no process holds. Use --engine=ddp.",
     }
-    nonfinite_hint = (
-        " In a pipeline, another stage's weights read as NaN outside engine.full_parameters(), and so do the "
-        "activations that the first piece did not need; -o schedule=turns sends them all."
-    )
 
     def __new__(cls, name: str | None = None, **options: Any) -> Any:
         return super().__new__(ShardedMeshEngine if cls is MeshEngine and options.get("shard") is True else cls)
@@ -100,6 +102,8 @@ class MeshEngine(DistributedEngine):
             )
         sizes.update({"data": 1, self._open: rest} if self._open else {"data": rest})
         self.grid = Grid(sizes, self.rank)
+        if sizes[ROWS] * sizes[COLUMNS] > 1:
+            vars(self)["refusals"] = {**type(self).refusals, "Muon": _CUT, "Adafactor": _CUT}
 
     @property
     def data_rank(self) -> int:
@@ -157,6 +161,7 @@ class MeshEngine(DistributedEngine):
         stages = assign_stages(work, sizes["stage"], self.options.balance) if sizes["stage"] > 1 else {}
         if stages:
             recomputes_sync = self.options.sync_bn and self.options.activation_checkpointing  # in another piece's turn
+            vars(self)["nonfinite_hint"] = _NAN_IN_STAGES
             self._pipeline = Pipeline(stages, mesh, self.options.schedule == "1f1b" and not recomputes_sync)
         cuts, holders = self._tensor.cuts if self._tensor else {}, holders_of(work.module, stages, sizes["stage"])
         self._spread = Spread(work, cuts, holders, self._pipeline, self.device)
@@ -165,12 +170,8 @@ class MeshEngine(DistributedEngine):
 
     def _check_optimizers(self, work: Workload) -> None:
         for optimizer in work.optimizers.values():
-            kind = type(optimizer).__name__
-            is_unknown = not type(optimizer).step.__module__.startswith("torch.")
-            if kind in ("Muon", "Adafactor") or (is_unknown and not is_elementwise(optimizer, self.device)):
-                raise UnsupportedError(
-                    f"Tensor parallel cannot serve {kind}: it needs whole matrices, and these are cut. Use pp or ddp."
-                )
+            if not type(optimizer).step.__module__.startswith("torch.") and not is_elementwise(optimizer, self.device):
+                raise UnsupportedError(f"The engine {self.name!r} cannot serve {type(optimizer).__name__}: {_CUT}")
 
     def _compile_targets(self) -> list[nn.Module]:
         return self._own_layers() if self._pipeline else super()._compile_targets()
@@ -192,6 +193,8 @@ class MeshEngine(DistributedEngine):
         if self._pipeline:
             self._undo.enter_context(self._pipeline.installed())
             self._undo.enter_context(without_caches(self.work.module))
+        for layer in self._pipeline.stages if self._pipeline else self._tensor.plan if self._tensor else ():
+            self._undo.enter_context(routed(layer, self._with_all))
         if self._pipeline or self._tensor:
             flags = ["output_attentions", *["output_hidden_states"] * bool(self._pipeline)]
             self._undo.enter_context(refusing_outputs(self.work.module, flags))
@@ -284,8 +287,16 @@ class MeshEngine(DistributedEngine):
         return self.everyone.exchange(value, self.rank == rank)[rank]
 
     def user_code(self) -> AbstractContextManager[None]:
-        """Unlike under fsdp, all processes have to make the same calls of the model."""
-        return contextlib.nullcontext()
+        return self.everyone.serving()
+
+    def _with_all(self, call: Call) -> Call:
+        def met(*args: Any, **kwargs: Any) -> Any:
+            is_whole = any(part.is_bypassed for part in (self._tensor, self._pipeline) if part)
+            if self.everyone.in_lockstep and not is_whole:  # in an event: an error, not a hang, if some stay away
+                self.everyone.exchange(None)
+            return call(*args, **kwargs)
+
+        return met
 
     @contextlib.contextmanager
     def full_parameters(self) -> Iterator[None]:
@@ -299,6 +310,7 @@ class MeshEngine(DistributedEngine):
                 "A pipeline's stages work on different pieces, so full_parameters() cannot be entered within a "
                 "training batch. Enter it in on_step_end, or use --engine=fsdp."
             )
+        self.barrier()
         with contextlib.ExitStack() as stack:
             stack.enter_context(super().full_parameters())
             stack.enter_context(self._whole_in_graph() if in_graph else self._spread.all_here())

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from powertrain.engines.blocks import is_compiled
 from powertrain.engines.pretrained import is_hugging_face
 from powertrain.errors import ConfigError, UnsupportedError, suggest
 
@@ -92,6 +93,10 @@ def find_plan(model: nn.Module, given: Mapping[str, Any] | None, columns: int) -
     elif not (plan := _of_hugging_face(model)):
         plan = _layer_by_layer(model)
         note = "No plan is known for this model, so its layers are cut one by one. get_parallel_plan can do better."
+    compiled = {layer for part in model.modules() if is_compiled(part) for layer in part.modules()}
+    if note is None and not compiled.isdisjoint(plan):
+        raise UnsupportedError("Tensor parallel cannot cut the layers of a compiled module. Leave it uncompiled.")
+    plan = {layer: style for layer, style in plan.items() if layer not in compiled}
     plan = _without_torn_ties(model, plan, is_users=given is not None)
     if not any(style.cuts != "nothing" for style in plan.values()):
         kind = UnsupportedError if given is None else ConfigError
