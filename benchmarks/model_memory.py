@@ -1,6 +1,7 @@
 """The memory of GPT-2 (124M) with AdamW on four processes, against `ddp` and against `powertrain estimate`.
 
 python benchmarks/model_memory.py
+python benchmarks/model_memory.py --estimates
 """
 
 from __future__ import annotations
@@ -19,6 +20,8 @@ import powertrain as pt
 from powertrain.comparison.estimate import estimate_for
 from powertrain.engines.candidates import Variant
 from powertrain.engines.devices import peak_memory
+from powertrain.engines.weightless import weightless
+from powertrain.engines.work import Workload
 from powertrain.runners.trials.survey import Survey
 
 ENGINES = "ddp,fsdp,fsdp:lazy_init=true,ds-zero2,ds-zero3:lazy_init=true,tp:lazy_init=true,pp:lazy_init=true"
@@ -60,11 +63,28 @@ class Measured(pt.Runner):
         self.peak, self.state = map(max, zip(*shares))
 
 
+def print_estimates() -> None:
+    names = ("ddp", "ds-zero2", "ds-zero3", "fsdp")
+    print("parameters", "GPUs", *names, sep=" | ")
+    for width, layers in ((1600, 48), (4096, 34), (8192, 30), (8192, 87)):
+        with weightless():
+            model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=width, n_layer=layers, n_head=32))
+        work = Workload(model, optimizers={"default": torch.optim.AdamW(model.parameters())})
+        for count in (8, 64, 512):
+            found = estimate_for(work, count, precision="bf16")
+            needs = {need.name: f"{need.total / 1e9:,.1f}" for need in found.needs}
+            print(f"{found.parameter_count / 1e9:.1f}B", count, *(needs[name] for name in names), sep=" | ")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--engines", default=ENGINES)
     parser.add_argument("--nproc", type=int, default=4)
+    parser.add_argument("--estimates", action="store_true", help="only those of large models, in GB a GPU")
     args = parser.parse_args()
+    if args.estimates:
+        print_estimates()
+        return
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # else glibc keeps what sharding frees
     needs = {need.name: need.total for need in estimate_for(Survey().build_here(Measured()), args.nproc).needs}
     print(f"{'MB above an idle process':<28}{'peak':>6}{'of first':>10}{'resumed':>9}{'state':>7}{'estimate':>10}")

@@ -54,9 +54,9 @@ def load_task(name: str, source: str) -> dict[str, list[tuple[tuple[str, ...], f
             table = {"label": [first[1], *table[first[1]]], "sentence": [first[3], *table[first[3]]]}
         columns = {column.strip().lower(): values for column, values in table.items()}
         found = [next((columns[n] for n in names if n in columns), None) for names in (*task.texts, LABELS)]
-        if None in found:
+        if any(values is None or all(value is None for value in values) for values in found):
             wanted = [names[0] for names in (*task.texts, LABELS)]
-            raise pt.ConfigError(f"{where} needs the columns {wanted} for --task={name}, not {list(table)}.")
+            raise pt.ConfigError(f"{where} needs the columns {wanted}, filled, for --task={name}, not {list(table)}.")
         rows = [(number, row) for number, row in enumerate(zip(*found), 1) if any(cell is not None for cell in row)]
         splits[key] = [_read_row(task, row, f"Row {number} of {where}") for number, row in rows]
     return splits

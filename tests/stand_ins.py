@@ -99,6 +99,19 @@ class StandInApexDDP(_WithStandInApex, apex.ApexDDPEngine):
     pass
 
 
+class StandInCPUAdamKernel:
+    """As ColossalAI's, which needs the CUDA toolkit to build, it takes the count of steps as a number."""
+
+    def __init__(self, *settings):
+        self.is_decoupled = settings[-1]
+
+    def step(self, step, lr, beta1, beta2, eps, decay, corrects, weight, gradient, mean, square, scale):
+        assert (type(step), corrects, scale, self.is_decoupled) == (int, True, -1, True)
+        mean.lerp_(gradient, 1 - beta1)
+        square.lerp_(gradient**2, 1 - beta2)
+        weight -= lr * (mean / (1 - beta1**step) / ((square / (1 - beta2**step)).sqrt() + eps) + decay * weight)
+
+
 class GeminiOnStandInCUDA(_OnTheCPU, gemini.GeminiEngine):
     """The real Gemini, with the CPU standing in for the GPU: so its chunks have nowhere to move."""
 
@@ -108,3 +121,8 @@ class GeminiOnStandInCUDA(_OnTheCPU, gemini.GeminiEngine):
         self._library.enter_context(mock.patch.object(chunks.Chunk, "shard_device", stays, create=True))
         self._library.enter_context(mock.patch.object(chunks.ChunkManager, "move_chunk"))
         super()._wrap_units()
+
+    def _inner_for(self, groups):
+        kernels = types.SimpleNamespace(CPUAdamOptimizer=StandInCPUAdamKernel)
+        with mock.patch("colossalai.kernel.kernel_loader.CPUAdamLoader.load", return_value=kernels):
+            return super()._inner_for(groups)

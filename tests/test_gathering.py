@@ -205,6 +205,16 @@ def test_gemini_holds_its_share_on_a_stand_in_for_cuda(engine):
     assert_same(model, trained, 0)
 
 
+@pytest.mark.full
+@pytest.mark.library
+def test_gemini_steps_with_hybrid_adam_on_a_stand_in_for_cuda():
+    engine = GeminiOnStandInCUDA(precision="bf16", hybrid_adam=True)
+    report = check_engine(engine, 2, cases=["AdamW, two groups, clipping", "resume from one device"])
+    assert [result.status for result in report.results] == ["passed"] * 2, str(report)
+    with pytest.raises(pt.UnsupportedError, match="it is SGD"):
+        train(engine, classify, mlp(), LOADER)
+
+
 def test_gemini_refuses_at_once():
     with pytest.raises(pt.UnsupportedError, match=r"needs CUDA.*--engine=ds-zero3"):
         pt.get_engine("colossal-gemini", device="cpu")

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if not name.startswith(("amp", "xla"))])
+@pytest.mark.parametrize("name", [name for name in PRESETS if not name.startswith(("amp", "xla", "auto"))])
 def test_engine_conforms_on_gpus(name):
     if PRESETS[name].library.module == "apex" and PRESETS[name].library.why_missing():
         pytest.skip("APEX has to be built by hand")
@@ -37,6 +37,36 @@ def test_dp_on_several_gpus():
     assert report.passed, str(report)
     with pytest.raises(pt.UnsupportedError, match="sync_bn"):
         pt.get_engine("dp", sync_bn=True)
+
+
+@two_gpus
+@pytest.mark.parametrize("name", ["tp", "pp"])
+def test_the_mesh_conforms_on_two_gpus(name):
+    report = check_engine(pt.get_engine(name, device="cuda"), 2)
+    assert report.passed, str(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("fsdp", {"offload": "cpu", "lazy_init": True, "activation_checkpointing": True}),
+        ("ds-zero2", {"offload": "cpu", "cpu_adam": False}),
+        ("ds-zero3", {"offload": "cpu", "cpu_adam": False, "lazy_init": True}),
+        ("colossal-gemini", {"offload_optim_frac": 1.0, "offload_param_frac": 1.0}),
+        ("colossal-gemini", {"placement_policy": "auto"}),
+    ],
+    ids=str,
+)
+def test_offload_conforms_on_a_gpu(name, options):
+    report = check_engine(pt.get_engine(name, device="cuda", nproc=1, **options), 1)
+    assert report.passed, str(report)
+
+
+def test_a_comparison_measures_the_gpus_own_memory_and_time():
+    report = pt.compare(Classifier(num_epochs=9), "de,amp,ddp:1", seconds=0)
+    assert report.passed, report
+    assert all(0 < row["peak_memory_bytes"] < row["job_host_memory_bytes"] for row in report.engines)
+    assert all(min(row["step_seconds"].values()) > 0 for row in report.engines)
 
 
 def test_each_process_has_its_own_gpu_and_nccl():

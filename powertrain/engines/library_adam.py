@@ -32,7 +32,7 @@ def library_adam(kind: Any, groups: list[dict[str, Any]], option: str) -> Optimi
             adam = kind(groups, adamw_mode=groups[0]["decoupled_weight_decay"])
     except (RuntimeError, OSError, AssertionError) as error:
         raise UnsupportedError(
-            f"Cannot build the kernel of {kind.__name__}, which needs ninja and a C++ compiler "
+            f"Cannot build the kernel of {kind.__name__}, which needs ninja and its library's compilers "
             f"({str(error.__cause__ or error)[:300]}). Set {option}=false for torch's own."
         ) from error
     adam.register_step_pre_hook(_count_in_numbers)

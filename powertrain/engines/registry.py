@@ -78,7 +78,7 @@ PRESETS = {
         "DeepSpeed ZeRO 1: sharded optimizer state",
         DEEPSPEED,
         stage=1,
-        keeps=Footprint(2, has_masters=True, narrows=True),
+        keeps=Footprint(1, has_masters=True, narrows=True),
     ),
     "ds-zero2": _row(
         "deepspeed:DeepSpeedEngine",
