@@ -16,15 +16,17 @@ from pathlib import Path
 import powertrain as pt
 
 HERE = Path(__file__).parent
-JOBS = {"small MLP": HERE / "small_mlp.py", "ResNet": HERE.parent / "examples/train_resnet.py"}
+JOBS = {"MLP": HERE / "small_mlp.py", "ResNet": HERE.parent / "examples/train_resnet.py"}
 
 
-def against_the_best(engines: str, repeats: int) -> None:
-    for name, script in JOBS.items():
+def against_the_best(jobs: list[str], engines: str, repeats: int) -> None:
+    for name in jobs:
+        script = JOBS[name]
         began = time.monotonic()
-        command = [sys.executable, str(script), "--engine=auto", "-o", "remember=false", "--max-steps=30"]
+        command = [sys.executable, str(script), "--engine=auto", "-o", "remember=false", "--max-steps=60"]
         output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
         seconds = time.monotonic() - began
+        print(*re.findall(r"auto: .*", output), sep="\n")
         engine, count = re.findall(r"auto: chose --engine=([\w-]+)(?: --nproc=(\d+))?", output)[0]
         chosen = f"{engine}:{count}" if count else engine
         labels = list(dict.fromkeys([*engines.split(","), chosen]))
@@ -51,7 +53,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["auto", "alarms"])
     parser.add_argument("--engines", default="de,ddp:2,fsdp:2,ds-ddp:2,ds-zero2:2,fs-ddp:2,accelerate:2")
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--repeats", type=int, default=2, help="rounds of timing")
     parser.add_argument("--seeds", type=int, default=10)
     args = parser.parse_args()
-    against_the_best(args.engines, args.repeats) if args.what == "auto" else false_alarms(args.seeds)
+    against_the_best(args.jobs, args.engines, args.repeats) if args.what == "auto" else false_alarms(args.seeds)

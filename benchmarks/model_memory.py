@@ -24,7 +24,7 @@ from powertrain.engines.weightless import weightless
 from powertrain.engines.work import Workload
 from powertrain.runners.trials.survey import Survey
 
-ENGINES = "ddp,fsdp,fsdp:lazy_init=true,ds-zero2,ds-zero3:lazy_init=true,tp:lazy_init=true,pp:lazy_init=true"
+ENGINES = "ddp,fsdp,fsdp:lazy_init=true,ds-zero2,ds-zero3:lazy_init=true"
 
 
 class Measured(pt.Runner):
