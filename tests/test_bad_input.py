@@ -17,7 +17,7 @@ LOADER = DataLoader(points(8), 4)
 @pytest.mark.parametrize(
     ("name", "options", "words"),
     [
-        ("dpp", {}, "Did you mean 'dp'"),
+        ("dpp", {}, "Did you mean 'ddp'"),
         ("amp_ddp", {}, "Did you mean 'amp-ddp'"),
         ("ddp", {"bucket_cap": 5}, "Did you mean 'bucket_cap_mb'"),
         ("de", {"precision": "half"}, "one of 'fp32', 'bf16', 'fp16'"),

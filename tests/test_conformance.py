@@ -24,7 +24,10 @@ def assert_conforms(name, nproc, **options):
     assert {result.case for result in report.results if result.status == "refused"} == refused_by(name)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.once] * ("amp" in name)) for name in ON_A_CPU])
+ONCE = [name for name in ON_A_CPU if "amp" in name or name in ("tp", "pp")]
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.once] * (name in ONCE)) for name in ON_A_CPU])
 def test_engine_conforms_on_two_processes(name):
     assert_conforms(name, 2)
 

@@ -128,7 +128,11 @@ def test_glue_reports_its_tasks_metrics(tmp_path):
     [
         ("cola", ['gj04\t1\t\tWe "left.', "gj04\t0\t*\tLeft we."], [(('We "left.',), 1), (("Left we.",), 0)]),
         ("mrpc", ["\ufeffQuality\t#1 ID\t#2 ID\t#1 String\t#2 String", '1\t7\t8\t"a\tb'], [(('"a', "b"), 1)]),
-        ("qqp", ["id\tquestion1\tquestion2\tis_duplicate", "1\ta?\t\t0", "\t\t\t"], [(("a?", ""), 0)]),
+        (
+            "qqp",
+            ["id\tquestion1\tquestion2\tis_duplicate", "1\ta?\t\t0", "\t\t\t", "2\tb\tc\t1"],
+            [(("a?", ""), 0), (("b", "c"), 1)],
+        ),
         ("stsb", ["index\tsentence1\tsentence2\tscore", "0\ta\tb\t3.8"], [(("a", "b"), 3.8)]),
         ("rte", ["index\tsentence1\tsentence2\tlabel", "0\ta\tb\tnot_entailment"], [(("a", "b"), 1)]),
         ("mnli", ["sentence1\tsentence2\tlabel1\tgold_label", "a\tb\tneutral\tcontradiction"], [(("a", "b"), 2)]),

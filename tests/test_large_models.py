@@ -18,7 +18,7 @@ from powertrain.checkpoints.writer import write_checkpoint
 from powertrain.cli.main import main
 from powertrain.engines import devices
 
-lazily = pytest.mark.engines("fsdp:2", "tp:2", "pp:2", "ds-zero3:2", *in_full("fsdp:3", "ds-zero3:3"))
+lazily = pytest.mark.engines("fsdp:2", "tp:2", "pp:2", *in_full("ds-zero3:2", "fsdp:3", "ds-zero3:3"))
 LOADER = DataLoader(points(), 8)
 
 

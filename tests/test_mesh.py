@@ -17,7 +17,8 @@ import powertrain as pt
 from powertrain.engines.mesh.plans import find_plan
 from powertrain.engines.mesh.staging import even_runs
 
-HYBRIDS = ["tp:4:tp=2", *in_full("tp:4:tp=2:shard=true", "pp:4:pp=2", "pp:4:pp=2:shard=true", "tp:4:tp=2:pp=2")]
+ON_FOUR = in_full("tp:4:tp=2")
+HYBRIDS = [*ON_FOUR, *in_full("tp:4:tp=2:shard=true", "pp:4:pp=2", "pp:4:pp=2:shard=true", "tp:4:tp=2:pp=2")]
 LOADER = DataLoader(points(), 8)
 
 
@@ -43,7 +44,7 @@ def test_gpt2_on_a_hybrid(engine, lazy_init):
     assert_like_a_plain_loop("gpt2", engine.replace(lazy_init=lazy_init))
 
 
-@pytest.mark.engines("tp:4:tp=2")
+@pytest.mark.engines(*ON_FOUR)
 @pytest.mark.parametrize("kind", ["vit", "gpt2"])
 def test_each_large_weight_is_cut_both_ways_on_a_grid(engine, kind):
     shapes = {}
@@ -55,7 +56,7 @@ def test_each_large_weight_is_cut_both_ways_on_a_grid(engine, kind):
     assert {name: shapes[name] for name in large} == {name: (a // 2, b // 2) for name, (a, b) in large.items()}
 
 
-@pytest.mark.engines("tp:4:tp=2")
+@pytest.mark.engines(*ON_FOUR)
 def test_a_checkpoint_goes_from_one_hybrid_to_another(engine, folder):
     meshes = [{"tp": 2, "pp": 2}, {"tp": 2, "shard": True, "lazy_init": True}, {"tp": 1, "pp": 2, "shard": True}]
     for steps, options in zip((2, 4, 6), meshes):
@@ -66,7 +67,7 @@ def test_a_checkpoint_goes_from_one_hybrid_to_another(engine, folder):
 
 
 @pytest.mark.once
-@pytest.mark.engines("tp:2", "tp:4:tp=2")
+@pytest.mark.engines("tp:2", *ON_FOUR)
 def test_with_dropout_whole_weights_stay_equal_and_heads_get_masks_of_their_own(engine):
     seen = {}
 
