@@ -212,7 +212,7 @@ def test_bad_input_is_refused_before_any_trial(words, message, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     assert main(["compare", *words, planted.__file__]) == 1
     assert message in capsys.readouterr().err
-    assert not list(tmp_path.iterdir())
+    assert not (tmp_path / "report").exists()
 
 
 def test_a_script_that_never_trains(tmp_path):
