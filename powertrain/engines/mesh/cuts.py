@@ -79,6 +79,10 @@ class Cut:
     dimensions: Mapping[Axis, int]
     parts: int = 1  # fused along the first of those dimensions
 
+    @property
+    def leaves_one_empty(self) -> bool:
+        return any(not span(self.shape[along], axis.size - 1, axis.size)[1] for axis, along in self.dimensions.items())
+
     def take(self, whole: torch.Tensor) -> torch.Tensor:
         """This process's part, as a copy."""
         parts = self.parts

@@ -334,6 +334,9 @@ class ShardedMeshEngine(MeshEngine, FSDPEngine):
         if self._pipeline and not self.options.static_blocks:
             # Replicas that take different paths would wait for each other's blocks while their stages wait for them.
             self._blocks = []
+        # FSDP turns a missing gradient into zeros, so a block that only some tensor peers have would part their ways.
+        scant = {weight for weight, cut in self._spread.cuts.items() if cut.leaves_one_empty}
+        self._blocks = [block for block in self._blocks if scant.isdisjoint(block.parameters())]
         super()._place()
 
     def _data_mesh(self) -> DeviceMesh:
