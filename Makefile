@@ -59,7 +59,7 @@ soak: .venv/.development
 	touch $@
 
 .venv/.development: .venv/.examples
-	$(BIN)/pip install --quiet --editable ".[examples,test,front-test,lint,deepspeed,fairscale,colossal,accelerate]"
+	$(BIN)/pip install --quiet --editable ".[examples,test,front-test,lint,deepspeed,fairscale,colossal,accelerate,tensorboard,mlflow,wandb,onnx]"
 	$(BIN)/pip install --quiet --no-deps colossalai==0.5.0 peft galore_torch bitsandbytes
 	touch $@
 

@@ -8,17 +8,49 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from powertrain.callbacks.accuracy import AccuracyCallback as AccuracyCallback
+    from powertrain.callbacks.averaging import EMACallback as EMACallback
+    from powertrain.callbacks.averaging import SWACallback as SWACallback
     from powertrain.callbacks.base import Callback as Callback
     from powertrain.callbacks.base import CallbackKind as CallbackKind
     from powertrain.callbacks.checkpoint import CheckpointCallback as CheckpointCallback
+    from powertrain.callbacks.control_flow import ControlFlowCallback as ControlFlowCallback
     from powertrain.callbacks.criterion import CriterionCallback as CriterionCallback
     from powertrain.callbacks.early_stopping import EarlyStoppingCallback as EarlyStoppingCallback
+    from powertrain.callbacks.export import ExportCallback as ExportCallback
+    from powertrain.callbacks.freezing import FreezeCallback as FreezeCallback
+    from powertrain.callbacks.gradient_norm import GradientNormCallback as GradientNormCallback
     from powertrain.callbacks.learning_rate import LearningRateCallback as LearningRateCallback
+    from powertrain.callbacks.loss_sum import LossSumCallback as LossSumCallback
     from powertrain.callbacks.memory import MemoryCallback as MemoryCallback
+    from powertrain.callbacks.metrics.accuracy import AccuracyCallback as AccuracyCallback
+    from powertrain.callbacks.metrics.accuracy import MultilabelAccuracyCallback as MultilabelAccuracyCallback
+    from powertrain.callbacks.metrics.classification import ConfusionMatrixCallback as ConfusionMatrixCallback
+    from powertrain.callbacks.metrics.classification import (
+        MultilabelPrecisionRecallF1Callback as MultilabelPrecisionRecallF1Callback,
+    )
+    from powertrain.callbacks.metrics.classification import PrecisionRecallF1Callback as PrecisionRecallF1Callback
+    from powertrain.callbacks.metrics.foreign import R2Callback as R2Callback
+    from powertrain.callbacks.metrics.foreign import TorchMetricsCallback as TorchMetricsCallback
+    from powertrain.callbacks.metrics.gathered import AUCCallback as AUCCallback
+    from powertrain.callbacks.metrics.gathered import FunctionMetricCallback as FunctionMetricCallback
+    from powertrain.callbacks.metrics.overlap import DiceCallback as DiceCallback
+    from powertrain.callbacks.metrics.overlap import IoUCallback as IoUCallback
+    from powertrain.callbacks.metrics.overlap import TverskyCallback as TverskyCallback
+    from powertrain.callbacks.metrics.ranking import HitRateCallback as HitRateCallback
+    from powertrain.callbacks.metrics.ranking import MAPCallback as MAPCallback
+    from powertrain.callbacks.metrics.ranking import MRRCallback as MRRCallback
+    from powertrain.callbacks.metrics.ranking import NDCGCallback as NDCGCallback
+    from powertrain.callbacks.mixup import CutMixCallback as CutMixCallback
+    from powertrain.callbacks.mixup import MixupCallback as MixupCallback
     from powertrain.callbacks.optimizer import OptimizerCallback as OptimizerCallback
+    from powertrain.callbacks.pretrained import SavePretrainedCallback as SavePretrainedCallback
+    from powertrain.callbacks.profiler import ProfilerCallback as ProfilerCallback
+    from powertrain.callbacks.pruning import OptunaPruningCallback as OptunaPruningCallback
+    from powertrain.callbacks.rate_finder import LearningRateFinder as LearningRateFinder
     from powertrain.callbacks.scheduler import SchedulerCallback as SchedulerCallback
     from powertrain.callbacks.throughput import ThroughputCallback as ThroughputCallback
+    from powertrain.callbacks.time_limit import TimeLimitCallback as TimeLimitCallback
+    from powertrain.callbacks.transform import BatchTransformCallback as BatchTransformCallback
     from powertrain.checkpoints.reader import load_weights as load_weights
     from powertrain.comparison.course import compare as compare
     from powertrain.engines.base import Engine as Engine
@@ -35,37 +67,73 @@ if TYPE_CHECKING:
     from powertrain.loggers.base import Logger as Logger
     from powertrain.loggers.console import ConsoleLogger as ConsoleLogger
     from powertrain.loggers.csv import CSVLogger as CSVLogger
+    from powertrain.loggers.mlflow import MLflowLogger as MLflowLogger
+    from powertrain.loggers.tensorboard import TensorBoardLogger as TensorBoardLogger
+    from powertrain.loggers.wandb import WandbLogger as WandbLogger
     from powertrain.runners.data.per_process import PerProcess as PerProcess
     from powertrain.runners.runner import Runner as Runner
     from powertrain.runners.supervised import SupervisedRunner as SupervisedRunner
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
-    "AccuracyCallback": "callbacks.accuracy",
+    "AUCCallback": "callbacks.metrics.gathered",
+    "AccuracyCallback": "callbacks.metrics.accuracy",
+    "BatchTransformCallback": "callbacks.transform",
     "CSVLogger": "loggers.csv",
     "Callback": "callbacks.base",
     "CallbackKind": "callbacks.base",
     "CheckpointCallback": "callbacks.checkpoint",
     "CheckpointError": "errors",
     "ConfigError": "errors",
+    "ConfusionMatrixCallback": "callbacks.metrics.classification",
     "ConsoleLogger": "loggers.console",
+    "ControlFlowCallback": "callbacks.control_flow",
     "CriterionCallback": "callbacks.criterion",
+    "CutMixCallback": "callbacks.mixup",
+    "DiceCallback": "callbacks.metrics.overlap",
+    "EMACallback": "callbacks.averaging",
     "EarlyStoppingCallback": "callbacks.early_stopping",
     "Engine": "engines.base",
+    "ExportCallback": "callbacks.export",
+    "FreezeCallback": "callbacks.freezing",
+    "FunctionMetricCallback": "callbacks.metrics.gathered",
+    "GradientNormCallback": "callbacks.gradient_norm",
     "HangError": "errors",
+    "HitRateCallback": "callbacks.metrics.ranking",
     "Interrupted": "errors",
+    "IoUCallback": "callbacks.metrics.overlap",
     "LearningRateCallback": "callbacks.learning_rate",
+    "LearningRateFinder": "callbacks.rate_finder",
     "Logger": "loggers.base",
+    "LossSumCallback": "callbacks.loss_sum",
+    "MAPCallback": "callbacks.metrics.ranking",
+    "MLflowLogger": "loggers.mlflow",
+    "MRRCallback": "callbacks.metrics.ranking",
     "MemoryCallback": "callbacks.memory",
+    "MixupCallback": "callbacks.mixup",
+    "MultilabelAccuracyCallback": "callbacks.metrics.accuracy",
+    "MultilabelPrecisionRecallF1Callback": "callbacks.metrics.classification",
+    "NDCGCallback": "callbacks.metrics.ranking",
     "NonFiniteError": "errors",
     "OptimizerCallback": "callbacks.optimizer",
+    "OptunaPruningCallback": "callbacks.pruning",
     "PerProcess": "runners.data.per_process",
     "PowertrainError": "errors",
+    "PrecisionRecallF1Callback": "callbacks.metrics.classification",
+    "ProfilerCallback": "callbacks.profiler",
+    "R2Callback": "callbacks.metrics.foreign",
     "Runner": "runners.runner",
+    "SWACallback": "callbacks.averaging",
+    "SavePretrainedCallback": "callbacks.pretrained",
     "SchedulerCallback": "callbacks.scheduler",
     "SupervisedRunner": "runners.supervised",
+    "TensorBoardLogger": "loggers.tensorboard",
     "ThroughputCallback": "callbacks.throughput",
+    "TimeLimitCallback": "callbacks.time_limit",
+    "TorchMetricsCallback": "callbacks.metrics.foreign",
+    "TverskyCallback": "callbacks.metrics.overlap",
     "UnsupportedError": "errors",
+    "WandbLogger": "loggers.wandb",
     "WorkerError": "errors",
     "add_arguments": "flags",
     "compare": "comparison.course",

@@ -1,4 +1,4 @@
-"""Runs a user's script in this process, as Python itself would."""
+"""Runs a user's script in this process, as Python itself would; or the run that a config file describes."""
 
 from __future__ import annotations
 
@@ -22,14 +22,18 @@ class Script:
             raise ConfigError(
                 f"There is no script {path}. The form is: powertrain COMMAND [flags] SCRIPT [its arguments]."
             )
-        if Path(path).suffix in (".yaml", ".yml", ".json", ".toml", ".ipynb"):
-            raise ConfigError(f"{path} is not a Python script. Give the script that builds the Runner.")
+        if Path(path).suffix in (".json", ".toml", ".ipynb"):
+            raise ConfigError(f"{path} is neither a Python script nor a config, which ends in .yaml.")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "leave": None}
 
     def run(self) -> None:
         os.chdir(self.folder)
+        if Path(self.path).suffix.lower() in (".yaml", ".yml"):
+            sys.argv[:] = ["powertrain run", self.path, *self.arguments]
+            runpy.run_module("powertrain.config", run_name="__main__")
+            return
         sys.argv[:] = [self.path, *self.arguments]
         sys.path.insert(0, os.fspath(Path(self.path).resolve().parent))
         runpy.run_path(self.path, run_name="__main__")

@@ -29,7 +29,7 @@ Count = Annotated[int, Range(1, math.inf, "a whole number from 1")]
 Natural = Annotated[int, Range(0, math.inf, "a whole number from 0")]
 Positive = Annotated[float, Range(math.ulp(0), math.inf, "a number above 0")]
 Seconds = Annotated[float, Range(0, 1e9, "a number of seconds from 0")]
-Share = Annotated[float, Range(0, 1, "a number from 0 to 1")]
+Fraction = Annotated[float, Range(0, 1, "a number from 0 to 1")]
 Port = Annotated[int, Range(1, 65535, "a port from 1 to 65535")]
 
 _WORDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text", type(None): "None"}

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from powertrain.batches import open_container
 from powertrain.errors import ConfigError, suggest
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
+
+Handler = Callable[[Any], None]
 
 
 class CallbackKind(enum.IntEnum):
@@ -17,6 +20,7 @@ class CallbackKind(enum.IntEnum):
 
     TRANSFORM = 10
     LOSS = 20
+    LOSS_SUM = 25
     METRIC = 30
     USER = 40
     SCHEDULE = 50
@@ -64,6 +68,34 @@ class Callback:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Called in every process of a resumed run, after the start events."""
 
+    def _on_global_batch(self, runner: Runner) -> None:
+        """After each batch of any loader, with its means in ``runner.batch_metrics``."""
+
+    def _on_loader_closed(self, runner: Runner) -> None:
+        """After every ``on_loader_end``."""
+
+    def _on_epoch_trained(self, runner: Runner) -> None:
+        """When all train loaders of an epoch have run out, before its validation."""
+
+    def _on_return(self, runner: Runner) -> None:
+        """In the process that has called ``run()``, just before that returns."""
+
+    def _handler(self, event: str) -> Handler | None:
+        """What to call for an event, or None if this callback does not listen to it."""
+        handler = getattr(self, event)
+        return None if getattr(handler, "__func__", handler) is getattr(Callback, event) else handler
+
+    def _wrapped_callback(self) -> Callback | None:
+        return None
+
+
+def with_wrapped(callbacks: Iterable[Callback]) -> Iterator[Callback]:
+    """The callbacks, and those within any that wraps another."""
+    for callback in callbacks:
+        yield callback
+        if (inner := callback._wrapped_callback()) is not None:
+            yield from with_wrapped([inner])
+
 
 def read_batch(runner: Runner, key: Any, reader: Callback) -> Any:
     batch = runner.batch
@@ -73,8 +105,21 @@ def read_batch(runner: Runner, key: Any, reader: Callback) -> Any:
         found = suggest(key, map(str, batch)) if isinstance(batch, Mapping) else f"It is a {type(batch).__name__}."
         raise ConfigError(
             f"{type(reader).__name__} reads runner.batch[{key!r}], which is not there. {found} "
-            f"In handle_batch, set self.batch = {{{key!r}: ..., ...}}."
+            f"In handle_batch, set self.batch = {{{key!r}: ..., ...}}; before it, a tuple's keys are 0, 1..."
         ) from None
+
+
+def write_batch(runner: Runner, entries: Mapping[Any, Any]) -> None:
+    """Replace ``runner.batch`` by a changed copy: the loader may give the same object again."""
+    batch = runner.batch
+    if isinstance(batch, Mapping) and not entries.keys() <= batch.keys():
+        runner.batch = {**batch, **entries}
+        return
+    members, rebuild = open_container(batch) or ([], list)
+    keys = list(batch) if isinstance(batch, Mapping) else range(len(members))
+    for key in (key for key in entries if key not in keys):
+        raise ConfigError(f"A batch that is a {type(batch).__name__} has no place {key!r}. Use a position in it.")
+    runner.batch = rebuild([entries.get(key, member) for key, member in zip(keys, members)])
 
 
 def choose(objects: Any, key: str | None, what: str) -> dict[str, Any]:

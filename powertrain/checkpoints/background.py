@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from powertrain.checkpoints.codec import Deferred, decode, encode
+from powertrain.checkpoints.codec import Deferred, decode, encode, fetched
 
 _IN_FLIGHT = 2  # `best` and `last` come one right after the other
 
@@ -80,7 +80,7 @@ class BackgroundWriter:
 
         def copy(path: str, value: torch.Tensor | Deferred) -> int:
             if id(value) not in copies:  # a tied weight stays one
-                tensor = value.fetch() if isinstance(value, Deferred) else value.detach()
+                tensor = fetched(value).detach()
                 key = len(copies), tensor.shape, tensor.dtype
                 if key not in spare:
                     spare[key] = _buffer_for(tensor)

@@ -17,13 +17,15 @@ from powertrain.checkpoints.reader import Checkpoint
 from powertrain.errors import CheckpointError, ConfigError
 
 
-def export_weights(checkpoint: str | os.PathLike[str], file: Path, overwrite: bool = False) -> int:
+def export_weights(
+    checkpoint: str | os.PathLike[str], file: Path, overwrite: bool = False, averaged: bool = False
+) -> int:
     """Write ``file`` in the format that its suffix names, and return the number of entries."""
     if file.suffix not in (".safetensors", ".pth", ".pt"):
         raise ConfigError(f"Cannot tell the format of {file}: end its name in .safetensors or .pth.")
     if file.exists() and not overwrite:
         raise ConfigError(f"{file} exists. Choose another name, or pass --overwrite.")
-    weights = Checkpoint(checkpoint).read("model", mapped=True)
+    weights = Checkpoint(checkpoint).weights(averaged, mapped=True)
     draft = file.with_name(f".{file.name}.new")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)

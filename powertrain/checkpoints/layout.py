@@ -16,6 +16,7 @@ VERSION = 1
 MANIFEST = "manifest.json"
 MANIFEST_BYTES = 64 * 2**20
 MOST_FILES = 100_000
+AVERAGE = "averaged_weights"  # in the state of a callback
 # What these sections always hold.
 SECTION_KEYS = {
     "progress": {"run_id", "epoch", "step", "positions", "experiment_metrics", "last_metrics"},

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -25,10 +25,11 @@ def module_state(module: nn.Module) -> dict[str, Any]:
     return {plain_name(name): value for name, value in module.state_dict(keep_vars=True).items()}
 
 
-def load_module(module: nn.Module, saved: Mapping[str, Any], what: str) -> None:
+def load_module(module: nn.Module, saved: Mapping[str, Any], what: str, left_out: Collection[str] = ()) -> None:
+    """The weights named in ``left_out`` keep their values."""
     current = module.state_dict(keep_vars=True)
     names = {plain_name(name): name for name in current}
-    faults = [f"it lacks {name}" for name in names if name not in saved]
+    faults = [f"it lacks {name}" for name in names if name not in saved and name not in left_out]
     faults += [f"it has {name}, which this {what} lacks" for name in saved if name not in names]
     widen = []
     for name in (name for name in names if name in saved):
@@ -49,7 +50,7 @@ def load_module(module: nn.Module, saved: Mapping[str, Any], what: str) -> None:
         tensor.data = tensor.data.float()
     state = type(current)((names[name], value) for name, value in saved.items())
     state._metadata = getattr(current, "_metadata", None)  # type: ignore[attr-defined]
-    module.load_state_dict(state)
+    module.load_state_dict(state, strict=not left_out)
 
 
 def optimizer_state(optimizer: Optimizer, names: Mapping[nn.Parameter, str]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from powertrain.checkpoints.background import wait_for_writes
 from powertrain.checkpoints.codec import decode
 from powertrain.checkpoints.layout import (
+    AVERAGE,
     FORMAT,
     MANIFEST,
     MANIFEST_BYTES,
@@ -108,6 +109,17 @@ class Checkpoint:
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             raise self._damaged(f"the part {section!r} of its manifest is malformed ({error!r})") from None
 
+    def weights(self, averaged: bool = False, mapped: bool = False) -> dict[str, Any]:
+        weights = self.read("model", mapped)
+        if not averaged:
+            return weights
+        states = self.read("callbacks", mapped).values()
+        average = next((state[AVERAGE] for state in states if isinstance(state, dict) and state.get(AVERAGE)), None)
+        if average is None:
+            raise CheckpointError(f"{self.folder} has no averaged weights: no EMACallback or SWACallback had begun.")
+        ties = {id(weights[name]): value for name, value in average.items() if name in weights}
+        return {name: ties.get(id(value), value) for name, value in weights.items()}
+
 
 def _damaged(folder: Path, cause: str) -> CheckpointError:
     return DamagedCheckpointError(f"The checkpoint {folder} is damaged: {cause}. Copy it again, or use another.")
@@ -164,10 +176,11 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
+def load_weights(path: str | os.PathLike[str], averaged: bool = False) -> dict[str, Any]:
     """A checkpoint's weights, as a state dict that loads strictly into the plain model.
 
-    The names of a dict of models start with their keys, as in an ``nn.ModuleDict``.
+    The names of a dict of models start with their keys, as in an ``nn.ModuleDict``. ``averaged`` takes those of the
+    run's ``EMACallback`` or ``SWACallback``. A run with ``save_frozen=False`` has saved only those that it trained.
     """
     wait_for_writes()
-    return Checkpoint(path).read("model")
+    return Checkpoint(path).weights(averaged)

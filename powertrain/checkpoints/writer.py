@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from powertrain.checkpoints.codec import Deferred, encode
+from powertrain.checkpoints.codec import Deferred, encode, fetched
 from powertrain.checkpoints.layout import (
     FORMAT,
     MANIFEST,
@@ -54,7 +54,7 @@ class _TensorFiles:
 
     def store(self, key: str, value: torch.Tensor | Deferred) -> list[str]:
         if id(value) not in self._stored:  # a tied weight is written once
-            tensor = value.fetch() if isinstance(value, Deferred) else value
+            tensor = fetched(value)
             while key in self._waiting:
                 key += "~"
             self._stored[id(value)] = value, [self._file_name(), key]

@@ -122,7 +122,7 @@ def counts(text: str) -> list[int]:
 def export(args: argparse.Namespace) -> None:
     from powertrain.checkpoints.export import export_weights
 
-    count = export_weights(args.checkpoint, Path(args.file).expanduser(), args.overwrite)
+    count = export_weights(args.checkpoint, Path(args.file).expanduser(), args.overwrite, args.averaged)
     print(f"Wrote {count} tensors to {args.file}")
 
 
@@ -154,11 +154,11 @@ def build_parser() -> argparse.ArgumentParser:
     engines.add_argument("--nproc", type=int, nargs="+", help="process counts for --check (default: 1 2 3)")
     engines.set_defaults(command=show_engines)
 
-    run = commands.add_parser("run", help="run a script that uses a Runner, on the engine named")
+    run = commands.add_parser("run", help="run a script that uses a Runner, or a config file, on the engine named")
     run.set_defaults(command=run_script)
     add_arguments(run)
-    run.add_argument("script", metavar="SCRIPT")
-    run.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
+    run.add_argument("script", metavar="SCRIPT_OR_CONFIG")
+    run.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own, or KEY=VALUE for a config")
 
     add_compare(commands.add_parser("compare", help="run a script on several engines: speed, memory and agreement"))
 
@@ -177,6 +177,7 @@ def build_parser() -> argparse.ArgumentParser:
     exporter.add_argument("checkpoint", metavar="CHECKPOINT", help="such as LOGDIR/checkpoints/best")
     exporter.add_argument("file", metavar="FILE", help="ending in .safetensors or .pth")
     exporter.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
+    exporter.add_argument("--averaged", action="store_true", help="take the weights of EMA or SWA")
     exporter.set_defaults(command=export)
     return parser
 

@@ -118,7 +118,7 @@ class _Course:
                 row.log = logs / f"{number:02d}-{re.sub(r'[^A-Za-z0-9=-]+', '_', row.label)[:80]}.log"
             rebuild = functools.partial(subject.rerun, script, flags.given_settings()) if script else None
             # What a script has derived from its engine before the run has to be derived for each.
-            self.bench = Bench(self.runner, Path(scratch), rebuild, bool(script and self.runner._engine))
+            self.bench = Bench(self.runner, Path(scratch), rebuild, bool(script and self.runner._engine_in_use))
             try:
                 self._time_all()
                 self._check_all()

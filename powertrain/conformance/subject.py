@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from powertrain.callbacks.accuracy import AccuracyCallback
 from powertrain.callbacks.base import Callback
 from powertrain.callbacks.criterion import CriterionCallback
+from powertrain.callbacks.metrics.accuracy import AccuracyCallback
 from powertrain.callbacks.optimizer import OptimizerCallback
 from powertrain.callbacks.scheduler import SchedulerCallback
 from powertrain.conformance import cases

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from powertrain.checkpoints.codec import fetched
 from powertrain.checkpoints.plain import module_state, optimizer_state
 from powertrain.engines import devices, fusing, gradients, precision
 from powertrain.engines.batchnorm import RunningStatistics, batchnorm_layers
@@ -73,6 +74,7 @@ class Engine:
     is_on_one_host = True
     is_lazy = False  # the model has been built under lazy_init
     _recomputation: Recomputation | None = None
+    _squares: dict[nn.Parameter, Scalar] | None = None  # this process's parts of each gradient's squared norm
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
         self.name = name or type(self).__name__
@@ -276,7 +278,7 @@ class Engine:
 
         Without ``keep_state`` nothing is communicated, and a sharded engine leaves no values in them.
         """
-        self.piece = None
+        self.piece = self._squares = None
         self._undo.close()
 
     # One step
@@ -299,6 +301,7 @@ class Engine:
         if train:
             if self._trainable != (trainable := [parameter.requires_grad for parameter in self._parameters]):
                 self._trainable = trainable
+                self.work.note_trained()
                 self._adapt_to_trainable()
             self._statistics.begin()
         try:
@@ -414,13 +417,20 @@ class Engine:
                 verdict = "nonfinite gradient"
             elif verdict in ("empty", "update"):
                 verdict = "update"
-                self._scale(tensors, factor * gradients.clip_factor(norm, self.work.grad_clip_norm))
+                self._clip = gradients.clip_factor(norm, self.work.grad_clip_norm)
+                if self._squares is not None:
+                    self._note_squares(self.work.parameters_of(name), factor)
+                self._scale(tensors, factor * self._clip)
         return Outcome(totals, self._settle(verdict), norms)
 
     def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
         """The reduced gradients that this process holds, and its part of their squared norm."""
         tensors = gradients.dense_gradients(parameters)
         return tensors, gradients.squared_norm(tensors) / self.data_size
+
+    def _note_squares(self, parameters: list[nn.Parameter], factor: float) -> None:
+        assert self._squares is not None
+        self._squares.update({p: self._local_gradients([p])[1] * factor**2 for p in parameters if p.requires_grad})
 
     def _scale(self, tensors: list[torch.Tensor], factor: float) -> None:
         gradients.scale(tensors, factor)
@@ -503,6 +513,24 @@ class Engine:
     def full_parameters(self) -> Iterator[None]:
         """Make all weights whole, to read or change them. Every process has to enter."""
         yield
+
+    def whole_weights(self) -> Iterator[tuple[str, Any]]:
+        """The model's state dict, an entry at a time, to read. Between steps, every process has to read it all."""
+        state = self.export_state()["model"] if self.sharded else module_state(self.work.model)
+        return ((name, fetched(value)) for name, value in state.items())
+
+    def measure_gradients(self) -> None:
+        """Have the next update keep what ``gradient_norms`` needs."""
+        self._squares = {} if self._squares is None else self._squares
+
+    def gradient_norms(self) -> dict[str, float]:
+        """Each parameter's in the update just made, before clipping. Every process has to call this."""
+        squares, self._squares = self._squares or {}, None
+        own = {name: squares[p] for name, p in self.work.named_parameters().items() if p in squares}
+        totals: dict[str, float] = {}
+        for share in self.gather_from_all(Collectives().sum_by_name(own)):
+            totals.update({name: totals.get(name, 0.0) + square for name, square in share.items()})
+        return {name: math.sqrt(square) for name, square in totals.items()}
 
     def peak_memory(self) -> int | None:
         """Peak bytes of this process: of tensors on a GPU, else its resident memory."""

@@ -134,6 +134,10 @@ class DeepSpeedEngine(DeepSpeedBase):
         own = mapping.lp_fragment_address
         return Share(master, mapping.hp_fragment_address.start, own.start, own.numel)
 
+    @property
+    def _copies_of_a_share(self) -> int:
+        return 1 if self.options.stage else self.data_size
+
     def _whole(self, parameter: nn.Parameter, key: str | None = None) -> torch.Tensor:
         assert self._inner is not None
         return super()._whole(parameter, key) if self.options.stage else self._inner.state[parameter][key]

@@ -21,7 +21,7 @@ from powertrain.engines.precision import DTYPES
 from powertrain.engines.requirements import APEX
 from powertrain.engines.sliced import SlicedEngine
 from powertrain.errors import UnsupportedError
-from powertrain.validation import Count, Natural, Positive, Share
+from powertrain.validation import Count, Fraction, Natural, Positive
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,11 +30,11 @@ class GeminiOptions(BlockOptions):
     search_range_m: Natural = 32
     hidden_dim: Count | None = None  # the step of the search for a chunk size
     placement_policy: Literal["static", "auto"] = "static"
-    shard_param_frac: Share = 1.0
-    offload_optim_frac: Share = 0.0
-    offload_param_frac: Share = 0.0
-    warmup_non_model_data_ratio: Share = 0.8
-    steady_cuda_cap_ratio: Share = 0.9
+    shard_param_frac: Fraction = 1.0
+    offload_optim_frac: Fraction = 0.0
+    offload_param_frac: Fraction = 0.0
+    warmup_non_model_data_ratio: Fraction = 0.8
+    steady_cuda_cap_ratio: Fraction = 0.9
     pin_memory: bool = False
     hybrid_adam: bool = False  # ColossalAI's kernels for Adam and AdamW, on the host and the GPU
     fused_normalization: bool = False  # APEX's, as in ColossalAI's own plugin

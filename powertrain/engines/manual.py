@@ -94,6 +94,8 @@ class ManualSteps:
         if math.isfinite(norm):
             key = next(key for key, other in self.engine.work.optimizers.items() if other is optimizer)
             self.norms[key] = norm
+            if self.engine._squares is not None:
+                self.engine._note_squares(parameters, 1.0)
             gradients.scale(dense, gradients.clip_factor(norm, self.engine.work.grad_clip_norm))
         else:  # an optimizer leaves a parameter without a gradient alone
             self.was_finite = False

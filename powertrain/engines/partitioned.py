@@ -242,6 +242,17 @@ class PartitionedEngine(DistributedEngine):
     def _scale_masters(self, inner: Optimizer, *_: Any) -> None:
         masters = (master for group in inner.param_groups for master in group["params"])
         gradients.scale(gradients.dense_gradients(masters), self._late_factor)
+        for parameter in self._trained if self._squares is not None else ():
+            if (share := self._share_of(parameter)) and share.master.grad is not None:
+                square = gradients.squared_norm([share.of_master(share.master.grad)])
+                self._squares[parameter] = square / self._clip**2 / self._copies_of_a_share  # type: ignore[index]
+
+    def _note_squares(self, parameters: list[nn.Parameter], factor: float) -> None:
+        """Left to ``_scale_masters``: until then only the library knows whose gradient lies where."""
+
+    @property
+    def _copies_of_a_share(self) -> int:
+        return 1
 
     def stepped_optimizers(self) -> list[Optimizer]:
         return [] if self._inner is None else [self._inner]

@@ -62,6 +62,12 @@ class Workload:
 
     def __post_init__(self) -> None:
         self.module = StepModule(self.model, self.criterion)
+        self.trained_names: set[str] = set()  # of the parameters that any update so far may have changed
+
+    def note_trained(self) -> None:
+        self.trained_names.update(
+            name for name, parameter in self.named_parameters().items() if parameter.requires_grad
+        )
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
         """Parameters under the names that a checkpoint gives them."""

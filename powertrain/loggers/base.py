@@ -1,9 +1,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from powertrain.runners.runner import Runner
 
 Scope = Literal["batch", "loader", "epoch"]
@@ -17,6 +20,15 @@ class Logger:
 
     def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: Runner) -> None:
         """Floats by name after each global batch and each loader; by loader and name after each epoch."""
+
+    def log_hparams(self, hparams: Mapping[str, Any], runner: Runner) -> None:
+        """The runner's ``hparams``, after ``start``."""
+
+    def log_image(self, name: str, image: np.ndarray, runner: Runner) -> None:
+        """What ``runner.log_image`` was given, as bytes of the shape (height, width, 3)."""
+
+    def log_file(self, path: Path, runner: Runner) -> None:
+        """What ``runner.log_file`` was given. It may be gone once this returns."""
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint should keep. This is also the moment to flush."""

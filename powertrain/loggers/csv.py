@@ -2,6 +2,8 @@ from __future__ import annotations
 
 import csv
 import os
+import re
+import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -9,17 +11,21 @@ from typing import TYPE_CHECKING, Any
 
 from powertrain.errors import ConfigError
 from powertrain.loggers.base import Logger, Scope
+from powertrain.loggers.naming import as_path, settings_of
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from powertrain.runners.runner import Runner
 
 _KEYS = ["epoch", "step", "loader"]
 _FLUSH_SECONDS = 5.0
+_NOT_TEXT = re.compile(r"[\t\r']|\s*([=+@-]|[.$]?\d[\d.,/:%\s-]*(e[+-]?\d+)?$|(true|false)\s*$)", re.IGNORECASE)
 
 
 def as_text(text: str) -> str:
-    """Text that a spreadsheet will not run as a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+    """Text that a spreadsheet will not run as a formula, or turn into a number, a date or a truth value."""
+    return f"'{text}" if _NOT_TEXT.match(text) else text
 
 
 def _written_lines(file: Iterable[str]) -> Iterator[str]:
@@ -100,7 +106,10 @@ class _Table:
 
 
 class CSVLogger(Logger):
-    """Writes ``metrics.csv``, a row for each pass over a loader, and ``steps.csv``, a row for each update."""
+    """Writes ``metrics.csv``, a row for each pass over a loader, and ``steps.csv``, a row for each update.
+
+    Settings go to ``settings.csv``, pictures to ``images/NAME-STEP.png``, and files to ``files``.
+    """
 
     def __init__(self, logdir: str | os.PathLike[str] | None = None) -> None:
         self.logdir = logdir
@@ -110,9 +119,11 @@ class CSVLogger(Logger):
         logdir = self.logdir or runner.logdir
         if logdir is None:
             raise ConfigError("CSVLogger has nowhere to write. Give it or the runner a logdir.")
-        Path(logdir).mkdir(parents=True, exist_ok=True)
+        self._folder = Path(logdir).expanduser()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._settings: dict[str, Any] = {}
         for scope, name in (("loader", "metrics.csv"), ("batch", "steps.csv")):
-            self._tables[scope] = _Table(Path(logdir) / name, runner.step or None)
+            self._tables[scope] = _Table(self._folder / name, runner.step or None)
         self._next_flush = 0.0
 
     def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: Runner) -> None:
@@ -120,6 +131,24 @@ class CSVLogger(Logger):
             self._tables[scope].add(runner, metrics)
         if scope != "batch" or time.monotonic() > self._next_flush:
             self._flush()
+
+    def log_hparams(self, hparams: Mapping[str, Any], runner: Runner) -> None:
+        self._settings.update(settings_of(hparams, runner))
+        rows = [[as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in self._settings.items()]
+        with (self._folder / "settings.csv").open("w", newline="", encoding="utf-8", errors="replace") as file:
+            csv.writer(file).writerows([["name", "value"], *rows])
+
+    def log_image(self, name: str, image: np.ndarray, runner: Runner) -> None:
+        from PIL import Image
+
+        path = self._folder / "images" / f"{as_path(name)}-{runner.step}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(path)
+
+    def log_file(self, path: Path, runner: Runner) -> None:
+        if self._folder.resolve() not in path.resolve().parents:
+            (self._folder / "files").mkdir(exist_ok=True)
+            shutil.copy(path, self._folder / "files")
 
     def _flush(self) -> None:
         self._next_flush = time.monotonic() + _FLUSH_SECONDS

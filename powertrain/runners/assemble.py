@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from powertrain.batches import shifts_labels
-from powertrain.callbacks.base import Callback, choose
+from powertrain.callbacks.base import Callback, choose, with_wrapped
 from powertrain.callbacks.checkpoint import CheckpointCallback
 from powertrain.callbacks.optimizer import OptimizerCallback
 from powertrain.callbacks.scheduler import SchedulerCallback
@@ -150,7 +150,8 @@ def build_callbacks(runner: Runner, train: bool, keep: bool = False) -> dict[str
     """The user's callbacks and those that go without saying, under the names that their state is saved by."""
     given = runner.callbacks if keep and runner.callbacks is not None else from_hook(runner, "callbacks")
     named = _named(given, Callback)
-    implied = runner._implied_callbacks(list(named.values()))
+    everyone = list(with_wrapped(named.values()))
+    implied = runner._implied_callbacks(everyone)
     if train:
         stepped = collections.Counter(
             key
@@ -160,13 +161,19 @@ def build_callbacks(runner: Runner, train: bool, keep: bool = False) -> dict[str
         )
         if any(count > 1 for count in stepped.values()):
             raise ConfigError("Two SchedulerCallbacks step one scheduler. Give each its scheduler_key.")
+        for wrapped in (callback for callback in everyone if isinstance(callback, SchedulerCallback)):
+            stepped.update(list(choose(runner.scheduler, wrapped.scheduler_key, "scheduler")))
         implied += [SchedulerCallback(key) for key in choose(runner.scheduler, None, "") if key not in stepped]
-        folders = [callback.name for callback in named.values() if isinstance(callback, CheckpointCallback)]
+        folders = [callback.name for callback in everyone if isinstance(callback, CheckpointCallback)]
         if len(set(folders)) < len(folders):
             raise ConfigError("Two CheckpointCallbacks write to one folder. Give each its name.")
-        if runner.logdir is not None and "best" not in folders:
+        if runner.logdir is not None and runner._keeps_best and "best" not in folders:
             implied.append(CheckpointCallback())
-    return {**{f"implied {key}": value for key, value in _named(implied, Callback).items()}, **named}
+        if runner.load_best_on_end and runner.logdir is None:
+            raise ConfigError("load_best_on_end takes the weights from the checkpoint `best`. Set logdir.")
+    groups = implied, runner._closing_callbacks(everyone)
+    first, last = ({f"implied {key}": value for key, value in _named(group, Callback).items()} for group in groups)
+    return {**first, **named, **last}
 
 
 def build_loggers(runner: Runner) -> dict[str, Logger]:

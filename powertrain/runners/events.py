@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
-from powertrain.callbacks.base import Callback, CallbackKind
+from powertrain.callbacks.base import Callback, CallbackKind, Handler
 
-Handler = Callable[[Any], None]
-EVENTS = tuple(name for name in vars(Callback) if name.startswith("on_"))
+EVENTS = tuple(name for name in vars(Callback) if name.startswith(("on_", "_on_")))
 
 
 class Events:
@@ -16,19 +14,18 @@ class Events:
         self.listeners = sorted(listeners, key=_kind)
         self.handlers = {event: self._handlers(event, self.listeners) for event in EVENTS}
         # A filler needs its loss, but must not be seen by anything that counts.
-        makers = [listener for listener in self.listeners if _kind(listener) <= CallbackKind.LOSS]
+        makers = [listener for listener in self.listeners if _kind(listener) < CallbackKind.METRIC]
         self.loss_makers = self._handlers("on_batch_end", makers)
         self.observers = self.handlers["on_batch_end"][len(self.loss_makers) :]
 
     @staticmethod
     def _handlers(event: str, listeners: list[Callback]) -> list[Handler]:
-        handlers = (getattr(listener, event) for listener in listeners)
-        return [h for h in handlers if getattr(h, "__func__", h) is not getattr(Callback, event)]
+        return [handler for listener in listeners if (handler := listener._handler(event))]
 
     def runs_user_code(self, event: str) -> bool:
         """Our own callbacks decide alike in every process, and draw no random numbers."""
         modules = (getattr(handler, "__module__", None) or "" for handler in self.handlers[event])
-        return not all(module.startswith("powertrain.callbacks.") for module in modules)
+        return not all(module.startswith("powertrain.") for module in modules)
 
 
 def _kind(listener: Callback) -> int:

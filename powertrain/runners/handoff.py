@@ -18,7 +18,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from powertrain.batches import leaves
-from powertrain.callbacks.base import choose
+from powertrain.callbacks.base import choose, with_wrapped
 from powertrain.checkpoints.plain import load_module
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.writer import Writing, write_checkpoint
@@ -37,7 +37,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _STAYS_BEHIND = {
-    "_engine",
+    "_active_loggers",
+    "_engine_in_use",
     "_found_engine",
     "_pending",
     "_loop",
@@ -150,7 +151,7 @@ def _run_in_worker(runner: Runner, task: Task[Any], folder: Path) -> _Reply | No
         return None
     work = task.work
     schedulers = choose(runner.scheduler, None, "scheduler")
-    listeners = [runner, *listed(runner.callbacks), *listed(runner.loggers)]
+    listeners = [runner, *with_wrapped(listed(runner.callbacks)), *listed(runner.loggers)]
     modules = list(work.module.modules())
     parts = [*modules, *work.module.parameters(), *work.module.buffers(), *leaves(runner._parts)]
     transport.return_by_reference([engine, *listeners, *parts])

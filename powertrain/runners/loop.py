@@ -58,6 +58,8 @@ class Loop:
             self._suspend_if_asked()
             self._run_epoch()
         self.saver.wait()
+        if self.settings.load_best_on_end:
+            self.saver.load_best()
         self.passes.fire("on_experiment_end")
         self.saver.write_summary()
         self._hear_requests()
@@ -74,7 +76,9 @@ class Loop:
                 self._train_on(feed)
         self.saver.forget_resumed()
         runner.is_epoch_finished = len(progress.finished) == len(self.train_feeds)
-        if not runner.is_epoch_finished:
+        if runner.is_epoch_finished:
+            self.passes.fire("_on_epoch_trained")
+        else:
             self.saver.save_last(unless_saved=True)
         is_scheduled = runner.is_epoch_finished and bool(every) and progress.epoch % every == 0
         if is_scheduled or progress.epoch == self.settings.num_epochs or self._is_stopping():

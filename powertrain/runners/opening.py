@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from powertrain.callbacks.base import choose
+from powertrain.callbacks.base import choose, with_wrapped
 from powertrain.callbacks.criterion import CriterionCallback
+from powertrain.callbacks.metrics.base import SetMetric
+from powertrain.callbacks.mixup import MixupCallback
 from powertrain.callbacks.scheduler import SchedulerCallback
 from powertrain.callbacks.watch import MetricWatcher
 from powertrain.engines.batchnorm import batchnorm_layers
@@ -61,7 +63,8 @@ def announce(runner: Runner, work: Workload, feeds: list[Feed], callbacks: list[
 
 def warn_of_unseen_metrics(runner: Runner, events: Events) -> None:
     """Only a validation can prove that a watched metric is never logged, and that may be hours away."""
-    if runner.engine.rank or events.runs_user_code("on_loader_end"):
+    is_left_to_the_end = any(isinstance(listener, SetMetric) for listener in with_wrapped(events.listeners))
+    if runner.engine.rank or is_left_to_the_end or events.runs_user_code("on_loader_end"):
         return
     watchers = [listener for listener in events.listeners if isinstance(listener, MetricWatcher)]
     watched = {watcher.metric_key or runner.valid_metric for watcher in watchers}
@@ -107,6 +110,11 @@ def _piece_notes(runner: Runner, work: Workload, feed: Feed, callbacks: list[obj
         if any(map(drops_out, work.module.modules())):
             notes.append(
                 "Dropout is drawn for each piece, so the result depends on the process count. "
+                "Set micro_batch_size (--micro-batch-size)."
+            )
+        if any(isinstance(callback, MixupCallback) for callback in callbacks):
+            notes.append(
+                "Mixup pairs the samples of a piece, so the result depends on the process count. "
                 "Set micro_batch_size (--micro-batch-size)."
             )
     if layers and is_synced and micro is not None and (pieces is None or pieces > processes):

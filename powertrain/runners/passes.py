@@ -67,6 +67,7 @@ class Passes:
         runner = self.runner
         runner.loader_metrics.update(values)
         self.fire("on_loader_end")
+        self.fire("_on_loader_closed")
         runner.loader_metrics = metrics.agree_on(runner.loader_metrics, self.engine)
         with self.engine.user_code():
             self.log(runner.loader_metrics, "loader")

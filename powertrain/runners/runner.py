@@ -12,11 +12,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from powertrain import batches, flags, rows
-from powertrain.callbacks.base import Callback
+from powertrain.callbacks.base import Callback, with_wrapped
 from powertrain.engines.base import Engine
 from powertrain.errors import ConfigError, Interrupted
+from powertrain.loggers.base import Logger
+from powertrain.loggers.pictures import as_pixels
 from powertrain.notebooks import in_notebook
 from powertrain.runners import handoff, tasks
+from powertrain.runners.assemble import listed
 from powertrain.runners.engine_choice import choose_engine
 from powertrain.runners.settings import NAMES, Setting, Sources, check_settings
 from powertrain.runners.trials.settle import settle
@@ -38,13 +41,13 @@ class _EngineSetting(Setting[Engine]):
     def __get__(self, runner: Any, owner: type | None = None) -> Engine:
         if runner is None:
             return self  # type: ignore[return-value]
-        if runner._engine is None:
-            runner._engine = choose_engine(runner._scripted_engine())
-        return runner._engine
+        if runner._engine_in_use is None:
+            runner._engine_in_use = choose_engine(runner._scripted_engine())
+        return runner._engine_in_use
 
     def __set__(self, runner: Any, value: Any) -> None:
         super().__set__(runner, value)
-        runner._engine = None
+        runner._engine_in_use = None
 
 
 class _PieceSetting(Setting[Any]):
@@ -113,6 +116,8 @@ class Runner(Callback):
     keep_last: Any = Setting("keep_last")
     keep_best: Any = Setting("keep_best")
     background_save: Any = Setting("background_save")
+    save_frozen: Any = Setting("save_frozen")
+    load_best_on_end: Any = Setting("load_best_on_end")
     resume: Any = Setting("resume")
     restart_epoch: Any = Setting("restart_epoch")
     overwrite: Any = Setting("overwrite")
@@ -143,6 +148,7 @@ class Runner(Callback):
     is_scheduled_validation: bool = False  # rather than the extra one of a run that is ending
     is_mid_epoch_validation: bool = False
     is_resumed: bool = False
+    run_id: str = ""  # the same after a resume
     step: int = 0
     total_steps: int | None = None  # None for a stream of unknown length without max_steps
     exception: BaseException | None = None
@@ -156,7 +162,7 @@ class Runner(Callback):
     _given: set[str]  # objects passed to a call, which beat the hooks
     _metric_weights: dict[str, Any]
     _requests: set[str]
-    _engine: Engine | None = None
+    _engine_in_use: Engine | None = None
     _found_engine: Engine | None = None
     _found_piece: int | None = None
     _pending: Callable[[], None] | None = None
@@ -164,6 +170,10 @@ class Runner(Callback):
     _loaders_stayed_behind = False
     _is_running = False
     _has_run = False
+    _is_batch_counted = True  # a global batch whose loss is not finite is left out of all metrics
+    _active_loggers: Sequence[Logger] = ()
+    _keeps_best = True
+    _is_trial = False  # which should leave no file outside its logdir
     _shifts_labels = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -171,7 +181,8 @@ class Runner(Callback):
         for name in NAMES:
             declared = inspect.getattr_static(cls, name)
             if not isinstance(declared, Setting):
-                setattr(cls, name, type(vars(Runner)[name])(name, declared))
+                kind = next(type(vars(b)[name]) for b in cls.__mro__ if isinstance(vars(b).get(name), Setting))
+                setattr(cls, name, kind(name, declared))
         for name in Runner.__annotations__.keys() & vars(cls).keys():
             declared = vars(cls)[name]
             if inspect.isfunction(declared) or (isinstance(declared, property) and declared.fset is None):
@@ -245,13 +256,23 @@ class Runner(Callback):
         return None
 
     def _implied_callbacks(self, given: Sequence[Callback]) -> list[Callback]:
+        """Those that go without saying, and come first among their kind."""
         return []
+
+    def _closing_callbacks(self, given: Sequence[Callback]) -> list[Callback]:
+        """Those that come last among their kind."""
+        return []
+
+    def _before_training(self) -> None:
+        """In the calling process, before the run's folder is looked at."""
 
     # Calls
 
     def run(self) -> None:
         """Train with what the hooks return. Comes back with the trained model and the metrics."""
         self._execute(tasks.Train(self))
+        for callback in with_wrapped(listed(self.callbacks)):
+            callback._on_return(self)
 
     def train(
         self,
@@ -326,7 +347,7 @@ class Runner(Callback):
         sources = self._sources
         self._read_flags()
         sources.pinned = {name: value for name, value in task.settings.items() if name not in sources.flags}
-        self._engine, self._requests, self.exception = None, set(), None
+        self._engine_in_use, self._requests, self.exception = None, set(), None
         self._is_running = True
         own_batch_size = self.batch_size  # many a runner keeps its loaders' under this name
         try:
@@ -349,6 +370,20 @@ class Runner(Callback):
             # A loss's weight is read now: at zero, its gradient has to be kept from being NaN.
             can_wait = isinstance(weight, torch.Tensor) and not getattr(value, "requires_grad", False)
             self._metric_weights[name] = weight if can_wait else float(weight)
+
+    def log_image(self, name: str, image: Any) -> None:
+        """Give the loggers a picture: a tensor or array of floats from 0 to 1 or of bytes, a PIL image or a figure."""
+        if self._active_loggers:
+            pixels = as_pixels(image)
+            for logger in self._active_loggers:
+                logger.log_image(name, pixels, self)
+
+    def log_file(self, path: str | os.PathLike[str]) -> None:
+        """Give the loggers a file to keep with the run."""
+        if self._active_loggers and not Path(path).is_file():
+            raise ConfigError(f"log_file has no file {path}. Write it first.")
+        for logger in self._active_loggers:
+            logger.log_file(Path(path), self)
 
     @property
     def has_own_batch_weight(self) -> bool:

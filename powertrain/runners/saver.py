@@ -10,17 +10,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import powertrain
+from powertrain.callbacks.averaging import AveragingCallback
 from powertrain.callbacks.base import Callback, choose
 from powertrain.checkpoints import plain
 from powertrain.checkpoints.background import BackgroundWriter
 from powertrain.checkpoints.codec import encode
-from powertrain.checkpoints.layout import series
+from powertrain.checkpoints.layout import locate, series
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.shelf import refuse_foreign
 from powertrain.checkpoints.writer import Writing, write_checkpoint
 from powertrain.engines.work import Workload
 from powertrain.errors import CheckpointError
 from powertrain.loggers.base import Logger
+from powertrain.runners import frozen
 from powertrain.runners.data.feed import Feed
 from powertrain.runners.progress import Progress
 from powertrain.runners.run_folder import RunFolder
@@ -35,7 +37,7 @@ _SECONDS_AFTER_ERROR = 2.0
 
 
 def load_weights_into(work: Workload, checkpoint: Checkpoint) -> None:
-    plain.load_module(work.model, checkpoint.read("model", mapped=True), "model")
+    plain.load_module(work.model, checkpoint.read("model", mapped=True), "model", frozen.left_out_of(checkpoint))
     saved = checkpoint.read("criterion")
     # Only a criterion that is being trained has to be the checkpoint's.
     is_trained = bool(work.optimizers) and next(work.criterion.parameters(), None) is not None
@@ -71,6 +73,7 @@ class Saver:
         self.schedulers = choose(runner.scheduler, None, "scheduler")
         self.folder = None if runner.logdir is None else RunFolder(runner.logdir)
         self._trainable_at_first = self._trainable()
+        self._frozen = frozen.FrozenWeights(work, is_left_out=not runner.save_frozen)
         self._resumed: tuple[Checkpoint, GroupSettings] | None = None
         self._saved_step: int | None = None
         self._has_landed = False
@@ -93,7 +96,7 @@ class Saver:
             with contextlib.suppress(AttributeError):  # its state may not exist until later in the epoch
                 encode({key: owner.state_dict()}, lambda *_: None)
         if self._copies:
-            state = self.engine.export_state()
+            state = self._frozen.without(self.engine.export_state())
             if self.engine.rank == 0:
                 self.background.make_room(state)
 
@@ -110,7 +113,7 @@ class Saver:
             refuse_foreign(folder)
         trainable, positions = self._trainable(), self.progress.positions
         state = {
-            **self.engine.export_state(),
+            **self._frozen.without(self.engine.export_state()),
             "written_by": {"powertrain": powertrain.__version__, "engine": self.engine.name},
             "progress": vars(self.progress),
             "run": {
@@ -118,6 +121,7 @@ class Saver:
                 "total_steps": self.runner.total_steps,
                 "found_micro_batch_size": self.runner._found_piece,
                 "loss_scale": self.engine.loss_scale.state_dict(),
+                "left_out": self._frozen.samples(),
                 "trainable": {
                     name: now for name, now in trainable.items() if now != self._trainable_at_first.get(name)
                 },
@@ -187,6 +191,19 @@ class Saver:
                 }
             )
 
+    def load_best(self) -> None:
+        """Give the model the weights of ``best``, and with them their average."""
+        place = locate(self.folder.last.with_name("best")) if self.folder else None
+        if not all(self.engine.gather_from_all(place is not None)):
+            log.warning("load_best_on_end has found no checkpoint `best` on every host, and keeps the last weights.")
+            return
+        checkpoint = Checkpoint(place or "", verify=False)
+        with self.engine.full_parameters():
+            load_weights_into(self.work, checkpoint)
+        for key, state in checkpoint.read("callbacks", mapped=True).items():
+            if isinstance(self.listeners.get(key), AveragingCallback):
+                self.listeners[key].load_state_dict(state)
+
     # Resuming
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -195,6 +212,8 @@ class Saver:
         self._restore_position(checkpoint, run["seed"])
         parameters = self.work.named_parameters()
         at_start = GroupSettings(self.work.optimizers.values())
+        frozen.check_same_base(self.work, checkpoint)
+        self._frozen.follow(checkpoint)
         load_weights_into(self.work, checkpoint)
         load_optimizers_into(self.work, checkpoint, mapped=self.engine.sharded)
         is_length_changed = run["total_steps"] != self.runner.total_steps

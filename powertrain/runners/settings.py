@@ -33,6 +33,8 @@ class Settings:
     keep_last: Count = 2
     keep_best: Count = 1
     background_save: bool = True
+    save_frozen: bool = True
+    load_best_on_end: bool = False
     resume: str | os.PathLike | None = None
     restart_epoch: bool = False
     overwrite: bool = False

@@ -33,6 +33,7 @@ class Stepper:
         self.is_signalled = False  # set by a signal's handler, between any two lines
         self.skipped = 0
         self._on_batch_start = events.handlers["on_batch_start"]
+        self._on_global_batch = events.handlers["_on_global_batch"]
         self._loss_makers, self._observers = events.loss_makers, events.observers
         self._weighted_names = {"loss", *work.objectives}
         self._searches = any(map(needs_closure, work.optimizers.values()))
@@ -42,6 +43,8 @@ class Stepper:
 
     def evaluate(self, step: Step, sums: metrics.Sums) -> None:
         metrics.add_to(sums, self._publish(self._compute(step, train=False)))
+        for handler in self._on_global_batch:
+            handler(self.runner)
 
     def train(self, step: Step, sums: metrics.Sums) -> bool:
         """Make one update. Tells whether the gradients are the runner's to clear."""
@@ -52,6 +55,7 @@ class Stepper:
             self.engine.update(self._closure(step, outcome) if self._searches else None)
         elif verdict not in ("manual", "empty"):
             self._skip(outcome)
+        self.runner._is_batch_counted = verdict != "nonfinite loss"
         if verdict != "nonfinite loss":
             shown = self.runner.batch_metrics
             for name, norm in outcome.norms.items() if verdict in ("update", "manual") else ():
@@ -59,6 +63,8 @@ class Stepper:
                 shown[key] = norm
                 values[key] = norm, 1.0
             metrics.add_to(sums, values)
+            for handler in self._on_global_batch:
+                handler(self.runner)
         return not self._was_manual
 
     def _compute(self, step: Step, train: bool) -> Outcome:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import torch
 
 from powertrain.batches import map_tensors
-from powertrain.callbacks.base import CallbackKind
+from powertrain.callbacks.base import CallbackKind, with_wrapped
 from powertrain.callbacks.watch import MetricWatcher
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.engines.work import Loss, Piece, Step, Workload
@@ -20,6 +20,7 @@ from powertrain.rows import join_batches
 from powertrain.runners import assemble
 from powertrain.runners.data.choose import check_loader, empty_loader_error, in_order, make_feed
 from powertrain.runners.data.feed import Feed
+from powertrain.runners.frozen import check_same_base
 from powertrain.runners.loop import Loop
 from powertrain.runners.modes import evaluating
 from powertrain.runners.opening import announce
@@ -65,6 +66,7 @@ class Train(Task[None]):
         runner = self.runner
         if "loaders" in runner._given:
             assemble.check_loaders(runner.loaders)
+        runner._before_training()
         self.wish = Wish.of(runner)
         runner._sources.pinned.update(seed=self.wish.seed, logdir=self.wish.logdir)
         if runner.engine.spawns and runner.engine.is_on_one_host:  # other hosts would wait for one that has given up
@@ -78,27 +80,26 @@ class Train(Task[None]):
         progress = Progress(**checkpoint.read("progress")) if checkpoint else Progress(start.run_id)
         self.resumed = start.resumed
         runner.step, runner.experiment_metrics = progress.step, progress.experiment_metrics
+        runner.run_id, runner.is_resumed = progress.run_id, checkpoint is not None
         runner.epoch_step = progress.epoch if progress.is_mid_epoch else progress.epoch - 1
         runner.epoch_metrics = progress.experiment_metrics.get(runner.epoch_step, {})
         assemble.build_loaders(runner)
         with self._building():
             settings, feeds, callbacks = self._build()
         loggers = self._build_loggers()
-        saver = self.saver_class(runner, self.work, feeds, callbacks, loggers, progress)
-        if checkpoint:
-            with self._building():
+        with self._building():
+            saver = self.saver_class(runner, self.work, feeds, callbacks, loggers, progress)
+            if checkpoint:
                 saver.restore(checkpoint)
         engine.prepare(self.work)
         engine.zero_grad()
         engine.loss_scale.load_state_dict(checkpoint.read("run")["loss_scale"] if checkpoint else None)
         if start.replaces_run and saver.folder and engine.rank == 0:
             saver.folder.clear()
-        announce(runner, self.work, feeds, list(callbacks.values()), self.resumed)
-        for logger in loggers.values():
-            stack.callback(logger.close)
-            logger.start(runner)
+        announce(runner, self.work, feeds, list(with_wrapped(callbacks.values())), self.resumed)
+        self._start_loggers(list(loggers.values()), stack)
         passes = Passes(runner, self.work, callbacks.values(), loggers.values())
-        runner._has_run, runner.is_resumed = True, checkpoint is not None
+        runner._has_run = True
         runner._loop = self._make_loop(passes, feeds, settings, saver)
         stack.callback(setattr, runner, "_loop", None)
         with passes.reporting_errors(), saver.finishing(), torch.enable_grad():
@@ -110,6 +111,15 @@ class Train(Task[None]):
     def _build_loggers(self) -> dict[str, Logger]:
         return assemble.build_loggers(self.runner)
 
+    def _start_loggers(self, loggers: list[Logger], stack: contextlib.ExitStack) -> None:
+        runner = self.runner
+        for logger in loggers:
+            stack.callback(logger.close)
+            logger.start(runner)
+            logger.log_hparams(dict(runner.hparams or {}), runner)
+        runner._active_loggers = loggers
+        stack.callback(setattr, runner, "_active_loggers", ())
+
     def _make_loop(self, passes: Passes, feeds: list[Feed], settings: Settings, saver: Saver) -> Loop:
         return Loop(passes, feeds, settings, saver)
 
@@ -119,27 +129,35 @@ class Train(Task[None]):
         settings = read_settings(runner)
         self.work = work = assemble.make_workload(runner)
         work.grad_clip_norm = settings.grad_clip_norm
-        dealing = assemble.make_dealing(runner, work)
-        feeds = [make_feed(key, loader, dealing, key.startswith("train")) for key, loader in runner.loaders.items()]
-        work.piece_sizes = next((feed.full_batch() for feed in feeds if feed.train), ())
-        lengths = [feed.length for feed in feeds if feed.train]
-        runner.total_steps = settings.max_steps
-        if settings.num_epochs is not None and None not in lengths:
-            planned = settings.num_epochs * sum(filter(None, lengths))
-            runner.total_steps = min(planned, settings.max_steps or planned)
-        if lengths:
+        loaders, feeds = runner.loaders, self._make_feeds(settings)
+        trains = any(feed.train for feed in feeds)
+        if trains:
             assemble.build_optimizers(runner, work)
         elif settings.num_epochs is None or self.resumed is not None:
             raise ConfigError(
                 f"No loader's name starts with 'train' (they are {', '.join(runner.loaders)}), so there is no step "
                 "to make. Rename one, or use evaluate_loader."
             )
-        callbacks = assemble.build_callbacks(runner, train=bool(lengths))
-        assemble.assign_losses(runner, work, callbacks.values() if lengths else ())
+        callbacks = assemble.build_callbacks(runner, train=trains)
+        if runner.loaders is not loaders:  # the callbacks have asked for other data
+            feeds = self._make_feeds(settings := read_settings(runner))
+        assemble.assign_losses(runner, work, callbacks.values() if trains else ())
         for watcher in (MetricWatcher(), *callbacks.values()):
             if isinstance(watcher, MetricWatcher):
                 watcher.watched(runner)  # raises for a loader that does not exist
         return settings, feeds, callbacks
+
+    def _make_feeds(self, settings: Settings) -> list[Feed]:
+        runner = self.runner
+        dealing = assemble.make_dealing(runner, self.work)
+        feeds = [make_feed(key, loader, dealing, key.startswith("train")) for key, loader in runner.loaders.items()]
+        self.work.piece_sizes = next((feed.full_batch() for feed in feeds if feed.train), ())
+        lengths = [feed.length for feed in feeds if feed.train]
+        runner.total_steps = settings.max_steps
+        if settings.num_epochs is not None and None not in lengths:
+            planned = settings.num_epochs * sum(filter(None, lengths))
+            runner.total_steps = min(planned, settings.max_steps or planned)
+        return feeds
 
 
 class _Pass(Task[T]):
@@ -166,7 +184,9 @@ class _Pass(Task[T]):
             assemble.build_model(runner, keep=True)
             self.work = assemble.make_workload(runner)
             if self.resumed is not None:
-                load_weights_into(self.work, Checkpoint(self.resumed, verify=False))
+                checkpoint = Checkpoint(self.resumed, verify=False)
+                check_same_base(self.work, checkpoint)
+                load_weights_into(self.work, checkpoint)
         feed = make_feed("valid", loader, assemble.make_dealing(runner, self.work), train=False)
         runner.engine.prepare(self.work)
         return feed

@@ -28,7 +28,7 @@ def settle(runner: Runner, task: Task[Any]) -> None:
     candidates = runner.engine.candidates()
     if not isinstance(task, Train):  # as the last training ran, or else in the plainest way
         if candidates:
-            runner._engine = runner._found_engine or build(candidates.plain[0], candidates)
+            runner._engine_in_use = runner._found_engine or build(candidates.plain[0], candidates)
         return
     given = given_piece(runner)
     runner._found_piece = None
@@ -55,7 +55,7 @@ def settle(runner: Runner, task: Task[Any]) -> None:
                 say(f"chose --micro-batch-size={runner._found_piece}, the largest that fits")
         except Failure as failure:
             if isinstance(failure.__cause__, UnsendableError) and candidates and given != "auto":
-                runner._engine = runner._found_engine = build(candidates.plain[0], candidates)
+                runner._engine_in_use = runner._found_engine = build(candidates.plain[0], candidates)
                 say(f"chose {candidates.plain[0]} without trials. {failure.reason}")
             elif failure.status == "out of memory" or failure.__cause__ is None:
                 raise ConfigError(f"{what} has found nothing that runs. {failure.reason}") from None
@@ -90,6 +90,6 @@ def _choose_engine(
         choice, source = Search(bench, candidates, outline, may_cut, say).run(), ""
         if candidates.remembers and not memo.write(choice):
             source = f" Cannot remember that in {memo.path.parent}; set POWERTRAIN_CACHE."
-    runner._engine = runner._found_engine = build(choice.variant, candidates)
+    runner._engine_in_use = runner._found_engine = build(choice.variant, candidates)
     runner._found_piece = runner._found_piece or choice.variant.micro_batch_size
     say(f"chose {shlex.join(choice.variant.flags())}: {choice.reason}.{source}")

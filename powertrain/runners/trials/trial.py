@@ -53,7 +53,7 @@ class Trial(Generic[T]):
 
     def _take(self, runner: Runner, engine: Engine, folder: Path) -> None:
         self.runner, self.engine, self.folder = runner, engine, folder
-        runner._engine, runner._is_running = engine, True
+        runner._engine_in_use, runner._is_running, runner._is_trial = engine, True, True
         pinned = runner._sources.pinned = {"resume": None, "overwrite": True, "verbose": False}
         if runner.logdir is not None:
             pinned["logdir"] = (str if isinstance(runner.logdir, str) else Path)(folder / "logs")
@@ -61,7 +61,7 @@ class Trial(Generic[T]):
             pinned["micro_batch_size"] = self.micro_batch_size
         if not self.is_whole:
             limit = read_settings(runner, with_properties=False).max_valid_batches or VALID_BATCHES
-            pinned.update(max_valid_batches=min(limit, VALID_BATCHES), valid_every_steps=None)
+            pinned.update(max_valid_batches=min(limit, VALID_BATCHES), valid_every_steps=None, load_best_on_end=False)
         self.task = _TrialTask(runner, self)
         self.task.wish = Wish.of(runner)
 

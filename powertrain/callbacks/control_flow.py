@@ -1,0 +1,83 @@
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any
+
+from powertrain.callbacks.base import Callback, Handler
+from powertrain.callbacks.optimizer import OptimizerCallback
+from powertrain.errors import ConfigError, suggest
+from powertrain.validation import Count, check_value
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+_OF_THE_RUN = ("on_experiment_start", "on_experiment_end", "on_exception")
+_OF_AN_EPOCH = ("on_epoch_start", "_on_epoch_trained", "on_validation_end", "on_epoch_end")
+_OF_A_LOADER = ("on_loader_start", "on_loader_end", "_on_loader_closed")
+
+
+class ControlFlowCallback(Callback):
+    """Lets ``callback`` hear only some events: all conditions given have to hold. It always hears the experiment's.
+
+    ``loaders`` and ``epochs`` list those that it runs on. ``every_epochs`` counts from 1, and so does ``every_steps``,
+    which counts updates, or in evaluation batches. ``when(runner)`` is asked as each loader starts.
+    """
+
+    def __init__(
+        self,
+        callback: Callback,
+        loaders: str | Collection[str] | None = None,
+        epochs: int | Collection[int] | None = None,
+        every_epochs: int = 1,
+        every_steps: int = 1,
+        when: Callable[[Runner], bool] | None = None,
+    ) -> None:
+        if not isinstance(callback, Callback):
+            raise ConfigError(f"ControlFlowCallback wraps a pt.Callback, not {callback!r}.")
+        if isinstance(callback, OptimizerCallback):
+            raise ConfigError(
+                "An OptimizerCallback holds for the whole run. To alternate updates, use engine.backward."
+            )
+        self.callback, self.kind, self.when = callback, callback.kind, when
+        self.loaders = [loaders] if isinstance(loaders, str) else loaders
+        self.epochs = [epochs] if isinstance(epochs, int) else epochs
+        self.every_epochs = check_value("every_epochs", every_epochs, Count)
+        self.every_steps = check_value("every_steps", every_steps, Count)
+        self._is_on: dict[str, bool] = {}  # by loader
+
+    def _wrapped_callback(self) -> Callback:
+        return self.callback
+
+    def _handler(self, event: str) -> Handler | None:
+        inner = self.callback._handler(event)
+        if event == "on_loader_start":
+            return functools.wraps(inner or self._start_loader)(lambda runner: self._start_loader(runner, inner))
+        if inner is None or event in _OF_THE_RUN:
+            return inner
+        return functools.wraps(inner)(lambda runner: inner(runner) if self._lets(event, runner) else None)
+
+    def _start_loader(self, runner: Runner, inner: Handler | None) -> None:
+        for key in (key for key in self.loaders or () if runner._loop and key not in runner.loaders):
+            raise ConfigError(f"ControlFlowCallback names the loader {key!r}. {suggest(key, runner.loaders)}")
+        is_on = self._is_its_epoch(runner) and (self.loaders is None or runner.loader_key in self.loaders)
+        self._is_on[runner.loader_key] = is_on = is_on and (self.when is None or bool(self.when(runner)))
+        if is_on and inner:
+            inner(runner)
+
+    def _is_its_epoch(self, runner: Runner) -> bool:
+        return (self.epochs is None or runner.epoch_step in self.epochs) and runner.epoch_step % self.every_epochs == 0
+
+    def _lets(self, event: str, runner: Runner) -> bool:
+        if event in _OF_AN_EPOCH:
+            return self._is_its_epoch(runner)
+        if event in _OF_A_LOADER or not self._is_on[runner.loader_key]:
+            return self._is_on[runner.loader_key]
+        done = runner.step if runner.is_train_loader else runner.loader_batch_step
+        return (done + (event != "on_step_end")) % self.every_steps == 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.callback.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.callback.load_state_dict(state)

@@ -1,0 +1,33 @@
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from powertrain.callbacks.base import Callback, CallbackKind
+from powertrain.validation import Count, check_value
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+
+class GradientNormCallback(Callback):
+    """Logs ``grad_norm/NAME`` after every ``every`` updates, before clipping. ``grad_norm`` needs no callback.
+
+    Parameters whose names share their first ``depth`` parts count together. With None each stands alone.
+    """
+
+    kind = CallbackKind.METRIC
+
+    def __init__(self, every: int = 10, depth: int | None = None) -> None:
+        self.every, self.depth = check_value("every", every, Count), check_value("depth", depth, Count | None)
+
+    def on_batch_start(self, runner: Runner) -> None:
+        if runner.is_train_loader and (runner.step + 1) % self.every == 0:
+            runner.engine.measure_gradients()
+
+    def on_step_end(self, runner: Runner) -> None:
+        if runner.step % self.every == 0:
+            groups: dict[str, list[float]] = {}
+            for name, norm in runner.engine.gradient_norms().items():
+                groups.setdefault(".".join(name.split(".")[: self.depth]), []).append(norm)
+            runner.batch_metrics.update({f"grad_norm/{name}": math.hypot(*norms) for name, norms in groups.items()})

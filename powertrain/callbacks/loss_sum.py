@@ -1,0 +1,59 @@
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from powertrain.callbacks.base import Callback, CallbackKind
+from powertrain.errors import ConfigError, suggest
+from powertrain.validation import check_value
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+
+class LossSumCallback(Callback):
+    """Sets ``batch_metrics[metric_key]`` to a weighted sum of others, such as ``{"task": 1, "aux": 0.3}``.
+
+    Terms may be means over different things, such as tokens and samples. With ``micro_batch_size`` they cannot be
+    told apart in time, and all count by the first one's weight.
+    """
+
+    kind = CallbackKind.LOSS_SUM
+
+    def __init__(self, weights: Mapping[str, float], metric_key: str = "loss") -> None:
+        if not isinstance(weights, Mapping) or not weights:
+            raise ConfigError(
+                f"LossSumCallback takes weights by name, such as {{'task': 1, 'aux': 0.3}}, not {weights!r}."
+            )
+        self.weights = {name: check_value(f"The weight of {name!r}", value, float) for name, value in weights.items()}
+        self.metric_key = metric_key
+
+    def on_batch_end(self, runner: Runner) -> None:
+        logged, engine = runner.batch_metrics, runner.engine
+        for name in (name for name in self.weights if name not in logged):
+            raise ConfigError(f"LossSumCallback adds {name!r}, which is not in batch_metrics. {suggest(name, logged)}")
+        terms = [factor * logged[name] for name, factor in self.weights.items()]
+        counts = [runner._metric_weights.get(name) for name in self.weights]
+        if all(count is None for count in counts):
+            logged[self.metric_key] = sum(terms)
+            return
+        counts = [engine.piece.weight if count is None else count for count in counts]
+        if runner.micro_batch_size is not None or engine.data_size == 1 or len(terms) == 1:
+            is_cut = runner.micro_batch_size is not None or len(terms) == 1
+            logged[self.metric_key] = sum(map(_unless_empty, terms, counts))
+            runner._metric_weights[self.metric_key] = counts[0] if is_cut else float(runner.batch_size)
+            return
+        own = torch.stack([torch.as_tensor(count, dtype=torch.float32).to(engine.device) for count in counts])
+        # Each term's share of its own total, over the share of the samples by which the sum will count.
+        shares = own / engine.reduce(own, "sum").clamp(min=1e-30) * (runner.global_batch_size / runner.batch_size)
+        total = sum(_unless_empty(term, count) * share for term, count, share in zip(terms, counts, shares))
+        runner.log_metric(self.metric_key, total, weight=runner.batch_size)
+
+
+def _unless_empty(term: Any, count: Any) -> Any:
+    """A mean over nothing is NaN, which must not reach the other terms."""
+    if isinstance(count, torch.Tensor):
+        return torch.where(count != 0, term, 0.0)
+    return term if count else torch.as_tensor(term).nan_to_num() * 0

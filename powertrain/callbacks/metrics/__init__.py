@@ -1,0 +1,1 @@
+"""Metrics that are exact over a whole loader, on any number of processes."""

@@ -1,0 +1,72 @@
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from powertrain.batches import IGNORED_LABEL
+from powertrain.callbacks.metrics.base import MeanMetric
+from powertrain.callbacks.metrics.layout import as_labels, as_rows, holds_classes
+from powertrain.engines.work import Scalar, as_scalar
+from powertrain.validation import Count, check_value
+
+
+def read_topk(topk: Iterable[int] | int) -> list[int]:
+    return sorted({check_value("Each of topk", k, Count) for k in (topk if isinstance(topk, Iterable) else [topk])})
+
+
+class AccuracyCallback(MeanMetric):
+    """Logs ``accuracy01``, and ``accuracy03`` and so on for ``topk``, over every sample or token.
+
+    Scores have the classes in their last or second dimension; a single score is a binary logit, and whole numbers
+    are predicted classes. Targets are class numbers, or one-hot or soft rows.
+    Those equal to ``ignore_index`` do not count.
+    """
+
+    def __init__(
+        self,
+        input_key: Any = "logits",
+        target_key: Any = "targets",
+        topk: Iterable[int] | int = (1,),
+        ignore_index: int = IGNORED_LABEL,
+        prefix: str = "",
+        suffix: str = "",
+    ) -> None:
+        super().__init__(input_key, target_key, prefix, suffix)
+        self.ignore_index = ignore_index
+        self.names = {k: self._name(f"accuracy{k:02d}") for k in sorted({1, *read_topk(topk)})}
+
+    def _means(self, scores: torch.Tensor, targets: torch.Tensor) -> tuple[dict[str, Scalar], Scalar]:
+        is_decided = holds_classes(scores, targets)
+        scores, targets = (scores.reshape(*targets.shape, 1), targets) if is_decided else as_rows(self, scores, targets)
+        count = as_scalar((targets != self.ignore_index).sum())
+        means = {}
+        for k, name in self.names.items():
+            best = scores if is_decided else scores.topk(min(k, scores.shape[-1])).indices if k > 1 else None
+            best = scores.argmax(-1, keepdim=True) if best is None else best
+            hits = best == targets.unsqueeze(-1)
+            if self.ignore_index >= 0:
+                hits &= best != self.ignore_index
+            means[name] = as_scalar(hits.sum()) / (count + (count == 0))
+        return means, count
+
+
+class MultilabelAccuracyCallback(MeanMetric):
+    """Logs ``accuracy``: the share of right labels. A score above ``threshold`` says yes; for logits, give 0."""
+
+    def __init__(
+        self,
+        input_key: Any = "logits",
+        target_key: Any = "targets",
+        threshold: float | torch.Tensor = 0.5,
+        prefix: str = "",
+        suffix: str = "",
+    ) -> None:
+        super().__init__(input_key, target_key, prefix, suffix)
+        self.threshold = threshold
+
+    def _means(self, scores: torch.Tensor, targets: torch.Tensor) -> tuple[dict[str, Scalar], Scalar]:
+        scores, targets = as_labels(self, scores, targets)
+        right = (scores > torch.as_tensor(self.threshold).to(scores.device)) == (targets > 0.5)
+        return {self._name("accuracy"): as_scalar(right.sum()) / right.numel()}, float(right.numel())

@@ -1,0 +1,158 @@
+"""The two ways to a metric: a mean over samples, or a tally that is put together when the loader ends."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from powertrain.batches import map_tensors
+from powertrain.callbacks.base import Callback, CallbackKind, read_batch
+from powertrain.engines.work import Scalar
+
+if TYPE_CHECKING:
+    from powertrain.engines.base import Engine
+    from powertrain.runners.runner import Runner
+
+Tally = dict[str, Any]  # of tensors, and of lists that only grow
+
+
+def detached(value: Any) -> Any:
+    """Without a graph, and with 16-bit numbers widened."""
+    return map_tensors(
+        value, lambda t: t.detach().float() if t.dtype in (torch.float16, torch.bfloat16) else t.detach()
+    )
+
+
+def widest(tensor: torch.Tensor) -> torch.Tensor:
+    """In fp64, so that long sums stay exact; on the host if the device lacks that type."""
+    return tensor.double() if tensor.is_cpu or tensor.is_cuda else tensor.cpu().double()
+
+
+class MetricCallback(Callback):
+    """Reads two entries of ``runner.batch``. ``prefix`` and ``suffix`` go round the names that it logs."""
+
+    kind = CallbackKind.METRIC
+
+    def __init__(
+        self, input_key: Any = "logits", target_key: Any = "targets", prefix: str = "", suffix: str = ""
+    ) -> None:
+        self.input_key, self.target_key, self.prefix, self.suffix = input_key, target_key, prefix or "", suffix or ""
+
+    def _name(self, name: str) -> str:
+        return f"{self.prefix}{name}{self.suffix}"
+
+    def _inputs(self, runner: Runner) -> list[Any]:
+        return [detached(read_batch(runner, key, self)) for key in (self.input_key, self.target_key) if key is not None]
+
+
+class MeanMetric(MetricCallback):
+    """It rides on the step's one message, so it is known for each batch too."""
+
+    def _means(self, scores: torch.Tensor, targets: torch.Tensor) -> tuple[Mapping[str, Scalar], Scalar]:
+        """A piece's means by name, and the count that they are over."""
+        raise NotImplementedError
+
+    def on_batch_end(self, runner: Runner) -> None:
+        means, count = self._means(*self._inputs(runner))
+        for name, mean in means.items():
+            runner.log_metric(name, mean, weight=count)
+
+
+class SetMetric(MetricCallback):
+    """Each process keeps a tally for each loader. A checkpoint has them all, and a resumed run adds its own."""
+
+    def __init__(
+        self, input_key: Any = "logits", target_key: Any = "targets", prefix: str = "", suffix: str = ""
+    ) -> None:
+        super().__init__(input_key, target_key, prefix, suffix)
+        self._tallies: dict[str, Tally] = {}
+        self._earlier: dict[str, list[Tally]] = {}
+        self._before_step: Tally | None = None
+        self._place = (0, 0)  # of the piece that is being added: its batch, and its index in that
+
+    def _add(self, tally: Tally, *inputs: Any) -> None:
+        """Count a piece. The tally is empty at first."""
+        raise NotImplementedError
+
+    def _values(self, tallies: list[Tally]) -> Mapping[str, Any]:
+        raise NotImplementedError
+
+    def _publish(self, tallies: list[Tally], runner: Runner) -> None:
+        runner.loader_metrics.update(self._values(tallies))
+
+    def on_epoch_start(self, runner: Runner) -> None:
+        self._engine_in_use: Engine = runner.engine
+        self._tallies, self._earlier = {}, {}
+
+    def on_loader_start(self, runner: Runner) -> None:
+        self._engine_in_use = runner.engine
+        self._tallies[runner.loader_key], self._earlier[runner.loader_key] = {}, []
+
+    def on_batch_end(self, runner: Runner) -> None:
+        tally, piece = self._tallies[runner.loader_key], runner.engine.piece
+        if runner.is_train_loader and self._before_step is None:
+            self._before_step = {
+                name: len(part) if isinstance(part, list) else part.clone() for name, part in tally.items()
+            }
+        self._place = runner.loader_batch_step, piece.index
+        with torch.no_grad(), torch.autocast(runner.engine.device.type, enabled=False):
+            self._add(tally, *self._inputs(runner))
+
+    def on_step_end(self, runner: Runner) -> None:
+        before, self._before_step = self._before_step, None
+        if before is not None and not runner._is_batch_counted:
+            tally = self._tallies[runner.loader_key]
+            self._tallies[runner.loader_key] = {
+                name: tally[name][:part] if isinstance(part, int) else part for name, part in before.items()
+            }
+
+    def on_loader_end(self, runner: Runner) -> None:
+        if tallies := self._joined(runner.loader_key):
+            self._publish(tallies, runner)
+        if not runner.is_train_loader or runner.loader_batch_step == runner.loader_batch_len:  # else a stop has cut it
+            del self._tallies[runner.loader_key], self._earlier[runner.loader_key]
+
+    def on_epoch_end(self, runner: Runner) -> None:
+        if runner.is_epoch_finished:
+            self._tallies, self._earlier = {}, {}
+
+    def _joined(self, key: str) -> list[Tally]:
+        own = map_tensors([*self._earlier[key], self._tallies[key]], torch.Tensor.cpu)
+        return [tally for share in self._engine_in_use.gather_objects(own) for tally in share if tally]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: self._joined(key) for key in self._tallies if key.startswith("train")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for key in self._tallies.keys() & state.keys():
+            self._earlier[key] = state[key] if self._engine_in_use.data_rank == 0 else []
+
+
+class SummedMetric(SetMetric):
+    """Its tally is one tensor of sums, so its memory does not grow with the set."""
+
+    def _sums(self, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+    def _from_sums(self, sums: torch.Tensor) -> Mapping[str, Any]:
+        raise NotImplementedError
+
+    def _add(self, tally: Tally, *inputs: Any) -> None:
+        tally["sums"] = tally.get("sums", 0) + widest(self._sums(*inputs))
+
+    def _values(self, tallies: list[Tally]) -> Mapping[str, Any]:
+        return self._from_sums(total(tallies))
+
+
+def total(tallies: list[Tally]) -> torch.Tensor:
+    return torch.stack([tally["sums"].cpu() for tally in tallies]).sum(0)
+
+
+def ratio(part: torch.Tensor, whole: torch.Tensor, otherwise: float) -> torch.Tensor:
+    return torch.where(whole > 0, part / whole, otherwise)
+
+
+def class_labels(names: Any, count: int) -> list[str]:
+    return [f"class_{number:02d}" for number in range(count)] if names is None else list(map(str, names))

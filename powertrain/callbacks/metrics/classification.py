@@ -1,0 +1,163 @@
+"""Precision, recall, F1 and the confusion matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from powertrain.batches import IGNORED_LABEL
+from powertrain.callbacks.metrics.base import SummedMetric, Tally, class_labels, ratio, total
+from powertrain.callbacks.metrics.layout import as_labels, as_rows, holds_classes
+from powertrain.errors import ConfigError
+from powertrain.validation import Count, check_value
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+_MOST_NUMBERED = 20  # classes whose counts still fit into the picture
+
+
+def _decided(reader: Any, scores: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int]:
+    """The predicted and the true classes, and how many there are."""
+    count = reader.num_classes
+    if not holds_classes(scores, targets):
+        scores, targets = as_rows(reader, scores, targets)
+        scores, count = scores.argmax(-1), count or scores.shape[-1]
+    elif count is None:
+        raise ConfigError(f"{type(reader).__name__} is given class numbers in place of scores. Tell it num_classes.")
+    predicted, true = scores.reshape(-1).long(), targets.reshape(-1).long()
+    if true.is_cpu:  # elsewhere a look would be a wait
+        known = torch.cat([predicted, true[true != reader.ignore_index]])
+        for stray in known[(known < 0) | (known >= count)][:1].tolist():
+            raise ConfigError(
+                f"{type(reader).__name__} has met the class {stray}, and knows 0 to {count - 1}. "
+                "Set num_classes or ignore_index."
+            )
+    return predicted, true, count
+
+
+class _PrecisionRecall(SummedMetric):
+    zero_division: float
+    per_class: bool
+
+    def _from_sums(self, sums: torch.Tensor) -> dict[str, Any]:
+        hits, false, _, missed, support = sums.T
+        predicted, values = hits + false, {}
+        terms = {"precision": (hits, predicted), "recall": (hits, support), "f1": (2 * hits, 2 * hits + false + missed)}
+        labels = class_labels(None, len(hits) * self.per_class)
+        for measure, (part, whole) in terms.items():
+            name, each = self._name(measure), ratio(part, whole, self.zero_division)
+            values[f"{name}/_micro"] = ratio(part.sum(), whole.sum(), self.zero_division)
+            values[f"{name}/_macro"] = each.mean()
+            values[f"{name}/_weighted"] = ratio(each @ support, support.sum(), self.zero_division)
+            values.update({f"{name}/{label}": value for label, value in zip(labels, each)})
+        return values | {f"{self._name('support')}/{label}": value for label, value in zip(labels, support)}
+
+
+class PrecisionRecallF1Callback(_PrecisionRecall):
+    """Logs ``precision``, ``recall`` and ``f1``, each as ``/_micro``, ``/_macro`` and ``/_weighted``.
+
+    ``per_class`` adds ``/class_00`` and so on, with ``support``. Scores and targets are as for ``AccuracyCallback``.
+    """
+
+    def __init__(
+        self,
+        input_key: Any = "logits",
+        target_key: Any = "targets",
+        num_classes: int | None = None,
+        zero_division: float = 0,
+        per_class: bool = False,
+        ignore_index: int = IGNORED_LABEL,
+        prefix: str = "",
+        suffix: str = "",
+    ) -> None:
+        super().__init__(input_key, target_key, prefix, suffix)
+        self.num_classes = check_value("num_classes", num_classes, Count | None)
+        self.zero_division, self.per_class, self.ignore_index = float(zero_division), per_class, ignore_index
+
+    def _sums(self, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        from torchmetrics.functional.classification import multiclass_stat_scores
+
+        return multiclass_stat_scores(
+            *_decided(self, scores, targets), average="none", ignore_index=self.ignore_index, validate_args=False
+        )
+
+
+class MultilabelPrecisionRecallF1Callback(_PrecisionRecall):
+    """As ``PrecisionRecallF1Callback``, for labels. A score above ``threshold`` says yes; for logits, give 0."""
+
+    def __init__(
+        self,
+        input_key: Any = "logits",
+        target_key: Any = "targets",
+        threshold: float = 0.5,
+        zero_division: float = 0,
+        per_class: bool = False,
+        prefix: str = "",
+        suffix: str = "",
+    ) -> None:
+        super().__init__(input_key, target_key, prefix, suffix)
+        self.threshold, self.zero_division, self.per_class = threshold, float(zero_division), per_class
+
+    def _sums(self, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        from torchmetrics.functional.classification import multilabel_stat_scores
+
+        scores, targets = as_labels(self, scores, targets)
+        # Decided here: torchmetrics would guess from each piece's range whether its scores are logits.
+        decided, true = (scores > self.threshold).long(), (targets > 0.5).long()
+        return multilabel_stat_scores(decided, true, scores.shape[1], average="none", validate_args=False).reshape(
+            -1, 5
+        )
+
+
+class ConfusionMatrixCallback(SummedMetric):
+    """Gives the loggers a picture, and keeps ``matrices[loader]``: a row for each true class."""
+
+    def __init__(
+        self,
+        input_key: Any = "logits",
+        target_key: Any = "targets",
+        num_classes: int | None = None,
+        class_names: Sequence[str] | None = None,
+        normalize: bool = False,
+        ignore_index: int = IGNORED_LABEL,
+        name: str = "confusion_matrix",
+    ) -> None:
+        super().__init__(input_key, target_key)
+        self.num_classes = len(class_names) if class_names else check_value("num_classes", num_classes, Count | None)
+        self.class_names, self.normalize, self.ignore_index, self.name = class_names, normalize, ignore_index, name
+        self.matrices: dict[str, torch.Tensor] = {}
+
+    def _sums(self, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        from torchmetrics.functional.classification import multiclass_confusion_matrix
+
+        decided = _decided(self, scores, targets)
+        return multiclass_confusion_matrix(*decided, ignore_index=self.ignore_index, validate_args=False)
+
+    def _matrix(self, tallies: list[Tally]) -> torch.Tensor:
+        counts = total(tallies)
+        return ratio(counts, counts.sum(1, keepdim=True), 0.0) if self.normalize else counts.long()
+
+    def _publish(self, tallies: list[Tally], runner: Runner) -> None:
+        matrix = self.matrices[runner.loader_key] = self._matrix(tallies)
+        if runner._active_loggers:
+            runner.log_image(f"{runner.loader_key}/{self.name}", self._figure(matrix))
+
+    def _figure(self, matrix: torch.Tensor) -> Any:
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(7, 6), layout="constrained")
+        axes = figure.subplots()
+        figure.colorbar(axes.imshow(matrix.numpy(), cmap="Blues"))
+        axes.set(xlabel="predicted", ylabel="true")
+        if len(matrix) <= _MOST_NUMBERED:
+            names, half = list(map(str, self.class_names or range(len(matrix)))), float(matrix.max()) / 2
+            axes.set_xticks(range(len(matrix)), names, rotation=45, ha="right", parse_math=False)
+            axes.set_yticks(range(len(matrix)), names, parse_math=False)
+            for row, values in enumerate(matrix.tolist()):
+                for column, value in enumerate(values):
+                    text, color = f"{value:.2f}" if self.normalize else str(value), "white" if value > half else "black"
+                    axes.text(column, row, text, ha="center", va="center", color=color, fontsize="small")
+        return figure

@@ -1,0 +1,54 @@
+"""Matches the shapes in which models give scores to those in which data sets give targets."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+from powertrain.errors import ConfigError
+
+
+def mismatch(reader: Any, scores: torch.Tensor, targets: torch.Tensor, fix: str) -> ConfigError:
+    return ConfigError(
+        f"{type(reader).__name__} cannot match scores of shape {tuple(scores.shape)} with targets of shape "
+        f"{tuple(targets.shape)}. {fix}"
+    )
+
+
+def is_one_for_each(scores: torch.Tensor, targets: torch.Tensor) -> bool:
+    """Whether a sample has a single score, and not one for each class."""
+    return scores.ndim == 1 or (scores.shape[-1] == 1 and scores.numel() == targets.numel())
+
+
+def as_rows(reader: Any, scores: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Scores with the classes last, and one class number for each row of them. A single score is a binary logit."""
+    if is_one_for_each(scores, targets) and scores.numel() == targets.numel():
+        logits = scores.reshape(-1)
+        return torch.stack([torch.zeros_like(logits), logits], -1), targets.reshape(-1)
+    if scores.shape[:-1] == targets.shape:
+        return scores, targets
+    if scores.shape[:1] + scores.shape[2:] == targets.shape:
+        return scores.movedim(1, -1), targets
+    if scores.shape == targets.shape:
+        return scores, targets.argmax(-1)
+    if targets.shape == (*scores.shape[:-1], 1):
+        return scores, targets.squeeze(-1)
+    raise mismatch(reader, scores, targets, "Give one target for each row of scores.")
+
+
+def holds_classes(scores: torch.Tensor, targets: torch.Tensor) -> bool:
+    """Whether the "scores" are predicted class numbers already."""
+    return not scores.is_floating_point() and scores.numel() == targets.numel()
+
+
+def as_labels(reader: Any, scores: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both as (samples, labels). Class numbers become one-hot rows."""
+    if scores.ndim == 2 and scores.shape[1] > 1 and targets.shape in (scores.shape[:1], (len(scores), 1)):
+        return scores, F.one_hot(targets.reshape(-1).long(), scores.shape[1])
+    if scores.numel() != targets.numel() or len(scores) != len(targets):
+        raise mismatch(reader, scores, targets, "Give a target of 0 or 1 for each score.")
+    if scores.ndim > 2:
+        scores, targets = (tensor.reshape(scores.shape).movedim(1, -1).flatten(0, -2) for tensor in (scores, targets))
+    return scores.reshape(len(scores), -1), targets.reshape(len(scores), -1)

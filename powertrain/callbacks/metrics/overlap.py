@@ -1,0 +1,112 @@
+"""IoU, Dice and Tversky. Torchmetrics has them for hard masks only."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+from powertrain.batches import IGNORED_LABEL
+from powertrain.callbacks.metrics.base import SummedMetric, class_labels, ratio
+from powertrain.callbacks.metrics.layout import mismatch
+from powertrain.errors import ConfigError
+from powertrain.validation import Fraction, check_value
+
+
+class _Overlap(SummedMetric):
+    measure: str
+    costs: tuple[float, float]  # of a missed element, and of a false one
+
+    def __init__(
+        self,
+        input_key: Any = "logits",
+        target_key: Any = "targets",
+        class_dim: int = 1,
+        threshold: float | None = None,
+        weights: Sequence[float] | None = None,
+        class_names: Sequence[str] | None = None,
+        per_class: bool = False,
+        ignore_index: int = IGNORED_LABEL,
+        prefix: str = "",
+        suffix: str = "",
+    ) -> None:
+        super().__init__(input_key, target_key, prefix, suffix)
+        self.class_dim, self.threshold, self.ignore_index = class_dim, threshold, ignore_index
+        self.weights, self.class_names, self.per_class = weights, class_names, per_class
+
+    def _masks(self, scores: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Both with the classes last."""
+        last = scores.movedim(self.class_dim, -1)
+        if scores.shape == targets.shape:
+            targets = targets.movedim(self.class_dim, -1)
+        elif last.shape[:-1] != targets.shape:
+            raise mismatch(self, scores, targets, "Give masks of the scores' shape, or a class number for each pixel.")
+        elif last.shape[-1] == 1:
+            targets = targets.unsqueeze(-1)
+        else:
+            counts, classes = (targets != self.ignore_index).unsqueeze(-1), last.shape[-1]
+            true = F.one_hot(targets.long() * counts[..., 0], classes)
+            return F.one_hot(last.argmax(-1), classes) * counts, true * counts
+        if self.threshold is None and last.is_cpu and not bool(((last >= 0) & (last <= 1) | last.isnan()).all()):
+            raise ConfigError(
+                f"{type(self).__name__} has scores outside 0 to 1. Give it probabilities, or for logits threshold=0."
+            )
+        counts = targets != self.ignore_index
+        return (last if self.threshold is None else last > self.threshold) * counts, targets * counts
+
+    def _sums(self, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        predicted, true = (mask.float().reshape(-1, mask.shape[-1]) for mask in self._masks(scores, targets))
+        for name, given in (("weights", self.weights), ("class_names", self.class_names)):
+            if given is not None and len(given) != true.shape[1]:
+                raise ConfigError(
+                    f"{type(self).__name__} has {len(given)} {name}, and the scores {true.shape[1]} classes."
+                )
+        return torch.stack(
+            [(predicted * true).sum(0), (true * (1 - predicted)).sum(0), (predicted * (1 - true)).sum(0)]
+        )
+
+    def _score(self, sums: torch.Tensor) -> torch.Tensor:
+        return ratio(sums[0], sums[0] + self.costs[0] * sums[1] + self.costs[1] * sums[2], 1.0)
+
+    def _from_sums(self, sums: torch.Tensor) -> dict[str, Any]:
+        name, each = self._name(self.measure), self._score(sums)
+        values = {name: each.mean(), f"{name}/_micro": self._score(sums.sum(1)), f"{name}/_macro": each.mean()}
+        if self.weights is not None:
+            values[f"{name}/_weighted"] = each @ each.new_tensor(self.weights)
+        labels = class_labels(self.class_names, len(each)) if self.per_class else []
+        return values | {f"{name}/{label}": value for label, value in zip(labels, each)}
+
+
+class IoUCallback(_Overlap):
+    """Logs ``iou``, the mean over the classes, with ``iou/_micro``, ``/_macro`` and for ``weights`` ``/_weighted``.
+
+    Against masks, scores count as probabilities, or as a yes above ``threshold``. Against class numbers the
+    highest wins. A class that is neither there nor predicted scores 1.
+    """
+
+    measure, costs = "iou", (1.0, 1.0)
+
+
+class DiceCallback(_Overlap):
+    """Logs ``dice``, as ``IoUCallback`` logs ``iou``."""
+
+    measure, costs = "dice", (0.5, 0.5)
+
+
+class TverskyCallback(_Overlap):
+    """Logs ``tversky``, like ``iou``. A missed pixel costs ``alpha``, a false one ``beta`` or else the rest to 1."""
+
+    measure = "tversky"
+
+    def __init__(
+        self,
+        input_key: Any = "logits",
+        target_key: Any = "targets",
+        alpha: float = 0.5,
+        beta: float | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(input_key, target_key, **options)
+        self.costs = alpha, 1 - check_value("Without beta, alpha", alpha, Fraction) if beta is None else beta

@@ -1,0 +1,84 @@
+"""Ranking metrics, from a row of scores and a row of relevances for each query. Torchmetrics would keep every row."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from powertrain.callbacks.metrics.accuracy import read_topk
+from powertrain.callbacks.metrics.base import MeanMetric, ratio
+from powertrain.callbacks.metrics.layout import as_labels
+from powertrain.engines.work import Scalar, as_scalar
+
+
+def _places(ranked: torch.Tensor) -> torch.Tensor:
+    return torch.arange(1, ranked.shape[1] + 1, device=ranked.device)
+
+
+class _Ranking(MeanMetric):
+    """A query with nothing relevant scores 0. Of equal scores the earlier item ranks first."""
+
+    measure: str
+
+    def __init__(
+        self,
+        input_key: Any = "logits",
+        target_key: Any = "targets",
+        topk: Iterable[int] | int = (1,),
+        prefix: str = "",
+        suffix: str = "",
+    ) -> None:
+        super().__init__(input_key, target_key, prefix, suffix)
+        self.names = {k: self._name(f"{self.measure}{k:02d}") for k in read_topk(topk)}
+
+    def _each(self, top: torch.Tensor, relevance: torch.Tensor) -> torch.Tensor:
+        """Each query's score, from the relevance of its best items in order, and of all."""
+        raise NotImplementedError
+
+    def _means(self, scores: torch.Tensor, targets: torch.Tensor) -> tuple[dict[str, Scalar], Scalar]:
+        scores, relevance = as_labels(self, scores, targets)
+        relevance = relevance.float()
+        ranked = relevance.gather(1, scores.argsort(dim=1, descending=True, stable=True))
+        means = {name: as_scalar(self._each(ranked[:, :k], relevance).mean()) for k, name in self.names.items()}
+        return means, float(len(scores))
+
+
+class HitRateCallback(_Ranking):
+    """Logs ``hitrate01`` and so on: the share of a query's relevant items that are among its ``topk`` best."""
+
+    measure = "hitrate"
+
+    def _each(self, top: torch.Tensor, relevance: torch.Tensor) -> torch.Tensor:
+        return ratio(top.sum(1), relevance.sum(1), 0.0)
+
+
+class MRRCallback(_Ranking):
+    """Logs ``mrr01`` and so on: one over the place of the first relevant item, if it is among the ``topk`` best."""
+
+    measure = "mrr"
+
+    def _each(self, top: torch.Tensor, relevance: torch.Tensor) -> torch.Tensor:
+        return ((top > 0) / _places(top)).amax(1)
+
+
+class MAPCallback(_Ranking):
+    """Logs ``map01`` and so on: the mean precision at the relevant items among the ``topk`` best."""
+
+    measure = "map"
+
+    def _each(self, top: torch.Tensor, relevance: torch.Tensor) -> torch.Tensor:
+        hits = top > 0
+        return ratio((hits * hits.cumsum(1) / _places(top)).sum(1), hits.sum(1), 0.0)
+
+
+class NDCGCallback(_Ranking):
+    """Logs ``ndcg01`` and so on: the normalised discounted gain of the ``topk`` best, with gains of 2^relevance - 1."""
+
+    measure = "ndcg"
+
+    def _each(self, top: torch.Tensor, relevance: torch.Tensor) -> torch.Tensor:
+        discounts = 1 / torch.log2(_places(top) + 1)
+        actual, ideal = (((2**order - 1) * discounts).sum(1) for order in (top, relevance.topk(top.shape[1]).values))
+        return ratio(actual, ideal, 0.0)

@@ -1,0 +1,83 @@
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn import functional as F
+
+from powertrain.callbacks.base import Callback, CallbackKind, read_batch, write_batch
+from powertrain.errors import ConfigError
+from powertrain.validation import Count, Fraction, Positive, check_value
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+
+class MixupCallback(Callback):
+    """In training, blends each sample and its target with the one before in the piece, by Beta(alpha, alpha).
+
+    Class numbers become soft rows of ``num_classes``. The keys default to a tuple's first two members, or to
+    ``features`` and ``targets``. ``probability`` is that of a piece's being mixed at all.
+    """
+
+    kind = CallbackKind.TRANSFORM
+
+    def __init__(
+        self,
+        alpha: float = 0.2,
+        num_classes: int | None = None,
+        input_key: Any = None,
+        target_key: Any = None,
+        probability: float = 1.0,
+    ) -> None:
+        self.alpha = check_value("alpha", alpha, Positive)
+        self.num_classes = check_value("num_classes", num_classes, Count | None)
+        self.probability = check_value("probability", probability, Fraction)
+        self.input_key, self.target_key = input_key, target_key
+
+    def on_batch_start(self, runner: Runner) -> None:
+        if not runner.is_train_loader:
+            return
+        defaults = ("features", "targets") if isinstance(runner.batch, Mapping) else (0, 1)
+        keys = [usual if key is None else key for key, usual in zip((self.input_key, self.target_key), defaults)]
+        inputs, targets = (read_batch(runner, key, self) for key in keys)
+        targets = self._soft(targets)  # mixed or not, so that all pieces' losses count alike
+        if random.random() < self.probability:
+            inputs, share = self._mix(inputs, random.betavariate(self.alpha, self.alpha))
+            targets = targets.roll(1, 0).lerp(targets, share)
+        write_batch(runner, dict(zip(keys, (inputs, targets))))
+
+    def _soft(self, targets: torch.Tensor) -> torch.Tensor:
+        if targets.is_floating_point():
+            return targets
+        if self.num_classes is None or targets.ndim != 1:
+            raise ConfigError(f"{type(self).__name__} needs num_classes and a class for each sample, or float targets.")
+        return F.one_hot(targets.long(), self.num_classes).float()
+
+    def _mix(self, inputs: torch.Tensor, share: float) -> tuple[torch.Tensor, float]:
+        """The mixed inputs, and the share of their own that they have really kept."""
+        if not inputs.is_floating_point():
+            raise ConfigError(f"MixupCallback cannot blend inputs of {inputs.dtype}. Make them floats first.")
+        return inputs.roll(1, 0).lerp(inputs, share), share
+
+
+class CutMixCallback(MixupCallback):
+    """As ``MixupCallback``, but pastes a rectangle of the other image. The targets mix by its area."""
+
+    def __init__(self, alpha: float = 1.0, num_classes: int | None = None, **options: Any) -> None:
+        super().__init__(alpha, num_classes, **options)
+
+    def _mix(self, inputs: torch.Tensor, share: float) -> tuple[torch.Tensor, float]:
+        if inputs.ndim < 3:
+            raise ConfigError(f"CutMixCallback needs images, and the inputs have the shape {tuple(inputs.shape)}.")
+        spans = []
+        for size in inputs.shape[-2:]:
+            length = round(size * math.sqrt(1 - share))
+            start = random.randint(0, size - length)
+            spans.append(slice(start, start + length))
+        mixed, box = inputs.clone(), (*[slice(None)] * (inputs.ndim - 2), *spans)
+        mixed[box] = inputs[box].roll(1, 0)
+        return mixed, 1 - mixed[box].numel() / mixed.numel()

@@ -1,0 +1,57 @@
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from powertrain.callbacks.base import Callback, CallbackKind
+from powertrain.errors import ConfigError
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+
+class SavePretrainedCallback(Callback):
+    """When the run ends, saves a Hugging Face or PEFT model so that ``from_pretrained`` opens it.
+
+    It goes to ``folder``, or else ``logdir/pretrained``, with the ``tokenizer`` or processor if one is given.
+    ``module`` names the model within the runner's, where that is a wrapper or a dict. The first process needs room
+    for the weights in its host's memory.
+    """
+
+    kind = CallbackKind.SAVING
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None, tokenizer: Any = None, module: str = "") -> None:
+        self.folder, self.tokenizer, self.module = folder, tokenizer, module
+
+    def _model(self, runner: Runner) -> Any:
+        modules = dict(runner.engine.work.model.named_modules())
+        model = modules.get(self.module)
+        if not hasattr(model, "save_pretrained"):
+            inner = next((name for name, part in modules.items() if hasattr(part, "save_pretrained")), None)
+            fix = f"Give it module={inner!r}." if inner else "For other models, use `powertrain export`."
+            raise ConfigError(f"SavePretrainedCallback finds no save_pretrained on {self.module or 'the model'}. {fix}")
+        return model
+
+    def on_experiment_start(self, runner: Runner) -> None:
+        if self.folder is None and runner.logdir is None:
+            raise ConfigError("SavePretrainedCallback has nowhere to write. Give it a folder, or the runner a logdir.")
+        self._model(runner)
+
+    def on_experiment_end(self, runner: Runner) -> None:
+        engine, prefix = runner.engine, f"{self.module}." if self.module else ""
+        live = engine.work.model.state_dict(keep_vars=True)
+        copies: dict[int, Any] = {}  # tied weights have to stay one tensor
+        weights = {}
+        for (name, weight), own in zip(engine.whole_weights(), live.values(), strict=True):
+            if engine.rank == 0 and name.startswith(prefix):
+                copy = weight.detach().cpu() if isinstance(weight, torch.Tensor) else weight
+                weights[name.removeprefix(prefix)] = copies.setdefault(id(own), copy)
+        if engine.rank == 0:
+            folder = Path(self.folder or Path(runner.logdir) / "pretrained").expanduser()
+            self._model(runner).save_pretrained(folder, state_dict=weights)
+            if self.tokenizer is not None:
+                self.tokenizer.save_pretrained(folder)
+        engine.barrier()

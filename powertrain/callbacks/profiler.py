@@ -1,0 +1,70 @@
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from powertrain.callbacks.base import Callback, CallbackKind
+from powertrain.errors import ConfigError
+from powertrain.validation import Count, Natural, check_value
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+
+class ProfilerCallback(Callback):
+    """Runs ``torch.profiler`` over ``steps`` updates after the first ``skip`` of each start.
+
+    Each process writes a trace, ``rank-N.json``, and a table, ``rank-N.txt``, to ``folder`` or else ``logdir/profile``.
+    Other keywords go to ``torch.profiler.profile``.
+    """
+
+    kind = CallbackKind.SAVING
+
+    def __init__(
+        self, steps: int = 3, skip: int = 2, folder: str | os.PathLike[str] | None = None, **options: Any
+    ) -> None:
+        self.steps, self.skip = check_value("steps", steps, Count), check_value("skip", skip, Natural)
+        self.folder, self.options = folder, options
+        self._profile: Any = None
+
+    def on_experiment_start(self, runner: Runner) -> None:
+        if self.folder is None and runner.logdir is None:
+            raise ConfigError("ProfilerCallback has nowhere to write. Give it a folder, or the runner a logdir.")
+        left = (runner.total_steps or float("inf")) - runner.step
+        self._first = runner.step + int(max(0, min(self.skip, left - self.steps)))
+        self._start_if_due(runner)
+
+    def _start_if_due(self, runner: Runner) -> None:
+        if runner.step == self._first:
+            self._profile = torch.profiler.profile(**self.options)
+            self._profile.start()
+
+    def on_step_end(self, runner: Runner) -> None:
+        if runner.step == self._first + self.steps:
+            self._finish(runner)
+        self._start_if_due(runner)
+
+    def on_experiment_end(self, runner: Runner) -> None:
+        self._finish(runner)
+
+    def on_exception(self, runner: Runner) -> None:
+        profile, self._profile = self._profile, None
+        if profile is not None:
+            profile.stop()
+
+    def _finish(self, runner: Runner) -> None:
+        profile, self._profile = self._profile, None
+        if profile is None:
+            return
+        profile.stop()
+        folder = Path(self.folder or Path(runner.logdir) / "profile").expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        trace, table = (folder / f"rank-{runner.engine.rank}.{suffix}" for suffix in ("json", "txt"))
+        if "on_trace_ready" not in self.options:  # torch exports a trace only once
+            profile.export_chrome_trace(os.fspath(trace))
+        column = "self_device_time_total" if runner.engine.device.type == "cuda" else "self_cpu_time_total"
+        table.write_text(profile.key_averages().table(sort_by=column, row_limit=40), encoding="utf-8")
+        runner.log_file(table)

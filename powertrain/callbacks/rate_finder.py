@@ -1,0 +1,104 @@
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from powertrain.callbacks.base import Callback, CallbackKind, choose
+from powertrain.errors import ConfigError, suggest
+from powertrain.validation import Count, Positive, check_value
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+_SMOOTHING = 0.9
+_DIVERGED = 4.0  # times the lowest loss
+
+
+class LearningRateFinder(Callback):
+    """Makes the run a sweep: the rate grows by one factor a step, from ``start`` to ``end``, until the loss explodes.
+
+    Afterwards ``rates`` and ``losses`` hold the curve, which the loggers get as a picture, and ``suggestion`` the
+    rate at which the loss fell fastest. The sweep spoils the weights, so build the model anew to train it.
+    """
+
+    kind = CallbackKind.SCHEDULE
+
+    def __init__(
+        self,
+        start: float = 1e-7,
+        end: float = 10.0,
+        num_steps: int = 100,
+        metric_key: str = "loss",
+        optimizer_key: str | None = None,
+    ) -> None:
+        self.start, self.end = check_value("start", start, Positive), check_value("end", end, Positive)
+        self.num_steps = check_value("num_steps", num_steps, Count)
+        self.metric_key, self.optimizer_key = metric_key, optimizer_key
+        self.rates: list[float] = []
+        self.losses: list[float] = []
+        self.suggestion: float | None = None
+
+    def on_experiment_start(self, runner: Runner) -> None:
+        self.rates, self.losses, self.suggestion = [], [], None
+        self._steps = min(self.num_steps, runner.total_steps or self.num_steps)
+
+    def _rate(self, step: int) -> float:
+        return self.start * (self.end / self.start) ** min(1.0, step / max(1, self._steps - 1))
+
+    def on_batch_start(self, runner: Runner) -> None:
+        if not runner.is_train_loader:
+            return
+        for optimizer in choose(runner.optimizer, self.optimizer_key, "optimizer").values():
+            for group in optimizer.param_groups:
+                group["lr"] = self._rate(runner.step)
+        if runner.step + 1 >= self._steps or self._has_diverged():
+            runner.stop(final=True)
+
+    def on_step_end(self, runner: Runner) -> None:
+        if self.metric_key not in runner.batch_metrics:
+            known = suggest(self.metric_key, runner.batch_metrics)
+            raise ConfigError(f"LearningRateFinder follows {self.metric_key!r}, which is not logged. {known}")
+        self.rates.append(self._rate(runner.step - 1))
+        self.losses.append(runner.batch_metrics[self.metric_key])
+
+    def _smoothed(self) -> np.ndarray:
+        losses = np.array([loss for loss in self.losses if math.isfinite(loss)])
+        weights = _SMOOTHING ** np.arange(len(losses))
+        return np.convolve(losses, weights)[: len(losses)] / weights.cumsum() if len(losses) else losses
+
+    def _has_diverged(self) -> bool:
+        if not all(map(math.isfinite, self.losses)):
+            return True
+        curve = self._smoothed()
+        return len(curve) > 1 and bool(curve[-1] > curve.min() + (_DIVERGED - 1) * abs(curve[0]))
+
+    def on_experiment_end(self, runner: Runner) -> None:
+        curve = self._smoothed()
+        # The first means are over too few batches to tell a slope from noise.
+        first, lowest = len(curve) // 10, int(curve.argmin()) if len(curve) else 0
+        if lowest - first >= 2:
+            self.suggestion = self.rates[first + int(np.gradient(curve[first : lowest + 1]).argmin())]
+        if runner.verbose and runner.engine.rank == 0:
+            found = f"The loss fell fastest at the rate {self.suggestion or 0:.2g}."
+            print(found if self.suggestion else "The loss did not fall. Sweep other rates, or more steps.", flush=True)
+        if runner._active_loggers:
+            runner.log_image("learning_rate_sweep", self._figure(curve))
+
+    def _figure(self, curve: np.ndarray) -> Any:
+        from matplotlib.figure import Figure
+
+        figure = Figure(layout="constrained")
+        axes = figure.subplots()
+        axes.semilogx(self.rates[: len(curve)], curve)
+        axes.set(xlabel="learning rate", ylabel="smoothed loss")
+        if self.suggestion:
+            axes.axvline(self.suggestion, linestyle="--", color="gray")
+        return figure
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rates": list(self.rates), "losses": list(self.losses)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rates, self.losses = list(state["rates"]), list(state["losses"])

@@ -1,0 +1,58 @@
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
+
+from powertrain.callbacks.base import Callback, CallbackKind, read_batch, write_batch
+from powertrain.errors import ConfigError
+from powertrain.validation import check_value
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+
+def _as_keys(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, (list, tuple)) else [given]
+
+
+class BatchTransformCallback(Callback):
+    """Sets ``batch[output_key]`` to ``transform(batch[input_key])``, on the device, before or after ``handle_batch``.
+
+    Either key may be a list of several. Without keys, ``transform`` gets the whole batch and returns a new one.
+    """
+
+    kind = CallbackKind.TRANSFORM
+
+    def __init__(
+        self,
+        transform: Callable[..., Any],
+        scope: Literal["on_batch_start", "on_batch_end"],
+        input_key: Any = None,
+        output_key: Any = None,
+    ) -> None:
+        if not callable(transform):
+            raise ConfigError(f"BatchTransformCallback takes a function, such as torch.sigmoid, not {transform!r}.")
+        if input_key is None and output_key is not None:
+            raise ConfigError("BatchTransformCallback has an output_key and no input_key. Give both, or neither.")
+        self.scope = check_value("The scope", scope, Literal["on_batch_start", "on_batch_end"])
+        self.transform, self.input_key = transform, input_key
+        self.output_key = input_key if output_key is None else output_key
+
+    def on_batch_start(self, runner: Runner) -> None:
+        if self.scope == "on_batch_start":
+            self._apply(runner)
+
+    def on_batch_end(self, runner: Runner) -> None:
+        if self.scope == "on_batch_end":
+            self._apply(runner)
+
+    def _apply(self, runner: Runner) -> None:
+        if self.input_key is None:
+            runner.batch = self.transform(runner.batch)
+            return
+        output = self.transform(*(read_batch(runner, key, self) for key in _as_keys(self.input_key)))
+        keys = _as_keys(self.output_key)
+        values = list(output) if len(keys) > 1 and isinstance(output, (list, tuple)) else [output]
+        if len(values) != len(keys):
+            raise ConfigError(f"The transform has returned {len(values)} values for the keys {keys}. Set output_key.")
+        write_batch(runner, dict(zip(keys, values)))

@@ -1,0 +1,96 @@
+"""Keeps the counters and the extra figures that Catalyst's runner has."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from powertrain.callbacks.base import Callback, CallbackKind, with_wrapped
+from powertrain.callbacks.metrics.accuracy import MultilabelAccuracyCallback
+from powertrain.callbacks.metrics.base import MeanMetric, Tally
+from powertrain.dl import meters
+from powertrain.dl.metric_callbacks import FunctionalMetricCallback, SklearnBatchCallback
+from powertrain.dl.training import CriterionCallback
+from powertrain.runners.assemble import listed
+from powertrain.runners.data.feed import known_length
+
+
+class Bookkeeper(Callback):
+    """It comes before all other callbacks."""
+
+    kind = CallbackKind.TRANSFORM
+
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
+        functional = (CriterionCallback, FunctionalMetricCallback, SklearnBatchCallback)
+        self._with_mean = {callback.metric_key for callback in callbacks if isinstance(callback, functional)}
+        self._with_std = set(self._with_mean)
+        for callback in (callback for callback in callbacks if isinstance(callback, MeanMetric)):
+            is_single = isinstance(callback, MultilabelAccuracyCallback)
+            self._with_std.update(
+                [callback._name("accuracy")] if is_single else getattr(callback, "names", {}).values()
+            )
+        self._spreads: dict[str, Tally] = {}
+
+    def on_experiment_start(self, runner: Any) -> None:
+        self._runner = runner
+        runner.batch_step = runner.sample_step = 0
+
+    def on_epoch_start(self, runner: Any) -> None:
+        runner.epoch_metrics.setdefault("_epoch_", {})
+
+    def on_loader_start(self, runner: Any) -> None:
+        self._runner, key = runner, runner.loader_key
+        loader = runner._loader_in_use()
+        runner.is_valid_loader, runner.is_infer_loader = key.startswith("valid"), key.startswith("infer")
+        runner.loader_batch_size = getattr(loader, "batch_size", None) or 0
+        runner.loader_sample_len, runner.loader_sample_step = known_length(getattr(loader, "dataset", None)) or 0, 0
+        self._spreads[key] = {}
+        meters.running.set(runner)
+
+    def on_batch_start(self, runner: Any) -> None:
+        runner.batch = runner._process_batch(runner.batch)
+
+    def _on_global_batch(self, runner: Any) -> None:
+        samples, logged = runner.global_batch_size, runner.batch_metrics
+        runner.batch_step += 1
+        runner.sample_step += samples
+        runner.loader_sample_step += samples
+        for name in self._with_std & logged.keys():
+            meters.add_mean(self._spreads[runner.loader_key], name, logged[name], samples)
+
+    def _meters(self) -> dict[str, meters.Meter]:
+        owners = [self._runner, *with_wrapped(listed(self._runner.callbacks))]
+        return {
+            path: meter for number, owner in enumerate(owners) for path, meter in meters.find_meters(owner, str(number))
+        }
+
+    def on_loader_end(self, runner: Any) -> None:
+        found, logged = self._meters(), runner.loader_metrics
+        for path, tallies in meters.joint_tallies(found, runner.engine).items():
+            if path in found:
+                found[path].joint = tallies
+        for name in self._spreads[runner.loader_key]:
+            logged.update({f"{name}/mean": logged[name]} if name in self._with_mean else {})
+            logged[f"{name}/std"] = meters.mean_and_std([self._spreads[runner.loader_key]], name)[1]
+        if "accuracy01" in logged and runner._valid_metric == "accuracy":  # its name until 21.12
+            logged.setdefault("accuracy", logged["accuracy01"])
+
+    def on_experiment_end(self, runner: Any) -> None:
+        meters.running.set(None)
+
+    on_exception = on_experiment_end
+
+    def state_dict(self) -> dict[str, Any]:
+        runner = self._runner
+        counts = {name: getattr(runner, name) for name in ("batch_step", "sample_step", "loader_sample_step")}
+        return {
+            "counts": counts,
+            "spreads": self._spreads,
+            "meters": meters.joint_tallies(self._meters(), runner.engine),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self._runner).update(state["counts"])
+        self._spreads = dict(state["spreads"])
+        for path, meter in self._meters().items():
+            meter.own, meter.earlier = {}, state["meters"].get(path, []) if self._runner.engine.data_rank == 0 else []

@@ -1,0 +1,81 @@
+"""Catalyst's callback classes, whose ``order`` becomes a kind."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from typing import Any
+
+from powertrain.callbacks import base
+from powertrain.callbacks.base import CallbackKind, Handler
+
+_STAGE_EVENTS = {
+    "on_experiment_start": ("on_experiment_start", "on_stage_start"),
+    "on_experiment_end": ("on_stage_end", "on_experiment_end"),
+}
+
+
+class CallbackOrder(enum.IntEnum):
+    Internal = internal = 0
+    Metric = metric = 10
+    MetricAggregation = metric_aggregation = 20
+    Backward = backward = 30
+    Optimizer = optimizer = 40
+    Scheduler = scheduler = Checkpoint = checkpoint = 50
+    External = external = 100
+    ExternalExtra = external_extra = 120
+
+
+class ICallback(base.Callback):
+    """With the two events of a stage, which a run has one of."""
+
+    def on_stage_start(self, runner: Any) -> None: ...
+
+    def on_stage_end(self, runner: Any) -> None: ...
+
+    def _handler(self, event: str) -> Handler | None:
+        if event not in _STAGE_EVENTS:
+            return super()._handler(event)
+        handlers = [getattr(self, name) for name in _STAGE_EVENTS[event]]
+        own = [
+            h
+            for h, name in zip(handlers, _STAGE_EVENTS[event])
+            if getattr(h, "__func__", h) is not getattr(ICallback, name)
+        ]
+        if len(own) < 2:
+            return next(iter(own), None)
+        users = next((handler for handler in own if not handler.__module__.startswith("powertrain.")), own[0])
+        return functools.wraps(users)(lambda runner: [handler(runner) for handler in own])  # type: ignore[return-value]
+
+
+class Callback(ICallback):
+    order: int = CallbackOrder.External
+
+    def __init__(self, order: int = CallbackOrder.External, node: Any = None, scope: Any = None) -> None:
+        self.order = order
+
+    @property
+    def kind(self) -> CallbackKind:  # type: ignore[override]
+        """One of the metrics' order may compute a loss, so it comes before their sum."""
+        if self.order < CallbackOrder.MetricAggregation:
+            return CallbackKind.TRANSFORM if self.order < CallbackOrder.Metric else CallbackKind.LOSS
+        return CallbackKind.LOSS_SUM if self.order < CallbackOrder.Backward else CallbackKind.USER
+
+
+class IMetricCallback(Callback):
+    def __init__(self) -> None:
+        super().__init__(CallbackOrder.Metric)
+
+
+class ICriterionCallback(IMetricCallback):
+    pass
+
+
+class ISchedulerCallback(Callback):
+    def __init__(self) -> None:
+        super().__init__(CallbackOrder.Scheduler)
+
+
+class ICheckpointCallback(Callback):
+    def __init__(self) -> None:
+        super().__init__(CallbackOrder.Checkpoint)

@@ -1,0 +1,208 @@
+"""Catalyst's callbacks that change the batches, or what runs when."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from powertrain import utils
+from powertrain.callbacks import profiler, transform
+from powertrain.callbacks.base import Callback, CallbackKind, read_batch, write_batch
+from powertrain.callbacks.control_flow import ControlFlowCallback
+from powertrain.errors import ConfigError
+
+
+class BatchTransformCallback(transform.BatchTransformCallback):
+    def __init__(
+        self,
+        transform: Any,
+        scope: Any,
+        input_key: Any = None,
+        output_key: Any = None,
+        transform_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        function = functools.partial(transform, **transform_kwargs) if transform_kwargs else transform
+        super().__init__(function, scope, input_key, output_key)
+
+
+class MixupCallback(Callback):
+    kind = CallbackKind.TRANSFORM
+
+    def __init__(
+        self, keys: str | Sequence[str], alpha: float = 0.2, mode: str = "replace", on_train_only: bool = True
+    ) -> None:
+        self.keys = [keys] if isinstance(keys, str) else list(keys)
+        self.alpha, self.mode, self.on_train_only = alpha, mode, on_train_only
+
+    def on_batch_start(self, runner: Any) -> None:
+        if runner.is_train_loader or not self.on_train_only:
+            mixed = utils.mixup_batch([read_batch(runner, key, self) for key in self.keys], self.alpha, self.mode)
+            write_batch(runner, dict(zip(self.keys, mixed)))
+
+
+def _is_among(epoch: int, loader: str, epochs: Any, loaders: Any) -> bool:
+    if epochs is not None:
+        return epoch % epochs == 0 if isinstance(epochs, (int, float)) else epoch in epochs
+    if isinstance(loaders, Mapping):
+        own = loaders.get(loader, ())
+        return epoch in ([own] if isinstance(own, (int, float)) else own)
+    return loader in ([loaders] if isinstance(loaders, str) else loaders)
+
+
+class ControlFlowCallbackWrapper(ControlFlowCallback):
+    def __init__(
+        self,
+        base_callback: Callback,
+        epochs: Any = None,
+        ignore_epochs: Any = None,
+        loaders: Any = None,
+        ignore_loaders: Any = None,
+        filter_fn: Callable[[int, str], bool] | None = None,
+    ) -> None:
+        if all(given is None for given in (epochs, ignore_epochs, loaders, ignore_loaders)) and not callable(filter_fn):
+            raise ConfigError("ControlFlowCallbackWrapper needs epochs, loaders, those to ignore, or a function.")
+
+        def when(runner: Any) -> bool:
+            place = runner.epoch_step, runner.loader_key
+            if epochs is not None or (loaders is not None and ignore_epochs is None):
+                return _is_among(*place, epochs, loaders)
+            if ignore_epochs is not None or ignore_loaders is not None:
+                return not _is_among(*place, ignore_epochs, ignore_loaders)
+            return filter_fn is not None and filter_fn(*place)
+
+        super().__init__(base_callback, when=when)
+
+
+class _FirstBatches:
+    """A loader's first batches; ``again`` and again, for the loader's whole length."""
+
+    def __init__(self, loader: Any, count: int, again: bool) -> None:
+        self.loader, self.count, self.again, self.kept = loader, count, again, []  # type: ignore[var-annotated]
+
+    def __len__(self) -> int:
+        return len(self.loader) if self.again else min(self.count, len(self.loader))
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.again:
+            return itertools.islice(self.loader, self.count)
+        self.kept = self.kept or list(itertools.islice(self.loader, self.count))
+        return itertools.islice(itertools.cycle(self.kept), len(self))
+
+
+class Reshaping(Callback):
+    """Changes the run's loaders or settings before it starts, and for that run only."""
+
+    _loaders: Any = None
+
+    def reshape(self, runner: Any) -> None:
+        raise NotImplementedError
+
+    def _cut(self, runner: Any, count: Callable[[str, Any], int], again: bool) -> None:
+        self._loaders = runner.loaders
+        runner.loaders = {
+            key: _FirstBatches(loader, count(key, loader), again) for key, loader in runner.loaders.items()
+        }
+
+    def _pin(self, runner: Any, **settings: Any) -> None:
+        runner._sources.pinned.update(settings)
+        runner.loaders = dict(runner.loaders)  # so that the run reads them again
+
+    def on_experiment_end(self, runner: Any) -> None:
+        if self._loaders is not None:
+            runner.loaders = {key: _whole(loader) for key, loader in self._loaders.items()}
+        self._loaders = None
+
+
+def _whole(loader: Any) -> Any:
+    return _whole(loader.loader) if isinstance(loader, _FirstBatches) else loader
+
+
+class CheckRunCallback(Reshaping):
+    def __init__(self, num_batch_steps: int = 3, num_epoch_steps: int = 3) -> None:
+        self.num_batch_steps, self.num_epoch_steps = num_batch_steps, num_epoch_steps
+
+    def reshape(self, runner: Any) -> None:
+        self._cut(runner, lambda *_: self.num_batch_steps, again=False)
+        self._pin(runner, num_epochs=min(runner.num_epochs or self.num_epoch_steps, self.num_epoch_steps))
+
+
+class BatchOverfitCallback(Reshaping):
+    """By loader: a number of batches, or a share of them."""
+
+    def __init__(self, **counts: float) -> None:
+        self.counts = counts
+
+    def reshape(self, runner: Any) -> None:
+        def count(key: str, loader: Any) -> int:
+            given = self.counts.get(key, 1)
+            return max(1, int(len(loader) * given)) if isinstance(given, float) else given
+
+        self._cut(runner, count, again=True)
+
+
+class PeriodicLoaderCallback(Reshaping):
+    def __init__(
+        self, valid_loader_key: str = "", valid_metric_key: str = "", minimize: bool = True, **periods: int
+    ) -> None:
+        self.periods = periods
+
+    def reshape(self, runner: Any) -> None:
+        loaders = {key: loader for key, loader in runner.loaders.items() if self.periods.get(key, 1)}
+        trained, evaluated = (
+            {self.periods.get(k, 1) for k in loaders if k.startswith("train") == t} for t in (True, False)
+        )
+        if trained - {1} or len(evaluated) > 1:
+            raise ConfigError(
+                "Here every train loader runs in each epoch, and all others share one period: the setting "
+                "valid_every_epochs. Give them the same."
+            )
+        self._loaders, runner.loaders = runner.loaders, loaders
+        self._pin(runner, valid_every_epochs=next(iter(evaluated), 1))
+
+
+class TimerCallback(Callback):
+    """Backward and the update count as the model's time, as in Catalyst they do not."""
+
+    kind = CallbackKind.TRANSFORM
+
+    def on_loader_start(self, runner: Any) -> None:
+        self._times = [time.perf_counter()]
+
+    def on_batch_start(self, runner: Any) -> None:
+        self._times.append(time.perf_counter())
+
+    def _on_global_batch(self, runner: Any) -> None:
+        (began, loaded, *_), now = self._times, time.perf_counter()
+        seconds = {"data_time": loaded - began, "model_time": now - loaded, "batch_time": now - began}
+        seconds["_fps"] = runner.global_batch_size / (now - began)
+        runner.batch_metrics.update({f"_timer/{name}": value for name, value in seconds.items()})
+        self._times = [now]
+
+
+class TqdmCallback(Callback):
+    """Turns the progress bar on."""
+
+
+class ProfilerCallback(profiler.ProfilerCallback):
+    def __init__(
+        self,
+        loader_key: str | None = None,
+        epoch: int = 1,
+        num_batches: int | None = None,
+        profiler_kwargs: Mapping[str, Any] | None = None,
+        tensorboard_path: str | None = None,
+        export_chrome_trace_path: str | None = None,
+    ) -> None:
+        folder = tensorboard_path or (export_chrome_trace_path and export_chrome_trace_path.removesuffix(".json"))
+        options = {key: value for key, value in (profiler_kwargs or {}).items() if key != "schedule"}
+        super().__init__(num_batches or 3, folder=folder, **options)
+        self.epoch = epoch
+
+    def on_experiment_start(self, runner: Any) -> None:
+        self.folder = self.folder or (None if runner.logdir else "profile")
+        if self.epoch > 1 and runner.total_steps and runner.num_epochs:
+            self.skip = (self.epoch - 1) * (runner.total_steps // runner.num_epochs)
+        super().on_experiment_start(runner)

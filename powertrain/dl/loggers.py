@@ -1,0 +1,98 @@
+"""Catalyst's loggers, and its interface for one's own."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from powertrain.loggers import base, console, csv, mlflow, tensorboard, wandb
+
+_NEVER = 2**62
+
+
+class ILogger(base.Logger):
+    def __init__(self, log_batch_metrics: bool = False, log_epoch_metrics: bool = True) -> None:
+        self.log_batch_metrics, self.log_epoch_metrics = log_batch_metrics, log_epoch_metrics
+
+    def log_artifact(
+        self, tag: str, runner: Any, artifact: Any = None, path_to_artifact: str | None = None, scope: Any = None
+    ) -> None: ...
+
+    def flush_log(self) -> None: ...
+
+    def close_log(self) -> None: ...
+
+    def log_file(self, path: Path, runner: Any) -> None:
+        self.log_artifact(tag=path.name, runner=runner, path_to_artifact=os.fspath(path))
+
+    def state_dict(self) -> dict[str, Any]:
+        self.flush_log()
+        return {}
+
+    def close(self) -> None:
+        self.flush_log()
+        self.close_log()
+
+
+class ConsoleLogger(console.ConsoleLogger):
+    def __init__(self, log_hparams: bool = False) -> None:
+        super().__init__(progress_bar=False)
+        self.shows_hparams = log_hparams
+
+    def start(self, runner: Any) -> None:
+        self.progress_bar = None if runner._shows_bar else False
+        super().start(runner)
+
+    def log_hparams(self, hparams: Mapping[str, Any], runner: Any) -> None:
+        if self.shows_hparams:
+            print(f"hparams: {hparams}", flush=True)
+
+
+class CSVLogger(csv.CSVLogger):
+    def __init__(self, logdir: str | os.PathLike[str], use_logdir_postfix: bool = False) -> None:
+        super().__init__(Path(logdir) / "csv_logger" if use_logdir_postfix else logdir)
+
+
+class TensorboardLogger(tensorboard.TensorBoardLogger):
+    def __init__(
+        self,
+        logdir: str | os.PathLike[str],
+        use_logdir_postfix: bool = False,
+        log_batch_metrics: bool = False,
+        log_epoch_metrics: bool = True,
+    ) -> None:
+        folder = Path(logdir) / "tensorboard" if use_logdir_postfix else logdir
+        super().__init__(folder, 1 if log_batch_metrics else _NEVER)
+
+
+class MLflowLogger(mlflow.MLflowLogger):
+    def __init__(
+        self,
+        experiment: str,
+        run: str | None = None,
+        tracking_uri: str | None = None,
+        registry_uri: str | None = None,
+        exclude: list[str] | None = None,
+        log_batch_metrics: bool = False,
+        log_epoch_metrics: bool = True,
+    ) -> None:
+        super().__init__(experiment, run, tracking_uri, every=1 if log_batch_metrics else _NEVER)
+        self.exclude = exclude or []
+
+    def log_hparams(self, hparams: Mapping[str, Any], runner: Any) -> None:
+        super().log_hparams({key: value for key, value in hparams.items() if key not in self.exclude}, runner)
+
+
+class WandbLogger(wandb.WandbLogger):
+    def __init__(
+        self,
+        project: str,
+        name: str | None = None,
+        entity: str | None = None,
+        log_batch_metrics: bool = False,
+        log_epoch_metrics: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(project, name, every=1 if log_batch_metrics else _NEVER, entity=entity, **options)

@@ -1,0 +1,40 @@
+"""Names under which things are logged."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+_DECIDING = ("num_epochs", "max_steps", "seed", "micro_batch_size", "grad_clip_norm")
+
+
+def flat(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as one, with dots in its keys, and numbers or text as values."""
+    found = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            found.update(flat(value, f"{prefix}{key}."))
+        else:
+            value = value.tolist() if hasattr(value, "tolist") else value
+            found[f"{prefix}{key}"] = value if isinstance(value, (int, float, str)) else str(value)
+    return found
+
+
+def settings_of(hparams: Mapping[str, Any], runner: Runner) -> dict[str, Any]:
+    """The user's ``hparams``, and the settings that decide what is learned."""
+    own = {name: value for name in _DECIDING if (value := getattr(runner, name)) is not None}
+    return flat({**own, "engine": runner.engine.name, "precision": runner.engine.precision}) | {
+        name: value
+        for name, value in flat(hparams).items()
+        if value != "None" or name not in (*own, "engine", "precision")
+    }
+
+
+def as_path(name: str) -> str:
+    """A name as a relative path that stays within its folder."""
+    parts = (re.sub(r"[^\w. -]", "_", part).strip(". ") for part in name.split("/"))
+    return "/".join(filter(None, parts)) or "_"

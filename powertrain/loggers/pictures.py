@@ -1,0 +1,37 @@
+"""Brings the pictures that users log into one form."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+import numpy as np
+import torch
+
+from powertrain.errors import ConfigError
+
+
+def as_pixels(image: Any) -> np.ndarray:
+    """Bytes of the shape (height, width, 3). A tensor has its channels first if it can, and an array last."""
+    from PIL import Image
+
+    if hasattr(image, "savefig"):
+        image.savefig(buffer := io.BytesIO(), format="png")
+        image = Image.open(buffer)
+    if isinstance(image, Image.Image):
+        return np.asarray(image.convert("RGB"))
+    is_tensor = isinstance(image, torch.Tensor)
+    if is_tensor:
+        image = (image.detach().float() if image.is_floating_point() else image).cpu()
+    pixels = np.asarray(image)
+    axes = [axis for axis in ((0, 2) if is_tensor else (2, 0)) if pixels.ndim == 3 and pixels.shape[axis] in (1, 3, 4)]
+    if (pixels.ndim != 2 and not axes) or pixels.dtype.kind not in "biuf":
+        raise ConfigError(
+            f"log_image takes one picture of 1, 3 or 4 channels, not a {type(image).__name__} of the shape "
+            f"{pixels.shape}. Make a grid of several."
+        )
+    pixels = np.moveaxis(pixels, axes[0], 2) if axes else pixels[..., None]
+    if pixels.dtype.kind in "bf":
+        pixels = np.nan_to_num(pixels * 255.0).round()
+    pixels = pixels.clip(0, 255).astype(np.uint8)
+    return np.ascontiguousarray(pixels.repeat(3, 2) if pixels.shape[2] == 1 else pixels[..., :3])

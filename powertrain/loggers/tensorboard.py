@@ -1,0 +1,62 @@
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from powertrain.errors import ConfigError
+from powertrain.extras import require
+from powertrain.loggers.tracker import Run, Tracker
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from powertrain.runners.runner import Runner
+
+
+class TensorBoardLogger(Tracker):
+    """Writes events to ``logdir``, or else the run's ``logdir/tensorboard``, and copies files to ``files`` in there."""
+
+    def __init__(self, logdir: str | os.PathLike[str] | None = None, every: int = 10, timeout: float = 60.0) -> None:
+        super().__init__(every, timeout)
+        require("tensorboard", "tensorboard", "TensorBoardLogger")
+        self.logdir = logdir
+
+    def start(self, runner: Runner) -> None:
+        if self.logdir is None and runner.logdir is None:
+            raise ConfigError("TensorBoardLogger has nowhere to write. Give it or the runner a logdir.")
+        from torch.utils import tensorboard  # noqa: F401  (an import in another thread could race with a fork)
+
+        super().start(runner)
+
+    def _open(self, run: Run) -> Any:
+        from torch.utils.tensorboard import SummaryWriter
+
+        folder = Path(self.logdir).expanduser() if self.logdir else Path(run.logdir or "") / "tensorboard"
+        # TensorBoard then hides what a killed run had logged after its checkpoint.
+        return SummaryWriter(os.fspath(folder), purge_step=run.step + 1 if run.is_resumed else 0)
+
+    def _write_scalars(self, client: Any, scalars: dict[str, float], step: int) -> None:
+        for name, value in scalars.items():
+            client.add_scalar(name, value, step)
+
+    def _write_settings(self, client: Any, settings: dict[str, Any], step: int) -> None:
+        from torch.utils.tensorboard.summary import hparams
+
+        for summary in hparams(settings, {}):  # add_hparams would start a run of their own
+            client.file_writer.add_summary(summary)
+
+    def _write_image(self, client: Any, name: str, image: np.ndarray, step: int) -> None:
+        client.add_image(name, image, step, dataformats="HWC")
+
+    def _write_file(self, client: Any, path: Path, step: int) -> None:
+        folder = Path(client.log_dir) / "files"
+        folder.mkdir(exist_ok=True)
+        shutil.copy(path, folder)
+
+    def _flush(self, client: Any) -> None:
+        client.flush()
+
+    def _finish(self, client: Any, error: BaseException | None) -> None:
+        client.close()

@@ -1,0 +1,301 @@
+"""Catalyst's ``metrics``: objects and functions for a script's own use, on the arithmetic of our metric callbacks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from powertrain.callbacks.metrics.base import MeanMetric, SetMetric, Tally, detached
+from powertrain.dl import metric_callbacks as callbacks
+from powertrain.dl.meters import ICallbackBatchMetric, ICallbackLoaderMetric, IMetric, Meter, add_mean, mean_and_std
+from powertrain.dl.missing import explain
+
+__all__ = ["ICallbackBatchMetric", "ICallbackLoaderMetric", "IMetric"]
+
+
+class AdditiveMetric(Meter):
+    """``compute`` gives the mean of the values, each weighted by its samples, and their deviation."""
+
+    def __init__(self, compute_on_call: bool = True, mode: str = "numpy") -> None:
+        super().__init__(compute_on_call)
+
+    def update(self, value: Any, num_samples: float) -> Any:
+        add_mean(self.tally(), "value", value, num_samples)
+        return value
+
+    def compute(self) -> tuple[Any, Any]:
+        return mean_and_std(self.tallies(), "value")
+
+    mean = property(lambda self: AdditiveMetric.compute(self)[0])
+    std = property(lambda self: AdditiveMetric.compute(self)[1])
+
+
+AdditiveValueMetric = AdditiveMetric
+
+
+class FunctionalBatchMetric(Meter):
+    def __init__(
+        self, metric_fn: Callable[..., Any], metric_key: str, compute_on_call: bool = True, **ends: Any
+    ) -> None:
+        super().__init__(compute_on_call, **ends)
+        self.metric_fn, self.metric_name = metric_fn, f"{self.prefix}{metric_key}{self.suffix}"
+
+    def update(self, batch_size: int, *args: Any, **kwargs: Any) -> Any:
+        add_mean(self.tally(), "value", value := self.metric_fn(*args, **kwargs), batch_size)
+        return value
+
+    def update_key_value(self, batch_size: int, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {self.metric_name: self.update(batch_size, *args, **kwargs)}
+
+    def compute(self) -> tuple[Any, Any]:
+        return mean_and_std(self.tallies(), "value")
+
+    def compute_key_value(self) -> dict[str, Any]:
+        mean, std = self.compute()
+        return {self.metric_name: mean, f"{self.metric_name}/mean": mean, f"{self.metric_name}/std": std}
+
+
+class AccumulativeMetric(Meter):
+    def __init__(self, keys: Iterable[str] = (), compute_on_call: bool = True, **ends: Any) -> None:
+        super().__init__(compute_on_call, **ends)
+        self.keys = list(keys)
+
+    def update(self, **tensors: torch.Tensor) -> None:
+        tally = self.tally()
+        for key in self.keys:
+            tally.setdefault(key, []).append(detached(tensors[key]).cpu())
+
+    def compute(self) -> Any:
+        return {key: torch.cat([part for tally in self.tallies() for part in tally[key]]) for key in self.keys}
+
+    def compute_key_value(self) -> dict[str, Any]:
+        return self.compute()
+
+
+class FunctionalLoaderMetric(AccumulativeMetric):
+    def __init__(
+        self, metric_fn: Callable[..., Any], metric_key: str, accumulative_fields: Iterable[str] = (), **more: Any
+    ) -> None:
+        super().__init__(accumulative_fields, **more)
+        self.metric_fn, self.metric_name = metric_fn, f"{self.prefix}{metric_key}{self.suffix}"
+
+    def compute(self) -> Any:
+        return self.metric_fn(**super().compute())
+
+    def compute_key_value(self) -> dict[str, Any]:
+        return {self.metric_name: self.compute()}
+
+
+class _OfCallback(Meter):
+    """Takes its callback's arguments, without the keys."""
+
+    _callback: Any
+
+    def __init__(self, *args: Any, compute_on_call: bool = True, **options: Any) -> None:
+        super().__init__(compute_on_call)
+        self.measure = self._callback("", "", *args, **options)
+
+
+class _Means(_OfCallback):
+    measure: MeanMetric
+
+    def update_key_value(self, logits: torch.Tensor, targets: torch.Tensor) -> dict[str, float]:
+        means, count = self.measure._means(*detached([logits, targets]))
+        tally = self.tally()
+        for name, mean in means.items():
+            add_mean(tally, name, mean, float(count))
+        return {name: float(mean) for name, mean in means.items()}
+
+    def update(self, logits: torch.Tensor, targets: torch.Tensor) -> Any:
+        return list(self.update_key_value(logits, targets).values())
+
+    def _pairs(self) -> dict[str, tuple[float, float]]:
+        return {name: mean_and_std(self.tallies(), name) for tally in self.tallies()[:1] for name in tally}
+
+    def compute(self) -> Any:
+        return tuple(zip(*self._pairs().values()))
+
+    def compute_key_value(self) -> dict[str, float]:
+        return {
+            name + end: pair[place] for place, end in enumerate(("", "/std")) for name, pair in self._pairs().items()
+        }
+
+
+class AccuracyMetric(_Means):
+    _callback = callbacks.AccuracyCallback
+
+
+class HitrateMetric(_Means):
+    _callback = callbacks.HitrateCallback
+
+
+class MAPMetric(_Means):
+    _callback = callbacks.MAPCallback
+
+
+class MRRMetric(_Means):
+    _callback = callbacks.MRRCallback
+
+
+class NDCGMetric(_Means):
+    _callback = callbacks.NDCGCallback
+
+
+class MultilabelAccuracyMetric(_Means):
+    _callback = callbacks.MultilabelAccuracyCallback
+
+    def update(self, outputs: torch.Tensor, targets: torch.Tensor) -> float:
+        return super().update(outputs, targets)[0]
+
+    def compute(self) -> Any:
+        return next(iter(self._pairs().values()))
+
+
+class _Tallied(_OfCallback):
+    measure: SetMetric
+
+    def update(self, outputs: torch.Tensor, targets: torch.Tensor) -> None:
+        self.measure._add(self.tally(), *detached([outputs, targets]))
+
+    def update_key_value(self, outputs: torch.Tensor, targets: torch.Tensor) -> dict[str, float]:
+        self.update(outputs, targets)
+        alone: Tally = {}
+        self.measure._add(alone, *detached([outputs, targets]))
+        return self._floats([alone])
+
+    def _floats(self, tallies: list[Tally]) -> dict[str, float]:
+        return {name: float(value) for name, value in self.measure._values(tallies).items()}
+
+    def compute_key_value(self) -> dict[str, float]:
+        return self._floats(self.tallies())
+
+    def _ending(self, *ends: str) -> list[float]:
+        return [value for name, value in self.compute_key_value().items() if name.endswith(ends)]
+
+    def _each_class(self) -> list[float]:
+        return [value for name, value in self.compute_key_value().items() if "/" in name and "/_" not in name]
+
+    def compute(self) -> Any:
+        """For each class, and the micro, macro and weighted means."""
+        means = (self._ending(end) for end in ("/_micro", "/_macro", "/_weighted"))
+        return torch.tensor(self._each_class()), *(next(iter(values), None) for values in means)
+
+
+class AUCMetric(_Tallied):
+    _callback = callbacks.AUCCallback
+
+
+class IOUMetric(_Tallied):
+    _callback = callbacks.IOUCallback
+
+
+class DiceMetric(_Tallied):
+    _callback = callbacks.DiceCallback
+
+
+class TrevskyMetric(_Tallied):
+    _callback = callbacks.TrevskyCallback
+
+
+class R2Squared(_Tallied):
+    _callback = callbacks.R2SquaredCallback
+
+    def compute(self) -> float:
+        return self._ending("")[0]
+
+
+class ConfusionMatrixMetric(_Tallied):
+    def __init__(self, num_classes: int, normalize: bool = False, compute_on_call: bool = True) -> None:
+        Meter.__init__(self, compute_on_call)
+        self.measure: Any = callbacks.ConfusionMatrixCallback("", "", num_classes=num_classes, normalize=normalize)
+
+    def compute(self) -> Any:
+        return self.measure._matrix(self.tallies()).numpy()
+
+
+class MulticlassPrecisionRecallF1SupportMetric(_Tallied):
+    _callback: Any = callbacks.PrecisionRecallF1SupportCallback
+
+    def compute(self) -> Any:
+        each = tuple(torch.tensor(self._each_class()).reshape(4, -1).numpy()) if self._each_class() else []
+        return each, *((*self._ending(end), None) for end in ("/_micro", "/_macro", "/_weighted"))
+
+
+class MultilabelPrecisionRecallF1SupportMetric(MulticlassPrecisionRecallF1SupportMetric):
+    _callback = callbacks.MultilabelPrecisionRecallF1SupportCallback
+
+
+class BinaryPrecisionRecallF1Metric(_Tallied):
+    _callback = callbacks.MultilabelPrecisionRecallF1SupportCallback
+
+    def _floats(self, tallies: list[Tally]) -> dict[str, float]:
+        values = super()._floats(tallies)
+        return {name: values[f"{name}/_micro"] for name in ("precision", "recall", "f1")}
+
+    def compute(self) -> Any:
+        return tuple(self.compute_key_value().values())
+
+
+def _at_each_k(kind: Any) -> Callable[..., list[torch.Tensor]]:
+    def measure(outputs: torch.Tensor, targets: torch.Tensor, topk: Sequence[int] = (1,)) -> list[torch.Tensor]:
+        callback = kind("", "", topk)
+        means = callback._means(*detached([outputs, targets]))[0]
+        return [torch.as_tensor(means[callback.names[k]]) for k in topk]
+
+    return measure
+
+
+accuracy = _at_each_k(callbacks.AccuracyCallback)
+hitrate = _at_each_k(callbacks.HitrateCallback)
+mean_average_precision = _at_each_k(callbacks.MAPCallback)
+mrr = _at_each_k(callbacks.MRRCallback)
+ndcg = _at_each_k(callbacks.NDCGCallback)
+
+
+def multilabel_accuracy(outputs: torch.Tensor, targets: torch.Tensor, threshold: Any) -> torch.Tensor:
+    return torch.tensor(MultilabelAccuracyMetric(threshold).update(outputs, targets))
+
+
+def auc(scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return AUCMetric(compute_per_class_metrics=True)(scores, targets)[0]
+
+
+def r2_squared(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(R2Squared()(outputs, targets))
+
+
+def trevsky(
+    outputs: torch.Tensor,
+    targets: torch.Tensor,
+    alpha: float,
+    beta: float | None = None,
+    class_dim: int = 1,
+    threshold: float | None = None,
+    mode: str = "per-class",
+    weights: Sequence[float] | None = None,
+    eps: float = 1e-7,
+) -> torch.Tensor:
+    """It keeps the graph, so that it can be a loss."""
+    measure = callbacks.TrevskyCallback("", "", alpha, beta, class_dim, threshold=threshold)
+    sums = measure._sums(outputs, targets)
+    each = measure._score(sums.sum(1) if mode == "micro" else sums)
+    return each.mean() if mode == "macro" else each @ each.new_tensor(weights) if mode == "weighted" else each
+
+
+def iou(outputs: torch.Tensor, targets: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+    return trevsky(outputs, targets, 1.0, 1.0, *args, **options)
+
+
+def dice(outputs: torch.Tensor, targets: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+    return trevsky(outputs, targets, 0.5, 0.5, *args, **options)
+
+
+__all__ += [
+    name for name, value in list(globals().items()) if getattr(value, "__module__", "") == __name__ and name[0] != "_"
+]
+
+
+def __getattr__(name: str) -> Any:
+    explain(__name__, name, __all__)

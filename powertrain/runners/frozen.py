@@ -1,0 +1,61 @@
+"""Leaves the weights that a run has never trained out of its checkpoints."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from powertrain.checkpoints.plain import module_state
+from powertrain.checkpoints.reader import Checkpoint
+from powertrain.engines.work import Workload
+from powertrain.errors import CheckpointError
+
+_SAMPLED = 8
+
+
+def _sample(weight: torch.Tensor) -> list[float]:
+    """A few values, spread over the tensor, to know it again by."""
+    return weight.detach().reshape(-1)[:: max(1, weight.numel() // _SAMPLED)][:_SAMPLED].float().tolist()
+
+
+class FrozenWeights:
+    def __init__(self, work: Workload, is_left_out: bool) -> None:
+        """The model is still plain, and as its hook has built it."""
+        self.work = work
+        self._names: dict[str, str] = {}  # a name in the state dict: the parameter's first name
+        self._samples: dict[str, list[float]] = {}
+        first_names = {parameter: name for name, parameter in work.named_parameters().items()}
+        for name, weight in module_state(work.model).items() if is_left_out else ():
+            if isinstance(weight, torch.nn.Parameter) and not weight.requires_grad:
+                self._names[name], self._samples[name] = first_names[weight], _sample(weight)
+
+    def follow(self, checkpoint: Checkpoint) -> None:
+        """What the resumed checkpoint holds may have been trained before it."""
+        left_out = left_out_of(checkpoint)
+        self._samples = {name: sample for name, sample in self._samples.items() if name in left_out}
+
+    def samples(self) -> dict[str, list[float]]:
+        trained = self.work.trained_names
+        return {name: sample for name, sample in self._samples.items() if self._names[name] not in trained}
+
+    def without(self, state: dict[str, Any]) -> dict[str, Any]:
+        left_out = self.samples()
+        return {**state, "model": {name: value for name, value in state["model"].items() if name not in left_out}}
+
+
+def left_out_of(checkpoint: Checkpoint) -> dict[str, list[float]]:
+    return checkpoint.read("run").get("left_out", {})
+
+
+def check_same_base(work: Workload, checkpoint: Checkpoint) -> None:
+    left_out = left_out_of(checkpoint)
+    weights = module_state(work.model) if left_out else {}
+    for name, then in left_out.items():
+        now = _sample(weights[name]) if name in weights else []
+        # Loose enough for the same weights in another type.
+        if len(now) != len(then) or not torch.allclose(torch.tensor(now), torch.tensor(then), rtol=0.01, atol=1e-6):
+            raise CheckpointError(
+                f"The checkpoint was saved with save_frozen=False, and this model's frozen {name} is not the one that "
+                "it was trained beside. Build the model from the same pretrained weights, or under the same seed."
+            )

@@ -1,0 +1,248 @@
+"""Catalyst's ``utils``."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from powertrain.batches import map_tensors
+from powertrain.callbacks.export import export_model
+from powertrain.checkpoints.reader import load_weights
+from powertrain.errors import ConfigError
+
+_PathLike = str | os.PathLike[str]
+
+
+def set_global_seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def prepare_cudnn(deterministic: bool | None = None, benchmark: bool | None = None) -> None:
+    torch.backends.cudnn.deterministic = True if deterministic is None else deterministic
+    torch.backends.cudnn.benchmark = True if benchmark is None else benchmark
+
+
+def get_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def get_available_gpus() -> list[int]:
+    return list(range(torch.cuda.device_count()))
+
+
+def get_available_engine(cpu: bool = False, fp16: bool = False, ddp: bool = False) -> Any:
+    from powertrain.dl import engines
+
+    return engines.get_available_engine(cpu, fp16, ddp)
+
+
+def get_rank() -> int:
+    """-1 outside a job of several processes."""
+    return torch.distributed.get_rank() if torch.distributed.is_initialized() else -1
+
+
+def get_world_size() -> int:
+    return torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+
+
+def get_nn_from_ddp_module(model: nn.Module) -> nn.Module:
+    return model.module if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)) else model
+
+
+def any2device(value: Any, device: Any) -> Any:
+    def move(leaf: Any) -> Any:
+        return (torch.from_numpy(leaf) if isinstance(leaf, np.ndarray) else leaf).to(device)
+
+    return (
+        value.to(device) if isinstance(value, nn.Module) else map_tensors(value, move, methods=("__array__", "astype"))
+    )
+
+
+def get_requires_grad(model: nn.Module) -> dict[str, bool]:
+    return {name: parameter.requires_grad for name, parameter in model.named_parameters()}
+
+
+def set_requires_grad(model: nn.Module, requires_grad: bool | Mapping[str, bool]) -> None:
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(requires_grad[name] if isinstance(requires_grad, Mapping) else bool(requires_grad))
+
+
+@torch.no_grad()
+def soft_update(target: nn.Module, source: nn.Module, tau: float) -> None:
+    for following, leading in zip(target.parameters(), source.parameters()):
+        following.lerp_(leading, tau)
+
+
+def mixup_batch(batch: Sequence[torch.Tensor], alpha: float = 0.2, mode: str = "replace") -> list[torch.Tensor]:
+    """Each sample with the next one, by a share of its own. ``mode="add"`` keeps the unmixed ones too."""
+    shares = torch.from_numpy(np.random.beta(alpha, alpha, len(batch[0])) if alpha else np.ones(len(batch[0])))
+    mixed = []
+    for tensor in (tensor if tensor.is_floating_point() else tensor.float() for tensor in batch):
+        blend = tensor.roll(-1, 0).lerp(tensor, shares.to(tensor).reshape(-1, *[1] * (tensor.ndim - 1)))
+        mixed.append(torch.cat([tensor, blend]) if mode == "add" else blend)
+    return mixed
+
+
+def _states(parts: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
+    for kind, part in parts.items():
+        members = {f"{kind}_{key}": value for key, value in part.items()} if isinstance(part, Mapping) else {kind: part}
+        yield from ((f"{name}_state_dict", member) for name, member in members.items() if member is not None)
+
+
+def pack_checkpoint(
+    model: Any = None, criterion: Any = None, optimizer: Any = None, scheduler: Any = None, **others: Any
+) -> dict[str, Any]:
+    parts = {"model": model, "criterion": criterion, "optimizer": optimizer, "scheduler": scheduler}
+    return {**others, **{name: member.state_dict() for name, member in _states(parts)}}
+
+
+def weights_in(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Of a packed checkpoint or a plain state dict, under the names that an ``nn.ModuleDict`` of models gives them."""
+    packed = {key[len("model_") : -len("_state_dict")]: state for key, state in checkpoint.items() if _is_model(key)}
+    return {
+        f"{key}.{name}".lstrip("."): value for key, state in packed.items() for name, value in state.items()
+    } or checkpoint
+
+
+def _is_model(key: str) -> bool:
+    return key.startswith("model_") and key.endswith("_state_dict")
+
+
+def unpack_checkpoint(
+    checkpoint: Mapping[str, Any],
+    model: Any = None,
+    criterion: Any = None,
+    optimizer: Any = None,
+    scheduler: Any = None,
+) -> None:
+    if model is not None:
+        (nn.ModuleDict(model) if isinstance(model, Mapping) else model).load_state_dict(weights_in(checkpoint))
+    for name, member in _states({"criterion": criterion, "optimizer": optimizer, "scheduler": scheduler}):
+        member.load_state_dict(checkpoint[name])
+
+
+def save_checkpoint(checkpoint: Mapping[str, Any], path: _PathLike) -> None:
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    torch.save(checkpoint, draft := f"{path}.new")
+    os.replace(draft, path)
+
+
+def load_checkpoint(path: _PathLike) -> Any:
+    """A file of Catalyst's, which may hold only tensors and plain values, or the weights of a checkpoint's folder."""
+    return load_weights(path) if Path(path).is_dir() else torch.load(path, map_location="cpu", weights_only=True)
+
+
+def trace_model(model: nn.Module, batch: Any, method_name: str = "forward") -> Any:
+    return torch.jit.trace_module(model, {method_name: batch})
+
+
+def onnx_export(
+    model: nn.Module,
+    batch: Any,
+    file: _PathLike,
+    method_name: str = "forward",
+    return_model: bool = False,
+    verbose: bool = False,
+    **options: Any,
+) -> Any:
+    if method_name != "forward":
+        raise ConfigError(f"ONNX takes a module's forward. Wrap {method_name} in a module of its own.")
+    is_dynamic = options.pop("dynamic_axes", None) is not None
+    given = {key: value for key, value in options.items() if value is not None and key != "do_constant_folding"}
+    export_model(model, batch, Path(file), is_dynamic, **given)
+    if return_model:
+        import onnx
+
+        return onnx.load(os.fspath(file))
+    return None
+
+
+def quantize_model(model: nn.Module, qconfig_spec: Any = None, dtype: Any = "qint8") -> nn.Module:
+    kind = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    return torch.ao.quantization.quantize_dynamic(model.cpu(), qconfig_spec, kind)
+
+
+def _prunable(model: nn.Module, keys: Sequence[str], layers: Sequence[str] | None) -> Iterable[tuple[nn.Module, str]]:
+    chosen = (module for name, module in model.named_modules() if layers is None or name in layers)
+    return [(module, key) for module in chosen for key in keys if isinstance(getattr(module, key, None), torch.Tensor)]
+
+
+def prune_model(
+    model: nn.Module,
+    pruning_fn: Any,
+    amount: float,
+    keys_to_prune: Sequence[str] | None = None,
+    layers_to_prune: Sequence[str] | None = None,
+    dim: int | None = None,
+    l_norm: int | None = None,
+) -> None:
+    from torch.nn.utils import prune
+
+    function = getattr(prune, pruning_fn) if isinstance(pruning_fn, str) else pruning_fn
+    options = {key: value for key, value in {"dim": dim, "n": l_norm}.items() if value is not None}
+    for module, key in _prunable(model, keys_to_prune or ["weight"], layers_to_prune):
+        function(module, name=key, amount=amount, **options)
+
+
+def remove_reparametrization(
+    model: nn.Module, keys_to_prune: Sequence[str], layers_to_prune: Sequence[str] | None = None
+) -> None:
+    from torch.nn.utils import prune
+
+    for module, key in _prunable(model, keys_to_prune, layers_to_prune):
+        if hasattr(module, f"{key}_orig"):
+            prune.remove(module, key)
+
+
+def load_config(path: _PathLike) -> Any:
+    from omegaconf import OmegaConf
+
+    with open(path, "rb") as stream:
+        return OmegaConf.to_container(OmegaConf.load(stream))
+
+
+def merge_dicts(*dicts: Mapping[str, Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for key, value in (item for mapping in dicts for item in (mapping or {}).items()):
+        is_nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = merge_dicts(merged[key], value) if is_nested else value
+    return merged
+
+
+def flatten_dict(dictionary: Mapping[str, Any], parent_key: str = "", separator: str = "/") -> dict[str, Any]:
+    flat = {}
+    for key, value in dictionary.items():
+        name = f"{parent_key}{separator}{key}" if parent_key else key
+        flat.update(flatten_dict(value, name, separator) if isinstance(value, Mapping) else {name: value})
+    return flat
+
+
+def get_attr(obj: Any, key: str, inner_key: str | None = None) -> Any:
+    return getattr(obj, key) if inner_key is None else getattr(obj, key)[inner_key]
+
+
+def boolean_flag(
+    parser: argparse.ArgumentParser, name: str, default: bool | None = False, help: str | None = None
+) -> None:
+    parser.add_argument(f"--{name}", action=argparse.BooleanOptionalAction, default=default, help=help)
+
+
+__all__ = [
+    name for name, value in list(globals().items()) if getattr(value, "__module__", "") == __name__ and name[0] != "_"
+]
+
+
+def __getattr__(name: str) -> Any:
+    from powertrain.dl.missing import explain
+
+    explain(__name__, name, __all__)
