@@ -166,6 +166,10 @@ class SWACallback(AveragingCallback):
         self.every_steps = check_value("every_steps", every_steps, Count | None)
         self._taken_at = -1
 
+    def on_experiment_start(self, runner: Runner) -> None:
+        super().on_experiment_start(runner)
+        self._taken_at = -1  # a run that stops as an epoch ends closes that epoch again when it resumes
+
     def on_step_end(self, runner: Runner) -> None:
         if self.every_steps and runner.epoch_step >= self.start_epoch and runner.step % self.every_steps == 0:
             self._blend(1 / (self._count + 1))
@@ -174,10 +178,6 @@ class SWACallback(AveragingCallback):
         if not self.every_steps and runner.epoch_step >= self.start_epoch and runner.step != self._taken_at:
             self._taken_at = runner.step
             self._blend(1 / (self._count + 1))
-
-    def on_experiment_start(self, runner: Runner) -> None:
-        super().on_experiment_start(runner)
-        self._taken_at = -1
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "taken_at": self._taken_at}

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 _OF_THE_RUN = ("on_experiment_start", "on_experiment_end", "on_exception")
 _OF_AN_EPOCH = ("on_epoch_start", "_on_epoch_trained", "on_validation_end", "on_epoch_end")
-_OF_A_LOADER = ("on_loader_start", "on_loader_end", "_on_loader_closed")
+_OF_A_LOADER = ("on_loader_end", "_on_loader_closed")
 
 
 class ControlFlowCallback(Callback):
@@ -71,10 +71,9 @@ class ControlFlowCallback(Callback):
     def _lets(self, event: str, runner: Runner) -> bool:
         if event in _OF_AN_EPOCH:
             return self._is_its_epoch(runner)
-        if event in _OF_A_LOADER or not self._is_on[runner.loader_key]:
-            return self._is_on[runner.loader_key]
         done = runner.step if runner.is_train_loader else runner.loader_batch_step
-        return (done + (event != "on_step_end")) % self.every_steps == 0
+        is_its_step = (done + (event != "on_step_end")) % self.every_steps == 0
+        return self._is_on[runner.loader_key] and (is_its_step or event in _OF_A_LOADER)
 
     def state_dict(self) -> dict[str, Any]:
         return self.callback.state_dict()

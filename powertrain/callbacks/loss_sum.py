@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +13,15 @@ from powertrain.validation import check_value
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
 
+log = logging.getLogger("powertrain")
+_PIECES_CHECKED = 16  # on an accelerator each look is a wait
+
 
 class LossSumCallback(Callback):
     """Sets ``batch_metrics[metric_key]`` to a weighted sum of others, such as ``{"task": 1, "aux": 0.3}``.
 
-    Terms may be means over different things, such as tokens and samples. With ``micro_batch_size`` they cannot be
-    told apart in time, and all count by the first one's weight.
+    Terms may be means over different things, such as tokens and samples. With ``micro_batch_size`` their totals
+    are not known before backward, so all count by the first one's weight, and a warning says so.
     """
 
     kind = CallbackKind.LOSS_SUM
@@ -29,6 +33,7 @@ class LossSumCallback(Callback):
             )
         self.weights = {name: check_value(f"The weight of {name!r}", value, float) for name, value in weights.items()}
         self.metric_key = metric_key
+        self._proportions: list[list[float]] = []
 
     def on_batch_end(self, runner: Runner) -> None:
         logged, engine = runner.batch_metrics, runner.engine
@@ -40,16 +45,33 @@ class LossSumCallback(Callback):
             logged[self.metric_key] = sum(terms)
             return
         counts = [engine.piece.weight if count is None else count for count in counts]
-        if runner.micro_batch_size is not None or engine.data_size == 1 or len(terms) == 1:
-            is_cut = runner.micro_batch_size is not None or len(terms) == 1
-            logged[self.metric_key] = sum(map(_unless_empty, terms, counts))
-            runner._metric_weights[self.metric_key] = counts[0] if is_cut else float(runner.batch_size)
+        terms = list(map(_unless_empty, terms, counts))
+        if runner.micro_batch_size is not None or len(terms) == 1:
+            self._warn_if_inexact(runner, counts)
+            logged[self.metric_key], runner._metric_weights[self.metric_key] = sum(terms), counts[0]
             return
-        own = torch.stack([torch.as_tensor(count, dtype=torch.float32).to(engine.device) for count in counts])
-        # Each term's share of its own total, over the share of the samples by which the sum will count.
-        shares = own / engine.reduce(own, "sum").clamp(min=1e-30) * (runner.global_batch_size / runner.batch_size)
-        total = sum(_unless_empty(term, count) * share for term, count, share in zip(terms, counts, shares))
-        runner.log_metric(self.metric_key, total, weight=runner.batch_size)
+        if engine.data_size > 1:
+            own = torch.stack([torch.as_tensor(count, dtype=torch.float32).to(engine.device) for count in counts])
+            # Each term's share of its own total, over the share of the samples by which the sum will count.
+            shares = own / engine.reduce(own, "sum").clamp(min=1e-30) * (runner.global_batch_size / runner.batch_size)
+            terms = [term * share for term, share in zip(terms, shares)]
+        runner.log_metric(self.metric_key, sum(terms), weight=runner.batch_size)
+
+    def _warn_if_inexact(self, runner: Runner, counts: list[Any]) -> None:
+        """The sum is exact as long as the terms' counts stay in proportion."""
+        if len(self._proportions) == _PIECES_CHECKED or runner.engine.data_rank or not runner.is_train_loader:
+            return
+        counts = list(map(float, counts))
+        if not any(counts) or runner.batch_size == runner.global_batch_size:
+            return
+        self._proportions.append([round(count / sum(counts), 4) for count in counts])
+        if self._proportions[-1] != self._proportions[0]:
+            self._proportions = self._proportions[:1] * _PIECES_CHECKED
+            log.warning(
+                "LossSumCallback adds means over different things, and in micro-batches all count by the weight of %r. "
+                "Unset micro_batch_size for the update of the whole batch.",
+                next(iter(self.weights)),
+            )
 
 
 def _unless_empty(term: Any, count: Any) -> Any:

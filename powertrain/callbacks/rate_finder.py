@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
 
 _SMOOTHING = 0.9
-_DIVERGED = 4.0  # times the lowest loss
+_DIVERGED = 3.0  # a rise above the lowest loss by this many times the first
 
 
 class LearningRateFinder(Callback):
@@ -64,7 +65,7 @@ class LearningRateFinder(Callback):
         self.losses.append(runner.batch_metrics[self.metric_key])
 
     def _smoothed(self) -> np.ndarray:
-        losses = np.array([loss for loss in self.losses if math.isfinite(loss)])
+        losses = np.array(list(itertools.takewhile(math.isfinite, self.losses)))
         weights = _SMOOTHING ** np.arange(len(losses))
         return np.convolve(losses, weights)[: len(losses)] / weights.cumsum() if len(losses) else losses
 
@@ -72,7 +73,7 @@ class LearningRateFinder(Callback):
         if not all(map(math.isfinite, self.losses)):
             return True
         curve = self._smoothed()
-        return len(curve) > 1 and bool(curve[-1] > curve.min() + (_DIVERGED - 1) * abs(curve[0]))
+        return len(curve) > 1 and bool(curve[-1] > curve.min() + _DIVERGED * abs(curve[0]))
 
     def on_experiment_end(self, runner: Runner) -> None:
         curve = self._smoothed()

@@ -83,11 +83,10 @@ class SetMetric(MetricCallback):
         runner.loader_metrics.update(self._values(tallies))
 
     def on_epoch_start(self, runner: Runner) -> None:
-        self._engine_in_use: Engine = runner.engine
-        self._tallies, self._earlier = {}, {}
+        self._tallies, self._earlier, self._before_step = {}, {}, None
 
     def on_loader_start(self, runner: Runner) -> None:
-        self._engine_in_use = runner.engine
+        self._engine_in_use: Engine = runner.engine
         self._tallies[runner.loader_key], self._earlier[runner.loader_key] = {}, []
 
     def on_batch_end(self, runner: Runner) -> None:

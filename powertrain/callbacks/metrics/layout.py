@@ -17,14 +17,9 @@ def mismatch(reader: Any, scores: torch.Tensor, targets: torch.Tensor, fix: str)
     )
 
 
-def is_one_for_each(scores: torch.Tensor, targets: torch.Tensor) -> bool:
-    """Whether a sample has a single score, and not one for each class."""
-    return scores.ndim == 1 or (scores.shape[-1] == 1 and scores.numel() == targets.numel())
-
-
 def as_rows(reader: Any, scores: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Scores with the classes last, and one class number for each row of them. A single score is a binary logit."""
-    if is_one_for_each(scores, targets) and scores.numel() == targets.numel():
+    if (scores.ndim == 1 or scores.shape[-1] == 1) and scores.numel() == targets.numel():
         logits = scores.reshape(-1)
         return torch.stack([torch.zeros_like(logits), logits], -1), targets.reshape(-1)
     if scores.shape[:-1] == targets.shape:
