@@ -69,6 +69,26 @@ def test_a_sum_of_means_over_different_things(engine):
     assert_same(model, expected)
 
 
+@each_family
+def test_a_term_over_nothing_spoils_no_gradient(engine):
+    def terms(model, batch):
+        logits, is_rare = model(batch[0]), batch[0][:, 0] > 1
+        return F.cross_entropy(logits, batch[1]), (logits[:, 0] * is_rare).sum(), is_rare.sum()
+
+    def handle(runner, batch):
+        runner.batch_metrics["task"], total, count = terms(runner.model, batch)
+        runner.log_metric("rare", total / count, weight=count)
+
+    def whole(model, batch):
+        task, total, count = terms(model, batch)
+        return task + 0.5 * total / count.clamp(min=1)
+
+    loader = DataLoader(points(22), 4)
+    assert {0, 1} <= {int((x[:, 0] > 1).sum()) for x, _ in loader}
+    runner = train(engine, handle, mlp(), loader, callbacks=[pt.LossSumCallback({"task": 1, "rare": 0.5})])
+    assert_same(runner.model, plain_loop(mlp(), loader, whole))
+
+
 @pytest.mark.once
 def test_a_sum_that_micro_batches_make_inexact_says_so_once(caplog):
     model, _ = sum_two_terms("de", micro_batch_size=2)
@@ -252,6 +272,33 @@ def test_swa_equals_torchs(engine, every_steps, folder):
     assert history(runner, "valid", "loss")[::2] == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.engines("de", "fsdp:2", "ds-zero2:2")
+def test_an_average_follows_a_layer_that_thaws_and_the_best_checkpoint(engine, folder):
+    worsening = on(loader_end=lambda runner: runner.loader_metrics.update(error=runner.step))
+    callbacks = [pt.EMACallback(0.5, apply_on_end=True), pt.FreezeCallback("0", thaw_step=1), worsening]
+    settings = {"valid_metric": "error", "minimize_valid_metric": True, "load_best_on_end": True, "logdir": folder}
+    runner = train(engine, classify, mlp(), BOTH, callbacks=callbacks, num_epochs=2, **settings)
+    model, average = mlp(), mlp()
+    for step, batch in enumerate(LOADER):
+        model[0].requires_grad_(step > 0)
+        for mean, weight in zip(average.parameters(), plain_loop(model, [batch]).parameters()):
+            mean.data = (mean.data + weight.data) / 2
+    assert_same(runner.model, average)
+
+
+@pytest.mark.full
+@pytest.mark.once
+def test_an_average_comes_back_from_sharded_workers():
+    ema = pt.EMACallback(0.5)
+    runner = train(pt.get_engine("fsdp", device="cpu", nproc=2), classify, mlp(), BOTH, callbacks=[ema])
+    assert_same(runner.model, plain_loop(mlp(), LOADER))
+    average = mlp()
+    average.load_state_dict(ema.weights)
+    assert runner.epoch_metrics["valid"]["loss"] == pytest.approx(valid_loss(average), abs=1e-5)
+    assert runner.evaluate_loader(VALID) == runner.epoch_metrics["valid"]
+    assert_same(runner.model, plain_loop(mlp(), LOADER))
+
+
 @pytest.mark.engines("de", "ddp:2")
 def test_ema_averages_batchnorms_statistics(engine):
     def handle(runner, batch):
@@ -393,6 +440,14 @@ def test_gradient_norms_are_those_before_clipping(engine, clip, micro_batch_size
     expected, norms = plain_norms(clip)
     assert logged == [pytest.approx(step, abs=1e-5) for step in norms]
     assert_same(model, expected)
+
+
+@pytest.mark.engines("de", "ddp:2", "fsdp:2", "ds-zero2:2", *in_full("ds-zero3:2", "colossal-zero2:2"))
+def test_gradient_norms_are_free_of_the_loss_scale(engine):
+    options = {"narrow_weights": True} if hasattr(engine.options, "narrow_weights") else {}
+    engine = engine.replace(precision="fp16", initial_loss_scale=128, **options)
+    _, logged = logged_norms(engine, pt.GradientNormCallback(every=1), grad_clip_norm=0.2)
+    assert logged == [pytest.approx(step, abs=2e-3) for step in plain_norms(0.2)[1]]  # as the conformance suite's fp16
 
 
 @pytest.mark.engines("de", "ddp:2")

@@ -291,6 +291,40 @@ def test_a_batch_with_a_nan_loss_leaves_no_trace(engine, spoiled):
 
 
 @pytest.mark.once
+@pytest.mark.parametrize("stop_at", [1, 2, 3, 4])
+def test_each_of_two_streams_keeps_its_own_tally(stop_at, tmp_path):
+    class Stream:
+        def __iter__(self):
+            return iter(loader_of(logits=LOGITS[:7], targets=CLASSES[:7]))
+
+    def run(**settings):
+        count = pt.FunctionMetricCallback(lambda logits, _: len(logits), "count")
+        settings |= {"callbacks": [count], "logdir": tmp_path, "resume": "auto", "num_epochs": 1}
+        loaders = {"train_a": Stream(), "train_b": Stream()}
+        return train("de", lambda runner, batch: runner.model(batch["logits"]).mean(), mlp(), loaders, **settings)
+
+    run(max_steps=stop_at)
+    assert [values["count"] for values in run().experiment_metrics[1].values()] == [7, 7]
+
+
+@pytest.mark.once
+def test_loggers_get_pictures_of_the_matrix_and_of_a_sweep():
+    class Album(pt.Logger):
+        names = ()
+
+        def log_image(self, name, pixels, runner):
+            self.names += (name,)
+
+    album = Album()
+    fit(
+        "de",
+        [pt.ConfusionMatrixCallback(class_names=["a", "$b^$", "c", "d"]), pt.LearningRateFinder()],
+        loggers=[album],
+    )
+    assert album.names == ("train/confusion_matrix", "valid/confusion_matrix", "learning_rate_sweep")
+
+
+@pytest.mark.once
 def test_the_state_of_summed_metrics_does_not_grow():
     callbacks = [
         *(kind() for kind in (pt.AccuracyCallback, pt.PrecisionRecallF1Callback, pt.ConfusionMatrixCallback)),

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -45,7 +45,7 @@ class LossSumCallback(Callback):
             logged[self.metric_key] = sum(terms)
             return
         counts = [engine.piece.weight if count is None else count for count in counts]
-        terms = list(map(_unless_empty, terms, counts))
+        terms = _without_nan_of_empty(terms, counts)
         if runner.micro_batch_size is not None or len(terms) == 1:
             self._warn_if_inexact(runner, counts)
             logged[self.metric_key], runner._metric_weights[self.metric_key] = sum(terms), counts[0]
@@ -74,8 +74,33 @@ class LossSumCallback(Callback):
             )
 
 
-def _unless_empty(term: Any, count: Any) -> Any:
-    """A mean over nothing is NaN, which must not reach the other terms."""
+def _without_nan_of_empty(terms: list[Any], counts: list[Any]) -> list[Any]:
+    """A mean over nothing is NaN, and may have such a gradient. Neither must reach the other terms."""
+    # A count that is a tensor belongs to a term without a gradient, or to a criterion whose gradient is then zero.
+    is_empty = [not isinstance(count, torch.Tensor) and not count for count in counts]
+    if any(is_empty):
+        spared = _nodes(term for term, empty in zip(terms, is_empty) if not empty)  # where an overflow has to show
+        for node in _nodes(terms) - spared:
+            node.register_hook(_finite)
+    return list(map(_zero_if_empty, terms, counts))
+
+
+def _zero_if_empty(term: Any, count: Any) -> Any:
     if isinstance(count, torch.Tensor):
         return torch.where(count != 0, term, 0.0)
     return term if count else torch.as_tensor(term).nan_to_num() * 0
+
+
+def _nodes(terms: Iterable[Any]) -> set[Any]:
+    """The inner nodes of their graphs."""
+    found, waiting = set(), [getattr(term, "grad_fn", None) for term in terms]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in found and node.next_functions:
+            found.add(node)
+            waiting.extend(following for following, _ in node.next_functions)
+    return found
+
+
+def _finite(gradients: tuple[Any, ...], _: object) -> tuple[Any, ...]:
+    return tuple(g.nan_to_num(0, 0, 0) if type(g) is torch.Tensor and not g.is_sparse else g for g in gradients)
