@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from powertrain.callbacks.metrics.base import MeanMetric, SetMetric, Tally, detached
@@ -13,6 +15,7 @@ from powertrain.dl.meters import ICallbackBatchMetric, ICallbackLoaderMetric, IM
 from powertrain.dl.missing import explain
 
 __all__ = ["ICallbackBatchMetric", "ICallbackLoaderMetric", "IMetric"]
+_MEANS = ("/_micro", "/_macro", "/_weighted")
 
 
 class AdditiveMetric(Meter):
@@ -156,14 +159,8 @@ class MultilabelAccuracyMetric(_Means):
 class _Tallied(_OfCallback):
     measure: SetMetric
 
-    def update(self, outputs: torch.Tensor, targets: torch.Tensor) -> None:
+    def update(self, outputs: torch.Tensor, targets: torch.Tensor) -> Any:
         self.measure._add(self.tally(), *detached([outputs, targets]))
-
-    def update_key_value(self, outputs: torch.Tensor, targets: torch.Tensor) -> dict[str, float]:
-        self.update(outputs, targets)
-        alone: Tally = {}
-        self.measure._add(alone, *detached([outputs, targets]))
-        return self._floats([alone])
 
     def _floats(self, tallies: list[Tally]) -> dict[str, float]:
         return {name: float(value) for name, value in self.measure._values(tallies).items()}
@@ -171,39 +168,72 @@ class _Tallied(_OfCallback):
     def compute_key_value(self) -> dict[str, float]:
         return self._floats(self.tallies())
 
-    def _ending(self, *ends: str) -> list[float]:
-        return [value for name, value in self.compute_key_value().items() if name.endswith(ends)]
-
-    def _each_class(self) -> list[float]:
-        return [value for name, value in self.compute_key_value().items() if "/" in name and "/_" not in name]
+    def _arranged(self, values: dict[str, float]) -> Any:
+        """For each class, and the micro, macro and weighted means."""
+        return _each_class(values), *(next(iter(_ending(values, end)), None) for end in _MEANS)
 
     def compute(self) -> Any:
-        """For each class, and the micro, macro and weighted means."""
-        means = (self._ending(end) for end in ("/_micro", "/_macro", "/_weighted"))
-        return torch.tensor(self._each_class()), *(next(iter(values), None) for values in means)
+        return self._arranged(self.compute_key_value())
+
+
+def _ending(values: dict[str, float], end: str) -> list[float]:
+    return [value for name, value in values.items() if name.endswith(end)]
+
+
+def _each_class(values: dict[str, float]) -> list[float]:
+    return [value for name, value in values.items() if "/" in name and not name.endswith(_MEANS)]
+
+
+class _TalliedByBatch(_Tallied):
+    """An update returns the values of its own batch."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._by_class = copy.copy(self.measure)
+        vars(self._by_class).update(per_class=True)
+
+    def _updated(self, measure: SetMetric, outputs: torch.Tensor, targets: torch.Tensor) -> dict[str, float]:
+        super().update(outputs, targets)
+        alone: Tally = {}
+        measure._add(alone, *detached([outputs, targets]))
+        return {name: float(value) for name, value in measure._values([alone]).items()}
+
+    def update(self, outputs: torch.Tensor, targets: torch.Tensor) -> Any:
+        return self._arranged(self._updated(self._by_class, outputs, targets))
+
+    def update_key_value(self, outputs: torch.Tensor, targets: torch.Tensor) -> dict[str, float]:
+        return self._updated(self.measure, outputs, targets)
 
 
 class AUCMetric(_Tallied):
     _callback = callbacks.AUCCallback
 
 
-class IOUMetric(_Tallied):
+class _Overlap(_TalliedByBatch):
+    def update(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return torch.tensor(super().update(outputs, targets)[0])
+
+    def update_key_value(self, outputs: torch.Tensor, targets: torch.Tensor) -> dict[str, float]:
+        return self._updated(self._by_class, outputs, targets)
+
+
+class IOUMetric(_Overlap):
     _callback = callbacks.IOUCallback
 
 
-class DiceMetric(_Tallied):
+class DiceMetric(_Overlap):
     _callback = callbacks.DiceCallback
 
 
-class TrevskyMetric(_Tallied):
+class TrevskyMetric(_Overlap):
     _callback = callbacks.TrevskyCallback
 
 
 class R2Squared(_Tallied):
     _callback = callbacks.R2SquaredCallback
 
-    def compute(self) -> float:
-        return self._ending("")[0]
+    def _arranged(self, values: dict[str, float]) -> float:
+        return next(iter(values.values()))
 
 
 class ConfusionMatrixMetric(_Tallied):
@@ -215,27 +245,32 @@ class ConfusionMatrixMetric(_Tallied):
         return self.measure._matrix(self.tallies()).numpy()
 
 
-class MulticlassPrecisionRecallF1SupportMetric(_Tallied):
+class MulticlassPrecisionRecallF1SupportMetric(_TalliedByBatch):
     _callback: Any = callbacks.PrecisionRecallF1SupportCallback
 
-    def compute(self) -> Any:
-        each = tuple(torch.tensor(self._each_class()).reshape(4, -1).numpy()) if self._each_class() else []
-        return each, *((*self._ending(end), None) for end in ("/_micro", "/_macro", "/_weighted"))
+    def _arranged(self, values: dict[str, float]) -> Any:
+        each = _each_class(values)
+        return tuple(np.reshape(each, (4, -1))) if each else [], *((*_ending(values, end), None) for end in _MEANS)
 
 
 class MultilabelPrecisionRecallF1SupportMetric(MulticlassPrecisionRecallF1SupportMetric):
     _callback = callbacks.MultilabelPrecisionRecallF1SupportCallback
 
 
-class BinaryPrecisionRecallF1Metric(_Tallied):
+class BinaryPrecisionRecallF1Metric(_TalliedByBatch):
     _callback = callbacks.MultilabelPrecisionRecallF1SupportCallback
 
-    def _floats(self, tallies: list[Tally]) -> dict[str, float]:
-        values = super()._floats(tallies)
-        return {name: values[f"{name}/_micro"] for name in ("precision", "recall", "f1")}
+    def _arranged(self, values: dict[str, float]) -> Any:
+        return tuple(_ending(values, "/_micro"))
 
     def compute(self) -> Any:
-        return tuple(self.compute_key_value().values())
+        return self._arranged(super().compute_key_value())
+
+    def update_key_value(self, outputs: torch.Tensor, targets: torch.Tensor) -> dict[str, float]:
+        return dict(zip(("precision", "recall", "f1"), self.update(outputs, targets)))
+
+    def compute_key_value(self) -> dict[str, float]:
+        return dict(zip(("precision", "recall", "f1"), self.compute()))
 
 
 def _at_each_k(kind: Any) -> Callable[..., list[torch.Tensor]]:
@@ -259,7 +294,7 @@ def multilabel_accuracy(outputs: torch.Tensor, targets: torch.Tensor, threshold:
 
 
 def auc(scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return AUCMetric(compute_per_class_metrics=True)(scores, targets)[0]
+    return torch.tensor(AUCMetric(compute_per_class_metrics=True)(scores, targets)[0])
 
 
 def r2_squared(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

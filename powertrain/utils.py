@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import copy
+import json
 import os
 import random
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,9 +16,9 @@ import torch
 from torch import nn
 
 from powertrain.batches import map_tensors
-from powertrain.callbacks.export import export_model
 from powertrain.checkpoints.reader import load_weights
 from powertrain.errors import ConfigError
+from powertrain.extras import require
 
 _PathLike = str | os.PathLike[str]
 
@@ -61,11 +63,13 @@ def get_nn_from_ddp_module(model: nn.Module) -> nn.Module:
 
 def any2device(value: Any, device: Any) -> Any:
     def move(leaf: Any) -> Any:
-        return (torch.from_numpy(leaf) if isinstance(leaf, np.ndarray) else leaf).to(device)
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+            leaf = torch.tensor(leaf)
+        return leaf.to(device) if isinstance(leaf, torch.Tensor) else leaf
 
-    return (
-        value.to(device) if isinstance(value, nn.Module) else map_tensors(value, move, methods=("__array__", "astype"))
-    )
+    if isinstance(value, nn.Module):
+        return value.to(device)
+    return map_tensors(value, move, methods=("__array__", "astype"))
 
 
 def get_requires_grad(model: nn.Module) -> dict[str, bool]:
@@ -157,9 +161,14 @@ def onnx_export(
 ) -> Any:
     if method_name != "forward":
         raise ConfigError(f"ONNX takes a module's forward. Wrap {method_name} in a module of its own.")
-    is_dynamic = options.pop("dynamic_axes", None) is not None
-    given = {key: value for key, value in options.items() if value is not None and key != "do_constant_folding"}
-    export_model(model, batch, Path(file), is_dynamic, **given)
+    require("onnxscript", "onnx", "Export to ONNX")
+    # Pruning leaves computed weights as attributes, which can be neither copied nor exported.
+    computed = (value for module in model.modules() for value in vars(module).values() if torch.is_tensor(value))
+    model = copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed}).eval()
+    remove_reparametrization(model, [name.removesuffix("_orig").split(".")[-1] for name in get_requires_grad(model)])
+    Path(file).parent.mkdir(parents=True, exist_ok=True)
+    options.setdefault("external_data", False)
+    torch.onnx.export(model, batch if isinstance(batch, tuple) else (batch,), file, verbose=verbose, **options)
     if return_model:
         import onnx
 
@@ -209,6 +218,13 @@ def load_config(path: _PathLike) -> Any:
 
     with open(path, "rb") as stream:
         return OmegaConf.to_container(OmegaConf.load(stream))
+
+
+def save_config(config: Mapping[str, Any], path: _PathLike) -> None:
+    from omegaconf import OmegaConf
+
+    text = json.dumps(config, indent=2) if Path(path).suffix == ".json" else OmegaConf.to_yaml(dict(config))
+    Path(path).write_text(text, encoding="utf-8")
 
 
 def merge_dicts(*dicts: Mapping[str, Any]) -> dict[str, Any]:

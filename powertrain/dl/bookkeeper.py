@@ -8,6 +8,7 @@ from typing import Any
 from powertrain.callbacks.base import Callback, CallbackKind, with_wrapped
 from powertrain.callbacks.metrics.accuracy import MultilabelAccuracyCallback
 from powertrain.callbacks.metrics.base import MeanMetric, Tally
+from powertrain.callbacks.watch import MetricWatcher
 from powertrain.dl import meters
 from powertrain.dl.metric_callbacks import FunctionalMetricCallback, SklearnBatchCallback
 from powertrain.dl.training import CriterionCallback
@@ -29,6 +30,7 @@ class Bookkeeper(Callback):
             self._with_std.update(
                 [callback._name("accuracy")] if is_single else getattr(callback, "names", {}).values()
             )
+        self._watched = {callback.metric_key for callback in callbacks if isinstance(callback, MetricWatcher)}
         self._spreads: dict[str, Tally] = {}
 
     def on_experiment_start(self, runner: Any) -> None:
@@ -55,8 +57,14 @@ class Bookkeeper(Callback):
         runner.batch_step += 1
         runner.sample_step += samples
         runner.loader_sample_step += samples
-        for name in self._with_std & logged.keys():
+        for name in sorted(self._with_std & logged.keys()):
             meters.add_mean(self._spreads[runner.loader_key], name, logged[name], samples)
+        self._add_old_names(logged)
+
+    def _add_old_names(self, logged: dict[str, Any]) -> None:
+        """Until 21.12, ``accuracy01`` was logged as ``accuracy`` too. Here it is if something watches that."""
+        for name in (name for name in self._watched if f"{name}01" in logged):
+            logged.setdefault(str(name), logged[f"{name}01"])
 
     def _meters(self) -> dict[str, meters.Meter]:
         owners = [self._runner, *with_wrapped(listed(self._runner.callbacks))]
@@ -72,8 +80,7 @@ class Bookkeeper(Callback):
         for name in self._spreads[runner.loader_key]:
             logged.update({f"{name}/mean": logged[name]} if name in self._with_mean else {})
             logged[f"{name}/std"] = meters.mean_and_std([self._spreads[runner.loader_key]], name)[1]
-        if "accuracy01" in logged and runner._valid_metric == "accuracy":  # its name until 21.12
-            logged.setdefault("accuracy", logged["accuracy01"])
+        self._add_old_names(logged)
 
     def on_experiment_end(self, runner: Any) -> None:
         meters.running.set(None)

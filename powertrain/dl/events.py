@@ -36,11 +36,10 @@ class ICallback(base.Callback):
     def _handler(self, event: str) -> Handler | None:
         if event not in _STAGE_EVENTS:
             return super()._handler(event)
-        handlers = [getattr(self, name) for name in _STAGE_EVENTS[event]]
         own = [
-            h
-            for h, name in zip(handlers, _STAGE_EVENTS[event])
-            if getattr(h, "__func__", h) is not getattr(ICallback, name)
+            handler
+            for name in _STAGE_EVENTS[event]
+            if getattr(handler := getattr(self, name), "__func__", None) is not getattr(ICallback, name)
         ]
         if len(own) < 2:
             return next(iter(own), None)

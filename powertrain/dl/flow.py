@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
+import pkgutil
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -24,6 +26,8 @@ class BatchTransformCallback(transform.BatchTransformCallback):
         output_key: Any = None,
         transform_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
+        if isinstance(transform, str):  # Catalyst's registry knows torch's functions, and the functional ones as F
+            transform = pkgutil.resolve_name(re.sub(r"^F\.", "torch.nn.functional.", transform))
         function = functools.partial(transform, **transform_kwargs) if transform_kwargs else transform
         super().__init__(function, scope, input_key, output_key)
 
@@ -164,7 +168,7 @@ class PeriodicLoaderCallback(Reshaping):
 
 
 class TimerCallback(Callback):
-    """Backward and the update count as the model's time, as in Catalyst they do not."""
+    """Unlike in Catalyst, backward and the update count as the model's time."""
 
     kind = CallbackKind.TRANSFORM
 

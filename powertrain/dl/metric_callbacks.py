@@ -31,9 +31,9 @@ class AccuracyCallback(accuracy.AccuracyCallback):
         suffix: Any = None,
         topk_args: Sequence[int] | None = None,
     ) -> None:
-        super().__init__(
-            input_key, target_key, topk or topk_args or default_topk(num_classes), prefix=prefix, suffix=suffix
-        )
+        wanted = topk or topk_args or default_topk(num_classes)
+        super().__init__(input_key, target_key, wanted, prefix=prefix, suffix=suffix)
+        self.names = {k: self.names[k] for k in wanted}
 
 
 class MultilabelAccuracyCallback(accuracy.MultilabelAccuracyCallback):

@@ -34,6 +34,10 @@ _INSTEAD = {
     ("precision", "recall", "f1_score", "fbeta_score", "precision_recall_fbeta_support"): _TORCHMETRICS,
     ("binary_auc", "binary_average_precision", "average_precision", "reciprocal_rank", "dcg"): _TORCHMETRICS,
     ("sigmoid_focal_loss", "reduced_focal_loss"): "torchvision.ops.sigmoid_focal_loss",
+    ("get_segmentation_statistics", "process_multilabel_components", "process_recsys_components"): _TORCHMETRICS,
+    ("get_averaged_weights_by_path_mask", "average_weights"): "powertrain.SWACallback",
+    ("get_default_topk",): "the num_classes of dl.AccuracyCallback",
+    ("SETTINGS",): "the runner's settings and the engine's options",
     ("get_binary_statistics", "get_multiclass_statistics", "get_multilabel_statistics"): _TORCHMETRICS,
 }
 
@@ -43,4 +47,4 @@ def explain(module: str, name: str, offered: Iterable[str]) -> NoReturn:
     for advice in (advice for names, advice in _INSTEAD.items() if name in names):
         raise UnsupportedError(f"Catalyst's {name} is not in {module}. Use {advice}.")
     nearest = suggest(name, (known for known in offered if not known.startswith("_"))).partition("Known:")[0]
-    raise AttributeError(f"{module} has no {name!r}. {nearest}The manual's page on Catalyst lists what to use.")
+    raise AttributeError(f"{module} has no {name!r}. {nearest}See the manual's page on Catalyst.")

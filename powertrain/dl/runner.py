@@ -52,7 +52,6 @@ class IRunner(ICallback, core.Runner):
     batch_step = sample_step = loader_sample_step = loader_sample_len = loader_batch_size = 0
     is_valid_loader = is_infer_loader = False
     _keeps_best = _verbose = _shows_bar = False
-    _valid_metric: Any = None
     _lone_loader: Any = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -68,21 +67,17 @@ class IRunner(ICallback, core.Runner):
 
     def __getattr__(self, name: str) -> Any:
         if name == "device":
-            return (
-                self.engine.device
-                if self._is_running
-                else torch.device("cpu")
-                if self.model is None
-                else _home(self.model)
-            )
-        if name in ("stage_key", "loader"):
-            return stages.only_stage(self) if name == "stage_key" else self._loader_in_use()
+            return self.engine.device if self._is_running else _home(self.model)
+        if name == "stage_key":
+            return stages.only_stage(self)
+        if name == "loader":
+            return self._loader_in_use()
         if name in stages.RENAMED:
             return getattr(self, stages.RENAMED[name])
         return object.__getattribute__(self, name)
 
     def _loader_in_use(self) -> Any:
-        return self._lone_loader or (self.loaders or {}).get(self.loader_key)
+        return (self.loaders or {}).get(self.loader_key) if self._lone_loader is None else self._lone_loader
 
     def _process_batch(self, batch: Any) -> Any:
         return batch
@@ -161,15 +156,14 @@ class IRunner(ICallback, core.Runner):
 
 
 def _home(model: Any) -> torch.device:
-    members = model.values() if isinstance(model, Mapping) else [model]
-    return next((parameter.device for member in members for parameter in member.parameters()), torch.device("cpu"))
+    return next((weight.device for member in listed(model) for weight in member.parameters()), torch.device("cpu"))
 
 
 class Runner(IRunner):
     """``train`` keeps what it is given as ``_model``, ``_callbacks`` and so on, which the hooks return."""
 
     _loaders = _model = _criterion = _optimizer = _scheduler = _callbacks = _loggers = _logdir = None
-    _valid_loader = _minimize_valid_metric = _resume = None
+    _valid_loader = _valid_metric = _minimize_valid_metric = _resume = None
     _timeit = _check = _overfit = _profile = _load_best_on_end = False
 
     def get_loaders(self, *args: Any, **kwargs: Any) -> Any:
@@ -251,25 +245,11 @@ class Runner(IRunner):
         is_file = resume is not None and os.fspath(resume).endswith((".pth", ".pt"))
         self._model = self.model if model is None else model
         self._loaders, self._criterion, self._optimizer, self._scheduler = loaders, criterion, optimizer, scheduler
-        self._callbacks, self._loggers, self._logdir, self._resume = (
-            callbacks,
-            loggers,
-            logdir,
-            resume if is_file else None,
-        )
-        self._valid_loader, self._valid_metric, self._minimize_valid_metric = (
-            valid_loader,
-            valid_metric,
-            minimize_valid_metric,
-        )
-        self._verbose, self._timeit, self._check, self._overfit, self._profile = (
-            verbose,
-            timeit,
-            check,
-            overfit,
-            profile,
-        )
-        self._load_best_on_end = load_best_on_end
+        self._callbacks, self._loggers, self._logdir = callbacks, loggers, logdir
+        self._resume, self._load_best_on_end = resume if is_file else None, load_best_on_end
+        self._valid_loader, self._valid_metric = valid_loader, valid_metric
+        self._minimize_valid_metric, self._verbose = minimize_valid_metric, verbose
+        self._timeit, self._check, self._overfit, self._profile = timeit, check, overfit, profile
         self._given.clear()
         unhooked = [part for part in _PARTS if getattr(type(self), f"get_{part}") is getattr(Runner, f"get_{part}")]
         super().train(
@@ -337,12 +317,8 @@ class SupervisedRunner(Runner):
         **settings: Any,
     ) -> None:
         super().__init__(model, engine, **settings)
-        self._input_key, self._output_key, self._target_key, self._loss_key = (
-            input_key,
-            output_key,
-            target_key,
-            loss_key,
-        )
+        self._input_key, self._output_key = input_key, output_key
+        self._target_key, self._loss_key = target_key, loss_key
 
     def _process_batch(self, batch: Any) -> Any:
         if not isinstance(batch, (tuple, list)):
@@ -357,9 +333,9 @@ class SupervisedRunner(Runner):
             output = self.model(batch[inputs], **kwargs)
         else:
             output = self.model(**{key: batch[key] for key in (batch if inputs is None else inputs)}, **kwargs)
-        return (
-            output if outputs is None else {outputs: output} if isinstance(outputs, str) else dict(zip(outputs, output))
-        )
+        if outputs is None:
+            return output
+        return {outputs: output} if isinstance(outputs, str) else dict(zip(outputs, output))
 
     def handle_batch(self, batch: Any) -> None:
         self.batch = {**batch, **self.forward(batch)}
