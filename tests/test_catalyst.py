@@ -9,7 +9,7 @@ import torch
 from jobs import ROOT, assert_same, in_full, mlp, on, plain_loop, points
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import powertrain as pt
 from powertrain import dl, metrics, utils
@@ -172,6 +172,20 @@ def test_a_transform_may_be_named_and_a_callback_kept_to_some_loaders_and_epochs
     epochs = fit(callbacks=callbacks, num_epochs=4).experiment_metrics
     seen = {(epoch, key): log["sum"] for epoch in epochs for key, log in epochs[epoch].items() if "sum" in log}
     assert seen == pytest.approx({(2, "valid"): 1, (4, "valid"): 1})
+
+
+@once
+@pytest.mark.parametrize("kind", [dl.BackwardCallback, dl.OptimizerCallback])
+def test_the_update_cannot_be_kept_to_some_epochs(kind):
+    with pytest.raises(pt.ConfigError, match="holds for the whole run"):
+        dl.ControlFlowCallbackWrapper(kind("loss"), epochs=[2])
+
+
+@pytest.mark.engines("ddp:2")
+def test_a_distributed_sampler_keeps_its_batch_for_each_process(engine):
+    data = points(16)
+    loader = DataLoader(data, 4, sampler=DistributedSampler(data, 2, engine.rank, shuffle=False))
+    assert_same(fit(engine=engine, loaders={"train": loader}).model, plain_loop(mlp(), DataLoader(data, 8)))
 
 
 # The switches of train()

@@ -14,6 +14,7 @@ from powertrain import utils
 from powertrain.callbacks import profiler, transform
 from powertrain.callbacks.base import Callback, CallbackKind, read_batch, write_batch
 from powertrain.callbacks.control_flow import ControlFlowCallback
+from powertrain.dl.training import BackwardCallback
 from powertrain.errors import ConfigError
 
 
@@ -66,6 +67,8 @@ class ControlFlowCallbackWrapper(ControlFlowCallback):
         ignore_loaders: Any = None,
         filter_fn: Callable[[int, str], bool] | None = None,
     ) -> None:
+        if isinstance(base_callback, BackwardCallback):
+            raise ConfigError("A BackwardCallback holds for the whole run. To alternate updates, use engine.backward.")
         if all(given is None for given in (epochs, ignore_epochs, loaders, ignore_loaders)) and not callable(filter_fn):
             raise ConfigError("ControlFlowCallbackWrapper needs epochs, loaders, those to ignore, or a function.")
 
