@@ -176,6 +176,7 @@ def mix(engine, kind, pieces, **settings):
     return train(engine, handle, mlp(), {"train": IMAGES, "valid": IMAGES}, **settings).model
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("kind", [pt.MixupCallback, pt.CutMixCallback])
 def test_mixed_targets_follow_the_mixed_images(kind):
     pieces = []
@@ -352,6 +353,7 @@ def test_freezing_and_thawing(engine, options, frozen_steps, stop_at, folder):
     assert_same(resumed(run, folder, stop_at, num_epochs=3).model, model)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(("eval_mode", "batches"), [(True, 2), (False, 6)])
 def test_a_frozen_batchnorm_keeps_its_statistics(eval_mode, batches):
     model, callbacks = (
@@ -444,7 +446,7 @@ def test_gradient_norms_are_those_before_clipping(engine, clip, micro_batch_size
 
 @pytest.mark.engines("de", "ddp:2", "fsdp:2", "ds-zero2:2", *in_full("ds-zero3:2", "colossal-zero2:2"))
 def test_gradient_norms_are_free_of_the_loss_scale(engine):
-    options = {"narrow_weights": True} if hasattr(engine.options, "narrow_weights") else {}
+    options = {"narrow_weights": True} if "colossal" in engine.name else {}  # DeepSpeed has no fp16 weights on a CPU
     engine = engine.replace(precision="fp16", initial_loss_scale=128, **options)
     _, logged = logged_norms(engine, pt.GradientNormCallback(every=1), grad_clip_norm=0.2)
     assert logged == [pytest.approx(step, abs=2e-3) for step in plain_norms(0.2)[1]]  # as the conformance suite's fp16

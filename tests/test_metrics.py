@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from jobs import Scripted, each_family, mlp, on, train
+from jobs import Scripted, each_family, in_full, mlp, on, train
 from sklearn import metrics as sk
 from torch import nn
 from torch.nn import functional as F
@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import powertrain as pt
 from powertrain.batches import leaves
 
-ONE_TO_THREE = pytest.mark.engines("de", "ddp:2", "ddp:3")
+ONE_TO_THREE = pytest.mark.engines("de", "ddp:2", "ddp:3", *in_full("xla-ddp:2"))
 AVERAGES = ("micro", "macro", "weighted")
 pytestmark = pytest.mark.filterwarnings("ignore:Metric .* will save all")
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.nn import functional as F
 
 from powertrain.callbacks.base import Callback, CallbackKind, read_batch, write_batch
+from powertrain.callbacks.metrics.layout import one_hot
 from powertrain.errors import ConfigError
 from powertrain.validation import Count, Fraction, Positive, check_value
 
@@ -55,7 +55,7 @@ class MixupCallback(Callback):
             return targets
         if self.num_classes is None or targets.ndim != 1:
             raise ConfigError(f"{type(self).__name__} needs num_classes and a class for each sample, or float targets.")
-        return F.one_hot(targets.long(), self.num_classes).float()
+        return one_hot(targets, self.num_classes).float()
 
     def _mix(self, inputs: torch.Tensor, share: float) -> tuple[torch.Tensor, float]:
         """The mixed inputs, and the share of their own that they have really kept."""

@@ -33,6 +33,12 @@ def as_rows(reader: Any, scores: torch.Tensor, targets: torch.Tensor) -> tuple[t
     raise mismatch(reader, scores, targets, "Give one target for each row of scores.")
 
 
+def one_hot(classes: torch.Tensor, count: int) -> torch.Tensor:
+    if classes.device.type == "xla":  # whose partitioner aborts on the scatter in torch's own
+        return (classes.unsqueeze(-1) == torch.arange(count, device=classes.device)).long()
+    return F.one_hot(classes.long(), count)
+
+
 def holds_classes(scores: torch.Tensor, targets: torch.Tensor) -> bool:
     """Whether the "scores" are predicted class numbers already."""
     return not scores.is_floating_point() and scores.numel() == targets.numel()
@@ -41,7 +47,7 @@ def holds_classes(scores: torch.Tensor, targets: torch.Tensor) -> bool:
 def as_labels(reader: Any, scores: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Both as (samples, labels). Class numbers become one-hot rows."""
     if scores.ndim == 2 and scores.shape[1] > 1 and targets.shape in (scores.shape[:1], (len(scores), 1)):
-        return scores, F.one_hot(targets.reshape(-1).long(), scores.shape[1])
+        return scores, one_hot(targets.reshape(-1), scores.shape[1])
     if scores.numel() != targets.numel() or len(scores) != len(targets):
         raise mismatch(reader, scores, targets, "Give a target of 0 or 1 for each score.")
     if scores.ndim > 2:

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.nn import functional as F
 
 from powertrain.batches import IGNORED_LABEL
 from powertrain.callbacks.metrics.base import SummedMetric, class_labels, ratio
-from powertrain.callbacks.metrics.layout import mismatch
+from powertrain.callbacks.metrics.layout import mismatch, one_hot
 from powertrain.errors import ConfigError
 from powertrain.validation import Fraction, check_value
 
@@ -47,8 +46,8 @@ class _Overlap(SummedMetric):
             targets = targets.unsqueeze(-1)
         else:
             counts, classes = (targets != self.ignore_index).unsqueeze(-1), last.shape[-1]
-            true = F.one_hot(targets.long() * counts[..., 0], classes)
-            return F.one_hot(last.argmax(-1), classes) * counts, true * counts
+            true = one_hot(targets.long() * counts[..., 0], classes)
+            return one_hot(last.argmax(-1), classes) * counts, true * counts
         if self.threshold is None and last.is_cpu and not bool(((last >= 0) & (last <= 1) | last.isnan()).all()):
             raise ConfigError(
                 f"{type(self).__name__} has scores outside 0 to 1. Give it probabilities, or for logits threshold=0."
