@@ -1,186 +1,221 @@
-"""Makes a runner whose hooks build what a config describes."""
+"""Makes a runner whose hooks build what a config describes, and runs it."""
 
 from __future__ import annotations
 
-import copy
-import inspect
-from collections.abc import Callable, Iterator, Mapping
+import contextlib
+import difflib
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from hydra.errors import InstantiationException
-from hydra.utils import get_object, instantiate
+from hydra.utils import instantiate
 from omegaconf import OmegaConf
+from torch import nn
 
 from powertrain import flags
-from powertrain.batches import leaves, open_container
-from powertrain.config.read import PARTS, TOTAL_STEPS, Config
-from powertrain.config.targets import check_targets
-from powertrain.engines.base import Engine
+from powertrain.config import catalyst
+from powertrain.config.read import read_config
+from powertrain.config.targets import check_targets, find
+from powertrain.config.tree import PARTS, TOTAL_STEPS, Config, as_switch, escaped, members, walk
+from powertrain.engines.options import EngineOptions
 from powertrain.engines.registry import get_engine
 from powertrain.errors import ConfigError, suggest
 from powertrain.loggers.base import Logger
 from powertrain.loggers.naming import flat
 from powertrain.runners.assemble import listed
 from powertrain.runners.runner import Runner
-from powertrain.runners.settings import NAMES, check_settings
+from powertrain.runners.settings import NAMES, Settings, check_settings
+from powertrain.validation import field_types
 
 SAVED_NAME = "resolved-config.yaml"
-_TAKES_ONE = ("optimizer", "scheduler")  # the model's parameters; the optimizer
+_OWNERS = {"optimizer": "params", "scheduler": "optimizer"}  # the key that names what each works on
+# These say how one start went, not what the run is.
+_NOT_SAVED = ("resume", "restart_epoch", "overwrite", "master_addr", "master_port", "node_rank", "dist_rank")
 
 
-def build_runner(config: Config) -> Runner:
-    values = config.values
+def run_config(file: str, overrides: Sequence[str] = ()) -> Runner:
+    config = read_config(file, overrides)
+    values, switches = config.values, catalyst.switches(config)
     values["runner"] = values.get("runner") or {"_target_": "powertrain.SupervisedRunner"}
     for section in ("runner", *PARTS):
-        for key, entry in _entries(config, section):
-            check_targets(config, key, entry, supplied=section in _TAKES_ONE)
-    check_targets(config, "engine", values.get("engine"))
-    settings = {name: _checked(config, name, value) for name, value in values.items() if name in NAMES}
-    base = get_object(values["runner"].get("_target_", "builtins.dict"))
-    if not isinstance(base, type) or not issubclass(base, Runner):
-        raise config.error("runner", "its _target_ has to be a subclass of powertrain.Runner.")
-    for part in (part for part in ("loaders", "model") if values.get(part) is None):
-        if getattr(base, f"get_{part}").__module__.startswith("powertrain."):
-            raise config.error("", f"it has no {part!r}, and its runner has no get_{part}.")
-    hooks = {f"get_{part}": _hook(config, part, base) for part in PARTS if values.get(part) or part == "loggers"}
-    kind = type(base.__name__, (base,), {"__module__": __name__, **hooks})
-    runner = _built(config, "runner", {**values["runner"], "_target_": kind})
+        for key, entry in _entries(config, section).items():
+            check_targets(config, key, entry, takes_owner=section in _OWNERS)
+    settings = _settings(config)
+    runner = _runner(config)
+    described = flat({part: values[part] for part in PARTS if values.get(part) and part != "loggers"})
+    settings["hparams"] = {**described, **(settings.get("hparams") or runner.hparams or {})}
+    if catalyst.is_catalysts_runner(type(runner)):
+        runner.train(loaders=None, **settings, **switches)
+        return runner
+    for name in switches:
+        raise config.error(f"run.0.{name}", "only a subclass of powertrain.dl.Runner takes this.")
     for name, value in settings.items():
         setattr(runner, name, value)
-    if runner.hparams is None or "hparams" in settings:
-        described = flat({part: values[part] for part in PARTS[:5] if values.get(part)})
-        runner.hparams = {**described, **(runner.hparams or {})}
+    runner.run()
     return runner
 
 
-def _entries(config: Config, section: str) -> Iterator[tuple[str, Any]]:
+def _entries(config: Config, section: str) -> dict[str, Any]:
     """A section is one entry, or a list or mapping of them, of which null ones are left out."""
     node = config.values.get(section)
-    if node is None or (isinstance(node, dict) and "_target_" in node):
-        yield from [(section, node)] * (node is not None)
-        return
-    members = enumerate(node) if isinstance(node, list) else node.items() if isinstance(node, dict) else [("", node)]
-    for name, entry in ((name, entry) for name, entry in members if entry is not None):
-        if not isinstance(entry, dict) or "_target_" not in entry:
-            key, wrong = (f"{section}.{name}", entry) if isinstance(entry, dict) else (section, node)
-            slip = (
-                next((k for k in wrong if "targ" in str(k) and "key" not in str(k)), None)
-                if isinstance(wrong, dict)
-                else None
-            )
-            fix = (
-                suggest(slip, ["_target_"]).partition(" Known")[0]
-                if slip
-                else "Write `_target_: module.Name`, with its arguments beside it."
-            )
-            raise config.error(f"{key}.{slip}" if slip else key, f"it has no _target_. {fix}")
-        yield f"{section}.{name}", entry
+    is_group = isinstance(node, list) or (
+        isinstance(node, dict) and "_target_" not in node and all(isinstance(m, dict | None) for m in node.values())
+    )
+    named = {f"{section}.{n}": m for n, m in members(node)} if is_group and section != "runner" else {section: node}
+    entries = {key: entry for key, entry in named.items() if entry is not None}
+    for key, entry in entries.items():
+        if isinstance(entry, dict) and "_target_" in entry:
+            continue
+        for slip in difflib.get_close_matches("_target_", [str(name) for name, _ in members(entry)], 1, 0.7):
+            raise config.error(f"{key}.{slip}", "this entry has no _target_. Did you mean '_target_'?")
+        raise config.error(key, "it has no _target_. Write `_target_: module.Name`, with its arguments beside it.")
+    return entries
 
 
-def _checked(config: Config, name: str, value: Any) -> Any:
-    if name == "engine" and isinstance(value, dict) and "_target_" in value:
-        value = _built(config, name, value)
+@contextlib.contextmanager
+def _blamed_on(config: Config, key: str) -> Iterator[None]:
     try:
-        if name == "engine" and not isinstance(value, Engine):
-            value = _engine(value)
-        return check_settings({name: value}).get(name)
-    except ConfigError as error:
-        raise config.error(name, str(error)) from None
+        yield
+    except InstantiationException as error:
+        inner, cause = str(error).partition("full_key: ")[2].split("\n")[0], error.__cause__ or error
+        raise config.error(f"{key}.{inner}" if inner else key, _words(cause)) from cause
+    except (TypeError, ValueError) as error:
+        raise config.error(key, _words(error)) from error
 
 
-def _engine(given: Any) -> Engine | None:
-    """With ``--engine``, the file's own need not run on this machine."""
-    options = dict(given) if isinstance(given, dict) else {"name": given or "de"}
-    name, chosen = options.pop("name", "de"), flags.given_settings().get("engine")
-    if chosen not in (None, name):
-        options = {key: value for key, value in options.items() if key in Engine.Options.__annotations__}
-        options.pop("precision", None)
-    return get_engine(chosen or name, **{**options, **flags.given_options()})
+def _words(error: BaseException) -> str:
+    return str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
 
 
-def _built(config: Config, key: str, entry: Mapping[str, Any], *first: Any) -> Any:
-    try:
-        if not first:
-            return instantiate(_escaped(entry), _convert_="all")
-        return instantiate({**_escaped(entry), "_partial_": True}, _convert_="all")(*first)
-    except (InstantiationException, TypeError, ValueError) as error:
-        cause = error.__cause__ or error if isinstance(error, InstantiationException) else error
-        inner = str(error).rpartition("full_key: ")[2] if "full_key: " in str(error) else ""
-        raise config.error(f"{key}.{inner}" if inner else key, f"{type(cause).__name__}: {cause}") from cause
+def _instance(entry: Mapping[str, Any], total_steps: int | None = None, **changes: Any) -> Any:
+    return instantiate(escaped({**entry, **changes}, total_steps), _convert_="all")
 
 
-def _mapped(node: Any, function: Callable[[Any], Any]) -> Any:
-    opened = open_container(node)
-    return function(node) if opened is None else opened[1]([_mapped(member, function) for member in opened[0]])
+def _settings(config: Config) -> dict[str, Any]:
+    settings = {}
+    for name in (name for name in NAMES if config.values.get(name) is not None and name != "engine"):
+        hint = field_types(Settings)[name]
+        if bool in (hint, *typing.get_args(hint)):
+            config.values[name] = as_switch(config.values[name])
+        with _blamed_on(config, name):
+            settings.update(check_settings({name: config.values[name]}))
+    if config.values.get("engine") is not None:
+        check_targets(config, "engine", config.values["engine"])
+        with _blamed_on(config, "engine"):
+            entry = _engine_entry(config.values["engine"])
+            engine = _instance(entry) if "_target_" in entry else get_engine(**entry)
+            settings.update(check_settings({"engine": engine}))
+    return settings
 
 
-def _escaped(node: Any) -> Any:
-    """The values are resolved already, so a ``${`` that is left is plain text."""
-    return _mapped(node, lambda value: value.replace("${", "\\${") if isinstance(value, str) else value)
+def _engine_entry(given: Any) -> dict[str, Any]:
+    """The engine as the flags leave it. With ``--engine``, the file's own need not run on this machine."""
+    entry = given if isinstance(given, dict) else {"name": given or "de"}
+    chosen = flags.given_settings().get("engine")
+    if chosen not in (None, entry.get("name")):
+        common = field_types(EngineOptions).keys() - {"precision"}
+        entry = {"name": chosen, **{key: value for key, value in entry.items() if key in common}}
+    return {**entry, **flags.given_options()}
+
+
+def _runner(config: Config) -> Runner:
+    values = config.values
+    _, base = find(config, "runner._target_", values["runner"]["_target_"])
+    if not isinstance(base, type) or not issubclass(base, Runner):
+        raise config.error("runner._target_", "it has to be a subclass of powertrain.Runner.")
+    hooks = {f"get_{part}": _hook(config, part, base) for part in PARTS if _entries(config, part)}
+    hooks["get_loggers"] = _with_keeper(hooks.get("get_loggers", base.get_loggers), _resolved_text(config))
+    with _blamed_on(config, "runner"):
+        call = _instance(values["runner"], _partial_=True)
+        runner = type(base.__name__, (base,), {"__module__": __name__, **hooks})(*call.args, **call.keywords)
+    for part in ("loaders", "model", "optimizer"):
+        has_hook = f"get_{part}" in hooks or not getattr(base, f"get_{part}").__module__.startswith("powertrain.")
+        if not has_hook and getattr(runner, part) is None:
+            raise config.error("", f"it has no {part!r}, and its runner has no get_{part}.")
+    return runner
 
 
 def _hook(config: Config, section: str, base: type[Runner]) -> Callable[..., Any]:
-    def build(runner: Runner, key: str, entry: Any, owner: Any) -> Any:
-        if TOTAL_STEPS in leaves(entry):
-            if section not in ("optimizer", "scheduler", "callbacks", "loggers") or runner.total_steps is None:
-                raise config.error(
-                    key, "${total_steps} is known only after the model, and needs max_steps for a stream."
-                )
-            entry = _mapped(entry, lambda value: runner.total_steps if value == TOTAL_STEPS else value)
-        if section not in _TAKES_ONE:
-            return _built(config, key, entry)
-        owner = _partner(config, key, owner)
-        if section == "optimizer":
-            members = owner.values() if isinstance(owner, dict) else [owner]
-            owner = list(dict.fromkeys(parameter for member in members for parameter in member.parameters()))
-        return _built(config, key, entry, owner)
-
     def hook(runner: Runner, *arguments: Any, **keywords: Any) -> Any:
-        owner = next(iter([*arguments, *keywords.values()]), None)
-        made = {key: build(runner, key, entry, owner) for key, entry in _entries(config, section)}
-        if section in made and section not in ("callbacks", "loggers"):
-            return made[section]
-        named = {key.partition(".")[2] or key: value for key, value in made.items()}
-        if section == "loggers":
-            own = [] if made else listed(base.get_loggers(runner))
-            return [*named.values(), *own, _ConfigKeeper(config.values)]
-        return list(named.values()) if isinstance(config.values[section], list) else named
+        made = {key: _build(config, runner, key, entry) for key, entry in _entries(config, section).items()}
+        if section in made:
+            result = made[section]
+        elif isinstance(config.values[section], list):
+            result = list(made.values())
+        else:
+            result = {key.partition(".")[2]: value for key, value in made.items()}
+        if section in ("callbacks", "loggers") and catalyst.is_catalysts_runner(base):
+            setattr(runner, f"_{section}", result)
+            return getattr(base, f"get_{section}")(runner)
+        return result
 
-    hook.__signature__ = inspect.signature(lambda runner, *arguments: None)  # type: ignore[attr-defined]
     return hook
 
 
-def _partner(config: Config, key: str, owner: Any) -> Any:
-    """One of several optimizers trains the model of its own name; likewise for schedulers and optimizers."""
+def _build(config: Config, runner: Runner, key: str, entry: dict[str, Any]) -> Any:
     section, _, name = key.partition(".")
-    if not name and (section == "optimizer" or not isinstance(owner, dict)):
-        return owner
-    known = (
-        owner if isinstance(owner, dict) else dict(owner.named_children()) if section == "optimizer" else {name: owner}
-    )
-    if name not in known:
-        what = "a model, or a part of the model" if section == "optimizer" else "an optimizer"
-        raise config.error(key, f"it has to be named after {what}. {suggest(name, known)}")
-    return known[name]
+    for place, node in walk(entry, key):
+        if node == TOTAL_STEPS and runner.total_steps is None:
+            raise config.error(place, "${total_steps} is known only after the model, and needs max_steps for a stream.")
+    with _blamed_on(config, key):
+        if section not in _OWNERS:
+            return _instance(entry, runner.total_steps)
+        call = _instance(entry, runner.total_steps, _partial_=True)
+        owner = call.keywords.pop(_OWNERS[section], name)
+        return call(_parameters(runner.model, owner) if section == "optimizer" else _optimizer(runner.optimizer, owner))
+
+
+def _parameters(model: Any, names: Any) -> list[Any]:
+    """Of the parts of the model with these names, where "" is all of it; or torch's groups of them."""
+    if isinstance(names, list) and all(isinstance(group, dict) for group in names):
+        return [{**group, "params": _parameters(model, group.get("params"))} for group in names]
+    whole = nn.ModuleDict(model) if isinstance(model, Mapping) else model
+    parts = dict(whole.named_modules(remove_duplicate=False))
+    names = [str(name) for name in (names if isinstance(names, list) else [names])]
+    for name in (name for name in names if name not in parts):
+        known = [part for part in parts if part and part.count(".") <= name.count(".")]
+        raise ConfigError(f"the model has no part {name!r} to train; `params` names one. {suggest(name, known)}")
+    return list(dict.fromkeys(parameter for name in names for parameter in parts[name].parameters()))
+
+
+def _optimizer(optimizers: Any, name: str) -> Any:
+    if not isinstance(optimizers, Mapping):
+        return optimizers
+    if name not in optimizers:
+        raise ConfigError(
+            f"it has to be named after an optimizer, or have `optimizer: NAME`. {suggest(name, optimizers)}"
+        )
+    return optimizers[name]
+
+
+def _resolved_text(config: Config) -> str:
+    """The config with what the flags have changed."""
+    values = {**config.values, **flags.given_settings()}
+    if values.get("engine") is not None or flags.given_options():
+        entry = _engine_entry(config.values.get("engine"))
+        values["engine"] = {key: value for key, value in entry.items() if key not in _NOT_SAVED}
+    kept = {name: value for name, value in values.items() if name not in _NOT_SAVED}
+    return OmegaConf.to_yaml(escaped(kept, "${total_steps}"))
+
+
+def _with_keeper(get_loggers: Callable[..., Any], text: str) -> Callable[..., Any]:
+    def hook(runner: Runner) -> Any:
+        loggers = get_loggers(runner)
+        if isinstance(loggers, Mapping):
+            return {**loggers, "_config": _ConfigKeeper(text)}
+        return [*listed(loggers), _ConfigKeeper(text)]
+
+    return hook
 
 
 class _ConfigKeeper(Logger):
-    """Writes the config to the run's folder, with what the flags have changed."""
+    """A logger starts in one process, and only once the run has been let into its folder."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.values = copy.deepcopy(values)
-        self.values.update({name: value for name, value in flags.given_settings().items() if name != "engine"})
-        self.has_engine_flags = "engine" in flags.given_settings() or bool(flags.given_options())
+    def __init__(self, text: str) -> None:
+        self.text = text
 
     def start(self, runner: Runner) -> None:
-        if runner.logdir is None:
-            return
-        values = {name: value for name, value in self.values.items() if name not in ("overwrite", "restart_epoch")}
-        if self.has_engine_flags:
-            options = runner.engine.given_options.items()
-            values["engine"] = {
-                "name": runner.engine.name,
-                **{k: v for k, v in options if OmegaConf.is_list(v) or isinstance(v, (int, float, str, list, dict))},
-            }
-        (Path(runner.logdir) / SAVED_NAME).write_text(OmegaConf.to_yaml(_escaped(values)), encoding="utf-8")
+        if runner.logdir is not None:
+            (Path(runner.logdir) / SAVED_NAME).write_text(self.text, encoding="utf-8")

@@ -5,131 +5,120 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from powertrain.errors import ConfigError, suggest
+from powertrain.config import catalyst
+from powertrain.config.tree import SECTIONS, TOTAL_STEPS, Config
+from powertrain.engines.options import EngineOptions
+from powertrain.errors import suggest
 from powertrain.runners.settings import NAMES
+from powertrain.validation import field_types
 
-PARTS = ("loaders", "model", "criterion", "optimizer", "scheduler", "callbacks", "loggers")
-SECTIONS = ("runner", "engine", *PARTS, "search_path")
-TOTAL_STEPS = "<total_steps>"  # what ${total_steps} stays until the loaders are built
-
-
-class Config(NamedTuple):
-    file: str
-    values: dict[str, Any]
-    is_catalysts: bool = False
-
-    def error(self, key: str, words: str) -> ConfigError:
-        return ConfigError(f"{self.file}, {key}: {words}" if key else f"{self.file}: {words}")
+_KNOWN = (*SECTIONS, *NAMES)
 
 
 def read_config(file: str, overrides: Sequence[str] = ()) -> Config:
-    blank = Config(file, {})
+    """Afterwards, what lies beside the file can be imported."""
+    written = Config(file, _load(file))
     try:
-        with open(file, "rb") as stream:
-            tree = OmegaConf.load(stream)
-    except yaml.YAMLError as error:
-        raise blank.error("", f"this is no valid YAML in UTF-8. {' '.join(str(error).split())}") from None
-    except (OSError, OmegaConfBaseException) as error:
-        raise blank.error("", f"this cannot be read as a config. {str(error).splitlines()[0]}") from None
-    if not isinstance(tree, DictConfig) or not tree:
-        raise blank.error("", "a config is a mapping, with entries such as model, loaders and optimizer.")
-    referred = _referred_to(tree)
-    try:
+        tree = OmegaConf.create(catalyst.rearranged(written) if written.has_catalysts_layout else written.values)
         for override in overrides:
-            _override(blank, tree, override)
+            _override(written, tree, override)
         tree.setdefault("total_steps", TOTAL_STEPS)
         values: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
-        raise blank.error(str(error.full_key or ""), _explained(error, tree)) from None
-    is_catalysts = "run" in values
-    config = Config(file, _from_catalysts_layout(blank, values) if is_catalysts else values, is_catalysts)
-    _sort_out(config, {*referred, *_referred_to(tree), "total_steps"})
+        key = re.sub(r"\[(\d+)\]", r".\1", str(error.full_key or ""))
+        raise written.error(key, _explained(error, key, written.values)) from None
+    del values["total_steps"]
+    config = Config(file, values)
+    _set_variables_aside(config, used=set(re.findall(r"\$\{\s*([\w-]+)", f"{written.values} {overrides}")))
+    _extend_path(config)
     return config
 
 
-def _referred_to(tree: DictConfig) -> set[str]:
-    return set(re.findall(r"\$\{\s*([\w-]+)", str(OmegaConf.to_container(tree))))
+def _load(file: str) -> dict[str, Any]:
+    blank = Config(file, {})
+    try:
+        with open(file, "rb") as stream:  # YAML's reader knows the encoding by the byte-order mark
+            values: Any = OmegaConf.to_container(OmegaConf.load(stream))
+    except yaml.reader.ReaderError as error:
+        raise blank.error("", f"this is no text in UTF-8 ({error.reason} at {error.position}). Save it so.") from None
+    except yaml.YAMLError as error:
+        raise blank.error("", f"this is no valid YAML: {' '.join(str(error).split())}") from None
+    except (OSError, OmegaConfBaseException) as error:
+        key = str(getattr(error, "full_key", None) or "")
+        raise blank.error(key, f"this cannot be read as a config. {str(error).splitlines()[0]}") from None
+    if not isinstance(values, dict) or all(value is None for value in values.values()):
+        raise blank.error("", "a config is a mapping, with entries such as model, loaders and optimizer.")
+    return values
 
 
 def _override(config: Config, tree: DictConfig, text: str) -> None:
     key, equals, value = text.partition("=")
-    path = (key := key.strip().lstrip("+")).split(".")
+    key = key.strip().lstrip("+")
+    path = key.split(".")
     if not equals or not all(path):
         raise config.error("", f"an override is KEY=VALUE, such as optimizer.lr=3e-4, not {text!r}.")
     if path[0] == "engine" and len(path) > 1 and not isinstance(tree.get("engine"), DictConfig):
         tree.engine = {"name": tree.get("engine") or "de"}
-    parent = OmegaConf.select(tree, ".".join(path[:-1]), throw_on_missing=False)
-    # Within the sections a wrong name shows later. Among the file's own variables it would change nothing.
-    if path[0] not in (*SECTIONS, *NAMES) and isinstance(parent, DictConfig) and path[-1] not in parent.keys():  # noqa: SIM118
-        known = [*map(str, parent), *([*SECTIONS, *NAMES] if len(path) == 1 else [])]
-        raise config.error(key, f"there is no such key to override. {suggest(path[-1], set(known))}")
+    # A wrong argument of a target shows later. A wrong name anywhere above would change nothing.
+    node: Any = OmegaConf.to_container(tree)
+    for depth, name in enumerate(path):
+        known = {*map(str, node), *(_KNOWN if depth == 0 else ())} if isinstance(node, dict) else {name}
+        if name not in known and path[0] not in _KNOWN:
+            hint = _for_engine(name) if depth == 0 else ""
+            raise config.error(key, hint or f"there is no such key to override. {suggest(name, known)}")
+        if name not in known and "_target_" not in node and path[depth + 1 :] not in ([], ["_target_"]):
+            raise config.error(key, f"there is no {name!r} to override. {suggest(name, known)}")
+        node = node.get(name) if isinstance(node, dict) else None
     try:
         tree.merge_with_dotlist([f"{key}={value}"])
     except (yaml.YAMLError, LookupError, TypeError, ValueError) as error:
         raise config.error(key, f"it cannot be set to {value!r}. {str(error).splitlines()[0]}") from None
 
 
-def _explained(error: OmegaConfBaseException, tree: DictConfig) -> str:
+def _for_engine(name: str) -> str:
+    return f"this is an option of the engine: engine.{name}." if name in field_types(EngineOptions) else ""
+
+
+def _explained(error: OmegaConfBaseException, key: str, node: Any) -> str:
     words = str(error).splitlines()[0]
-    if missing := re.search(r"Interpolation key '(.+)' not found", words):
-        *above, name = missing[1].split(".")
-        parent = OmegaConf.select(tree, ".".join(above), throw_on_resolution_failure=False)
-        known = map(str, parent if isinstance(parent, DictConfig) else tree)
-        return f"${{{missing[1]}}} names nothing. {suggest(name, known)}"
-    return (
-        f"it has no value yet. Give {error.full_key}=VALUE after the file." if "Missing mandatory" in words else words
-    )
+    if isinstance(error, MissingMandatoryValue):
+        return f"it has no value yet. Give {key}=VALUE after the file."
+    if not (missing := re.search(r"Interpolation key '(.+)' not found", words)):
+        return words
+    node = {**node, "total_steps": None}
+    for name in missing[1].split("."):
+        if isinstance(node, dict) and name not in node:
+            return f"${{{missing[1]}}} names nothing. {suggest(name, map(str, node))}"
+        node = node[name] if isinstance(node, dict) else None
+    return words
 
 
-def _from_catalysts_layout(config: Config, values: dict[str, Any]) -> dict[str, Any]:
-    """There the runner holds the model, and ``run`` lists calls with all else."""
-    calls = values.pop("run")
-    if not isinstance(calls, list) or [isinstance(c, Mapping) and c.get("_call_") for c in calls] != ["train"]:
-        raise config.error("run", "it may list one call, `_call_: train`. Give each stage a file of its own.")
-    runner = values.get("runner") or {"_target_": "SupervisedRunner"}
-    given = {key: runner.pop(key) for key in ("model", "engine") if key in runner}
-    given.update({key: value for key, value in calls[0].items() if key != "_call_"})
-    kept = {key: value for key, value in values.items() if key in (*SECTIONS, *NAMES)}
-    return _without_variables({**given, **kept, "runner": runner})
-
-
-def _without_variables(node: Any) -> Any:
-    """Catalyst hands on the model's parameters and the optimizer by ``_var_``. Here that goes without saying."""
-    if isinstance(node, list):
-        return list(map(_without_variables, node))
-    if not isinstance(node, dict):
-        return node
-    implied = {
-        key
-        for key in ("params", "optimizer", "model")
-        if isinstance(node.get(key), dict) and list(node[key]) == ["_var_"]
-    }
-    return {k: _without_variables(v) for k, v in node.items() if k not in implied and (k != "_var_" or len(node) == 1)}
-
-
-def _sort_out(config: Config, variables: set[str]) -> None:
-    """Leave only sections and settings, and let targets be imported from beside the file."""
-    values = config.values
+def _set_variables_aside(config: Config, used: set[str]) -> None:
+    """Leave only sections and settings. The file's own variables join ``hparams``."""
+    values, variables = config.values, {}
     if "defaults" in values:
         raise config.error("defaults", "a config is one file. Merge the others into it, or use overrides.")
-    for key in [key for key in values if key not in (*SECTIONS, *NAMES)]:
-        if key not in variables and not str(key).startswith("_"):
-            raise config.error(
-                str(key),
-                f"this is no section or setting, and no ${{{key}}} uses it. {suggest(key, {*SECTIONS, *NAMES})}",
-            )
-        if key != "total_steps" and not str(key).startswith("_"):
-            values["hparams"] = {key: values[key], **(values.get("hparams") or {})}
-        del values[key]
-    folder, given = Path(config.file).resolve().parent, values.get("search_path") or ["."]
-    paths = [os.fspath((folder / str(path)).resolve()) for path in ([given] if isinstance(given, str) else given)]
-    values["search_path"] = paths
+    for key in [key for key in values if key not in (*_KNOWN, "run")]:
+        value = values.pop(key)
+        if key in used:
+            variables[key] = value
+        elif not str(key).startswith("_"):
+            words = f"this is no section or setting, and no ${{{key}}} uses it. {suggest(key, set(_KNOWN))}"
+            raise config.error(str(key), _for_engine(key) or words)
+    if variables and isinstance(values.get("hparams") or {}, dict):
+        values["hparams"] = {**variables, **(values.get("hparams") or {})}
+
+
+def _extend_path(config: Config) -> None:
+    folder, given = Path(config.file).resolve().parent, config.values.get("search_path") or "."
+    paths = [os.fspath((folder / str(path)).resolve()) for path in (given if isinstance(given, list) else [given])]
+    config.values["search_path"] = paths
     sys.path[:0] = [*paths, os.getcwd()]

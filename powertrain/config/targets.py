@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import importlib
 import inspect
 import re
 import types
 import typing
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from hydra.utils import get_object
+import torch
 
-from powertrain.config.read import TOTAL_STEPS, Config
+from powertrain.config.tree import TOTAL_STEPS, Config, as_switch, nearest, walk
 from powertrain.errors import ConfigError, PowertrainError, suggest
+from powertrain.runners.runner import Runner
+from powertrain.runners.settings import NAMES
 from powertrain.validation import check_value
 
 # A name without a dot, as Catalyst's configs have them, is looked for in these.
@@ -23,108 +27,118 @@ _RESERVED = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_", "_mo
 _PLAIN = (bool, int, float, str)
 
 
-def _find(config: Config, key: str, name: Any) -> tuple[str, Any]:
+def check_targets(config: Config, key: str, entry: Any, takes_owner: bool = False) -> None:
+    """Also rewrites each entry as Hydra spells it. ``takes_owner``: the run will supply the first argument."""
+    for place, node in walk(entry, key):
+        if not isinstance(node, dict):
+            continue
+        for name in node:
+            if re.fullmatch(r"_\w+_|_+target|target_+", str(name)) and name not in _RESERVED:
+                raise config.error(f"{place}.{name}", f"this key means nothing here. {suggest(name, _RESERVED)}")
+        if "_target_" not in node:
+            continue
+        node["_target_"], target = find(config, f"{place}._target_", node["_target_"])
+        mode = node.pop("_mode_", "auto" if config.has_catalysts_layout else None)
+        if mode not in (None, "auto", "call", "partial"):
+            raise config.error(
+                f"{place}._mode_", f"it cannot be {mode!r}. {suggest(mode, ['auto', 'call', 'partial'])}"
+            )
+        if mode == "partial" or (mode and not isinstance(target, type)):
+            node.setdefault("_partial_", mode != "call")  # Catalyst calls a class, and hands a function on
+        _check_arguments(config, place, node, target, supplied=int(takes_owner and node is entry))
+
+
+def find(config: Config, key: str, name: Any) -> tuple[str, Any]:
     """A target's whole name, and what it names."""
-    if not isinstance(name, str) or not name.strip():
+    if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
         raise config.error(key, f"it is a name such as torch.optim.AdamW, not {name!r}.")
-    name = re.sub(r"^catalyst\.(dl|core|runners|callbacks|loggers|engines)(\.\w+)*\.(?=\w+$)", "powertrain.dl.", name)
+    name = re.sub(r"^catalyst\.(dl|core|runners|callbacks|loggers|engines)(\.\w+)*\.(?=\w+$)", "catalyst.dl.", name)
+    name = re.sub(r"^catalyst\.", "powertrain.", name)
     if "." not in name:
-        homes = [
-            importlib.import_module(home)
-            for home in sorted(_HOMES, key=lambda h: config.is_catalysts and h != "powertrain.dl")
-        ]
-        home = next((home for home in homes if name in dir(home)), None)
-        if home is None:
-            raise config.error(key, f"nothing is named {name!r}. {_nearest(name, homes)}Give its module too.")
-        name = f"{home.__name__}.{name}"
-    try:
-        return name, get_object(name)
-    except ImportError as error:
-        if isinstance(error.__cause__, PowertrainError):
-            raise config.error(key, str(error.__cause__)) from None
-        above, _, last = name.rpartition(".")
-        while above:
-            with contextlib.suppress(ImportError):
-                raise config.error(
-                    key, f"{above} has no {last!r}. {_nearest(last, [get_object(above)])}{_cause(error, last)}"
-                ) from None
-            above, _, last = above.rpartition(".")
-        raise config.error(
-            key, f"{last!r} cannot be imported: {error.__cause__}. Install it, or set search_path."
-        ) from None
+        name = f"{_home_of(config, key, name)}.{name}"
+    parts, found = name.split("."), None
+    for depth, part in enumerate(parts, 1):
+        path = ".".join(parts[:depth])
+        try:
+            found = getattr(found, part) if depth > 1 and hasattr(found, part) else importlib.import_module(path)
+        except (ImportError, PowertrainError) as error:
+            if getattr(error, "name", None) != path:
+                raise config.error(key, f"{path} cannot be imported: {error}") from None
+            if depth == 1:
+                raise config.error(key, f"there is no module {part!r}. Install it, or set search_path.") from None
+            above = ".".join(parts[: depth - 1])
+            raise config.error(key, f"{above} has no {part!r}. {nearest(part, _public(found))}") from None
+    if not callable(found):
+        raise config.error(key, f"{name} cannot be called. Name a class or a function.")
+    return name, found
 
 
-def _cause(error: ImportError, name: str) -> str:
-    return "" if name in str(error.__cause__) else f"({error.__cause__})"
+def _public(home: Any) -> list[str]:
+    return [name for name in dir(home) if not name.startswith("_")]
 
 
-def _nearest(name: str, homes: list[Any]) -> str:
-    words = suggest(name, {known for home in homes for known in dir(home) if not known.startswith("_")})
-    return words.partition("Known:")[0]
-
-
-def check_targets(config: Config, key: str, node: Any, supplied: int = 0) -> None:
-    """Also rewrites each entry as Hydra spells it. ``supplied`` counts the first arguments that the run will add."""
-    if isinstance(node, list):
-        for number, member in enumerate(node):
-            check_targets(config, f"{key}.{number}", member)
-    if not isinstance(node, dict):
-        return
-    for name in (name for name in node if re.fullmatch(r"_\w+_|_target|target_", str(name)) and name not in _RESERVED):
-        raise config.error(f"{key}.{name}", f"this key means nothing here. {suggest(name, _RESERVED)}")
-    if "_target_" in node:
-        node["_target_"], target = _find(config, f"{key}._target_", node["_target_"])
-        if not callable(target):
-            raise config.error(f"{key}._target_", f"{node['_target_']} cannot be called. Name a class or a function.")
-        if node.pop("_mode_", None) == "partial":
-            node["_partial_"] = True
-        _check_arguments(config, key, node, target, supplied)
-    for name, member in node.items():
-        check_targets(config, f"{key}.{name}", member)
+def _home_of(config: Config, key: str, name: str) -> str:
+    known: set[str] = set()
+    for home in ("powertrain.dl", *_HOMES) if config.has_catalysts_layout else _HOMES:
+        known.update(_public(importlib.import_module(home)))
+        if name in known:
+            return home
+    raise config.error(key, f"nothing is named {name!r}. {nearest(name, known)}A name of your own needs its module.")
 
 
 def _check_arguments(config: Config, key: str, node: dict[str, Any], target: Callable[..., Any], supplied: int) -> None:
+    # A class's own signature may be that of a __new__ which takes anything.
+    has_init = isinstance(target, type) and inspect.isfunction(inspect.getattr_static(target, "__init__"))
+    function = inspect.getattr_static(target, "__init__") if has_init else target
     try:
-        parameters = inspect.signature(target.__init__ if _has_generic_new(target) else target).parameters
+        parameters = list(inspect.signature(function).parameters.values())[has_init:]
     except (TypeError, ValueError):  # native code has no signature
         return
-    named = {n: p for n, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and n != "self"}
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    given = {name: value for name, value in node.items() if name not in _RESERVED}
-    for name, value in given.items():
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    for parameter in parameters:
+        if parameter.kind is parameter.VAR_POSITIONAL and isinstance(node.get(parameter.name), list):
+            node["_args_"] = node.pop(parameter.name)  # Catalyst's spelling
+    takes_any = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), None)
+    known = set(named)
+    if takes_any == "settings" and isinstance(target, type) and issubclass(target, Runner):
+        takes_any, known = None, {*named, *NAMES}
+    hints = _hints(function, named)
+    for name in [name for name in node if name not in _RESERVED]:
         if name in named:
-            _check_type(config, f"{key}.{name}", value, named[name], target)
-        elif not takes_any:
-            raise config.error(f"{key}.{name}", f"{node['_target_']} takes no such argument. {suggest(name, named)}")
-    for name in list(named)[supplied + len(node.get("_args_", ())) :]:
-        if name not in given and named[name].default is inspect.Parameter.empty and not node.get("_partial_"):
-            slip = next((f" Is that {other!r}?" for other in given if other not in named), "")
-            raise config.error(key, f"{node['_target_']} needs the argument {name!r}.{slip}")
+            node[name] = _checked(config, f"{key}.{name}", node[name], hints[name], named[name].default)
+        elif not takes_any and name not in known:
+            raise config.error(f"{key}.{name}", f"{node['_target_']} takes no such argument. {suggest(name, known)}")
+        elif slips := difflib.get_close_matches(str(name), known - node.keys(), n=1, cutoff=0.85):
+            words = f"{node['_target_']} takes any argument, and does not list this one. Did you mean {slips[0]!r}?"
+            warnings.warn(str(config.error(f"{key}.{name}", words)), stacklevel=1)
+    for name in list(named)[supplied + len(node.get("_args_") or ()) :]:
+        is_missing = name not in node and named[name].default is inspect.Parameter.empty
+        if is_missing and (supplied or not node.get("_partial_")):
+            raise config.error(key, f"{node['_target_']} needs the argument {name!r}.")
 
 
-def _has_generic_new(target: Any) -> bool:
-    return isinstance(target, type) and inspect.isfunction(inspect.getattr_static(target, "__init__", None))
+def _hints(function: Any, named: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
+    hints = {name: parameter.annotation for name, parameter in named.items()}
+    with contextlib.suppress(Exception):  # they may name what only a type checker imports
+        hints.update(typing.get_type_hints(function))
+    return hints
 
 
-def _check_type(config: Config, key: str, value: Any, parameter: inspect.Parameter, target: Any) -> None:
+def _checked(config: Config, key: str, value: Any, hint: Any, default: Any) -> Any:
     """Only where a plain value is given for a plain type: hints are often narrower than what a function takes."""
-    hint = parameter.annotation
-    if isinstance(hint, str):
-        with contextlib.suppress(Exception):
-            hint = typing.get_type_hints(getattr(target, "__init__" * isinstance(target, type), target))[parameter.name]
-    if hint is parameter.empty:
-        hint = float if type(parameter.default) is float else bool if type(parameter.default) is bool else Any
+    if hint is inspect.Parameter.empty:
+        hint = type(default) if type(default) in (bool, float) else Any
     kinds = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
     plain = [kind for kind in kinds if kind in _PLAIN]
-    others = [kind for kind in kinds if kind not in (*_PLAIN, type(None))]
-    may_be_text = any(getattr(kind, "__name__", "") not in ("Tensor", "tuple", "Tuple", "list") for kind in others)
-    if not plain or may_be_text or not isinstance(value, _PLAIN) or value == TOTAL_STEPS:
-        return
+    is_open = any((typing.get_origin(k) or k) not in (*_PLAIN, type(None), torch.Tensor, tuple, list) for k in kinds)
+    if not plain or is_open or not isinstance(value, _PLAIN) or value == TOTAL_STEPS or type(value) is type(default):
+        return value
+    if bool in plain and str not in plain and as_switch(value) in (0, 1):
+        return as_switch(value)
     faults = []
     for kind in plain:
         try:
-            check_value("it", bool(value) if kind is bool and value in (0, 1) else value, kind)
-            return
+            return check_value("it", value, kind)
         except ConfigError as error:
             faults.append(str(error))
     raise config.error(key, faults[0] + (" Put it in quotes." if plain == [str] else ""))
