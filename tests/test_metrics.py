@@ -16,7 +16,7 @@ from powertrain.batches import leaves
 
 ONE_TO_THREE = pytest.mark.engines("de", "ddp:2", "ddp:3", *in_full("xla-ddp:2"))
 AVERAGES = ("micro", "macro", "weighted")
-pytestmark = pytest.mark.filterwarnings("ignore:Metric .* will save all")
+pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore:Metric .* will save all")]
 
 
 def draw(*shape, seed=0):
@@ -290,7 +290,6 @@ def test_a_batch_with_a_nan_loss_leaves_no_trace(engine, spoiled):
     assert_of_each_kind(values, [row for row in range(COUNT) if row // 5 != spoiled // 5])
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("stop_at", [1, 2, 3, 4])
 def test_each_of_two_streams_keeps_its_own_tally(stop_at, tmp_path):
     class Stream:
@@ -307,7 +306,6 @@ def test_each_of_two_streams_keeps_its_own_tally(stop_at, tmp_path):
     assert [values["count"] for values in run().experiment_metrics[1].values()] == [7, 7]
 
 
-@pytest.mark.once
 def test_loggers_get_pictures_of_the_matrix_and_of_a_sweep():
     class Album(pt.Logger):
         names = ()
@@ -324,7 +322,6 @@ def test_loggers_get_pictures_of_the_matrix_and_of_a_sweep():
     assert album.names == ("train/confusion_matrix", "valid/confusion_matrix", "learning_rate_sweep")
 
 
-@pytest.mark.once
 def test_the_state_of_summed_metrics_does_not_grow():
     callbacks = [
         *(kind() for kind in (pt.AccuracyCallback, pt.PrecisionRecallF1Callback, pt.ConfusionMatrixCallback)),
@@ -342,7 +339,6 @@ def test_the_state_of_summed_metrics_does_not_grow():
     assert set(sizes) == {4 * 5 + 4 * 4 + 4 * 5 + 3 * 4 + 3 * 4 + 1}
 
 
-@pytest.mark.once
 @pytest.mark.parametrize(
     ("make", "message"),
     [
