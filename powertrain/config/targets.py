@@ -98,7 +98,9 @@ def _check_arguments(config: Config, key: str, node: dict[str, Any], target: Cal
     for parameter in parameters:
         if parameter.kind is parameter.VAR_POSITIONAL and isinstance(node.get(parameter.name), list):
             node["_args_"] = node.pop(parameter.name)  # Catalyst's spelling
-    takes_any = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), None)
+    # A decorator may take more than the function that it wraps, as that of Hugging Face's configs does.
+    outer = inspect.signature(function, follow_wrapped=False).parameters.values() if has_init else ()
+    takes_any = next((p.name for p in (*parameters, *outer) if p.kind is p.VAR_KEYWORD), None)
     known = set(named)
     if takes_any == "settings" and isinstance(target, type) and issubclass(target, Runner):
         takes_any, known = None, {*named, *NAMES}
