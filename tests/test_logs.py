@@ -3,13 +3,16 @@ import json
 import logging
 import re
 
+import numpy as np
 import pytest
 import torch
-from jobs import Classifier, classify, points, train
+from jobs import Classifier, classify, on, points, train
+from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader
 
 import powertrain as pt
+from powertrain.loggers.pictures import as_pixels
 
 
 def read(path):
@@ -44,6 +47,57 @@ def test_users_names_stay_text_in_the_csv_log(tmp_path):
     assert rows[1]["loader"] == '\'=HYPERLINK("x"),\n'
     assert [row["'@é"] for row in rows] == ["", "", "-1.0", "-1.0"]
     assert (rows[3]["step"], rows[3]["metric/step"]) == ("6", "0.5")
+
+
+def test_settings_stay_text_in_the_csv_log(tmp_path):
+    texts = {"formula": "=1+1", "code": "007", "date": "2024-01-02", "power": "1e5", "truth": "TRUE", "-x": " @a"}
+    hparams = {**texts, "adam": {"lr": -0.5, "betas": (0.9, 0.99)}, "word": "é, b\nc", "seed": None}
+    Classifier(logdir=tmp_path, hparams=hparams).run()
+    found = {row["name"]: row["value"] for row in read(tmp_path / "settings.csv")}
+    assert [found[name.replace("-x", "'-x")] for name in texts] == [f"'{text}" for text in texts.values()]
+    assert (found["adam.lr"], found["adam.betas"], found["word"]) == ("-0.5", "(0.9, 0.99)", "é, b\nc")
+    assert (found["seed"], found["engine"]) == ("42", "de")
+
+
+def logged(folder):
+    paths = [*folder.glob("images/**/*"), *folder.glob("files/*")]
+    return {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
+
+
+def test_pictures_and_files_follow_the_run_and_spare_the_users_own(tmp_path):
+    def log(runner):
+        runner.log_image("../a/b", torch.full((2, 3), 0.2))
+        (note := tmp_path / f"{runner.step}.txt").write_text("note")
+        runner.log_file(note)
+        assert runner.step < 4
+
+    logdir = tmp_path / "run"
+    (logdir / "images").mkdir(parents=True)
+    (logdir / "images/mine-1.png").touch()
+    with pytest.raises(AssertionError):
+        Classifier(logdir=logdir, num_epochs=2, hparams={"old": 1}).train(callbacks=[on(step_end=log)])
+    assert np.asarray(Image.open(logdir / "images/a/b-4.png")).tolist() == [[[51] * 3] * 3] * 2
+    assert (logdir / "files/4.txt").read_text() == "note"
+    Classifier(logdir=logdir, num_epochs=2, hparams={"old": 1}, resume="auto").run()
+    kept = {name for step in (1, 2, 3) for name in (f"images/a/b-{step}.png", f"files/{step}.txt")}
+    assert logged(logdir) == {"images/mine-1.png", *kept}
+    Classifier(logdir=logdir, overwrite=True).run()
+    assert logged(logdir) == {"images/mine-1.png"}
+    assert len(read(logdir / "steps.csv")) == 3
+    assert "old" not in (logdir / "settings.csv").read_text()
+
+
+def test_pictures_come_in_many_forms():
+    from matplotlib.figure import Figure
+
+    expected = np.arange(60, dtype=np.uint8).reshape(4, 5, 3)
+    tensor = torch.tensor(expected)
+    for image in (expected, expected / 255, tensor.permute(2, 0, 1) / 255, Image.fromarray(expected)):
+        assert np.array_equal(as_pixels(image), expected)
+    assert as_pixels(torch.tensor([[float("nan"), -1, 2]], dtype=torch.bfloat16))[0, :, 0].tolist() == [0, 0, 255]
+    assert as_pixels(Figure(figsize=(2, 1), dpi=10)).shape == (10, 20, 3)
+    with pytest.raises(pt.ConfigError, match="one picture"):
+        as_pixels(torch.zeros(8, 3, 4, 4))
 
 
 def test_a_log_that_a_spreadsheet_has_saved_goes_on(tmp_path):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from powertrain.callbacks.base import Callback, CallbackKind
+from powertrain.checkpoints.plain import module_state
 from powertrain.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -41,14 +42,16 @@ class SavePretrainedCallback(Callback):
         self._model(runner)
 
     def on_experiment_end(self, runner: Runner) -> None:
+        if runner._is_trial:
+            return
         engine, prefix = runner.engine, f"{self.module}." if self.module else ""
-        live = engine.work.model.state_dict(keep_vars=True)
+        live = module_state(engine.work.model)
         copies: dict[int, Any] = {}  # tied weights have to stay one tensor
         weights = {}
-        for (name, weight), own in zip(engine.whole_weights(), live.values(), strict=True):
+        for name, weight in engine.whole_weights():
             if engine.rank == 0 and name.startswith(prefix):
                 copy = weight.detach().cpu() if isinstance(weight, torch.Tensor) else weight
-                weights[name.removeprefix(prefix)] = copies.setdefault(id(own), copy)
+                weights[name.removeprefix(prefix)] = copies.setdefault(id(live[name]), copy)
         if engine.rank == 0:
             folder = Path(self.folder or Path(runner.logdir) / "pretrained").expanduser()
             self._model(runner).save_pretrained(folder, state_dict=weights)

@@ -38,7 +38,7 @@ class ProfilerCallback(Callback):
         self._start_if_due(runner)
 
     def _start_if_due(self, runner: Runner) -> None:
-        if runner.step == self._first:
+        if runner.step == self._first and not runner._is_trial:
             self._profile = torch.profiler.profile(**self.options)
             self._profile.start()
 
@@ -60,6 +60,8 @@ class ProfilerCallback(Callback):
         if profile is None:
             return
         profile.stop()
+        if runner.step == self._first:  # no update was left, and an earlier start's trace should stay
+            return
         folder = Path(self.folder or Path(runner.logdir) / "profile").expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         trace, table = (folder / f"rank-{runner.engine.rank}.{suffix}" for suffix in ("json", "txt"))

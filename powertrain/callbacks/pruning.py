@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import os
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -27,10 +26,10 @@ class OptunaPruningCallback(MetricWatcher):
         self.trial = trial
         self.best: float | None = None
         self._reports: dict[int, float] = {}
-        self._is_pruned, self._process = False, 0
+        self._is_pruned = False
 
     def on_experiment_start(self, runner: Runner) -> None:
-        self.best, self._reports, self._is_pruned, self._process = None, {}, False, os.getpid()
+        self.best, self._reports, self._is_pruned = None, {}, False
         transport.return_by_reference([self.trial])
 
     def on_validation_end(self, runner: Runner) -> None:
@@ -48,11 +47,10 @@ class OptunaPruningCallback(MetricWatcher):
     def _on_return(self, runner: Runner) -> None:
         import optuna
 
-        if self._process != os.getpid():  # a worker has reported to its copy of the study
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", message=".*already reported")
-                for step, score in self._reports.items():
-                    self.trial.report(score, step)
+        with warnings.catch_warnings():  # a worker has reported only to its copy of the study
+            warnings.filterwarnings("ignore", message=".*already reported")
+            for step, score in self._reports.items() if runner.engine.rank == 0 else ():
+                self.trial.report(score, step)
         if self._is_pruned:
             raise optuna.TrialPruned(f"Pruned at step {max(self._reports)}.")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,6 +17,8 @@ from powertrain.checkpoints.pages import drop_file_pages
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.errors import CheckpointError, ConfigError
 
+log = logging.getLogger("powertrain")
+
 
 def export_weights(
     checkpoint: str | os.PathLike[str], file: Path, overwrite: bool = False, averaged: bool = False
@@ -25,7 +28,8 @@ def export_weights(
         raise ConfigError(f"Cannot tell the format of {file}: end its name in .safetensors or .pth.")
     if file.exists() and not overwrite:
         raise ConfigError(f"{file} exists. Choose another name, or pass --overwrite.")
-    weights = Checkpoint(checkpoint).weights(averaged, mapped=True)
+    source = Checkpoint(checkpoint)
+    weights = source.weights(averaged, mapped=True)
     draft = file.with_name(f".{file.name}.new")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -36,6 +40,12 @@ def export_weights(
             draft.unlink(missing_ok=True)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"Cannot write {file}: {error}.") from error
+    if count := len(source.left_out):
+        log.warning(
+            "%s lacks %d frozen weights (save_frozen=False). Load it over the base model with strict=False.",
+            file,
+            count,
+        )
     return len(weights)
 
 

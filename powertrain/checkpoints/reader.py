@@ -109,6 +109,11 @@ class Checkpoint:
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             raise self._damaged(f"the part {section!r} of its manifest is malformed ({error!r})") from None
 
+    @property
+    def left_out(self) -> dict[str, list[float]]:
+        """The frozen weights that ``save_frozen=False`` has not saved, with a few values of each."""
+        return self.read("run").get("left_out", {})
+
     def weights(self, averaged: bool = False, mapped: bool = False) -> dict[str, Any]:
         weights = self.read("model", mapped)
         if not averaged:
@@ -180,7 +185,7 @@ def load_weights(path: str | os.PathLike[str], averaged: bool = False) -> dict[s
     """A checkpoint's weights, as a state dict that loads strictly into the plain model.
 
     The names of a dict of models start with their keys, as in an ``nn.ModuleDict``. ``averaged`` takes those of the
-    run's ``EMACallback`` or ``SWACallback``. A run with ``save_frozen=False`` has saved only those that it trained.
+    run's ``EMACallback`` or ``SWACallback``. After ``save_frozen=False`` the frozen ones are missing.
     """
     wait_for_writes()
     return Checkpoint(path).weights(averaged)

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import contextlib
 import csv
 import os
 import re
@@ -105,6 +106,30 @@ class _Table:
         self._rewrite(lambda row: True)
 
 
+class _Attachments:
+    """Lists the pictures and files that a run has logged, so that the next can tell them from the user's own."""
+
+    def __init__(self, folder: Path, last_step: int | None) -> None:
+        """Keep those up to ``last_step`` of the run that is being resumed."""
+        self.folder, self.index = folder, folder / ".attachments"
+        if not self.index.exists():
+            return
+        text = self.index.read_text(encoding="utf-8", errors="replace")
+        entries = re.findall(r"^(\d+) ((?:images|files)/[^\0\n]+)\n", text, re.MULTILINE)
+        kept = [(step, name) for step, name in entries if last_step is not None and int(step) <= last_step]
+        for name in {name for _, name in entries} - {name for _, name in kept}:
+            if ".." not in Path(name).parts:
+                with contextlib.suppress(OSError):
+                    (folder / name).unlink()
+        self.index.write_text("".join(f"{step} {name}\n" for step, name in kept), encoding="utf-8")
+
+    def place(self, name: str, step: int) -> Path:
+        with self.index.open("a", encoding="utf-8", errors="replace") as file:
+            file.write(f"{step} {name}\n")
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        return self.folder / name
+
+
 class CSVLogger(Logger):
     """Writes ``metrics.csv``, a row for each pass over a loader, and ``steps.csv``, a row for each update.
 
@@ -124,6 +149,7 @@ class CSVLogger(Logger):
         self._settings: dict[str, Any] = {}
         for scope, name in (("loader", "metrics.csv"), ("batch", "steps.csv")):
             self._tables[scope] = _Table(self._folder / name, runner.step or None)
+        self._attachments = _Attachments(self._folder, runner.step if runner.is_resumed else None)
         self._next_flush = 0.0
 
     def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: Runner) -> None:
@@ -136,19 +162,16 @@ class CSVLogger(Logger):
         self._settings.update(settings_of(hparams, runner))
         rows = [[as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in self._settings.items()]
         with (self._folder / "settings.csv").open("w", newline="", encoding="utf-8", errors="replace") as file:
-            csv.writer(file).writerows([["name", "value"], *rows])
+            csv.writer(file, lineterminator="\n").writerows([["name", "value"], *rows])
 
     def log_image(self, name: str, image: np.ndarray, runner: Runner) -> None:
         from PIL import Image
 
-        path = self._folder / "images" / f"{as_path(name)}-{runner.step}.png"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(image).save(path)
+        Image.fromarray(image).save(self._attachments.place(f"images/{as_path(name)}-{runner.step}.png", runner.step))
 
     def log_file(self, path: Path, runner: Runner) -> None:
         if self._folder.resolve() not in path.resolve().parents:
-            (self._folder / "files").mkdir(exist_ok=True)
-            shutil.copy(path, self._folder / "files")
+            shutil.copyfile(path, self._attachments.place(f"files/{path.name}", runner.step))
 
     def _flush(self) -> None:
         self._next_flush = time.monotonic() + _FLUSH_SECONDS

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from powertrain.extras import require
 from powertrain.loggers.naming import as_path
@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 
 _TAG = "powertrain.run_id"
 _LONGEST_VALUE = 6000
+
+
+class _Session(NamedTuple):
+    api: Any
+    run_id: str
 
 
 class MLflowLogger(Tracker):
@@ -40,7 +45,7 @@ class MLflowLogger(Tracker):
 
         super().start(runner)
 
-    def _open(self, run: Run) -> Any:
+    def _open(self, run: Run) -> _Session:
         from mlflow.tracking import MlflowClient
 
         client = MlflowClient(self.tracking_uri)
@@ -48,32 +53,36 @@ class MLflowLogger(Tracker):
         experiment = known.experiment_id if known else client.create_experiment(self.experiment)
         for earlier in client.search_runs([experiment], f"tags.`{_TAG}` = '{run.id}'"):
             client.update_run(earlier.info.run_id, status="RUNNING")
-            return client, earlier.info.run_id
+            return _Session(client, earlier.info.run_id)
         tags = {**(self.tags or {}), _TAG: run.id}
-        return client, client.create_run(experiment, tags=tags, run_name=self.run_name).info.run_id
+        # MLflow would draw a name from Python's generator, which the run has seeded and is using.
+        name = self.run_name or (run.logdir and run.logdir.name) or run.id[:8]
+        return _Session(client, client.create_run(experiment, tags=tags, run_name=name).info.run_id)
 
-    def _write_scalars(self, client: Any, scalars: dict[str, float], step: int) -> None:
+    def _write_scalars(self, client: _Session, scalars: dict[str, float], step: int) -> None:
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        client[0].log_batch(client[1], [Metric(as_path(name), value, now, step) for name, value in scalars.items()])
+        client.api.log_batch(
+            client.run_id, [Metric(as_path(name), value, now, step) for name, value in scalars.items()]
+        )
 
-    def _write_settings(self, client: Any, settings: dict[str, Any], step: int) -> None:
+    def _write_settings(self, client: _Session, settings: dict[str, Any], step: int) -> None:
         """MLflow refuses to change a parameter, so what a resume has changed becomes a tag."""
         from mlflow.entities import Param, RunTag
 
-        known = client[0].get_run(client[1]).data.params
+        known = client.api.get_run(client.run_id).data.params
         texts = {as_path(name): str(value)[:_LONGEST_VALUE] for name, value in settings.items()}
         params = [Param(name, text) for name, text in texts.items() if name not in known]
         tags = [RunTag(f"resumed.{name}", text) for name, text in texts.items() if known.get(name, text) != text]
-        client[0].log_batch(client[1], params=params, tags=tags)
+        client.api.log_batch(client.run_id, params=params, tags=tags)
 
-    def _write_image(self, client: Any, name: str, image: np.ndarray, step: int) -> None:
-        client[0].log_image(client[1], image, f"images/{as_path(name)}-{step}.png")
+    def _write_image(self, client: _Session, name: str, image: np.ndarray, step: int) -> None:
+        client.api.log_image(client.run_id, image, f"images/{as_path(name)}-{step}.png")
 
-    def _write_file(self, client: Any, path: Path, step: int) -> None:
-        client[0].log_artifact(client[1], os.fspath(path), "files")
+    def _write_file(self, client: _Session, path: Path, step: int) -> None:
+        client.api.log_artifact(client.run_id, os.fspath(path), "files")
 
-    def _finish(self, client: Any, error: BaseException | None) -> None:
+    def _finish(self, client: _Session, error: BaseException | None) -> None:
         status = "FINISHED" if error is None else "FAILED" if isinstance(error, Exception) else "KILLED"
-        client[0].set_terminated(client[1], status)
+        client.api.set_terminated(client.run_id, status)

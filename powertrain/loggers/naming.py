@@ -27,11 +27,9 @@ def flat(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 def settings_of(hparams: Mapping[str, Any], runner: Runner) -> dict[str, Any]:
     """The user's ``hparams``, and the settings that decide what is learned."""
     own = {name: value for name in _DECIDING if (value := getattr(runner, name)) is not None}
-    return flat({**own, "engine": runner.engine.name, "precision": runner.engine.precision}) | {
-        name: value
-        for name, value in flat(hparams).items()
-        if value != "None" or name not in (*own, "engine", "precision")
-    }
+    own.update(engine=runner.engine.name, precision=runner.engine.precision)
+    # A script's own flags hold None where they leave a setting to the runner.
+    return flat(own | {name: value for name, value in hparams.items() if value is not None or name not in own})
 
 
 def as_path(name: str) -> str:

@@ -53,7 +53,7 @@ class TensorBoardLogger(Tracker):
     def _write_file(self, client: Any, path: Path, step: int) -> None:
         folder = Path(client.log_dir) / "files"
         folder.mkdir(exist_ok=True)
-        shutil.copy(path, folder)
+        shutil.copyfile(path, folder / path.name)
 
     def _flush(self, client: Any) -> None:
         client.flush()

@@ -37,54 +37,70 @@ class Run(NamedTuple):
 
 
 class _Courier:
-    """Makes calls in order, once ``connect`` has worked."""
+    """Makes calls in order, with the client that ``connect`` returns once it has worked."""
 
-    def __init__(self, name: str, connect: Callable[[], None]) -> None:
-        self.name, self.connect = name, connect
-        self.calls: queue.Queue[tuple[Any, ...]] = queue.Queue(_BACKLOG)
-        self.is_failing = self.is_behind = self.is_down = False
-        self.leaving = threading.Event()
-        threading.Thread(target=self._work, name=name, daemon=True).start()
+    def __init__(self, name: str, connect: Callable[[], Any]) -> None:
+        self.name = name
+        self._calls: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self._sent = self._made = self._failed = 0
+        self._is_connected = self._is_failing = self._is_behind = False
+        self._leaving = threading.Event()
+        self._thread = threading.Thread(target=self._work, args=(connect,), name=name, daemon=True)
+        self._thread.start()
 
-    def _try(self, call: Callable[..., Any], *arguments: Any) -> bool:
-        try:
-            call(*arguments)
-        except Exception as error:
-            self.complain(f"{type(error).__name__}: {str(error).strip()[:500]}")
-            return False
-        self.is_failing = False
-        return True
+    def _complain(self, cause: Exception | str) -> None:
+        if not self._is_failing:
+            self._is_failing = True
+            text = cause if isinstance(cause, str) else f"{type(cause).__name__}: {str(cause).strip()[:500]}"
+            log.warning("%s cannot log, and the run goes on without it for now. %s", self.name, text)
 
-    def complain(self, cause: str) -> None:
-        if not self.is_failing:
-            self.is_failing = True
-            log.warning("%s cannot log, and the run goes on without it for now. %s", self.name, cause)
-
-    def _work(self) -> None:
-        while not self._try(self.connect):
-            self.is_down = True
-            if self.leaving.wait(_RETRY_SECONDS):
-                return
-        self.is_down = False
-        while call := self.calls.get():
-            self._try(*call)
-            self.calls.task_done()
-        self.calls.task_done()
+    def _work(self, connect: Callable[[], Any]) -> None:
+        while not self._is_connected:
+            try:
+                client = connect()
+                self._is_connected, self._is_failing = True, False
+            except Exception as error:
+                self._complain(error)
+                if self._leaving.is_set():
+                    return
+                self._leaving.wait(_RETRY_SECONDS)  # the end of the run brings on a last try
+        while call := self._calls.get():
+            try:
+                call[0](client, *call[1:])
+                self._is_failing = False
+            except Exception as error:
+                self._failed += 1
+                self._complain(error)
+            self._made += 1
 
     def send(self, *call: Any) -> None:
-        try:
-            self.calls.put_nowait(call)
-        except queue.Full:
-            self.complain(f"{_BACKLOG:,} calls are waiting, so newer ones are dropped.")
+        if self._sent - self._made < _BACKLOG:
+            self._sent += 1
+            self._calls.put(call)
+        else:
+            self._complain(f"{_BACKLOG:,} calls are waiting, so newer ones are dropped.")
 
-    def wait(self, patience: float, in_all: bool) -> bool:
-        """Until all calls are made, or ``patience`` seconds have passed: ``in_all``, or since the last one."""
-        left, deadline = self.calls.unfinished_tasks, time.monotonic() + patience
-        while self.calls.unfinished_tasks and not self.is_down and time.monotonic() < deadline:
-            if self.calls.unfinished_tasks < left and not in_all and not self.is_failing:
-                left, deadline = self.calls.unfinished_tasks, time.monotonic() + patience
+    def flush(self, call: Callable[[Any], None]) -> None:
+        """Wait a little for all calls and this one. A client that has once been too slow is not waited for again."""
+        self.send(call)
+        deadline = time.monotonic() + _FLUSH_SECONDS
+        while self._made < self._sent and not (self._is_behind or self._is_failing):
             time.sleep(0.002)
-        return not self.calls.unfinished_tasks
+            if time.monotonic() > deadline:
+                self._is_behind = True
+                log.warning("%s is slow to answer, so checkpoints no longer wait for it.", self.name)
+
+    def close(self, patience: float) -> None:
+        """Wait for as long as a call succeeds every ``patience`` seconds."""
+        self._calls.put(())
+        self._leaving.set()
+        done, deadline = self._made - self._failed, time.monotonic() + patience
+        while self._thread.is_alive() and time.monotonic() < deadline:
+            self._thread.join(0.05)
+            if self._made - self._failed > done:
+                done, deadline = self._made - self._failed, time.monotonic() + patience
+        if lost := self._sent - self._made + self._failed:
+            log.warning("%s has lost %d of its %d calls.", self.name, lost, self._sent)
 
 
 class Tracker(Logger):
@@ -92,7 +108,8 @@ class Tracker(Logger):
 
     def __init__(self, every: int, timeout: float) -> None:
         self.every, self.timeout = check_value("every", every, Count), check_value("timeout", timeout, Positive)
-        self._session: Any = None
+        self._courier: _Courier | None = None
+        self._runner: Runner | None = None
 
     # These run in the tracker's thread. What `_open` returns is the others' first argument.
 
@@ -119,22 +136,21 @@ class Tracker(Logger):
     def start(self, runner: Runner) -> None:
         logdir = None if runner.logdir is None else Path(runner.logdir).absolute()
         run = Run(runner.run_id, logdir, runner.step, runner.is_resumed)
-        clients: list[Any] = []
-        self._session = _Courier(type(self).__name__, lambda: clients.append(self._open(run))), clients, runner
+        self._courier, self._runner = _Courier(type(self).__name__, lambda: self._open(run)), runner
 
     def _send(self, write: Callable[..., None], *arguments: Any) -> None:
-        courier, clients, _ = self._session
-        courier.send(lambda: write(clients[0], *arguments))
+        if self._courier is not None:
+            self._courier.send(write, *arguments)
 
     def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: Runner) -> None:
         if scope == "batch" and (not runner.is_train_loader or runner.step % self.every):
             return
-        group = {"batch": f"{runner.loader_key}_step", "loader": runner.loader_key, "epoch": "epoch"}[scope]
-        values = metrics.get("_epoch_", {}) if scope == "epoch" else metrics
+        group = {"batch": f"{runner.loader_key}_step", "loader": runner.loader_key, "epoch": "_epoch_"}[scope]
+        values = metrics.get(group, {}) if scope == "epoch" else metrics
         scalars = {f"{group}/{name}": float(value) for name, value in values.items() if _is_scalar(value)}
-        self._send(
-            self._write_scalars, scalars | ({"epoch": runner.epoch_step} if scope == "epoch" else {}), runner.step
-        )
+        if scope == "epoch":
+            scalars["epoch"] = runner.epoch_step
+        self._send(self._write_scalars, scalars, runner.step)
 
     def log_hparams(self, hparams: Mapping[str, Any], runner: Runner) -> None:
         self._send(self._write_settings, settings_of(hparams, runner), runner.step)
@@ -148,25 +164,16 @@ class Tracker(Logger):
         self._send(lambda client, step, held: self._write_file(client, copy, step), runner.step, folder)
 
     def state_dict(self) -> dict[str, Any]:
-        """A kill after the checkpoint should lose nothing before it. One that has fallen behind is not waited for."""
-        courier = self._session[0]
-        is_waited_for = not courier.is_behind or not courier.calls.unfinished_tasks
-        self._send(self._flush)
-        courier.is_behind = not is_waited_for or not courier.wait(_FLUSH_SECONDS, in_all=True)
+        """A kill after the checkpoint should lose nothing before it."""
+        if self._courier is not None:
+            self._courier.flush(self._flush)
         return {}
 
     def close(self) -> None:
-        if self._session is None:
-            return
-        courier, _, runner = self._session
-        self._send(self._finish, runner.exception)
-        self._session = None
-        courier.send()
-        if not courier.wait(self.timeout, in_all=False):
-            log.warning(
-                "%s has not answered, so %d of its calls are lost.", courier.name, courier.calls.unfinished_tasks
-            )
-        courier.leaving.set()
+        courier, runner, self._courier, self._runner = self._courier, self._runner, None, None
+        if courier is not None and runner is not None:
+            courier.send(self._finish, runner.exception)
+            courier.close(self.timeout)
 
 
 def _is_scalar(value: Any) -> bool:

@@ -32,24 +32,26 @@ class FrozenWeights:
 
     def follow(self, checkpoint: Checkpoint) -> None:
         """What the resumed checkpoint holds may have been trained before it."""
-        left_out = left_out_of(checkpoint)
+        left_out = checkpoint.left_out
         self._samples = {name: sample for name, sample in self._samples.items() if name in left_out}
 
     def samples(self) -> dict[str, list[float]]:
+        """Of those that are left out now."""
         trained = self.work.trained_names
         return {name: sample for name, sample in self._samples.items() if self._names[name] not in trained}
+
+    def keep_changed(self) -> None:
+        """The user's code may write to a frozen weight, as to a teacher's. This needs the weights whole."""
+        weights = module_state(self.work.model) if self._samples else {}
+        self._samples = {name: sample for name, sample in self._samples.items() if _sample(weights[name]) == sample}
 
     def without(self, state: dict[str, Any]) -> dict[str, Any]:
         left_out = self.samples()
         return {**state, "model": {name: value for name, value in state["model"].items() if name not in left_out}}
 
 
-def left_out_of(checkpoint: Checkpoint) -> dict[str, list[float]]:
-    return checkpoint.read("run").get("left_out", {})
-
-
 def check_same_base(work: Workload, checkpoint: Checkpoint) -> None:
-    left_out = left_out_of(checkpoint)
+    left_out = checkpoint.left_out
     weights = module_state(work.model) if left_out else {}
     for name, then in left_out.items():
         now = _sample(weights[name]) if name in weights else []

@@ -16,6 +16,9 @@ from powertrain.checkpoints.shelf import own_files, remove_checkpoint, repair, s
 from powertrain.errors import CheckpointError, ConfigError, DamagedCheckpointError
 
 log = logging.getLogger("powertrain")
+# CSVLogger removes its pictures and files itself, since the user may have folders of those names.
+_LOGS = ("summary.json", "metrics.csv", "steps.csv", "settings.csv", "profile/rank-*.json", "profile/rank-*.txt")
+_TENSORBOARD_LOGS = ("tensorboard/events.out.tfevents.*", "tensorboard/files/*")
 
 
 class RunFolder:
@@ -56,8 +59,9 @@ class RunFolder:
     def clear(self) -> None:
         for path in self.checkpoints():
             remove_checkpoint(path)
-        for name in ("summary.json", "metrics.csv", "steps.csv"):
-            (self.path / name).unlink(missing_ok=True)
+        for path in [path for pattern in (*_LOGS, *_TENSORBOARD_LOGS) for path in self.path.glob(pattern)]:
+            if path.is_file():
+                path.unlink()
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

@@ -37,7 +37,7 @@ _SECONDS_AFTER_ERROR = 2.0
 
 
 def load_weights_into(work: Workload, checkpoint: Checkpoint) -> None:
-    plain.load_module(work.model, checkpoint.read("model", mapped=True), "model", frozen.left_out_of(checkpoint))
+    plain.load_module(work.model, checkpoint.read("model", mapped=True), "model", checkpoint.left_out)
     saved = checkpoint.read("criterion")
     # Only a criterion that is being trained has to be the checkpoint's.
     is_trained = bool(work.optimizers) and next(work.criterion.parameters(), None) is not None
@@ -111,6 +111,8 @@ class Saver:
         folder = places[0]
         if self.engine.rank == 0 and (self.folder is None or folder.parent != self.folder.last.parent):
             refuse_foreign(folder)
+        if not self.engine.sharded:
+            self._frozen.keep_changed()
         trainable, positions = self._trainable(), self.progress.positions
         state = {
             **self._frozen.without(self.engine.export_state()),
@@ -198,6 +200,12 @@ class Saver:
             log.warning("load_best_on_end has found no checkpoint `best` on every host, and keeps the last weights.")
             return
         checkpoint = Checkpoint(place or "", verify=False)
+        for name in checkpoint.left_out.keys() - self._frozen.samples().keys():
+            log.warning(
+                "load_best_on_end keeps the last weights: `best` lacks %s (save_frozen=False), which has changed since.",
+                name,
+            )
+            return
         with self.engine.full_parameters():
             load_weights_into(self.work, checkpoint)
         for key, state in checkpoint.read("callbacks", mapped=True).items():
