@@ -202,7 +202,7 @@ class Saver:
         checkpoint = Checkpoint(place or "", verify=False)
         for name in checkpoint.left_out.keys() - self._frozen.samples().keys():
             log.warning(
-                "load_best_on_end keeps the last weights: `best` lacks %s (save_frozen=False), which has changed since.",
+                "load_best_on_end keeps the last weights: `best` lacks %s (save_frozen=False), trained since.",
                 name,
             )
             return
