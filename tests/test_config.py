@@ -118,7 +118,7 @@ def test_a_file_as_people_save_it_gives_the_same_run():
 
 
 def test_optimizers_take_parts_of_the_model():
-    brief = ["max_steps=1", "logdir=null", "scheduler=null", "callbacks.scheduler=null"]
+    brief = ["max_steps=1", "overwrite=true", "scheduler=null", "callbacks.scheduler=null"]
     runner = run_config("c.yaml", [*brief, "optimizer.params=[{params: head, lr: 0.1}, {params: features.0}]"])
     assert [(len(group["params"]), group["lr"]) for group in runner.optimizer.param_groups] == [(6, 0.1), (2, 0.005)]
     two = ["optimizer=null", "optimizer={head: {_target_: SGD}, features: {_target_: Adam}}"]
@@ -140,13 +140,14 @@ def test_catalysts_layout():
     ("text", "right", "wrong", "key", "words"),
     [
         (LENET, "optimizer:", "optimiser:", "optimiser", "mean 'optimizer'"),
-        (LENET, "AdamW", "AdamV", "optimizer._target_", "torch.optim has no 'AdamV'. Did you mean 'AdamW'?"),
+        (LENET, "AdamW", "AdmaW", "optimizer._target_", "torch.optim has no 'AdmaW'. Did you mean 'AdamW'?"),
         (LENET, "digits.LeNet", "digit.LeNet", "model._target_", "no module 'digit'"),
         (LENET, "powertrain.CSVLogger", "CsvLogger", "loggers.csv._target_", "mean 'CSVLogger'"),
         (LENET, "_target_: digits.LeNet", "target: digits.LeNet", "model.target", "mean '_target_'"),
         (LENET, "weight_decay", "wieght_decay", "optimizer.wieght_decay", "mean 'weight_decay'"),
         (LENET, "train: false", "trian: false", "loaders.valid.dataset.trian", "mean 'train'"),
         (LENET, "1e-2", "0,01", "optimizer.weight_decay", "must be a number, not '0,01'"),
+        (LENET, "shuffle: true", "shuffle: flase", "loaders.train.shuffle", "True or False, not 'flase'"),
         (LENET, "num_epochs: 5", "num_epochs: five", "num_epochs", "whole number"),
         (LENET, "num_epochs: 5", "nproc: 2", "nproc", "engine.nproc"),
         (LENET, "num_epochs: 5", "engine: dpp", "engine", "mean 'ddp'"),

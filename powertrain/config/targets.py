@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import difflib
 import importlib
 import inspect
@@ -10,7 +9,7 @@ import re
 import types
 import typing
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -104,10 +103,11 @@ def _check_arguments(config: Config, key: str, node: dict[str, Any], target: Cal
     known = set(named)
     if takes_any == "settings" and isinstance(target, type) and issubclass(target, Runner):
         takes_any, known = None, {*named, *NAMES}
-    hints = _hints(function, named)
     for name in [name for name in node if name not in _RESERVED]:
         if name in named:
-            node[name] = _checked(config, f"{key}.{name}", node[name], hints[name], named[name].default)
+            node[name] = _checked(
+                config, f"{key}.{name}", node[name], _hint(function, named[name]), named[name].default
+            )
         elif not takes_any and name not in known:
             raise config.error(f"{key}.{name}", f"{node['_target_']} takes no such argument. {suggest(name, known)}")
         elif slips := difflib.get_close_matches(str(name), known - node.keys(), n=1, cutoff=0.85):
@@ -119,11 +119,13 @@ def _check_arguments(config: Config, key: str, node: dict[str, Any], target: Cal
             raise config.error(key, f"{node['_target_']} needs the argument {name!r}.")
 
 
-def _hints(function: Any, named: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
-    hints = {name: parameter.annotation for name, parameter in named.items()}
-    with contextlib.suppress(Exception):  # they may name what only a type checker imports
-        hints.update(typing.get_type_hints(function))
-    return hints
+def _hint(function: Any, parameter: inspect.Parameter) -> Any:
+    """Each is read alone, since another may name what only a type checker imports."""
+    holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
+    try:
+        return typing.get_type_hints(holder, getattr(inspect.unwrap(function), "__globals__", {}))["it"]
+    except Exception:
+        return Any
 
 
 def _checked(config: Config, key: str, value: Any, hint: Any, default: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from powertrain.errors import ConfigError, suggest
@@ -25,8 +25,11 @@ class Config(NamedTuple):
         return ConfigError(f"{self.file}, {key}: {words}".strip() if key else f"{self.file}: {words}".strip())
 
 
-def nearest(name: object, known: Iterable[str]) -> str:
+def nearest(name: str, known: Collection[str]) -> str:
     """For where the known names are too many to list."""
+    same_letters = [choice for choice in known if choice.lower() == name.lower()]
+    if same_letters:
+        return f"Did you mean {min(same_letters)!r}? "
     return suggest(name, known).partition("Known:")[0]
 
 
