@@ -1,5 +1,6 @@
 import functools
 import logging
+import os
 
 import pytest
 import torch
@@ -11,11 +12,8 @@ import powertrain as pt
 from powertrain.cli.main import main
 
 SHARDED = ["fsdp:2", "ds-zero2:2"]
-
-
-@pytest.fixture(autouse=True)
-def no_hub(monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+# Importing peft has bitsandbytes ask the hub for a kernel. A fixture would miss a launch that another file begins.
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 def lora():
