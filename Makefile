@@ -43,8 +43,11 @@ lint: .venv/.development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.examples
-	$(BIN)/python benchmarks/step_cost.py
+bench: .venv/.peers
+	$(BIN)/python benchmarks/speed/one_process.py
+	$(BIN)/python benchmarks/speed/backends.py
+	$(BIN)/python benchmarks/speed/commands.py
+	$(BIN)/python benchmarks/speed/growth.py
 	$(BIN)/python benchmarks/save_stall.py
 	$(BIN)/python benchmarks/model_memory.py
 
@@ -61,6 +64,10 @@ soak: .venv/.development
 .venv/.development: .venv/.examples
 	$(BIN)/pip install --quiet --editable ".[examples,test,front-test,lint,deepspeed,fairscale,colossal,accelerate,tensorboard,mlflow,wandb,onnx]"
 	$(BIN)/pip install --quiet --no-deps colossalai==0.5.0 peft galore_torch bitsandbytes
+	touch $@
+
+.venv/.peers: .venv/.examples
+	$(BIN)/pip install --quiet --editable ".[bench,deepspeed]"
 	touch $@
 
 # conda-forge has a CPU build of this torch, of 1 GB. PyPI's brings several GB of CUDA.

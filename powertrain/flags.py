@@ -43,6 +43,7 @@ _OPTION_FLAGS: list[_Flag] = [
     ("--precision", "precision", str, "fp32, bf16 or fp16"),
     ("--sync-bn", "sync_bn", None, "normalise BatchNorm over all processes"),
     ("--compile", "compile", None, "run the model through torch.compile"),
+    ("--channels-last", "channels_last", None, "run convolutions on images with their channels last in memory"),
     ("--activation-checkpointing", "activation_checkpointing", None, "recompute the blocks' activations in backward"),
     ("--lazy-init", "lazy_init", None, "build the model in shares, so that no process holds it whole"),
     ("--master-addr", "master_addr", str, "address of the first host"),
@@ -97,19 +98,19 @@ class _Remember(argparse.Action):
 
 class _RememberOption(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, text: Any, option_string: str | None = None) -> None:
-        key, equals, value = text.partition("=")
-        if not equals or not key.strip():
+        option = parse_option(text) or {}
+        if not option:
             parser.error(f"{option_string} takes KEY=VALUE, such as bucket_cap_mb=50, not {text!r}")
-        option = {key.strip().replace("-", "_"): parse_value(value.strip())}
         setattr(namespace, self.dest, {**(getattr(namespace, self.dest) or {}), **option})
         _options.update(option)
 
 
-def parse_value(text: str) -> Any:
-    try:
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    except ValueError:
-        return text
+def parse_option(text: str) -> dict[str, Any] | None:
+    """``KEY=VALUE``, with a value in JSON or else plain text."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    with contextlib.suppress(ValueError):
+        value = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    return {key.replace("-", "_"): value} if equals and key else None
 
 
 def add_arguments(parser: Parser) -> Parser:

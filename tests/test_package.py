@@ -5,21 +5,56 @@ from jobs import ROOT, python
 
 import powertrain as pt
 
-# A package may import only those before it.
-LAYERS = ["checkpoints", "engines", "callbacks", "loggers", "runners", "conformance", "comparison", "cli"]
+# A package may import only those before it. Catalyst's names are the layer `dl`, which the core never imports.
+LAYERS = [
+    "checkpoints",
+    "engines",
+    "callbacks",
+    "loggers",
+    "runners",
+    "conformance",
+    "comparison",
+    "cli",
+    "config",
+    "dl",
+]
+CATALYSTS = ["metrics", "utils", "contrib", "data"]
+ENTRANCES = ["__init__", "__main__"]
+BACKENDS = r"deepspeed|fairscale|colossal|apex|accelerate|fsdp|ddp|xla|zero[123]|gemini"
+
+
+def layer_of(module):
+    """The plain modules at the top come before all packages."""
+    name = "dl" if module in CATALYSTS else module
+    return LAYERS.index(name) if name in LAYERS else -1
+
+
+def imported_by(node):
+    """Within functions too, but not what only the type checker sees."""
+    if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+        return
+    if isinstance(node, (ast.Import, ast.ImportFrom)):
+        yield from (f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names)
+    for child in ast.iter_child_nodes(node):
+        yield from imported_by(child)
 
 
 def test_every_exported_name_exists_and_is_typed():
     source = (ROOT / "powertrain/__init__.py").read_text()
-    assert sorted(re.findall(r"import (\w+) as \1", source)) == sorted(pt.__all__)
+    assert sorted(re.findall(r"(\w+) as \1", source)) == sorted(pt.__all__)
     assert all(getattr(pt, name).__name__ == name for name in pt.__all__)
 
 
 def test_imports_point_one_way():
-    for level, layer in enumerate(LAYERS):
-        for path in (ROOT / "powertrain" / layer).rglob("*.py"):
-            imported = {node.module for node in ast.parse(path.read_text()).body if isinstance(node, ast.ImportFrom)}
-            assert not {name for name in imported for up in LAYERS[level + 1 :] if f"powertrain.{up}" in name}, path
+    for path in (ROOT / "powertrain").rglob("*.py"):
+        own = path.relative_to(ROOT / "powertrain").with_suffix("").parts[0]
+        names = [name for name in imported_by(ast.parse(path.read_text())) if name.startswith("powertrain.")]
+        assert own in ENTRANCES or not [name for name in names if layer_of(name.split(".")[1]) > layer_of(own)], path
+
+
+def test_the_runner_and_the_callbacks_name_no_backend():
+    for path in (path for layer in LAYERS[2:5] for path in (ROOT / "powertrain" / layer).rglob("*.py")):
+        assert not re.findall(rf"(?<![a-z])({BACKENDS})(?![a-z])", path.read_text().lower()), path
 
 
 def test_the_readmes_example_runs(tmp_path):
@@ -28,8 +63,3 @@ def test_the_readmes_example_runs(tmp_path):
     done = python("-m", "powertrain", "run", "--epochs=1", "-o", "device=cpu", "example.py", cwd=tmp_path)
     assert "batch 64 = 2 x 32" in done.stdout
     assert (tmp_path / "logs/checkpoints/best").is_dir()
-
-
-def test_the_benchmark_runs():
-    output = python(ROOT / "benchmarks/step_cost.py", "--rounds=2", "--steps=5").stdout
-    assert re.search(r"runner +\d+ us a step +\d\.\d\dx", output)

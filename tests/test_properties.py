@@ -1,8 +1,9 @@
+import itertools
 import tempfile
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from jobs import assert_same, classify, mlp, plain_loop, points, train
 from torch.utils.data import DataLoader
@@ -74,3 +75,20 @@ def test_a_list_that_could_be_samples_or_outputs():
         join_batches(pieces, [2, 2], [2])
     outputs, _ = join_batches([*pieces, [torch.zeros(1), torch.ones(1)]], [2, 2, 1], [2, 1])
     assert [output.tolist() for output in outputs] == [[0] * 4, [1] * 4]
+
+
+@pytest.mark.engines("ddp:2", "fsdp:2", "ddp:3")
+def test_any_process_count_and_any_stop_end_as_the_plain_loop(engine, folder):
+    """Every process draws the same examples. None is shrunk, since they would then part ways."""
+    numbers = itertools.count()
+
+    @settings(seeded, max_examples=8, phases=[Phase.generate])
+    @given(st.integers(1, 14), st.integers(1, 8), micro_sizes, st.integers(1, 6), st.booleans())
+    def check(samples, batch_size, micro, stop, is_stream):
+        loader, logdir = DataLoader(points(samples), batch_size), folder / str(next(numbers))
+        for max_steps in (stop, None):
+            arguments = {"micro_batch_size": micro, "max_steps": max_steps, "logdir": logdir, "resume": "auto"}
+            runner = train(engine, classify, mlp(), list(loader) if is_stream else loader, num_epochs=2, **arguments)
+        assert_same(runner.model, plain_loop(mlp(), [*loader] * 2))
+
+    check()

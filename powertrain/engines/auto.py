@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from powertrain.engines import precision
+from powertrain.engines import precision, tuning
 from powertrain.engines.base import Engine
 from powertrain.engines.candidates import Candidates, Variant, split_outside_brackets
 from powertrain.engines.options import EngineOptions
@@ -51,7 +51,9 @@ class AutoEngine(Engine):
         if "compile" not in given:
             tunings.append({"compile": True})
         plain, thrifty = self._own_choice() if options.engines is None else (self._named(options.engines), [])
-        return Candidates(plain, thrifty, tunings, shared, options.budget, options.remember)
+        is_glibc_host = self.device.type == "cpu" and tuning.has_glibc()
+        switches = [name for name in ["channels_last", *["keep_freed_memory"] * is_glibc_host] if name not in given]
+        return Candidates(plain, thrifty, switches, tunings, shared, options.budget, options.remember)
 
     def _named(self, engines: str | list[str] | tuple[str, ...]) -> list[Variant]:
         texts = split_outside_brackets(engines, ",") if isinstance(engines, str) else engines

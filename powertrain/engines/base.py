@@ -16,10 +16,10 @@ from torch.optim import Optimizer
 
 from powertrain.checkpoints.codec import fetched
 from powertrain.checkpoints.plain import module_state, optimizer_state
-from powertrain.engines import devices, fusing, gradients, precision
+from powertrain.engines import devices, fusing, gradients, precision, tuning
 from powertrain.engines.batchnorm import RunningStatistics, batchnorm_layers
 from powertrain.engines.blocks import blocks_to_recompute
-from powertrain.engines.calls import compiled, routed
+from powertrain.engines.calls import Call, compiled, routed
 from powertrain.engines.candidates import Candidates
 from powertrain.engines.collectives import Collectives
 from powertrain.engines.launch.cluster import job_from_environment
@@ -65,7 +65,7 @@ class Engine:
     # Options under which the conformance suite's tiny models get the treatment of large ones.
     conformance_options: ClassVar[Mapping[str, Any]] = {}
     zeroes_unused: ClassVar[bool] = False  # whether its library gives an unused parameter a zero gradient
-    nonfinite_hint: ClassVar[str] = ""  # a cause of NaN that is this backend's own
+    nonfinite_hint: str = ""  # a cause of NaN that is this backend's own
     uses_nproc = False  # whether nproc spreads the work
     instead_of_cuda: ClassVar[str] = ""  # for one that needs CUDA: the engine to use elsewhere
 
@@ -155,7 +155,14 @@ class Engine:
         """Why a prepared run may learn otherwise here than on one device, each with what mends it."""
         if draws_in_forward and self.options.compile:
             return ["Compiled code draws dropout from a generator of its own. Unset compile for the same masks."]
+        if draws_in_forward and self.options.channels_last:
+            return ["Dropout draws its masks in the order of memory. Unset channels_last for the same masks."]
         return []
+
+    def tunings(self) -> list[str]:
+        """What makes a prepared run faster than the script alone would be."""
+        options = [name for name in ("channels_last", "keep_freed_memory", "compile") if getattr(self.options, name)]
+        return [*(f"fused {name}" for name in sorted({type(one).__name__ for one in self.fused})), *options]
 
     def candidates(self) -> Candidates | None:
         """For an engine that only stands for others: those among which trials are to choose."""
@@ -225,11 +232,15 @@ class Engine:
             self._recomputation = Recomputation(work.module, self._checkpointed_blocks(), self._recomputing)
             self._undo.callback(setattr, self, "_recomputation", None)
         if self.options.compile:
-            arguments = self.options.compile if isinstance(self.options.compile, dict) else {}
             for module in self._compile_targets():
-                self._undo.enter_context(routed(module, functools.partial(compiled, **arguments)))
+                self._undo.enter_context(routed(module, self._compiled))
+        if self.options.channels_last:
+            self._undo.enter_context(tuning.channels_last(work.module))
         self._place()
-        self.fused = [o for o in work.optimizers.values() if self.options.fused_optimizer and fusing.can_fuse(o)]
+        if self.options.keep_freed_memory:
+            self._undo.enter_context(tuning.keeping_freed_memory())
+        wanted = work.optimizers.values() if self.options.fused_optimizer else ()
+        self.fused = [optimizer for optimizer in wanted if fusing.can_fuse(optimizer, work, self.sharded)]
         for optimizer in self.fused:
             self._undo.enter_context(fusing.fused(optimizer))
         self._undo.enter_context(self._manual.watching())
@@ -240,6 +251,17 @@ class Engine:
     def _refuse(self, case: str) -> None:
         if case in self.refusals:
             raise UnsupportedError(f"The engine {self.name!r} cannot serve {case}: {self.refusals[case]}")
+
+    def _compiled(self, call: Call) -> Call:
+        arguments = self.options.compile if isinstance(self.options.compile, dict) else {}
+        fast = compiled(call, **arguments)
+
+        def unless_short(*args: Any, **kwargs: Any) -> Any:
+            """A pass's short last batch would be compiled anew, and make all later code general in its size."""
+            is_short = self.piece is not None and self._step.is_short and not arguments.get("dynamic")
+            return (call if is_short else fast)(*args, **kwargs)
+
+        return unless_short
 
     def _compile_targets(self) -> list[nn.Module]:
         return self.work.called_models()
@@ -290,6 +312,15 @@ class Engine:
 
     def to_device(self, batch: Any) -> Any:
         return batch if self._is_on_host else devices.move_batch(batch, self.device)
+
+    @property
+    def copies_ahead(self) -> bool:
+        """Whether the device works on while the host gets the next batch ready for it."""
+        return self.device.type == "cuda"
+
+    def send_ahead(self, batch: Any) -> Callable[[], Any]:
+        """Start to copy a batch. The function returned gives it, once the step that needs it has come."""
+        return devices.move_beside(batch, self.device)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return precision.autocast(self.precision, self.device)

@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from powertrain.engines.work import as_scalar
+
 
 def batchnorm_layers(module: nn.Module) -> list[Any]:
     return [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
@@ -62,20 +64,28 @@ class RunningStatistics:
             if piece_index is not None:
                 self._changes.append((piece_index, before, self._latest))
 
-    def merge(self, piece_count: int, group: Any) -> None:
+    def irregularity(self) -> torch.Tensor | float:
+        """Zero if each of this process's pieces has called each layer once."""
+        if not self.layers or not self._changes:
+            return 0.0
+        return as_scalar(torch.stack([after.counts - before.counts != 1 for _, before, after in self._changes]).sum())
+
+    def merge(self, piece_count: int, group: Any, is_regular: bool = False) -> None:
         """Set the statistics to what all pieces, run in order on one device, would have left.
 
         A call maps r to k * r + b, with k = 1 - momentum. So the result is the start decayed by all
         calls, plus each piece's b decayed by the calls after it. With momentum None, r is a plain
-        mean over n calls, and n * r is a sum.
+        mean over n calls, and n * r is a sum. Where the pieces are taken to be regular, their calls
+        need not be told; if they were not, merging again mends it.
         """
         if not self.layers:
             return
         start = self._start
-        calls = start.counts.new_zeros(piece_count, len(self.layers))
-        for index, before, after in self._changes:
-            calls[index] = after.counts - before.counts
-        dist.all_reduce(calls, group=group)
+        calls = start.counts.new_full((piece_count, len(self.layers)), int(is_regular))
+        if not is_regular:
+            for index, before, after in self._changes:
+                calls[index] = after.counts - before.counts
+            dist.all_reduce(calls, group=group)
         total = calls.sum(0)
         later = total - calls.cumsum(0)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import nn
@@ -42,6 +42,12 @@ def blocks_to_recompute(model: nn.Module, wanted: Any) -> list[nn.Module]:
         return [module] if is_member and is_called and children and len(inner) < 2 and not names else inner
 
     return list(dict.fromkeys(search(model, is_member=False)))
+
+
+def blocks_within(layers: Iterable[nn.Module], blocks: Iterable[nn.Module]) -> list[nn.Module]:
+    """A block that reaches across a pipeline's stages cannot be run again by one of them."""
+    inside = {part for layer in layers for part in layer.modules()}
+    return [block for block in blocks if block in inside]
 
 
 def block_notes(work: Workload) -> list[str]:

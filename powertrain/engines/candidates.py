@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from powertrain.errors import ConfigError
-from powertrain.flags import parse_value
+from powertrain.flags import parse_option
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +22,12 @@ class Variant:
     @classmethod
     def parse(cls, text: str) -> Variant:
         name, *parts = (part.strip() for part in split_outside_brackets(text, ":"))
-        options = {}
+        options: dict[str, Any] = {}
         for part in parts:
-            key, equals, value = ("nproc", "=", part) if part.isdecimal() else part.partition("=")
-            if not equals or not key.strip():
+            option = parse_option(f"nproc={part}" if part.isdecimal() else part)
+            if option is None:
                 raise ConfigError(f"Cannot read {part!r} in {text!r}. Write ddp, ddp:4 or ddp:nproc=4:compile=true.")
-            options[key.strip().replace("-", "_")] = parse_value(value.strip())
+            options.update(option)
         size = options.pop("micro_batch_size", None)
         if size is not None and (type(size) is not int or size < 1):
             raise ConfigError(f"micro_batch_size in {text!r} must be a whole number from 1.")
@@ -67,6 +67,7 @@ def split_outside_brackets(text: str, separator: str) -> list[str]:
 class Candidates:
     plain: list[Variant]  # the first of them is what the others have to agree with
     thrifty: list[Variant]  # worth a trial where memory is short, or several processes have won
+    switches: list[str]  # options to try on the first that runs, which the others then get too
     tunings: list[dict[str, Any]]  # options to try on the winner, one after the other
     shared_options: Mapping[str, Any]
     budget: float  # seconds

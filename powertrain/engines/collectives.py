@@ -60,6 +60,10 @@ class Collectives:
             sums.update(zip(waiting, torch.stack([sums[name].to(device, torch.float32) for name in waiting]).tolist()))
         return sums
 
+    def any_of(self, flags: list[bool]) -> list[bool]:
+        """For each flag, whether any process has set it. On the host, so that no device is waited for."""
+        return flags
+
     def average_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         """Average gradients that no backend reduces. One that no process has stays None."""
 
@@ -180,9 +184,12 @@ class GroupCollectives(Collectives):
             tensors = {place: value for place, value in known.items() if isinstance(value, torch.Tensor)}
             for place in known.keys() - tensors.keys():
                 numbers[place] = float(known[place])
-            message = torch.tensor(numbers, dtype=torch.float64, device="cpu").to(self.device, non_blocking=True)
-            for place, tensor in tensors.items():
-                message[place] = tensor
+            message = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+            if tensors or self.device.type != "cpu":
+                message = message.to(self.device, non_blocking=True)
+                parts = [tensor.to(self.device, torch.float64) for tensor in tensors.values()]
+                places = torch.tensor(list(tensors), dtype=torch.int64, device="cpu").to(self.device, non_blocking=True)
+                message = message.index_copy(0, places, torch.stack(parts)) if parts else message
             dist.all_reduce(message, group=self.group_for(message))
             has_new_names, *sums = message.tolist()
             if not has_new_names:
@@ -190,6 +197,11 @@ class GroupCollectives(Collectives):
             for names in self._exchange(list(values), present=True).values():
                 for name in names:
                     self._places.setdefault(name, len(self._places) + 1)
+
+    def any_of(self, flags: list[bool]) -> list[bool]:
+        message = torch.tensor(flags, dtype=torch.int32, device="cpu")
+        dist.all_reduce(message, group=self.host_group)
+        return list(map(bool, message.tolist()))
 
     def average_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         if not parameters:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from powertrain.batches import map_tensors
+from powertrain.batches import leaves, map_tensors
 from powertrain.errors import ConfigError, UnsupportedError
 
 KINDS = ("cuda", "mps", "cpu")
@@ -55,6 +56,34 @@ def move_batch(batch: Any, device: torch.device) -> Any:
         return value.to(device)
 
     return map_tensors(batch, move, methods=("to",))
+
+
+@functools.cache
+def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def move_beside(batch: Any, device: torch.device) -> Callable[[], Any]:
+    """Copy on a stream of its own, which does not queue behind the step in progress."""
+    copying = _copying_stream(device)
+    if any(getattr(leaf, "is_cuda", False) for leaf in leaves(batch)):  # the computing stream may still be writing it
+        copying.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(copying):
+        moved = move_batch(batch, device)
+
+    def arrive() -> Any:
+        computing = torch.cuda.current_stream(device)
+        computing.wait_stream(copying)
+        for tensor in (leaf for leaf in leaves(moved) if isinstance(leaf, torch.Tensor) and leaf.is_cuda):
+            tensor.record_stream(computing)  # or its memory could go to the next copy while it is being read
+        return moved
+
+    is_plain = all(isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided for leaf in _movable(moved))
+    return arrive if is_plain else functools.partial(move_batch, batch, device)
+
+
+def _movable(batch: Any) -> Iterator[Any]:
+    return (leaf for leaf in leaves(batch) if hasattr(leaf, "to"))
 
 
 def generator_of(device: torch.device) -> torch.Generator:

@@ -145,12 +145,16 @@ class DistributedEngine(Engine):
             for name in module._buffers
             if module not in layers and name not in module._non_persistent_buffers_set
         ]
-        self._has_noted_gather = False
+        self._has_noted_gather, self._is_regular = False, True
 
     def run_pieces(self, step: Step, forward: Forward, train: bool) -> None:
         self._per_piece_statistics.begin()
         super().run_pieces(step, forward, train)
-        self._per_piece_statistics.merge(step.piece_count, self.collectives.device_group)
+        # The step's message tells whether the guess was right, which saves a collective in all but odd models.
+        self._has_guessed = train and self._is_regular and not self.is_manual_step
+        self._per_piece_statistics.merge(step.piece_count, self.collectives.device_group, self._has_guessed)
+        if self._has_guessed and self._per_piece_statistics.layers:
+            self._sums["irregular", None] = self._per_piece_statistics.irregularity()
         if train or step.pieces[-1].beside_filler:
             # As under torch's DDP, other buffers follow one process. It is one that ran no filler.
             buffers = (module._buffers[name] for module, name in self._other_buffers)
@@ -189,6 +193,9 @@ class DistributedEngine(Engine):
             self._sums.update({("unused", positions[parameter]): 1.0 for parameter in unused})
 
     def _after_reduction(self, totals: dict[Any, float]) -> None:
+        if self._has_guessed and totals.get(("irregular", None)):
+            self._is_regular = False
+            self._per_piece_statistics.merge(self._step.piece_count, self.collectives.device_group)
         for key in self._sums:
             if key[0] == "unused" and totals[key] == self._holders_of(key[1]):
                 self._drop_gradient(self._parameters[key[1]])

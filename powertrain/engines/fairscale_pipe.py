@@ -21,6 +21,7 @@ from torch import nn
 from powertrain.batches import leaves, map_tensors, shifts_labels
 from powertrain.engines import devices
 from powertrain.engines.base import Engine
+from powertrain.engines.blocks import blocks_within
 from powertrain.engines.calls import Call, routed
 from powertrain.engines.following import FollowWeights
 from powertrain.engines.merging import merge_outputs, weight_of
@@ -129,8 +130,7 @@ class PipeEngine(Engine):
         return [layer for stages in self.stages.values() for layers in stages for layer in layers]
 
     def _checkpointed_blocks(self) -> list[nn.Module]:
-        inside = {part for layer in self._compile_targets() for part in layer.modules()}
-        return [block for block in super()._checkpointed_blocks() if block in inside]
+        return blocks_within(self._compile_targets(), super()._checkpointed_blocks())
 
     def _place(self) -> None:
         module = self.work.module

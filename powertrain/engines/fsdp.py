@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -17,12 +16,11 @@ from torch.distributed.tensor import DTensor, Partial
 
 from powertrain.engines import dtensors, gradients
 from powertrain.engines.batchnorm import batchnorm_layers
-from powertrain.engines.blocks import block_notes, choose_blocks
-from powertrain.engines.distributed import DistributedEngine
+from powertrain.engines.in_blocks import BlockEngine
 from powertrain.engines.options import BlockOptions
 from powertrain.engines.precision import DTYPES
 from powertrain.engines.units import Router, Unit
-from powertrain.engines.work import Forward, Loss, Piece, Scalar, Step, Workload
+from powertrain.engines.work import Forward, Loss, Piece, Scalar, Step
 from powertrain.errors import UnsupportedError
 
 
@@ -33,11 +31,10 @@ class FSDPOptions(BlockOptions):
     offload: Literal["cpu"] | None = None  # of the shards of weights, gradients and optimizer state
 
 
-class FSDPEngine(DistributedEngine):
+class FSDPEngine(BlockEngine):
     Options = FSDPOptions
     options: FSDPOptions
-    sharded = shards_weights = builds_lazily = True
-    conformance_options: ClassVar[dict[str, Any]] = {"min_block_parameters": 1}
+    builds_lazily = True
     refusals: ClassVar[dict[str, str]] = {
         "manual steps": "FSDP reduces gradients only after handle_batch has returned. Use --engine=ddp, "
         "or give each optimizer its loss with OptimizerCallback.",
@@ -46,17 +43,10 @@ class FSDPEngine(DistributedEngine):
     }
 
     def notes(self) -> list[str]:
-        notes = super().notes() + self._block_notes
+        notes = super().notes()
         if any(isinstance(optimizer, torch.optim.Muon) for optimizer in self.work.optimizers.values()):
             notes.append("Muon works in bf16, which rounds otherwise on shards. --engine=ddp runs it on whole weights.")
         return notes
-
-    def prepare(self, work: Workload) -> None:
-        self._blocks, self._block_notes = choose_blocks(work.module, self.options), block_notes(work)
-        super().prepare(work)
-
-    def _compile_targets(self) -> list[nn.Module]:
-        return self._blocks or super()._compile_targets()
 
     def _policy(self) -> MixedPrecisionPolicy:
         if self.options.mp_policy is not None:
@@ -154,9 +144,6 @@ class FSDPEngine(DistributedEngine):
             shards = [p.grad.to_local() for p in parameters if isinstance(p.grad, DTensor)]
         whole, part = super()._local_gradients([p for p in parameters if not isinstance(p, DTensor)])
         return shards + whole, gradients.squared_norm(shards) + part
-
-    def user_code(self) -> AbstractContextManager[None]:
-        return self.collectives.serving()
 
     @contextlib.contextmanager
     def full_parameters(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Turns on torch's fused Adam kernel where the user has left the choice of kernel open."""
+"""Turns on torch's fused optimizer kernels where the user has left the choice of kernel open."""
 
 from __future__ import annotations
 
@@ -10,16 +10,22 @@ import torch
 from torch.optim import Optimizer
 
 from powertrain.engines.hollow import is_hollow
+from powertrain.engines.work import Workload
 
 
-def can_fuse(optimizer: Optimizer) -> bool:
+def can_fuse(optimizer: Optimizer, work: Workload, is_sharded: bool) -> bool:
     """The kernel reads each tensor as flat memory, so all must be dense, contiguous and of one kind."""
-    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+    is_sgd = type(optimizer) is torch.optim.SGD
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) and not is_sgd:
+        return False
+    if is_sgd and (is_sharded or work.sparse_parameters()):
         return False
     for group in optimizer.param_groups:
-        if group["fused"] is not None or group["foreach"] is not None or group["capturable"] or group["differentiable"]:
+        if group["fused"] is not None or group["foreach"] is not None or group["differentiable"]:
             return False
-        if any(isinstance(value, torch.Tensor) for value in (group["lr"], *group["betas"])):
+        if group.get("capturable") or group.get("dampening"):
+            return False
+        if any(isinstance(value, torch.Tensor) for value in (group["lr"], *group.get("betas", ()))):
             return False
         for parameter in (parameter for parameter in group["params"] if not is_hollow(parameter)):
             if type(parameter).__name__ not in ("Parameter", "DTensor") or not (parameter.is_cpu or parameter.is_cuda):
@@ -42,11 +48,23 @@ def fused(optimizer: Optimizer) -> Iterator[None]:
         for group in optimizer.param_groups[:count]:
             group["fused"] = is_on or None
             for parameter in group["params"]:  # the fused kernel counts steps on the device
-                if state := optimizer.state.get(parameter):
+                if "step" in (state := optimizer.state.get(parameter, {})):
                     state["step"] = state["step"].to(parameter.device if is_on else "cpu")
 
-    switch(True)
-    try:
+    def before_sgd(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Its kernel takes no sparse gradient, and wants all momenta to start in one step. Zero is as good a start."""
+        for group in optimizer.param_groups[:count]:
+            if len(args) > 1 or kwargs:  # a closure makes the gradients only later
+                group["fused"] = None
+            for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
+                if parameter.grad.is_sparse or not parameter.grad.is_contiguous():
+                    group["fused"] = None
+                elif group["momentum"] and optimizer.state[parameter].get("momentum_buffer") is None:
+                    optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+    with contextlib.ExitStack() as undo:
+        if type(optimizer) is torch.optim.SGD:
+            undo.enter_context(optimizer.register_step_pre_hook(before_sgd))
+        switch(True)
+        undo.callback(switch, False)
         yield
-    finally:
-        switch(False)

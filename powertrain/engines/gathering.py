@@ -6,14 +6,13 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
-from powertrain.engines.blocks import block_notes, choose_blocks
 from powertrain.engines.hollow import blank_like
+from powertrain.engines.in_blocks import BlockEngine
 from powertrain.engines.lending import Ledger, LentUnit, Weights
 from powertrain.engines.narrow import widened_where_needed
 from powertrain.engines.options import BlockOptions
@@ -29,13 +28,10 @@ class GatheringOptions(BlockOptions, NarrowOptions):
     pass
 
 
-class GatheringEngine(PartitionedEngine):
+class GatheringEngine(BlockEngine, PartitionedEngine):
     """The user's parameters stay in the model and the optimizer, and read as NaN outside their block's call."""
 
     Options: ClassVar[type[BlockOptions]] = GatheringOptions
-    options: BlockOptions
-    conformance_options: ClassVar[dict[str, Any]] = {"min_block_parameters": 1}
-    shards_weights = True
     nonfinite_hint = " Here weights read as NaN outside their module's call; read them within engine.full_parameters()."
     Unit: ClassVar[type[LentUnit]] = LentUnit
 
@@ -53,16 +49,9 @@ class GatheringEngine(PartitionedEngine):
         """The masters have been written to. Have the weights that the model computes with follow them."""
         raise NotImplementedError
 
-    def notes(self) -> list[str]:
-        return super().notes() + self._block_notes
-
     def prepare(self, work: Workload) -> None:
-        self._blocks, self._block_notes = choose_blocks(work.module, self.options), block_notes(work)
         super().prepare(work)
         self._adapt_to_trainable()
-
-    def _compile_targets(self) -> list[nn.Module]:
-        return self._blocks or super()._compile_targets()
 
     def _place(self) -> None:
         """Weights reach the device only as shards."""
@@ -166,9 +155,6 @@ class GatheringEngine(PartitionedEngine):
         return outcome
 
     # For users
-
-    def user_code(self) -> AbstractContextManager[None]:
-        return self.collectives.serving()
 
     @contextlib.contextmanager
     def full_parameters(self) -> Iterator[None]:

@@ -19,7 +19,9 @@ class EngineOptions:
     compile: bool | dict = False  # a dict holds the arguments of torch.compile
     activation_checkpointing: bool | str | list | tuple = False  # or the class names of the blocks
     lazy_init: bool = False
-    fused_optimizer: bool = True  # for Adam and AdamW whose `fused` and `foreach` are unset
+    fused_optimizer: bool = True  # for Adam, AdamW and SGD whose `fused` and `foreach` are unset
+    channels_last: bool = False
+    keep_freed_memory: bool = False  # on the host, for the next step
     initial_loss_scale: Positive = 2.0**16
     timeout: Positive | None = None  # seconds without progress that end a job
     memory: str | Positive | None = None  # the most that a process may use in a trial, such as "40GB"

@@ -112,6 +112,7 @@ class Piece:
     rows: int  # in the batch, a filler's too
     beside_filler: bool = False  # a filler runs at the same time, on this process or another
     weight: float = 0.0
+    sent: Callable[[], Any] | None = None  # gives the batch, which is on its way to the device already
 
 
 @dataclass(slots=True)
@@ -122,6 +123,8 @@ class Step:
     samples: int  # on all processes together
     piece_count: int  # real ones, on all processes together
     leader: int = 0  # a data rank that runs no filler
+    is_short: bool = False  # than its loader's batch size, or else as the last of a pass
+    prefetch: Callable[[], None] | None = None  # loads the next step, while the device works on this one
 
 
 class Loss(NamedTuple):

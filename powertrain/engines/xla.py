@@ -187,6 +187,8 @@ class SPMDEngine(_XLA):
 
     def to_device(self, batch: Any) -> Any:
         def cut(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.ndim == 1 and not tensor.is_floating_point() and len(tensor) % self.mesh.size():
+                return tensor  # XLA 2.9 aborts on a scatter by a row of indexes that it has to pad
             if self.piece is not None and tensor.shape[:1] == (self.piece.rows,) and self.mesh.size() > 1:
                 self._xla.distributed.spmd.mark_sharding(tensor, self.mesh, ("data", *[None] * (tensor.ndim - 1)))
             return tensor

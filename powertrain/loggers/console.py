@@ -42,7 +42,7 @@ class ConsoleLogger(Logger):
 
     def _print(self, runner: Runner, loaders: Mapping[str, Mapping[str, float]], end: str = "") -> None:
         parts = [f"{_epoch(runner)}, step {runner.step}"]
-        for loader, metrics in loaders.items():
+        for loader, metrics in (item for item in loaders.items() if item[1]):
             parts.append(f"{loader}: " + ", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
         print(" | ".join(parts) + end, flush=True)
 

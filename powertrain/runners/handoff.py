@@ -117,11 +117,8 @@ def _run_here(runner: Runner, task: Task[T]) -> T:
         state = _MappedState(runner.engine) if runner.engine.is_lazy else None
     if state is not None:  # under torchrun, every process would else put the whole model together
         work = task.work
-        trained = _Trained(work, [parameter.requires_grad for parameter in work.module.parameters()], {}, True)
-        runner_parts = [*work.module.modules(), *work.module.parameters(), *leaves(runner._parts)]
-        is_held = _refers_to(runner_parts, [runner, *listed(runner.callbacks)])
-        runner._pending = functools.partial(_load_state, runner, trained, state)
-        if is_held:
+        runner._pending = functools.partial(_load_state, runner, _Trained(work, _trainable(work), {}, True), state)
+        if _refers_to(_parts_of(runner, work), _listeners_of(runner)):
             runner.model  # noqa: B018
     return result
 
@@ -151,26 +148,35 @@ def _run_in_worker(runner: Runner, task: Task[Any], folder: Path) -> _Reply | No
         return None
     work = task.work
     schedulers = choose(runner.scheduler, None, "scheduler")
-    listeners = [runner, *with_wrapped(listed(runner.callbacks)), *listed(runner.loggers)]
-    modules = list(work.module.modules())
-    parts = [*modules, *work.module.parameters(), *work.module.buffers(), *leaves(runner._parts)]
+    listeners, parts = _listeners_of(runner), _parts_of(runner, work)
     transport.return_by_reference([engine, *listeners, *parts])
     runner._loaders_stayed_behind |= isinstance(task, Train) and "loaders" not in runner._given
     reply = _Reply(result, None, [], [])
     if task.changes_weights:
         is_held = any(map(transport.was_received, work.model.modules())) or _refers_to(parts, listeners)
-        trainable = [parameter.requires_grad for parameter in work.module.parameters()]
         states = {key: scheduler.state_dict() for key, scheduler in schedulers.items() if work.optimizers}
-        reply.trained = _Trained(work, trainable, states, can_wait=engine.sharded and not is_held)
+        reply.trained = _Trained(work, _trainable(work), states, can_wait=engine.sharded and not is_held)
         for parameter in work.module.parameters():
             hollow(parameter)
         for optimizer in work.optimizers.values():
             optimizer.state.clear()
-    owners = [*listeners, *filter(transport.was_received, modules)]
+    owners = [*listeners, *filter(transport.was_received, work.module.modules())]
     _collect_attributes(reply, owners)
     if transport.why_unsendable(reply):
         _drop_unsendable(reply, runner, owners)
     return reply
+
+
+def _listeners_of(runner: Runner) -> list[Any]:
+    return [runner, *with_wrapped(listed(runner.callbacks)), *listed(runner.loggers)]
+
+
+def _parts_of(runner: Runner, work: Workload) -> list[Any]:
+    return [*work.module.modules(), *work.module.parameters(), *work.module.buffers(), *leaves(runner._parts)]
+
+
+def _trainable(work: Workload) -> list[bool]:
+    return [parameter.requires_grad for parameter in work.module.parameters()]
 
 
 def _returned(owner: Any) -> dict[str, Any]:

@@ -45,7 +45,7 @@ def announce(runner: Runner, work: Workload, feeds: list[Feed], callbacks: list[
         processes = f"{engine.world_size} process{'es' * (engine.world_size > 1)}"
         processes += f" ({engine.layout()})" if engine.layout() else ""
         tuning = " with loss scaling" if engine.loss_scale.enabled else ""
-        tuning += "".join(f", fused {name}" for name in sorted({type(o).__name__ for o in engine.fused}))
+        tuning += "".join(f", {name}" for name in engine.tunings())
         facts = [f"engine {engine.name}: {processes} on {engine.device.type}, {engine.precision}{tuning}"]
         facts += [f"{feed.key}: {describe_batch(feed)}" for feed in train_feeds]
         facts += [f"{runner.total_steps} steps"] if runner.total_steps else []

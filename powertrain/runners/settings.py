@@ -51,7 +51,7 @@ NAMES = tuple(field.name for field in dataclasses.fields(Settings))
 def check_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     for name in values.keys() & field_types(EngineOptions).keys():
         raise ConfigError(
-            f"{name!r} is an option of the engine, not a setting: engine=pt.get_engine('ddp', {name}={values[name]!r})."
+            f"{name!r} is an option of the engine, not a setting: engine=pt.get_engine(NAME, {name}={values[name]!r})."
         )
     for name in ("logdir", "resume"):
         if values.get(name) == "":

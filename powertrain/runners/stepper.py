@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -72,6 +73,8 @@ class Stepper:
         self._train = train
         self._sums: dict[Any, Scalar] = {}
         self.engine.run_pieces(step, self._forward, train)
+        if step.prefetch is not None:
+            step.prefetch()
         self._was_manual = self.engine.is_manual_step
         if self.is_signalled:
             self.runner._requests.add("suspend")
@@ -95,8 +98,8 @@ class Stepper:
         """Tell the others what this process has asked for since the step's message."""
         own = self.runner._requests
         own.update(["suspend"] * self.is_signalled)
-        heard = self.engine.collectives.sum_by_name({("request", name): float(name in own) for name in _REQUESTS})
-        self.requests.update(name for name in _REQUESTS if heard["request", name])
+        heard = self.engine.everyone.any_of([name in own for name in _REQUESTS])
+        self.requests.update(itertools.compress(_REQUESTS, heard))
         own.clear()
 
     def _forward(self, piece: Piece) -> dict[str, Loss]:
@@ -126,7 +129,7 @@ class Stepper:
 
     def _handle(self, piece: Piece) -> None:
         runner = self.runner
-        runner.batch = self.engine.to_device(piece.batch)
+        runner.batch = self.engine.to_device(piece.batch) if piece.sent is None else piece.sent()
         runner.batch_metrics, runner._metric_weights = {}, {}
         self.engine.seed(piece.seed)
         for handler in self._on_batch_start:

@@ -99,6 +99,9 @@ class Train(Task[None]):
         announce(runner, self.work, feeds, list(with_wrapped(callbacks.values())), self.resumed)
         self._start_loggers(list(loggers.values()), stack)
         passes = Passes(runner, self.work, callbacks.values(), loggers.values())
+        for feed in feeds:
+            feed.is_unwatched = not any(map(passes.events.runs_user_code, passes.events.handlers))
+            stack.callback(feed.close)
         runner._has_run = True
         runner._loop = self._make_loop(passes, feeds, settings, saver)
         stack.callback(setattr, runner, "_loop", None)

@@ -16,6 +16,10 @@ def read_topk(topk: Iterable[int] | int) -> list[int]:
     return sorted({check_value("Each of topk", k, Count) for k in (topk if isinstance(topk, Iterable) else [topk])})
 
 
+def _best(scores: torch.Tensor, k: int) -> torch.Tensor:
+    return scores.argmax(-1, keepdim=True) if k == 1 else scores.topk(min(k, scores.shape[-1])).indices
+
+
 class AccuracyCallback(MeanMetric):
     """Logs ``accuracy01``, and ``accuracy03`` and so on for ``topk``, over every sample or token.
 
@@ -43,8 +47,7 @@ class AccuracyCallback(MeanMetric):
         count = as_scalar((targets != self.ignore_index).sum())
         means = {}
         for k, name in self.names.items():
-            best = scores if is_decided else scores.topk(min(k, scores.shape[-1])).indices if k > 1 else None
-            best = scores.argmax(-1, keepdim=True) if best is None else best
+            best = scores if is_decided else _best(scores, k)
             hits = best == targets.unsqueeze(-1)
             if self.ignore_index >= 0:
                 hits &= best != self.ignore_index

@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 # The script is not imported again, so it needs no __main__ guard.
 _START = (
-    "import json, sys; sys.path[:] = json.load(open(sys.argv[1] + '/paths.json')); "
+    "import gc, json, sys; gc.disable(); sys.path[:] = json.load(open(sys.argv[1] + '/paths.json')); "
     "from powertrain.engines.launch.worker import main; main()"
 )
 

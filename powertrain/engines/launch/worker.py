@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import gc
 import json
 import os
 import pickle
@@ -41,6 +42,12 @@ def main() -> None:
     watchdog.end_process = fail
     try:
         job, plan, inheritance = _receive(folder)
+        import torch._dynamo  # noqa: F401  (the first optimizer would)
+
+        # Looking for garbage while importing, and again at the exit, is a third of a short job's time.
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.freeze)
         inheritance.apply()
         host = f"[{plan.master_addr}]" if ":" in plan.master_addr else plan.master_addr
         address = f"file://{folder}/store" if plan.is_alone else f"tcp://{host}:{plan.master_port}"

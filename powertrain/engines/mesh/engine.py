@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from powertrain.engines.blocks import blocks_within
 from powertrain.engines.calls import Call, routed
 from powertrain.engines.collectives import GroupCollectives
 from powertrain.engines.distributed import DistributedEngine
@@ -161,7 +162,7 @@ class MeshEngine(DistributedEngine):
         stages = assign_stages(work, sizes["stage"], self.options.balance) if sizes["stage"] > 1 else {}
         if stages:
             recomputes_sync = self.options.sync_bn and self.options.activation_checkpointing  # in another piece's turn
-            vars(self)["nonfinite_hint"] = _NAN_IN_STAGES
+            self.nonfinite_hint = _NAN_IN_STAGES
             self._pipeline = Pipeline(stages, mesh, self.options.schedule == "1f1b" and not recomputes_sync)
         cuts, holders = self._tensor.cuts if self._tensor else {}, holders_of(work.module, stages, sizes["stage"])
         self._spread = Spread(work, cuts, holders, self._pipeline, self.device)
@@ -181,8 +182,8 @@ class MeshEngine(DistributedEngine):
         return [layer for layer, stage in stages.items() if stage == self._spread.stage]
 
     def _checkpointed_blocks(self) -> list[nn.Module]:
-        inside = {part for layer in self._own_layers() for part in layer.modules()}
-        return [block for block in super()._checkpointed_blocks() if block in inside or not self._pipeline]
+        blocks = super()._checkpointed_blocks()
+        return blocks_within(self._own_layers(), blocks) if self._pipeline else blocks
 
     def _place(self) -> None:
         self._undo.callback(lambda: self._spread.undo(self._keeps_parts))

@@ -35,16 +35,21 @@ class Dealing:
 
 class Feed:
     is_per_process = False
+    is_unwatched = False  # no event runs user code, which might change the data between steps or epochs
 
     def __init__(self, key: str, loader: Any, dealing: Dealing, train: bool) -> None:
         self.key, self.loader, self.dealing, self.train = key, loader, dealing, train
         self.engine = dealing.engine
         self.length = known_length(loader)
+        self._usual_size, self._largest = self.batch_size() or 0, 0
         self.is_length_exact = not isinstance(getattr(loader, "dataset", loader), IterableDataset)
 
     def steps(self, epoch: int, start: int = 0) -> Generator[Step, None, None]:
         """The steps of ``epoch``, from its batch number ``start``."""
         raise NotImplementedError
+
+    def close(self) -> None:
+        """When the run ends."""
 
     def is_finished_at(self, position: int) -> bool:
         return self.is_length_exact and position == self.length
@@ -131,11 +136,17 @@ class Feed:
             )
             for i, is_filler, beside_filler in deal(len(sizes), self.engine.data_rank, self.engine.data_size)
         ]
-        return Step(pieces, samples, len(sizes))
+        is_short = samples < (self._largest if number + 1 == self.length else 0) or samples < self._usual_size
+        self._largest = max(self._largest, samples)
+        return Step(pieces, samples, len(sizes), is_short=is_short)
+
+    def _differs_within(self, group: int, batch: Any) -> bool:
+        seen = set(self.engine.gather_from_all((group, _digest(batch)))) if self.engine.world_size > 1 else set()
+        return len(seen) > len(dict(seen))
 
     def check_agreement(self, first_batch: Any) -> None:
         """Cutting a global batch is right only if every process sees the same one."""
-        if self.engine.world_size > 1 and len(set(self.engine.gather_from_all(_digest(first_batch)))) > 1:
+        if self._differs_within(0, first_batch):
             raise ConfigError(
                 f"The loader {self.key!r} gives each process different batches. If it splits the data by itself, "
                 "wrap it in pt.PerProcess(loader). If it shuffles with a generator of its own, give that a seed."
@@ -144,9 +155,7 @@ class Feed:
     def check_peers_agree(self, first_batch: Any) -> None:
         """Processes that share one copy of the model have to get the same samples."""
         engine = self.engine
-        if engine.world_size > engine.data_size and (
-            len(set(engine.gather_from_all((engine.data_rank, _digest(first_batch))))) > engine.data_size
-        ):
+        if engine.world_size > engine.data_size and self._differs_within(engine.data_rank, first_batch):
             raise ConfigError(
                 f"The loader {self.key!r} gives different batches to processes that share one copy of the model. "
                 "Split it by engine.data_rank and engine.data_size, not by the rank."

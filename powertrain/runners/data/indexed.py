@@ -9,6 +9,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import cloudpickle
+import numpy as np
+import torch
 from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -17,6 +19,7 @@ from powertrain.engines.devices import pin
 from powertrain.engines.work import Piece, Step
 from powertrain.heartbeat import beat
 from powertrain.runners.data.feed import Feed
+from powertrain.runners.data.stillness import fingerprint
 from powertrain.seeding import derive_seed, has_drawn_since, seed_host
 
 # These draw all their randomness when a pass begins, and carry nothing from one pass to the next.
@@ -44,6 +47,19 @@ def _cut_indexes(indexes: list[Any], sizes: Sequence[int]) -> list[list[Any]]:
     return [indexes[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes))]
 
 
+def _as_table(dataset: Any) -> tuple[Sequence[torch.Tensor], np.ndarray | None] | None:
+    """For data that can be indexed a whole piece at once: its tensors, and a subset's rows in them."""
+    if type(dataset) is data.Subset and (inner := _as_table(dataset.dataset)):
+        rows = np.asarray(dataset.indices)
+        if rows.ndim == 1 and rows.dtype.kind == "i":
+            return inner[0], rows if inner[1] is None else inner[1][rows]
+    if type(dataset) is data.TensorDataset and all(
+        type(tensor) is torch.Tensor and tensor.layout == torch.strided for tensor in dataset.tensors
+    ):
+        return dataset.tensors, None
+    return None
+
+
 class _Loaded:
     """A step on its way from a loader's worker. Torch's own pinning would turn tuples into lists."""
 
@@ -68,6 +84,7 @@ class _PieceReader:
             loader.collate_fn,
             loader.worker_init_fn,
         )
+        self.table = _as_table(loader.dataset) if loader.collate_fn is data.default_collate else None
 
     def __reduce__(self) -> tuple[Any, ...]:  # where workers are not forked, local classes have to travel
         return _rebuild_reader, (cloudpickle.dumps(vars(self)),)
@@ -77,7 +94,12 @@ class _PieceReader:
         get_many = getattr(dataset, "__getitems__", None)
         for piece in step.pieces:
             seed_host(piece.seed ^ 1)  # the piece's own seed is for its forward pass
-            piece.batch = self.collate(get_many(piece.batch) if get_many else [dataset[i] for i in piece.batch])
+            if self.table is not None and (rows := np.asarray(piece.batch)).ndim == 1 and rows.dtype.kind == "i":
+                tensors, places = self.table
+                chosen = torch.from_numpy(rows if places is None else places[rows]).long()
+                piece.batch = [tensor[chosen].contiguous() for tensor in tensors]
+            else:
+                piece.batch = self.collate(get_many(piece.batch) if get_many else [dataset[i] for i in piece.batch])
         return step
 
 
@@ -105,15 +127,28 @@ class _Plans:
 
 
 class IndexedFeed(Feed):
+    _workers: DataLoader[Any] | None = None
+    _fingerprint: Any = None
+
     @functools.cached_property
     def _has_plain_sampler(self) -> bool:
         batch_sampler = self.loader.batch_sampler
         return type(batch_sampler) is data.BatchSampler and type(batch_sampler.sampler) in _PLAIN_SAMPLERS
 
-    @functools.cached_property
+    def close(self) -> None:
+        workers, self._workers = self._workers, None
+        if workers is not None and workers._iterator is not None:
+            workers._iterator._shutdown_workers()  # type: ignore[attr-defined]
+
     def _with_workers(self) -> DataLoader[Any]:
+        """Workers are kept between epochs if the loader says so, or if their copy of the data is still true."""
         loader = self.loader
-        return DataLoader(
+        then, self._fingerprint = self._fingerprint, fingerprint([loader.dataset, loader.collate_fn])[2]
+        may_keep = self.is_unwatched and loader.worker_init_fn is None
+        if self._workers is not None and (loader.persistent_workers or (may_keep and then == self._fingerprint)):
+            return self._workers
+        self.close()
+        self._workers = DataLoader(
             _PieceReader(loader),  # type: ignore[arg-type]
             batch_size=None,
             sampler=_Plans(),
@@ -124,8 +159,9 @@ class IndexedFeed(Feed):
             timeout=loader.timeout,
             multiprocessing_context=loader.multiprocessing_context,
             prefetch_factor=loader.prefetch_factor,
-            persistent_workers=loader.persistent_workers,
+            persistent_workers=loader.persistent_workers or may_keep,
         )
+        return self._workers
 
     def steps(self, epoch: int, start: int = 0) -> Generator[Step, None, None]:
         self.set_epoch(epoch)
@@ -136,12 +172,27 @@ class IndexedFeed(Feed):
             self.check_agreement([self.length, *first])
             plans = self._plans(itertools.chain(first, batches), epoch, start)
             if self.loader.num_workers:
-                self._with_workers.sampler.current = lambda: plans  # type: ignore[attr-defined]
-                yield from (loaded.step for loaded in self._with_workers)
+                workers = self._with_workers()
+                workers.sampler.current = lambda: plans  # type: ignore[attr-defined]
+                steps: Iterator[Step] = (loaded.step for loaded in workers)
             else:
-                yield from map(_PieceReader(self.loader).__getitem__, plans)
+                steps = map(_PieceReader(self.loader).__getitem__, plans)
+            may_look_ahead = self.loader.num_workers or (self.is_unwatched and self._has_plain_sampler)
+            yield from self._one_ahead(steps) if self.engine.copies_ahead and may_look_ahead else steps
         finally:
             restore_generators()
+
+    def _one_ahead(self, steps: Iterator[Step]) -> Iterator[Step]:
+        waiting: list[Step] = []
+
+        def prefetch() -> None:
+            for step in itertools.islice(steps, 0 if waiting else 1):
+                step.pieces[0].sent = self.engine.send_ahead(step.pieces[0].batch)
+                waiting.append(step)
+
+        while step := waiting.pop() if waiting else next(steps, None):
+            step.prefetch = prefetch
+            yield step
 
     def draws_for_pieces(self) -> bool:
         self.set_epoch(1)

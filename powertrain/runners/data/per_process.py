@@ -106,4 +106,5 @@ class PerProcessFeed(StreamFeed):
                 size = rows if is_real[engine.data_rank] else 0
                 pieces.append(Piece(batch, size, mine, derive_seed(*place, number, mine), rows, not all(is_real)))
                 index += sum(is_real)
-            yield Step(pieces, sum(map(sum, shares)), index, leader)
+            samples = sum(map(sum, shares))
+            yield Step(pieces, samples, index, leader, is_short=samples < self._usual_size * engine.data_size)

@@ -23,6 +23,7 @@ from powertrain.sizes import show_bytes
 
 _WORTH_CHANGING = 1.03  # a later candidate is less plain, so it has to be this much faster
 _WORTH_COMPILING = 60.0  # seconds of training; compiling takes about as long
+_WORTH_SWITCHING = 0.005  # seconds of a step
 _AGREEMENT_STEPS = 4
 _CLOSE, _MOST_RACES = 0.3, 3
 
@@ -58,12 +59,14 @@ class Search:
 
     def run(self) -> Choice:
         candidates = self.candidates
-        for variant in candidates.plain:
-            self._try(variant)
+        self._try(candidates.plain[0])
+        switched = self._try_switches()
+        for variant in candidates.plain[1:]:
+            self._try(variant.but(**switched))
         is_short_of_memory = any(failure.status == "out of memory" for failure in self.failures.values())
         if is_short_of_memory or (self.best and self.best.engine.world_size > 1):
             for variant in candidates.thrifty:
-                self._try(variant)
+                self._try(variant.but(**switched))
         for variant in (*candidates.plain, *candidates.thrifty) if self.may_cut else ():
             if self.best is None and getattr(self.failures.get(str(variant)), "status", "") == "out of memory":
                 self._try_in_pieces(variant)
@@ -78,13 +81,25 @@ class Search:
                 self._try(self.best.variant.but(**options))
         return Choice(self.best.variant, self._reason(self.best), most_steps)
 
+    def _try_switches(self) -> dict[str, bool]:
+        """Those that have paid. A small step has no large tensors to gain on."""
+        switched = {}
+        for name in self.candidates.switches:
+            best = self.best
+            if best is None or sum(best.timing.step_seconds.values()) < _WORTH_SWITCHING:
+                break
+            if name != "channels_last" or self.outline.has_convolutions:
+                self._try(best.variant.but(**{name: True}), most_races=2)
+                switched.update({name: True} if self.best is not best else {})
+        return switched
+
     def _run_seconds(self, entry: _Entry) -> float:
         return (self.outline.total_steps or float("inf")) * sum(entry.timing.step_seconds.values())
 
     def _seconds_left(self) -> float | None:
         return None if self.best is None else max(self.deadline - time.monotonic(), 0.0)
 
-    def _try(self, variant: Variant) -> None:
+    def _try(self, variant: Variant, most_races: int = _MOST_RACES) -> None:
         if self._seconds_left() == 0:
             self.say(f"{variant}: not tried within the budget of {self.candidates.budget:g} s")
             return
@@ -94,7 +109,7 @@ class Search:
             entry = _Entry(variant, engine, self._time(variant, engine))
             self.say(f"{variant}: {entry.timing.rate:,.0f} samples/s, {show_bytes(entry.timing.peak_memory or 0)}")
             self.first = self.first or entry
-            if self.best is None or (self._beats(entry, self.best) and self._agrees(entry)):
+            if self.best is None or (self._beats(entry, self.best, most_races) and self._agrees(entry)):
                 self.best = entry
         except Failure as failure:
             self.failures[str(variant)] = failure
@@ -107,10 +122,10 @@ class Search:
         trial = Timed(steps=8, seconds=3.0, micro_batch_size=variant.micro_batch_size)
         return self.bench.run(with_headroom(engine), trial, self._seconds_left())
 
-    def _beats(self, entry: _Entry, best: _Entry) -> bool:
+    def _beats(self, entry: _Entry, best: _Entry, most_races: int) -> bool:
         """A machine's speed wanders, so a close race is run again, with the two in turn."""
         ratios = [entry.timing.rate / best.timing.rate]
-        while len(ratios) < _MOST_RACES and abs(math.log(statistics.median(ratios))) < _CLOSE / len(ratios):
+        while len(ratios) < most_races and abs(math.log(statistics.median(ratios))) < _CLOSE / len(ratios):
             left = self._seconds_left() or 0.0
             if left < self.candidates.budget / 2:  # the rest is for the check of agreement, and for the others
                 break

@@ -14,6 +14,7 @@ import torch
 
 from powertrain.batches import leaves
 from powertrain.engines.registry import get_engine
+from powertrain.engines.tuning import convolutions
 from powertrain.engines.weightless import weightless
 from powertrain.engines.work import Workload
 from powertrain.runners.assemble import build_loaders
@@ -29,6 +30,7 @@ class Outline:
     batch_size: int  # of the first global batch
     digest: str  # of all that is known to bear on speed and memory
     total_steps: int | None
+    has_convolutions: bool = False
 
 
 @dataclasses.dataclass
@@ -64,7 +66,8 @@ class Survey(Trial[Outline]):
             step and [t.shape for t in leaves(step.pieces[0].batch) if isinstance(t, torch.Tensor)],
         ]
         digest = hashlib.sha256(repr(facts).encode()).hexdigest()
-        return Outline(max(feed.batch_size() or 1, step.samples if step else 1), digest, runner.total_steps)
+        size = max(feed.batch_size() or 1, step.samples if step else 1)
+        return Outline(size, digest, runner.total_steps, bool(convolutions(work.module)))
 
 
 def _loading(feed: Feed) -> tuple[object, ...]:

@@ -1,0 +1,123 @@
+"""The time of a step on a backend: written by hand, and through powertrain, with the same optimizer.
+
+The two take turns step by step in the same processes: powertrain's loader runs the other's step before each batch.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from figures import spread
+from torch.utils.data import DataLoader, DistributedSampler, default_collate
+from workloads import DEVICE, Job, build, loss_of, wait_for_device
+
+import powertrain as pt
+
+WARM_UP = 3
+
+
+def _sharded_by_hand(model: torch.nn.Module, engine: pt.Engine) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    narrow = torch.bfloat16 if engine.precision == "bf16" else None
+    options = {"mesh": init_device_mesh(DEVICE.type, (engine.world_size,)), "mp_policy": MixedPrecisionPolicy(narrow)}
+    for block in model.modules():
+        if type(block).__name__ in ("TransformerEncoderLayer", "GPT2Block"):
+            fully_shard(block, **options)
+    fully_shard(model, **options)
+
+
+def _deepspeed_by_hand(job: Job, engine: pt.Engine) -> Any:
+    import deepspeed
+
+    deepspeed.utils.logger.setLevel("ERROR")
+    config = {
+        "train_batch_size": job.batch_size,
+        "bf16": {"enabled": engine.precision == "bf16"},
+        "zero_optimization": {"stage": 2, **({"reduce_bucket_size": 2**22} if DEVICE.type == "cpu" else {})},
+        "steps_per_print": 10**9,
+    }
+    return deepspeed.initialize(model=job.model, optimizer=job.optimizer(fused=True), config=config)[0]
+
+
+def by_hand(job: Job, engine: pt.Engine) -> Iterator[None]:
+    """Yields after each step."""
+    model, device = job.model.to(engine.device), engine.device
+    sampler = DistributedSampler(job.data, engine.world_size, engine.rank)
+    loader = DataLoader(
+        job.data, job.batch_size // engine.world_size, sampler=sampler, pin_memory=device.type == "cuda"
+    )
+    if engine.name == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    elif engine.name == "fsdp":
+        _sharded_by_hand(model, engine)
+    elif engine.name == "ds-zero2":
+        model = _deepspeed_by_hand(job, engine)
+    optimizer = model if engine.name == "ds-zero2" else job.optimizer(model.parameters(), fused=True)
+    for x, y in loader:
+        with torch.autocast(device.type, torch.bfloat16, enabled=engine.precision == "bf16"):
+            loss = loss_of(model(x.to(device, non_blocking=True)), y.to(device, non_blocking=True))
+        model.backward(loss) if engine.name == "ds-zero2" else loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield
+
+
+class Runner(pt.Runner):
+    def handle_batch(self, batch: Any) -> torch.Tensor:
+        return loss_of(self.model(batch[0]), batch[1])
+
+    def on_epoch_start(self, runner: pt.Runner) -> None:
+        """With this the loader is not read ahead, which would time the other's step within one of ours."""
+
+
+def measure(engine: pt.Engine, name: str, steps: int) -> str:
+    job, stamps = build(name, steps + WARM_UP + 1), []
+    other = by_hand(build(name, steps + WARM_UP + 1), engine)
+
+    def stamp() -> None:
+        wait_for_device()
+        engine.barrier()
+        stamps.append(time.perf_counter())
+
+    def collate(samples: list[Any]) -> Any:
+        stamp()
+        next(other)
+        stamp()
+        return default_collate(samples)
+
+    loader = DataLoader(job.data, job.batch_size, shuffle=True, collate_fn=collate)
+    Runner(engine=engine, verbose=False).train(
+        model=job.model, optimizer=job.optimizer(fused=True), loaders={"train": loader}
+    )
+    spans = [end - start for start, end in itertools.pairwise(stamps)][2 * WARM_UP :]
+    hand, ours = spans[0::2], spans[1::2]
+    label = f"{name}, {engine.name} x {engine.world_size}, {engine.precision}"
+    return f"  {label:<32} by hand {sorted(hand)[len(hand) // 2] * 1e3:7.1f} ms, powertrain {spread(ours, hand)}"
+
+
+def measure_all(engine: pt.Engine, names: list[str], steps: int) -> list[str]:
+    return [measure(engine, name, steps) for name in names]
+
+
+if __name__ == "__main__":
+    on_gpu = DEVICE.type == "cuda"
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--engines", nargs="+", default=["de", "ddp", "fsdp", "ds-zero2"])
+    parser.add_argument("--jobs", nargs="+", default=["ResNet", "transformer", *["GPT-2"] * on_gpu])
+    parser.add_argument("--precisions", nargs="+", default=["fp32", *["bf16"] * on_gpu])
+    parser.add_argument("--steps", type=int, default=30)
+    args = parser.parse_args()
+    os.environ.setdefault("DS_ACCELERATOR", DEVICE.type)
+    print("A step on each backend")
+    for engine_name, precision in itertools.product(args.engines, args.precisions):
+        chosen = pt.get_engine(engine_name, precision=precision)
+        print(*chosen.launch(functools.partial(measure_all, chosen, args.jobs, args.steps)), sep="\n", flush=True)

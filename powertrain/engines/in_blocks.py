@@ -1,0 +1,32 @@
+"""What engines share that make the weights whole a block at a time."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+from torch import nn
+
+from powertrain.engines.blocks import block_notes, choose_blocks
+from powertrain.engines.distributed import DistributedEngine
+from powertrain.engines.options import BlockOptions
+from powertrain.engines.work import Workload
+
+
+class BlockEngine(DistributedEngine):
+    options: BlockOptions
+    sharded = shards_weights = True
+    conformance_options: ClassVar[dict[str, Any]] = {"min_block_parameters": 1}
+
+    def notes(self) -> list[str]:
+        return super().notes() + self._block_notes
+
+    def prepare(self, work: Workload) -> None:
+        self._blocks, self._block_notes = choose_blocks(work.module, self.options), block_notes(work)
+        super().prepare(work)
+
+    def _compile_targets(self) -> list[nn.Module]:
+        return self._blocks or super()._compile_targets()
+
+    def user_code(self) -> AbstractContextManager[None]:
+        return self.collectives.serving()

@@ -1,0 +1,63 @@
+"""Tunings that are asked for, or tried by ``auto``, and never assumed."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import platform
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from powertrain.engines.calls import Call, routed
+from powertrain.errors import UnsupportedError
+
+_LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # of mallopt
+
+
+def convolutions(root: nn.Module) -> list[Any]:
+    kinds = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+    return [module for module in root.modules() if isinstance(module, kinds)]
+
+
+@contextlib.contextmanager
+def channels_last(root: nn.Module) -> Iterator[None]:
+    """The activations decide which kernels run. So the weights stay as shards, fused optimizers and files need them."""
+
+    def laid_out(rank: int, call: Call) -> Call:
+        def convolve(*args: Any, **kwargs: Any) -> Any:
+            if args and isinstance(args[0], torch.Tensor) and args[0].ndim == rank:
+                args = args[0].contiguous(memory_format=_LAYOUTS[rank]), *args[1:]
+            return call(*args, **kwargs)
+
+        return convolve
+
+    with contextlib.ExitStack() as undo:
+        for layer in convolutions(root):
+            rank = len(layer.kernel_size) + 2
+            undo.enter_context(routed(layer, lambda call, rank=rank: laid_out(rank, call)))  # type: ignore[misc]
+        yield
+
+
+def has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
+@contextlib.contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """glibc gives large tensors back to the system when they are freed, and the next step pays for each page again."""
+    if not has_glibc():
+        raise UnsupportedError("keep_freed_memory sets glibc's allocator, which this system lacks. Unset it.")
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_MAX, 0)
+    libc.mallopt(_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:  # it no longer adapts these by itself, so they get the values at which it would end up
+        libc.mallopt(_MMAP_MAX, 65536)
+        libc.mallopt(_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_TRIM_THRESHOLD, 2**26)
+        libc.malloc_trim(0)
