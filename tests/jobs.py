@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -119,3 +120,12 @@ def python(*arguments, check=True, cwd=None, env=None):
 
 def files_of(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def import_peft():
+    """It imports bitsandbytes, which would ask the hub for a kernel."""
+    with mock.patch("kernels.get_kernel"):
+        import bitsandbytes  # noqa: F401
+    import peft
+
+    return peft

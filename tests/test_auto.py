@@ -8,7 +8,7 @@ import pytest
 import torch
 from jobs import Classifier, assert_same, points, python
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import powertrain as pt
 from powertrain.runners.trials.bench import Bench
@@ -164,3 +164,27 @@ def test_mixed_precision_is_tried_only_if_allowed(monkeypatch):
     assert auto().candidates().tunings == [{"compile": True}]
     assert auto(allow_amp=True, compile=False).candidates().tunings == [{"precision": "amp"}]
     assert list(map(str, auto(nproc=8).candidates().plain)) == ["de", "ddp:8", "ddp:4", "ddp:2"]
+
+
+def test_auto_offers_the_switches_that_the_user_has_left_open():
+    assert pt.get_engine("auto", device="cpu").candidates().switches[0] == "channels_last"
+    assert pt.get_engine("auto", channels_last=False, keep_freed_memory=True).candidates().switches == []
+
+
+@pytest.mark.full
+def test_auto_drops_channels_last_for_a_model_that_it_breaks(capsys):
+    class Viewing(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convolution, self.head = torch.nn.Conv2d(8, 32, 5, padding=2), torch.nn.Linear(32 * 32 * 32, 3)
+
+        def forward(self, x):
+            return self.head(self.convolution(x).view(len(x), -1))
+
+    model, images = Viewing(), TensorDataset(torch.randn(256, 8, 32, 32), torch.arange(256) % 3)
+    engine = pt.get_engine("auto", device="cpu", engines="de", keep_freed_memory=False, remember=False)
+    runner = pt.SupervisedRunner(engine=engine)
+    optimizer, loaders = torch.optim.SGD(model.parameters(), 1e-4), {"train": DataLoader(images, 64)}
+    runner.train(model=model, criterion=torch.nn.CrossEntropyLoss(), optimizer=optimizer, loaders=loaders)
+    assert "de:channels_last=true: crashed" in capsys.readouterr().out
+    assert runner.step == 4 and not runner.engine.options.channels_last

@@ -1,23 +1,20 @@
 import functools
 import logging
-import os
 
 import pytest
 import torch
 import transformer_jobs as hf
-from jobs import Classifier, assert_same, each_family, in_full, mlp, on
+from jobs import Classifier, assert_same, each_family, import_peft, in_full, mlp, on
 from safetensors.torch import load_file
 
 import powertrain as pt
 from powertrain.cli.main import main
 
 SHARDED = ["fsdp:2", "ds-zero2:2"]
-# Importing peft has bitsandbytes ask the hub for a kernel. A fixture would miss a launch that another file begins.
-os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 def lora():
-    import peft
+    peft = import_peft()
 
     config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
     return peft.get_peft_model(hf.build("llama", tie_word_embeddings=True), config)
@@ -35,7 +32,7 @@ def last(folder):
 @pytest.mark.library
 @pytest.mark.engines("de", "ddp:2", *SHARDED)
 def test_lora_equals_a_plain_loop_and_saves_its_adapter_alone(engine, folder):
-    import peft
+    peft = import_peft()
 
     expected = plain_lora()
     callbacks = [pt.SavePretrainedCallback()]
@@ -188,3 +185,15 @@ def test_a_best_without_a_layer_that_was_thawed_since_is_not_mixed_in(tmp_path, 
         runner.train(callbacks=[best_in(1), *trains_base_in(2)])
     assert "keeps the last weights" in caplog.text
     assert_same(runner.model, pt.load_weights(last(tmp_path)), 0)
+
+
+def test_an_average_does_not_bring_the_frozen_weights_back(tmp_path):
+    model = mlp()
+    model[0].requires_grad_(False)
+    callbacks = [pt.ControlFlowCallback(average := pt.EMACallback(0.5), epochs=[1])]
+    Classifier(logdir=tmp_path, save_frozen=False).train(model=model, callbacks=callbacks)
+    assert (
+        pt.load_weights(tmp_path / "checkpoints/last", averaged=True).keys()
+        == average.weights.keys()
+        == {"2.weight", "2.bias"}
+    )

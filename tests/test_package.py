@@ -1,7 +1,8 @@
 import ast
 import re
 
-from jobs import ROOT, python
+import pytest
+from jobs import ROOT, import_peft, python
 
 import powertrain as pt
 
@@ -63,3 +64,17 @@ def test_the_readmes_example_runs(tmp_path):
     done = python("-m", "powertrain", "run", "--epochs=1", "-o", "device=cpu", "example.py", cwd=tmp_path)
     assert "batch 64 = 2 x 32" in done.stdout
     assert (tmp_path / "logs/checkpoints/best").is_dir()
+
+
+@pytest.mark.library
+@pytest.mark.parametrize(
+    "page", ["callbacks", "catalyst", "metrics", pytest.param("fine-tuning", marks=pytest.mark.full)]
+)
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if page == "fine-tuning":
+        import_peft()
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
+    assert blocks
+    for code in blocks:
+        exec(code, {"__name__": "__main__"})

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import ROOT, assert_same
+from jobs import ROOT, assert_same, import_peft
 
 import powertrain as pt
 from powertrain import flags
@@ -59,9 +59,9 @@ def test_the_engine_rounds_only_what_it_packs(run):
 
 @pytest.mark.library
 def test_lora_learns_and_saves_only_what_it_trained(run):
-    import peft
     import transformers
 
+    peft = import_peft()
     runner = run("lora.py")["runner"]
     assert runner.experiment_metrics[4]["valid"]["accuracy01"] > 0.9
     assert (

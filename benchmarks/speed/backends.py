@@ -38,6 +38,8 @@ def _sharded_by_hand(model: torch.nn.Module, engine: pt.Engine) -> None:
 def _deepspeed_by_hand(job: Job, engine: pt.Engine) -> Any:
     import deepspeed
 
+    if DEVICE.type == "cpu":  # as powertrain sets it
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.utils.logger.setLevel("ERROR")
     config = {
         "train_batch_size": job.batch_size,
@@ -114,7 +116,7 @@ if __name__ == "__main__":
     parser.add_argument("--engines", nargs="+", default=["de", "ddp", "fsdp", "ds-zero2"])
     parser.add_argument("--jobs", nargs="+", default=["ResNet", "transformer", *["GPT-2"] * on_gpu])
     parser.add_argument("--precisions", nargs="+", default=["fp32", *["bf16"] * on_gpu])
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=60)
     args = parser.parse_args()
     os.environ.setdefault("DS_ACCELERATOR", DEVICE.type)
     print("A step on each backend")

@@ -41,7 +41,7 @@ def seconds_a_step(name: str, steps: int, has_logs: bool) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--contenders", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--steps", type=int, default=300, help="in each round")
     args = parser.parse_args()
     torch.set_num_threads(1)

@@ -32,6 +32,7 @@ class AveragingCallback(Callback):
 
     def on_experiment_start(self, runner: Runner) -> None:
         self._engine_in_use: Engine = runner.engine
+        self._keeps_frozen = runner.save_frozen
         if runner._loop is not None:  # a run, not an evaluation
             self.weights, self._names, self._count, self._live = {}, {}, 0, None
 
@@ -40,12 +41,13 @@ class AveragingCallback(Callback):
         return not engine.sharded or self._names[name] % engine.world_size == engine.rank
 
     def _names_to_average(self) -> set[str]:
-        """Frozen weights that no optimizer holds cannot change, so they take no room."""
+        """A frozen weight that an optimizer holds may be thawed. Where checkpoints leave those out, so does this."""
         work = self._engine_in_use.work
-        held = {
-            p for optimizer in work.optimizers.values() for group in optimizer.param_groups for p in group["params"]
+        held = work.optimized_parameters()
+        names = {
+            name for name, p in work.named_parameters().items() if p.requires_grad or (p in held and self._keeps_frozen)
         }
-        names = {name for name, p in work.named_parameters().items() if p in held}
+        names.update(self._names)
         return names | {plain_name(name) for name, _ in work.model.named_buffers()}
 
     @torch.no_grad()

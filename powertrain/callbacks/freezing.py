@@ -53,10 +53,7 @@ class FreezeCallback(Callback):
         return modules, [parameter for parameter in parameters if parameter.is_floating_point()]
 
     def on_experiment_start(self, runner: Runner) -> None:
-        optimizers = runner.engine.work.optimizers.values()
-        held = {
-            parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]
-        }
+        held = runner.engine.work.optimized_parameters()
         if not held.issuperset(self._parts(runner)[1]) and held and (self.thaw_epoch or self.thaw_step):
             raise ConfigError(
                 f"FreezeCallback is to thaw {', '.join(self.names)}, and the optimizer lacks some of their parameters. "

@@ -55,6 +55,8 @@ class BackgroundWriter:
 
     def make_room(self, state: Mapping[str, Any]) -> None:
         """Touch the memory for a copy of ``state`` in the background, so that the first save is as quick as any."""
+        if self._writes or self._spare:
+            return
         found: dict[int, Any] = {}
         encode(state, lambda path, value: found.setdefault(id(value), value) is None)
         buffers: Buffers = {}
@@ -65,10 +67,9 @@ class BackgroundWriter:
                     buffers[number, tensor.shape, tensor.dtype] = _buffer_for(tensor).zero_()
             found.clear()
 
-        if not self._writes and not self._spare:
-            self._room = _Write(touch, buffers, None)
-            self._writes.append(self._room)
-            self._room.start()
+        self._room = _Write(touch, buffers, None)
+        self._writes.append(self._room)
+        self._room.start()
 
     def start(self, state: Mapping[str, Any], write: Callable[[Mapping[str, Any]], None]) -> None:
         """Copy ``state`` now, and call ``write`` on the copy once the earlier writes have ended."""

@@ -86,6 +86,10 @@ class Workload:
             for parameter in group["params"]
         ]
 
+    def optimized_parameters(self) -> set[nn.Parameter]:
+        groups = (group for optimizer in self.optimizers.values() for group in optimizer.param_groups)
+        return {parameter for group in groups for parameter in group["params"]}
+
     def sparse_parameters(self) -> list[nn.Parameter]:
         """Weights of the modules that ask for sparse gradients, such as embeddings."""
         modules = (module for module in self.module.modules() if getattr(module, "sparse", None) is True)

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import powertrain
-from powertrain.callbacks.averaging import AveragingCallback
 from powertrain.callbacks.base import Callback, choose
 from powertrain.checkpoints import plain
 from powertrain.checkpoints.background import BackgroundWriter
 from powertrain.checkpoints.codec import encode
-from powertrain.checkpoints.layout import locate, series
+from powertrain.checkpoints.layout import AVERAGE, locate, series
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.shelf import refuse_foreign
 from powertrain.checkpoints.writer import Writing, write_checkpoint
@@ -209,7 +208,7 @@ class Saver:
         with self.engine.full_parameters():
             load_weights_into(self.work, checkpoint)
         for key, state in checkpoint.read("callbacks", mapped=True).items():
-            if isinstance(self.listeners.get(key), AveragingCallback):
+            if key in self.listeners and isinstance(state, dict) and AVERAGE in state:
                 self.listeners[key].load_state_dict(state)
 
     # Resuming
