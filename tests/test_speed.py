@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 import powertrain as pt
-from powertrain.engines import tuning
+from powertrain.engines import ddp, tuning
 from powertrain.engines.single import SingleDeviceEngine
 
 READS = ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__")
@@ -41,6 +41,8 @@ def counting():
 
     with contextlib.ExitStack() as undo:
         places = {"is_cpu": property(lambda _: not is_ours()), "is_cuda": property(lambda _: is_ours())}
+        # So that DDP reduces by itself, as it does for all but a tiny model on gloo.
+        undo.enter_context(mock.patch("powertrain.engines.ddp.is_latency_bound", return_value=False))
         undo.enter_context(mock.patch.multiple(torch.Tensor, **places))
         for owner, names, kind in ((torch.Tensor, READS, "reads"), (dist, COLLECTIVES, "collectives")):
             for name in names:
@@ -85,26 +87,32 @@ def test_what_costs_one_more_collective(engine):
 
 @pytest.mark.engines("ddp:2")
 def test_ddp_reduces_once_an_update_into_its_buckets(engine):
-    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+    reductions = []
 
-    reductions, wrap = [], type(engine)._wrap
+    leave = ddp._leave_to_the_message
 
-    def hook(state, bucket):
+    def noted(peers, bucket):
         reductions.append(bucket.buffer().untyped_storage().data_ptr())
-        return allreduce_hook(state, bucket)
-
-    def wrapped(self, module):
-        ddp = wrap(self, module)
-        assert not ddp.find_unused_parameters
-        ddp.register_comm_hook(None, hook)
-        return ddp
+        return leave(peers, bucket)
 
     def look(runner):
         assert {p.grad.untyped_storage().data_ptr() for p in runner.model.parameters()} == {reductions[-1]}
+        assert not runner.engine._ddp.find_unused_parameters
 
-    with mock.patch.object(type(engine), "_wrap", wrapped):
+    with mock.patch.object(ddp, "_leave_to_the_message", noted):
         train(engine, classify, mlp(), DataLoader(points(24), 8), micro_batch_size=1, callbacks=[on(step_end=look)])
     assert len(reductions) == 3
+
+
+@pytest.mark.engines("ddp:2", "ddp:3")
+def test_a_model_too_large_to_ride_on_the_message_is_reduced_by_ddp_itself(engine):
+    def wide():
+        torch.manual_seed(3)
+        return nn.Sequential(nn.Linear(4, 400), nn.Tanh(), nn.Linear(400, 400), nn.Tanh(), nn.Linear(400, 3))
+
+    loader = DataLoader(points(), 8)
+    with mock.patch.object(ddp, "_leave_to_the_message", None):
+        assert_same(train(engine, classify, wide(), loader).model, plain_loop(wide(), loader))
 
 
 def convnet():
@@ -173,36 +181,43 @@ def test_tensor_data_is_indexed_a_piece_at_once(rows):
     torch.testing.assert_close(seen, expected, rtol=0, atol=0)
 
 
-class Scaled(Dataset):
-    def __init__(self):
-        self.scale = 1
-
+class WorkerIds(Dataset):
     def __len__(self):
         return 2
 
     def __getitem__(self, index):
-        return torch.ones(4), os.getpid(), self.scale
+        return torch.ones(4), os.getpid()
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("changer", [None, "handle_batch", "callback"])
-def test_workers_are_kept_unless_the_data_may_have_changed(changer):
-    data, seen = Scaled(), []
-
-    def grow(runner=None):
-        data.scale += 1
-
-    def handle(runner, batch):
-        seen.append((int(batch[1][0]), int(batch[2][0])))
-        if changer == "handle_batch":
-            grow()
-        return runner.model(batch[0]).sum()
-
-    callbacks = [on(epoch_end=grow)] * (changer == "callback")
-    train("cpu", handle, mlp(), DataLoader(data, 2, num_workers=1), num_epochs=3, callbacks=callbacks)
-    workers, scales = zip(*seen)
-    assert (len(set(workers)), scales) == ((3, (1, 2, 3)) if changer else (1, (1, 1, 1)))
+@pytest.mark.parametrize(("persistent", "count"), [(True, 1), (False, 3)])
+def test_workers_are_kept_if_the_loader_says_so_and_end_with_the_run(persistent, count):
+    workers = set()
+    loader = DataLoader(WorkerIds(), 2, num_workers=1, persistent_workers=persistent)
+    train("cpu", lambda r, batch: workers.add(int(batch[1][0])) or r.model(batch[0]).sum(), mlp(), loader, num_epochs=3)
+    assert len(workers) == count
     assert not any(os.path.exists(f"/proc/{worker}") for worker in workers)
+
+
+def test_tensor_data_that_is_replaced_within_an_epoch():
+    data, seen = TensorDataset(torch.zeros(6, 4)), []
+    grow = on(step_end=lambda runner: setattr(data, "tensors", (data.tensors[0] + 1,)))
+    handle = lambda runner, batch: seen.append(int(batch[0][0, 0])) or runner.model(batch[0]).sum()  # noqa: E731
+    train("cpu", handle, mlp(), DataLoader(data, 2), callbacks=[grow])
+    assert seen == [0, 1, 2]
+
+
+def test_a_set_smaller_than_its_batch_size_is_compiled_with_its_channels_last():
+    strides = []
+
+    def backend(graph, _):
+        strides.extend(node.kwargs.get("memory_format") for node in graph.graph.nodes)
+        return graph.forward
+
+    torch.compiler.reset()
+    engine = pt.get_engine("cpu", compile={"backend": backend}, channels_last=True)
+    train(engine, classify, convnet(), DataLoader(IMAGES.dataset, 100))
+    assert torch.channels_last in strides
 
 
 def test_the_next_batch_is_sent_before_the_step_waits_for_its_numbers():

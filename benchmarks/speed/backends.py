@@ -32,6 +32,8 @@ def _sharded_by_hand(model: torch.nn.Module, engine: pt.Engine) -> None:
     for block in model.modules():
         if type(block).__name__ in ("TransformerEncoderLayer", "GPT2Block"):
             fully_shard(block, **options)
+        elif narrow and isinstance(block, torch.nn.BatchNorm2d):  # its kernels want fp32 weights
+            fully_shard(block, mesh=options["mesh"])
     fully_shard(model, **options)
 
 
@@ -65,6 +67,8 @@ def by_hand(job: Job, engine: pt.Engine) -> Iterator[None]:
         model = _deepspeed_by_hand(job, engine)
     optimizer = model if engine.name == "ds-zero2" else job.optimizer(model.parameters(), fused=True)
     for x, y in loader:
+        if engine.name == "ds-zero2" and engine.precision == "bf16" and x.is_floating_point():
+            x = x.bfloat16()  # DeepSpeed turns autocast off
         with torch.autocast(device.type, torch.bfloat16, enabled=engine.precision == "bf16"):
             loss = loss_of(model(x.to(device, non_blocking=True)), y.to(device, non_blocking=True))
         model.backward(loss) if engine.name == "ds-zero2" else loss.backward()
@@ -76,9 +80,6 @@ def by_hand(job: Job, engine: pt.Engine) -> Iterator[None]:
 class Runner(pt.Runner):
     def handle_batch(self, batch: Any) -> torch.Tensor:
         return loss_of(self.model(batch[0]), batch[1])
-
-    def on_epoch_start(self, runner: pt.Runner) -> None:
-        """With this the loader is not read ahead, which would time the other's step within one of ours."""
 
 
 def measure(engine: pt.Engine, name: str, steps: int) -> str:
@@ -121,5 +122,5 @@ if __name__ == "__main__":
     os.environ.setdefault("DS_ACCELERATOR", DEVICE.type)
     print("A step on each backend")
     for engine_name, precision in itertools.product(args.engines, args.precisions):
-        chosen = pt.get_engine(engine_name, precision=precision)
+        chosen = pt.get_engine(engine_name, precision=precision, prefetch=False)  # or the turns would overlap
         print(*chosen.launch(functools.partial(measure_all, chosen, args.jobs, args.steps)), sep="\n", flush=True)

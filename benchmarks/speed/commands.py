@@ -14,6 +14,7 @@ import sys
 import time
 from pathlib import Path
 
+import torch
 from figures import in_turn, show
 
 SCRIPT = str(Path(__file__).with_name("script.py"))
@@ -52,7 +53,8 @@ def on_two_processes(contender: str) -> tuple[float, float]:
             free_port(),
         )
         arguments = *launcher, *arguments  # type: ignore[assignment]
-    return timed(*arguments, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0")
+    gpus = {} if torch.cuda.device_count() > 1 else {"CUDA_VISIBLE_DEVICES": ""}
+    return timed(*arguments, **gpus, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0")
 
 
 def two_processes(rounds: int) -> None:

@@ -52,6 +52,9 @@ def powertrain(job: Job, logdir: Path | None = None, processes: int = 1, **optio
     import powertrain as pt
 
     class Runner(pt.Runner):
+        def get_optimizer(self, model: torch.nn.Module) -> torch.optim.Optimizer:
+            return job.optimizer()
+
         def handle_batch(self, batch: Any) -> torch.Tensor:
             self.batch = {"logits": self.model(batch[0]), "targets": batch[1]}
             return loss_of(self.batch["logits"], batch[1])
@@ -59,7 +62,6 @@ def powertrain(job: Job, logdir: Path | None = None, processes: int = 1, **optio
     engine = pt.get_engine("ddp", nproc=processes) if processes > 1 else pt.get_engine("de", **options)
     Runner(engine=engine).train(
         model=job.model,
-        optimizer=job.optimizer(),
         loaders={"train": loader_of(job)},
         callbacks=logdir and [pt.AccuracyCallback()],
         loggers=logdir and [pt.CSVLogger(logdir), pt.ConsoleLogger(progress_bar=True)],

@@ -41,6 +41,6 @@ if __name__ == "__main__":
     job.model.register_forward_pre_hook(Clock(args.steps))
     if args.contender == "plain_tuned":
         job.model.to(memory_format=torch.channels_last)
-        contenders.plain(job)
+        contenders.plain_tuned(job)
     else:
         getattr(contenders, args.contender)(job, **({"processes": args.processes} if args.processes > 1 else {}))

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class AveragingCallback(Callback):
-    """Where an engine shards, each tensor's average lies with one process. Buffers of floats are averaged too."""
+    """Where an engine shards, each tensor's average lies with one process. BatchNorm's statistics are averaged too."""
 
     kind = CallbackKind.TRANSFORM  # so that other callbacks see the average in evaluation, and at the end
 
@@ -36,6 +36,10 @@ class AveragingCallback(Callback):
         if runner._loop is not None:  # a run, not an evaluation
             self.weights, self._names, self._count, self._live = {}, {}, 0, None
 
+    def let_go(self) -> None:
+        """The model has other weights now, which this is not the average of."""
+        self._names = {}
+
     def _is_mine(self, name: str) -> bool:
         engine = self._engine_in_use
         return not engine.sharded or self._names[name] % engine.world_size == engine.rank
@@ -48,7 +52,8 @@ class AveragingCallback(Callback):
             name for name, p in work.named_parameters().items() if p.requires_grad or (p in held and self._keeps_frozen)
         }
         names.update(self._names)
-        return names | {plain_name(name) for name, _ in work.model.named_buffers()}
+        buffers = (plain_name(name) for name, _ in work.model.named_buffers())
+        return names | {name for name in buffers if name.endswith(("running_mean", "running_var"))}
 
     @torch.no_grad()
     def _blend(self, share: float) -> None:
@@ -144,9 +149,9 @@ class EMACallback(AveragingCallback):
         self.decay, self.every = check_value("decay", decay, Fraction), check_value("every", every, Count)
         self.warmup = warmup
 
-    def on_experiment_start(self, runner: Runner) -> None:
-        super().on_experiment_start(runner)
-        if runner._loop is not None:
+    def on_loader_start(self, runner: Runner) -> None:
+        super().on_loader_start(runner)
+        if runner.is_train_loader and not self._count:  # only now, since an earlier event may load other weights
             self._blend(1.0)
 
     def on_step_end(self, runner: Runner) -> None:

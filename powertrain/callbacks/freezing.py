@@ -1,12 +1,13 @@
 from __future__ import annotations
 
 import fnmatch
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from powertrain.callbacks.base import Callback, CallbackKind
+from powertrain.callbacks.base import Callback, CallbackKind, with_wrapped
 from powertrain.checkpoints.plain import plain_name
 from powertrain.errors import ConfigError, suggest
 from powertrain.validation import Count, check_value
@@ -37,10 +38,11 @@ class FreezeCallback(Callback):
         self.thaw_epoch = check_value("thaw_epoch", thaw_epoch, Count | None)
         self.thaw_step = check_value("thaw_step", thaw_step, Count | None)
         self.from_epoch = check_value("from_epoch", from_epoch, Count)
+        self._trainable: list[str] = []
 
-    def _parts(self, runner: Runner) -> tuple[list[nn.Module], list[nn.Parameter]]:
-        model = runner.engine.work.model
-        everything = [*model.named_modules(), *model.named_parameters(remove_duplicate=False)]
+    def _parts(self, runner: Runner) -> tuple[list[nn.Module], dict[str, nn.Parameter]]:
+        work = runner.engine.work
+        everything = [*work.model.named_modules(), *work.model.named_parameters(remove_duplicate=False)]
         known = {plain_name(name): part for name, part in everything if name}
         found = []
         for pattern in self.names:
@@ -48,30 +50,54 @@ class FreezeCallback(Callback):
                 outer = [name for name in known if name.count(".") <= pattern.count(".")]
                 raise ConfigError(f"FreezeCallback finds nothing named {pattern!r}. {suggest(pattern, outer)}")
             found += matches
-        modules = [part for part in found if isinstance(part, nn.Module)]
-        parameters = [p for part in found for p in (part.parameters() if isinstance(part, nn.Module) else [part])]
-        return modules, [parameter for parameter in parameters if parameter.is_floating_point()]
+        inside = {p for part in found for p in (part.parameters() if isinstance(part, nn.Module) else [part])}
+        parameters = {name: p for name, p in work.named_parameters().items() if p in inside and p.is_floating_point()}
+        return [part for part in found if isinstance(part, nn.Module)], parameters
+
+    def _own(self, runner: Runner) -> list[nn.Parameter]:
+        """Those that were trainable at first; or all, if the user had frozen them all already."""
+        parameters = self._parts(runner)[1]
+        return [parameters[name] for name in self._trainable or parameters]
 
     def on_experiment_start(self, runner: Runner) -> None:
+        self._trainable = [name for name, parameter in self._parts(runner)[1].items() if parameter.requires_grad]
         held = runner.engine.work.optimized_parameters()
-        if not held.issuperset(self._parts(runner)[1]) and held and (self.thaw_epoch or self.thaw_step):
+        is_thawed = (self.thaw_epoch or self.thaw_step) and not runner.is_resumed
+        if is_thawed and held and not held.issuperset(self._own(runner)):
             raise ConfigError(
                 f"FreezeCallback is to thaw {', '.join(self.names)}, and the optimizer lacks some of their parameters. "
                 "Give it all of the model's: a frozen one does not change."
             )
 
+    def _is_freezing(self, runner: Runner) -> bool:
+        is_late = runner.epoch_step >= (self.thaw_epoch or math.inf) or runner.step >= (self.thaw_step or math.inf)
+        return runner.epoch_step >= self.from_epoch and not is_late
+
     def on_loader_start(self, runner: Runner) -> None:
         if runner.is_train_loader and runner.epoch_step >= self.from_epoch:
-            is_late = runner.epoch_step >= (self.thaw_epoch or float("inf"))
-            self._set(runner, is_trained=is_late or runner.step >= (self.thaw_step or float("inf")))
+            self._apply(runner)
 
     def on_step_end(self, runner: Runner) -> None:
         if runner.step == self.thaw_step:
-            self._set(runner, is_trained=True)
+            self._apply(runner)
 
-    def _set(self, runner: Runner, is_trained: bool) -> None:
-        modules, parameters = self._parts(runner)
-        for parameter in parameters:
-            parameter.requires_grad_(is_trained)
-        for module in modules if self.eval_mode else ():
-            module.train(is_trained)
+    def _apply(self, runner: Runner) -> None:
+        """Where two of these name one part, it is frozen while either says so."""
+        listeners = with_wrapped(runner._running_loop("FreezeCallback").passes.events.listeners)
+        freezing = [other for other in listeners if isinstance(other, FreezeCallback) and other._is_freezing(runner)]
+        for callback, is_trained in [(self, True), *((other, False) for other in freezing)]:
+            for parameter in callback._own(runner):
+                parameter.requires_grad_(is_trained)
+            for module in callback._parts(runner)[0] if callback.eval_mode else ():
+                module.train(is_trained)
+
+    def on_experiment_end(self, runner: Runner) -> None:
+        """A later run without this callback should not find them frozen."""
+        for parameter in self._own(runner) if self._trainable else ():
+            parameter.requires_grad_(True)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"trainable": self._trainable}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._trainable = list(state["trainable"])

@@ -114,12 +114,15 @@ class Checkpoint:
         """The frozen weights that ``save_frozen=False`` has not saved, with a few values of each."""
         return self.read("run").get("left_out", {})
 
+    def average(self, mapped: bool = True) -> dict[str, Any] | None:
+        states = self.read("callbacks", mapped).values()
+        return next((state[AVERAGE] for state in states if isinstance(state, dict) and state.get(AVERAGE)), None)
+
     def weights(self, averaged: bool = False, mapped: bool = False) -> dict[str, Any]:
         weights = self.read("model", mapped)
         if not averaged:
             return weights
-        states = self.read("callbacks", mapped).values()
-        average = next((state[AVERAGE] for state in states if isinstance(state, dict) and state.get(AVERAGE)), None)
+        average = self.average(mapped)
         if average is None:
             raise CheckpointError(f"{self.folder} has no averaged weights: no EMACallback or SWACallback had begun.")
         ties = {id(weights[name]): value for name, value in average.items() if name in weights}

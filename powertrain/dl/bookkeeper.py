@@ -15,6 +15,8 @@ from powertrain.dl.training import CriterionCallback
 from powertrain.runners.assemble import listed
 from powertrain.runners.data.feed import known_length
 
+_OF_A_LOADER = ("is_valid_loader", "is_infer_loader", "loader_batch_size", "loader_sample_len", "loader_sample_step")
+
 
 class Bookkeeper(Callback):
     """It comes before all other callbacks."""
@@ -43,11 +45,16 @@ class Bookkeeper(Callback):
     def on_loader_start(self, runner: Any) -> None:
         self._runner, key = runner, runner.loader_key
         loader = runner._loader_in_use()
+        self._outer = {name: getattr(runner, name) for name in _OF_A_LOADER} if runner.is_mid_epoch_validation else {}
         runner.is_valid_loader, runner.is_infer_loader = key.startswith("valid"), key.startswith("infer")
         runner.loader_batch_size = getattr(loader, "batch_size", None) or 0
         runner.loader_sample_len, runner.loader_sample_step = known_length(getattr(loader, "dataset", None)) or 0, 0
         self._spreads[key] = {}
         meters.running.set(runner)
+
+    def _on_loader_closed(self, runner: Any) -> None:
+        vars(runner).update(self._outer)
+        self._outer = {}
 
     def on_batch_start(self, runner: Any) -> None:
         runner.batch = runner._process_batch(runner.batch)

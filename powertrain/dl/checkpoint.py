@@ -85,7 +85,7 @@ class CheckpointCallback(MetricWatcher):
         if runner._is_trial:
             return
         score, epoch, before = self._score(runner), runner.epoch_step, self._kept
-        if score is not None and not math.isnan(score):
+        if score is not None and not math.isnan(score) and runner.is_epoch_finished:  # a resume makes the epoch whole
             entries = [*(entry for entry in before if entry[1] != epoch), (score, epoch)]
             sign = 1 if self.metric_key is not None and self.watched(runner)[2] else -1
             self._kept = sorted(entries, key=lambda entry: sign * entry[0])[: self.topk]

@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 
+from powertrain.loggers.csv import attached_files
 from powertrain.runners.lock import locked
 from powertrain.runners.run_folder import RunFolder
 
@@ -19,7 +20,7 @@ def move_aside(logdir: str | os.PathLike[str]) -> None:
         return
     with locked(folder.path):
         target = next(path for n in itertools.count(1) if not (path := folder.path / f"earlier-{n}").exists())
-        logs = [folder.path / name for name in ("summary.json", "metrics.csv", "steps.csv", "tensorboard", "images")]
+        logs = [*folder.logs(), *attached_files(folder.path)]
         for path in (path for path in (*folder.checkpoints(), *logs) if path.exists()):
             os.renames(path, target / path.relative_to(folder.path))
     log.warning("Note: The run that was in %s has moved to %s.", logdir, target)

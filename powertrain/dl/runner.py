@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.utils import clip_grad_norm_
 
 from powertrain.callbacks.base import Callback, with_wrapped
 from powertrain.callbacks.criterion import CriterionCallback as AnyCriterionCallback
@@ -138,6 +140,12 @@ class IRunner(ICallback, core.Runner):
         closing: list[Callback] = []
         for stepper in steppers:
             stepper.follow(backwards)
+        if len({stepper.max_norm for stepper in steppers}) > 1:  # the run's own clipping has one limit for all
+            for stepper in steppers:
+                if (limit := stepper.max_norm) is not None:
+                    stepper.clip, stepper.max_norm = functools.partial(clip_grad_norm_, max_norm=limit), None
+        for stepper in steppers:
+            stepper.is_manual = any(other.accumulation_steps > 1 or other.clip is not None for other in steppers)
         if len(backwards) > len(steppers) == 1:
             closing.append(LossSumCallback({callback.metric_key: 1 for callback in backwards}, "_loss"))
             steppers[0].metric_key = "_loss"

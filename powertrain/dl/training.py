@@ -132,7 +132,7 @@ class OptimizerCallback(optimizer.OptimizerCallback, _Clipping):
         model_key: str | None = None,
     ) -> None:
         super().__init__(metric_key, optimizer_key)
-        self.accumulation_steps = accumulation_steps
+        self.accumulation_steps, self.is_manual = accumulation_steps, False
         self._read_clipping(grad_clip_fn, grad_clip_params)
 
     def follow(self, backwards: Sequence[BackwardCallback]) -> None:
@@ -148,7 +148,7 @@ class OptimizerCallback(optimizer.OptimizerCallback, _Clipping):
 
     def _on_pieces_loss(self, runner: Any) -> None:
         """Where the runner's own update will not do: the user has called backward, or asks for more than it offers."""
-        is_own = self.accumulation_steps > 1 or self.clip is not None
+        is_own = self.is_manual
         if not runner.is_train_loader or not (is_own or runner.engine.is_manual_step):
             return
         if self.metric_key in runner.batch_metrics and (is_own or len(runner.engine.work.objectives) > 1):

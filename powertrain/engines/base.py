@@ -162,7 +162,8 @@ class Engine:
     def tunings(self) -> list[str]:
         """What makes a prepared run faster than the script alone would be."""
         options = [name for name in ("channels_last", "keep_freed_memory", "compile") if getattr(self.options, name)]
-        return [*(f"fused {name}" for name in sorted({type(one).__name__ for one in self.fused})), *options]
+        kernels = [f"fused {name}" for name in sorted({type(optimizer).__name__ for optimizer in self.fused})]
+        return kernels + options + ["prefetch"] * self.copies_ahead
 
     def candidates(self) -> Candidates | None:
         """For an engine that only stands for others: those among which trials are to choose."""
@@ -316,7 +317,7 @@ class Engine:
     @property
     def copies_ahead(self) -> bool:
         """Whether the device works on while the host gets the next batch ready for it."""
-        return self.device.type == "cuda"
+        return self.device.type == "cuda" and self.options.prefetch
 
     def send_ahead(self, batch: Any) -> Callable[[], Any]:
         """Start to copy a batch. The function returned gives it, once the step that needs it has come."""
@@ -427,10 +428,7 @@ class Engine:
             if verdict != "manual" and not all(map(math.isfinite, totals.values())):
                 verdict = "nonfinite loss"
             return Outcome(totals, self._settle(verdict), norms)
-        local = {}
-        for name in self.work.objectives:
-            local[name], self._sums["square", name] = self._local_gradients(self.work.parameters_of(name))
-        totals = self.collectives.sum_by_name(sums | self._sums)
+        totals, local = self._send_message(sums)
         self._after_reduction(totals)
         verdict, norms = "empty", {}
         for name, tensors in local.items():
@@ -453,6 +451,13 @@ class Engine:
                     self._note_squares(self.work.parameters_of(name), factor)
                 self._scale(tensors, factor * self._clip)
         return Outcome(totals, self._settle(verdict), norms)
+
+    def _send_message(self, sums: dict[Any, Scalar]) -> tuple[dict[Any, float], dict[str, list[torch.Tensor]]]:
+        """The totals, with each loss's squared gradient norm among them; and this process's part of those gradients."""
+        local = {}
+        for name in self.work.objectives:
+            local[name], self._sums["square", name] = self._local_gradients(self.work.parameters_of(name))
+        return self.collectives.sum_by_name(sums | self._sums), local
 
     def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
         """The reduced gradients that this process holds, and its part of their squared norm."""

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from powertrain.engines.collectives import summed
 from powertrain.engines.work import as_scalar
 
 
@@ -85,7 +85,7 @@ class RunningStatistics:
         if not is_regular:
             for index, before, after in self._changes:
                 calls[index] = after.counts - before.counts
-            dist.all_reduce(calls, group=group)
+            calls = summed(calls, group)
         total = calls.sum(0)
         later = total - calls.cumsum(0)
 
@@ -102,7 +102,7 @@ class RunningStatistics:
             of_after = torch.where(is_mean, after.counts, keep ** later[index])
             of_before = torch.where(is_mean, before.counts, keep ** (later[index] + calls[index]))
             added += of_after[owner] * after.values - of_before[owner] * before.values
-        dist.all_reduce(added, group=group)
+        added = summed(added, group)
 
         counts = start.counts + total
         of_start = torch.where(is_mean, torch.where(counts > 0, start.counts, 1), keep**total)

@@ -65,6 +65,9 @@ def _copying_stream(device: torch.device) -> torch.cuda.Stream:
 
 def move_beside(batch: Any, device: torch.device) -> Callable[[], Any]:
     """Copy on a stream of its own, which does not queue behind the step in progress."""
+    movable = [leaf for leaf in leaves(batch) if hasattr(leaf, "to")]
+    if not all(isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided for leaf in movable):
+        return lambda: batch  # what such an object holds cannot be told to the allocator
     copying = _copying_stream(device)
     if any(getattr(leaf, "is_cuda", False) for leaf in leaves(batch)):  # the computing stream may still be writing it
         copying.wait_stream(torch.cuda.current_stream(device))
@@ -78,12 +81,7 @@ def move_beside(batch: Any, device: torch.device) -> Callable[[], Any]:
             tensor.record_stream(computing)  # or its memory could go to the next copy while it is being read
         return moved
 
-    is_plain = all(isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided for leaf in _movable(moved))
-    return arrive if is_plain else functools.partial(move_batch, batch, device)
-
-
-def _movable(batch: Any) -> Iterator[Any]:
-    return (leaf for leaf in leaves(batch) if hasattr(leaf, "to"))
+    return arrive
 
 
 def generator_of(device: torch.device) -> torch.Generator:

@@ -20,6 +20,7 @@ class EngineOptions:
     activation_checkpointing: bool | str | list | tuple = False  # or the class names of the blocks
     lazy_init: bool = False
     fused_optimizer: bool = True  # for Adam, AdamW and SGD whose `fused` and `foreach` are unset
+    prefetch: bool = True  # on a GPU, load and copy the next batch during this one's step
     channels_last: bool = False
     keep_freed_memory: bool = False  # on the host, for the next step
     initial_loss_scale: Positive = 2.0**16

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from powertrain.engines.calls import Call, routed
 from powertrain.errors import UnsupportedError
 
 _LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -23,22 +22,18 @@ def convolutions(root: nn.Module) -> list[Any]:
     return [module for module in root.modules() if isinstance(module, kinds)]
 
 
+def _lay_out(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not args or not isinstance(args[0], torch.Tensor) or args[0].ndim != len(layer.kernel_size) + 2:
+        return args
+    return args[0].contiguous(memory_format=_LAYOUTS[args[0].ndim]), *args[1:]
+
+
 @contextlib.contextmanager
 def channels_last(root: nn.Module) -> Iterator[None]:
     """The activations decide which kernels run. So the weights stay as shards, fused optimizers and files need them."""
-
-    def laid_out(rank: int, call: Call) -> Call:
-        def convolve(*args: Any, **kwargs: Any) -> Any:
-            if args and isinstance(args[0], torch.Tensor) and args[0].ndim == rank:
-                args = args[0].contiguous(memory_format=_LAYOUTS[rank]), *args[1:]
-            return call(*args, **kwargs)
-
-        return convolve
-
     with contextlib.ExitStack() as undo:
         for layer in convolutions(root):
-            rank = len(layer.kernel_size) + 2
-            undo.enter_context(routed(layer, lambda call, rank=rank: laid_out(rank, call)))  # type: ignore[misc]
+            undo.enter_context(layer.register_forward_pre_hook(_lay_out))
         yield
 
 

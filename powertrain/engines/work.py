@@ -127,7 +127,7 @@ class Step:
     samples: int  # on all processes together
     piece_count: int  # real ones, on all processes together
     leader: int = 0  # a data rank that runs no filler
-    is_short: bool = False  # than its loader's batch size, or else as the last of a pass
+    is_short: bool = False  # the last of a pass, and smaller than the others
     prefetch: Callable[[], None] | None = None  # loads the next step, while the device works on this one
 
 

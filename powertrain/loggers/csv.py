@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import itertools
 import os
 import re
 import shutil
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
 
 _KEYS = ["epoch", "step", "loader"]
+_INDEX = ".attachments"
 _FLUSH_SECONDS = 5.0
 _NOT_TEXT = re.compile(r"[\t\r']|\s*([=+@-]|[.$]?\d[\d.,/:%\s-]*(e[+-]?\d+)?$|(true|false)\s*$)", re.IGNORECASE)
 
@@ -27,6 +29,18 @@ _NOT_TEXT = re.compile(r"[\t\r']|\s*([=+@-]|[.$]?\d[\d.,/:%\s-]*(e[+-]?\d+)?$|(t
 def as_text(text: str) -> str:
     """Text that a spreadsheet will not run as a formula, or turn into a number, a date or a truth value."""
     return f"'{text}" if _NOT_TEXT.match(text) else text
+
+
+def _as_cell(value: Any) -> Any:
+    """What ``on_step_end`` has added may be anything."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return value if isinstance(value, (int, float)) else as_text(str(value))
+
+
+def _keep_earlier(path: Path) -> None:
+    if path.exists() and len(path.read_bytes().splitlines()) > 1:
+        names = (path.with_stem(f"{path.stem}-earlier-{number}") for number in itertools.count(1))
+        path.rename(next(name for name in names if not name.exists()))
 
 
 def _written_lines(file: Iterable[str]) -> Iterator[str]:
@@ -93,7 +107,7 @@ class _Table:
             return
         row += [""] * (len(self.columns) - 3)
         for name, value in metrics.items():
-            row[self._places[name]] = value
+            row[self._places[name]] = value if type(value) is float else _as_cell(value)
         self._writer.writerow(row)
 
     def _add_columns(self, metrics: Mapping[str, float]) -> None:
@@ -106,21 +120,30 @@ class _Table:
         self._rewrite(lambda row: True)
 
 
+def _listed(index: Path) -> list[tuple[str, str]]:
+    text = index.read_text(encoding="utf-8", errors="replace")
+    entries = re.findall(r"^(\d+) ((?:images|files)/[^\0\n]+)\n", text, re.MULTILINE)
+    return [(step, name) for step, name in entries if ".." not in Path(name).parts]
+
+
+def attached_files(folder: Path) -> list[Path]:
+    index = folder / _INDEX
+    return [*{folder / name for _, name in _listed(index)}, index] if index.exists() else []
+
+
 class _Attachments:
     """Lists the pictures and files that a run has logged, so that the next can tell them from the user's own."""
 
     def __init__(self, folder: Path, last_step: int | None) -> None:
         """Keep those up to ``last_step`` of the run that is being resumed."""
-        self.folder, self.index = folder, folder / ".attachments"
+        self.folder, self.index = folder, folder / _INDEX
         if not self.index.exists():
             return
-        text = self.index.read_text(encoding="utf-8", errors="replace")
-        entries = re.findall(r"^(\d+) ((?:images|files)/[^\0\n]+)\n", text, re.MULTILINE)
+        entries = _listed(self.index)
         kept = [(step, name) for step, name in entries if last_step is not None and int(step) <= last_step]
         for name in {name for _, name in entries} - {name for _, name in kept}:
-            if ".." not in Path(name).parts:
-                with contextlib.suppress(OSError):
-                    (folder / name).unlink()
+            with contextlib.suppress(OSError):
+                (folder / name).unlink()
         self.index.write_text("".join(f"{step} {name}\n" for step, name in kept), encoding="utf-8")
 
     def place(self, name: str, step: int) -> Path:
@@ -147,7 +170,10 @@ class CSVLogger(Logger):
         self._folder = Path(logdir).expanduser()
         self._folder.mkdir(parents=True, exist_ok=True)
         self._settings: dict[str, Any] = {}
+        is_guarded = runner.logdir is not None and Path(runner.logdir).resolve() == self._folder.resolve()
         for scope, name in (("loader", "metrics.csv"), ("batch", "steps.csv")):
+            if not (is_guarded or runner.is_resumed or runner.overwrite):
+                _keep_earlier(self._folder / name)
             self._tables[scope] = _Table(self._folder / name, runner.step or None)
         self._attachments = _Attachments(self._folder, runner.step if runner.is_resumed else None)
         self._next_flush = 0.0

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from powertrain.batches import shifts_labels
+from powertrain.callbacks.averaging import AveragingCallback
 from powertrain.callbacks.base import Callback, choose, with_wrapped
 from powertrain.callbacks.checkpoint import CheckpointCallback
 from powertrain.callbacks.optimizer import OptimizerCallback
@@ -151,6 +152,9 @@ def build_callbacks(runner: Runner, train: bool, keep: bool = False) -> dict[str
     given = runner.callbacks if keep and runner.callbacks is not None else from_hook(runner, "callbacks")
     named = _named(given, Callback)
     everyone = list(with_wrapped(named.values()))
+    averages = [callback for callback in everyone if isinstance(callback, AveragingCallback)]
+    if sum(one.evaluate for one in averages) > 1 or sum(one.apply_on_end for one in averages) > 1:
+        raise ConfigError("The model has room for one average. Give the others evaluate=False and apply_on_end=False.")
     implied = runner._implied_callbacks(everyone)
     if train:
         stepped = collections.Counter(

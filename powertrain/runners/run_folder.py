@@ -59,9 +59,12 @@ class RunFolder:
     def clear(self) -> None:
         for path in self.checkpoints():
             remove_checkpoint(path)
-        for path in [path for pattern in (*_LOGS, *_TENSORBOARD_LOGS) for path in self.path.glob(pattern)]:
-            if path.is_file():
-                path.unlink()
+        for path in self.logs():
+            path.unlink()
+
+    def logs(self) -> list[Path]:
+        found = (path for pattern in (*_LOGS, *_TENSORBOARD_LOGS) for path in self.path.glob(pattern))
+        return [path for path in found if path.is_file()]
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

@@ -22,7 +22,6 @@ from powertrain.runners import handoff, tasks
 from powertrain.runners.assemble import listed
 from powertrain.runners.engine_choice import choose_engine
 from powertrain.runners.settings import NAMES, Setting, Sources, check_settings
-from powertrain.runners.trials.settle import settle
 from powertrain.seeding import preserved_generators, seed_host
 
 if TYPE_CHECKING:
@@ -306,8 +305,10 @@ class Runner(Callback):
         **settings: Any,
     ) -> dict[str, float]:
         """The metrics of a whole loader. ``resume=`` takes the weights from a checkpoint."""
+        task = tasks.Evaluate(self, loader, check_settings(settings))
+        task.has_other_model = model is not None and model is not self.model
         with self._lent(model=model, criterion=criterion, callbacks=callbacks):
-            return self._execute(tasks.Evaluate(self, loader, check_settings(settings)))
+            return self._execute(task)
 
     def predict_loader(self, loader: Iterable[Any], *, model: Any = None, **settings: Any) -> list[Any]:
         """What ``predict_batch`` gives for each of the loader's batches: whole, in order and on the CPU."""
@@ -351,6 +352,8 @@ class Runner(Callback):
         self._is_running = True
         own_batch_size = self.batch_size  # many a runner keeps its loaders' under this name
         try:
+            from powertrain.runners.trials.settle import settle  # a third of what importing this class would take
+
             task.check()
             settle(self, task)
             return handoff.launch(self, task)

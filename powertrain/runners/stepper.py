@@ -129,7 +129,7 @@ class Stepper:
 
     def _handle(self, piece: Piece) -> None:
         runner = self.runner
-        runner.batch = self.engine.to_device(piece.batch) if piece.sent is None else piece.sent()
+        runner.batch = self.engine.to_device(piece.batch if piece.sent is None else piece.sent())
         runner.batch_metrics, runner._metric_weights = {}, {}
         self.engine.seed(piece.seed)
         for handler in self._on_batch_start:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 
 from powertrain.batches import map_tensors
-from powertrain.callbacks.base import CallbackKind, with_wrapped
+from powertrain.callbacks.averaging import AveragingCallback
+from powertrain.callbacks.base import Callback, CallbackKind, with_wrapped
 from powertrain.callbacks.watch import MetricWatcher
+from powertrain.checkpoints.plain import load_module
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.engines.work import Loss, Piece, Step, Workload
 from powertrain.errors import CheckpointError, ConfigError
@@ -196,11 +198,28 @@ class _Pass(Task[T]):
 
 
 class Evaluate(_Pass[dict[str, float]]):
+    has_other_model = False
+
+    def _without_stale_averages(self, callbacks: Iterable[Callback]) -> list[Callback]:
+        """A run's average stands for the weights that it ended with. A checkpoint brings its own."""
+        kept = []
+        for callback in callbacks:
+            average = next((one for one in with_wrapped([callback]) if isinstance(one, AveragingCallback)), None)
+            if average is not None and self.resumed is not None:
+                average.let_go()
+                checkpoint = Checkpoint(self.resumed, verify=False)
+                if average.evaluate and checkpoint.average():
+                    with self.runner.engine.full_parameters():
+                        load_module(self.work.model, checkpoint.weights(averaged=True), "model", checkpoint.left_out)
+            elif average is None or not self.has_other_model:
+                kept.append(callback)
+        return kept
+
     def run(self, stack: contextlib.ExitStack) -> dict[str, float]:
         runner = self.runner
         feed = self._prepare(self.loader)
         is_first_use = not runner._has_run
-        callbacks = assemble.build_callbacks(runner, train=False, keep=True).values()
+        callbacks = self._without_stale_averages(assemble.build_callbacks(runner, train=False, keep=True).values())
         passes = Passes(runner, self.work, [c for c in callbacks if c.kind <= CallbackKind.USER])
         with passes.reporting_errors():
             if is_first_use:  # else it would reset what the callbacks have gathered in training

@@ -19,7 +19,9 @@ def mismatch(reader: Any, scores: torch.Tensor, targets: torch.Tensor, fix: str)
 
 def as_rows(reader: Any, scores: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Scores with the classes last, and one class number for each row of them. A single score is a binary logit."""
-    if (scores.ndim == 1 or scores.shape[-1] == 1) and scores.numel() == targets.numel():
+    if (
+        scores.ndim == 1 or scores.shape[-1] == 1 or (scores.ndim > 3 and scores.shape[1] == 1)
+    ) and scores.numel() == targets.numel():
         logits = scores.reshape(-1)
         return torch.stack([torch.zeros_like(logits), logits], -1), targets.reshape(-1)
     if scores.shape[:-1] == targets.shape:
@@ -27,7 +29,8 @@ def as_rows(reader: Any, scores: torch.Tensor, targets: torch.Tensor) -> tuple[t
     if scores.shape[:1] + scores.shape[2:] == targets.shape:
         return scores.movedim(1, -1), targets
     if scores.shape == targets.shape:
-        return scores, targets.argmax(-1)
+        classes = 1 if scores.ndim > 3 else -1  # images have their channels first
+        return scores.movedim(classes, -1), targets.argmax(classes)
     if targets.shape == (*scores.shape[:-1], 1):
         return scores, targets.squeeze(-1)
     raise mismatch(reader, scores, targets, "Give one target for each row of scores.")

@@ -35,13 +35,13 @@ class Dealing:
 
 class Feed:
     is_per_process = False
-    is_unwatched = False  # no event runs user code, which might change the data between steps or epochs
+    is_unwatched = False  # no event runs user code, which might change the data between steps
 
     def __init__(self, key: str, loader: Any, dealing: Dealing, train: bool) -> None:
         self.key, self.loader, self.dealing, self.train = key, loader, dealing, train
         self.engine = dealing.engine
         self.length = known_length(loader)
-        self._usual_size, self._largest = self.batch_size() or 0, 0
+        self._largest = 0
         self.is_length_exact = not isinstance(getattr(loader, "dataset", loader), IterableDataset)
 
     def steps(self, epoch: int, start: int = 0) -> Generator[Step, None, None]:
@@ -136,9 +136,13 @@ class Feed:
             )
             for i, is_filler, beside_filler in deal(len(sizes), self.engine.data_rank, self.engine.data_size)
         ]
-        is_short = samples < (self._largest if number + 1 == self.length else 0) or samples < self._usual_size
+        return Step(pieces, samples, len(sizes), is_short=self.is_short(samples, number))
+
+    def is_short(self, samples: int, number: int) -> bool:
+        """Whether the batch ``number`` is a pass's last, and smaller than one before it."""
         self._largest = max(self._largest, samples)
-        return Step(pieces, samples, len(sizes), is_short=is_short)
+        is_last = number + 1 == self.length if self.length else samples < (self.batch_size() or 0)
+        return is_last and samples < self._largest
 
     def _differs_within(self, group: int, batch: Any) -> bool:
         seen = set(self.engine.gather_from_all((group, _digest(batch)))) if self.engine.world_size > 1 else set()

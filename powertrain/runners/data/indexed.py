@@ -9,7 +9,6 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import cloudpickle
-import numpy as np
 import torch
 from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset
@@ -19,7 +18,6 @@ from powertrain.engines.devices import pin
 from powertrain.engines.work import Piece, Step
 from powertrain.heartbeat import beat
 from powertrain.runners.data.feed import Feed
-from powertrain.runners.data.stillness import fingerprint
 from powertrain.seeding import derive_seed, has_drawn_since, seed_host
 
 # These draw all their randomness when a pass begins, and carry nothing from one pass to the next.
@@ -47,17 +45,18 @@ def _cut_indexes(indexes: list[Any], sizes: Sequence[int]) -> list[list[Any]]:
     return [indexes[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes))]
 
 
-def _as_table(dataset: Any) -> tuple[Sequence[torch.Tensor], np.ndarray | None] | None:
-    """For data that can be indexed a whole piece at once: its tensors, and a subset's rows in them."""
-    if type(dataset) is data.Subset and (inner := _as_table(dataset.dataset)):
-        rows = np.asarray(dataset.indices)
-        if rows.ndim == 1 and rows.dtype.kind == "i":
-            return inner[0], rows if inner[1] is None else inner[1][rows]
-    if type(dataset) is data.TensorDataset and all(
-        type(tensor) is torch.Tensor and tensor.layout == torch.strided for tensor in dataset.tensors
-    ):
-        return dataset.tensors, None
-    return None
+def _at_once(dataset: Any, rows: list[Any]) -> list[torch.Tensor] | None:
+    """What collating these samples would give, for data that can be indexed a whole piece at once."""
+    if type(dataset) is data.Subset and type(dataset.dataset) in (data.Subset, data.TensorDataset):
+        indices = dataset.indices
+        chosen = indices[rows].tolist() if hasattr(indices, "tolist") else [indices[row] for row in rows]  # type: ignore[call-overload]
+        return _at_once(dataset.dataset, chosen)
+    if type(dataset) is not data.TensorDataset or set(map(type, rows)) != {int}:
+        return None
+    if any(type(tensor) is not torch.Tensor or tensor.layout != torch.strided for tensor in dataset.tensors):
+        return None
+    index = torch.tensor(rows, device="cpu")
+    return [tensor[index].contiguous() for tensor in dataset.tensors]
 
 
 class _Loaded:
@@ -84,7 +83,6 @@ class _PieceReader:
             loader.collate_fn,
             loader.worker_init_fn,
         )
-        self.table = _as_table(loader.dataset) if loader.collate_fn is data.default_collate else None
 
     def __reduce__(self) -> tuple[Any, ...]:  # where workers are not forked, local classes have to travel
         return _rebuild_reader, (cloudpickle.dumps(vars(self)),)
@@ -94,12 +92,10 @@ class _PieceReader:
         get_many = getattr(dataset, "__getitems__", None)
         for piece in step.pieces:
             seed_host(piece.seed ^ 1)  # the piece's own seed is for its forward pass
-            if self.table is not None and (rows := np.asarray(piece.batch)).ndim == 1 and rows.dtype.kind == "i":
-                tensors, places = self.table
-                chosen = torch.from_numpy(rows if places is None else places[rows]).long()
-                piece.batch = [tensor[chosen].contiguous() for tensor in tensors]
-            else:
-                piece.batch = self.collate(get_many(piece.batch) if get_many else [dataset[i] for i in piece.batch])
+            rows, is_plain = piece.batch, self.collate is data.default_collate
+            piece.batch = (is_plain and _at_once(dataset, rows)) or self.collate(
+                get_many(rows) if get_many else [dataset[row] for row in rows]
+            )
         return step
 
 
@@ -128,7 +124,6 @@ class _Plans:
 
 class IndexedFeed(Feed):
     _workers: DataLoader[Any] | None = None
-    _fingerprint: Any = None
 
     @functools.cached_property
     def _has_plain_sampler(self) -> bool:
@@ -141,13 +136,9 @@ class IndexedFeed(Feed):
             workers._iterator._shutdown_workers()  # type: ignore[attr-defined]
 
     def _with_workers(self) -> DataLoader[Any]:
-        """Workers are kept between epochs if the loader says so, or if their copy of the data is still true."""
         loader = self.loader
-        then, self._fingerprint = self._fingerprint, fingerprint([loader.dataset, loader.collate_fn])[2]
-        may_keep = self.is_unwatched and loader.worker_init_fn is None
-        if self._workers is not None and (loader.persistent_workers or (may_keep and then == self._fingerprint)):
+        if self._workers is not None:
             return self._workers
-        self.close()
         self._workers = DataLoader(
             _PieceReader(loader),  # type: ignore[arg-type]
             batch_size=None,
@@ -159,7 +150,7 @@ class IndexedFeed(Feed):
             timeout=loader.timeout,
             multiprocessing_context=loader.multiprocessing_context,
             prefetch_factor=loader.prefetch_factor,
-            persistent_workers=loader.persistent_workers or may_keep,
+            persistent_workers=loader.persistent_workers,
         )
         return self._workers
 

@@ -107,4 +107,4 @@ class PerProcessFeed(StreamFeed):
                 pieces.append(Piece(batch, size, mine, derive_seed(*place, number, mine), rows, not all(is_real)))
                 index += sum(is_real)
             samples = sum(map(sum, shares))
-            yield Step(pieces, samples, index, leader, is_short=samples < self._usual_size * engine.data_size)
+            yield Step(pieces, samples, index, leader, is_short=self.is_short(samples, number))
