@@ -95,4 +95,5 @@ class CheckpointCallback(MetricWatcher):
         last = next((place for place in range(rank, len(kept)) if not kept[place] or place in same_step), len(kept) - 1)
         kept[rank : last + 1] = [(self.score(runner), runner.step), *kept[rank:last]]
         self.best = kept[0][0] if kept[0] else None
-        runner._running_loop("CheckpointCallback").save_to(self._places(runner)[rank : last + 1], wait=False)
+        places = self._places(runner)[rank : last + 1]
+        runner._running_loop("CheckpointCallback").milestones.save_to(places, wait=False)

@@ -1,54 +1,41 @@
-"""The interface of an engine, implemented for one process on one device."""
+"""An engine's life, for one process on one device: its options, launching, placing a workload, and closing."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from powertrain.checkpoints.codec import fetched
 from powertrain.checkpoints.plain import module_state, optimizer_state
-from powertrain.engines import devices, fusing, gradients, precision, tuning
+from powertrain.engines import devices, fusing, precision, tuning
 from powertrain.engines.batchnorm import RunningStatistics, batchnorm_layers
 from powertrain.engines.blocks import blocks_to_recompute
 from powertrain.engines.calls import Call, compiled, routed
 from powertrain.engines.candidates import Candidates
-from powertrain.engines.collectives import Collectives
 from powertrain.engines.launch.cluster import job_from_environment
 from powertrain.engines.launch.guard import guarded_alone
 from powertrain.engines.manual import ManualSteps
 from powertrain.engines.options import EngineOptions
 from powertrain.engines.recompute import Recomputation
+from powertrain.engines.stepping import Stepping
 from powertrain.engines.work import (
-    Forward,
-    Loss,
-    Outcome,
-    Piece,
-    Scalar,
-    Step,
-    Verdict,
     Workload,
-    weighted_value,
 )
 from powertrain.errors import ConfigError, UnsupportedError
-from powertrain.heartbeat import beat
 from powertrain.seeding import preserved_generators, seed_host
 from powertrain.sizes import parse_bytes
-from powertrain.validation import check_fields, check_value
+from powertrain.validation import check_fields
 
 T = TypeVar("T")
-_NO_CONTEXT = contextlib.nullcontext()
 
 
-class Engine:
+class Engine(Stepping):
     """Runs a workload. ``pt.get_engine`` builds one by name.
 
     A runner calls ``launch``; within it ``prepare``; for each step ``run_pieces``, ``reduce_step``,
@@ -60,8 +47,6 @@ class Engine:
     sharded: ClassVar[bool] = False
     shards_weights: ClassVar[bool] = False
     builds_lazily: ClassVar[bool] = False  # whether it serves lazy_init
-    # What the backend cannot serve, with the reason: "manual steps", "several losses", an optimizer's class.
-    refusals: ClassVar[Mapping[str, str]] = {}
     # Options under which the conformance suite's tiny models get the treatment of large ones.
     conformance_options: ClassVar[Mapping[str, Any]] = {}
     zeroes_unused: ClassVar[bool] = False  # whether its library gives an unused parameter a zero gradient
@@ -69,14 +54,10 @@ class Engine:
     uses_nproc = False  # whether nproc spreads the work
     instead_of_cuda: ClassVar[str] = ""  # for one that needs CUDA: the engine to use elsewhere
 
-    rank = local_rank = 0
-    world_size = 1
-    is_on_one_host = True
     is_lazy = False  # the model has been built under lazy_init
-    _recomputation: Recomputation | None = None
-    _squares: dict[nn.Parameter, Scalar] | None = None  # this process's parts of each gradient's squared norm
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
+        super().__init__()
         self.name = name or type(self).__name__
         self.given_options = check_fields(self.Options, options, f"{self.name} engine option")
         self.options = self.Options(**self.given_options)
@@ -89,9 +70,6 @@ class Engine:
             )
         self.precision = precision.choose_precision(self.options.precision, self.device)
         self._is_on_host = self.device.type == "cpu"
-        self.collectives = Collectives()  # with those that hold other samples
-        self.everyone = self.collectives
-        self.piece: Piece | None = None  # the one that is running
         self._undo = contextlib.ExitStack()
 
     def __repr__(self) -> str:
@@ -104,15 +82,6 @@ class Engine:
     def replace(self, **options: Any) -> Engine:
         """A fresh engine of this kind, with some options changed."""
         return _build(type(self), self.name, {**self.given_options, **options})
-
-    @property
-    def data_rank(self) -> int:
-        """This process's place among those that hold different samples."""
-        return self.rank
-
-    @property
-    def data_size(self) -> int:
-        return self.world_size
 
     def describe(self) -> dict[str, Any]:
         options = {field.name: getattr(self.options, field.name) for field in dataclasses.fields(self.options)}
@@ -225,8 +194,7 @@ class Engine:
             self._refuse("several optimizers")
         self.loss_scale = precision.LossScale(self.options.initial_loss_scale, self.precision == "fp16")
         self._manual = ManualSteps(self)
-        self._weight_per_sample: dict[str, float] = {}
-        self._sums: dict[Any, Any] = {}
+        self._weight_per_sample, self._sums = {}, {}
         if self.precision != "fp32" and work.optimizers:
             precision.widen_trainable(work.module)
         if self.options.activation_checkpointing and work.optimizers:
@@ -246,12 +214,8 @@ class Engine:
             self._undo.enter_context(fusing.fused(optimizer))
         self._undo.enter_context(self._manual.watching())
         self._parameters = list(work.module.parameters())
-        self._trainable: list[bool] = []
+        self._trainable = []
         self._statistics = RunningStatistics(batchnorm_layers(work.module))
-
-    def _refuse(self, case: str) -> None:
-        if case in self.refusals:
-            raise UnsupportedError(f"The engine {self.name!r} cannot serve {case}: {self.refusals[case]}")
 
     def _compiled(self, call: Call) -> Call:
         arguments = self.options.compile if isinstance(self.options.compile, dict) else {}
@@ -304,7 +268,7 @@ class Engine:
         self.piece = self._squares = None
         self._undo.close()
 
-    # One step
+    # Around a step; the step itself is in Stepping
 
     def seed(self, seed: int) -> None:
         seed_host(seed)
@@ -323,227 +287,11 @@ class Engine:
         """Start to copy a batch. The function returned gives it, once the step that needs it has come."""
         return devices.move_beside(batch, self.device)
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return precision.autocast(self.precision, self.device)
-
-    def run_pieces(self, step: Step, forward: Forward, train: bool) -> None:
-        """Call ``forward`` on each piece, and when training, add up the gradients of its losses."""
-        self._step, self._training = step, train
-        self._sums = {}
-        if train:
-            if self._trainable != (trainable := [parameter.requires_grad for parameter in self._parameters]):
-                self._trainable = trainable
-                self.work.note_trained()
-                self._adapt_to_trainable()
-            self._statistics.begin()
-        try:
-            with self._recomputation.active() if train and self._recomputation else _NO_CONTEXT:
-                for self.piece in step.pieces:
-                    beat()
-                    self._run_piece(self.piece, forward)
-        finally:
-            self.piece = None
-
-    def _adapt_to_trainable(self) -> None:
-        """Called before the first update, and again when parameters have been frozen or thawed."""
-        if self.precision != "fp32":
-            precision.widen_trainable(self.work.module)
-
-    def _run_piece(self, piece: Piece, forward: Forward) -> None:
-        with self.autocast():
-            losses = self._forward(piece, forward)
-        if not self._training or self.is_manual_step:
-            return
-        if len(losses) == 1:
-            ((name, loss),) = losses.items()
-            self._backward(self._weighted(name, loss), retain_graph=False)
-            return
-        for position, (name, loss) in enumerate(losses.items(), 1):
-            # An optimizer gets the gradient of its own loss alone.
-            own = set(self.work.parameters_of(name))
-            others = gradients.set_aside(parameter for parameter in self._parameters if parameter not in own)
-            self._backward(self._weighted(name, loss), retain_graph=position < len(losses))
-            for parameter, gradient in others.items():
-                parameter.grad = gradient
-
-    def _forward(self, piece: Piece, forward: Forward) -> dict[str, Loss]:
-        return forward(piece)
-
-    def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
-        loss.backward(retain_graph=retain_graph)
-
-    def _weighted(self, name: str, loss: Loss) -> torch.Tensor:
-        """The piece's part in the loss of the global batch, up to a factor that ``reduce_step`` mends.
-
-        The batch's total weight is known only after all pieces, so an estimate stands in for it here.
-        """
-        value, weight = loss
-        sums = self._sums
-        sums["weight", name] = sums.get(("weight", name), 0.0) + weight
-        sums["loss", name] = sums.get(("loss", name), 0.0) + weighted_value(value, weight)
-        factor: Scalar = self.loss_scale.value
-        if self._step.piece_count > 1 or self.data_size > 1:
-            factor = weight * (factor / self._loss_divisor(name, weight))
-            if type(weight) is float and not weight:
-                gradients.silence_nan(value)
-        return value if type(factor) is float and factor == 1 else value * factor
-
-    def _loss_divisor(self, name: str, first_weight: Scalar = 0.0) -> float:
-        if name not in self._weight_per_sample:
-            # Measured once, to keep fp16 gradients in range. A power of two changes no rounding.
-            first = self.collectives.exchange((float(first_weight), self._step.pieces[0].size)).values()
-            ratio = sum(weight for weight, _ in first) / sum(size for _, size in first)
-            self._weight_per_sample[name] = 2.0 ** round(math.log2(ratio)) if 0 < ratio < math.inf else 1.0
-        expected = self._weight_per_sample[name] * self._step.samples
-        # Backends average over the processes. Making up for that here saves a pass over the gradients,
-        # but in fp16 more processes would then overflow sooner.
-        return expected if self.loss_scale.enabled else expected / self.data_size
-
-    @property
-    def is_manual_step(self) -> bool:
-        return self._manual.share is not None
-
-    def backward(self, loss: torch.Tensor, **options: Any) -> None:
-        """Use in place of ``loss.backward(**options)``. The step becomes your own: call the optimizers too."""
-        if self.piece is None or not self._training:
-            raise ConfigError("engine.backward() works only in handle_batch, when self.is_train_loader is true.")
-        self._refuse("manual steps")
-        if len(self._step.pieces) > 1:
-            raise UnsupportedError(
-                f"A manual step needs one piece a process, and this batch gives each {len(self._step.pieces)}: "
-                "the optimizer would step after every piece. Unset or raise micro_batch_size."
-            )
-        self._manual.backward(loss, self.piece, **options)
-
-    def reduce_step(self, sums: dict[Any, Scalar]) -> Outcome:
-        """Sum the runner's numbers over the processes, and unscale and clip the gradients.
-
-        The engine's own numbers travel with them, so a step has one message and one read of the device.
-        """
-        if not self._training:
-            return Outcome(self.collectives.sum_by_name(sums), "empty", {})
-        if self.is_manual_step:
-            totals = self.collectives.sum_by_name(sums)
-            verdict, norms = self._manual.finish()
-            if verdict != "manual" and not all(map(math.isfinite, totals.values())):
-                verdict = "nonfinite loss"
-            return Outcome(totals, self._settle(verdict), norms)
-        totals, local = self._send_message(sums)
-        self._after_reduction(totals)
-        verdict, norms = "empty", {}
-        for name, tensors in local.items():
-            weight = totals.get(("weight", name), 0.0)
-            if not weight:
-                gradients.set_aside(self.work.parameters_of(name))
-                continue
-            factor = 1 / self.loss_scale.value
-            if self._step.piece_count > 1 or self.data_size > 1:
-                factor *= self._loss_divisor(name) * self.data_size / weight
-            norms[name] = norm = math.sqrt(totals["square", name]) * factor
-            if not math.isfinite(totals["loss", name]):
-                verdict = "nonfinite loss"
-            elif not math.isfinite(norm) and verdict != "nonfinite loss":
-                verdict = "nonfinite gradient"
-            elif verdict in ("empty", "update"):
-                verdict = "update"
-                self._clip = gradients.clip_factor(norm, self.work.grad_clip_norm)
-                if self._squares is not None:
-                    self._note_squares(self.work.parameters_of(name), factor)
-                self._scale(tensors, factor * self._clip)
-        return Outcome(totals, self._settle(verdict), norms)
-
-    def _send_message(self, sums: dict[Any, Scalar]) -> tuple[dict[Any, float], dict[str, list[torch.Tensor]]]:
-        """The totals, with each loss's squared gradient norm among them; and this process's part of those gradients."""
-        local = {}
-        for name in self.work.objectives:
-            local[name], self._sums["square", name] = self._local_gradients(self.work.parameters_of(name))
-        return self.collectives.sum_by_name(sums | self._sums), local
-
-    def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
-        """The reduced gradients that this process holds, and its part of their squared norm."""
-        tensors = gradients.dense_gradients(parameters)
-        return tensors, gradients.squared_norm(tensors) / self.data_size
-
-    def _note_squares(self, parameters: list[nn.Parameter], factor: float) -> None:
-        assert self._squares is not None
-        self._squares.update({p: self._local_gradients([p])[1] * factor**2 for p in parameters if p.requires_grad})
-
-    def _scale(self, tensors: list[torch.Tensor], factor: float) -> None:
-        gradients.scale(tensors, factor)
-
-    def _after_reduction(self, totals: dict[Any, float]) -> None:
-        """A chance to act on the totals of what a backend has added to ``self._sums``."""
-
-    def _settle(self, verdict: Verdict) -> Verdict:
-        if verdict == "nonfinite loss":
-            self._statistics.restore()
-        elif verdict == "nonfinite gradient" and self.loss_scale.explains_overflow():
-            self.loss_scale.update(overflowed=True)
-            return "overflow"
-        elif verdict in ("update", "manual"):
-            self.loss_scale.update(overflowed=False)
-        return verdict
-
-    def update(self, closure: Callable[[str], torch.Tensor] | None = None) -> None:
-        """Step the optimizers. ``closure(name)`` gives a loss and its gradients to those that search."""
-        for name, keys in self.work.objectives.items():
-            for key in keys:
-                optimizer = self.work.optimizers[key]
-                searches = closure is not None and needs_closure(optimizer)
-                self._step_optimizer(optimizer, functools.partial(closure, name) if closure and searches else None)
-
-    def stepped_optimizers(self) -> list[Optimizer]:
-        """Those whose ``step`` makes the update: the user's, or what a library has put in their place."""
-        return list(self.work.optimizers.values())
-
-    def _step_optimizer(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
-        optimizer.step() if closure is None else optimizer.step(closure)
-
-    def zero_grad(self) -> None:
-        for parameter in self._parameters:
-            parameter.grad = None
-
     def user_code(self) -> AbstractContextManager[None]:
         """All processes enter this around an event or a log between steps, which may call the model."""
         return contextlib.nullcontext()
 
-    # For users
-
-    def _circle(self) -> tuple[Collectives, bool]:
-        """Whom a user's collective is with, and whether this process counts in it."""
-        return self.collectives, self.piece is None or self.piece.size > 0
-
-    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Every process's rows, in order of rank. Shares may differ in length. Gradients flow back."""
-        peers, counts = self._circle()
-        return peers.gather(torch.atleast_1d(tensor), counts)
-
-    def reduce(self, value: torch.Tensor | float, op: Literal["sum", "mean", "min", "max"] = "mean") -> torch.Tensor:
-        """Combine a tensor or number over the processes, element by element."""
-        check_value("op", op, Literal["sum", "mean", "min", "max"])
-        tensor = value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.float64)
-        stacked = self.gather(tensor.unsqueeze(0))
-        if op == "mean":
-            return stacked.sum(0) / len(stacked)
-        if op == "sum":
-            return stacked.sum(0)
-        return stacked.amin(0) if op == "min" else stacked.amax(0)
-
-    def gather_objects(self, value: T) -> list[T]:
-        """Every process's value, in order of rank. It has to be picklable."""
-        peers, counts = self._circle()
-        return list(peers.exchange(value, counts).values())
-
-    def gather_from_all(self, value: T) -> list[T]:
-        """As ``gather_objects``, but also from the processes that hold the same samples. For use between steps."""
-        return list(self.everyone.exchange(value).values())
-
-    def broadcast(self, value: T, source: int = 0) -> T:
-        """The value of the process whose data rank is ``source``."""
-        return self.collectives.exchange(value, self.data_rank == source)[source]
-
-    def barrier(self) -> None:
-        self._circle()[0].exchange(None)
+    # For users; the collectives are in Peers
 
     @contextlib.contextmanager
     def full_parameters(self) -> Iterator[None]:
@@ -555,19 +303,6 @@ class Engine:
         state = self.export_state()["model"] if self.sharded else module_state(self.work.model)
         return ((name, fetched(value)) for name, value in state.items())
 
-    def measure_gradients(self) -> None:
-        """Have the next update keep what ``gradient_norms`` needs."""
-        self._squares = {} if self._squares is None else self._squares
-
-    def gradient_norms(self) -> dict[str, float]:
-        """Each parameter's in the update just made, before clipping. Every process has to call this."""
-        squares, self._squares = self._squares or {}, None
-        own = {name: squares[p] for name, p in self.work.named_parameters().items() if p in squares}
-        totals: dict[str, float] = {}
-        for share in self.gather_from_all(Collectives().sum_by_name(own)):
-            totals.update({name: totals.get(name, 0.0) + square for name, square in share.items()})
-        return {name: math.sqrt(square) for name, square in totals.items()}
-
     def peak_memory(self) -> int | None:
         """Peak bytes of this process: of tensors on a GPU, else its resident memory."""
         return devices.peak_memory(self.device)
@@ -575,7 +310,3 @@ class Engine:
 
 def _build(kind: type[Engine], name: str, options: dict[str, Any]) -> Engine:
     return kind(name, **options)
-
-
-def needs_closure(optimizer: Optimizer) -> bool:
-    return isinstance(optimizer, torch.optim.LBFGS)

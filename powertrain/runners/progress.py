@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from powertrain.runners.metrics import Sums
+from powertrain.runners.metrics import Sums, means
 
 LoaderMetrics = dict[str, dict[str, float]]
 
@@ -31,3 +31,7 @@ class Progress:
 
     def clear_epoch(self) -> None:
         self.positions, self.finished, self.sums, self.skipped = {}, [], {}, {}
+
+    def train_metrics(self, key: str) -> dict[str, float]:
+        skipped = self.skipped.get(key)
+        return means(self.sums[key]) | ({"skipped_steps": float(skipped)} if skipped else {})

@@ -402,7 +402,7 @@ class Runner(Callback):
 
     def save_checkpoint(self, folder: str | os.PathLike[str]) -> None:
         """Write a checkpoint; from ``on_step_end``, once that event is over. Every process has to call this."""
-        self._running_loop("save_checkpoint").save_to([Path(folder)], wait=True)
+        self._running_loop("save_checkpoint").milestones.save_to([Path(folder)], wait=True)
 
     def wait_for_checkpoints(self) -> None:
         """Until those that are being written in the background are on the disk. Every process has to call this."""

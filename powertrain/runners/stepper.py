@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from powertrain.batches import leaves
-from powertrain.engines.base import needs_closure
+from powertrain.engines.stepping import needs_closure
 from powertrain.engines.work import Loss, Outcome, Piece, Scalar, Step, Workload, as_scalar, weighted_value
 from powertrain.errors import ConfigError, NonFiniteError, suggest
 from powertrain.runners import metrics
@@ -33,6 +33,7 @@ class Stepper:
         self.requests: set[str] = set()  # those that all processes have heard
         self.is_signalled = False  # set by a signal's handler, between any two lines
         self.skipped = 0
+        self.was_manual = False  # the last step
         self._on_batch_start = events.handlers["on_batch_start"]
         self._on_global_batch = events.handlers["_on_global_batch"]
         self._loss_makers, self._observers = events.loss_makers, events.observers
@@ -47,8 +48,8 @@ class Stepper:
         for handler in self._on_global_batch:
             handler(self.runner)
 
-    def train(self, step: Step, sums: metrics.Sums) -> bool:
-        """Make one update. Tells whether the gradients are the runner's to clear."""
+    def train(self, step: Step, sums: metrics.Sums) -> None:
+        """Make one update."""
         outcome = self._compute(step, train=True)
         values = self._publish(outcome)
         verdict = outcome.verdict
@@ -66,7 +67,6 @@ class Stepper:
             metrics.add_to(sums, values)
             for handler in self._on_global_batch:
                 handler(self.runner)
-        return not self._was_manual
 
     def _compute(self, step: Step, train: bool) -> Outcome:
         self.runner.global_batch_size = step.samples
@@ -75,7 +75,7 @@ class Stepper:
         self.engine.run_pieces(step, self._forward, train)
         if step.prefetch is not None:
             step.prefetch()
-        self._was_manual = self.engine.is_manual_step
+        self.was_manual = self.engine.is_manual_step
         if self.is_signalled:
             self.runner._requests.add("suspend")
         if self.runner._requests:

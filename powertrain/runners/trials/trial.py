@@ -99,12 +99,11 @@ class _WatchedLoop(Loop):
 
     def _train_step(self, step: Step, key: str, sums: Sums) -> None:
         self.trial.before_step(step)
+        validated = self.progress.validated_step
         super()._train_step(step, key, sums)
+        if self.progress.validated_step != validated:
+            self.trial.pause()
         self.trial.after_step(self, step)
-
-    def _validate_mid_epoch(self, key: str) -> None:
-        super()._validate_mid_epoch(key)
-        self.trial.pause()
 
 
 class _TrialTask(Train):

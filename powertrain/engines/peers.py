@@ -1,0 +1,69 @@
+"""An engine's place among the processes, and the collectives that users call."""
+
+from __future__ import annotations
+
+from typing import Literal, TypeVar
+
+import torch
+
+from powertrain.engines.collectives import Collectives
+from powertrain.engines.work import Piece
+from powertrain.validation import check_value
+
+T = TypeVar("T")
+
+
+class Peers:
+    rank = local_rank = 0
+    world_size = 1
+    is_on_one_host = True
+
+    def __init__(self) -> None:
+        self.collectives = Collectives()  # with those that hold other samples
+        self.everyone = self.collectives
+        self.piece: Piece | None = None  # the one that is running
+
+    @property
+    def data_rank(self) -> int:
+        """This process's place among those that hold different samples."""
+        return self.rank
+
+    @property
+    def data_size(self) -> int:
+        return self.world_size
+
+    def _circle(self) -> tuple[Collectives, bool]:
+        """Whom a user's collective is with, and whether this process counts in it."""
+        return self.collectives, self.piece is None or self.piece.size > 0
+
+    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Every process's rows, in order of rank. Shares may differ in length. Gradients flow back."""
+        peers, counts = self._circle()
+        return peers.gather(torch.atleast_1d(tensor), counts)
+
+    def reduce(self, value: torch.Tensor | float, op: Literal["sum", "mean", "min", "max"] = "mean") -> torch.Tensor:
+        """Combine a tensor or number over the processes, element by element."""
+        check_value("op", op, Literal["sum", "mean", "min", "max"])
+        tensor = value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.float64)
+        stacked = self.gather(tensor.unsqueeze(0))
+        if op == "mean":
+            return stacked.sum(0) / len(stacked)
+        if op == "sum":
+            return stacked.sum(0)
+        return stacked.amin(0) if op == "min" else stacked.amax(0)
+
+    def gather_objects(self, value: T) -> list[T]:
+        """Every process's value, in order of rank. It has to be picklable."""
+        peers, counts = self._circle()
+        return list(peers.exchange(value, counts).values())
+
+    def gather_from_all(self, value: T) -> list[T]:
+        """As ``gather_objects``, but also from the processes that hold the same samples. For use between steps."""
+        return list(self.everyone.exchange(value).values())
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """The value of the process whose data rank is ``source``."""
+        return self.collectives.exchange(value, self.data_rank == source)[source]
+
+    def barrier(self) -> None:
+        self._circle()[0].exchange(None)

@@ -1,0 +1,58 @@
+"""When a run validates: on its schedule, and once more if it stops in between."""
+
+from __future__ import annotations
+
+from powertrain.errors import UnloggedMetricError
+from powertrain.runners.data.feed import Feed
+from powertrain.runners.passes import LOADER_STATE, Passes
+from powertrain.runners.saver import Saver
+from powertrain.runners.settings import Settings
+from powertrain.runners.stopping import Stopping
+
+
+class Validator:
+    def __init__(self, passes: Passes, feeds: list[Feed], settings: Settings, saver: Saver, stopping: Stopping) -> None:
+        self.runner, self.passes, self.settings = passes.runner, passes, settings
+        self.saver, self.progress, self.stopping = saver, saver.progress, stopping
+        self._feeds = [feed for feed in feeds if not feed.train]
+        self._trains = len(self._feeds) < len(feeds)
+
+    def after_step(self, key: str) -> None:
+        every = self.settings.valid_every_steps
+        if not every or self.progress.step % every:
+            return
+        runner = self.runner
+        runner.epoch_metrics[key] = self.progress.last_metrics[key] = self.progress.train_metrics(key)
+        outer = {name: getattr(runner, name) for name in LOADER_STATE}
+        runner.is_mid_epoch_validation = True
+        self._validate(is_scheduled=True)
+        vars(runner).update(outer, is_mid_epoch_validation=False)
+
+    def after_training(self) -> None:
+        epoch, every = self.progress.epoch, self.settings.valid_every_epochs
+        is_scheduled = self.runner.is_epoch_finished and bool(every) and epoch % every == 0
+        if is_scheduled or epoch == self.settings.num_epochs or self.stopping.is_due():
+            self._validate(is_scheduled)
+
+    def before_stopping(self) -> None:
+        """For a stop that the epoch's last event has asked for."""
+        if self.stopping.is_due() and self.progress.validated_step != self.progress.step:
+            self._validate(is_scheduled=False)
+
+    def _validate(self, is_scheduled: bool) -> None:
+        progress = self.progress
+        if progress.validated_step == progress.step and self._trains:
+            return
+        self.runner.is_scheduled_validation = is_scheduled
+        for feed in self._feeds:
+            values = self.passes.evaluate(feed, self.settings.max_valid_batches)
+            self.runner.epoch_metrics[feed.key] = progress.last_metrics[feed.key] = values
+        earlier, progress.validated_step = progress.validated_step, progress.step
+        try:
+            self.passes.fire("on_validation_end")
+        except UnloggedMetricError:  # it shows only now, in every process; keep the training done so far
+            progress.validated_step = earlier
+            self.saver.save_last(unless_saved=True)
+            self.saver.wait()
+            raise
+        self.stopping.hear_requests()
