@@ -48,9 +48,9 @@ def has_drawn_since(seed: int) -> bool:
 def preserved_generators(device: torch.device) -> Iterator[None]:
     """Give the caller's random state back, as a run in other processes would leave it."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [device] if device.type == "cuda" else []
+    devices = [device] if device.type in ("cuda", "mps") else []
     try:
-        with torch.random.fork_rng(devices, device_type="cuda"):
+        with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
             yield
     finally:
         random.setstate(python_state)

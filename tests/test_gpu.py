@@ -1,15 +1,19 @@
 """These run wherever there is a GPU, and download nothing."""
 
+import copy
 import json
 
 import pytest
 import torch
-from jobs import Classifier, assert_same, classify, mlp, on, points, train
+from jobs import Classifier, assert_same, classify, mlp, on, plain_loop, points, train
+from test_devices import Recurrent
+from torch import nn
 from torch.utils.data import DataLoader
 
 import powertrain as pt
 from powertrain.conformance import check_engine
 from powertrain.conformance.cases import CASES
+from powertrain.engines.launch.inherit import without_tf32
 from powertrain.engines.registry import PRESETS
 
 pytestmark = pytest.mark.gpu
@@ -125,3 +129,38 @@ def test_pipe_on_gpus(devices):
     cases = [case.name for case in CASES if devices == [0, 0] or not case.is_noisy]
     report = check_engine(pt.get_engine("fs-pp", devices=devices), 2, cases)
     assert report.passed, str(report)
+
+
+def test_fsdp_trains_an_rnn_under_cudnn():
+    model, loader = Recurrent(), DataLoader(points(), 8)
+    expected = plain_loop(copy.deepcopy(model), loader)
+    with without_tf32():
+        train("fsdp", classify, model, loader)
+    assert_same(model, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "norm"),
+    [
+        ("ddp", {"backend": "gloo", "nproc": 2, "sync_bn": True}, nn.BatchNorm1d(4, track_running_stats=False)),
+        ("fsdp", {}, nn.InstanceNorm1d(4, affine=True, track_running_stats=True)),
+    ],
+)
+def test_odd_norms_learn_in_16_bits(name, options, norm):
+    model = nn.Sequential(nn.Linear(4, 12), nn.Unflatten(1, (4, 3)), norm, nn.Flatten(), nn.Linear(12, 3))
+    engine = pt.get_engine(name, precision="fp16", initial_loss_scale=1, **options)
+    train(engine, classify, model, DataLoader(points(), 8), on_nonfinite="raise")
+    assert (norm.weight != 1).all()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 3, reason="needs three GPUs")
+def test_a_tied_weight_passes_over_a_middle_stage():
+    report = check_engine(pt.get_engine("pp", device="cuda"), 3, ["masked tokens, tied weights"])
+    assert report.passed, str(report)
+
+
+@two_gpus
+def test_dp_gives_the_random_state_of_every_gpu_back():
+    before = torch.cuda.get_rng_state(1)
+    train("dp", classify, mlp(), DataLoader(points(), 8))
+    assert torch.equal(torch.cuda.get_rng_state(1), before)

@@ -53,6 +53,8 @@ def move_batch(batch: Any, device: torch.device) -> Any:
             return value.to(device)
         if device.type == "cuda":
             return pin(value).to(device, non_blocking=True)
+        if device.type == "mps" and value.dtype == torch.float64:  # it has no such type, which Python's floats become
+            value = value.float()
         return value.to(device)
 
     return map_tensors(batch, move, methods=("to",))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import scatter
 
 from powertrain.batches import leaves, map_tensors, shifts_labels
 from powertrain.engines import devices
@@ -18,6 +20,7 @@ from powertrain.engines.batchnorm import batchnorm_layers
 from powertrain.engines.calls import Call, routed
 from powertrain.engines.merging import average_scalars, weight_of
 from powertrain.errors import UnsupportedError
+from powertrain.seeding import preserved_generators
 
 _CUTS_AGAIN = "DataParallel cuts each piece again, so BatchNorm and dropout differ from other engines."
 
@@ -42,7 +45,8 @@ class _DataParallel(nn.DataParallel):
         return shifts_labels(self.module)
 
     def scatter(self, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
-        self.shares = super().scatter(inputs, kwargs, device_ids)
+        # Together: cut apart, a flag among the keywords also goes to the GPUs that a short batch leaves without rows.
+        self.shares: Any = tuple(zip(*scatter((inputs, kwargs), device_ids)))
         return self.shares
 
     def gather(self, outputs: Any, output_device: Any) -> Any:
@@ -70,10 +74,7 @@ class DataParallelEngine(Engine):
             self.uses_nproc = True
             if self.gpus[-1] >= visible:
                 raise UnsupportedError(f"nproc={self.options.nproc}, and {visible} GPUs are visible. Lower it.")
-        elif torch.accelerator.is_available():
-            raise UnsupportedError(
-                f"DataParallel would move the model from {self.device} to an accelerator. Use --engine=de."
-            )
+        vars(self)["zeroes_unused"] = len(self.gpus) > 1  # all weights are copied in one node of the graph
         if len(self.gpus) > 1 and (self.options.sync_bn or self.options.compile):
             raise UnsupportedError(
                 f"The engine {self.name!r} cannot serve sync_bn or compile on several GPUs: its threads share "
@@ -82,6 +83,13 @@ class DataParallelEngine(Engine):
 
     def _choose_device(self) -> torch.device:
         return devices.choose_device(self.options.device, ("cuda", "cpu"))
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        with super()._on_device(), contextlib.ExitStack() as stack:
+            for gpu in self.gpus[1:]:
+                stack.enter_context(preserved_generators(torch.device("cuda", gpu)))
+            yield
 
     def notes(self) -> list[str]:
         if len(self.gpus) > 1:
@@ -102,6 +110,8 @@ class DataParallelEngine(Engine):
 
     def _place(self) -> None:
         super()._place()
+        if not self.gpus and torch.accelerator.is_available():  # DataParallel would move the model there
+            return
         for model in self.work.called_models():
             self._undo.enter_context(routed(model, functools.partial(self._parallel_call, model)))
 

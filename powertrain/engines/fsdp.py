@@ -7,6 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
+from unittest import mock
 
 import torch
 from torch import nn
@@ -15,7 +16,6 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor, Partial
 
 from powertrain.engines import dtensors, gradients
-from powertrain.engines.batchnorm import batchnorm_layers
 from powertrain.engines.in_blocks import BlockEngine
 from powertrain.engines.options import BlockOptions
 from powertrain.engines.precision import DTYPES
@@ -29,6 +29,10 @@ class FSDPOptions(BlockOptions):
     reshard_after_forward: bool | None = None
     mp_policy: MixedPrecisionPolicy | None = None
     offload: Literal["cpu"] | None = None  # of the shards of weights, gradients and optimizer state
+
+
+def _leave_unflattened() -> None:
+    """cuDNN would move an RNN's weights out of the memory that FSDP gathers into, and no update would reach them."""
 
 
 class FSDPEngine(BlockEngine):
@@ -69,11 +73,12 @@ class FSDPEngine(BlockEngine):
 
     def _place(self) -> None:
         module, policy = self.work.module, self._policy()
-        # Replicated: what fully_shard cannot cut, and 16-bit BatchNorm, whose kernels want fp32 weights.
+        # Replicated: what fully_shard cannot cut, and in 16 bits the norms whose kernels want fp32 weights.
         replicated = {p for p in module.parameters() if not p.ndim or not p.is_floating_point()}
         replicated.update(self.work.sparse_parameters())
         if policy.param_dtype is not None:
-            replicated.update(p for layer in batchnorm_layers(module) for p in layer.parameters())
+            norms = (layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._NormBase))
+            replicated.update(p for layer in norms for p in layer.parameters())
         absent = self._left_alone()
         self._replicated = [p for p in module.parameters() if p in replicated and p not in absent]
         self._binding = dtensors.Binding(self.work, self.device)
@@ -96,6 +101,8 @@ class FSDPEngine(BlockEngine):
                 self._binding.release_replaced()
         self._binding.rebind_optimizers()
         dtensors.drop_state_dict_hooks(module)
+        for layer in (layer for layer in module.modules() if isinstance(layer, nn.RNNBase)):
+            self._undo.enter_context(mock.patch.object(layer, "flatten_parameters", _leave_unflattened))
 
         self._used: set[nn.Parameter] = set()
         self._groups = [g for unit in (root, *blocks) if (g := fully_shard.state(unit)._fsdp_param_group)]  # type: ignore[attr-defined]
@@ -154,7 +161,7 @@ class FSDPEngine(BlockEngine):
         for shard in dict.fromkeys(slot.current for slot in slots):
             if in_graph and shard.requires_grad:
                 wholes[shard] = dtensors.on_its_mesh(shard).full_tensor(grad_placements=[Partial("avg")])
-                wholes[shard].register_hook(lambda _, shard=shard: self._used.add(shard))
+                wholes[shard].register_hook(functools.partial(self._before_own_gradient, shard))
             else:
                 wholes[shard] = nn.Parameter(dtensors.whole(shard), shard.requires_grad)
         shards = [slot.current for slot in slots]
@@ -169,6 +176,11 @@ class FSDPEngine(BlockEngine):
         if not in_graph:
             for shard, tensor in wholes.items():
                 dtensors.write_back(shard, tensor)
+
+    def _before_own_gradient(self, shard: nn.Parameter, gradient: torch.Tensor) -> None:
+        self._used.add(shard)
+        if self.device.type == "cuda":  # it is added to one that FSDP may still be writing on a stream of its own
+            torch.cuda.synchronize(self.device)
 
     def export_state(self) -> dict[str, Any]:
         return dtensors.defer(super().export_state())

@@ -39,13 +39,16 @@ class _Synchronise(TorchFunctionMode):
     ) -> torch.Tensor:
         if not training:
             return F.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
+        wide = torch.promote_types(input.dtype, torch.float32)
+        if input.is_cuda and running_mean is None:  # the kernel would take its fp32 counts for the input's type
+            running_mean, running_var = input.new_zeros(2, input.shape[1], dtype=wide)
         layer = (weight, bias, running_mean, running_var, eps, momentum, self.group)
         if not input.is_cuda:
             return _SyncBatchNorm.apply(input, *layer, self.is_filler)
         if not self.is_filler:
             return CudaSyncBatchNorm.apply(input, *layer, dist.get_world_size(self.group))
-        # An empty share keeps the filler out of the statistics. It must be fp32, as the others' are.
-        empty = CudaSyncBatchNorm.apply(input[:0].float(), *layer, dist.get_world_size(self.group))
+        # An empty share keeps the filler out of the statistics. It must have the type of the others' sums.
+        empty = CudaSyncBatchNorm.apply(input[:0].to(wide), *layer, dist.get_world_size(self.group))
         # Weight and bias need a gradient now, so that DDP's reductions start in the same order everywhere.
         touched = sum((tensor.sum() for tensor in (weight, bias) if tensor is not None), empty.sum())
         return (input + touched).to(input.dtype) * 0

@@ -69,6 +69,18 @@ def _without_greetings() -> Iterator[None]:
         os.close(kept)
 
 
+@contextlib.contextmanager
+def _making_groups(backend: str) -> Iterator[None]:
+    """While a GPU is bound, a new group's outsiders split NCCL's communicator, and wait for its members to do so."""
+    world: Any = dist.group.WORLD
+    bound = world.bound_device_id
+    world.bound_device_id = None if backend == "gloo" else bound  # gloo's members never would
+    try:
+        yield
+    finally:
+        world.bound_device_id = bound
+
+
 def _timeout(seconds: float) -> datetime.timedelta:
     return datetime.timedelta(seconds=10 * seconds + _LEAST_WAIT)  # the watchdog, which says more, comes first
 
@@ -97,7 +109,8 @@ def connect(backend: str, device: torch.device, seconds: float) -> tuple[Any, An
     def side_group(name: str) -> Any:
         key = dist.group.WORLD, name
         if key not in _side_groups:
-            _side_groups[key] = dist.new_group(backend=name, timeout=timeout)
+            with _making_groups(name):
+                _side_groups[key] = dist.new_group(backend=name, timeout=timeout)
         return _side_groups[key]
 
     return side_group("gloo"), side_group(backend)
@@ -107,7 +120,7 @@ def subgroup(partition: list[list[int]], backend: str, purpose: str, seconds: fl
     """This process's group among disjoint ones, if it is in any. Every process calls this."""
     key = dist.group.WORLD, repr((partition, backend, purpose))
     if key not in _side_groups:
-        with _without_greetings():
+        with _without_greetings(), _making_groups(backend):
             _side_groups[key] = dist.new_subgroups_by_enumeration(partition, _timeout(seconds), backend)[0]
     return _side_groups[key]
 

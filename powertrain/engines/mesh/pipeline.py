@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -28,6 +29,8 @@ class Pipeline:
         self.stages, self.may_overlap, self.device = stages, may_overlap, mesh.device
         self.stage, self.count, self.ranks = mesh.grid.place("stage"), mesh.grid.sizes["stage"], mesh.grid.line("stage")
         self.peers = mesh.peers("stage")
+        # NCCL warns that a group's messages queue up, as those of a link are meant to.
+        os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0")
         self._links = [
             Link(self.ranks, mesh.group("stage", way, on_host=True), mesh.group("stage", way), mesh.device)
             for way in ("forward", "backward")

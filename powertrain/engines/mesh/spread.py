@@ -169,7 +169,10 @@ class Spread:
         for optimizer in self.work.optimizers.values():
             state = self._deferred_state({names[parameter]: own for parameter, own in optimizer.state.items() if own})
             for name, own in state.items():
-                optimizer.state[self._named[name]] = {key: fetched(value) for key, value in own.items()}
+                optimizer.state[self._named[name]] = {  # one by one, since a GPU has room for its own part only
+                    key: value.fetch().to(self._home) if isinstance(value, Deferred) else value
+                    for key, value in own.items()
+                }
         for parameter in self.holders:
             parameter.grad = None
             parameter.data = self.whole(parameter, parameter).to(self._home)

@@ -1,0 +1,77 @@
+"""What only an accelerator would show, with stand-ins for the part of torch that needs one."""
+
+import copy
+import types
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from jobs import assert_same, classify, mlp, plain_loop, points, train
+from torch import nn
+from torch.nn.parallel._functions import Scatter
+from torch.utils.data import DataLoader
+
+import powertrain as pt
+from powertrain.engines import dp
+from powertrain.engines.devices import move_batch
+from powertrain.engines.launch import groups
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRU(2, 3, batch_first=True)
+
+    def forward(self, x):
+        return self.rnn(x.view(-1, 2, 2))[0][:, -1]
+
+
+@pytest.mark.engines("fsdp:2")
+def test_updates_reach_an_rnn_whose_weights_cudnn_would_move(engine):
+    @torch.no_grad()
+    def flatten(layer):
+        for weight in layer._flat_weights:
+            if type(weight) is nn.Parameter and weight.is_contiguous():
+                weight.set_(weight.clone())
+
+    torch.manual_seed(0)
+    model, loader = Recurrent(), DataLoader(points(), 8)
+    expected = plain_loop(copy.deepcopy(model), loader)
+    with mock.patch.object(nn.RNNBase, "flatten_parameters", flatten):
+        train(engine, classify, model, loader)
+    assert_same(model, expected)
+    assert "flatten_parameters" not in vars(model.rnn)
+
+
+@pytest.mark.engines("ddp:2")
+def test_no_process_splits_nccls_communicator_for_a_group_on_the_host(engine):
+    world, nccl = dist.group.WORLD, mock.Mock()
+    world.bound_device_id = torch.device("cuda", engine.rank)
+    try:
+        with mock.patch.object(dist.distributed_c10d, "_get_split_source", return_value=nccl):
+            groups.subgroup([[0]], "gloo", "of one", 60)
+        assert world.bound_device_id == torch.device("cuda", engine.rank)
+    finally:
+        world.bound_device_id = None
+    nccl.perform_nocolor_split.assert_not_called()
+
+
+def test_dp_calls_no_replica_without_rows(monkeypatch):
+    monkeypatch.setattr(Scatter, "apply", lambda gpus, sizes, dim, tensor: tensor.chunk(len(gpus), dim))
+    inputs, keywords = dp._DataParallel(mlp()).scatter((torch.ones(5),), {"flag": True}, range(4))
+    assert [len(rows) for (rows,) in inputs] == [2, 2, 1]
+    assert list(keywords) == [{"flag": True}] * 3
+
+
+def test_dp_stays_on_the_cpu_beside_an_accelerator(monkeypatch):
+    monkeypatch.setattr(dp, "torch", types.SimpleNamespace(accelerator=mock.Mock(is_available=lambda: True)))
+    monkeypatch.setattr(dp, "_DataParallel", None)
+    loader = DataLoader(points(), 8)
+    assert_same(train(pt.get_engine("dp", device="cpu"), classify, mlp(), loader).model, plain_loop(mlp(), loader))
+
+
+def test_a_batch_reaches_mps_without_float64(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: tensor)
+    moved = move_batch([torch.ones(1, dtype=torch.float64), torch.tensor([1])], torch.device("mps"))
+    assert [tensor.dtype for tensor in moved] == [torch.float32, torch.int64]
