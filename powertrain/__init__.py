@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from powertrain.callbacks.pretrained import SavePretrainedCallback as SavePretrainedCallback
     from powertrain.callbacks.profiler import ProfilerCallback as ProfilerCallback
     from powertrain.callbacks.pruning import OptunaPruningCallback as OptunaPruningCallback
-    from powertrain.callbacks.rate_finder import LearningRateFinder as LearningRateFinder
+    from powertrain.callbacks.rate_finder import LearningRateFinderCallback as LearningRateFinderCallback
     from powertrain.callbacks.scheduler import SchedulerCallback as SchedulerCallback
     from powertrain.callbacks.throughput import ThroughputCallback as ThroughputCallback
     from powertrain.callbacks.time_limit import TimeLimitCallback as TimeLimitCallback
@@ -103,7 +103,7 @@ _HOMES = {
     "Interrupted": "errors",
     "IoUCallback": "callbacks.metrics.overlap",
     "LearningRateCallback": "callbacks.learning_rate",
-    "LearningRateFinder": "callbacks.rate_finder",
+    "LearningRateFinderCallback": "callbacks.rate_finder",
     "Logger": "loggers.base",
     "LossSumCallback": "callbacks.loss_sum",
     "MAPCallback": "callbacks.metrics.ranking",

@@ -33,6 +33,8 @@ class CheckpointError(PowertrainError, RuntimeError):
 class DamagedCheckpointError(CheckpointError):
     """A checkpoint is not as it was written, so an earlier one may serve in its place."""
 
+    ADVICE = " Copy it again, or use another."
+
 
 class NonFiniteError(PowertrainError, FloatingPointError):
     """A loss or a gradient was NaN or infinite, under ``on_nonfinite="raise"``."""
@@ -55,12 +57,14 @@ class Interrupted(SystemExit):
         super().__init__(code)
 
 
-def suggest(name: object, known: Iterable[str]) -> str:
-    """A sentence that offers the known name nearest to ``name``, and lists them all."""
-    choices = sorted(known)
-    if not choices:
-        return "There are none."
-    nearest = difflib.get_close_matches(str(name), choices, n=3, cutoff=0.5)
+def did_you_mean(name: object, known: Iterable[str]) -> str:
+    """A question, with a space after it, that offers the known name nearest to ``name``; or nothing."""
+    nearest = difflib.get_close_matches(str(name), sorted(known), n=3, cutoff=0.5)
     nearest.sort(key=lambda choice: len(choice) != len(str(name)) or set(choice) != set(str(name)))  # a slip of keys
-    listing = f"Known: {', '.join(choices)}."
-    return f"Did you mean {nearest[0]!r}? {listing}" if nearest else listing
+    return f"Did you mean {nearest[0]!r}? " if nearest else ""
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """Offers the nearest known name, and lists them all."""
+    choices = sorted(known)
+    return f"{did_you_mean(name, choices)}Known: {', '.join(choices)}." if choices else "There are none."

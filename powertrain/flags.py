@@ -40,7 +40,7 @@ _SETTING_FLAGS: list[_Flag] = [
 ]
 _OPTION_FLAGS: list[_Flag] = [
     ("--nproc", "nproc", int, "processes on this host"),
-    ("--precision", "precision", str, "fp32, bf16 or fp16"),
+    ("--precision", "precision", str, "fp32, bf16, fp16, or amp for the better of those two"),
     ("--sync-bn", "sync_bn", None, "normalise BatchNorm over all processes"),
     ("--compile", "compile", None, "run the model through torch.compile"),
     ("--channels-last", "channels_last", None, "run convolutions on images with their channels last in memory"),

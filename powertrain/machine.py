@@ -13,8 +13,7 @@ import psutil
 import torch
 
 import powertrain
-
-_BACKENDS = ("deepspeed", "fairscale", "colossalai", "torch-xla", "accelerate", "apex")
+from powertrain.engines.registry import PRESETS
 
 
 def describe_machine() -> dict[str, Any]:
@@ -38,7 +37,7 @@ def installed_versions() -> dict[str, str]:
     }
     if torch.version.cuda:
         versions["cuda"] = torch.version.cuda
-    for name in _BACKENDS:
+    for name in sorted({preset.library.module for preset in PRESETS.values()} - {"torch"}):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return versions

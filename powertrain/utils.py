@@ -110,7 +110,7 @@ def pack_checkpoint(
     return {**others, **{name: member.state_dict() for name, member in _states(parts)}}
 
 
-def weights_in(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
+def _weights_in(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
     """Of a packed checkpoint or a plain state dict, under the names that an ``nn.ModuleDict`` of models gives them."""
     packed = {key[len("model_") : -len("_state_dict")]: state for key, state in checkpoint.items() if _is_model(key)}
     return {
@@ -130,7 +130,7 @@ def unpack_checkpoint(
     scheduler: Any = None,
 ) -> None:
     if model is not None:
-        (nn.ModuleDict(model) if isinstance(model, Mapping) else model).load_state_dict(weights_in(checkpoint))
+        (nn.ModuleDict(model) if isinstance(model, Mapping) else model).load_state_dict(_weights_in(checkpoint))
     for name, member in _states({"criterion": criterion, "optimizer": optimizer, "scheduler": scheduler}):
         member.load_state_dict(checkpoint[name])
 

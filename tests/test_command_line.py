@@ -8,6 +8,7 @@ from jobs import Classifier, python
 import powertrain as pt
 from powertrain.cli.main import main
 from powertrain.engines.registry import PRESETS
+from powertrain.runners.engine_choice import choose_engine
 
 pytestmark = pytest.mark.once
 
@@ -55,6 +56,15 @@ def test_flags_change_the_engine_of_a_hook():
     parse("--engine=fsdp")
     engine = Hooked().engine
     assert (engine.name, engine.world_size, engine.precision, engine.options.sync_bn) == ("fsdp", 3, "fp32", True)
+
+
+def test_another_engine_keeps_a_job_on_its_several_hosts():
+    hosts = {"nnodes": 2, "node_rank": 1, "master_addr": "first", "master_port": 29500}
+    scripted = pt.get_engine("ddp", bucket_cap_mb=5, **hosts)
+    assert choose_engine(scripted, "fsdp").given_options == hosts
+    with pytest.raises(pt.ConfigError, match="nnodes"):
+        choose_engine(scripted, "de")
+    assert choose_engine(pt.get_engine("ddp", master_port=29500, sync_bn=True), "de").given_options == {"sync_bn": True}
 
 
 def test_a_flag_of_the_scripts_own_stays_its_own():

@@ -283,6 +283,12 @@ def test_estimate_counts_frozen_weights_and_the_optimizers_own_state(tmp_path, c
     assert devices.peak_memory(torch.device("cpu")) - before < 100e6
 
 
+def test_estimate_takes_the_precision_of_an_engine_that_is_given_by_name(tmp_path, capsys):
+    (tmp_path / "job.py").write_text("import jobs\njobs.Classifier(engine='amp-ddp').run()\n")
+    assert main(["estimate", str(tmp_path / "job.py"), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["precision"] == "amp"
+
+
 @pytest.mark.engines("de", "ddp:2", "pp:2")
 def test_the_callbacks_for_memory_throughput_and_rates(engine):
     class Steps(pt.Callback):
@@ -292,7 +298,12 @@ def test_the_callbacks_for_memory_throughput_and_rates(engine):
     seen, model = [], mlp()
     groups = [{"params": model[0].parameters(), "name": "body"}, {"params": model[2].parameters(), "lr": 0.5}]
     optimizer = torch.optim.SGD(groups, 0.1, momentum=0.9)
-    callbacks = [Steps(), pt.MemoryCallback(every=2), pt.ThroughputCallback(tokens_key=0), pt.LearningRateCallback()]
+    callbacks = [
+        Steps(),
+        pt.MemoryCallback(every_steps=2),
+        pt.ThroughputCallback(tokens_key=0),
+        pt.LearningRateCallback(),
+    ]
     schedule = {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5), "optimizer": optimizer}
     callbacks.append(pt.SchedulerCallback(mode="batch"))
     runner = train(engine, classify, model, LOADER, callbacks=callbacks, micro_batch_size=2, **schedule)

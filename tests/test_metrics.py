@@ -91,8 +91,8 @@ def test_tokens_with_padding(engine):
 @ONE_TO_THREE
 def test_labels(engine):
     callbacks = [
-        pt.MultilabelAccuracyCallback(threshold=0),
-        pt.MultilabelPrecisionRecallF1Callback(threshold=0, per_class=True),
+        pt.MultilabelAccuracyCallback(),
+        pt.MultilabelPrecisionRecallF1Callback(per_class=True),
         pt.AUCCallback(per_class=True),
     ]
     expected = {"accuracy": 1 - sk.hamming_loss(LABELS, LOGITS > 0), **precision_recall(LABELS, LOGITS > 0, True)}
@@ -123,8 +123,8 @@ def test_a_process_that_never_has_a_sample(engine):
         pt.PrecisionRecallF1Callback(zero_division=1),
         pt.AUCCallback(),
         pt.R2Callback("guess", "truth"),
-        pt.TorchMetricsCallback(torchmetrics.SpearmanCorrCoef(), "rank", "guess", "truth"),
-        pt.TorchMetricsCallback(torchmetrics.MinMetric(), "least", "truth", None),
+        pt.TorchMetricsCallback(torchmetrics.SpearmanCorrCoef(), "rank", input_key="guess", target_key="truth"),
+        pt.TorchMetricsCallback(torchmetrics.MinMetric(), "least", input_key="truth", target_key=None),
     ]
     logits, targets = torch.tensor([[2.0, 1, 0], [3, 2, 0]]), torch.tensor([0, 1])
     values = measure(engine, callbacks, logits, targets, guess=torch.tensor([1.0, 2]), truth=torch.tensor([1.0, 3]))
@@ -200,7 +200,7 @@ def test_torchmetrics(engine):
         pt.TorchMetricsCallback(collection),
         pt.TorchMetricsCallback(listing, "ap"),
         pt.TorchMetricsCallback(tm.PearsonCorrCoef(), input_key="guess", target_key="truth"),
-        pt.TorchMetricsCallback(tm.MeanSquaredError() ** 0.5, "rmse", "guess", "truth"),
+        pt.TorchMetricsCallback(tm.MeanSquaredError() ** 0.5, "rmse", input_key="guess", target_key="truth"),
     ]
     guess, truth, predicted = LOGITS[:, 0] / 4, LOGITS.sum(1) / 4, LOGITS.argmax(1)
     expected = {
@@ -237,9 +237,11 @@ def of_each_kind():
         pt.AccuracyCallback(),
         pt.PrecisionRecallF1Callback(),
         pt.AUCCallback(),
-        pt.TorchMetricsCallback(torchmetrics.CatMetric(), "last", "number", None),
-        pt.TorchMetricsCallback(torchmetrics.MeanMetric(), "mean", "number", None),
-        pt.FunctionMetricCallback(lambda names, _: int(names == sorted(names)) * len(names), "in_order", "name"),
+        pt.TorchMetricsCallback(torchmetrics.CatMetric(), "last", input_key="number", target_key=None),
+        pt.TorchMetricsCallback(torchmetrics.MeanMetric(), "mean", input_key="number", target_key=None),
+        pt.FunctionMetricCallback(
+            lambda names, _: int(names == sorted(names)) * len(names), "in_order", input_key="name"
+        ),
     ]
 
 
@@ -316,7 +318,7 @@ def test_loggers_get_pictures_of_the_matrix_and_of_a_sweep():
     album = Album()
     fit(
         "de",
-        [pt.ConfusionMatrixCallback(class_names=["a", "$b^$", "c", "d"]), pt.LearningRateFinder()],
+        [pt.ConfusionMatrixCallback(class_names=["a", "$b^$", "c", "d"]), pt.LearningRateFinderCallback()],
         loggers=[album],
     )
     assert album.names == ("train/confusion_matrix", "valid/confusion_matrix", "learning_rate_sweep")

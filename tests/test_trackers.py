@@ -137,9 +137,9 @@ def read_wandb(folder):
 
 
 TRACKERS = {
-    "tensorboard": (lambda: pt.TensorBoardLogger(every=2), read_tensorboard),
-    "mlflow": (lambda: pt.MLflowLogger("trial", every=2), read_mlflow),
-    "wandb": (lambda: pt.WandbLogger("trial", every=2), read_wandb),
+    "tensorboard": (lambda: pt.TensorBoardLogger(every_steps=2), read_tensorboard),
+    "mlflow": (lambda: pt.MLflowLogger("trial", every_steps=2), read_mlflow),
+    "wandb": (lambda: pt.WandbLogger("trial", every_steps=2), read_wandb),
 }
 
 
@@ -191,8 +191,8 @@ def fails_at(step):
 def test_tensorboard_hides_what_came_after_the_checkpoint(tmp_path):
     settings = {"logdir": tmp_path / "run", "num_epochs": 2, "resume": "auto"}
     with pytest.raises(ZeroDivisionError):
-        Classifier(**settings).train(loggers=[pt.TensorBoardLogger(every=1)], callbacks=[fails_at(6)])
-    Classifier(**settings).train(loggers=[pt.TensorBoardLogger(every=1)])
+        Classifier(**settings).train(loggers=[pt.TensorBoardLogger(every_steps=1)], callbacks=[fails_at(6)])
+    Classifier(**settings).train(loggers=[pt.TensorBoardLogger(every_steps=1)])
     assert [step for step, _ in read_tensorboard(tmp_path).scalars["train_step/loss"]] == [1, 2, 3, 4, 5, 6]
 
 
@@ -244,7 +244,7 @@ def test_a_server_that_is_down_or_hangs_costs_a_warning(hangs, tmp_path, caplog,
         server.bind(("127.0.0.1", 0))
         if hangs:
             server.listen()
-        logger = pt.MLflowLogger(tracking_uri=f"http://127.0.0.1:{server.getsockname()[1]}", every=1, timeout=1)
+        logger = pt.MLflowLogger(tracking_uri=f"http://127.0.0.1:{server.getsockname()[1]}", every_steps=1, timeout=1)
         runner = Logs(logdir=tmp_path / "run", num_epochs=20)
         runner.train(loggers=[logger], callbacks=[on(step_end=lambda runner: times.append(time.monotonic()))])
         assert runner.step == 60
@@ -264,7 +264,7 @@ def test_a_client_that_cannot_start_costs_a_warning(make, tmp_path, caplog):
 
 class Flaky(tracker.Tracker):
     def __init__(self):
-        super().__init__(every=1, timeout=10)
+        super().__init__(every_steps=1, timeout=10)
         self.is_up, self.steps = False, []
 
     def _open(self, run):

@@ -133,20 +133,22 @@ class AveragingCallback(Callback):
 class EMACallback(AveragingCallback):
     """Keeps an exponential moving average of the weights, from the first ones on, and evaluates with it.
 
-    It moves by ``1 - decay`` after every ``every`` updates. ``warmup`` holds the decay under (1 + n) / (10 + n) at
-    the n-th of those. ``apply_on_end`` leaves the average in the model.
+    It moves by ``1 - decay`` after every ``every_steps`` updates. ``warmup`` holds the decay under (1 + n) / (10 + n)
+    at the n-th of those. ``apply_on_end`` leaves the average in the model.
     """
 
     def __init__(
         self,
         decay: float = 0.999,
-        every: int = 1,
+        *,
+        every_steps: int = 1,
         warmup: bool = False,
         evaluate: bool = True,
         apply_on_end: bool = False,
     ) -> None:
         super().__init__(evaluate, apply_on_end)
-        self.decay, self.every = check_value("decay", decay, Fraction), check_value("every", every, Count)
+        self.decay = check_value("decay", decay, Fraction)
+        self.every_steps = check_value("every_steps", every_steps, Count)
         self.warmup = warmup
 
     def on_loader_start(self, runner: Runner) -> None:
@@ -155,7 +157,7 @@ class EMACallback(AveragingCallback):
             self._blend(1.0)
 
     def on_step_end(self, runner: Runner) -> None:
-        if runner.step % self.every == 0:
+        if runner.step % self.every_steps == 0:
             self._blend(1 - min(self.decay, (1 + self._count) / (10 + self._count) if self.warmup else 1))
 
 
@@ -166,7 +168,7 @@ class SWACallback(AveragingCallback):
     """
 
     def __init__(
-        self, start_epoch: int = 1, every_steps: int | None = None, evaluate: bool = True, apply_on_end: bool = True
+        self, start_epoch: int = 1, *, every_steps: int | None = None, evaluate: bool = True, apply_on_end: bool = True
     ) -> None:
         super().__init__(evaluate, apply_on_end)
         self.start_epoch = check_value("start_epoch", start_epoch, Count)

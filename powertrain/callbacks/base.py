@@ -32,6 +32,7 @@ class Callback:
     """Override the events that you need. They fire in every process."""
 
     kind: CallbackKind = CallbackKind.USER
+    _stays_behind: tuple[str, ...] = ("_engine_in_use",)  # attributes that a worker process does not send back
 
     def on_experiment_start(self, runner: Runner) -> None: ...
 
@@ -122,9 +123,14 @@ def write_batch(runner: Runner, entries: Mapping[Any, Any]) -> None:
     runner.batch = rebuild([entries.get(key, member) for key, member in zip(keys, members)])
 
 
+def by_key(objects: Any) -> dict[str, Any]:
+    """Optimizers, schedulers or criteria as a dict, though there may be only one or none."""
+    return dict(objects) if isinstance(objects, Mapping) else {} if objects is None else {"default": objects}
+
+
 def choose(objects: Any, key: str | None, what: str) -> dict[str, Any]:
     """The entry ``key`` of a dict of optimizers, schedulers or criteria; without a key, all of them."""
-    named = dict(objects) if isinstance(objects, Mapping) else {} if objects is None else {"default": objects}
+    named = by_key(objects)
     if key is None:
         return named
     if key not in named:

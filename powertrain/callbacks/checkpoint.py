@@ -43,6 +43,7 @@ class CheckpointCallback(MetricWatcher):
         loader_key: str | None = None,
         metric_key: str | None = None,
         minimize: bool | None = None,
+        *,
         name: str = "best",
         keep: int | None = None,
     ) -> None:

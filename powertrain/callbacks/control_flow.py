@@ -27,6 +27,7 @@ class ControlFlowCallback(Callback):
     def __init__(
         self,
         callback: Callback,
+        *,
         loaders: str | Collection[str] | None = None,
         epochs: int | Collection[int] | None = None,
         every_epochs: int = 1,

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -54,7 +55,7 @@ class CriterionCallback(Callback):
                 f"CriterionCallback would replace {self.metric_key!r}, which handle_batch or another callback has "
                 "set. Give it another metric_key, or leave one of the two out."
             )
-        criterion = runner.criterion[self._name] if isinstance(runner.criterion, dict) else runner.criterion
+        criterion = runner.criterion[self._name] if isinstance(runner.criterion, Mapping) else runner.criterion
         targets = read_batch(runner, self.target_key, self)
         loss = criterion(read_batch(runner, self.input_key, self), targets)
         if getattr(criterion, "reduction", None) == "sum":
@@ -62,7 +63,7 @@ class CriterionCallback(Callback):
             rows = runner.batch_size
             runner.log_metric(self.metric_key, loss * (runner.global_batch_size / rows), weight=rows)
             return
-        weight = None if runner.has_own_batch_weight else _denominator(criterion, targets)
+        weight = None if runner._has_own_batch_weight else _denominator(criterion, targets)
         runner.log_metric(self.metric_key, loss, weight=weight if self._may_weigh_nothing else None)
         if weight is not None:  # with no class weight of zero there is no NaN to fear, so it need not be read
             runner._metric_weights.setdefault(self.metric_key, weight)

@@ -21,6 +21,7 @@ class EarlyStoppingCallback(MetricWatcher):
         loader_key: str | None = None,
         metric_key: str | None = None,
         minimize: bool | None = None,
+        *,
         min_delta: float = 0.0,
     ) -> None:
         super().__init__(loader_key, metric_key, minimize)

@@ -53,6 +53,7 @@ class ExportCallback(Callback):
         self,
         path: str | os.PathLike[str],
         example: Any = None,
+        *,
         model_key: str | None = None,
         dynamic_batch: bool = True,
         **options: Any,

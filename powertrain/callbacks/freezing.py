@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class FreezeCallback(Callback):
     """Freezes the modules or parameters named, such as ``"encoder"`` or ``"blocks.[0-5]"``, and thaws them later.
 
-    They are frozen from the epoch ``from_epoch``, and train again from the epoch ``thaw_epoch`` or after ``thaw_step``
+    They are frozen from the epoch ``start_epoch``, and train again from the epoch ``thaw_epoch`` or after ``thaw_step``
     updates; the optimizer has to hold them then. With ``eval_mode``, frozen modules keep their BatchNorm statistics
     and drop nothing.
     """
@@ -29,15 +29,16 @@ class FreezeCallback(Callback):
     def __init__(
         self,
         names: str | Sequence[str],
+        *,
         thaw_epoch: int | None = None,
         thaw_step: int | None = None,
-        from_epoch: int = 1,
+        start_epoch: int = 1,
         eval_mode: bool = True,
     ) -> None:
         self.names, self.eval_mode = [names] if isinstance(names, str) else list(names), eval_mode
         self.thaw_epoch = check_value("thaw_epoch", thaw_epoch, Count | None)
         self.thaw_step = check_value("thaw_step", thaw_step, Count | None)
-        self.from_epoch = check_value("from_epoch", from_epoch, Count)
+        self.start_epoch = check_value("start_epoch", start_epoch, Count)
         self._trainable: list[str] = []
 
     def _parts(self, runner: Runner) -> tuple[list[nn.Module], dict[str, nn.Parameter]]:
@@ -71,10 +72,10 @@ class FreezeCallback(Callback):
 
     def _is_freezing(self, runner: Runner) -> bool:
         is_late = runner.epoch_step >= (self.thaw_epoch or math.inf) or runner.step >= (self.thaw_step or math.inf)
-        return runner.epoch_step >= self.from_epoch and not is_late
+        return runner.epoch_step >= self.start_epoch and not is_late
 
     def on_loader_start(self, runner: Runner) -> None:
-        if runner.is_train_loader and runner.epoch_step >= self.from_epoch:
+        if runner.is_train_loader and runner.epoch_step >= self.start_epoch:
             self._apply(runner)
 
     def on_step_end(self, runner: Runner) -> None:

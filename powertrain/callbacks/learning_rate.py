@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from powertrain.callbacks.base import Callback, CallbackKind, choose
+from powertrain.callbacks.base import Callback, CallbackKind, by_key
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -21,7 +21,7 @@ class LearningRateCallback(Callback):
         self._latest: dict[str, float] = {}
 
     def on_step_end(self, runner: Runner) -> None:
-        optimizers, self._latest = choose(runner.optimizer, None, "optimizer"), {}
+        optimizers, self._latest = by_key(runner.optimizer), {}
         for key, optimizer in optimizers.items():
             for number, group in enumerate(optimizer.param_groups):
                 name = f"{key}/" * (len(optimizers) > 1) + str(group.get("name", number))

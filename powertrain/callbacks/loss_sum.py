@@ -1,12 +1,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from powertrain.callbacks.base import Callback, CallbackKind
+from powertrain.engines.gradients import silence_nan
 from powertrain.errors import ConfigError, suggest
 from powertrain.validation import check_value
 
@@ -78,10 +79,8 @@ def _without_nan_of_empty(terms: list[Any], counts: list[Any]) -> list[Any]:
     """A mean over nothing is NaN, and may have such a gradient. Neither must reach the other terms."""
     # A count that is a tensor belongs to a term without a gradient, or to a criterion whose gradient is then zero.
     is_empty = [not isinstance(count, torch.Tensor) and not count for count in counts]
-    if any(is_empty):
-        spared = _nodes(term for term, empty in zip(terms, is_empty) if not empty)  # where an overflow has to show
-        for node in _nodes(terms) - spared:
-            node.register_hook(_finite)
+    if any(is_empty):  # an overflow still has to show in the others
+        silence_nan(*terms, spared=[term for term, empty in zip(terms, is_empty) if not empty])
     return list(map(_zero_if_empty, terms, counts))
 
 
@@ -89,18 +88,3 @@ def _zero_if_empty(term: Any, count: Any) -> Any:
     if isinstance(count, torch.Tensor):
         return torch.where(count != 0, term, 0.0)
     return term if count else torch.as_tensor(term).nan_to_num() * 0
-
-
-def _nodes(terms: Iterable[Any]) -> set[Any]:
-    """The inner nodes of their graphs."""
-    found, waiting = set(), [getattr(term, "grad_fn", None) for term in terms]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in found and node.next_functions:
-            found.add(node)
-            waiting.extend(following for following, _ in node.next_functions)
-    return found
-
-
-def _finite(gradients: tuple[Any, ...], _: object) -> tuple[Any, ...]:
-    return tuple(g.nan_to_num(0, 0, 0) if type(g) is torch.Tensor and not g.is_sparse else g for g in gradients)

@@ -16,16 +16,16 @@ if TYPE_CHECKING:
 class MemoryCallback(Callback):
     """Logs the largest process's memory in MB, now and at its peak: ``host_memory``, and on a GPU ``device_memory``.
 
-    It does so after every ``every`` updates, which takes one more message, and after each loader.
+    It does so after every ``every_steps`` updates, which takes one more message, and after each loader.
     """
 
     kind = CallbackKind.METRIC
 
-    def __init__(self, every: int = 10) -> None:
-        self.every = check_value("every", every, Count)
+    def __init__(self, every_steps: int = 10) -> None:
+        self.every_steps = check_value("every_steps", every_steps, Count)
 
     def on_step_end(self, runner: Runner) -> None:
-        if runner.step % self.every == 0:
+        if runner.step % self.every_steps == 0:
             runner.batch_metrics.update(self._measure(runner))
 
     def on_loader_end(self, runner: Runner) -> None:

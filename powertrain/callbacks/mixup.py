@@ -28,6 +28,7 @@ class MixupCallback(Callback):
     def __init__(
         self,
         alpha: float = 0.2,
+        *,
         num_classes: int | None = None,
         input_key: Any = None,
         target_key: Any = None,
@@ -67,8 +68,8 @@ class MixupCallback(Callback):
 class CutMixCallback(MixupCallback):
     """As ``MixupCallback``, but pastes a rectangle of the other image. The targets mix by its area."""
 
-    def __init__(self, alpha: float = 1.0, num_classes: int | None = None, **options: Any) -> None:
-        super().__init__(alpha, num_classes, **options)
+    def __init__(self, alpha: float = 1.0, *, num_classes: int | None = None, **options: Any) -> None:
+        super().__init__(alpha, num_classes=num_classes, **options)
 
     def _mix(self, inputs: torch.Tensor, share: float) -> tuple[torch.Tensor, float]:
         if inputs.ndim < 3:

@@ -24,7 +24,9 @@ class SavePretrainedCallback(Callback):
 
     kind = CallbackKind.SAVING
 
-    def __init__(self, folder: str | os.PathLike[str] | None = None, tokenizer: Any = None, module: str = "") -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str] | None = None, tokenizer: Any = None, *, module: str = ""
+    ) -> None:
         self.folder, self.tokenizer, self.module = folder, tokenizer, module
 
     def _model(self, runner: Runner) -> Any:

@@ -24,7 +24,7 @@ class ProfilerCallback(Callback):
     kind = CallbackKind.SAVING
 
     def __init__(
-        self, steps: int = 3, skip: int = 2, folder: str | os.PathLike[str] | None = None, **options: Any
+        self, steps: int = 3, *, skip: int = 2, folder: str | os.PathLike[str] | None = None, **options: Any
     ) -> None:
         self.steps, self.skip = check_value("steps", steps, Count), check_value("skip", skip, Natural)
         self.folder, self.options = folder, options

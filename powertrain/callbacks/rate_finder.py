@@ -17,7 +17,7 @@ _SMOOTHING = 0.9
 _DIVERGED = 3.0  # a rise above the lowest loss by this many times the first
 
 
-class LearningRateFinder(Callback):
+class LearningRateFinderCallback(Callback):
     """Makes the run a sweep: the rate grows by one factor a step, from ``start`` to ``end``, until the loss explodes.
 
     Afterwards ``rates`` and ``losses`` hold the curve, which the loggers get as a picture, and ``suggestion`` the
@@ -30,12 +30,13 @@ class LearningRateFinder(Callback):
         self,
         start: float = 1e-7,
         end: float = 10.0,
-        num_steps: int = 100,
+        *,
+        steps: int = 100,
         metric_key: str = "loss",
         optimizer_key: str | None = None,
     ) -> None:
         self.start, self.end = check_value("start", start, Positive), check_value("end", end, Positive)
-        self.num_steps = check_value("num_steps", num_steps, Count)
+        self.steps = check_value("steps", steps, Count)
         self.metric_key, self.optimizer_key = metric_key, optimizer_key
         self.rates: list[float] = []
         self.losses: list[float] = []
@@ -43,7 +44,7 @@ class LearningRateFinder(Callback):
 
     def on_experiment_start(self, runner: Runner) -> None:
         self.rates, self.losses, self.suggestion = [], [], None
-        self._steps = min(self.num_steps, runner.total_steps or self.num_steps)
+        self._steps = min(self.steps, runner.total_steps or self.steps)
 
     def _rate(self, step: int) -> float:
         return self.start * (self.end / self.start) ** min(1.0, step / max(1, self._steps - 1))
@@ -60,7 +61,7 @@ class LearningRateFinder(Callback):
     def on_step_end(self, runner: Runner) -> None:
         if self.metric_key not in runner.batch_metrics:
             known = suggest(self.metric_key, runner.batch_metrics)
-            raise ConfigError(f"LearningRateFinder follows {self.metric_key!r}, which is not logged. {known}")
+            raise ConfigError(f"LearningRateFinderCallback follows {self.metric_key!r}, which is not logged. {known}")
         self.rates.append(self._rate(runner.step - 1))
         self.losses.append(runner.batch_metrics[self.metric_key])
 

@@ -34,6 +34,7 @@ class SchedulerCallback(MetricWatcher):
 
     def __init__(
         self,
+        *,
         scheduler_key: str | None = None,
         mode: Literal["epoch", "batch"] = "epoch",
         loader_key: str | None = None,

@@ -19,7 +19,8 @@ class ThroughputCallback(Callback):
     """Logs ``step_seconds``, ``samples_per_second`` and ``tokens_per_second`` of training, for all processes together.
 
     Tokens are the elements of ``batch[tokens_key]``; without a key, those of a mapping's ``input_ids`` that its
-    ``attention_mask`` keeps. A loader's figures leave out validation, and the first step of a run.
+    ``attention_mask`` keeps; their mean is logged as ``tokens_per_sample``. A loader's figures leave out validation,
+    and the first step of a run.
     """
 
     kind = CallbackKind.METRIC

@@ -22,7 +22,7 @@ class TimeLimitCallback(Callback):
 
     kind = CallbackKind.STOPPING
 
-    def __init__(self, minutes: float | datetime.timedelta, across_resumes: bool = False) -> None:
+    def __init__(self, minutes: float | datetime.timedelta, *, across_resumes: bool = False) -> None:
         given = minutes.total_seconds() / 60 if isinstance(minutes, datetime.timedelta) else minutes
         self.minutes, self.across_resumes = check_value("minutes", given, Positive), across_resumes
 

@@ -130,7 +130,7 @@ class Checkpoint:
 
 
 def _damaged(folder: Path, cause: str) -> CheckpointError:
-    return DamagedCheckpointError(f"The checkpoint {folder} is damaged: {cause}. Copy it again, or use another.")
+    return DamagedCheckpointError(f"The checkpoint {folder} is damaged: {cause}.{DamagedCheckpointError.ADVICE}")
 
 
 def _unreadable(file: Path, error: OSError) -> CheckpointError:

@@ -44,7 +44,7 @@ _NOT_FOR_TRIALS = (
 def check(args: argparse.Namespace) -> None:
     from powertrain.conformance import check_engine
 
-    report = check_engine(args.check, args.nproc)
+    report = check_engine(args.check, args.nproc and [count for some in args.nproc for count in some])
     print(json.dumps([result._asdict() for result in report.results], indent=2) if args.json else report)
     if not report.passed:
         raise PowertrainError(f"The engine {args.check!r} does not conform.")
@@ -151,7 +151,7 @@ def build_parser() -> argparse.ArgumentParser:
     engines = commands.add_parser("engines", help="list what runs here, and how to get the rest")
     engines.add_argument("--json", action="store_true", help="print a list of {name, available, reason}")
     engines.add_argument("--check", metavar="NAME", help="run the conformance suite on an engine")
-    engines.add_argument("--nproc", type=int, nargs="+", help="process counts for --check (default: 1 2 3)")
+    engines.add_argument("--nproc", type=counts, nargs="+", metavar="N,...", help="process counts (default: 1,2,3)")
     engines.set_defaults(command=show_engines)
 
     run = commands.add_parser("run", help="run a script that uses a Runner, or a config file, on the engine named")

@@ -13,7 +13,7 @@ from torch import nn
 from powertrain import flags
 from powertrain.comparison.subject import with_scripts_runner
 from powertrain.engines.mesh.footprint import shares_on_mesh
-from powertrain.engines.registry import PRESETS, Preset
+from powertrain.engines.registry import PRESETS, Preset, check_name
 from powertrain.engines.shares import is_cut, settings_of, shadow_of
 from powertrain.engines.weightless import weightless
 from powertrain.engines.work import Workload
@@ -88,9 +88,20 @@ class Estimate:
         return "\n".join(lines)
 
 
+def _precision_of(runner: Runner) -> str:
+    """An engine that is given by name need not run on this machine."""
+    engine = runner._scripted_engine()
+    if isinstance(engine, str):
+        preset = PRESETS.get(check_name(engine))
+        scripted = preset.options.get("precision", "fp32") if preset else "fp32"
+    else:
+        scripted = engine.precision
+    return flags.given_options().get("precision") or scripted
+
+
 def estimate(script: Script, nproc: int, memory: int | None) -> Estimate:
     def use(runner: Runner) -> Estimate:
-        precision = flags.given_options().get("precision") or getattr(runner._scripted_engine(), "precision", "fp32")
+        precision = _precision_of(runner)
         if precision not in ("fp32", "bf16", "fp16", "amp"):
             raise ConfigError(f"precision must be fp32, bf16, fp16 or amp, not {precision!r}.")
         return estimate_for(Survey().build_here(runner), nproc, memory, precision)

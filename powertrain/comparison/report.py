@@ -8,9 +8,9 @@ from typing import Any
 
 from powertrain.comparison.rows import Row
 from powertrain.machine import describe_machine, installed_versions
-from powertrain.runners.run_folder import as_json
 from powertrain.runners.trials.agreement import DRIFT_FACTOR, TOLERANCES
 from powertrain.sizes import show_bytes
+from powertrain.strict_json import as_json
 
 _LEAST_NOISE = 0.05
 _FEWEST_STEPS = 5

@@ -19,12 +19,12 @@ from powertrain.config import catalyst
 from powertrain.config.read import read_config
 from powertrain.config.targets import check_targets, find
 from powertrain.config.tree import PARTS, TOTAL_STEPS, Config, as_switch, escaped, members, walk
-from powertrain.engines.options import EngineOptions
 from powertrain.engines.registry import get_engine
 from powertrain.errors import ConfigError, suggest
 from powertrain.loggers.base import Logger
 from powertrain.loggers.naming import flat
 from powertrain.runners.assemble import listed
+from powertrain.runners.engine_choice import carried_over
 from powertrain.runners.runner import Runner
 from powertrain.runners.settings import NAMES, Settings, check_settings
 from powertrain.validation import field_types
@@ -115,8 +115,7 @@ def _engine_entry(given: Any) -> dict[str, Any]:
     entry = given if isinstance(given, dict) else {"name": given or "de"}
     chosen = flags.given_settings().get("engine")
     if chosen not in (None, entry.get("name")):
-        common = field_types(EngineOptions).keys() - {"precision"}
-        entry = {"name": chosen, **{key: value for key, value in entry.items() if key in common}}
+        entry = {"name": chosen, **carried_over(entry)}
     return {**entry, **flags.given_options()}
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from powertrain.errors import ConfigError, suggest
+from powertrain.errors import ConfigError, did_you_mean
 
 PARTS = ("loaders", "model", "criterion", "optimizer", "scheduler", "callbacks", "loggers")
 SECTIONS = ("runner", "engine", *PARTS, "search_path")
@@ -30,7 +30,7 @@ def nearest(name: str, known: Collection[str]) -> str:
     same_letters = [choice for choice in known if choice.lower() == name.lower()]
     if same_letters:
         return f"Did you mean {min(same_letters)!r}? "
-    return suggest(name, known).partition("Known:")[0]
+    return did_you_mean(name, known)
 
 
 def members(node: Any) -> Iterable[tuple[Any, Any]]:

@@ -64,7 +64,7 @@ class TensorboardLogger(tensorboard.TensorBoardLogger):
         log_epoch_metrics: bool = True,
     ) -> None:
         folder = Path(logdir) / "tensorboard" if use_logdir_postfix else logdir
-        super().__init__(folder, 1 if log_batch_metrics else _NEVER)
+        super().__init__(folder, every_steps=1 if log_batch_metrics else _NEVER)
 
 
 class MLflowLogger(mlflow.MLflowLogger):
@@ -78,7 +78,7 @@ class MLflowLogger(mlflow.MLflowLogger):
         log_batch_metrics: bool = False,
         log_epoch_metrics: bool = True,
     ) -> None:
-        super().__init__(experiment, run, tracking_uri, every=1 if log_batch_metrics else _NEVER)
+        super().__init__(experiment, run, tracking_uri=tracking_uri, every_steps=1 if log_batch_metrics else _NEVER)
         self.exclude = exclude or []
 
     def log_hparams(self, hparams: Mapping[str, Any], runner: Any) -> None:
@@ -95,4 +95,4 @@ class WandbLogger(wandb.WandbLogger):
         log_epoch_metrics: bool = True,
         **options: Any,
     ) -> None:
-        super().__init__(project, name, every=1 if log_batch_metrics else _NEVER, entity=entity, **options)
+        super().__init__(project, name, every_steps=1 if log_batch_metrics else _NEVER, entity=entity, **options)

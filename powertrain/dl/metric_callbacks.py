@@ -32,7 +32,7 @@ class AccuracyCallback(accuracy.AccuracyCallback):
         topk_args: Sequence[int] | None = None,
     ) -> None:
         wanted = topk or topk_args or default_topk(num_classes)
-        super().__init__(input_key, target_key, wanted, prefix=prefix, suffix=suffix)
+        super().__init__(input_key, target_key, topk=wanted, prefix=prefix, suffix=suffix)
         self.names = {k: self.names[k] for k in wanted}
 
 
@@ -46,7 +46,7 @@ class MultilabelAccuracyCallback(accuracy.MultilabelAccuracyCallback):
         prefix: Any = None,
         suffix: Any = None,
     ) -> None:
-        super().__init__(input_key, target_key, threshold, prefix, suffix)
+        super().__init__(input_key, target_key, threshold=threshold, prefix=prefix, suffix=suffix)
 
 
 class AUCCallback(gathered.AUCCallback):
@@ -58,7 +58,7 @@ class AUCCallback(gathered.AUCCallback):
         prefix: Any = None,
         suffix: Any = None,
     ) -> None:
-        super().__init__(input_key, target_key, compute_per_class_metrics, prefix, suffix)
+        super().__init__(input_key, target_key, per_class=compute_per_class_metrics, prefix=prefix, suffix=suffix)
 
     def _shares(self, positives: torch.Tensor, samples: int) -> torch.Tensor:
         """With several labels a sample, Catalyst's add up to more than 1."""
@@ -66,6 +66,8 @@ class AUCCallback(gathered.AUCCallback):
 
 
 class PrecisionRecallF1SupportCallback(classification.PrecisionRecallF1Callback):
+    """As in Catalyst, ``prefix`` and ``suffix`` change no name here, nor in the multilabel one."""
+
     def __init__(
         self,
         input_key: str,
@@ -77,7 +79,13 @@ class PrecisionRecallF1SupportCallback(classification.PrecisionRecallF1Callback)
         prefix: Any = None,
         suffix: Any = None,
     ) -> None:
-        super().__init__(input_key, target_key, num_classes, zero_division, compute_per_class_metrics)
+        super().__init__(
+            input_key,
+            target_key,
+            num_classes=num_classes,
+            zero_division=zero_division,
+            per_class=compute_per_class_metrics,
+        )
 
 
 class MultilabelPrecisionRecallF1SupportCallback(classification.MultilabelPrecisionRecallF1Callback):
@@ -93,7 +101,9 @@ class MultilabelPrecisionRecallF1SupportCallback(classification.MultilabelPrecis
         suffix: Any = None,
         threshold: float = 0.5,
     ) -> None:
-        super().__init__(input_key, target_key, threshold, zero_division, compute_per_class_metrics)
+        super().__init__(
+            input_key, target_key, threshold=threshold, zero_division=zero_division, per_class=compute_per_class_metrics
+        )
 
 
 class ConfusionMatrixCallback(classification.ConfusionMatrixCallback):
@@ -107,7 +117,14 @@ class ConfusionMatrixCallback(classification.ConfusionMatrixCallback):
         normalize: bool = False,
         plot_params: Any = None,
     ) -> None:
-        super().__init__(input_key, target_key, num_classes, class_names, normalize, name=prefix or "confusion_matrix")
+        super().__init__(
+            input_key,
+            target_key,
+            num_classes=num_classes,
+            class_names=class_names,
+            normalize=normalize,
+            name=prefix or "confusion_matrix",
+        )
 
 
 class R2SquaredCallback(foreign.R2Callback):
@@ -131,11 +148,11 @@ class _Overlap(overlap._Overlap):
         super().__init__(
             input_key,
             target_key,
-            class_dim,
-            threshold,
-            weights,
-            class_names,
-            compute_per_class_metrics,
+            class_dim=class_dim,
+            threshold=threshold,
+            weights=weights,
+            class_names=class_names,
+            per_class=compute_per_class_metrics,
             prefix=prefix,
             suffix=suffix,
         )
@@ -170,7 +187,7 @@ class _Ranking(ranking._Ranking):
         suffix: Any = None,
         topk_args: Sequence[int] | None = None,
     ) -> None:
-        super().__init__(input_key, target_key, topk or topk_args or (1,), prefix, suffix)
+        super().__init__(input_key, target_key, topk=topk or topk_args or (1,), prefix=prefix, suffix=suffix)
 
 
 class HitrateCallback(_Ranking, ranking.HitRateCallback):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NoReturn
 
-from powertrain.errors import UnsupportedError, suggest
+from powertrain.errors import UnsupportedError, did_you_mean
 
 _GATHERED = "powertrain.FunctionMetricCallback, whose function gets the whole set"
 _OWN_RUNNER = "a dl.Runner whose handle_batch computes the loss; engine.gather gives it the whole batch"
@@ -46,5 +46,5 @@ def explain(module: str, name: str, offered: Iterable[str]) -> NoReturn:
     """Not an AttributeError for Catalyst's names, whose words `from ... import` would drop."""
     for advice in (advice for names, advice in _INSTEAD.items() if name in names):
         raise UnsupportedError(f"Catalyst's {name} is not in {module}. Use {advice}.")
-    nearest = suggest(name, (known for known in offered if not known.startswith("_"))).partition("Known:")[0]
+    nearest = did_you_mean(name, (known for known in offered if not known.startswith("_")))
     raise AttributeError(f"{module} has no {name!r}. {nearest}See the manual's page on Catalyst.")

@@ -11,7 +11,7 @@ import torch
 from powertrain.callbacks import criterion, early_stopping, optimizer, pruning, scheduler
 from powertrain.callbacks.base import Callback, CallbackKind, choose
 from powertrain.callbacks.loss_sum import LossSumCallback
-from powertrain.callbacks.rate_finder import LearningRateFinder
+from powertrain.callbacks.rate_finder import LearningRateFinderCallback
 from powertrain.errors import ConfigError
 
 
@@ -192,7 +192,9 @@ class SchedulerCallback(scheduler.SchedulerCallback):
         loader_key: str | None = None,
         metric_key: str | None = None,
     ) -> None:
-        super().__init__(scheduler_key, mode or "epoch", loader_key, metric_key)
+        super().__init__(
+            scheduler_key=scheduler_key, mode=mode or "epoch", loader_key=loader_key, metric_key=metric_key
+        )
 
     def on_epoch_end(self, runner: Any) -> None:
         super().on_epoch_end(runner)
@@ -205,7 +207,7 @@ class EarlyStoppingCallback(early_stopping.EarlyStoppingCallback):
     def __init__(
         self, patience: int, loader_key: str, metric_key: str, minimize: bool, min_delta: float = 1e-6
     ) -> None:
-        super().__init__(patience, loader_key, metric_key, minimize, min_delta)
+        super().__init__(patience, loader_key, metric_key, minimize, min_delta=min_delta)
 
 
 class OptunaPruningCallback(pruning.OptunaPruningCallback):
@@ -217,20 +219,20 @@ class OptunaPruningCallback(pruning.OptunaPruningCallback):
         super()._on_return(runner)
 
 
-class LRFinder(LearningRateFinder):
+class LRFinder(LearningRateFinderCallback):
     """From the optimizer's rate to ``final_lr``."""
 
     def __init__(
         self, final_lr: float, scale: str = "log", num_steps: int | None = None, optimizer_key: str | None = None
     ) -> None:
-        super().__init__(end=final_lr, num_steps=num_steps or 2**62, optimizer_key=optimizer_key)
+        super().__init__(end=final_lr, steps=num_steps or 2**62, optimizer_key=optimizer_key)
         self.scale = scale
 
     def on_experiment_start(self, runner: Any) -> None:
         first = next(iter(choose(runner.optimizer, self.optimizer_key, "optimizer").values()))
         self.start, self.metric_key = first.param_groups[0]["lr"], next(iter(runner.engine.work.objectives))
         super().on_experiment_start(runner)
-        if self.num_steps == 2**62 and runner.num_epochs:
+        if self.steps == 2**62 and runner.num_epochs:
             self._steps //= runner.num_epochs
 
     def _rate(self, step: int) -> float:

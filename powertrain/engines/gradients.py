@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -68,21 +69,26 @@ def set_aside(parameters: Iterable[nn.Parameter]) -> dict[nn.Parameter, torch.Te
     return held
 
 
-def silence_nan(loss: torch.Tensor) -> None:
-    """Make backward from ``loss`` pass on zeros in place of NaN.
+def silence_nan(*losses: Any, spared: Iterable[Any] = ()) -> None:
+    """Make backward from ``losses`` pass on zeros in place of NaN, but not within the graphs of ``spared``.
 
     A wholly masked piece has the loss 0/0, which stays NaN at weight zero. Its backward must still run,
     because other processes wait in its collectives.
     """
+    for node in _inner_nodes(losses) - _inner_nodes(spared):
+        node.register_hook(_finite)
 
-    def finite(gradients: tuple[torch.Tensor | None, ...], _: object) -> tuple[torch.Tensor | None, ...]:
-        # Only plain tensors: on a DTensor this could start a collective that no other process joins.
-        return tuple(g.nan_to_num(0, 0, 0) if type(g) is torch.Tensor and not g.is_sparse else g for g in gradients)
 
-    seen, waiting = set(), [loss.grad_fn]
+def _finite(gradients: tuple[torch.Tensor | None, ...], _: object) -> tuple[torch.Tensor | None, ...]:
+    # Only plain tensors: on a DTensor this could start a collective that no other process joins.
+    return tuple(g.nan_to_num(0, 0, 0) if type(g) is torch.Tensor and not g.is_sparse else g for g in gradients)
+
+
+def _inner_nodes(losses: Iterable[Any]) -> set[Any]:
+    found, waiting = set(), [getattr(loss, "grad_fn", None) for loss in losses]
     while waiting:
         node = waiting.pop()
-        if node is not None and node not in seen and node.next_functions:
-            seen.add(node)
-            node.register_hook(finite)
+        if node is not None and node not in found and node.next_functions:
+            found.add(node)
             waiting.extend(following for following, _ in node.next_functions)
+    return found

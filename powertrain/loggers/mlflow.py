@@ -31,12 +31,13 @@ class MLflowLogger(Tracker):
         self,
         experiment: str = "Default",
         run_name: str | None = None,
+        *,
         tracking_uri: str | None = None,
         tags: Mapping[str, str] | None = None,
-        every: int = 10,
+        every_steps: int = 10,
         timeout: float = 60.0,
     ) -> None:
-        super().__init__(every, timeout)
+        super().__init__(every_steps, timeout)
         require("mlflow", "mlflow", "MLflowLogger")
         self.experiment, self.run_name, self.tracking_uri, self.tags = experiment, run_name, tracking_uri, tags
 

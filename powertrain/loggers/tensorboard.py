@@ -18,8 +18,10 @@ if TYPE_CHECKING:
 class TensorBoardLogger(Tracker):
     """Writes events to ``logdir``, or else the run's ``logdir/tensorboard``, and copies files to ``files`` in there."""
 
-    def __init__(self, logdir: str | os.PathLike[str] | None = None, every: int = 10, timeout: float = 60.0) -> None:
-        super().__init__(every, timeout)
+    def __init__(
+        self, logdir: str | os.PathLike[str] | None = None, *, every_steps: int = 10, timeout: float = 60.0
+    ) -> None:
+        super().__init__(every_steps, timeout)
         require("tensorboard", "tensorboard", "TensorBoardLogger")
         self.logdir = logdir
 

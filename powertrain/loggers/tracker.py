@@ -104,10 +104,11 @@ class _Courier:
 
 
 class Tracker(Logger):
-    """Scalars go by the update: ``LOADER/NAME`` for a pass, and ``LOADER_step/NAME`` after every ``every`` updates."""
+    """Scalars go by the update: ``LOADER/NAME`` for a pass, and ``LOADER_step/NAME`` at every ``every_steps``."""
 
-    def __init__(self, every: int, timeout: float) -> None:
-        self.every, self.timeout = check_value("every", every, Count), check_value("timeout", timeout, Positive)
+    def __init__(self, every_steps: int, timeout: float) -> None:
+        self.every_steps = check_value("every_steps", every_steps, Count)
+        self.timeout = check_value("timeout", timeout, Positive)
         self._courier: _Courier | None = None
         self._runner: Runner | None = None
 
@@ -143,7 +144,7 @@ class Tracker(Logger):
             self._courier.send(write, *arguments)
 
     def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: Runner) -> None:
-        if scope == "batch" and (not runner.is_train_loader or runner.step % self.every):
+        if scope == "batch" and (not runner.is_train_loader or runner.step % self.every_steps):
             return
         group = {"batch": f"{runner.loader_key}_step", "loader": runner.loader_key, "epoch": "_epoch_"}[scope]
         values = metrics.get(group, {}) if scope == "epoch" else metrics

@@ -20,11 +20,12 @@ class WandbLogger(Tracker):
         self,
         project: str | None = None,
         name: str | None = None,
-        every: int = 10,
+        *,
+        every_steps: int = 10,
         timeout: float = 120.0,
         **options: Any,
     ) -> None:
-        super().__init__(every, timeout)
+        super().__init__(every_steps, timeout)
         require("wandb", "wandb", "WandbLogger")
         self.options = {"project": project, "name": name, **options}
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from powertrain.batches import shifts_labels
 from powertrain.callbacks.averaging import AveragingCallback
-from powertrain.callbacks.base import Callback, choose, with_wrapped
+from powertrain.callbacks.base import Callback, by_key, choose, with_wrapped
 from powertrain.callbacks.checkpoint import CheckpointCallback
 from powertrain.callbacks.optimizer import OptimizerCallback
 from powertrain.callbacks.scheduler import SchedulerCallback
@@ -73,7 +73,7 @@ def make_workload(runner: Runner) -> Workload:
             f"The model must be an nn.Module or a dict of them, not {_sketch(model)}. "
             "Pass model= to train(), or override get_model."
         )
-    criteria = {key: c for key, c in choose(runner.criterion, None, "").items() if isinstance(c, nn.Module)}
+    criteria = {key: c for key, c in by_key(runner.criterion).items() if isinstance(c, nn.Module)}
     try:
         work = Workload(nn.ModuleDict(model) if isinstance(model, Mapping) else model, nn.ModuleDict(criteria))
     except (KeyError, TypeError) as error:
@@ -96,7 +96,7 @@ def make_dealing(runner: Runner, work: Workload) -> Dealing:
 
 
 def build_optimizers(runner: Runner, work: Workload) -> None:
-    work.optimizers = choose(from_hook(runner, "optimizer", runner.model), None, "optimizer")
+    work.optimizers = by_key(from_hook(runner, "optimizer", runner.model))
     if not work.optimizers or not all(isinstance(value, Optimizer) for value in work.optimizers.values()):
         raise ConfigError(
             f"Training needs an optimizer or a dict of them, not {_sketch(runner.optimizer)}. "
@@ -111,7 +111,7 @@ def build_optimizers(runner: Runner, work: Workload) -> None:
                 "on this model's parameters, and make any other trained tensor a parameter of it."
             )
     try:
-        schedulers = choose(from_hook(runner, "scheduler", runner.optimizer), None, "scheduler")
+        schedulers = by_key(from_hook(runner, "scheduler", runner.optimizer))
     except (TypeError, ValueError) as error:
         if runner.total_steps is not None:
             raise
@@ -167,7 +167,7 @@ def build_callbacks(runner: Runner, train: bool, keep: bool = False) -> dict[str
             raise ConfigError("Two SchedulerCallbacks step one scheduler. Give each its scheduler_key.")
         for wrapped in (callback for callback in everyone if isinstance(callback, SchedulerCallback)):
             stepped.update(list(choose(runner.scheduler, wrapped.scheduler_key, "scheduler")))
-        implied += [SchedulerCallback(key) for key in choose(runner.scheduler, None, "") if key not in stepped]
+        implied += [SchedulerCallback(scheduler_key=key) for key in by_key(runner.scheduler) if key not in stepped]
         folders = [callback.name for callback in everyone if isinstance(callback, CheckpointCallback)]
         if len(set(folders)) < len(folders):
             raise ConfigError("Two CheckpointCallbacks write to one folder. Give each its name.")

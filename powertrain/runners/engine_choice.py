@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from powertrain import flags
 from powertrain.engines.base import Engine
-from powertrain.engines.options import EngineOptions
+from powertrain.engines.options import DistributedOptions, EngineOptions
 from powertrain.engines.registry import get_engine
 from powertrain.validation import field_types
 
 
 def choose_engine(scripted: Any, name: str | None = None, **overrides: Any) -> Engine:
-    """Flags beat the script, and the arguments beat both. Another engine keeps the options that any takes."""
+    """Flags beat the script, and the arguments beat both."""
     name, options = name or flags.given_settings().get("engine"), {**flags.given_options(), **overrides}
     if not isinstance(scripted, Engine):
         return get_engine(name or scripted, **options)
     if name in (None, scripted.name):
         return scripted.replace(**options) if options else scripted
-    common = field_types(EngineOptions).keys() - {"precision"}
-    kept = {key: value for key, value in scripted.given_options.items() if key in common}
-    return get_engine(name, **{**kept, **options})
+    return get_engine(name, **{**carried_over(scripted.given_options), **options})
+
+
+def carried_over(options: Mapping[str, Any]) -> dict[str, Any]:
+    """What still holds on another engine. A job on several hosts must not fall apart into one on each."""
+    kept = field_types(EngineOptions).keys() - {"precision"}
+    if options.get("nnodes") not in (None, 1) or options.get("world_size") not in (None, options.get("nproc")):
+        kept = field_types(DistributedOptions).keys() - {"precision", "backend"}
+    return {key: value for key, value in options.items() if key in kept}

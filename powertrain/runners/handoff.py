@@ -18,7 +18,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from powertrain.batches import leaves
-from powertrain.callbacks.base import choose, with_wrapped
+from powertrain.callbacks.base import by_key, with_wrapped
 from powertrain.checkpoints.plain import load_module
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.writer import Writing, write_checkpoint
@@ -36,17 +36,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_STAYS_BEHIND = {
-    "_active_loggers",
-    "_engine_in_use",
-    "_found_engine",
-    "_pending",
-    "_loop",
-    "_is_running",
-    "_metric_weights",
-    "_requests",
-    "loaders",
-}
 _REPLACED = {"batch", "batch_metrics", "loader_metrics", "epoch_metrics", "experiment_metrics"}
 _MODULE_MACHINERY = {*vars(nn.Module()), "_compiled_call_impl", "_flat_weights", "_flat_weight_refs"} - {"training"}
 
@@ -147,7 +136,7 @@ def _run_in_worker(runner: Runner, task: Task[Any], folder: Path) -> _Reply | No
     if engine.local_rank:
         return None
     work = task.work
-    schedulers = choose(runner.scheduler, None, "scheduler")
+    schedulers = by_key(runner.scheduler)
     listeners, parts = _listeners_of(runner), _parts_of(runner, work)
     transport.return_by_reference([engine, *listeners, *parts])
     runner._loaders_stayed_behind |= isinstance(task, Train) and "loaders" not in runner._given
@@ -180,7 +169,7 @@ def _trainable(work: Workload) -> list[bool]:
 
 
 def _returned(owner: Any) -> dict[str, Any]:
-    left_out = _MODULE_MACHINERY if isinstance(owner, nn.Module) else _STAYS_BEHIND
+    left_out = _MODULE_MACHINERY if isinstance(owner, nn.Module) else getattr(owner, "_stays_behind", ())
     return {name: value for name, value in vars(owner).items() if name not in left_out}
 
 
@@ -231,6 +220,6 @@ def _load_state(runner: Runner, trained: _Trained, state: Any) -> None:
     load_module(work.criterion, state.read("criterion"), "criterion")
     load_optimizers_into(work, state)
     for key, saved in trained.schedulers.items():
-        choose(runner.scheduler, None, "scheduler")[key].load_state_dict(saved)
+        by_key(runner.scheduler)[key].load_state_dict(saved)
     for parameter, is_trained in zip(work.module.parameters(), trained.trainable):
         parameter.requires_grad_(is_trained)

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import json
-import logging
-import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from powertrain.checkpoints.layout import locate, place_in_series
+from powertrain.checkpoints.layout import draft_of, locate, place_in_series
 from powertrain.checkpoints.reader import Checkpoint
-from powertrain.checkpoints.shelf import own_files, remove_checkpoint, repair, set_aside
-from powertrain.errors import CheckpointError, ConfigError, DamagedCheckpointError
+from powertrain.checkpoints.shelf import own_files, remove_checkpoint
+from powertrain.errors import CheckpointError, ConfigError
+from powertrain.strict_json import as_json
 
-log = logging.getLogger("powertrain")
 # CSVLogger removes its pictures and files itself, since the user may have folders of those names.
 _LOGS = ("summary.json", "metrics.csv", "steps.csv", "settings.csv", "profile/rank-*.json", "profile/rank-*.txt")
 _TENSORBOARD_LOGS = ("tensorboard/events.out.tfevents.*", "tensorboard/files/*")
@@ -68,52 +66,6 @@ class RunFolder:
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        draft = self.summary.with_name(".summary.json.new")
+        draft = draft_of(self.summary)
         draft.write_text(json.dumps(as_json(summary), indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
         draft.replace(self.summary)
-
-
-def find_resumed(
-    resume: str | os.PathLike[str] | None, logdir: str | os.PathLike[str] | None, verify: bool, tidy: bool = False
-) -> Checkpoint | None:
-    """With ``tidy``, damaged checkpoints that are passed over are set aside, lest they push out whole ones."""
-    if resume not in (None, "auto"):
-        checkpoint = Checkpoint(resume or "", verify)
-        checkpoint.verify()
-        return checkpoint
-    if resume is None:
-        return None
-    if logdir is None:
-        raise ConfigError("resume='auto' goes on from logdir, which is not set. Set it, or give a checkpoint's path.")
-    damaged: dict[Path, DamagedCheckpointError] = {}
-    for path in RunFolder(logdir).checkpoints():
-        try:
-            checkpoint = Checkpoint(path, verify)
-            checkpoint.verify()
-        except DamagedCheckpointError as error:
-            damaged[locate(path) or path] = error
-            continue
-        for folder, fault in damaged.items() if verify else ():
-            log.warning("%s Going on from %s instead.", str(fault).rpartition(" Copy it")[0], checkpoint.folder)
-            if tidy:
-                set_aside(folder)
-        if tidy and damaged:
-            repair(checkpoint.folder.parent)
-            return find_resumed(resume, logdir, verify)
-        return checkpoint
-    for fault in damaged.values():
-        raise CheckpointError(f"{fault} There is no other in {logdir}; to start anew, use overwrite without resume.")
-    return None
-
-
-def as_json(value: Any) -> Any:
-    """Strict JSON, which has no NaN, from whatever the user has put in hparams."""
-    if isinstance(value, Mapping):
-        return {str(key): as_json(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [as_json(item) for item in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if value is None or isinstance(value, (int, str)):
-        return value
-    return as_json(value.tolist()) if hasattr(value, "tolist") else str(value)

@@ -174,6 +174,17 @@ class Runner(Callback):
     _keeps_best = True
     _is_trial = False  # which should leave no file outside its logdir
     _shifts_labels = False
+    _stays_behind = (
+        "_active_loggers",
+        "_engine_in_use",
+        "_found_engine",
+        "_pending",
+        "_loop",
+        "_is_running",
+        "_metric_weights",
+        "_requests",
+        "loaders",
+    )
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -389,7 +400,7 @@ class Runner(Callback):
             logger.log_file(Path(path), self)
 
     @property
-    def has_own_batch_weight(self) -> bool:
+    def _has_own_batch_weight(self) -> bool:
         return type(self).get_batch_weight is not Runner.get_batch_weight
 
     def stop(self, final: bool = False) -> None:

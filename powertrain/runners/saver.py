@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import powertrain
-from powertrain.callbacks.base import Callback, choose
+from powertrain.callbacks.base import Callback, by_key
 from powertrain.checkpoints import plain
 from powertrain.checkpoints.background import BackgroundWriter
 from powertrain.checkpoints.codec import encode
@@ -69,7 +69,7 @@ class Saver:
         self.feeds = [feed for feed in feeds if feed.train]
         self.listeners = {"runner": runner, **{f"callback {key}": value for key, value in callbacks.items()}}
         self.loggers = loggers
-        self.schedulers = choose(runner.scheduler, None, "scheduler")
+        self.schedulers = by_key(runner.scheduler)
         self.folder = None if runner.logdir is None else RunFolder(runner.logdir)
         self._trainable_at_first = self._trainable()
         self._frozen = frozen.FrozenWeights(work, is_left_out=not runner.save_frozen)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import socket
 import uuid
@@ -10,15 +11,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from powertrain.checkpoints.background import wait_for_writes
+from powertrain.checkpoints.layout import locate
 from powertrain.checkpoints.reader import Checkpoint
-from powertrain.checkpoints.shelf import repair
-from powertrain.errors import CheckpointError, PowertrainError
+from powertrain.checkpoints.shelf import repair, set_aside
+from powertrain.errors import CheckpointError, ConfigError, DamagedCheckpointError, PowertrainError
 from powertrain.runners.lock import locked
-from powertrain.runners.run_folder import RunFolder, find_resumed
+from powertrain.runners.run_folder import RunFolder
 from powertrain.runners.settings import check_settings
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
+
+log = logging.getLogger("powertrain")
 
 
 class Wish(NamedTuple):
@@ -49,15 +53,48 @@ class Start(NamedTuple):
     replaces_run: bool = False
 
 
-def choose_start(wish: Wish, stack: contextlib.ExitStack, is_trial: bool = False) -> Start:
-    """Lock the folder for as long as ``stack`` lasts. A trial reads no tensors, and says nothing."""
+def find_resumed(
+    resume: str | os.PathLike[str] | None, logdir: str | os.PathLike[str] | None, verify: bool, tidy: bool = False
+) -> Checkpoint | None:
+    """With ``tidy``, damaged checkpoints that are passed over are set aside, lest they push out whole ones."""
+    if resume not in (None, "auto"):
+        checkpoint = Checkpoint(resume or "", verify)
+        checkpoint.verify()
+        return checkpoint
+    if resume is None:
+        return None
+    if logdir is None:
+        raise ConfigError("resume='auto' goes on from logdir, which is not set. Set it, or give a checkpoint's path.")
+    damaged: dict[Path, DamagedCheckpointError] = {}
+    for path in RunFolder(logdir).checkpoints():
+        try:
+            checkpoint = Checkpoint(path, verify)
+            checkpoint.verify()
+        except DamagedCheckpointError as error:
+            damaged[locate(path) or path] = error
+            continue
+        for folder, fault in damaged.items() if verify else ():
+            log.warning("%s Going on from %s instead.", str(fault).removesuffix(fault.ADVICE), checkpoint.folder)
+            if tidy:
+                set_aside(folder)
+        if tidy and damaged:
+            repair(checkpoint.folder.parent)
+            return find_resumed(resume, logdir, verify)
+        return checkpoint
+    for fault in damaged.values():
+        raise CheckpointError(f"{fault} There is no other in {logdir}; to start anew, use overwrite without resume.")
+    return None
+
+
+def choose_start(wish: Wish, stack: contextlib.ExitStack, check_only: bool = False) -> Start:
+    """Lock the folder for as long as ``stack`` lasts. A mere check reads no tensors, and says nothing."""
     folder = None if wish.logdir is None else RunFolder(wish.logdir)
     if folder is not None:
         folder.check_writable()
         stack.enter_context(locked(folder.path))
         wait_for_writes()  # a second Ctrl-C in a notebook leaves one running
         repair(folder.last.parent)
-    checkpoint = find_resumed(wish.resume, wish.logdir, verify=not is_trial, tidy=not is_trial)
+    checkpoint = find_resumed(wish.resume, wish.logdir, verify=not check_only, tidy=not check_only)
     run_id = checkpoint.read("progress")["run_id"] if checkpoint else None
     replaces_run = folder is not None and folder.holds_other_run(run_id)
     if replaces_run and not wish.overwrite:

@@ -28,10 +28,9 @@ from powertrain.runners.modes import evaluating
 from powertrain.runners.opening import announce
 from powertrain.runners.passes import Passes
 from powertrain.runners.progress import Progress
-from powertrain.runners.run_folder import find_resumed
 from powertrain.runners.saver import Saver, load_weights_into
 from powertrain.runners.settings import Settings, read_settings
-from powertrain.runners.start import Wish, agree_on_start, choose_start
+from powertrain.runners.start import Wish, agree_on_start, choose_start, find_resumed
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -73,7 +72,7 @@ class Train(Task[None]):
         runner._sources.pinned.update(seed=self.wish.seed, logdir=self.wish.logdir)
         if runner.engine.spawns and runner.engine.is_on_one_host:  # other hosts would wait for one that has given up
             with contextlib.ExitStack() as stack:
-                choose_start(self.wish, stack, is_trial=True)
+                choose_start(self.wish, stack, check_only=True)
 
     def run(self, stack: contextlib.ExitStack) -> None:
         runner, engine = self.runner, self.runner.engine

@@ -32,6 +32,7 @@ class AccuracyCallback(MeanMetric):
         self,
         input_key: Any = "logits",
         target_key: Any = "targets",
+        *,
         topk: Iterable[int] | int = (1,),
         ignore_index: int = IGNORED_LABEL,
         prefix: str = "",
@@ -56,13 +57,14 @@ class AccuracyCallback(MeanMetric):
 
 
 class MultilabelAccuracyCallback(MeanMetric):
-    """Logs ``accuracy``: the share of right labels. A score above ``threshold`` says yes; for logits, give 0."""
+    """Logs ``accuracy``: the share of right labels. A score above ``threshold`` says yes; for probabilities, 0.5."""
 
     def __init__(
         self,
         input_key: Any = "logits",
         target_key: Any = "targets",
-        threshold: float | torch.Tensor = 0.5,
+        *,
+        threshold: float | torch.Tensor = 0.0,
         prefix: str = "",
         suffix: str = "",
     ) -> None:

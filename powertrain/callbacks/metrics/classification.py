@@ -66,6 +66,7 @@ class PrecisionRecallF1Callback(_PrecisionRecall):
         self,
         input_key: Any = "logits",
         target_key: Any = "targets",
+        *,
         num_classes: int | None = None,
         zero_division: float = 0,
         per_class: bool = False,
@@ -86,13 +87,14 @@ class PrecisionRecallF1Callback(_PrecisionRecall):
 
 
 class MultilabelPrecisionRecallF1Callback(_PrecisionRecall):
-    """As ``PrecisionRecallF1Callback``, for labels. A score above ``threshold`` says yes; for logits, give 0."""
+    """As ``PrecisionRecallF1Callback``, for labels. A score above ``threshold`` says yes; for probabilities, 0.5."""
 
     def __init__(
         self,
         input_key: Any = "logits",
         target_key: Any = "targets",
-        threshold: float = 0.5,
+        *,
+        threshold: float = 0.0,
         zero_division: float = 0,
         per_class: bool = False,
         prefix: str = "",
@@ -118,6 +120,7 @@ class ConfusionMatrixCallback(SummedMetric):
         self,
         input_key: Any = "logits",
         target_key: Any = "targets",
+        *,
         num_classes: int | None = None,
         class_names: Sequence[str] | None = None,
         normalize: bool = False,

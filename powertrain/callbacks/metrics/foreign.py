@@ -42,7 +42,7 @@ class TorchMetricsCallback(SetMetric):
     """
 
     def __init__(
-        self, metric: nn.Module, name: str | None = None, input_key: Any = "logits", target_key: Any = "targets"
+        self, metric: nn.Module, name: str | None = None, *, input_key: Any = "logits", target_key: Any = "targets"
     ) -> None:
         import torchmetrics
 
@@ -98,12 +98,12 @@ class R2Callback(TorchMetricsCallback):
     """Logs ``r2squared``, the coefficient of determination; of several outputs, their mean."""
 
     def __init__(
-        self, input_key: Any = "logits", target_key: Any = "targets", prefix: str = "", suffix: str = ""
+        self, input_key: Any = "logits", target_key: Any = "targets", *, prefix: str = "", suffix: str = ""
     ) -> None:
         from torchmetrics.regression import R2Score
 
         metric = R2Score().set_dtype(torch.float64)
-        super().__init__(metric, f"{prefix or ''}r2squared{suffix or ''}", input_key, target_key)
+        super().__init__(metric, f"{prefix or ''}r2squared{suffix or ''}", input_key=input_key, target_key=target_key)
 
     def _add(self, tally: Tally, *inputs: Any) -> None:
         scores, targets = map(torch.atleast_1d, inputs)

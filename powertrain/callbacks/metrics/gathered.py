@@ -35,7 +35,7 @@ def as_numbers(name: str, result: Any) -> dict[str, Any]:
         prefix = f"{name}/" if name else ""
         return {key: n for part, value in result.items() for key, n in as_numbers(f"{prefix}{part}", value).items()}
     try:
-        numbers = torch.as_tensor(result, dtype=torch.float64).squeeze()
+        numbers = torch.as_tensor(map_tensors(result, torch.Tensor.cpu), dtype=torch.float64).squeeze()
     except (TypeError, ValueError, RuntimeError):
         numbers = None
     if numbers is None or numbers.ndim > 1:
@@ -71,6 +71,7 @@ class FunctionMetricCallback(GatheredMetric):
         self,
         function: Callable[..., Any],
         name: str | None = None,
+        *,
         input_key: Any = "logits",
         target_key: Any = "targets",
         keys: Mapping[str, Any] | None = None,
@@ -108,6 +109,7 @@ class AUCCallback(GatheredMetric):
         self,
         input_key: Any = "logits",
         target_key: Any = "targets",
+        *,
         per_class: bool = False,
         prefix: str = "",
         suffix: str = "",

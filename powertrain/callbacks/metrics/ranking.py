@@ -26,6 +26,7 @@ class _Ranking(MeanMetric):
         self,
         input_key: Any = "logits",
         target_key: Any = "targets",
+        *,
         topk: Iterable[int] | int = (1,),
         prefix: str = "",
         suffix: str = "",

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from powertrain.engines.candidates import Candidates
 from powertrain.errors import ConfigError, UnsendableError
-from powertrain.runners.run_folder import find_resumed
+from powertrain.runners.start import find_resumed
 from powertrain.runners.tasks import Task, Train
 from powertrain.runners.trials.bench import Bench, Failure, refuse_within_job
 from powertrain.runners.trials.fitting import largest_piece
@@ -22,6 +22,8 @@ from powertrain.runners.trials.survey import Outline, Survey
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
+
+_NOT_KNOWN_YET = "later"
 
 
 def settle(runner: Runner, task: Task[Any]) -> None:
@@ -66,7 +68,7 @@ def settle(runner: Runner, task: Task[Any]) -> None:
 def given_piece(runner: Runner) -> int | str | None:
     with contextlib.suppress(AttributeError, TypeError):  # a property that needs the loaders
         return type(runner).micro_batch_size.given(runner)
-    return "later"
+    return _NOT_KNOWN_YET
 
 
 def _say(runner: Runner, line: str) -> None:

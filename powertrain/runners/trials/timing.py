@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import time
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -64,7 +66,7 @@ class Timed(Trial[Timing]):
             run_pieces(step, self._watch.around(forward) if train and not self._moments else forward, train)
             self._marks.append(self._mark())
 
-        vars(self.engine)["run_pieces"] = timed
+        stack.enter_context(mock.patch.object(self.engine, "run_pieces", timed))
         return super().run(stack)
 
     def built(self, feeds: list[Feed]) -> None:
@@ -101,7 +103,7 @@ class Timed(Trial[Timing]):
     def findings(self) -> Timing:
         engine, progress = self.engine, self.runner.experiment_metrics
         moments = self._moments[min(max(_WARM_UP, len(self._moments) // 10), len(self._moments) // 2) :]
-        seconds = np.array([[_between(*pair) for pair in zip(marks, marks[1:])] for _, marks in moments])  # noqa: RUF007
+        seconds = np.array([[_between(*pair) for pair in itertools.pairwise(marks)] for _, marks in moments])
         samples = np.array([moment.samples for moment in moments])
         blocks = np.array_split(np.arange(len(moments)), min(_BLOCKS, len(moments)))
         host, shared = devices.peak_memory(torch.device("cpu")) or 0, _shared_memory()

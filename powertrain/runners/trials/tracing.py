@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.optim import Optimizer
@@ -92,7 +93,7 @@ class Traced(Trial[Trace]):
 
             run_pieces(step, caught if train and not self._steps else forward, train)
 
-        vars(self.engine)["run_pieces"] = catching
+        stack.enter_context(mock.patch.object(self.engine, "run_pieces", catching))
         return super().run(stack)
 
     def built(self, feeds: list[Feed]) -> None:
