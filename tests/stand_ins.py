@@ -13,6 +13,13 @@ from torch.nn import functional as F
 from powertrain.engines import apex, devices, gemini
 
 
+def reached_by_kernel(weights):
+    """As APEX's launcher, it refuses weights that are not flat, and launches nothing if the last one is empty."""
+    if not all(weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last) for weight in weights):
+        raise RuntimeError("A tensor was not contiguous.")
+    return weights if weights[-1].numel() else []
+
+
 class StandInFusedAdam(torch.optim.Optimizer):
     """With the habits of APEX's: one count of steps and one list of masters a group, and decoupled decay."""
 
@@ -30,7 +37,7 @@ class StandInFusedAdam(torch.optim.Optimizer):
             step = group["step"] = group.get("step", 0) + 1
             (beta1, beta2), decay = group["betas"], group["weight_decay"]
             assert group["bias_correction"]
-            for weight, _ in zip(group["params"], masters["params"]):
+            for weight, _ in zip(reached_by_kernel(group["params"]), masters["params"]):
                 mean, square = self.state[weight]["exp_avg"], self.state[weight]["exp_avg_sq"]
                 gradient = weight.grad if self.adam_w_mode else weight.grad + decay * weight
                 mean.lerp_(gradient, 1 - beta1)
@@ -49,7 +56,7 @@ class StandInFusedSGD(torch.optim.Optimizer):
     def step(self):
         for group in self.param_groups:
             is_first = "momentum_buffer" not in self.state[group["params"][-1]]
-            for weight in group["params"]:
+            for weight in reached_by_kernel(group["params"]):
                 buffer = self.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
                 change = weight.grad + group["weight_decay"] * weight
                 if momentum := group["momentum"]:

@@ -53,6 +53,22 @@ def test_optimizers_and_norms_are_swapped_announced_and_put_back(optimizer, capl
     assert_same(plain_loop(copy.deepcopy(model), LOADER), plain_loop(expected, LOADER))
 
 
+@pytest.mark.parametrize("odd", [torch.ones(3, 2).T, torch.ones(0)], ids=["transposed", "empty"])
+def test_torch_steps_the_weights_that_the_kernels_cannot_take(odd):
+    def build():
+        model = mlp()
+        model[2].odd = nn.Parameter(odd.clone())
+        return model, torch.optim.Adam(model.parameters(), 0.1)
+
+    def loss(model, batch):
+        return model(batch[0]).square().mean() + model[2].odd.sum()
+
+    (model, own), (expected, plain), calls = build(), build(), StandInFusedAdam.calls
+    train(StandInApex(opt_level="O0"), lambda runner, batch: loss(runner.model, batch), model, LOADER, optimizer=own)
+    assert_same(model, plain_loop(expected, LOADER, loss, plain))
+    assert StandInFusedAdam.calls - calls == 3
+
+
 @pytest.mark.parametrize(
     ("optimizer", "words"),
     [(torch.optim.RMSprop, "no fused RMSprop"), (lambda p: torch.optim.Adam(p, amsgrad=True), "amsgrad")],

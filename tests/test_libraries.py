@@ -3,15 +3,18 @@
 import copy
 import importlib.util
 import json
+from unittest import mock
 
 import pytest
 import torch
-from jobs import GATHERING, PARTITIONED, Classifier, assert_same, classify, mlp, on, plain_loop, points, train
+from jobs import GATHERING, PARTITIONED, Classifier, Scripted, assert_same, classify, mlp, on, plain_loop, points, train
+from stand_ins import GeminiOnStandInCUDA
 from torch import nn
 from torch.utils.data import DataLoader
 
 import powertrain as pt
 from powertrain.engines import registry
+from powertrain.engines.colossal import start_colossalai
 from powertrain.engines.deepspeed_config import final_config
 
 LOADER = DataLoader(points(16), 8)
@@ -112,6 +115,67 @@ def test_deepspeeds_own_file_is_used(engine, folder):
 def test_a_config_that_contradicts_the_run(engine, change, words):
     with pytest.raises(pt.ConfigError, match=words):
         train(engine.replace(config={**AUTO, **change}), classify, mlp(), LOADER)
+
+
+def test_a_partial_offload_is_refused():
+    config = {"zero_optimization": {"offload_optimizer": {"device": "cpu", "ratio": 0.5}}}
+    with pytest.raises(pt.UnsupportedError, match="ratio below 1"):
+        pt.get_engine("ds-zero3", config=config)
+
+
+@pytest.mark.engines("ds-zero2:2", "ds-zero3:2")
+def test_deepspeeds_bucket_is_no_larger_than_the_model_and_its_timer_does_not_wait(engine):
+    seen = []
+
+    def look(runner):
+        library = runner.engine._engine
+        seen.append((library.optimizer.reduce_bucket_size, library.tput_timer.config.synchronized))
+
+    train(engine, classify, mlp(), LOADER, callbacks=[on(step_end=look)], max_steps=1)
+    assert seen == [(sum(map(torch.numel, mlp().parameters())), False)]
+
+
+@pytest.mark.gpu
+def test_zero3_has_written_its_shards_before_it_gathers_them():
+    class Slow(torch.optim.SGD):
+        def step(self):
+            torch.cuda._sleep(10**8)
+            super().step()
+
+    config = {"zero_optimization": {"stage3_param_persistence_threshold": 0}}
+    look = on(step_end=lambda runner: runner.idle.append(torch.cuda.current_stream().query()))
+    start = on(experiment_start=lambda runner: setattr(runner, "idle", []))
+    model, engine = mlp(), pt.get_engine("ds-zero3", device="cuda", nproc=1, config=config)
+    runner = train(engine, classify, model, LOADER, optimizer=Slow(model.parameters()), callbacks=[start, look])
+    assert runner.idle == [True, True]
+
+
+@pytest.mark.engines("colossal-zero2:2")
+def test_gemini_evaluates_before_it_has_trained_under_automatic_placement(engine):
+    gemini = GeminiOnStandInCUDA(precision="bf16", nproc=2, placement_policy="auto", search_range_m=0)
+    runner, model = Scripted(classify, engine=gemini), mlp()
+    expected = nn.functional.cross_entropy(model(points(16).tensors[0]), points(16).tensors[1]).item()
+    start_colossalai(engine.device)
+    with mock.patch("colossalai.legacy.utils.memory.colo_device_memory_capacity", return_value=2**30):
+        assert runner.evaluate_loader(LOADER, model=model)["loss"] == pytest.approx(expected, abs=1e-2)
+
+
+@pytest.mark.engines("colossal-zero2:2")
+def test_hybrid_adam_gets_weights_of_one_age_in_a_group(engine):
+    model, ages = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 30)), []
+
+    def note(adam, *_):
+        steps = {master: int(state["step"]) for master, state in adam.state.items()}
+        ages[:] = [{steps.get(master) for master in group["params"]} for group in adam.param_groups]
+
+    def handle(runner, batch):
+        if not runner.step:
+            runner.engine._inner.register_step_post_hook(note)
+        return model[2](model[1](model[0](batch[0])) if runner.step else batch[0]).square().mean()
+
+    gemini = GeminiOnStandInCUDA(precision="bf16", nproc=2, hybrid_adam=True, search_range_m=0, hidden_dim=2)
+    train(gemini, handle, model, LOADER, optimizer=torch.optim.AdamW(model.parameters()))
+    assert ages == ([{2}] if engine.rank else [{1}, {2}])
 
 
 def test_a_config_that_cannot_be_read(tmp_path):

@@ -2,10 +2,11 @@
 
 import functools
 import sys
+from unittest import mock
 
 import pytest
 import torch
-from jobs import assert_same, classify, mlp, on, points, train
+from jobs import assert_same, classify, mlp, on, plain_loop, points, train
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -53,6 +54,30 @@ def test_xlas_own_dropout_follows_the_data_and_the_caller_stays_free_of_xla(tmp_
     errors = capfd.readouterr().err.splitlines()
     assert len(errors) == 3
     assert errors[1].startswith("Note: XLA runs on 2 CPU devices")
+
+
+def test_spmd_does_not_start_beside_a_process_that_holds_the_tpu():
+    holder = mock.Mock(**{"runtime.device_type.return_value": "TPU"})
+    engine = pt.get_engine("xla-ddp")
+    with mock.patch.dict(sys.modules, torch_xla=holder), pytest.raises(pt.UnsupportedError, match="this one holds it"):
+        engine.launch(int)
+
+
+@pytest.mark.engines("xla-ddp:2")
+def test_the_program_has_exact_products_and_keeps_a_recomputation_apart(engine):
+    import torch_xla
+
+    model, programs = mlp(), []
+
+    def handle(runner, batch):
+        hidden = model[0](batch[0])
+        hidden.register_hook(lambda gradient: programs.append(torch_xla._XLAC._get_xla_tensors_hlo([gradient])))
+        return model[2](model[1](hidden)).square().mean()
+
+    train(engine.replace(activation_checkpointing=["Tanh"]), handle, model, LOADER, max_steps=1)
+    assert "operand_precision={highest,highest}" in programs[0]
+    assert "opt-barrier" in programs[0]
+    assert_same(model, plain_loop(mlp(), [next(iter(LOADER))], lambda plain, batch: plain(batch[0]).square().mean()))
 
 
 def test_what_xla_refuses_at_once():

@@ -36,6 +36,7 @@ class _FusedRMSNorm(nn.RMSNorm):
 
 
 _FUSED_NORMS: dict[type, type] = {nn.LayerNorm: _FusedLayerNorm, nn.RMSNorm: _FusedRMSNorm}
+_LAYOUTS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 TWINS: dict[type, str] = {torch.optim.Adam: "FusedAdam", torch.optim.AdamW: "FusedAdam", torch.optim.SGD: "FusedSGD"}
 
 
@@ -63,8 +64,16 @@ def why_no_twin(optimizer: Optimizer) -> str | None:
     return None
 
 
+def _suits_kernels(parameter: nn.Parameter, state: dict[str, Any]) -> bool:
+    """They read all as flat memory. And an empty tensor at a list's end keeps the others from being stepped."""
+    if parameter.grad is None or not parameter.numel():
+        return False
+    tensors = [parameter, parameter.grad, *(value for key, value in state.items() if key != "step")]
+    return any(all(tensor.is_contiguous(memory_format=layout) for tensor in tensors) for layout in _LAYOUTS)
+
+
 class FusedTwin:
-    """Makes the update within the user's ``optimizer.step()``, which then finds no gradient left to apply."""
+    """Makes the update within the user's ``optimizer.step()``, which then finds only what the kernels cannot take."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer, self.is_adam = optimizer, TWINS[type(optimizer)] == "FusedAdam"
@@ -83,15 +92,17 @@ class FusedTwin:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         with torch.enable_grad():
             loss = closure() if closure else None
+        stepped = []
         with torch.no_grad():
             for group in optimizer.param_groups:
                 # APEX counts steps for a whole group, so each age takes a call of its own.
                 ages = collections.defaultdict(list)
-                for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
+                for parameter in (p for p in group["params"] if _suits_kernels(p, optimizer.state.get(p, {}))):
                     ages[self._age(parameter, group)].append(parameter)
+                    stepped.append(parameter)
                 for age, parameters in ages.items():
                     self._step_group({**group, "params": parameters, "lr": float(group["lr"])}, age)
-        self._gradients = gradients.set_aside(self._parameters())
+        self._gradients = gradients.set_aside(stepped)
         return args[:1], {"closure": lambda: loss}
 
     def _age(self, parameter: nn.Parameter, group: dict[str, Any]) -> int:

@@ -80,8 +80,9 @@ class DeepSpeedBase(PartitionedEngine):
         config = final_config(self.config, self.options.stage, self.precision if self.narrow_dtype else None)
         if self.device.type == "cuda" and self.precision == "bf16":
             config.setdefault("communication_data_type", "bf16")
-        if self.device.type == "cpu":  # it allocates whole buckets, of 2 GB by default
-            config["zero_optimization"].setdefault("reduce_bucket_size", 2**22)
+        # It allocates whole buckets, of 2 GB by default, however small the model is.
+        bucket = min(sum(map(torch.numel, self._trained)), 2**22 if self.device.type == "cpu" else 5 * 10**8)
+        config["zero_optimization"].setdefault("reduce_bucket_size", max(bucket, 1))
         largest = max((parameter.numel() for parameter in self._parameters), default=1)
         return self.offload.added_to(config, self.device, -(-largest // self.world_size), self._library)
 

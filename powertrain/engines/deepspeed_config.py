@@ -54,6 +54,7 @@ def final_config(config: Mapping[str, Any], stage: int, narrow: str | None = Non
     final["zero_optimization"] = {**final.get("zero_optimization", {}), "stage": stage}
     final.update(train_micro_batch_size_per_gpu=1, gradient_accumulation_steps=1, zero_allow_untested_optimizer=True)
     final["gradient_clipping"] = 0.0  # its default is 1.0
+    final.setdefault("timers", {"throughput": {"synchronized": False}})  # else it waits for the GPU at each piece
     if narrow:
         final[narrow] = {"enabled": True, "loss_scale": 1} if narrow == "fp16" else {"enabled": True}
         types = final.setdefault("data_types", {})

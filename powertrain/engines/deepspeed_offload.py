@@ -39,6 +39,11 @@ class Offload:
             raise ConfigError(
                 f"The DeepSpeed config offloads to {given[0]}, and the run has offload={options.offload!r}."
             )
+        if own[0].get("ratio", 1) not in (1, "auto"):
+            raise UnsupportedError(
+                "With offload_optimizer.ratio below 1, DeepSpeed steps a part of the weights with an optimizer of its "
+                "own, whose gradients would not be unscaled or clipped, nor its state saved. Leave it out."
+            )
         self.optimizer: str | None = given[0] or options.offload
         self.parameters: str | None = given[1] or (
             options.offload if getattr(options, "offload_parameters", 0) else None

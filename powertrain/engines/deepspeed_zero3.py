@@ -138,7 +138,13 @@ class Zero3Engine(DeepSpeedBase, GatheringEngine):
         for unit in self._units:
             unit.engine = self._engine
         self._swap = Swap(self._engine.optimizer)
+        self._wait_for_shards()
         return inner
+
+    def _wait_for_shards(self) -> None:
+        """It gathers on a stream of its own, which does not wait for the one that has written the shards (0.20)."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
 
     def _share_of(self, parameter: nn.Parameter) -> Share | None:
         stand_in, zero = self._stand_in_of[parameter], self._engine.optimizer
@@ -169,6 +175,7 @@ class Zero3Engine(DeepSpeedBase, GatheringEngine):
 
     def _step_library(self) -> None:
         self._engine.step()
+        self._wait_for_shards()
 
     def _refresh_library(self) -> None:
         for group in range(len(self._engine.optimizer.fp16_groups) if self._inner else 0):
@@ -177,6 +184,7 @@ class Zero3Engine(DeepSpeedBase, GatheringEngine):
             self._engine.optimizer._reassign_or_swap_out_partitioned_parameters(group)
         if self._swap:
             self._swap.put_back()
+        self._wait_for_shards()
 
     def zero_grad(self) -> None:
         super().zero_grad()

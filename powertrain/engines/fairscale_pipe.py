@@ -24,6 +24,7 @@ from powertrain.engines.base import Engine
 from powertrain.engines.blocks import blocks_within
 from powertrain.engines.calls import Call, routed
 from powertrain.engines.following import FollowWeights
+from powertrain.engines.gradients import is_in_backward
 from powertrain.engines.merging import merge_outputs, weight_of
 from powertrain.engines.options import EngineOptions
 from powertrain.engines.passage import Passage, Tensors, current_passage
@@ -107,6 +108,14 @@ class PipeEngine(Engine):
             own.append("Each stage's GPU draws dropout from a generator of its own. Use fsdp for the same masks.")
         return super().differences(draws_in_forward) + own
 
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        later = [device for device in dict.fromkeys(self.devices[1:]) if device.type == "cuda"]
+        with super()._on_device(), torch.random.fork_rng(later, device_type="cuda"):
+            for device in later:
+                torch.cuda.reset_peak_memory_stats(device)
+            yield
+
     def seed(self, seed: int) -> None:
         super().seed(seed)
         for offset, device in enumerate(list(dict.fromkeys(self.devices))[1:], 1):
@@ -134,7 +143,7 @@ class PipeEngine(Engine):
 
     def _place(self) -> None:
         module = self.work.module
-        self._undo.callback(self._move, next((parameter.device for parameter in module.parameters()), self.device))
+        self._undo.callback(self._move, self.work.device(self.device))
         placed = {part for layer in self._compile_targets() for part in layer.modules()}
         for part in (part for part in module.modules() if part not in placed):
             part._apply(lambda tensor: tensor.to(self.device), recurse=False)
@@ -145,6 +154,7 @@ class PipeEngine(Engine):
 
     def _build_pipe(self, model: nn.Module, stages: list[list[nn.Module]]) -> Any:
         partitions = nn.Sequential(*map(_Stage, range(len(stages)), stages, self.devices))
+        warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="fairscale")  # between GPUs (0.4.13)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fairscale.nn.Pipe has been upstreamed")
             pipe = Pipe(
@@ -182,7 +192,7 @@ class PipeEngine(Engine):
 
         def in_its_stage(*args: Any, **kwargs: Any) -> Any:
             passage, inputs = current_passage(), [args, kwargs]
-            if layer in self._drew_after_crossing and torch._C._current_graph_task_id() != -1:
+            if layer in self._drew_after_crossing and is_in_backward():
                 raise UnsupportedError(
                     f"Activation checkpointing would draw other dropout masks for a stage's first "
                     f"{type(layer).__name__} than its forward did. Turn one of the two off, or use --engine=fsdp."

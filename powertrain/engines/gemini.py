@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
+from unittest import mock
 
 import torch
 from torch import nn
@@ -71,7 +73,16 @@ class _Unit(LentUnit):
                 anchor.register_hook(lambda _: self.regather())
             return anchor
 
-        return self.gemini(token, lambda _: as_one_operation(token)) if self.is_root else as_one_operation(token)
+        if not self.is_root:
+            return as_one_operation(token)
+        manager = self.gemini.gemini_manager
+        if torch.is_grad_enabled() or not manager.is_warmup():
+            return self.gemini(token, lambda _: as_one_operation(token))
+        # Under placement_policy="auto" it refuses to evaluate before the first backward, whose plan of the
+        # chunks' order this would enter (0.5.0).
+        anchor = self.gemini._inference_forward(token, as_one_operation)
+        manager.compute_list.clear()
+        return anchor
 
     def _tell(self, hook: Any) -> None:
         with torch._C.DisableTorchFunction():
@@ -87,7 +98,7 @@ class GeminiEngine(SlicedEngine):
     Unit = _Unit
     instead_of_cuda = "ds-zero3"
     _units: list[Any]
-    refusals: ClassVar[dict[str, str]] = {
+    refusals: Mapping[str, str] = {
         **FLAT_REFUSALS,
         "fp32": "Gemini computes with 16-bit weights only. Use precision='bf16' or 'fp16', or --engine=fsdp.",
     }
@@ -166,6 +177,19 @@ class GeminiEngine(SlicedEngine):
 
     def _gradient_of(self, stand_in: nn.Parameter) -> torch.Tensor:
         return self._chunks.get_chunk(stand_in).grad_chunk.payload
+
+    def _step_library(self) -> None:
+        assert self._inner is not None
+        if not self.options.hybrid_adam:
+            return super()._step_library()
+        # On a GPU it takes the count of steps of a group's last weight for all, though some may have rested (0.5.0).
+        ages: dict[tuple[int, int], dict[str, Any]] = {}
+        for number, group in enumerate(self._inner.param_groups):
+            for master in group["params"]:
+                age = int(self._inner.state.get(master, {}).get("step", 0))
+                ages.setdefault((number, age), {**group, "params": []})["params"].append(master)
+        with mock.patch.object(self._inner, "param_groups", list(ages.values())):
+            super()._step_library()
 
     def _refresh_library(self) -> None:
         for chunk in self._chunks.get_chunks(self._gemini.fp16_params):

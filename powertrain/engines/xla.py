@@ -8,16 +8,18 @@ import functools
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, TypeVar
 from unittest import mock
 
 import torch
 
-from powertrain.batches import map_tensors
+from powertrain.batches import leaves, map_tensors
 from powertrain.engines import devices
 from powertrain.engines.base import Engine
+from powertrain.engines.calls import Call, routed
+from powertrain.engines.gradients import is_in_backward
 from powertrain.engines.launch.spawn import spawn_one
 from powertrain.engines.options import EngineOptions
 from powertrain.engines.single import SingleDeviceEngine
@@ -42,6 +44,19 @@ def _import_library() -> Any:
     return torch_xla
 
 
+def _product_precision() -> str:
+    """XLA's name for torch's setting. Left to itself, a TPU rounds the factors of an fp32 product to bf16."""
+    try:
+        return {"highest": "highest", "high": "high", "medium": "default"}[torch.get_float32_matmul_precision()]
+    except RuntimeError:  # torch refuses to tell once TF32 is on through its newer switches
+        return "high"
+
+
+def _holds_tpu() -> bool:
+    xla = sys.modules.get("torch_xla")
+    return xla is not None and xla._XLAC._xla_runtime_is_initialized() and xla.runtime.device_type() == "TPU"
+
+
 def _set_fused(optimizer: torch.optim.Optimizer, groups: list[int], is_fused: bool) -> None:
     for number in groups:
         optimizer.param_groups[number]["fused"] = is_fused
@@ -53,7 +68,7 @@ class _XLA(Engine):
 
     Options = XLAOptions
     options: XLAOptions
-    refusals: ClassVar[dict[str, str]] = {"sparse gradients": "XLA has no sparse tensors. Use --engine=de or ddp."}
+    refusals: Mapping[str, str] = {"sparse gradients": "XLA has no sparse tensors. Use --engine=de or ddp."}
     conformance_options: ClassVar[dict[str, Any]] = {"host_dropout": True}
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
@@ -77,6 +92,11 @@ class _XLA(Engine):
     def launch(self, job: Callable[[], T]) -> T:
         if self.spawns:
             self._refuse_to_join()
+            if _holds_tpu() and str(self.options.device) != "cpu":
+                raise UnsupportedError(
+                    f"The engine {self.name!r} needs the TPU for a process of its own, and this one holds it. "
+                    "Start afresh, and call torch_xla.runtime.use_spmd() before any other use of XLA."
+                )
             return spawn_one(functools.partial(self._launch_in_child, job))
         return super().launch(job)
 
@@ -91,8 +111,11 @@ class _XLA(Engine):
 
     def _start_runtime(self) -> None:
         self._xla = _import_library()
+        own = self._xla._XLAC._xla_get_mat_mul_precision()
+        self._products = _product_precision() if own == "default" else own
         if self.options.cache_dir and not self._xla._XLAC._xla_computation_cache_is_initialized():
-            self._xla.runtime.initialize_cache(os.path.expanduser(self.options.cache_dir))
+            # A program's key leaves out the precision of its products (2.9).
+            self._xla.runtime.initialize_cache(os.path.join(os.path.expanduser(self.options.cache_dir), self._products))
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -101,8 +124,17 @@ class _XLA(Engine):
         if (hosts := self._xla.runtime.process_count()) > 1:
             raise UnsupportedError(f"The engine {self.name!r} runs on one host, and this TPU slice has {hosts}.")
         module = getattr(torch, "xla", None) or device_module(self._xla.core.xla_model)
-        with super()._on_device(), mock.patch.object(torch, "xla", module, create=True):
+        with super()._on_device(), mock.patch.object(torch, "xla", module, create=True), contextlib.ExitStack() as undo:
+            bindings = self._xla._XLAC  # the public setter warns at each call
+            undo.callback(bindings._xla_set_mat_mul_precision, bindings._xla_get_mat_mul_precision())
+            bindings._xla_set_mat_mul_precision(self._products)
             yield
+
+    def notes(self) -> list[str]:
+        notes = super().notes()
+        if self._xla.runtime.device_type() == "TPU" and self.precision == "fp32" and self._products == "highest":
+            notes.append("A product in fp32 takes a TPU six passes. With precision='bf16' it takes one.")
+        return notes
 
     def _runs_on(self, count: int) -> str:
         kind = self._xla.runtime.device_type()
@@ -123,6 +155,20 @@ class _XLA(Engine):
                 _set_fused(optimizer, fused, False)
                 self._undo.callback(_set_fused, optimizer, fused, True)
         super().prepare(work)
+        for block in self._recomputation.blocks if self._recomputation else ():
+            self._undo.enter_context(routed(block, self._kept_apart))
+
+    def _kept_apart(self, call: Call) -> Call:
+        """XLA would merge a block's second run with its first, and so keep the activations after all."""
+
+        def behind_barrier(*args: Any, **kwargs: Any) -> Any:
+            if is_in_backward():
+                inputs = [leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, torch.Tensor) and leaf.is_xla]
+                if inputs:
+                    self._xla.core.xla_model.optimization_barrier_(inputs)
+            return call(*args, **kwargs)
+
+        return behind_barrier
 
     def _move(self, device: torch.device) -> None:
         self._xla.sync()
@@ -149,8 +195,10 @@ class _XLA(Engine):
         self._xla.sync()
 
     def peak_memory(self) -> int | None:
-        if self._xla.runtime.device_type() != "TPU" or self._xla.runtime.is_spmd():
+        if self._xla.runtime.device_type() != "TPU":
             return devices.peak_memory(torch.device("cpu"))
+        if self._xla.runtime.is_spmd():  # it has no figure for the chips, and the host's would pass for one (2.9)
+            return None
         return self._xla.core.xla_model.get_memory_info(self.device)["peak_bytes_used"]
 
 
