@@ -27,6 +27,8 @@ LOADER = DataLoader(points(8), 4)
         ("de", {"device": "cuda:99"}, "cuda:99 was asked for"),
         ("ddp", {"backend": "glo"}, "Did you mean 'gloo'"),
         ("ddp", {"backend": "nccl", "device": "cpu"}, "cannot serve cpu"),
+        ("tp", {"reshard_after_forward": False}, "reshard_after_forward needs the option shard=true"),
+        pytest.param("ds-zero1", {"stage": 2}, "is stage 1", marks=pytest.mark.library),
         ("ddp", {"nnodes": 2}, "--master-addr"),
         ("ddp", {"nproc": 1, "nnodes": 2, "world_size": 3}, "contradicts"),
         ("ddp", {"nproc": 1, "nnodes": 2, "node_rank": 2}, "ranks 2 to 2 of a job of 2"),

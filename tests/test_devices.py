@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import assert_same, classify, mlp, plain_loop, points, train
+from jobs import assert_same, classify, mlp, on, plain_loop, points, train
 from torch import nn
 from torch.nn.parallel._functions import Scatter
 from torch.utils.data import DataLoader
@@ -75,3 +75,14 @@ def test_a_batch_reaches_mps_without_float64(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: tensor)
     moved = move_batch([torch.ones(1, dtype=torch.float64), torch.tensor([1])], torch.device("mps"))
     assert [tensor.dtype for tensor in moved] == [torch.float32, torch.int64]
+
+
+@pytest.mark.engines("fsdp:2")
+def test_moving_an_optimizer_keeps_its_groups(engine):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    (group,) = optimizer.param_groups
+    halt = on(step_end=lambda runner: group.update(lr=0.0))
+    loader = DataLoader(points(), 8)
+    train(engine, classify, model, loader, optimizer=optimizer, callbacks=[halt])
+    assert_same(model, plain_loop(mlp(), list(loader)[:1]))

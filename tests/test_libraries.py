@@ -117,10 +117,17 @@ def test_a_config_that_contradicts_the_run(engine, change, words):
         train(engine.replace(config={**AUTO, **change}), classify, mlp(), LOADER)
 
 
-def test_a_partial_offload_is_refused():
-    config = {"zero_optimization": {"offload_optimizer": {"device": "cpu", "ratio": 0.5}}}
-    with pytest.raises(pt.UnsupportedError, match="ratio below 1"):
-        pt.get_engine("ds-zero3", config=config)
+@pytest.mark.parametrize(
+    ("zero", "words"),
+    [
+        ({"offload_optimizer": {"device": "cpu", "ratio": 0.5}}, "ratio below 1"),
+        ({"offload_optimizer": {"device": "cpu", "super_offload": True}}, "super_offload"),
+        ({"zenflow": {}}, "zenflow"),
+    ],
+)
+def test_an_update_that_would_pass_the_runner_by_is_refused(zero, words):
+    with pytest.raises(pt.UnsupportedError, match=words):
+        pt.get_engine("ds-zero3", config={"zero_optimization": zero})
 
 
 @pytest.mark.engines("ds-zero2:2", "ds-zero3:2")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, ClassVar, Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from powertrain.engines.apex_fusing import TWINS, FusedTwin, fused_norms, why_no_twin
 from powertrain.engines.base import Engine
@@ -32,7 +33,7 @@ class ApexDDPOptions(ApexOptions, DDPOptions):
 class _Apex(Engine):
     options: Any
     instead_of_cuda = "amp"
-    refusals: ClassVar[dict[str, str]] = {
+    refusals: Mapping[str, str] = {
         "LBFGS": "APEX has no fused LBFGS. Use --engine=amp or amp-ddp.",
         "sparse gradients": "APEX's kernels take dense ones only. Use --engine=amp or amp-ddp.",
     }

@@ -49,7 +49,7 @@ class Engine(Stepping):
     builds_lazily: ClassVar[bool] = False  # whether it serves lazy_init
     # Options under which the conformance suite's tiny models get the treatment of large ones.
     conformance_options: ClassVar[Mapping[str, Any]] = {}
-    zeroes_unused: ClassVar[bool] = False  # whether its library gives an unused parameter a zero gradient
+    zeroes_unused: bool = False  # whether its library gives an unused parameter a zero gradient
     nonfinite_hint: str = ""  # a cause of NaN that is this backend's own
     uses_nproc = False  # whether nproc spreads the work
     instead_of_cuda: ClassVar[str] = ""  # for one that needs CUDA: the engine to use elsewhere
@@ -241,7 +241,7 @@ class Engine(Stepping):
         return contextlib.nullcontext()
 
     def _place(self) -> None:
-        home = next((parameter.device for parameter in self.work.module.parameters()), self.device)
+        home = self.work.device(self.device)
         self._move(self.device)
         self._undo.callback(self._move, home)
 

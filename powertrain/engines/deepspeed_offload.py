@@ -39,10 +39,15 @@ class Offload:
             raise ConfigError(
                 f"The DeepSpeed config offloads to {given[0]}, and the run has offload={options.offload!r}."
             )
-        if own[0].get("ratio", 1) not in (1, "auto"):
+        stepping_apart = {
+            "offload_optimizer.ratio below 1": own[0].get("ratio", 1) not in (1, "auto"),
+            "super_offload": own[0].get("super_offload") is True,
+            **{name: isinstance(zero, Mapping) and zero.get(name) is not None for name in ("zenflow", "reflow")},
+        }
+        for feature in filter(stepping_apart.get, stepping_apart):
             raise UnsupportedError(
-                "With offload_optimizer.ratio below 1, DeepSpeed steps a part of the weights with an optimizer of its "
-                "own, whose gradients would not be unscaled or clipped, nor its state saved. Leave it out."
+                f"With {feature}, DeepSpeed steps weights with an optimizer of its own, whose gradients would not be "
+                "unscaled or clipped, nor its state saved. Leave it out."
             )
         self.optimizer: str | None = given[0] or options.offload
         self.parameters: str | None = given[1] or (

@@ -74,7 +74,7 @@ class DataParallelEngine(Engine):
             self.uses_nproc = True
             if self.gpus[-1] >= visible:
                 raise UnsupportedError(f"nproc={self.options.nproc}, and {visible} GPUs are visible. Lower it.")
-        vars(self)["zeroes_unused"] = len(self.gpus) > 1  # all weights are copied in one node of the graph
+        self.zeroes_unused = len(self.gpus) > 1  # all weights are copied in one node of the graph
         if len(self.gpus) > 1 and (self.options.sync_bn or self.options.compile):
             raise UnsupportedError(
                 f"The engine {self.name!r} cannot serve sync_bn or compile on several GPUs: its threads share "

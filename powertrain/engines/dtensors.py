@@ -14,7 +14,7 @@ from powertrain.checkpoints.codec import Deferred
 from powertrain.checkpoints.pages import drop_file_pages
 from powertrain.engines.hollow import hollow, is_hollow
 from powertrain.engines.slots import slots_of
-from powertrain.engines.work import Workload
+from powertrain.engines.work import Workload, state_to_devices
 
 
 def on_its_mesh(shard: DTensor) -> DTensor:
@@ -70,7 +70,7 @@ class Binding:
 
     def __init__(self, work: Workload, device: torch.device) -> None:
         self.work, self.device = work, device
-        self.home = next((parameter.device for parameter in work.module.parameters()), device)
+        self.home = work.device(device)
         self.slots = slots_of(work.module)
         self._shards: dict[nn.Parameter, Any] = {}
         self._kernel_choices: list[tuple[list[Any], dict[Any, Any]]] = []
@@ -107,7 +107,7 @@ class Binding:
                     state = optimizer.state.pop(old, None)
                     if state and convert:
                         optimizer.state[new] = map_tensors(state, functools.partial(convert, parameter=new))
-            optimizer.load_state_dict(optimizer.state_dict())  # takes state to its parameter's device
+            state_to_devices(optimizer)
 
     def undo(self, keep_state: bool) -> None:
         for original, shard in self._shards.items():

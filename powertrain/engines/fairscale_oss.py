@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from fairscale.nn.data_parallel import ShardedDataParallel
@@ -27,7 +28,7 @@ class OSSOptions(DistributedOptions):
 class OSSEngine(PartitionedEngine):
     Options = OSSOptions
     options: OSSOptions
-    refusals: ClassVar[dict[str, str]] = REFUSALS
+    refusals: Mapping[str, str] = REFUSALS
 
     def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer:
         self._oss = OSS(groups, optim=lambda own_groups, **_: self._inner_for(own_groups))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Any, ClassVar, Literal
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
 from unittest import mock
 
 import torch
@@ -39,7 +39,7 @@ class FSDPEngine(BlockEngine):
     Options = FSDPOptions
     options: FSDPOptions
     builds_lazily = True
-    refusals: ClassVar[dict[str, str]] = {
+    refusals: Mapping[str, str] = {
         "manual steps": "FSDP reduces gradients only after handle_batch has returned. Use --engine=ddp, "
         "or give each optimizer its loss with OptimizerCallback.",
         "LBFGS": "it works on one flat vector of all weights, which no process holds. Use --engine=ddp.",

@@ -56,7 +56,7 @@ class GatheringEngine(BlockEngine, PartitionedEngine):
     def _place(self) -> None:
         """Weights reach the device only as shards."""
         module = self.work.module
-        self._home = next((parameter.device for parameter in module.parameters()), self.device)
+        self._home = self.work.device(self.device)
         self._undo.callback(self._move, self._home)
         for buffer in module.buffers():
             buffer.data = buffer.data.to(self.device)

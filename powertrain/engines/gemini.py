@@ -39,7 +39,7 @@ class GeminiOptions(BlockOptions):
     steady_cuda_cap_ratio: Fraction = 0.9
     pin_memory: bool = False
     hybrid_adam: bool = False  # ColossalAI's kernels for Adam and AdamW, on the host and the GPU
-    fused_normalization: bool = False  # APEX's, as in ColossalAI's own plugin
+    fused_norms: bool = False  # APEX's, as in ColossalAI's own plugin
 
 
 _PASSED_ON = (
@@ -112,12 +112,12 @@ class GeminiEngine(SlicedEngine):
     def __init__(self, name: str | None = None, **options: Any) -> None:
         super().__init__(name, **options)
         self._refuse(self.precision)
-        if self.options.fused_normalization and (reason := APEX.why_missing()):
-            raise UnsupportedError(f"fused_normalization {reason}")
+        if self.options.fused_norms and (reason := APEX.why_missing()):
+            raise UnsupportedError(f"fused_norms {reason}")
 
     def _place(self) -> None:
         super()._place()
-        if self.options.fused_normalization:
+        if self.options.fused_norms:
             self._undo.enter_context(fused_norms(self.work.module))
 
     def _inner_for(self, groups: list[dict[str, Any]]) -> Optimizer:

@@ -69,6 +69,11 @@ def set_aside(parameters: Iterable[nn.Parameter]) -> dict[nn.Parameter, torch.Te
     return held
 
 
+def is_in_backward() -> bool:
+    """A forward that runs now is a recomputation. Torch has no public way to ask."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def silence_nan(*losses: Any, spared: Iterable[Any] = ()) -> None:
     """Make backward from ``losses`` pass on zeros in place of NaN, but not within the graphs of ``spared``.
 

@@ -17,6 +17,7 @@ from torch import nn
 from powertrain.batches import leaves, map_tensors
 from powertrain.engines.calls import Call
 from powertrain.engines.collectives import GroupCollectives
+from powertrain.engines.gradients import is_in_backward
 from powertrain.engines.slots import Slot, substituted
 from powertrain.errors import UnsupportedError
 
@@ -76,7 +77,7 @@ class LentUnit:
         return list(self.bundles)
 
     def __call__(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        if torch._C._current_graph_task_id() != -1:
+        if is_in_backward():
             return self._recompute(call, args, kwargs)
         wants_grad, outputs = torch.is_grad_enabled(), []
         learns = wants_grad and self.ledger.is_learning and self._is_in_graph([args, kwargs])

@@ -7,8 +7,8 @@ import copy
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -47,7 +47,7 @@ class PartitionedEngine(DistributedEngine):
     """The library starts at the first update, and again whenever the trained parameters change."""
 
     sharded = True
-    refusals: ClassVar[dict[str, str]] = FLAT_REFUSALS
+    refusals: Mapping[str, str] = FLAT_REFUSALS
 
     def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer | None:
         """Have the library train ``groups``, and return the optimizer that holds this process's state."""

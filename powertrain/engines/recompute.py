@@ -54,7 +54,9 @@ class Recomputation:
         tensors = [member for member in members if isinstance(member, torch.Tensor)]  # torch finds the devices by them
         contexts = contextlib.nullcontext(), _Again(before, self.around)
         output = checkpoint(run, *tensors, use_reentrant=False, context_fn=lambda: contexts)
-        for (part, name), buffer in (entry for entry in slots.items() if entry[1].numel() > _ALWAYS_COPIED):
+        for (part, name), buffer in slots.items():
+            if buffer.numel() <= _ALWAYS_COPIED or getattr(part, "_is_replica", False):  # DataParallel's last a step
+                continue
             is_same = part._buffers[name] is buffer and buffer._version == marks[part, name]
             if (part, name) not in self._is_constant:  # a write to .data shows in no version
                 self._is_constant[part, name] = torch.equal(buffer, before[part, name])

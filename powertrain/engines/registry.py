@@ -173,4 +173,6 @@ def get_engine(name: str = "de", **options: Any) -> Engine:
     except ImportError as error:
         raise UnsupportedError(f"The engine {name!r} cannot be imported: {error}.") from error
     given = {key: value for key, value in options.items() if value is not None}
+    if given.get("stage", stage := preset.options.get("stage")) != stage and stage is not None:
+        raise ConfigError(f"The engine {name!r} is stage {stage}. Choose another stage by the engine's name.")
     return strategy(name, **{**preset.options, **implied, **given})

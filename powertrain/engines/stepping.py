@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,7 +29,7 @@ _NO_CONTEXT = contextlib.nullcontext()
 
 class Stepping(Peers):
     # What the backend cannot serve, with the reason: "manual steps", "several losses", an optimizer's class.
-    refusals: ClassVar[Mapping[str, str]] = {}
+    refusals: Mapping[str, str] = {}
 
     # Engine sets these, as it is built and prepared.
     name: str

@@ -13,6 +13,7 @@ from torch import nn
 from powertrain.batches import leaves, map_tensors
 from powertrain.engines.calls import Call, routed
 from powertrain.engines.collectives import GroupCollectives
+from powertrain.engines.gradients import is_in_backward
 
 
 class Unit(nn.Module):
@@ -71,7 +72,7 @@ class Router:
         def through_unit(*args: Any, **kwargs: Any) -> Any:
             if unit.is_open or self.is_bypassed:
                 return call(*args, **kwargs)
-            if torch._C._current_graph_task_id() != -1:  # backward is recomputing a forward
+            if is_in_backward():  # backward is recomputing a forward
                 return call(*args, **kwargs) if index is None else unit(call, *args, **kwargs)
             if index is None or not self.root.is_open:
                 self.peers.meet(self._root_request)

@@ -31,6 +31,13 @@ def weighted_value(value: Scalar, weight: Scalar) -> Scalar:
     return value * weight if weight else 0.0
 
 
+def state_to_devices(optimizer: Optimizer) -> None:
+    """Take each parameter's state to the device that the parameter is on now."""
+    groups = optimizer.param_groups  # loading makes new ones, and a scheduler or a wrapper may hold these
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.param_groups = groups
+
+
 class StepModule(nn.Module):
     """What backends wrap in place of the user's model.
 
@@ -78,6 +85,10 @@ class Workload:
                 named[f"criterion:{plain_name(name)}"] = parameter
         return named
 
+    def device(self, otherwise: torch.device) -> torch.device:
+        """Where the model is."""
+        return next((parameter.device for parameter in self.module.parameters()), otherwise)
+
     def parameters_of(self, objective: str) -> list[nn.Parameter]:
         return [
             parameter
@@ -96,9 +107,8 @@ class Workload:
         return list(dict.fromkeys(parameter for module in modules for parameter in module.parameters(recurse=False)))
 
     def move_optimizer_state(self) -> None:
-        """Take each parameter's state to the device that the parameter is on now."""
         for optimizer in self.optimizers.values():
-            optimizer.load_state_dict(optimizer.state_dict())
+            state_to_devices(optimizer)
 
     def called_models(self) -> list[nn.Module]:
         """The modules that the user calls: the model, or the members of a dict of models."""

@@ -163,7 +163,7 @@ class _XLA(Engine):
 
         def behind_barrier(*args: Any, **kwargs: Any) -> Any:
             if is_in_backward():
-                inputs = [leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, torch.Tensor) and leaf.is_xla]
+                inputs = [leaf for leaf in leaves([args, kwargs]) if getattr(leaf, "is_xla", False)]
                 if inputs:
                     self._xla.core.xla_model.optimization_barrier_(inputs)
             return call(*args, **kwargs)

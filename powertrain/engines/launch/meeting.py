@@ -14,12 +14,11 @@ import urllib.parse
 import uuid
 from typing import Any
 
+import psutil
 import torch.distributed as dist
 
 from powertrain.engines.launch.cluster import Place
 from powertrain.errors import ConfigError, HangError
-
-_SIOCGIFADDR = 0x8915
 
 
 def meet(place: Place, seconds: float) -> Any:
@@ -139,16 +138,9 @@ def _own_address(towards: str) -> str:
 
 
 def _interface_to_peers(store: Any, place: Place, first_host: str) -> str | None:
-    import fcntl
-
     own = _own_address(first_host)
     store.set(f"address/{place.rank}", own)
     if _is_loopback(own):  # the first host's name means loopback to itself
         others = (store.get(f"address/{rank}").decode() for rank in range(place.world_size))
         own = _own_address(next((other for other in others if other and not _is_loopback(other)), "127.0.0.1"))
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):  # it has no IPv4 address
-                if socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(256, b"\0"))[20:24]) == own:
-                    return name
-    return None
+    return next((name for name, found in psutil.net_if_addrs().items() if own in (a.address for a in found)), None)

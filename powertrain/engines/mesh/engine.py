@@ -6,7 +6,8 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Literal, TypeVar
 from unittest import mock
@@ -42,6 +43,7 @@ _NAN_IN_STAGES = (
     " In a pipeline, another stage's weights read as NaN outside engine.full_parameters(), and so do the "
     "activations that the first piece did not need; -o schedule=turns sends them all."
 )
+_OF_SHARDING = {"offload", "mp_policy", "reshard_after_forward", "block_classes", "static_blocks"}
 _CUT = "it needs whole matrices, and tensor parallel cuts them. Use --engine=pp or ddp."
 
 
@@ -61,7 +63,7 @@ class MeshEngine(DistributedEngine):
     options: MeshOptions
     sharded = shards_weights = builds_lazily = True
     conformance_options: ClassVar[dict[str, Any]] = {"min_block_parameters": 1}
-    refusals: ClassVar[dict[str, str]] = {
+    refusals: Mapping[str, str] = {
         "manual steps": "a process has only a part of the gradients that your step would clip. Use --engine=ddp.",
         "LBFGS": "it works on one flat vector of all weights, which no process holds. Use --engine=ddp.",
     }
@@ -82,20 +84,20 @@ class MeshEngine(DistributedEngine):
         self._lay_out()
         if self.options.compile and self.grid.sizes[ROWS] * self.grid.sizes[COLUMNS] > 1:
             raise UnsupportedError("Tensor parallel does not run under torch.compile. Unset compile, or use fsdp.")
-        if self.options.offload and not self.options.shard:
-            raise ConfigError(f"On the engine {self.name!r}, offload needs the option shard=true.")
+        for option in given.keys() & _OF_SHARDING if not self.options.shard else ():
+            raise ConfigError(f"On the engine {self.name!r}, {option} needs the option shard=true.")
 
     def replace(self, **options: Any) -> Any:
         kind = MeshEngine if type(self) is ShardedMeshEngine else type(self)
         return kind(self.name, **{**self.given_options, **options})
 
     def _default_nproc(self) -> int:
-        needed = torch.Size(self._sizes.values()).numel() * (2 if self._open else 1)
+        needed = math.prod(self._sizes.values()) * (2 if self._open else 1)
         return super()._default_nproc() if self.device.type == "cuda" else max(needed, 2)
 
     def _lay_out(self) -> None:
         sizes = dict(self._sizes)
-        rest, excess = divmod(self.world_size, needed := torch.Size(sizes.values()).numel())
+        rest, excess = divmod(self.world_size, needed := math.prod(sizes.values()))
         if excess:
             raise ConfigError(
                 f"tp={self.options.tp or 1} and pp={sizes['stage']} need {needed} processes, or a multiple for data "
@@ -104,7 +106,7 @@ class MeshEngine(DistributedEngine):
         sizes.update({"data": 1, self._open: rest} if self._open else {"data": rest})
         self.grid = Grid(sizes, self.rank)
         if sizes[ROWS] * sizes[COLUMNS] > 1:
-            vars(self)["refusals"] = {**type(self).refusals, "Muon": _CUT, "Adafactor": _CUT}
+            self.refusals = {**type(self).refusals, "Muon": _CUT, "Adafactor": _CUT}
 
     @property
     def data_rank(self) -> int:
@@ -329,7 +331,7 @@ class ShardedMeshEngine(MeshEngine, FSDPEngine):
     """What ``MeshEngine`` becomes with the option ``shard``."""
 
     options: MeshOptions
-    refusals: ClassVar[dict[str, str]] = {**FSDPEngine.refusals, **MeshEngine.refusals}
+    refusals: Mapping[str, str] = {**FSDPEngine.refusals, **MeshEngine.refusals}
 
     def _place(self) -> None:
         if self._pipeline and not self.options.static_blocks:

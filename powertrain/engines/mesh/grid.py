@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -38,7 +39,7 @@ class Grid:
     @property
     def ranks(self) -> torch.Tensor:
         shape = [self.sizes[axis] for axis in AXES]
-        return torch.arange(torch.Size(shape).numel(), device="cpu").view(shape).flip(AXES.index("stage"))
+        return torch.arange(math.prod(shape), device="cpu").view(shape).flip(AXES.index("stage"))
 
     @property
     def model_size(self) -> int:
@@ -46,7 +47,7 @@ class Grid:
         return self.sizes["stage"] * self.sizes[ROWS] * self.sizes[COLUMNS]
 
     def place(self, axis: str) -> int:
-        inner = torch.Size(self.sizes[other] for other in AXES[AXES.index(axis) + 1 :]).numel()
+        inner = math.prod(self.sizes[other] for other in AXES[AXES.index(axis) + 1 :])
         place = self.rank // inner % self.sizes[axis]
         return self.sizes[axis] - 1 - place if axis == "stage" else place
 

@@ -14,6 +14,7 @@ from torch import nn
 
 from powertrain.engines.calls import Call, routed
 from powertrain.engines.devices import generator_of
+from powertrain.engines.gradients import is_in_backward
 from powertrain.engines.mesh.flow import Flow
 from powertrain.engines.mesh.grid import Mesh
 from powertrain.engines.mesh.parcels import Link
@@ -56,7 +57,7 @@ class Pipeline:
         def in_its_stage(*args: Any, **kwargs: Any) -> Any:
             if self.is_bypassed or self._is_in_layer:
                 return call(*args, **kwargs)
-            if torch._C._current_graph_task_id() != -1:  # backward is recomputing a forward
+            if is_in_backward():  # backward is recomputing a forward
                 if stage != self.stage:
                     raise UnsupportedError(
                         "The model checkpoints activations across the stages of the pipeline. Turn that off, and "
