@@ -20,6 +20,7 @@ from powertrain.engines.single import SingleDeviceEngine
 
 READS = ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__")
 COLLECTIVES = ("all_reduce", "all_gather", "all_gather_object", "broadcast", "barrier", "all_gather_into_tensor")
+COLLECTIVES += ("all_to_all_single",)
 PACKAGE = str(ROOT / "powertrain")
 
 

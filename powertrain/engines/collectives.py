@@ -27,7 +27,7 @@ def is_latency_bound(size_in_bytes: int, group: Any) -> bool:
 
 
 def summed(tensor: torch.Tensor, group: Any) -> torch.Tensor:
-    """Gloo's all-reduce takes three times as long as its all-gather, however few the numbers are."""
+    """Gloo's all-reduce takes three times as long as one exchange between all, however few the numbers are."""
     if not is_latency_bound(tensor.nbytes, group):
         dist.all_reduce(tensor, group=group)
         return tensor
@@ -35,8 +35,10 @@ def summed(tensor: torch.Tensor, group: Any) -> torch.Tensor:
 
 
 def _stacked(tensor: torch.Tensor, group: Any) -> torch.Tensor:
-    parts = tensor.new_empty(dist.get_world_size(group), *tensor.shape)
-    dist.all_gather(list(parts), tensor, group)
+    """Not by all-gather, as users' collectives go: if a process skipped one, gloo would pair it with this and abort."""
+    copies = tensor.expand(dist.get_world_size(group), *tensor.shape).contiguous()
+    parts = torch.empty_like(copies)
+    dist.all_to_all_single(parts, copies, group=group)
     return parts
 
 

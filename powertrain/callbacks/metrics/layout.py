@@ -37,9 +37,10 @@ def as_rows(reader: Any, scores: torch.Tensor, targets: torch.Tensor) -> tuple[t
 
 
 def one_hot(classes: torch.Tensor, count: int) -> torch.Tensor:
-    if classes.device.type == "xla":  # whose partitioner aborts on the scatter in torch's own
-        return (classes.unsqueeze(-1) == torch.arange(count, device=classes.device)).long()
-    return F.one_hot(classes.long(), count)
+    if classes.is_cpu:  # torch's own checks the range
+        return F.one_hot(classes.long(), count)
+    # Its scatter aborts a compiler that cuts the rows across devices.
+    return (classes.unsqueeze(-1) == torch.arange(count, device=classes.device)).long()
 
 
 def holds_classes(scores: torch.Tensor, targets: torch.Tensor) -> bool:
