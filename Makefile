@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export PJRT_DEVICE := CPU
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: demo test test-full test-main test-examples test-xla test-hosts test-gpu lint bench soak
+.PHONY: demo test test-full test-main test-examples test-xla test-hosts test-gpu lint docs bench soak
 
 demo: .venv/.examples
 	$(BIN)/python examples/train_resnet.py --engine=ddp --sync-bn
@@ -43,6 +43,9 @@ lint: .venv/.development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: .venv/.development
+	$(BIN)/mkdocs build --strict
+
 bench: .venv/.peers
 	$(BIN)/python benchmarks/speed/one_process.py
 	$(BIN)/python benchmarks/speed/backends.py
@@ -62,7 +65,7 @@ soak: .venv/.development
 	touch $@
 
 .venv/.development: .venv/.examples
-	$(BIN)/pip install --quiet --editable ".[examples,test,front-test,lint,deepspeed,fairscale,colossal,accelerate,tensorboard,mlflow,wandb,onnx]"
+	$(BIN)/pip install --quiet --editable ".[examples,test,front-test,lint,docs,deepspeed,fairscale,colossal,accelerate,tensorboard,mlflow,wandb,onnx]"
 	$(BIN)/pip install --quiet --no-deps colossalai==0.5.0 peft galore_torch bitsandbytes
 	touch $@
 

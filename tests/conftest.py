@@ -25,6 +25,8 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 _HERE = Path(__file__).parent
 os.environ["PYTHONPATH"] = os.pathsep.join([str(_HERE), str(_HERE / "quick_start")])
 
+# Under tensor parallel these are skipped, since their models have no layer to cut. None is a field case.
+_UNCUT = {"test_a_modules_extra_state_is_kept", "test_channels_last_resumes_under_a_fused_kernel"}
 _failures = {}
 
 
@@ -102,10 +104,7 @@ def pytest_pyfunc_call(pyfuncitem):
         engine = _build(spec)
         _failures[spec] = engine.launch(functools.partial(_run_all, engine, calls))
     failure = _failures[spec].get(pyfuncitem.nodeid, f"The launch of {spec} failed; see the first test that uses it.")
-    if (
-        "UnsupportedError: The plan for tensor parallel shards nothing" in failure
-        and "test_mesh" not in pyfuncitem.nodeid
-    ):
+    if pyfuncitem.originalname in _UNCUT and "The plan for tensor parallel shards nothing" in failure:
         pytest.skip("its model has no layer that tensor parallel could cut")
     if failure:
         pytest.fail(failure, pytrace=False)

@@ -29,8 +29,14 @@ GATHERING = ["ds-zero3:2", "fs-fddp:2", *in_full("ds-zero3:3", "fs-fddp:3")]
 FAMILIES = ["de", "ddp:2", "fsdp:2", "fs-pp", "ds-zero2:2"]
 FAMILIES += in_full("ds-zero3:2", "fs-ddp:2", "fs-fddp:2", "colossal-zero2:2", "accelerate:2", "xla-ddp:2")
 FAMILIES += in_full("tp:2", "pp:2")
-everywhere = pytest.mark.engines(*FAMILIES, "ddp:3", *in_full("fsdp:3"), *PARTITIONED[3:], *GATHERING[2:])
-each_family = pytest.mark.engines(*FAMILIES)
+each_family = pytest.mark.engines(*FAMILIES, *in_full("dp"))
+everywhere = pytest.mark.engines(*each_family.args, "ddp:3", *in_full("fsdp:3"), *PARTITIONED[3:], *GATHERING[2:])
+
+
+def also_in_full(marker, *specs):
+    """Runs a test on ``specs``, and in the whole matrix on the marker's other engines too."""
+    others = [spec if isinstance(spec, str) else spec.values[0] for spec in marker.args]
+    return pytest.mark.engines(*specs, *in_full(*(spec for spec in others if spec not in specs)))
 
 
 def points(count=22, seed=0):
@@ -42,6 +48,15 @@ def points(count=22, seed=0):
 def mlp():
     torch.manual_seed(1)
     return nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Linear(7, 3))
+
+
+def identity(engine, width=1):
+    """Tensor parallel refuses a model without a layer to cut, so there it is a matrix."""
+    if engine.name != "tp":
+        return nn.Identity()
+    layer = nn.Linear(width, width, bias=False)
+    nn.init.eye_(layer.weight)
+    return layer
 
 
 class Classifier(pt.Runner):

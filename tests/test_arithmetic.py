@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from jobs import Scripted, assert_same, classify, everywhere, mlp, on, plain_loop, points, train
+from jobs import Scripted, also_in_full, assert_same, classify, everywhere, identity, mlp, on, plain_loop, points, train
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -22,6 +22,25 @@ class Weights(nn.Module):
         return self.w.float() * 1
 
 
+class Table(nn.Module):
+    """The same weights as the rows of a layer, which tensor parallel can cut."""
+
+    def __init__(self, *values):
+        super().__init__()
+        self.rows, self.count = nn.Embedding.from_pretrained(torch.tensor(values)[:, None], freeze=False), len(values)
+
+    @property
+    def w(self):
+        return self.rows.weight[:, 0]
+
+    def forward(self):
+        return self.rows(torch.arange(self.count))[:, 0].float()
+
+
+def weights(engine, *values):
+    return (Table if engine.name == "tp" else Weights)(*values)
+
+
 def mean_of_batch(runner, batch):
     return batch.mean() + 0 * runner.model().sum()
 
@@ -29,7 +48,7 @@ def mean_of_batch(runner, batch):
 @everywhere
 def test_epoch_loss_is_the_mean_over_samples(engine):
     loader = DataLoader(torch.tensor([0.0, 0, 0, 0, 10]), 4)
-    runner = train(engine, mean_of_batch, Weights(1.0), {"train": loader, "valid": loader})
+    runner = train(engine, mean_of_batch, weights(engine, 1.0), {"train": loader, "valid": loader})
     assert runner.epoch_metrics["train"]["loss"] == runner.epoch_metrics["valid"]["loss"] == 2.0
 
 
@@ -39,7 +58,7 @@ def test_each_validation_sample_counts_once(engine, count, batch_size):
     targets = torch.tensor([1] + [0] * (count - 1))
     loader = DataLoader(TensorDataset(torch.tensor([[1.0, 0.0]] * count), targets), batch_size)
     runner = pt.SupervisedRunner(engine=engine)
-    metrics = runner.evaluate_loader(loader, model=nn.Identity(), callbacks=[pt.AccuracyCallback()])
+    metrics = runner.evaluate_loader(loader, model=identity(engine, 2), callbacks=[pt.AccuracyCallback()])
     assert metrics == {"accuracy01": pytest.approx((count - 1) / count, abs=1e-12)}
 
 
@@ -60,7 +79,7 @@ class AUC(pt.Callback):
 def test_a_whole_set_metric_sees_the_whole_set(engine, batch_size):
     loader = DataLoader(TensorDataset(torch.tensor([0.1, 0.2, 0.8, 0.9]), torch.tensor([0.0, 1, 0, 1])), batch_size)
     runner = Scripted(lambda runner, batch: None, engine=engine)
-    assert runner.evaluate_loader(loader, model=Weights(1.0), callbacks=[AUC()]) == {"auc": 0.75}
+    assert runner.evaluate_loader(loader, model=weights(engine, 1.0), callbacks=[AUC()]) == {"auc": 0.75}
 
 
 @everywhere
@@ -73,7 +92,7 @@ def test_pieces_count_by_their_tokens(engine, pieces):
         return (batch["labels"] * runner.model() * mask).sum() / mask.sum()
 
     loader = DataLoader([{"labels": row} for row in labels], pieces)
-    runner = train(engine, token_loss, Weights(1.0), loader, micro_batch_size=1)
+    runner = train(engine, token_loss, weights(engine, 1.0), loader, micro_batch_size=1)
     assert runner.epoch_metrics["train"]["loss"] == 1.0
     assert runner.model.w.item() == pytest.approx(0.9)
 
@@ -81,7 +100,7 @@ def test_pieces_count_by_their_tokens(engine, pieces):
 @everywhere
 def test_a_batch_with_no_tokens_makes_no_update(engine):
     loader = DataLoader([{"labels": torch.tensor([-100, -100])}] * 2 + [{"labels": torch.tensor([1, 1])}], 2)
-    model = Weights(1.0)
+    model = weights(engine, 1.0)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, weight_decay=1.0)
 
     def loss(runner, batch):
@@ -95,7 +114,7 @@ def test_a_batch_with_no_tokens_makes_no_update(engine):
 @everywhere
 @pytest.mark.parametrize("micro_batch_size", [None, 1, 3])
 def test_a_scheduler_steps_once_an_update(engine, micro_batch_size):
-    model, rates = Weights(1.0), []
+    model, rates = weights(engine, 1.0), []
     optimizer = torch.optim.SGD(model.parameters(), 1.0)
     callbacks = [pt.SchedulerCallback(mode="batch"), on(step_end=lambda r: rates.append(r.batch_metrics["lr"]))]
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.1)
@@ -114,7 +133,7 @@ class OneCycle(Scripted):
 @everywhere
 @pytest.mark.parametrize(("settings", "steps"), [({"num_epochs": 3}, 9), ({"max_steps": 7}, 7)])
 def test_one_cycle_never_overruns(engine, settings, steps):
-    model = Weights(1.0)
+    model = weights(engine, 1.0)
     runner = OneCycle(mean_of_batch, engine=engine, micro_batch_size=1, **settings)
     runner.train(
         model=model,
@@ -128,13 +147,13 @@ def test_one_cycle_never_overruns(engine, settings, steps):
 @everywhere
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_clipping_goes_by_the_true_global_norm(engine, precision):
-    """Under fsdp the two elements are in different shards."""
+    """Under fsdp and tp the two elements are in different shards."""
 
     def loss(runner, batch):
         return runner.model() @ torch.tensor([3.0, 4.0], device=engine.device)
 
     engine = engine.replace(precision=precision, initial_loss_scale=1024)
-    runner = train(engine, loss, Weights(0.0, 0.0), DataLoader(torch.ones(4), 4), lr=1.0, grad_clip_norm=1.0)
+    runner = train(engine, loss, weights(engine, 0.0, 0.0), DataLoader(torch.ones(4), 4), lr=1.0, grad_clip_norm=1.0)
     assert runner.epoch_metrics["train"]["grad_norm"] == pytest.approx(5.0)
     assert runner.model.w.tolist() == pytest.approx([-0.6, -0.8], abs=1e-6)
 
@@ -163,7 +182,7 @@ def test_an_overflow_lowers_the_loss_scale_on_all_processes(engine):
 @everywhere
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_small_updates_survive_bf16(engine, dtype):
-    model = Weights(1.0).to(dtype)
+    model = weights(engine, 1.0).to(dtype)
     model.frozen = nn.Parameter(torch.ones(4, dtype=torch.bfloat16), requires_grad=False)
     train(engine.replace(precision="bf16"), lambda r, b: r.model().sum(), model, DataLoader(torch.ones(300), 3), 1e-4)
     assert model.w.item() == pytest.approx(0.99, abs=1e-5)
@@ -172,7 +191,10 @@ def test_small_updates_survive_bf16(engine, dtype):
 
 def run_batchnorm(engine, values, **settings):
     loader = DataLoader(torch.tensor(values).unsqueeze(1), len(values))
-    return train(engine, lambda r, batch: r.model(batch).mean(), nn.BatchNorm1d(1), loader, **settings).model
+    layer = nn.BatchNorm1d(1)
+    model = nn.Sequential(layer, identity(engine)) if engine.name == "tp" else layer
+    train(engine, lambda r, batch: r.model(batch).mean(), model, loader, **settings)
+    return layer
 
 
 @everywhere
@@ -195,11 +217,12 @@ def test_a_lone_sample_joins_its_neighbour(engine):
     assert layer.running_mean.item() == pytest.approx(1.6)
 
 
-@pytest.mark.engines("ddp:8")
-def test_nine_samples_on_eight_processes(engine):
-    layer = run_batchnorm(engine, [float(i) for i in range(9)])
+@also_in_full(everywhere, "ddp:8")
+def test_one_more_sample_than_processes(engine):
+    layer = run_batchnorm(engine, [float(i) for i in range(engine.data_size + 1)])
+    means = {1: [0.5], 2: [1], 3: [0.5, 2.5], 8: [1, 3.5, 5.5, 7.5]}  # nine samples make pieces of 3, 2, 2 and 2
     expected = 0.0
-    for mean in (1, 3.5, 5.5, 7.5):  # pieces of 3, 2, 2 and 2
+    for mean in means[engine.data_size]:
         expected = 0.9 * expected + 0.1 * mean
     assert layer.running_mean.item() == pytest.approx(expected)
 
@@ -245,7 +268,7 @@ def test_a_nan_sample_can_raise_everywhere(engine):
 
 @everywhere
 def test_a_nan_gradient_of_a_finite_loss_is_skipped(engine):
-    runner = train(engine, lambda r, b: r.model().sqrt().sum(), Weights(0.0, 1.0), DataLoader(torch.ones(4), 4))
+    runner = train(engine, lambda r, b: r.model().sqrt().sum(), weights(engine, 0.0, 1.0), DataLoader(torch.ones(4), 4))
     assert runner.model.w.tolist() == [0.0, 1.0]
 
 
@@ -270,6 +293,6 @@ class Names(pt.Runner):
 @pytest.mark.parametrize("micro_batch_size", [None, 1])
 def test_predictions_come_back_whole_and_in_order(engine, micro_batch_size):
     loader = DataLoader([{"id": i, "name": f"{i}.png"} for i in range(11)], 4)
-    batches = Names(engine=engine, micro_batch_size=micro_batch_size).predict_loader(loader, model=Weights(1.0))
+    batches = Names(engine=engine, micro_batch_size=micro_batch_size).predict_loader(loader, model=weights(engine, 1.0))
     assert [batch["ids"].tolist() for batch in batches] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10]]
     assert [name for batch in batches for name in batch["names"]] == [f"{i}.png" for i in range(11)]

@@ -6,7 +6,20 @@ import random
 import numpy as np
 import pytest
 import torch
-from jobs import Scripted, assert_same, classify, each_family, everywhere, mlp, on, plain_loop, points, train
+from jobs import (
+    Scripted,
+    also_in_full,
+    assert_same,
+    classify,
+    each_family,
+    everywhere,
+    identity,
+    mlp,
+    on,
+    plain_loop,
+    points,
+    train,
+)
 from torch import nn
 from torch.nn import functional as F
 from torch.utils import data
@@ -141,16 +154,18 @@ class Share(IterableDataset):
             yield x[2 * number : 2 * number + 2], y[2 * number : 2 * number + 2]
 
 
-@pytest.mark.engines("ddp:3", "fsdp:3")
+@also_in_full(pytest.mark.engines(*everywhere.args, "tp:4:tp=2", "pp:4:pp=2"), "ddp:3", "fsdp:3")
 @pytest.mark.parametrize("counts", [(5, 3, 0), (0, 3, 5)])
 @pytest.mark.parametrize("micro_batch_size", [None, 1])
 def test_uneven_shares_end_cleanly(engine, counts, micro_batch_size):
+    size = engine.data_size
+    counts = sum(counts[: 4 - size]), *counts[4 - size :]  # with fewer than three processes, the first has more
     loader = pt.PerProcess(Share(engine, counts))
     runner = train(engine, classify, mlp(), {"train": loader, "valid": loader}, micro_batch_size=micro_batch_size)
     x, y = points(16).tensors
     rows = [
-        [row for rank in range(3) if step < counts[rank] for row in range(2 * (sum(counts[:rank]) + step), 16)[:2]]
-        for step in range(5)
+        [row for rank in range(size) if step < counts[rank] for row in range(2 * (sum(counts[:rank]) + step), 16)[:2]]
+        for step in range(max(counts))
     ]
     assert sorted(itertools.chain(*rows)) == list(range(16))
     expected = plain_loop(mlp(), [(x[indexes], y[indexes]) for indexes in rows])
@@ -239,7 +254,7 @@ def test_a_cut_batch_keeps_its_types_and_rows(engine, container):
         return x.float().mean()
 
     runner = Scripted(check, engine=engine, micro_batch_size=2)
-    assert runner.evaluate_loader([batch], model=nn.Identity()) == {"loss": 2.0}
+    assert runner.evaluate_loader([batch], model=identity(engine)) == {"loss": 2.0}
 
 
 class Collects(Scripted):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -12,7 +13,20 @@ from pathlib import Path
 import pytest
 import torch
 from doomed import Doomed, assert_undisturbed, saved_step
-from jobs import ROOT, Classifier, assert_same, classify, each_family, files_of, mlp, on, points, python, train
+from jobs import (
+    ROOT,
+    Classifier,
+    also_in_full,
+    assert_same,
+    classify,
+    each_family,
+    files_of,
+    mlp,
+    on,
+    points,
+    python,
+    train,
+)
 from torch.utils.data import DataLoader, Dataset
 
 import powertrain as pt
@@ -78,6 +92,25 @@ def test_auto_passes_over_a_damaged_checkpoint_and_says_so(tmp_path, damage, cap
     assert f"Going on from {logdir}/checkpoints/last-2" in caplog.text
     assert names(logdir) == ["best", "last", "last-2", "last.damaged"]
     assert_undisturbed(logdir)
+
+
+@also_in_full(each_family)
+def test_all_processes_pass_over_a_file_cut_short_and_a_draft(engine, folder):
+    logdir, last = folder / "logs", folder / "logs/checkpoints/last"
+    Doomed(engine=engine, logdir=logdir, checkpoint_every=2, max_steps=10).run()
+    engine.barrier()
+    if engine.rank == 0:
+        cut_short(last)
+        lose_the_manifest(shutil.copytree(last, layout.draft_of(last)))
+    engine.barrier()
+    with pytest.raises(pt.CheckpointError, match=r"model-00000\.safetensors has 100 bytes"):
+        Doomed(engine=engine, logdir=logdir, resume=last).run()
+    runner, steps = Doomed(engine=engine, logdir=logdir, resume="auto"), []
+    runner.on_step_end = lambda runner: runner.is_train_loader and steps.append(runner.step)
+    runner.run()
+    assert steps == [9, 10, 11, 12]
+    if engine.rank == 0:
+        assert_undisturbed(logdir)
 
 
 def test_with_all_damaged_a_run_does_not_start_anew(tmp_path):
@@ -175,6 +208,31 @@ def test_a_writers_error_is_raised_in_the_run_and_the_checkpoint_before_resumes(
     with monkeypatch.context() as patch, pytest.raises(pt.CheckpointError, match=r"No space left.*model-00000"):
         runner.train(callbacks=[fill, pt.AccuracyCallback(), on(batch_end=lambda _: time.sleep(0.02))])
     assert runner.step < 12
+    assert saved_step(tmp_path / "logs") == 2
+    Doomed(engine="cpu", logdir=tmp_path / "logs", resume="auto").run()
+    assert_undisturbed(tmp_path / "logs")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "is_killed"), [("ddp", False), ("fsdp", False), ("fsdp", True)])
+def test_a_writer_that_fails_half_way_ends_the_job(tmp_path, name, is_killed):
+    """Under ddp it is a thread. Under fsdp the other process is waiting to hand over the next tensor."""
+
+    def fail(tensors, path, **_):
+        path.write_bytes(b"half")
+        if is_killed:
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise OSError(28, os.strerror(28), str(path))
+
+    def break_the_writer(runner):
+        if runner.step == 3:
+            runner.wait_for_checkpoints()
+            writer.save_file, writer.FILE_BYTES = fail, 1  # only in the workers
+
+    runner = Doomed(engine=pt.get_engine(name, device="cpu", timeout=60), logdir=tmp_path / "logs", checkpoint_every=2)
+    kind, words = (pt.WorkerError, "rank 0 was killed") if is_killed else (pt.CheckpointError, "No space.*model-00000")
+    with pytest.raises(kind, match=words):
+        runner.train(callbacks=[on(step_end=break_the_writer), pt.AccuracyCallback()])
     assert saved_step(tmp_path / "logs") == 2
     Doomed(engine="cpu", logdir=tmp_path / "logs", resume="auto").run()
     assert_undisturbed(tmp_path / "logs")

@@ -240,7 +240,7 @@ def test_ema_of_tied_weights(engine, folder):
     batches = [(y.roll(1), y) for _, y in LOADER]
 
     def run(**settings):
-        callbacks = [pt.EMACallback(0.9, every=2, warmup=True, apply_on_end=True)]
+        callbacks = [pt.EMACallback(0.9, every_steps=2, warmup=True, apply_on_end=True)]
         return train(engine, classify, tied(), {"train": batches, "valid": batches}, callbacks=callbacks, **settings)
 
     model, average = tied(), tied()
@@ -337,7 +337,7 @@ def with_momentum(model):
 @each_family
 @pytest.mark.parametrize(
     ("options", "frozen_steps", "stop_at"),
-    [({"thaw_step": 2}, range(2), 1), ({"from_epoch": 2, "thaw_epoch": 3}, range(3, 6), 4)],
+    [({"thaw_step": 2}, range(2), 1), ({"start_epoch": 2, "thaw_epoch": 3}, range(3, 6), 4)],
     ids=["by step", "by epoch"],
 )
 def test_freezing_and_thawing(engine, options, frozen_steps, stop_at, folder):
@@ -382,7 +382,7 @@ def test_starts_may_share_a_time_limit(across_resumes, steps, tmp_path, monkeypa
 
     def run(**settings):
         clock = on(step_end=lambda runner: now.__setitem__(0, now[0] + 60))
-        callbacks = [clock, pt.TimeLimitCallback(4.5, across_resumes)]
+        callbacks = [clock, pt.TimeLimitCallback(4.5, across_resumes=across_resumes)]
         return train("de", classify, mlp(), LOADER, callbacks=callbacks, num_epochs=9, **settings).step
 
     assert [resumed(run, tmp_path, 3), run(logdir=tmp_path, resume="auto")] == steps
@@ -391,7 +391,7 @@ def test_starts_may_share_a_time_limit(across_resumes, steps, tmp_path, monkeypa
 @each_family
 def test_a_sweep_of_rates_equals_a_plain_one(engine, folder):
     def run(**settings):
-        finder = pt.LearningRateFinder(1e-3, 1.0, num_steps=7)
+        finder = pt.LearningRateFinderCallback(1e-3, 1.0, steps=7)
         stop = on(step_end=lambda runner: runner.step == 2 and runner.stop())
         return train(engine, classify, mlp(), LOADER, callbacks=[finder, stop], num_epochs=5, **settings).callbacks[0]
 
@@ -407,7 +407,7 @@ def test_a_sweep_of_rates_equals_a_plain_one(engine, folder):
 
 @pytest.mark.once
 def test_a_sweep_ends_when_the_loss_explodes():
-    model, finder = nn.Linear(1, 1, bias=False), pt.LearningRateFinder(1e-4, 1e3)
+    model, finder = nn.Linear(1, 1, bias=False), pt.LearningRateFinderCallback(1e-4, 1e3)
     nn.init.ones_(model.weight)
     train(
         "de", lambda r, x: r.model(x).square().mean() / 2, model, [torch.ones(1, 1)], callbacks=[finder], num_epochs=100
@@ -437,7 +437,7 @@ def logged_norms(engine, callback, handle=classify, **settings):
 @pytest.mark.engines(*each_family.args, *in_full("ds-ddp:2", "ds-zero2:3"))
 @pytest.mark.parametrize(("clip", "micro_batch_size"), [(None, None), (0.2, 3)])
 def test_gradient_norms_are_those_before_clipping(engine, clip, micro_batch_size):
-    callback = pt.GradientNormCallback(every=1)
+    callback = pt.GradientNormCallback(every_steps=1)
     model, logged = logged_norms(engine, callback, grad_clip_norm=clip, micro_batch_size=micro_batch_size)
     expected, norms = plain_norms(clip)
     assert logged == [pytest.approx(step, abs=1e-5) for step in norms]
@@ -448,7 +448,7 @@ def test_gradient_norms_are_those_before_clipping(engine, clip, micro_batch_size
 def test_gradient_norms_are_free_of_the_loss_scale(engine):
     options = {"narrow_weights": True} if "colossal" in engine.name else {}  # DeepSpeed has no fp16 weights on a CPU
     engine = engine.replace(precision="fp16", initial_loss_scale=128, **options)
-    _, logged = logged_norms(engine, pt.GradientNormCallback(every=1), grad_clip_norm=0.2)
+    _, logged = logged_norms(engine, pt.GradientNormCallback(every_steps=1), grad_clip_norm=0.2)
     assert logged == [pytest.approx(step, abs=2e-3) for step in plain_norms(0.2)[1]]  # as the conformance suite's fp16
 
 
@@ -459,7 +459,7 @@ def test_gradient_norms_by_layer_in_a_manual_step(engine):
         runner.engine.backward(classify(runner, batch))
         runner.optimizer.step()
 
-    _, logged = logged_norms(engine, pt.GradientNormCallback(every=2, depth=1), handle)
+    _, logged = logged_norms(engine, pt.GradientNormCallback(every_steps=2, depth=1), handle)
     norms = plain_norms(None)[1][1]
     layers = {f"grad_norm/{n}": math.hypot(norms[f"grad_norm/{n}.weight"], norms[f"grad_norm/{n}.bias"]) for n in "02"}
     assert logged == [{}, pytest.approx(layers, abs=1e-5), {}]
@@ -482,7 +482,7 @@ def gan_step(model, optimizers, real, backward):
     update("generator", F.softplus(-critic(fake)).mean())
 
 
-@pytest.mark.engines("de", "ddp:2", "ddp:3", *in_full("accelerate:2", "xla-ddp:2"))
+@pytest.mark.engines("de", "ddp:2", "ddp:3", *in_full("dp", "fs-pp", "accelerate:2", "xla-ddp:2"))
 def test_a_gan_resumes_with_both_optimizers(engine, folder):
     def handle(runner, batch):
         gan_step(runner.model, runner.optimizer, batch[0], runner.engine.backward)
@@ -516,7 +516,7 @@ def test_a_gan_resumes_with_both_optimizers(engine, folder):
         (lambda: pt.FreezeCallback("encoder"), "nothing named 'encoder'"),
         (lambda: pt.FreezeCallback("0", thaw_epoch=2), "the optimizer lacks"),
         (lambda: pt.TimeLimitCallback("1h"), "minutes"),
-        (lambda: pt.LearningRateFinder(metric_key="los"), "'los'.*loss"),
+        (lambda: pt.LearningRateFinderCallback(metric_key="los"), "'los'.*loss"),
     ],
 )
 def test_a_slip_says_what_to_change(make, message):

@@ -5,6 +5,7 @@ import torch
 from jobs import (
     GATHERING,
     Classifier,
+    also_in_full,
     assert_same,
     classify,
     each_family,
@@ -160,7 +161,8 @@ def test_other_optimizers_train_and_resume(engine, name, folder):
     assert_same(model, plain_loop(expected, [*LOADER] * 2, optimizer=OPTIMIZERS[name](expected)))
 
 
-def test_train_mode_spares_only_frozen_parts_left_in_eval_mode():
+@also_in_full(each_family, "de")
+def test_train_mode_spares_only_frozen_parts_left_in_eval_mode(engine):
     frozen = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout()).requires_grad_(False)
     model = nn.Sequential(frozen, nn.Dropout(), nn.Linear(4, 3)).eval()
     modes = []
@@ -170,8 +172,9 @@ def test_train_mode_spares_only_frozen_parts_left_in_eval_mode():
         return classify(runner, batch)
 
     loader = DataLoader(points(4), 4)
-    train("de", handle, model, {"train": loader, "valid": loader}, num_epochs=2)
+    train(engine, handle, model, {"train": loader, "valid": loader}, num_epochs=2)
     assert modes == [[True, False, False, True, True], [False] * 5] * 2
+    assert_same(frozen[0], nn.BatchNorm1d(4), 0)
 
 
 class BatchNormWithActivation(nn.BatchNorm1d):

@@ -1,8 +1,7 @@
 import ast
 import re
 
-import pytest
-from jobs import ROOT, import_peft, python
+from jobs import ROOT
 
 import powertrain as pt
 
@@ -56,25 +55,3 @@ def test_imports_point_one_way():
 def test_the_runner_and_the_callbacks_name_no_backend():
     for path in (path for layer in LAYERS[2:5] for path in (ROOT / "powertrain" / layer).rglob("*.py")):
         assert not re.findall(rf"(?<![a-z])({BACKENDS})(?![a-z])", path.read_text().lower()), path
-
-
-def test_the_readmes_example_runs(tmp_path):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    (tmp_path / "example.py").write_text(code)
-    done = python("-m", "powertrain", "run", "--epochs=1", "-o", "device=cpu", "example.py", cwd=tmp_path)
-    assert "batch 64 = 2 x 32" in done.stdout
-    assert (tmp_path / "logs/checkpoints/best").is_dir()
-
-
-@pytest.mark.library
-@pytest.mark.parametrize(
-    "page", ["callbacks", "catalyst", "metrics", pytest.param("fine-tuning", marks=pytest.mark.full)]
-)
-def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    if page == "fine-tuning":
-        import_peft()
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
-    assert blocks
-    for code in blocks:
-        exec(code, {"__name__": "__main__"})

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import Classifier, Scripted, assert_same, classify, mlp, on, plain_loop, points, python, train
+from jobs import Classifier, Scripted, assert_same, classify, in_full, mlp, on, plain_loop, points, python, train
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -33,7 +33,7 @@ def free_port():
         return server.getsockname()[1]
 
 
-@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+@pytest.mark.parametrize("name", ["ddp", "fsdp", *in_full("xla-ddp")])
 def test_the_callers_objects_come_back_trained(name):
     def build():
         model = mlp()
@@ -129,23 +129,32 @@ def test_workers_inherit_the_callers_settings(tmp_path, monkeypatch):
     assert (tmp_path / "order").read_text() == "01"
 
 
-def test_an_exception_keeps_its_type_and_names_its_rank(tmp_path):
+LIBRARIES = ["ds-zero2", "ds-zero3", "fs-ddp", "fs-fddp", "colossal-zero2", "accelerate", "xla-ddp"]
+
+
+@pytest.mark.parametrize("name", ["ddp", *in_full("fsdp", "tp", "pp", *LIBRARIES)])
+def test_an_exception_keeps_its_type_and_names_its_rank(tmp_path, name):
+    """Each engine unwinds in its own way, and none may wait there for the other process."""
+    engine = cpu(name, timeout=60)
+    last = engine.world_size - 1
+
     class Odd(Exception):
         def __init__(self, left, right):
             super().__init__(f"{left} and {right}")
 
     def fail(runner, batch):
-        if runner.engine.rank == 1 and runner.step == 1:
+        if runner.engine.rank == last and runner.step == 1:
             raise Odd("this", "that")
         return classify(runner, batch)
 
     model = mlp()
     report = on(exception=lambda runner: (tmp_path / str(runner.engine.rank)).write_text(str(runner.exception)))
     with pytest.raises(Odd, match="this and that") as caught:
-        train(cpu("ddp"), fail, model, LOADER, callbacks=[report])
-    assert "rank 1" in str(caught.value.__cause__)
+        train(engine, fail, model, LOADER, callbacks=[report])
+    assert time.time() - (tmp_path / str(last)).stat().st_mtime < 10
+    assert f"rank {last}" in str(caught.value.__cause__)
     assert "in fail" in str(caught.value.__cause__)
-    assert (tmp_path / "1").read_text() == "this and that"
+    assert (tmp_path / str(last)).read_text() == "this and that"
     assert_same(model, mlp(), 0)
 
 
@@ -186,32 +195,40 @@ def is_alive(pid):
         return False
 
 
+def torchrun():
+    flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return ["-m", "torch.distributed.run", *flags]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
-    "number",
+    ("name", "number"),
     [
-        pytest.param(signal.SIGINT, marks=pytest.mark.full),
-        pytest.param(signal.SIGTERM, marks=pytest.mark.full),
-        signal.SIGKILL,
+        ("ddp", signal.SIGKILL),
+        *(pytest.param("ddp", number, marks=pytest.mark.full) for number in (signal.SIGINT, signal.SIGTERM)),
+        *(pytest.param(name, signal.SIGKILL, marks=pytest.mark.full) for name in ("de", "xla-ddp")),
+        pytest.param("torchrun", signal.SIGTERM, marks=pytest.mark.full),
     ],
 )
-def test_no_process_outlives_the_launcher(tmp_path, number):
+def test_no_process_outlives_the_launcher(tmp_path, name, number):
     script = tmp_path / "endless.py"
     script.write_text(
         textwrap.dedent("""
-            import os, pathlib, signal
+            import os, pathlib, signal, sys
             from jobs import *
             signal.signal(signal.SIGINT, signal.default_int_handler)
             def sign(*_):
                 pathlib.Path(f"{os.getpid()}.pid").touch()
             loader = DataLoader(points(), 4, num_workers=1, worker_init_fn=sign, persistent_workers=True)
-            train("ddp", classify, mlp(), loader, max_steps=10**9, callbacks=[on(epoch_start=sign)])
+            train(sys.argv[1], classify, mlp(), loader, max_steps=10**9, callbacks=[on(epoch_start=sign)])
         """)
     )
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(tmp_path)}
-    launcher = subprocess.Popen([sys.executable, script], cwd=tmp_path, env=env, stderr=subprocess.DEVNULL)
+    command = [*torchrun(), script, "ddp"] if name == "torchrun" else [script, name]
+    count = 4 if name in ("ddp", "torchrun") else 2  # each process that trains, and its loader's worker
+    launcher = subprocess.Popen([sys.executable, *command], cwd=tmp_path, env=env, stderr=subprocess.DEVNULL)
     try:
-        while len(pids := [int(path.stem) for path in tmp_path.glob("*.pid")]) < 4:
+        while len(pids := [int(path.stem) for path in tmp_path.glob("*.pid")]) < count:
             assert launcher.poll() is None
             time.sleep(0.1)
         launcher.send_signal(number)
@@ -267,10 +284,11 @@ def test_a_script_without_a_guard_prints_once_and_cleanly(script):
     assert_trained("weights0.pt")
 
 
-def test_under_torchrun_the_run_joins_the_job(script):
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    done = python(*launcher, f"--master-port={free_port()}", script, "--engine=fsdp", "--logdir=logs")
-    assert done.stdout.count("engine fsdp: 2 processes") == 1
+@pytest.mark.parametrize("runs", [1, *in_full(2)])
+def test_under_torchrun_the_run_joins_the_job(script, runs):
+    script.write_text(SCRIPT.replace('engine="cpu"', 'engine="cpu", overwrite=True') * runs)
+    done = python(*torchrun(), script, "--engine=fsdp", "--logdir=logs")
+    assert done.stdout.count("engine fsdp: 2 processes") == runs
     assert json.loads(Path("logs/summary.json").read_text())["engine_options"]["world_size"] == 2
     assert_trained("weights0.pt")
     assert_trained("weights1.pt")

@@ -1,11 +1,12 @@
 import itertools
+import math
 import tempfile
 
 import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from jobs import assert_same, classify, mlp, plain_loop, points, train
+from jobs import also_in_full, assert_same, classify, everywhere, mlp, plain_loop, points, train
 from torch.utils.data import DataLoader
 
 import powertrain as pt
@@ -58,15 +59,29 @@ def test_a_batch_that_cannot_be_cut_says_so():
         split_batch({"x": torch.ones(4), "edges": torch.ones(2, 9)}, [2, 2])
 
 
+def assert_ends_as_the_plain_loop(engine, logdir, samples, batch_size, micro, stop, is_stream):
+    """With momentum, so that the optimizer has a state to lose at the stop."""
+
+    def build():
+        model = mlp()
+        return model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+
+    loader = DataLoader(points(samples), batch_size)
+    for max_steps in (stop, None):
+        model, optimizer = build()
+        arguments = {"micro_batch_size": micro, "max_steps": max_steps, "logdir": logdir, "resume": "auto"}
+        batches = list(loader) if is_stream else loader
+        runner = train(engine, classify, model, batches, optimizer=optimizer, num_epochs=2, **arguments)
+        assert runner.step == min(max_steps or math.inf, 2 * len(loader))
+    expected, optimizer = build()
+    assert_same(model, plain_loop(expected, [*loader] * 2, optimizer=optimizer))
+
+
 @settings(seeded, max_examples=25)
 @given(st.integers(1, 20), st.integers(1, 8), micro_sizes, st.integers(1, 12), st.booleans())
 def test_any_cut_and_any_stop_end_as_the_plain_loop(samples, batch_size, micro, stop, is_stream):
-    loader = DataLoader(points(samples), batch_size)
     with tempfile.TemporaryDirectory() as logdir:
-        for max_steps in (stop, None):
-            arguments = {"micro_batch_size": micro, "max_steps": max_steps, "logdir": logdir, "resume": "auto"}
-            runner = train("cpu", classify, mlp(), list(loader) if is_stream else loader, num_epochs=2, **arguments)
-    assert_same(runner.model, plain_loop(mlp(), [*loader] * 2))
+        assert_ends_as_the_plain_loop("cpu", logdir, samples, batch_size, micro, stop, is_stream)
 
 
 def test_a_list_that_could_be_samples_or_outputs():
@@ -77,18 +92,15 @@ def test_a_list_that_could_be_samples_or_outputs():
     assert [output.tolist() for output in outputs] == [[0] * 4, [1] * 4]
 
 
-@pytest.mark.engines("ddp:2", "fsdp:2", "ddp:3")
+@also_in_full(everywhere, "ddp:2", "fsdp:2", "ddp:3")
 def test_any_process_count_and_any_stop_end_as_the_plain_loop(engine, folder):
     """Every process draws the same examples. None is shrunk, since they would then part ways."""
     numbers = itertools.count()
 
     @settings(seeded, max_examples=8, phases=[Phase.generate])
-    @given(st.integers(1, 14), st.integers(1, 8), micro_sizes, st.integers(1, 6), st.booleans())
-    def check(samples, batch_size, micro, stop, is_stream):
-        loader, logdir = DataLoader(points(samples), batch_size), folder / str(next(numbers))
-        for max_steps in (stop, None):
-            arguments = {"micro_batch_size": micro, "max_steps": max_steps, "logdir": logdir, "resume": "auto"}
-            runner = train(engine, classify, mlp(), list(loader) if is_stream else loader, num_epochs=2, **arguments)
-        assert_same(runner.model, plain_loop(mlp(), [*loader] * 2))
+    @given(st.integers(1, 14), st.integers(1, 8), micro_sizes, st.booleans(), st.data())
+    def check(samples, batch_size, micro, is_stream, data):
+        stop = data.draw(st.integers(1, 2 * math.ceil(samples / batch_size) - 1), "stop")  # before the run's end
+        assert_ends_as_the_plain_loop(engine, folder / str(next(numbers)), samples, batch_size, micro, stop, is_stream)
 
     check()

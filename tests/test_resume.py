@@ -3,7 +3,7 @@ import json
 
 import pytest
 import torch
-from jobs import Classifier, assert_same, each_family, everywhere, files_of, on, points
+from jobs import Classifier, also_in_full, assert_same, each_family, everywhere, files_of, on, points
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -95,24 +95,32 @@ def test_a_crash_loses_only_the_steps_since_the_last_checkpoint(tmp_path):
         assert rows(tmp_path / "run" / name) == rows(tmp_path / "unbroken" / name)
 
 
-def test_more_epochs_run_only_the_new_ones(tmp_path):
-    run(num_epochs=4, logdir=tmp_path)
-    longer = run(num_epochs=8, logdir=tmp_path, resume="auto")
-    assert len(longer.data.loaded) == 4 * 24
+@also_in_full(each_family, "de")
+def test_more_epochs_run_only_the_new_ones(engine, folder):
+    run(engine=engine, num_epochs=4, logdir=folder)
+    with pytest.raises(pt.CheckpointError, match="nowhere"):
+        run(engine=engine, num_epochs=8, logdir=folder, resume=folder / "nowhere")
+    longer = run(engine=engine, num_epochs=8, logdir=folder, resume="auto")
+    assert sum(engine.gather_objects(len(longer.data.loaded))) == 4 * 24
     assert list(longer.experiment_metrics) == list(range(1, 9))
 
 
+@also_in_full(each_family, "de")
 @pytest.mark.parametrize("settings", [{"num_epochs": 2}, {"max_steps": 8}])
-def test_a_finished_run_makes_no_update(tmp_path, settings):
-    first = run(logdir=tmp_path, **settings)
-    before = files_of(tmp_path)
-    again = run(logdir=tmp_path, resume="auto", **settings)
+def test_a_finished_run_makes_no_update(engine, folder, settings):
+    def files():
+        engine.barrier()
+        found = files_of(folder)
+        engine.barrier()
+        return found
+
+    first = run(engine=engine, logdir=folder, **settings)
+    before = files()
+    again = run(engine=engine, logdir=folder, resume="auto", **settings)
     assert (again.data.loaded, again.step) == ([], first.step)
     assert (again.experiment_metrics, again.epoch_metrics) == (first.experiment_metrics, first.epoch_metrics)
     assert_same(again.model, first.model, 0)
-    assert {path for path, content in files_of(tmp_path).items() if before[path] != content} == {
-        tmp_path / "summary.json"
-    }
+    assert {path for path, content in files().items() if before[path] != content} == {folder / "summary.json"}
 
 
 def test_a_longer_run_gets_the_schedule_of_its_new_length(tmp_path):

@@ -7,7 +7,7 @@ import time
 import doomed
 import pytest
 from doomed import Doomed, assert_undisturbed, saved_step
-from jobs import ROOT, on, python
+from jobs import ROOT, also_in_full, each_family, on, python
 
 import powertrain as pt
 
@@ -38,6 +38,19 @@ def test_a_signal_in_mid_step(tmp_path, number, step):
     assert signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler)
     doomed_by("", logdir=tmp_path / "l").run()
     assert_undisturbed(tmp_path / "l")
+
+
+@also_in_full(each_family)
+def test_a_signal_to_one_process_saves_all_at_one_step(engine, folder):
+    for step, name in (3, "SIGTERM"), (8, "SIGUSR1"):
+        runner = Doomed(engine=engine, logdir=folder / "l", resume="auto")
+        runner.do = f"(step, rank) == ({step}, {engine.world_size - 1}) and os.kill(os.getpid(), signal.{name})"
+        with pytest.raises(pt.Interrupted):
+            runner.run()
+        assert engine.gather_from_all((runner.step, saved_step(folder / "l"))) == [(step, step)] * engine.world_size
+    Doomed(engine=engine, logdir=folder / "l", resume="auto").run()
+    if engine.rank == 0:
+        assert_undisturbed(folder / "l")
 
 
 @pytest.mark.parametrize(
