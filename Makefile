@@ -2,34 +2,34 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 MICROMAMBA := $(shell command -v micromamba)
+ANY := full or not full
 SELECTED := not full
-# Torch's idle threads would spin on the cores that the other run needs.
-SIDE_BY_SIDE = OMP_WAIT_POLICY=passive $(MAKE) --jobs=2 --output-sync --keep-going
+# Which of the core's tests run again on the oldest torch that is supported.
+ON_OLD_TORCH := engines
+# Torch's idle threads would spin on the cores that the other lane needs.
+LANES := 2
+PYTEST = OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest --numprocesses=$(LANES) --dist=loadgroup
 
 unexport PYTHONDONTWRITEBYTECODE
 export PJRT_DEVICE := CPU
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: demo test test-full test-main test-examples test-xla test-hosts test-gpu lint docs bench soak
+.PHONY: demo test test-full test-main test-xla test-hosts test-gpu lint docs bench soak
 
 demo: .venv/.examples
 	$(BIN)/python examples/train_resnet.py --engine=ddp --sync-bn
 
 test:
-	$(SIDE_BY_SIDE) test-main test-xla test-examples
+	$(MAKE) --keep-going test-main test-xla
 
 test-full:
-	$(SIDE_BY_SIDE) test-main test-examples test-xla $(if $(filter 0,$(shell id -u)),test-hosts) SELECTED="full or not full"
+	$(MAKE) --keep-going test-main test-xla $(if $(filter 0,$(shell id -u)),test-hosts) SELECTED="$(ANY)" ON_OLD_TORCH="$(ANY)"
 
 test-main: .venv/.development
-	$(BIN)/python -m pytest -m "($(SELECTED)) and not xla and not hosts" --ignore tests/test_examples.py
+	$(call PYTEST,.venv) -m "($(SELECTED)) and not xla and not hosts"
 
-test-examples: .venv/.development
-	$(BIN)/python -m pytest -m "($(SELECTED)) and not xla" tests/test_examples.py -p no:cacheprovider
-
-# The core runs here too, on the oldest torch that is supported.
 test-xla: .venv-xla/.development
-	.venv-xla/bin/python -m pytest -m "($(SELECTED)) and (xla or not (full or once or library or hosts))" -p no:cacheprovider
+	$(call PYTEST,.venv-xla) -m "($(SELECTED)) and (xla or ($(ON_OLD_TORCH)) and not (full or once or library or hosts))"
 
 # As root, with Debian's iproute2, slurmctld, slurmd, slurm-client and munge.
 test-hosts: .venv/.development

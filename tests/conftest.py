@@ -37,9 +37,13 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Marks a test by the engine that it names, which decides the environments that it runs in."""
+    """Marks a test by the engine that it names, which decides its environments, and its lane if it shares a launch."""
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if item.get_closest_marker("engines") and ":" in parameters["engine"]:
+            item.add_marker(pytest.mark.xdist_group(parameters["engine"]))
+        elif "faults" in item.fixturenames:  # one long comparison
+            item.add_marker(pytest.mark.xdist_group("faults"))
         for spec in (parameters[key] for key in ("engine", "name") if isinstance(parameters.get(key), str)):
             preset = PRESETS.get(spec.partition(":")[0])
             if spec.split(":")[1:2] in (["3"], ["4"], ["8"]):

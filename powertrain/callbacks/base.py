@@ -34,11 +34,14 @@ class Callback:
     kind: CallbackKind = CallbackKind.USER
     _stays_behind: tuple[str, ...] = ("_engine_in_use",)  # attributes that a worker process does not send back
 
-    def on_experiment_start(self, runner: Runner) -> None: ...
+    def on_experiment_start(self, runner: Runner) -> None:
+        """Once the model is placed. A resumed run fires the start events again."""
 
-    def on_epoch_start(self, runner: Runner) -> None: ...
+    def on_epoch_start(self, runner: Runner) -> None:
+        """``runner.epoch_step`` counts from 1."""
 
-    def on_loader_start(self, runner: Runner) -> None: ...
+    def on_loader_start(self, runner: Runner) -> None:
+        """Before a pass over the loader ``runner.loader_key``."""
 
     def on_batch_start(self, runner: Runner) -> None:
         """Before ``handle_batch``, for each piece."""
@@ -49,7 +52,8 @@ class Callback:
     def on_step_end(self, runner: Runner) -> None:
         """After each update. ``runner.batch_metrics`` holds the values of the global batch."""
 
-    def on_loader_end(self, runner: Runner) -> None: ...
+    def on_loader_end(self, runner: Runner) -> None:
+        """What is put in ``runner.loader_metrics`` here is logged with the pass's other metrics."""
 
     def on_validation_end(self, runner: Runner) -> None:
         """After all the evaluation loaders, whose metrics are in ``runner.epoch_metrics``."""
@@ -57,7 +61,8 @@ class Callback:
     def on_epoch_end(self, runner: Runner) -> None:
         """Also when a stop cuts the epoch short; ``runner.is_epoch_finished`` tells."""
 
-    def on_experiment_end(self, runner: Runner) -> None: ...
+    def on_experiment_end(self, runner: Runner) -> None:
+        """After the last checkpoint is on the disk; not after an error or a signal."""
 
     def on_exception(self, runner: Runner) -> None:
         """In the process that raised ``runner.exception``. Call no collective here."""

@@ -84,6 +84,7 @@ class Engine(Stepping):
         return _build(type(self), self.name, {**self.given_options, **options})
 
     def describe(self) -> dict[str, Any]:
+        """The options in force, for the run's summary."""
         options = {field.name: getattr(self.options, field.name) for field in dataclasses.fields(self.options)}
         return {
             **options,
@@ -271,11 +272,13 @@ class Engine(Stepping):
     # Around a step; the step itself is in Stepping
 
     def seed(self, seed: int) -> None:
+        """Seed the generators of the host and of this process's device."""
         seed_host(seed)
         if not self._is_on_host:
             devices.seed_device(self.device, seed)
 
     def to_device(self, batch: Any) -> Any:
+        """A batch with its tensors on the device, and its containers' types kept."""
         return batch if self._is_on_host else devices.move_batch(batch, self.device)
 
     @property

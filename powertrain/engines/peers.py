@@ -30,6 +30,7 @@ class Peers:
 
     @property
     def data_size(self) -> int:
+        """How many processes hold different samples."""
         return self.world_size
 
     def _circle(self) -> tuple[Collectives, bool]:
@@ -66,4 +67,5 @@ class Peers:
         return self.collectives.exchange(value, self.data_rank == source)[source]
 
     def barrier(self) -> None:
+        """Wait for the processes that hold other samples."""
         self._circle()[0].exchange(None)

@@ -51,6 +51,7 @@ class Stepping(Peers):
             raise UnsupportedError(f"The engine {self.name!r} cannot serve {case}: {self.refusals[case]}")
 
     def autocast(self) -> AbstractContextManager[Any]:
+        """The context that a piece runs in, for the engine's precision."""
         return autocast(self.precision, self.device)
 
     def run_pieces(self, step: Step, forward: Forward, train: bool) -> None:
@@ -128,6 +129,7 @@ class Stepping(Peers):
 
     @property
     def is_manual_step(self) -> bool:
+        """Whether this step has called ``backward``."""
         return self._manual.share is not None
 
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
@@ -227,6 +229,7 @@ class Stepping(Peers):
         optimizer.step() if closure is None else optimizer.step(closure)
 
     def zero_grad(self) -> None:
+        """Drop the gradients, after ``on_step_end``."""
         for parameter in self._parameters:
             parameter.grad = None
 

@@ -84,13 +84,15 @@ class _Table:
         ):
             writer = csv.writer(new, lineterminator="\n")
             writer.writerow(self.columns)
+            header_end = new.tell()
             whole_lines = (
                 line for line in _written_lines(old) if line.endswith(("\n", "\r")) or not self._may_be_cut(line)
             )
             rows = (row for row in csv.reader(whole_lines) if row[:3] != _KEYS and is_kept(row))
             writer.writerows(row + [""] * (len(self.columns) - len(row)) for row in rows)
-            new.flush()
-            os.fsync(new.fileno())
+            if new.tell() > header_end:  # else there is nothing to lose, and no need to wait for the disk
+                new.flush()
+                os.fsync(new.fileno())
         draft.replace(self.path)
         self.file = self.path.open("a", newline="", encoding="utf-8")
         self._writer = csv.writer(self.file, lineterminator="\n")

@@ -220,18 +220,23 @@ class Runner(Callback):
         return self.loaders
 
     def get_model(self) -> Any:
+        """A module, or a dict of them."""
         return self.model
 
     def get_criterion(self) -> Any:
+        """A loss function, or a dict of them, for ``CriterionCallback`` and ``SupervisedRunner``."""
         return self.criterion
 
     def get_optimizer(self, model: Any) -> Any:
+        """An optimizer, or a dict of them, built on the plain model."""
         return self.optimizer
 
     def get_scheduler(self, optimizer: Any) -> Any:
+        """A scheduler, or a dict of them. ``self.total_steps`` is known here."""
         return self.scheduler
 
     def get_callbacks(self) -> Any:
+        """A list or dict of callbacks."""
         return self.callbacks
 
     def get_loggers(self) -> Any:

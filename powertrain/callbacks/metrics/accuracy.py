@@ -45,14 +45,14 @@ class AccuracyCallback(MeanMetric):
     def _means(self, scores: torch.Tensor, targets: torch.Tensor) -> tuple[dict[str, Scalar], Scalar]:
         is_decided = holds_classes(scores, targets)
         scores, targets = (scores.reshape(*targets.shape, 1), targets) if is_decided else as_rows(self, scores, targets)
-        count = as_scalar((targets != self.ignore_index).sum())
+        count = as_scalar((targets != self.ignore_index).count_nonzero())
         means = {}
         for k, name in self.names.items():
             best = scores if is_decided else _best(scores, k)
             hits = best == targets.unsqueeze(-1)
             if self.ignore_index >= 0:
                 hits &= best != self.ignore_index
-            means[name] = as_scalar(hits.sum()) / (count + (count == 0))
+            means[name] = as_scalar(hits.count_nonzero()) / (count + (count == 0))
         return means, count
 
 

@@ -20,9 +20,10 @@ Tally = dict[str, Any]  # of tensors, and of lists that only grow
 
 def detached(value: Any) -> Any:
     """Without a graph, and with 16-bit numbers widened."""
-    return map_tensors(
-        value, lambda t: t.detach().float() if t.dtype in (torch.float16, torch.bfloat16) else t.detach()
-    )
+    if not isinstance(value, torch.Tensor):
+        return map_tensors(value, detached)
+    value = value.detach() if value.requires_grad else value
+    return value.float() if value.dtype in (torch.float16, torch.bfloat16) else value
 
 
 def widest(tensor: torch.Tensor) -> torch.Tensor:
