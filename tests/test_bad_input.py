@@ -176,6 +176,22 @@ def test_a_logdir_with_someone_elses_files(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "writer",
+    [
+        pt.SavePretrainedCallback,
+        lambda p: pt.ProfilerCallback(folder=p),
+        lambda p: pt.ExportCallback(p / "a.pt2"),
+    ],
+)
+def test_a_place_that_cannot_be_written_is_refused_before_the_first_step(writer, tmp_path):
+    (tmp_path / "file").write_text("mine")
+    runner = Classifier()
+    with pytest.raises(pt.ConfigError, match="file is not a folder"):
+        runner.train(callbacks=[writer(tmp_path / "file")])
+    assert runner.step == 0
+
+
+@pytest.mark.parametrize(
     ("hooks", "words"),
     [
         ({"get_model": lambda _: nn.Linear(4, 3)}, "another model: it lacks weight"),

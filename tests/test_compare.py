@@ -205,7 +205,7 @@ def test_xlas_own_dropout_is_named(name, tmp_path):
         (["--engines=ddp:compil=true"], "Did you mean 'compile'"),
         (["--steps=0"], "steps must be a whole number from 1"),
         (["--memory=40"], "written as 40GB"),
-        (["--out", __file__], "not a writable folder"),
+        (["--out", __file__], "is not a folder"),
     ],
 )
 def test_bad_input_is_refused_before_any_trial(words, message, tmp_path, monkeypatch, capsys):

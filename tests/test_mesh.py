@@ -15,7 +15,7 @@ from transformer_jobs import Job, build, loader, plainly_trained, trained
 
 import powertrain as pt
 from powertrain.engines.mesh.plans import find_plan
-from powertrain.engines.mesh.staging import even_runs
+from powertrain.engines.stages import even_runs
 
 ON_FOUR = in_full("tp:4:tp=2")
 HYBRIDS = [*ON_FOUR, *in_full("tp:4:tp=2:shard=true", "pp:4:pp=2", "pp:4:pp=2:shard=true", "tp:4:tp=2:pp=2")]

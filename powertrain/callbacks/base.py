@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from powertrain.batches import open_container
@@ -141,3 +143,10 @@ def choose(objects: Any, key: str | None, what: str) -> dict[str, Any]:
     if key not in named:
         raise ConfigError(f"There is no {what} named {key!r}. {suggest(key, named)}")
     return {key: named[key]}
+
+
+def output_folder(callback: Callback, runner: Runner, given: str | os.PathLike[str] | None, name: str) -> Path:
+    """The folder given to a callback, or else ``name`` in the logdir."""
+    if not given and runner.logdir is None:
+        raise ConfigError(f"{type(callback).__name__} has nowhere to write. Give it a folder, or the runner a logdir.")
+    return Path(given or Path(runner.logdir) / name).expanduser()

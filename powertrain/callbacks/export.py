@@ -15,6 +15,7 @@ from powertrain.batches import map_tensors
 from powertrain.callbacks.base import Callback, CallbackKind, choose
 from powertrain.errors import CheckpointError, ConfigError
 from powertrain.extras import require
+from powertrain.folders import check_writable
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -68,6 +69,10 @@ class ExportCallback(Callback):
     def on_experiment_start(self, runner: Runner) -> None:
         if len(models := choose(runner.model, self.model_key, "model")) > 1:
             raise ConfigError(f"ExportCallback exports one model. Choose among {', '.join(models)} with model_key.")
+        if runner.engine.rank == 0:
+            check_writable(self.path.parent, f"export to {self.path}")
+            if self.path.is_dir():
+                raise ConfigError(f"Cannot export to {self.path}: it is a folder. Name a file.")
 
     def on_batch_start(self, runner: Runner) -> None:
         if self.example is None:

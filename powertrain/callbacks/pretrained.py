@@ -1,14 +1,14 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from powertrain.callbacks.base import Callback, CallbackKind
+from powertrain.callbacks.base import Callback, CallbackKind, output_folder
 from powertrain.checkpoints.plain import module_state
 from powertrain.errors import ConfigError
+from powertrain.folders import check_writable
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -39,8 +39,9 @@ class SavePretrainedCallback(Callback):
         return model
 
     def on_experiment_start(self, runner: Runner) -> None:
-        if self.folder is None and runner.logdir is None:
-            raise ConfigError("SavePretrainedCallback has nowhere to write. Give it a folder, or the runner a logdir.")
+        folder = output_folder(self, runner, self.folder, "pretrained")
+        if runner.engine.rank == 0:
+            check_writable(folder, f"save the model to {folder}")
         self._model(runner)
 
     def on_experiment_end(self, runner: Runner) -> None:
@@ -55,7 +56,7 @@ class SavePretrainedCallback(Callback):
                 copy = weight.detach().cpu() if isinstance(weight, torch.Tensor) else weight
                 weights[name.removeprefix(prefix)] = copies.setdefault(id(live[name]), copy)
         if engine.rank == 0:
-            folder = Path(self.folder or Path(runner.logdir) / "pretrained").expanduser()
+            folder = output_folder(self, runner, self.folder, "pretrained")
             self._model(runner).save_pretrained(folder, state_dict=weights)
             if self.tokenizer is not None:
                 self.tokenizer.save_pretrained(folder)

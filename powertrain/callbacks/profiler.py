@@ -1,13 +1,12 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from powertrain.callbacks.base import Callback, CallbackKind
-from powertrain.errors import ConfigError
+from powertrain.callbacks.base import Callback, CallbackKind, output_folder
+from powertrain.folders import check_writable
 from powertrain.validation import Count, Natural, check_value
 
 if TYPE_CHECKING:
@@ -31,8 +30,8 @@ class ProfilerCallback(Callback):
         self._profile: Any = None
 
     def on_experiment_start(self, runner: Runner) -> None:
-        if self.folder is None and runner.logdir is None:
-            raise ConfigError("ProfilerCallback has nowhere to write. Give it a folder, or the runner a logdir.")
+        folder = output_folder(self, runner, self.folder, "profile")
+        check_writable(folder, f"write the profile to {folder}")
         left = (runner.total_steps or float("inf")) - runner.step
         self._first = runner.step + int(max(0, min(self.skip, left - self.steps)))
         self._start_if_due(runner)
@@ -62,7 +61,7 @@ class ProfilerCallback(Callback):
         profile.stop()
         if runner.step == self._first:  # no update was left, and an earlier start's trace should stay
             return
-        folder = Path(self.folder or Path(runner.logdir) / "profile").expanduser()
+        folder = output_folder(self, runner, self.folder, "profile")
         folder.mkdir(parents=True, exist_ok=True)
         trace, table = (folder / f"rank-{runner.engine.rank}.{suffix}" for suffix in ("json", "txt"))
         if "on_trace_ready" not in self.options:  # torch exports a trace only once

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from powertrain.callbacks.base import Callback
 from powertrain.errors import ConfigError, UnloggedMetricError, suggest
+from powertrain.loader_names import is_trained_on
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -40,7 +41,7 @@ class MetricWatcher(Callback):
 
     def watched(self, runner: Runner) -> tuple[str, str, bool]:
         """The loader, the metric, and whether lower is better."""
-        evaluated = [key for key in runner.loaders if not key.startswith("train")]
+        evaluated = [key for key in runner.loaders if not is_trained_on(key)]
         default = "valid" if "valid" in evaluated else next(iter(evaluated or runner.loaders))
         loader = self.loader_key or runner.valid_loader or default
         if loader not in runner.loaders:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from powertrain.comparison import tables
-from powertrain.errors import ConfigError
+from powertrain.folders import check_writable
 from powertrain.sizes import show_bytes
 
 if TYPE_CHECKING:
@@ -23,9 +23,7 @@ _SHOWN_OF_LOG = 20_000  # bytes from its end
 
 def check_folder(out: str | os.PathLike[str]) -> Path:
     folder = Path(out).expanduser().absolute()
-    nearest = next(path for path in (folder / _LOGS, folder, *folder.parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise ConfigError(f"Cannot write the report to {out}: {nearest} is not a writable folder. Choose another.")
+    check_writable(folder / _LOGS, f"write the report to {out}")
     return folder
 
 

@@ -16,6 +16,7 @@ from powertrain.callbacks.base import Callback, CallbackKind, read_batch, write_
 from powertrain.callbacks.control_flow import ControlFlowCallback
 from powertrain.dl.training import BackwardCallback
 from powertrain.errors import ConfigError
+from powertrain.loader_names import is_trained_on
 
 
 class BatchTransformCallback(transform.BatchTransformCallback):
@@ -158,9 +159,7 @@ class PeriodicLoaderCallback(Reshaping):
 
     def reshape(self, runner: Any) -> None:
         loaders = {key: loader for key, loader in runner.loaders.items() if self.periods.get(key, 1)}
-        trained, evaluated = (
-            {self.periods.get(k, 1) for k in loaders if k.startswith("train") == t} for t in (True, False)
-        )
+        trained, evaluated = ({self.periods.get(k, 1) for k in loaders if is_trained_on(k) == t} for t in (True, False))
         if trained - {1} or len(evaluated) > 1:
             raise ConfigError(
                 "Here every train loader runs in each epoch, and all others share one period: the setting "

@@ -18,7 +18,6 @@ from torch.optim import Optimizer
 from powertrain.engines.accelerate_config import options_of, read_config
 from powertrain.engines.ddp import DDPEngine, DDPOptions
 from powertrain.errors import ConfigError, UnsupportedError
-from powertrain.validation import check_fields
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +33,7 @@ class AccelerateEngine(DDPEngine):
     options: AccelerateOptions
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
-        given = check_fields(self.Options, options, f"{name or type(self).__name__} engine option")
+        given = self._checked(name, options)
         config, self._source = read_config(given.get("config"))
         implied = options_of(config, self._source)
         theirs, ours = implied.get("precision"), given.get("precision")

@@ -14,7 +14,6 @@ from powertrain.engines.options import EngineOptions
 from powertrain.engines.single import SingleDeviceEngine
 from powertrain.engines.work import Workload
 from powertrain.errors import ConfigError, UnsupportedError
-from powertrain.validation import check_fields
 
 _LEVELS = {"O0": "fp32", "O1": "fp16", "O2": "fp16", "O3": "fp16"}
 
@@ -39,7 +38,7 @@ class _Apex(Engine):
     }
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
-        given = check_fields(self.Options, options, f"{name or type(self).__name__} engine option")
+        given = self._checked(name, options)
         level, precision = given.get("opt_level"), given.get("precision", "amp")
         if level and precision not in ("amp", _LEVELS[level]):
             raise ConfigError(

@@ -59,7 +59,7 @@ class Engine(Stepping):
     def __init__(self, name: str | None = None, **options: Any) -> None:
         super().__init__()
         self.name = name or type(self).__name__
-        self.given_options = check_fields(self.Options, options, f"{self.name} engine option")
+        self.given_options = self._checked(name, options)
         self.options = self.Options(**self.given_options)
         self.memory_limit = None if self.options.memory is None else parse_bytes(self.options.memory)
         self.device = self._choose_device()
@@ -71,6 +71,10 @@ class Engine(Stepping):
         self.precision = precision.choose_precision(self.options.precision, self.device)
         self._is_on_host = self.device.type == "cpu"
         self._undo = contextlib.ExitStack()
+
+    @classmethod
+    def _checked(cls, name: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+        return check_fields(cls.Options, options, f"{name or cls.__name__} engine option")
 
     def __repr__(self) -> str:
         options = "".join(f", {key}={value!r}" for key, value in self.given_options.items())

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from fairscale.nn import Pipe
-from fairscale.nn.pipe.balance.blockpartition import solve
 from fairscale.nn.pipe.worker import join_workers
 from torch import nn
 
@@ -127,9 +126,7 @@ class PipeEngine(Engine):
     def prepare(self, work: Workload) -> None:
         balance = self.options.balance
         self.stages = {
-            model: given_stages(layers, balance)
-            if balance
-            else balanced_stages([*layers.values()], len(self.devices), solve)
+            model: given_stages(layers, balance) if balance else balanced_stages([*layers.values()], len(self.devices))
             for model in work.called_models()
             if (layers := find_layers(model))
         }

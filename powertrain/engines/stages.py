@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import nn
 
@@ -50,17 +51,34 @@ def _leaders(layers: Sequence[nn.Module]) -> list[int]:
     return leaders
 
 
-def balanced_stages(
-    layers: Sequence[nn.Module], count: int, solve: Callable[[list[int], int], list[list[int]]]
-) -> list[list[nn.Module]]:
-    """At most ``count`` stages of near-equal size. ``solve`` cuts a list of sizes into consecutive runs."""
+def even_runs(costs: Sequence[int], count: int) -> list[int]:
+    """The lengths of ``count`` consecutive runs, none of them empty, whose largest sum is least."""
+
+    def runs_under(limit: int) -> list[int]:
+        runs, total = [0], 0
+        for place, cost in enumerate(costs):
+            if runs[-1] and (total + cost > limit or len(costs) - place <= count - len(runs)):
+                runs, total = [*runs, 0], 0
+            runs[-1], total = runs[-1] + 1, total + cost
+        return runs
+
+    limits = range(max(costs), sum(costs) + 1)
+    return runs_under(limits[bisect.bisect_left(limits, True, key=lambda limit: len(runs_under(limit)) <= count)])
+
+
+def even_balance(layers: Sequence[nn.Module], count: int) -> list[int]:
+    """How many layers each of at most ``count`` stages takes, by their weights."""
+    return even_runs([_size(layer) or 1 for layer in layers], min(count, len(layers)))
+
+
+def balanced_stages(layers: Sequence[nn.Module], count: int) -> list[list[nn.Module]]:
+    """At most ``count`` stages of near-equal size, in which layers that share a weight stay together."""
     groups: dict[int, list[nn.Module]] = {}
     for layer, leader in zip(layers, _leaders(layers)):
         groups.setdefault(leader, []).append(layer)
-    sizes = [_size(nn.ModuleList(group)) or 1 for group in groups.values()]
     waiting = iter(groups.values())
-    runs = solve(sizes, min(count, len(sizes)))
-    return [[layer for group in itertools.islice(waiting, len(run)) for layer in group] for run in runs]
+    runs = even_balance([nn.ModuleList(group) for group in groups.values()], count)
+    return [[layer for group in itertools.islice(waiting, run) for layer in group] for run in runs]
 
 
 def check_balance(layers: dict[str, nn.Module], balance: Sequence[int]) -> None:

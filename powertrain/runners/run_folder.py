@@ -11,7 +11,8 @@ from typing import Any
 from powertrain.checkpoints.layout import draft_of, locate, place_in_series
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.shelf import own_files, remove_checkpoint
-from powertrain.errors import CheckpointError, ConfigError
+from powertrain.errors import CheckpointError
+from powertrain.folders import check_writable
 from powertrain.strict_json import as_json
 
 # CSVLogger removes its pictures and files itself, since the user may have folders of those names.
@@ -36,10 +37,7 @@ class RunFolder:
         return sorted(filter(own_files, folders), key=order) or [self.last] * bool(locate(self.last))
 
     def check_writable(self) -> None:
-        nearest = next(path for path in (self.last.parent, *self.last.absolute().parents) if path.exists())
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            why = "not a folder" if not nearest.is_dir() else "not writable"
-            raise ConfigError(f"Cannot use the logdir {self.path}: {nearest} is {why}. Choose another.")
+        check_writable(self.last.parent, f"use the logdir {self.path}")
 
     def holds_other_run(self, run_id: str | None) -> bool:
         found = self.checkpoints()

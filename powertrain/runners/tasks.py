@@ -17,6 +17,7 @@ from powertrain.checkpoints.plain import load_module
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.engines.work import Loss, Piece, Step, Workload
 from powertrain.errors import CheckpointError, ConfigError
+from powertrain.loader_names import is_trained_on
 from powertrain.loggers.base import Logger
 from powertrain.rows import join_batches
 from powertrain.runners import assemble
@@ -154,7 +155,7 @@ class Train(Task[None]):
     def _make_feeds(self, settings: Settings) -> list[Feed]:
         runner = self.runner
         dealing = assemble.make_dealing(runner, self.work)
-        feeds = [make_feed(key, loader, dealing, key.startswith("train")) for key, loader in runner.loaders.items()]
+        feeds = [make_feed(key, loader, dealing, is_trained_on(key)) for key, loader in runner.loaders.items()]
         self.work.piece_sizes = next((feed.full_batch() for feed in feeds if feed.train), ())
         lengths = [feed.length for feed in feeds if feed.train]
         runner.total_steps = settings.max_steps

@@ -1,7 +1,7 @@
 """The job that wrote the run folders beside it. They are never written again, and every later version resumes them.
 
-For a new format, `python job.py format-N` in this folder adds one: stopped within its second epoch, with the weights and
-metrics that an unbroken run ends with.
+For a new format, `python job.py format-N` in this folder adds one: stopped within its second epoch, with the weights
+and metrics that an unbroken run ends with.
 """
 
 import json

@@ -10,6 +10,7 @@ import torch
 from powertrain.batches import map_tensors
 from powertrain.callbacks.base import Callback, CallbackKind, read_batch
 from powertrain.engines.work import Scalar
+from powertrain.loader_names import is_trained_on
 
 if TYPE_CHECKING:
     from powertrain.engines.base import Engine
@@ -123,7 +124,7 @@ class SetMetric(MetricCallback):
         return [tally for share in self._engine_in_use.gather_objects(own) for tally in share if tally]
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: self._joined(key) for key in self._tallies if key.startswith("train")}
+        return {key: self._joined(key) for key in self._tallies if is_trained_on(key)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for key in self._tallies.keys() & state.keys():

@@ -35,7 +35,7 @@ from powertrain.engines.shares import is_elementwise
 from powertrain.engines.slots import substituted
 from powertrain.engines.work import Forward, Loss, Piece, Scalar, Step, Workload
 from powertrain.errors import ConfigError, UnsupportedError
-from powertrain.validation import Count, check_fields, check_value
+from powertrain.validation import Count, check_value
 
 T = TypeVar("T")
 log = logging.getLogger("powertrain")
@@ -72,7 +72,7 @@ class MeshEngine(DistributedEngine):
         return super().__new__(ShardedMeshEngine if cls is MeshEngine and options.get("shard") is True else cls)
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
-        given = check_fields(self.Options, options, f"{name or type(self).__name__} engine option")
+        given = self._checked(name, options)
         balance = [check_value("Each of balance", count, Count) for count in given.get("balance", ())]
         stages = given.get("pp") or len(balance) or None
         if balance and stages != len(balance):

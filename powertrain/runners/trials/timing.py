@@ -15,6 +15,7 @@ import torch
 
 from powertrain.engines import devices
 from powertrain.engines.work import Forward, Step
+from powertrain.loader_names import of_evaluation
 from powertrain.runners.data.feed import Feed
 from powertrain.runners.loop import Loop
 from powertrain.runners.trials.traits import Traits, TraitWatch
@@ -119,7 +120,7 @@ class Timed(Trial[Timing]):
             (sum(peaks) if engine.device.type == "cuda" else job_host) or None,
             job_host or None,
             {name: value for name, value in self._first_step.items() if isinstance(value, float)},
-            {key: values for key, values in valid.items() if not key.startswith(("train", "_"))},
+            of_evaluation(valid),
             self._watch.traits(self._batch_size),
             engine.describe(),
         )

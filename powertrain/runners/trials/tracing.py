@@ -20,6 +20,7 @@ from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.writer import Writing, write_checkpoint
 from powertrain.engines.launch.inherit import without_tf32
 from powertrain.engines.work import Forward, Loss, Piece, Step
+from powertrain.loader_names import of_evaluation
 from powertrain.runners.data.feed import Feed
 from powertrain.runners.loop import Loop
 from powertrain.runners.trials.rank_reads import watching_rank_reads
@@ -180,7 +181,7 @@ class Traced(Trial[Trace]):
         if self.last_weights is not None:
             weights = {"model": engine.export_state()["model"]}
             write_checkpoint(None if engine.rank else self.last_weights, weights, Writing(is_scratch=True))
-        valid = {key: values for key, values in metrics.items() if not key.startswith(("train", "_"))}
+        valid = of_evaluation(metrics)
         return Trace(
             self._steps,
             self._start,
