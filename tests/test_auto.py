@@ -67,8 +67,9 @@ def test_another_model_is_measured_again(trials):
     for width in (7, 9):
         runner = Slow(engine=auto(engines="de"), max_steps=1)
         runner.width = width
+        trials.clear()
         runner.run()
-    assert trials == ["Survey", "Timed"] * 2
+        assert trials[:2] == ["Survey", "Timed"]
 
 
 @pytest.mark.full

@@ -234,6 +234,26 @@ def test_a_stream_resumes_by_its_state_or_by_replay(engine, kind, first_read, fo
     assert stream.read[0] == first_read
 
 
+@pytest.mark.once
+@pytest.mark.parametrize("stop", [2, 4, 5])
+@pytest.mark.parametrize("kind", ["plain", "mapped", "shuffled", "interleaved"])
+def test_a_hugging_face_stream_resumes_with_the_samples_of_an_unbroken_run(kind, stop, folder):
+    import datasets
+
+    def seen(**settings):
+        stream = datasets.Dataset.from_dict({"x": list(range(23))}).to_iterable_dataset(2)
+        if kind in ("shuffled", "interleaved"):
+            stream = stream.shuffle(seed=1, buffer_size=8)
+        if kind == "interleaved":
+            stream = datasets.interleave_datasets([stream.take(11), stream.skip(12)])
+        if kind != "plain":
+            stream = stream.map(lambda rows: rows, batched=True, batch_size=5)
+        loader = DataLoader(stream, 6, collate_fn=lambda rows: torch.tensor([row["x"] for row in rows]))
+        return batches_seen(pt.get_engine("cpu"), loader, num_epochs=3, **settings)
+
+    assert seen(max_steps=stop, logdir=folder) + seen(logdir=folder, resume="auto") == seen()
+
+
 FIELDS = ["x", "names", "ragged", "nothing", "flag"]
 Row = collections.namedtuple("Row", FIELDS)
 Record = dataclasses.make_dataclass("Record", FIELDS, frozen=True)

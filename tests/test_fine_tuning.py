@@ -197,3 +197,17 @@ def test_an_average_does_not_bring_the_frozen_weights_back(tmp_path):
         == average.weights.keys()
         == {"2.weight", "2.bias"}
     )
+
+
+@pytest.mark.once
+@pytest.mark.engines("fsdp:2", *in_full("ddp:2", "ds-zero3:2", "fs-fddp:2"))
+@pytest.mark.parametrize("lengths", [(4, 0), (2, 5)])
+def test_processes_generate_alone_or_to_different_lengths(engine, lengths):
+    prompt, texts = torch.tensor([[1, 2, 3]]), []
+
+    def write(model):
+        settings = {"max_new_tokens": lengths[engine.rank], "do_sample": False, "pad_token_id": 0}
+        return settings["max_new_tokens"] and model.generate(prompt, attention_mask=prompt * 0 + 1, **settings).tolist()
+
+    hf.trained("gpt2", engine=engine, callbacks=[on(experiment_end=lambda runner: texts.append(write(runner.model)))])
+    assert texts == [write(hf.plainly_trained("gpt2"))]

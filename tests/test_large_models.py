@@ -3,20 +3,24 @@
 import copy
 import io
 import json
+import multiprocessing
+import os
 import re
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 from jobs import FAMILIES, ROOT, Classifier, assert_same, classify, in_full, mlp, on, plain_loop, points, python, train
 from torch import nn
+from torch.utils import cpp_extension
 from torch.utils.data import DataLoader
 from transformer_jobs import build, plainly_trained, trained
 
 import powertrain as pt
 from powertrain.checkpoints.writer import write_checkpoint
 from powertrain.cli.main import main
-from powertrain.engines import devices
+from powertrain.engines import devices, kernel_builds
 
 lazily = pytest.mark.engines("fsdp:2", "tp:2", "pp:2", *in_full("ds-zero3:2", "fsdp:3", "ds-zero3:3"))
 LOADER = DataLoader(points(), 8)
@@ -239,6 +243,23 @@ def test_offloaded_state_trains_saves_and_resumes(engine, place, folder):
     assert (len(seen) > 2) == (place == "nvme")
     engine.barrier()
     assert [path.name for path in folder.iterdir()] == ["logs"]
+
+
+@pytest.mark.timeout(60)
+def test_a_job_killed_while_it_builds_a_kernel_holds_up_no_later_one(tmp_path):
+    def build(compile_it):
+        with kernel_builds.surviving_kills(), mock.patch(f"{cpp_extension.__name__}._run_ninja_build", compile_it):
+            cpp_extension.load("kernel", [str(source)], build_directory=str(tmp_path), is_python_module=False)
+
+    (source := tmp_path / "kernel.cpp").touch()
+    with mock.patch.object(cpp_extension, "verify_ninja_availability"):
+        killed = multiprocessing.get_context("fork").Process(target=build, args=[lambda *_, **__: os._exit(9)])
+        killed.start()
+        killed.join()
+        assert killed.exitcode == 9 and (tmp_path / "lock").exists()
+        with pytest.raises(ZeroDivisionError):
+            build(lambda *_, **__: 1 / 0)
+    assert not (tmp_path / "lock").exists()
 
 
 @pytest.mark.library

@@ -127,7 +127,7 @@ IMAGES = DataLoader(TensorDataset(torch.linspace(-9, 9, 14 * 72).sin().view(14, 
 @each_family
 def test_the_tunings_change_no_result_and_leave_no_trace(engine):
     layouts, model = [], convnet()
-    model[2].register_forward_pre_hook(lambda _, args: layouts.append(args[0].stride(1)))
+    model[2].register_forward_hook(lambda _, args, __: layouts.append(args[0].stride(1)))
     engine = engine.replace(channels_last=True, keep_freed_memory=tuning.has_glibc())
     model = train(engine, classify, model, IMAGES).model
     assert set(layouts) <= {1} or engine.device.type == "xla"

@@ -19,6 +19,7 @@ from powertrain.engines import dtensors, gradients
 from powertrain.engines.in_blocks import BlockEngine
 from powertrain.engines.options import BlockOptions
 from powertrain.engines.precision import DTYPES
+from powertrain.engines.pretrained import generating_alone
 from powertrain.engines.units import Router, Unit
 from powertrain.engines.work import Forward, Loss, Piece, Scalar, Step
 from powertrain.errors import UnsupportedError
@@ -111,6 +112,8 @@ class FSDPEngine(BlockEngine):
         autocast = self.autocast if policy.param_dtype else contextlib.nullcontext
         self._router = Router(root, blocks, self.collectives, not self.options.static_blocks, autocast)
         self._undo.enter_context(self._router.installed(module))
+        if not self.options.static_blocks:
+            self._undo.enter_context(generating_alone())
 
     def _reduce_unit(self, group: Any, post_backward: Any, *args: Any) -> None:
         """FSDP reduces only the gradients that exist, so every process must have the same ones."""

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from powertrain.batches import map_tensors
 from powertrain.checkpoints.codec import Deferred
 from powertrain.checkpoints.pages import drop_file_pages
-from powertrain.engines import gradients
+from powertrain.engines import gradients, kernel_builds
 from powertrain.engines.distributed import DistributedEngine
 from powertrain.engines.narrow import keep_changes, widened_where_needed
 from powertrain.engines.options import DistributedOptions
@@ -121,7 +121,8 @@ class PartitionedEngine(DistributedEngine):
         # Torch 2.13 renames two collectives that the libraries call at each step; users can do nothing about it.
         warnings.filterwarnings("ignore", r"`torch.distributed.(all_gather_into|reduce_scatter)_tensor` is deprecated")
         exact = self._hand_over()
-        self._inner = self._start_library(groups)
+        with kernel_builds.surviving_kills():
+            self._inner = self._start_library(groups)
         self._write_masters(exact)
         if self._inner is None:
             return

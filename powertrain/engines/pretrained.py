@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 from torch import nn
 
@@ -23,6 +25,13 @@ def without_caches(root: nn.Module) -> Iterator[None]:
             config.use_cache = False  # type: ignore[union-attr]
             undo.callback(setattr, config, "use_cache", True)
         yield
+
+
+def generating_alone() -> contextlib.AbstractContextManager[Any]:
+    """Under FSDP ``generate`` asks all processes at each token whether they are done, and waits for those not in it."""
+    if (generation := sys.modules.get("transformers.generation.utils")) is None:
+        return contextlib.nullcontext()
+    return mock.patch.object(generation, "is_fsdp_managed_module", lambda _: False, create=True)
 
 
 def is_hugging_face(module: nn.Module) -> bool:

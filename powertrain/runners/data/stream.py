@@ -17,12 +17,22 @@ from powertrain.seeding import derive_seed, seed_host
 _END = object()
 
 
+def _has_shuffle_buffer(stream: Any) -> bool:
+    """The state of a Hugging Face stream leaves out the samples that wait in that buffer."""
+    if type(stream).__name__ == "BufferShuffledExamplesIterable":
+        return True
+    sources = [getattr(stream, name, None) for name in ("_ex_iterable", "ex_iterable")]
+    return any(map(_has_shuffle_buffer, filter(None, [*sources, *getattr(stream, "ex_iterables", ())])))
+
+
 class StreamFeed(Feed):
     _resumed_state: Any = None
 
     def _stateful(self) -> Any:
         """The loader or its data set, if it can save its position. A data set in workers cannot."""
         dataset = getattr(self.loader, "dataset", None)
+        if _has_shuffle_buffer(self.loader if dataset is None else dataset):
+            return None
         if getattr(self.loader, "num_workers", 0) or not isinstance(dataset, IterableDataset):
             dataset = None
         candidates = (self.loader, dataset)
