@@ -27,7 +27,6 @@ os.environ["PYTHONPATH"] = os.pathsep.join([str(_HERE), str(_HERE / "quick_start
 
 # Under tensor parallel these are skipped, since their models have no layer to cut. None is a field case.
 _UNCUT = {"test_a_modules_extra_state_is_kept", "test_channels_last_resumes_under_a_fused_kernel"}
-_PATIENCE = 400  # seconds; DeepSpeed's offload compiles a kernel, while the other lane keeps the cores busy
 _failures = {}
 
 
@@ -73,7 +72,8 @@ def no_flags(monkeypatch):
 def _build(spec):
     variant = Variant.parse(spec)
     engine = pt.get_engine(variant.name, device="cpu", **variant.options)
-    return engine.replace(timeout=_PATIENCE, **engine.conformance_options) if variant.options else engine
+    timeout = variant.options.get("timeout", 120)
+    return engine.replace(timeout=timeout, **engine.conformance_options) if variant.options else engine
 
 
 def _run_all(engine, calls):

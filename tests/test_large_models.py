@@ -217,7 +217,8 @@ def test_recomputing_keeps_fewer_activations():
 
 
 @pytest.mark.full
-@pytest.mark.engines("ds-zero3:2")
+@pytest.mark.timeout(1800)  # on a fresh machine DeepSpeed compiles for minutes, so these have a launch of their own
+@pytest.mark.engines("ds-zero3:2:timeout=1500")
 @pytest.mark.parametrize("place", ["cpu", "nvme"])
 def test_offloaded_state_trains_saves_and_resumes(engine, place, folder):
     def wide():

@@ -100,7 +100,7 @@ def test_any_process_count_and_any_stop_end_as_the_plain_loop(engine, folder):
     @settings(seeded, max_examples=8, phases=[Phase.generate])
     @given(st.integers(1, 14), st.integers(1, 8), micro_sizes, st.booleans(), st.data())
     def check(samples, batch_size, micro, is_stream, data):
-        stop = data.draw(st.integers(1, 2 * math.ceil(samples / batch_size) - 1), "stop")  # before the run's end
+        stop = data.draw(st.integers(1, 2 * math.ceil(samples / batch_size) - 1), label="stop")  # before the run's end
         assert_ends_as_the_plain_loop(engine, folder / str(next(numbers)), samples, batch_size, micro, stop, is_stream)
 
     check()

@@ -7,7 +7,7 @@ import shlex
 from typing import Any
 
 from powertrain.comparison.rows import Row
-from powertrain.machine import describe_machine, installed_versions
+from powertrain.engines.machine import describe_machine, installed_versions
 from powertrain.runners.trials.agreement import DRIFT_FACTOR, TOLERANCES
 from powertrain.sizes import show_bytes
 from powertrain.strict_json import as_json

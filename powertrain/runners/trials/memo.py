@@ -14,7 +14,7 @@ from typing import Any
 import platformdirs
 
 from powertrain.engines.candidates import Variant
-from powertrain.machine import describe_machine, installed_versions
+from powertrain.engines.machine import describe_machine, installed_versions
 from powertrain.runners.trials.search import Choice
 
 
