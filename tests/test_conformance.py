@@ -117,13 +117,13 @@ def test_a_wrong_engine_fails(kind, case, sign):
 
 
 def test_another_packages_engine_is_checked_by_name(tmp_path, monkeypatch):
-    (tmp_path / "acme.py").write_text("import powertrain as pt\nclass Acme(pt.Engine): pass\n")
-    info = tmp_path / "acme-1.0.dist-info"
+    (tmp_path / "other.py").write_text("import powertrain as pt\nclass Other(pt.Engine): pass\n")
+    info = tmp_path / "other-1.0.dist-info"
     info.mkdir()
-    (info / "METADATA").write_text("Name: acme\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text("[powertrain.engines]\nacme = acme:Acme\nghost = no_such_module:Ghost\n")
+    (info / "METADATA").write_text("Name: other\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[powertrain.engines]\nother = other:Other\nghost = no_such_module:Ghost\n")
     monkeypatch.syspath_prepend(tmp_path)
-    report = check_engine("acme", cases=["micro-batches"])
+    report = check_engine("other", cases=["micro-batches"])
     assert [result.status for result in report.results] == ["passed"]
     with pytest.raises(pt.UnsupportedError, match="no_such_module"):
         pt.get_engine("ghost")

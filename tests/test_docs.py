@@ -275,8 +275,9 @@ def test_arguments_and_defaults_are_as_the_tables_say():
     rows = set(re.findall(r"^(?:\||##) `(\w+)\(", "\n".join(TEXTS.values()), re.MULTILINE)) & set(pt.__all__)
     assert len(rows) > 30
     for name, text in ((name, text) for name, text in calls if name in rows):
-        kinds = getattr(pt, name).__mro__[::-1]
-        known = {key: one for kind in kinds for key, one in inspect.signature(kind.__init__).parameters.items()}
+        named = getattr(pt, name)
+        functions = [kind.__init__ for kind in named.__mro__[::-1]] if inspect.isclass(named) else [named]
+        known = {key: one for function in functions for key, one in inspect.signature(function).parameters.items()}
         call = ast.parse(f"f({re.sub(r'=(?=,|$)', '=...', text).replace(', ...', '')})", mode="eval").body
         assert {keyword.arg for keyword in call.keywords} - {None} <= known.keys(), name
         if any(f"{start} `{name}({text})`" in page for start in ("\n|", "\n##") for page in TEXTS.values()):

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from transformer_jobs import build, plainly_trained, trained
 
 import powertrain as pt
+from powertrain.checkpoints.layout import SECTION_KEYS
 from powertrain.checkpoints.writer import write_checkpoint
 from powertrain.cli.main import main
 from powertrain.engines import devices, kernel_builds
@@ -122,7 +123,7 @@ def test_a_process_holds_only_its_share_while_the_model_is_built(engine):
 @pytest.mark.parametrize("suffix", [".safetensors", ".pth"])
 def test_export_holds_one_tensor_at_a_time(suffix, tmp_path):
     weights = {f"w{number}": torch.full((1000, 1000), float(number)) for number in range(50)}
-    write_checkpoint(tmp_path / "saved", {"model": weights})
+    write_checkpoint(tmp_path / "saved", {"model": weights, "run": dict.fromkeys(SECTION_KEYS["run"])})
     code = "import sys, pathlib, torch; from powertrain.engines.devices import peak_memory\n"
     code += (
         "from powertrain.checkpoints.export import export_weights\npeak = lambda: peak_memory(torch.device('cpu'))\n"

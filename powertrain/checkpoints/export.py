@@ -29,7 +29,7 @@ def export_weights(
     if file.exists() and not overwrite:
         raise ConfigError(f"{file} exists. Choose another name, or pass --overwrite.")
     source = Checkpoint(checkpoint)
-    weights = source.weights(averaged, mapped=True)
+    weights, left_out = source.weights(averaged, mapped=True), source.left_out
     draft = file.with_name(f".{file.name}.new")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -40,11 +40,11 @@ def export_weights(
             draft.unlink(missing_ok=True)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"Cannot write {file}: {error}.") from error
-    if count := len(source.left_out):
+    if left_out:
         log.warning(
             "%s lacks %d frozen weights (save_frozen=False). Load it over the base model with strict=False.",
             file,
-            count,
+            len(left_out),
         )
     return len(weights)
 
