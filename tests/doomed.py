@@ -48,6 +48,13 @@ class Doomed(Classifier):
             time.sleep(0.01)
 
 
+def launcher():
+    """The id of this worker's launcher. An orphan's parent is init, which no test may signal."""
+    parent = psutil.Process().parent()
+    assert any(word.endswith("doomed.py") for word in parent.cmdline()), "The launcher is gone."
+    return parent.pid
+
+
 def signal_family(root, number):
     """As Slurm does: from outside, to a process and all its descendants."""
     pids = [root, *(child.pid for child in psutil.Process(root).children(recursive=True))]

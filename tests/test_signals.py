@@ -86,8 +86,8 @@ def test_a_handler_of_the_users_own_stays(tmp_path):
 def test_signals_to_one_worker_to_the_launcher_and_to_every_descendant(tmp_path):
     attempts = [
         (2, "ddp", "rank == 1 and os.kill(os.getpid(), signal.SIGUSR1)"),
-        (4, "fsdp", "rank == 0 and (os.kill(os.getppid(), signal.SIGINT), self.wait_for_signal())"),
-        (8, "ddp", "rank == 0 and (signal_family(os.getppid(), signal.SIGTERM), time.sleep(0.5))"),
+        (4, "fsdp", "rank == 0 and (os.kill(launcher(), signal.SIGINT), self.wait_for_signal())"),
+        (8, "ddp", "rank == 0 and (signal_family(launcher(), signal.SIGTERM), time.sleep(0.5))"),
     ]
     for step, engine, do in attempts:
         flags = [f"--engine={engine}", "--workers=1", "--logdir", tmp_path / "l", "--do", f"step == {step} and {do}"]
@@ -101,7 +101,7 @@ def test_signals_to_one_worker_to_the_launcher_and_to_every_descendant(tmp_path)
 
 
 def test_a_second_ctrl_c_ends_workers_that_are_stuck(tmp_path):
-    do = "rank and [(os.kill(os.getppid(), signal.SIGINT), time.sleep(1)) for _ in range(2)]; time.sleep(600)"
+    do = "rank and [(os.kill(launcher(), signal.SIGINT), time.sleep(1)) for _ in range(2)]; time.sleep(600)"
     done = python(doomed.__file__, "--engine=ddp", "--logdir", tmp_path, "--do", do, check=False)
     assert done.returncode == -signal.SIGINT
     assert "Ctrl-C again quits at once" in done.stderr
