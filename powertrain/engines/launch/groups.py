@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from powertrain.engines.launch.cluster import Place, job_from_environment
+from powertrain.engines.launch.gloo import avoid_coalesced_gathers
 from powertrain.engines.launch.meeting import meet
 from powertrain.errors import ConfigError, UnsupportedError, suggest
 
@@ -105,6 +106,8 @@ def connect(backend: str, device: torch.device, seconds: float) -> tuple[Any, An
             device_id=device if backend == "nccl" else None,
         )
         atexit.register(disconnect)
+    if backend == "gloo":
+        avoid_coalesced_gathers(device)
 
     def side_group(name: str) -> Any:
         key = dist.group.WORLD, name
