@@ -44,11 +44,16 @@ def has_drawn_since(seed: int) -> bool:
     return actual != draw()
 
 
+def has_own_generator(device: torch.device) -> bool:
+    """Whether torch keeps a generator for the device, beside the host's. XLA's is torch-xla's own."""
+    return device.type not in ("cpu", "xla")
+
+
 @contextlib.contextmanager
 def preserved_generators(device: torch.device) -> Iterator[None]:
     """Give the caller's random state back, as a run in other processes would leave it."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [device] if device.type in ("cuda", "mps") else []
+    devices = [device] if has_own_generator(device) else []
     try:
         with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
             yield

@@ -23,11 +23,14 @@ from powertrain.engines.registry import PRESETS
 os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 _HERE = Path(__file__).parent
-os.environ["PYTHONPATH"] = os.pathsep.join([str(_HERE), str(_HERE / "quick_start")])
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(_HERE), str(_HERE / "quick_start"), os.environ.get("PYTHONPATH")])
+)
 
 # Under tensor parallel these are skipped, since their models have no layer to cut. None is a field case.
 _UNCUT = {"test_a_modules_extra_state_is_kept", "test_channels_last_resumes_under_a_fused_kernel"}
 _failures = {}
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def pytest_generate_tests(metafunc):
@@ -71,7 +74,7 @@ def no_flags(monkeypatch):
 
 def _build(spec):
     variant = Variant.parse(spec)
-    engine = pt.get_engine(variant.name, device="cpu", **variant.options)
+    engine = pt.get_engine(variant.name, device=DEVICE, **variant.options)
     timeout = variant.options.get("timeout", 120)
     return engine.replace(timeout=timeout, **engine.conformance_options) if variant.options else engine
 

@@ -37,7 +37,8 @@ class _Write(threading.Thread):
 
 
 def _buffer_for(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+    can_pin = not (tensor.is_cpu or tensor.is_mps or tensor.is_xla or tensor.is_meta)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=can_pin)
 
 
 def wait_for_writes() -> None:

@@ -91,11 +91,11 @@ def _in_16_bits(case: Case) -> Case:
 
 def _plain_device(engine: Engine) -> torch.device:
     """Where the plain loop runs: on the engine's kind of device, if torch serves that by itself."""
-    return engine.device if engine.device.type in devices.KINDS else torch.device("cpu")
+    return engine.device if engine.device.type in devices.all_kinds() else torch.device("cpu")
 
 
 def _default_counts(engine: Engine) -> range:
-    return range(1, 1 + (min(3, torch.cuda.device_count()) if engine.device.type == "cuda" else 3))
+    return range(1, 1 + min(3, devices.count(engine.device) or 3))
 
 
 @contextlib.contextmanager

@@ -31,6 +31,7 @@ class AccelerateEngine(DDPEngine):
 
     Options = AccelerateOptions
     options: AccelerateOptions
+    serves_any_accelerator = False
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
         given = self._checked(name, options)

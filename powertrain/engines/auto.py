@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from powertrain.engines import precision, tuning
+from powertrain.engines import devices, precision, tuning
 from powertrain.engines.base import Engine
 from powertrain.engines.candidates import Candidates, Variant, split_outside_brackets
 from powertrain.engines.options import EngineOptions
@@ -67,9 +67,10 @@ class AutoEngine(Engine):
             most = self.options.nproc or min(torch.get_num_threads(), 16)
             counts = [most >> halvings for halvings in range(most.bit_length() - 1)]
         else:
-            gpus = torch.cuda.device_count() if self.device == torch.device("cuda") else 1
+            gpus = max(devices.count(self.device), 1) if self.device.index is None else 1
             most = min(self.options.nproc or gpus, gpus)
             counts = [most] * (most > 1)
-        sharded = ["fsdp"] + ([] if DEEPSPEED.why_missing() else ["ds-zero2", "ds-zero3"])
+        has_deepspeed = self.device.type in ("cuda", "cpu") and not DEEPSPEED.why_missing()
+        sharded = ["fsdp", "ds-zero2", "ds-zero3"] if has_deepspeed else ["fsdp"]
         plain = [Variant("de"), *(Variant("ddp", {"nproc": count}) for count in counts)]
         return plain, [Variant(name, {"nproc": most}) for name in sharded if counts]

@@ -104,6 +104,8 @@ class Engine(Stepping):
     def notes(self) -> list[str]:
         """What the user should hear once, at the start of a run."""
         notes = []
+        if self.device.type == "cpu" and self.options.device is None and (idle := devices.accelerator()):
+            notes.append(f"{self.name} does not serve this machine's {idle} device, and runs on the CPU. de serves it.")
         if self.device.type == "cpu" and self.precision == "bf16" and not precision.has_native_bf16(self.device):
             notes.append("This CPU has no native bf16, so it may be many times slower than precision='fp32'.")
         if self.options.lazy_init and not self.is_lazy:
@@ -169,10 +171,11 @@ class Engine(Stepping):
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            if self.device.type == "cuda":
-                stack.enter_context(torch.cuda.device(self.device))
-                self.device = torch.device("cuda", torch.cuda.current_device())
-                torch.cuda.reset_peak_memory_stats(self.device)
+            if devices.is_discrete(self.device):
+                module = torch.get_device_module(self.device)
+                stack.enter_context(module.device(self.device))
+                self.device = torch.device(self.device.type, module.current_device())
+                module.reset_peak_memory_stats(self.device)
             options = self.options
             stack.enter_context(
                 devices.cudnn_settings(benchmark=options.cudnn_benchmark, deterministic=options.cudnn_deterministic)
@@ -288,7 +291,7 @@ class Engine(Stepping):
     @property
     def copies_ahead(self) -> bool:
         """Whether the device works on while the host gets the next batch ready for it."""
-        return self.device.type == "cuda" and self.options.prefetch
+        return devices.is_discrete(self.device) and self.options.prefetch
 
     def send_ahead(self, batch: Any) -> Callable[[], Any]:
         """Start to copy a batch. The function returned gives it, once the step that needs it has come."""

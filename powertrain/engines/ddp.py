@@ -36,6 +36,7 @@ def _leave_to_the_message(peers, bucket):  # type: ignore[no-untyped-def]  # DDP
 class DDPEngine(DistributedEngine):
     Options = DDPOptions
     options: DDPOptions
+    serves_any_accelerator = True
 
     def _place(self) -> None:
         super()._place()

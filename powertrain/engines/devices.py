@@ -14,12 +14,33 @@ import torch
 
 from powertrain.batches import leaves, map_tensors
 from powertrain.errors import ConfigError, UnsupportedError
+from powertrain.seeding import has_own_generator
 
-KINDS = ("cuda", "mps", "cpu")
+
+def accelerator() -> str | None:
+    """The kind of accelerator that torch finds on this machine, such as "cuda", "xpu" or "mps"."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    return None if found is None or found.type == "xla" else found.type  # XLA has engines of its own
 
 
-def choose_device(wanted: str | torch.device | None, kinds: tuple[str, ...] = KINDS) -> torch.device:
+def all_kinds() -> tuple[str, ...]:
+    """The kinds of device that torch serves by itself or through a plug-in, the best first."""
+    return tuple(dict.fromkeys(filter(None, [accelerator(), "cuda", "xpu", "mps", "cpu"])))
+
+
+def is_discrete(device: torch.device) -> bool:
+    """Whether it is like a CUDA GPU: one of several, with streams and memory of its own."""
+    return device.type not in ("cpu", "mps", "xla", "meta")
+
+
+def count(device: torch.device) -> int:
+    """How many discrete devices of this kind are visible."""
+    return torch.get_device_module(device).device_count() if is_discrete(device) else 0
+
+
+def choose_device(wanted: str | torch.device | None, kinds: tuple[str, ...] | None = None) -> torch.device:
     """The device asked for, or else the first of ``kinds`` that this machine has."""
+    kinds = kinds or all_kinds()
     if wanted is None:
         return torch.device(next(kind for kind in kinds if torch.get_device_module(kind).is_available()))
     try:
@@ -39,10 +60,16 @@ def choose_device(wanted: str | torch.device | None, kinds: tuple[str, ...] = KI
 
 
 def pin(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor in pinned memory, which an expanded tensor cannot enter as it is."""
+    """The tensor in pinned memory."""
     if not tensor.is_cpu or tensor.layout != torch.strided:
         return tensor
-    return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+    return _without_gaps(tensor).pin_memory()
+
+
+def _without_gaps(tensor: torch.Tensor) -> torch.Tensor:
+    """Torch pins all that a view spans, such as the whole corpus of ``corpus[:, i:j]``, and refuses an expanded one."""
+    outermost_first = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor if tensor.permute(outermost_first).is_contiguous() else tensor.contiguous()
 
 
 def move_batch(batch: Any, device: torch.device) -> Any:
@@ -51,7 +78,7 @@ def move_batch(batch: Any, device: torch.device) -> Any:
     def move(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value.to(device)
-        if device.type == "cuda":
+        if is_discrete(device):
             return pin(value).to(device, non_blocking=True)
         if device.type == "mps" and value.dtype == torch.float64:  # it has no such type, which Python's floats become
             value = value.float()
@@ -61,8 +88,8 @@ def move_batch(batch: Any, device: torch.device) -> Any:
 
 
 @functools.cache
-def _copying_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _copying_stream(device: torch.device) -> torch.Stream:
+    return torch.get_device_module(device).Stream(device)
 
 
 def move_beside(batch: Any, device: torch.device) -> Callable[[], Any]:
@@ -70,16 +97,16 @@ def move_beside(batch: Any, device: torch.device) -> Callable[[], Any]:
     movable = [leaf for leaf in leaves(batch) if hasattr(leaf, "to")]
     if not all(isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided for leaf in movable):
         return lambda: batch  # what such an object holds cannot be told to the allocator
-    copying = _copying_stream(device)
-    if any(getattr(leaf, "is_cuda", False) for leaf in leaves(batch)):  # the computing stream may still be writing it
-        copying.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(copying):
+    module, copying = torch.get_device_module(device), _copying_stream(device)
+    if not all(tensor.is_cpu for tensor in movable):  # the computing stream may still be writing it
+        copying.wait_stream(module.current_stream(device))
+    with module.stream(copying):
         moved = move_batch(batch, device)
 
     def arrive() -> Any:
-        computing = torch.cuda.current_stream(device)
+        computing = module.current_stream(device)
         computing.wait_stream(copying)
-        for tensor in (leaf for leaf in leaves(moved) if isinstance(leaf, torch.Tensor) and leaf.is_cuda):
+        for tensor in (leaf for leaf in leaves(moved) if isinstance(leaf, torch.Tensor) and not leaf.is_cpu):
             tensor.record_stream(computing)  # or its memory could go to the next copy while it is being read
         return moved
 
@@ -91,10 +118,19 @@ def generator_of(device: torch.device) -> torch.Generator:
 
 
 def seed_device(device: torch.device, seed: int) -> None:
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
-    elif device.type == "mps":
-        torch.mps.manual_seed(seed)
+    """Seed the generator of the accelerator that is in use."""
+    if has_own_generator(device):
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def has_drawn_since(device: torch.device, seed: int) -> bool:
+    """Whether the accelerator has drawn a number since ``seed_device``. It is left freshly seeded."""
+    if not has_own_generator(device):
+        return False
+    module = torch.get_device_module(device)
+    state = module.get_rng_state(device)
+    seed_device(device, seed)
+    return not torch.equal(state, module.get_rng_state(device))
 
 
 @contextlib.contextmanager
@@ -111,8 +147,8 @@ def cudnn_settings(**wanted: bool | None) -> Iterator[None]:
 
 def peak_memory(device: torch.device) -> int | None:
     """The most bytes in use so far: by tensors on a GPU, else by this whole process."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+    if is_discrete(device):
+        return torch.get_device_module(device).max_memory_allocated(device)
     if sys.platform == "linux":  # getrusage would count the peak of the parent as well
         found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
         return int(found[1]) * 1024 if found else None

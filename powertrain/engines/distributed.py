@@ -8,7 +8,7 @@ import logging
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import nn
@@ -38,14 +38,15 @@ class DistributedEngine(Engine):
     collectives: GroupCollectives
     everyone: GroupCollectives
     uses_nproc = True
+    serves_any_accelerator: ClassVar[bool] = False  # else only CUDA, beside the CPU
     _parking: Parking | None = None
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
         super().__init__(name, **options)
         self.backend = groups.choose_backend(self.options.backend, self.device)
-        gpus = torch.cuda.device_count() if self.device.type == "cuda" else 0
+        gpus = devices.count(self.device)
         self.nproc = self.options.nproc or self._default_nproc()
-        if self.backend == "nccl" and self.nproc > gpus and self.spawns:
+        if self.backend != "gloo" and 0 < gpus < self.nproc and self.spawns:
             raise UnsupportedError(
                 f"nproc={self.nproc} needs a GPU for each process, and {gpus} are visible. "
                 "Lower nproc, or share the GPUs with the option backend='gloo'."
@@ -58,7 +59,7 @@ class DistributedEngine(Engine):
             self._take_place()
 
     def _default_nproc(self) -> int:
-        return torch.cuda.device_count() if self.device.type == "cuda" else 2
+        return devices.count(self.device) or 2
 
     def _take_place(self) -> cluster.Place:
         place = groups.current_place()
@@ -76,11 +77,12 @@ class DistributedEngine(Engine):
         return notes
 
     def _choose_device(self) -> torch.device:
-        device = devices.choose_device(self.options.device, ("cuda", "cpu"))
-        if device.type == "cuda" and device.index is not None:
+        kinds = devices.all_kinds() if self.serves_any_accelerator else ("cuda", "cpu")
+        device = devices.choose_device(self.options.device, tuple(kind for kind in kinds if kind != "mps"))
+        if devices.is_discrete(device) and device.index is not None:
             raise ConfigError(
-                f"Each process takes a GPU of its own, so use device='cuda', not '{device}'. "
-                "CUDA_VISIBLE_DEVICES chooses among the GPUs."
+                f"Each process takes a GPU of its own, so use device={device.type!r}, not '{device}'. "
+                "CUDA_VISIBLE_DEVICES, or your accelerator's like variable, chooses among the GPUs."
             )
         return device
 
@@ -93,9 +95,9 @@ class DistributedEngine(Engine):
             plan = self._plan or cluster.plan_host(self.nproc, self.options)
             return spawn(functools.partial(self.launch, job), plan)
         place = self._take_place()
-        if self.device.type == "cuda":  # before NCCL starts; Slurm may show a task only its own GPU
-            self.device = torch.device("cuda", self.local_rank % torch.cuda.device_count())
-            torch.cuda.set_device(self.device)
+        if devices.is_discrete(self.device):  # before NCCL starts; Slurm may show a task only its own GPU
+            self.device = torch.device(self.device.type, self.local_rank % devices.count(self.device))
+            torch.get_device_module(self.device).set_device(self.device)
         self._connect()
         barrier = functools.partial(torch.distributed.barrier, self.everyone.host_group)
         with self._on_device(), guarded_in_job(self.options.timeout, place, barrier):

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial
 
-from powertrain.engines import dtensors, gradients
+from powertrain.engines import devices, dtensors, gradients
 from powertrain.engines.in_blocks import BlockEngine
 from powertrain.engines.options import BlockOptions
 from powertrain.engines.precision import DTYPES
@@ -39,7 +39,7 @@ def _leave_unflattened() -> None:
 class FSDPEngine(BlockEngine):
     Options = FSDPOptions
     options: FSDPOptions
-    builds_lazily = True
+    builds_lazily = serves_any_accelerator = True
     refusals: Mapping[str, str] = {
         "manual steps": "FSDP reduces gradients only after handle_batch has returned. Use --engine=ddp, "
         "or give each optimizer its loss with OptimizerCallback.",
@@ -63,7 +63,9 @@ class FSDPEngine(BlockEngine):
         return MixedPrecisionPolicy(DTYPES[self.precision], reduce_dtype, cast_forward_inputs=False)
 
     def _offload_policy(self) -> OffloadPolicy:
-        return CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if self.options.offload else OffloadPolicy()
+        if not self.options.offload:
+            return OffloadPolicy()
+        return CPUOffloadPolicy(pin_memory=devices.is_discrete(self.device))
 
     def _data_mesh(self) -> DeviceMesh:
         return DeviceMesh.from_group(torch.distributed.group.WORLD, self.device.type)  # type: ignore[arg-type]
@@ -182,8 +184,8 @@ class FSDPEngine(BlockEngine):
 
     def _before_own_gradient(self, shard: nn.Parameter, gradient: torch.Tensor) -> None:
         self._used.add(shard)
-        if self.device.type == "cuda":  # it is added to one that FSDP may still be writing on a stream of its own
-            torch.cuda.synchronize(self.device)
+        if devices.is_discrete(self.device):  # it is added to one that FSDP may still be writing on its own stream
+            torch.accelerator.synchronize(self.device)
 
     def export_state(self) -> dict[str, Any]:
         return dtensors.defer(super().export_state())

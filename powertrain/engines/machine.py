@@ -13,6 +13,7 @@ import psutil
 import torch
 
 import powertrain
+from powertrain.engines import devices
 from powertrain.engines.registry import PRESETS
 
 
@@ -25,8 +26,13 @@ def describe_machine() -> dict[str, Any]:
         "cpu": cpu,
         "threads": torch.get_num_threads(),
         "memory_bytes": round(psutil.virtual_memory().total, -8),
-        "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+        "gpus": _accelerator_names(),
     }
+
+
+def _accelerator_names() -> list[str]:
+    device = torch.device(devices.accelerator() or "cpu")
+    return [torch.get_device_module(device).get_device_name(index) for index in range(devices.count(device))]
 
 
 def installed_versions() -> dict[str, str]:

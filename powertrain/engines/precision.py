@@ -22,6 +22,9 @@ def has_native_bf16(device: torch.device) -> bool:
         return True
     if device.type == "mps":
         return torch.backends.mps.is_macos_or_newer(14, 0)
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        return hasattr(module, "is_bf16_supported") and module.is_bf16_supported()
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return torch.cpu._is_avx512_bf16_supported()
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

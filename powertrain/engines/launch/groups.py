@@ -45,7 +45,12 @@ def current_place() -> Place:
 def choose_backend(wanted: str | None, device: torch.device) -> str:
     if not dist.is_available():
         raise UnsupportedError("This build of torch lacks torch.distributed. Use --engine=de.")
-    backend = wanted or ("nccl" if device.type == "cuda" else "gloo")
+    backend = wanted or dist.Backend.default_device_backend_map.get(device.type)
+    if backend is None:
+        raise UnsupportedError(
+            f"Torch knows no process-group backend for {device.type} devices. Import the package that "
+            "registers one, or use --engine=de."
+        )
     known = [name for name in dist.Backend.backend_list if name not in ("undefined", "fake")]
     if backend not in known:
         raise ConfigError(f"Unknown process-group backend {backend!r}. {suggest(backend, known)}")

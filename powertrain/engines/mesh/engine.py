@@ -61,7 +61,7 @@ class MeshEngine(DistributedEngine):
 
     Options = MeshOptions
     options: MeshOptions
-    sharded = shards_weights = builds_lazily = True
+    sharded = shards_weights = builds_lazily = serves_any_accelerator = True
     conformance_options: ClassVar[dict[str, Any]] = {"min_block_parameters": 1}
     refusals: Mapping[str, str] = {
         "manual steps": "a process has only a part of the gradients that your step would clip. Use --engine=ddp.",
@@ -93,7 +93,7 @@ class MeshEngine(DistributedEngine):
 
     def _default_nproc(self) -> int:
         needed = math.prod(self._sizes.values()) * (2 if self._open else 1)
-        return super()._default_nproc() if self.device.type == "cuda" else max(needed, 2)
+        return super()._default_nproc() if self.device.type != "cpu" else max(needed, 2)
 
     def _lay_out(self) -> None:
         sizes = dict(self._sizes)

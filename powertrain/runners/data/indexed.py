@@ -14,7 +14,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset
 
 from powertrain.batches import map_tensors
-from powertrain.engines.devices import pin
+from powertrain.engines.devices import is_discrete, pin
 from powertrain.engines.work import Piece, Step
 from powertrain.heartbeat import beat
 from powertrain.runners.data.feed import Feed
@@ -145,7 +145,7 @@ class IndexedFeed(Feed):
             sampler=_Plans(),
             collate_fn=_Loaded,  # type: ignore[arg-type]
             worker_init_fn=_init_worker,
-            pin_memory=self.engine.device.type == "cuda",
+            pin_memory=is_discrete(self.engine.device),
             num_workers=loader.num_workers,
             timeout=loader.timeout,
             multiprocessing_context=loader.multiprocessing_context,

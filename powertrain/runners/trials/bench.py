@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import psutil
 
 from powertrain.engines.base import Engine
+from powertrain.engines.devices import is_discrete
 from powertrain.engines.launch import groups
 from powertrain.engines.launch.spawn import Supervision, spawn_one, supervision
 from powertrain.engines.launch.transport import why_unsendable
@@ -120,7 +121,7 @@ class Bench:
         if engine.spawns and timing.job_host_memory:  # the script's own process waits beside them
             waiting = self.launcher_memory - getattr(psutil.Process().memory_info(), "shared", 0)
             timing.job_host_memory += max(waiting, 0)
-            timing.job_memory = timing.job_memory if engine.device.type == "cuda" else timing.job_host_memory
+            timing.job_memory = timing.job_memory if is_discrete(engine.device) else timing.job_host_memory
 
 
 class _Limits:

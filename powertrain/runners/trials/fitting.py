@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 
+from powertrain.engines import devices
 from powertrain.engines.base import Engine
 from powertrain.runners.trials.bench import Bench, Failure
 from powertrain.runners.trials.timing import Timed, Timing
@@ -14,9 +15,10 @@ _GPU_SHARE = 0.9  # the rest is for the allocator's gaps, and for batches larger
 
 
 def with_headroom(engine: Engine) -> Engine:
-    if engine.device.type != "cuda" or engine.memory_limit:
+    if not devices.is_discrete(engine.device) or engine.memory_limit:
         return engine
-    return engine.replace(memory=_GPU_SHARE * torch.cuda.get_device_properties(engine.device).total_memory)
+    properties = torch.get_device_module(engine.device).get_device_properties(engine.device)
+    return engine.replace(memory=_GPU_SHARE * properties.total_memory)
 
 
 def largest_piece(bench: Bench, engine: Engine, batch_size: int, say: Callable[[str], None]) -> tuple[int, Timing]:

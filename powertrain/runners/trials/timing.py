@@ -74,9 +74,10 @@ class Timed(Trial[Timing]):
         self._watch = TraitWatch(self.runner, self.task.work, [feed for feed in feeds if feed.train])
 
     def _mark(self) -> Any:
-        if self.engine.device.type != "cuda":
+        if not devices.is_discrete(self.engine.device):
             return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)  # on the GPU's own timeline, so that nothing has to wait
+        # On the GPU's own timeline, so that nothing has to wait.
+        event = torch.get_device_module(self.engine.device).Event(enable_timing=True)
         event.record()
         return event
 
@@ -117,7 +118,7 @@ class Timed(Trial[Timing]):
             dict(zip(PHASES, seconds.mean(0).tolist())),
             self._startup,
             max(peaks) or None,
-            (sum(peaks) if engine.device.type == "cuda" else job_host) or None,
+            (sum(peaks) if devices.is_discrete(engine.device) else job_host) or None,
             job_host or None,
             {name: value for name, value in self._first_step.items() if isinstance(value, float)},
             of_evaluation(valid),

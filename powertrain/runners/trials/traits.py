@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torch import nn
 
+from powertrain.engines import devices
 from powertrain.engines.batchnorm import batchnorm_layers
 from powertrain.engines.work import Forward, Loss, Piece, Workload
 from powertrain.runners.data.feed import Feed
@@ -66,10 +67,8 @@ class TraitWatch:
 
         with mock.patch.object(self.engine, "gather", noted):
             losses = forward(piece)
-        if device.type == "cuda":
-            self.draws |= torch.cuda.default_generators[torch.cuda.current_device()].get_offset() > 0
-        with preserved_generators(torch.device("cpu")):
-            self.draws |= has_drawn_since(piece.seed)
+        with preserved_generators(device):
+            self.draws |= has_drawn_since(piece.seed) or devices.has_drawn_since(device, piece.seed)
         return losses
 
     def traits(self, batch_size: int) -> Traits:
