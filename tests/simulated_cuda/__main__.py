@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-sys.path[0] = str(Path(__file__).resolve().parent.parent)  # Python has put the package's own folder there
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # Python has put only the package's own folder there
 
 from simulated_cuda import environment, why_unavailable
 from simulated_cuda.compiler import KINDS
