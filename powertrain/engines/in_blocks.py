@@ -22,7 +22,8 @@ class BlockEngine(DistributedEngine):
         return super().notes() + self._block_notes
 
     def prepare(self, work: Workload) -> None:
-        self._blocks, self._block_notes = choose_blocks(work.module, self.options), block_notes(work)
+        self._blocks = choose_blocks(work.module, self.options)
+        self._block_notes = block_notes(work, self._blocks, self.data_size)
         super().prepare(work)
 
     def _compile_targets(self) -> list[nn.Module]:
