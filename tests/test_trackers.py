@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import random
+import re
 import socket
 import struct
 import sys
@@ -18,7 +19,8 @@ from jobs import Classifier, on
 from PIL import Image
 
 import powertrain as pt
-from powertrain.loggers import tracker
+from powertrain.engines.launch.watchdog import Watchdog
+from powertrain.loggers import courier, tracker
 
 PICTURE = torch.arange(60, dtype=torch.uint8).reshape(3, 4, 5)
 
@@ -238,7 +240,7 @@ def test_a_tracker_draws_none_of_the_runs_random_numbers(kind, tmp_path):
 @pytest.mark.library
 @pytest.mark.parametrize("hangs", [False, True])
 def test_a_server_that_is_down_or_hangs_costs_a_warning(hangs, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(tracker, "_FLUSH_SECONDS", 0.5)
+    monkeypatch.setattr(courier, "_FLUSH_SECONDS", 0.5)
     times = []
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
@@ -288,7 +290,94 @@ def test_a_tracker_that_comes_up_late_gets_what_has_waited(tmp_path, caplog):
         Classifier(logdir=tmp_path).train(loggers=[logger], callbacks=[comes_up])
     assert logger.steps == [1, 3, 3, 3, 3]
     assert "ConnectionError: down again" in caplog.text
-    assert "Flaky has lost 1 of" in caplog.text
+    assert re.search(r"Flaky has lost 1 of its \d+ calls: step metrics \(1\)", caplog.text)
+
+
+def at_step(step, loader="train"):
+    """What a logger reads of a runner."""
+    run = {"run_id": "one", "logdir": None, "is_resumed": False, "exception": None, "epoch_step": 1}
+    return SimpleNamespace(**run, step=step, loader_key=loader, is_train_loader=loader == "train")
+
+
+def held_back(logger):
+    """Has a logger's client answer only once the event that this returns is set."""
+    gate, connect = threading.Event(), logger._open
+    logger._open = lambda run: gate.wait(60) and connect(run)
+    return gate
+
+
+@pytest.mark.library
+def test_mlflow_gets_the_rows_that_have_waited_in_few_requests(tmp_path, monkeypatch):
+    from mlflow.tracking import MlflowClient
+
+    sizes, log_batch = [], MlflowClient.log_batch
+    monkeypatch.setattr(MlflowClient, "log_batch", lambda *args: sizes.append(len(args[2])) or log_batch(*args))
+    logger = pt.MLflowLogger("trial", every_steps=1)
+    gate = held_back(logger)
+    logger.start(at_step(0))
+    for step in range(1, 801):
+        logger.log_metrics({"loss": step / 2, "lr": 1, "grad_norm": 2}, "batch", at_step(step))
+    logged_by = time.time()
+    gate.set()
+    logger.close()
+    assert sizes == [999, 999, 402]
+    found = read_mlflow(tmp_path)
+    assert found.scalars["train_step/loss"] == [(step, step / 2) for step in range(1, 801)]
+    history = MlflowClient().get_metric_history(found.run.info.run_id, "train_step/loss")
+    assert max(metric.timestamp for metric in history) <= 1000 * logged_by
+
+
+@pytest.mark.library
+def test_a_row_that_mlflow_refuses_takes_no_validation_with_it(tmp_path, caplog):
+    logger = pt.MLflowLogger("trial", every_steps=1)
+    gate = held_back(logger)
+    logger.start(at_step(0))
+    logger.log_metrics({"too long" * 40: 1.0}, "batch", at_step(1))
+    logger.log_metrics({"loss": 0.5}, "loader", at_step(1, "valid"))
+    gate.set()
+    logger.close()
+    assert read_mlflow(tmp_path).scalars == {"valid/loss": [(1, 0.5)]}
+    assert "has lost 1 of its 3 calls: step metrics (1)." in caplog.text
+
+
+@pytest.mark.library
+@pytest.mark.parametrize("kind", ["mlflow", "wandb"])
+def test_a_full_queue_drops_only_step_metrics_and_says_which(kind, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(courier, "_BACKLOG", 2)
+    monkeypatch.setattr(courier, "_FLUSH_SECONDS", 0)
+    monkeypatch.setattr(tracker, "_PICTURES_IN_MEMORY", 1)
+    make, read = TRACKERS[kind]
+    logger = make()
+    gate, logger.every_steps = held_back(logger), 1
+    runner = Logs(logdir=tmp_path / "run", num_epochs=2)
+    runner.train(loggers=[logger], callbacks=[on(experiment_end=lambda runner: gate.set())])
+    found = read(tmp_path)
+    assert [[step for step, _ in found.scalars[name]] for name in ("train_step/loss", "valid/loss")] == [[1, 2], [3, 6]]
+    assert [image.equal(PICTURE) for image in found.images.values()] == [True, True]
+    assert "epoch 2" in found.files
+    assert kind != "mlflow" or found.run.info.status == "FINISHED"
+    assert caplog.text.count("drops newer ones") == 1
+    assert "has dropped the metrics of 4 steps, between step 3 and step 6." in caplog.text
+    assert "has lost" not in caplog.text
+
+
+def test_waiting_for_a_slow_tracker_is_no_hang():
+    class Slow(Flaky):
+        def _write_scalars(self, client, scalars, step):
+            time.sleep(0.5)
+            self.steps.append(step)
+
+    logger, hangs = Slow(), []
+    logger.is_up = True
+    logger.start(at_step(0))
+    watchdog = Watchdog(1.5, hangs.append)
+    watchdog.is_fatal = False
+    with watchdog.watching():
+        for wait in (logger.state_dict, logger.close):
+            for step in range(4):
+                logger.log_metrics({"loss": 1.0}, "batch", at_step(step))
+            wait()
+    assert (logger.steps, hangs) == ([0, 1, 2, 3] * 2, [])
 
 
 def test_a_missing_library_is_named(monkeypatch):

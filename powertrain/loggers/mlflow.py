@@ -1,12 +1,12 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from powertrain.extras import require
+from powertrain.loggers.courier import Row
 from powertrain.loggers.naming import as_path
 from powertrain.loggers.tracker import Run, Tracker
 
@@ -26,6 +26,8 @@ class _Session(NamedTuple):
 
 class MLflowLogger(Tracker):
     """Logs to a run of ``experiment``, at ``tracking_uri`` or wherever MLflow is set to. A resume finds it by a tag."""
+
+    _batch_size = 1000  # MLflow's limit for one request
 
     def __init__(
         self,
@@ -60,13 +62,15 @@ class MLflowLogger(Tracker):
         name = self.run_name or (run.logdir and run.logdir.name) or run.id[:8]
         return _Session(client, client.create_run(experiment, tags=tags, run_name=name).info.run_id)
 
-    def _write_scalars(self, client: _Session, scalars: dict[str, float], step: int) -> None:
+    def _write_rows(self, client: _Session, rows: list[Row]) -> None:
         from mlflow.entities import Metric
 
-        now = int(time.time() * 1000)
-        client.api.log_batch(
-            client.run_id, [Metric(as_path(name), value, now, step) for name, value in scalars.items()]
-        )
+        metrics = [
+            Metric(as_path(name), value, int(row.time * 1000), row.step)
+            for row in rows
+            for name, value in row.scalars.items()
+        ]
+        client.api.log_batch(client.run_id, metrics)
 
     def _write_settings(self, client: _Session, settings: dict[str, Any], step: int) -> None:
         """MLflow refuses to change a parameter, so what a resume has changed becomes a tag."""

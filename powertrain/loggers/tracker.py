@@ -1,30 +1,25 @@
-"""What loggers share whose client may be slow or down: a thread of their own, so that training never waits or ends."""
+"""What loggers share whose client may be slow or down."""
 
 from __future__ import annotations
 
-import logging
-import queue
 import shutil
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from powertrain.loggers.base import Logger, Scope
+from powertrain.loggers.courier import STEP_METRICS, Courier, Row
 from powertrain.loggers.naming import settings_of
 from powertrain.validation import Count, Positive, check_value
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from powertrain.runners.runner import Runner
 
-log = logging.getLogger("powertrain")
-_BACKLOG = 10_000  # calls
-_RETRY_SECONDS = 30.0
-_FLUSH_SECONDS = 5.0
+_PICTURES_IN_MEMORY = 100  # more of them wait on the disk
 
 
 class Run(NamedTuple):
@@ -36,80 +31,15 @@ class Run(NamedTuple):
     is_resumed: bool
 
 
-class _Courier:
-    """Makes calls in order, with the client that ``connect`` returns once it has worked."""
-
-    def __init__(self, name: str, connect: Callable[[], Any]) -> None:
-        self.name = name
-        self._calls: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        self._sent = self._made = self._failed = 0
-        self._is_connected = self._is_failing = self._is_behind = False
-        self._leaving = threading.Event()
-        self._thread = threading.Thread(target=self._work, args=(connect,), name=name, daemon=True)
-        self._thread.start()
-
-    def _complain(self, cause: Exception | str) -> None:
-        if not self._is_failing:
-            self._is_failing = True
-            text = cause if isinstance(cause, str) else f"{type(cause).__name__}: {str(cause).strip()[:500]}"
-            log.warning("%s cannot log, and the run goes on without it for now. %s", self.name, text)
-
-    def _work(self, connect: Callable[[], Any]) -> None:
-        while not self._is_connected:
-            try:
-                client = connect()
-                self._is_connected, self._is_failing = True, False
-            except Exception as error:
-                self._complain(error)
-                if self._leaving.is_set():
-                    return
-                self._leaving.wait(_RETRY_SECONDS)  # the end of the run brings on a last try
-        while call := self._calls.get():
-            try:
-                call[0](client, *call[1:])
-                self._is_failing = False
-            except Exception as error:
-                self._failed += 1
-                self._complain(error)
-            self._made += 1
-
-    def send(self, *call: Any) -> None:
-        if self._sent - self._made < _BACKLOG:
-            self._sent += 1
-            self._calls.put(call)
-        else:
-            self._complain(f"{_BACKLOG:,} calls are waiting, so newer ones are dropped.")
-
-    def flush(self, call: Callable[[Any], None]) -> None:
-        """Wait a little for all calls and this one. A client that has once been too slow is not waited for again."""
-        self.send(call)
-        deadline = time.monotonic() + _FLUSH_SECONDS
-        while self._made < self._sent and not (self._is_behind or self._is_failing):
-            time.sleep(0.002)
-            if time.monotonic() > deadline:
-                self._is_behind = True
-                log.warning("%s is slow to answer, so checkpoints no longer wait for it.", self.name)
-
-    def close(self, patience: float) -> None:
-        """Wait for as long as a call succeeds every ``patience`` seconds."""
-        self._calls.put(())
-        self._leaving.set()
-        done, deadline = self._made - self._failed, time.monotonic() + patience
-        while self._thread.is_alive() and time.monotonic() < deadline:
-            self._thread.join(0.05)
-            if self._made - self._failed > done:
-                done, deadline = self._made - self._failed, time.monotonic() + patience
-        if lost := self._sent - self._made + self._failed:
-            log.warning("%s has lost %d of its %d calls.", self.name, lost, self._sent)
-
-
 class Tracker(Logger):
     """Scalars go by the update: ``LOADER/NAME`` for a pass, and ``LOADER_step/NAME`` at every ``every_steps``."""
+
+    _batch_size = 1  # the most scalars for which `_write_rows` gets several rows
 
     def __init__(self, every_steps: int, timeout: float) -> None:
         self.every_steps = check_value("every_steps", every_steps, Count)
         self.timeout = check_value("timeout", timeout, Positive)
-        self._courier: _Courier | None = None
+        self._courier: Courier | None = None
         self._runner: Runner | None = None
 
     # These run in the tracker's thread. What `_open` returns is the others' first argument.
@@ -119,6 +49,10 @@ class Tracker(Logger):
 
     def _write_scalars(self, client: Any, scalars: dict[str, float], step: int) -> None:
         raise NotImplementedError
+
+    def _write_rows(self, client: Any, rows: list[Row]) -> None:
+        for row in rows:
+            self._write_scalars(client, row.scalars, row.step)
 
     def _write_settings(self, client: Any, settings: dict[str, Any], step: int) -> None:
         raise NotImplementedError
@@ -137,11 +71,12 @@ class Tracker(Logger):
     def start(self, runner: Runner) -> None:
         logdir = None if runner.logdir is None else Path(runner.logdir).absolute()
         run = Run(runner.run_id, logdir, runner.step, runner.is_resumed)
-        self._courier, self._runner = _Courier(type(self).__name__, lambda: self._open(run)), runner
+        self._courier = Courier(type(self).__name__, lambda: self._open(run), self._write_rows, self._batch_size)
+        self._runner = runner
 
-    def _send(self, write: Callable[..., None], *arguments: Any) -> None:
+    def _send(self, kind: str, write: Callable[..., None], *arguments: Any) -> None:
         if self._courier is not None:
-            self._courier.send(write, *arguments)
+            self._courier.send(kind, lambda client: write(client, *arguments))
 
     def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: Runner) -> None:
         if scope == "batch" and (not runner.is_train_loader or runner.step % self.every_steps):
@@ -151,18 +86,29 @@ class Tracker(Logger):
         scalars = {f"{group}/{name}": float(value) for name, value in values.items() if _is_scalar(value)}
         if scope == "epoch":
             scalars["epoch"] = runner.epoch_step
-        self._send(self._write_scalars, scalars, runner.step)
+        if self._courier is not None:
+            self._courier.send(STEP_METRICS if scope == "batch" else "results", Row(scalars, runner.step, time.time()))
 
     def log_hparams(self, hparams: Mapping[str, Any], runner: Runner) -> None:
-        self._send(self._write_settings, settings_of(hparams, runner), runner.step)
+        self._send("settings", self._write_settings, settings_of(hparams, runner), runner.step)
 
     def log_image(self, name: str, image: np.ndarray, runner: Runner) -> None:
-        self._send(self._write_image, name, image, runner.step)
+        if self._courier is None or self._courier.waiting("pictures") < _PICTURES_IN_MEMORY:
+            self._send("pictures", self._write_image, name, image, runner.step)
+            return
+        folder = tempfile.TemporaryDirectory(prefix="powertrain-")
+        path = Path(folder.name, "picture.npy")
+        np.save(path, image)
+
+        def write(client: Any, step: int, held: Any) -> None:
+            self._write_image(client, name, np.load(path), step)
+
+        self._send("pictures", write, runner.step, folder)
 
     def log_file(self, path: Path, runner: Runner) -> None:
         folder = tempfile.TemporaryDirectory(prefix="powertrain-")  # it lasts as long as the call that holds it
         copy = Path(shutil.copy(path, folder.name))
-        self._send(lambda client, step, held: self._write_file(client, copy, step), runner.step, folder)
+        self._send("files", lambda client, step, held: self._write_file(client, copy, step), runner.step, folder)
 
     def state_dict(self) -> dict[str, Any]:
         """A kill after the checkpoint should lose nothing before it."""
@@ -173,7 +119,8 @@ class Tracker(Logger):
     def close(self) -> None:
         courier, runner, self._courier, self._runner = self._courier, self._runner, None, None
         if courier is not None and runner is not None:
-            courier.send(self._finish, runner.exception)
+            error = runner.exception
+            courier.send("the run's end", lambda client: self._finish(client, error))
             courier.close(self.timeout)
 
 
