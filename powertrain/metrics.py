@@ -106,6 +106,7 @@ class _Means(_OfCallback):
 
     def update_key_value(self, logits: torch.Tensor, targets: torch.Tensor) -> dict[str, float]:
         means, count = self.measure._means(*detached([logits, targets]))
+        self.measure._raise_for_strays()
         tally = self.tally()
         for name, mean in means.items():
             add_mean(tally, name, mean, float(count))
@@ -161,6 +162,7 @@ class _Tallied(_OfCallback):
 
     def update(self, outputs: torch.Tensor, targets: torch.Tensor) -> Any:
         self.measure._add(self.tally(), *detached([outputs, targets]))
+        self.measure._raise_for_strays()
 
     def _floats(self, tallies: list[Tally]) -> dict[str, float]:
         return {name: float(value) for name, value in self.measure._values(tallies).items()}
@@ -196,6 +198,7 @@ class _TalliedByBatch(_Tallied):
         super().update(outputs, targets)
         alone: Tally = {}
         measure._add(alone, *detached([outputs, targets]))
+        measure._raise_for_strays()
         return {name: float(value) for name, value in measure._values([alone]).items()}
 
     def update(self, outputs: torch.Tensor, targets: torch.Tensor) -> Any:
@@ -277,6 +280,7 @@ def _at_each_k(kind: Any) -> Callable[..., list[torch.Tensor]]:
     def measure(outputs: torch.Tensor, targets: torch.Tensor, topk: Sequence[int] = (1,)) -> list[torch.Tensor]:
         callback = kind("", "", topk)
         means = callback._means(*detached([outputs, targets]))[0]
+        callback._raise_for_strays()
         return [torch.as_tensor(means[callback.names[k]]) for k in topk]
 
     return measure
@@ -315,6 +319,7 @@ def trevsky(
     """It keeps the graph, so that it can be a loss."""
     measure = callbacks.TrevskyCallback("", "", alpha, beta, class_dim, threshold=threshold)
     sums = measure._sums(outputs, targets)
+    measure._raise_for_strays()
     each = measure._score(sums.sum(1) if mode == "micro" else sums)
     return each.mean() if mode == "macro" else each @ each.new_tensor(weights) if mode == "weighted" else each
 

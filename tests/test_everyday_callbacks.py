@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -191,6 +193,35 @@ def test_mixed_targets_follow_the_mixed_images(kind):
         )
     assert len({float(targets.max()) for _, targets in mixed}) > 5
     assert all(targets.ndim == 1 and images.frac().eq(0).all() for is_train, images, targets in pieces if not is_train)
+
+
+def mixed_plainly(kind, images, targets):
+    random.random()  # whether to mix at all
+    share = random.betavariate(1.0, 1.0)
+    if kind is pt.MixupCallback:
+        mixed = images.roll(1, 0).lerp(images, share)
+    else:
+        height, width = (round(size * math.sqrt(1 - share)) for size in images.shape[2:])
+        top, left = random.randint(0, images.shape[2] - height), random.randint(0, images.shape[3] - width)
+        mixed = images.clone()
+        mixed[..., top : top + height, left : left + width] = images.roll(1, 0)[
+            ..., top : top + height, left : left + width
+        ]
+        share = 1 - height * width / images.shape[2:].numel()
+    return mixed, targets.roll(1, 0).lerp(targets, share)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("kind", [pt.MixupCallback, pt.CutMixCallback])
+def test_mixing_gives_the_bits_and_layout_of_the_plain_recipe(kind, dtype):
+    images, targets = torch.randn(4, 3, 7, 5, dtype=dtype).to(memory_format=torch.channels_last), torch.rand(4, 3)
+    for seed in range(30):
+        runner = SimpleNamespace(is_train_loader=True, batch=[images, targets])
+        random.seed(seed)
+        kind(alpha=1.0).on_batch_start(runner)
+        random.seed(seed)
+        expected = mixed_plainly(kind, images, targets)
+        torch.testing.assert_close(runner.batch, list(expected), atol=0, rtol=0, check_stride=True)
 
 
 @each_family

@@ -1,6 +1,7 @@
 """Each metric against scikit-learn, or against a value worked out by hand."""
 
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -9,10 +10,13 @@ from jobs import Scripted, each_family, in_full, mlp, on, train
 from sklearn import metrics as sk
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 import powertrain as pt
+from powertrain import metrics
 from powertrain.batches import leaves
+from powertrain.callbacks.metrics.base import has_float64
 
 ONE_TO_THREE = pytest.mark.engines("de", "ddp:2", "ddp:3", *in_full("xla-ddp:2"))
 AVERAGES = ("micro", "macro", "weighted")
@@ -333,7 +337,7 @@ def test_the_state_of_summed_metrics_does_not_grow():
     sizes = []
 
     def note_size(runner):
-        held = leaves([vars(callback) for callback in callbacks])
+        held = leaves([{**vars(callback), "_strays": None} for callback in callbacks])  # a number each, on a device
         sizes.append(sum(leaf.numel() for leaf in held if isinstance(leaf, torch.Tensor)))
 
     measure("de", [*callbacks, on(batch_end=note_size)], LOGITS, CLASSES)
@@ -359,3 +363,189 @@ def test_the_state_of_summed_metrics_does_not_grow():
 def test_a_slip_says_what_to_change(make, message):
     with pytest.raises(pt.ConfigError, match=message):
         measure("de", [make()], LOGITS, CLASSES)
+
+
+EACH_DEVICE = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+READS_CLASSES = {
+    "precision": pt.PrecisionRecallF1Callback,
+    "confusion": pt.ConfusionMatrixCallback,
+    "multilabel accuracy": pt.MultilabelAccuracyCallback,
+    "multilabel precision": pt.MultilabelPrecisionRecallF1Callback,
+    "auc": pt.AUCCallback,
+    "iou": pt.IoUCallback,
+    "ranking": pt.NDCGCallback,
+}
+
+
+def with_stray(values, stray):
+    """In the second of five batches."""
+    return values.index_fill(0, torch.tensor([6]), stray)
+
+
+def train_on(engine, callbacks, logits, targets, **settings):
+    loader = loader_of(features=LOGITS, logits=logits, targets=targets)
+    handle = lambda runner, batch: runner.model(batch["features"]).square().mean()  # noqa: E731
+    return train(engine, handle, mlp(), loader, callbacks=callbacks, **settings)
+
+
+def assert_is_refused(device, make, logits, targets, message):
+    """In training within the step that has the stray, and in evaluation by its end."""
+    engine, steps = pt.get_engine("de", device=device), []
+    note = on(step_end=lambda runner: steps.append(runner.step))
+    with pytest.raises(pt.ConfigError, match=message):
+        train_on(engine, [make(), note], logits, targets, micro_batch_size=2)
+    assert steps == [1]
+    with pytest.raises(pt.ConfigError, match=message):
+        measure(engine, [make()], logits, targets)
+
+
+@EACH_DEVICE
+@pytest.mark.parametrize("stray", [4, -1])
+@pytest.mark.parametrize("kind", READS_CLASSES)
+def test_a_target_out_of_range_is_refused(device, kind, stray):
+    make = READS_CLASSES[kind]
+    message = f"^{make.__name__} has met the class {stray}, and knows 0 to 3"
+    assert_is_refused(device, make, LOGITS, with_stray(CLASSES, stray), message)
+
+
+@EACH_DEVICE
+@pytest.mark.parametrize("stray", [4, -1])
+@pytest.mark.parametrize("kind", [pt.PrecisionRecallF1Callback, pt.ConfusionMatrixCallback])
+def test_a_prediction_out_of_range_is_refused(device, kind, stray):
+    message = f"has met the class {stray}, and knows 0 to 3. Set num_classes"
+    assert_is_refused(device, lambda: kind(num_classes=4), with_stray(CLASSES, stray), CLASSES, message)
+
+
+@EACH_DEVICE
+@pytest.mark.parametrize("stray", [1.01, -0.01, -math.inf])
+def test_a_probability_out_of_range_is_refused(device, stray):
+    scores = with_stray(LOGITS.sigmoid(), stray)
+    scores[5] = math.nan  # which is no stray, and must hide none
+    assert_is_refused(device, pt.DiceCallback, scores, LABELS.float(), "DiceCallback has scores outside 0 to 1")
+
+
+@EACH_DEVICE
+def test_mixing_refuses_a_class_out_of_range(device):
+    engine, steps = pt.get_engine("de", device=device), []
+    loader = loader_of(features=LOGITS, logits=LOGITS, number=CLASSES, targets=with_stray(CLASSES, 4))
+    callbacks = [pt.MixupCallback(num_classes=4), pt.MRRCallback("logits", "number")]  # the second has no stray
+    callbacks.append(on(step_end=lambda runner: steps.append(runner.step)))
+    with pytest.raises(pt.ConfigError, match="MixupCallback has met the class 4, and knows 0 to 3"):
+        train(engine, lambda runner, batch: runner.model(batch["features"]).mean(), mlp(), loader, callbacks=callbacks)
+    assert steps == [1]
+
+
+@EACH_DEVICE
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: metrics.ConfusionMatrixMetric(4),
+        metrics.MulticlassPrecisionRecallF1SupportMetric,
+        metrics.MRRMetric,
+        metrics.AUCMetric,
+        lambda: metrics.ndcg,
+        lambda: metrics.dice,
+    ],
+)
+def test_metric_objects_and_functions_refuse_a_class_out_of_range(device, make):
+    metric, logits = make(), LOGITS.to(device)
+    with pytest.raises(pt.ConfigError, match="has met the class 4"):
+        metric(logits, with_stray(CLASSES, 4).to(device))
+    metric(logits, CLASSES.to(device))  # the error is not remembered
+
+
+@EACH_DEVICE
+def test_an_ignored_class_within_the_range_and_what_is_predicted_for_it(device):
+    predicted, kept = LOGITS.argmax(1).masked_fill(CLASSES == 0, -1), CLASSES != 0
+    confusion = pt.ConfusionMatrixCallback(num_classes=4, ignore_index=0)
+    callbacks = [pt.PrecisionRecallF1Callback(num_classes=4, ignore_index=0, per_class=True), confusion]
+    values = train_on(pt.get_engine("de", device=device), callbacks, predicted, CLASSES).epoch_metrics["train"]
+    expected = precision_recall(CLASSES[kept], predicted[kept], per_class=True, labels=range(4))
+    assert values.keys() - expected.keys() == {"loss", "lr", "grad_norm"}
+    assert {name: values[name] for name in expected} == close_to(expected)
+    matrix = sk.confusion_matrix(CLASSES[kept], predicted[kept], labels=range(4))
+    assert confusion.matrices["train"].tolist() == matrix.tolist()
+
+
+def test_many_classes_take_no_more_memory_than_their_scores(monkeypatch):
+    """In deterministic mode, torchmetrics would compare each row with each cell of the confusion matrix."""
+    logits, sizes = draw(16, 300), []
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            sizes.extend(leaf.numel() for leaf in leaves(result) if isinstance(leaf, torch.Tensor))
+            return result
+
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    with Sizes():
+        metrics.MulticlassPrecisionRecallF1SupportMetric().update(logits, logits.argmax(1))
+        assert max(sizes) <= logits.numel()
+        metrics.ConfusionMatrixMetric(300).update(logits, logits.argmax(1))
+        assert max(sizes) == 300 * 300
+
+
+@pytest.mark.gpu
+def test_metrics_and_mixing_add_no_wait_to_a_step():
+    callbacks = [make() for kind, make in READS_CLASSES.items() if kind != "auc"]  # that one keeps all on the host
+    callbacks += [pt.AccuracyCallback(topk=(1, 2)), pt.HitRateCallback(), pt.MRRCallback(), pt.MAPCallback()]
+    callbacks += [pt.DiceCallback("shares", "labels"), pt.R2Callback(target_key="shares")]
+    callbacks.append(pt.MultilabelAccuracyCallback(threshold=torch.zeros(4), prefix="each_"))
+    callbacks.append(pt.MixupCallback(num_classes=4, target_key="mixed"))
+    callbacks.append(pt.CutMixCallback(num_classes=4, input_key="images", target_key="cut"))
+    columns = {"shares": LOGITS.sigmoid(), "labels": LABELS, "images": draw(COUNT, 3, 4, 4)}
+    loader = loader_of(features=LOGITS, logits=LOGITS, targets=CLASSES, mixed=CLASSES, cut=CLASSES, **columns)
+    waits = []
+
+    def handle(runner, batch):
+        return runner.model(batch["features"]).square().mean()
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        callbacks.append(on(step_end=lambda runner: waits.append(sum("synchronizing" in str(w) for w in caught))))
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            train(pt.get_engine("de", device="cuda"), handle, mlp(), loader, callbacks=callbacks)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert np.diff(waits).tolist() == [1, 1, 1, 1]
+
+
+class WithoutFloat64(TorchDispatchMode):
+    """Has CUDA stand in for MPS, which can neither hold that type nor cast to it on the way to the host."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        tensors = [leaf for leaf in leaves([args, result]) if isinstance(leaf, torch.Tensor)]
+        is_wide = any(leaf.dtype == torch.float64 for leaf in leaves(result) if isinstance(leaf, torch.Tensor))
+        if is_wide and any(tensor.is_cuda for tensor in tensors):
+            raise TypeError(f"{function} needs float64 on the device")
+        return result
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("make", "inputs"),
+    [
+        (metrics.AdditiveMetric, (LOGITS[0, 0], 3)),
+        (metrics.AdditiveMetric, (LOGITS[0, 0], torch.tensor(3))),
+        (lambda: metrics.FunctionalBatchMetric(F.cross_entropy, "loss"), (COUNT, LOGITS, CLASSES)),
+        (metrics.AccuracyMetric, (LOGITS, CLASSES)),
+        (metrics.NDCGMetric, (LOGITS, CLASSES)),
+        (metrics.IOUMetric, (LOGITS.sigmoid(), LABELS)),
+        (metrics.MulticlassPrecisionRecallF1SupportMetric, (LOGITS, CLASSES)),
+        (metrics.R2Squared, (LOGITS, LOGITS.round())),
+        (metrics.AUCMetric, (LOGITS, CLASSES)),
+    ],
+)
+def test_a_device_without_float64_gives_the_same_values(make, inputs):
+    def numbers(device):
+        result = make()(*(value.to(device) if isinstance(value, torch.Tensor) else value for value in inputs))
+        return [number for number in leaves(result) if number is not None]
+
+    has_float64.cache_clear()
+    try:
+        with WithoutFloat64():
+            assert numbers("cuda") == pytest.approx(numbers("cpu"), abs=1e-6)
+    finally:
+        has_float64.cache_clear()

@@ -38,6 +38,79 @@ def test_spmd_cuts_the_batch_and_does_not_compile_each_step(engine):
     assert compiles[-1] == compiles[3]
 
 
+def samples(rows):
+    """Ten batches, each with another count of ignored labels."""
+    torch.manual_seed(0)
+    return [
+        {
+            "features": torch.randn(rows, 1, 2, 2),
+            "targets": (classes := torch.randint(3, (rows,))),
+            "classes": classes.clone(),
+            "padded": classes.masked_fill(torch.arange(rows) < step % rows, -100),
+            "labels": torch.randint(2, (rows, 3)).float(),
+        }
+        for step in range(10)
+    ]
+
+
+def of_each_metric():
+    padded = [pt.AccuracyCallback, pt.PrecisionRecallF1Callback, pt.ConfusionMatrixCallback, pt.IoUCallback]
+    ranking = [pt.HitRateCallback, pt.MRRCallback, pt.MAPCallback, pt.NDCGCallback]
+    return [
+        *(kind(target_key="padded") for kind in padded),
+        *(kind(target_key="classes", topk=2) for kind in ranking),
+        pt.MultilabelAccuracyCallback(target_key="labels"),
+        pt.MultilabelPrecisionRecallF1Callback(target_key="labels", prefix="labels_"),
+        pt.DiceCallback("shares", "labels"),
+        pt.R2Callback(target_key="labels"),
+    ]
+
+
+@pytest.mark.engines("xla-ddp:2")
+@pytest.mark.parametrize(
+    ("make", "rows"),
+    [
+        (of_each_metric, 8),
+        (of_each_metric, 7),  # which two devices cannot share evenly
+        (lambda: [pt.CutMixCallback(num_classes=3)], 8),
+        (lambda: [pt.MixupCallback(alpha=0.01, num_classes=3)], 8),  # most of its shares round to 0 or 1
+    ],
+    ids=["metrics", "metrics, uneven", "cutmix", "mixup"],
+)
+def test_callbacks_neither_compile_each_step_nor_fall_back_to_the_host(engine, make, rows):
+    from torch_xla.core import xla_model
+    from torch_xla.debug import metrics
+
+    def handle(runner, batch):
+        logits = runner.model(batch["features"].flatten(1))
+        runner.batch = {**batch, "logits": logits, "shares": logits.sigmoid()}
+        return -(logits.log_softmax(1) * batch["targets"].reshape(rows, -1)).mean()
+
+    def note(runner):
+        xla_model.wait_device_ops()  # a program is counted when it ends
+        fallbacks = sum(metrics.counter_value(name) for name in metrics.counter_names() if name.startswith("aten::"))
+        counts.append(
+            (metrics.metric_data("CompileTime")[0], fallbacks, metrics.metric_data("ExecuteReplicatedTime")[0])
+        )
+
+    counts = []
+    runner = train(engine, handle, mlp(), samples(rows), callbacks=[*make(), on(step_end=note)])
+    compiles, fallbacks, programs = (last - second for last, second in zip(counts[9], counts[1]))
+    assert (compiles, fallbacks, programs) == (0, 0, 8 * 3), counts
+    expected = train("cpu", handle, mlp(), samples(rows), callbacks=make())
+    assert runner.epoch_metrics["train"] == pytest.approx(expected.epoch_metrics["train"], abs=1e-5)
+
+
+@pytest.mark.engines("xla-ddp:2")
+def test_a_class_out_of_range_is_refused(engine):
+    def handle(runner, batch):
+        runner.batch = {"logits": runner.model(batch[0]), "targets": batch[1] - 1}
+        return runner.batch["logits"].mean()
+
+    with pytest.raises(pt.ConfigError, match="has met the class -1"):
+        train(engine, handle, mlp(), LOADER, callbacks=[pt.ConfusionMatrixCallback()])
+
+
 def test_xlas_own_dropout_follows_the_data_and_the_caller_stays_free_of_xla(tmp_path, capfd):
     def run(engine, **settings):
         torch.manual_seed(0)

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from powertrain.callbacks.base import Callback, CallbackKind, read_batch, write_batch
+from powertrain.callbacks.base import CallbackKind, read_batch, write_batch
 from powertrain.callbacks.metrics.layout import one_hot
+from powertrain.callbacks.range_check import RangeCheckingCallback
+from powertrain.engines.devices import move_batch
 from powertrain.errors import ConfigError
 from powertrain.validation import Count, Fraction, Positive, check_value
 
@@ -16,7 +18,15 @@ if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
 
 
-class MixupCallback(Callback):
+def _blend(samples: torch.Tensor, share: float) -> torch.Tensor:
+    """Each sample by ``share``, and the one before it by the rest."""
+    wide = samples.to(torch.promote_types(samples.dtype, torch.float32))
+    # As a number, or a tensor without dimensions, a share of 0 or 1 would become a constant of a compiled step.
+    weight = move_batch(torch.tensor([share], dtype=wide.dtype, device="cpu"), wide.device)
+    return wide.roll(1, 0).lerp(wide, weight).to(samples.dtype)
+
+
+class MixupCallback(RangeCheckingCallback):
     """In training, blends each sample and its target with the one before in the piece, by Beta(alpha, alpha).
 
     Class numbers become soft rows of ``num_classes``. The keys default to a tuple's first two members, or to
@@ -34,6 +44,7 @@ class MixupCallback(Callback):
         target_key: Any = None,
         probability: float = 1.0,
     ) -> None:
+        super().__init__()
         self.alpha = check_value("alpha", alpha, Positive)
         self.num_classes = check_value("num_classes", num_classes, Count | None)
         self.probability = check_value("probability", probability, Fraction)
@@ -48,21 +59,24 @@ class MixupCallback(Callback):
         targets = self._soft(targets)  # mixed or not, so that all pieces' losses count alike
         if random.random() < self.probability:
             inputs, share = self._mix(inputs, random.betavariate(self.alpha, self.alpha))
-            targets = targets.roll(1, 0).lerp(targets, share)
+            targets = _blend(targets, share)
         write_batch(runner, dict(zip(keys, (inputs, targets))))
+
+    def on_batch_end(self, runner: Runner) -> None:
+        self._flag_strays(runner)
 
     def _soft(self, targets: torch.Tensor) -> torch.Tensor:
         if targets.is_floating_point():
             return targets
         if self.num_classes is None or targets.ndim != 1:
             raise ConfigError(f"{type(self).__name__} needs num_classes and a class for each sample, or float targets.")
-        return one_hot(targets, self.num_classes).float()
+        return one_hot(self, targets, self.num_classes, "Set num_classes.").float()
 
     def _mix(self, inputs: torch.Tensor, share: float) -> tuple[torch.Tensor, float]:
         """The mixed inputs, and the share of their own that they have really kept."""
         if not inputs.is_floating_point():
             raise ConfigError(f"MixupCallback cannot blend inputs of {inputs.dtype}. Make them floats first.")
-        return inputs.roll(1, 0).lerp(inputs, share), share
+        return _blend(inputs, share), share
 
 
 class CutMixCallback(MixupCallback):
@@ -79,6 +93,7 @@ class CutMixCallback(MixupCallback):
             length = round(size * math.sqrt(1 - share))
             start = random.randint(0, size - length)
             spans.append(slice(start, start + length))
-        mixed, box = inputs.clone(), (*[slice(None)] * (inputs.ndim - 2), *spans)
-        mixed[box] = inputs[box].roll(1, 0)
-        return mixed, 1 - mixed[box].numel() / mixed.numel()
+        # A mask keeps the shapes of a step the same, where a slice of the inputs would be compiled for each box.
+        kept = torch.ones(inputs.shape[-2:], dtype=torch.bool, device="cpu")
+        box = kept[tuple(spans)].fill_(False)
+        return torch.where(move_batch(kept, inputs.device), inputs, inputs.roll(1, 0)), 1 - box.numel() / kept.numel()

@@ -70,7 +70,8 @@ class Meter(ICallbackLoaderMetric):
 
 def add_mean(tally: Tally, name: str, value: Any, weight: float) -> None:
     """Sums from which ``mean_and_std`` follows."""
-    value = torch.as_tensor(value).detach().to("cpu", torch.float64).squeeze()
+    # On the host first: in one call, a device would do the cast, and MPS has no float64.
+    value, weight = torch.as_tensor(value).detach().cpu().double().squeeze(), map_tensors(weight, torch.Tensor.cpu)
     one = torch.ones_like(value)
     tally[name] = tally.get(name, 0) + torch.stack([one, one * weight, value * weight, value**2 * weight])
 

@@ -8,6 +8,7 @@ import torch
 from powertrain.batches import IGNORED_LABEL
 from powertrain.callbacks.metrics.base import MeanMetric
 from powertrain.callbacks.metrics.layout import as_labels, as_rows, holds_classes
+from powertrain.engines.devices import move_batch
 from powertrain.engines.work import Scalar, as_scalar
 from powertrain.validation import Count, check_value
 
@@ -73,5 +74,5 @@ class MultilabelAccuracyCallback(MeanMetric):
 
     def _means(self, scores: torch.Tensor, targets: torch.Tensor) -> tuple[dict[str, Scalar], Scalar]:
         scores, targets = as_labels(self, scores, targets)
-        right = (scores > torch.as_tensor(self.threshold).to(scores.device)) == (targets > 0.5)
+        right = (scores > move_batch(torch.as_tensor(self.threshold), scores.device)) == (targets > 0.5)
         return {self._name("accuracy"): as_scalar(right.sum()) / right.numel()}, float(right.numel())

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from powertrain.batches import map_tensors
-from powertrain.callbacks.base import Callback, CallbackKind, read_batch
+from powertrain.callbacks.base import CallbackKind, read_batch
+from powertrain.callbacks.range_check import RangeCheckingCallback
 from powertrain.engines.work import Scalar
 from powertrain.loader_names import is_trained_on
 
@@ -27,12 +29,22 @@ def detached(value: Any) -> Any:
     return value.float() if value.dtype in (torch.float16, torch.bfloat16) else value
 
 
+@functools.cache
+def has_float64(device: torch.device) -> bool:
+    """MPS and some of Intel's GPUs have not. Torch 2.9 has no way to ask, so this tries."""
+    try:
+        torch.ones(1, device=device).double().add(1)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
 def widest(tensor: torch.Tensor) -> torch.Tensor:
     """In fp64, so that long sums stay exact; on the host if the device lacks that type."""
-    return tensor.double() if tensor.is_cpu or tensor.is_cuda else tensor.cpu().double()
+    return tensor.double() if has_float64(tensor.device) else tensor.cpu().double()
 
 
-class MetricCallback(Callback):
+class MetricCallback(RangeCheckingCallback):
     """Reads two entries of ``runner.batch``. ``prefix`` and ``suffix`` go round the names that it logs."""
 
     kind = CallbackKind.METRIC
@@ -40,6 +52,7 @@ class MetricCallback(Callback):
     def __init__(
         self, input_key: Any = "logits", target_key: Any = "targets", prefix: str = "", suffix: str = ""
     ) -> None:
+        super().__init__()
         self.input_key, self.target_key, self.prefix, self.suffix = input_key, target_key, prefix or "", suffix or ""
 
     def _name(self, name: str) -> str:
@@ -60,6 +73,7 @@ class MeanMetric(MetricCallback):
         means, count = self._means(*self._inputs(runner))
         for name, mean in means.items():
             runner.log_metric(name, mean, weight=count)
+        self._flag_strays(runner)
 
 
 class SetMetric(MetricCallback):
@@ -88,6 +102,7 @@ class SetMetric(MetricCallback):
         self._tallies, self._earlier, self._before_step = {}, {}, None
 
     def on_loader_start(self, runner: Runner) -> None:
+        super().on_loader_start(runner)
         self._engine_in_use: Engine = runner.engine
         self._tallies[runner.loader_key], self._earlier[runner.loader_key] = {}, []
 
@@ -100,6 +115,7 @@ class SetMetric(MetricCallback):
         self._place = runner.loader_batch_step, piece.index
         with torch.no_grad(), torch.autocast(runner.engine.device.type, enabled=False):
             self._add(tally, *self._inputs(runner))
+        self._flag_strays(runner)
 
     def on_step_end(self, runner: Runner) -> None:
         before, self._before_step = self._before_step, None
@@ -110,6 +126,7 @@ class SetMetric(MetricCallback):
             }
 
     def on_loader_end(self, runner: Runner) -> None:
+        super().on_loader_end(runner)
         if tallies := self._joined(runner.loader_key):
             self._publish(tallies, runner)
         if not runner.is_train_loader or runner.loader_batch_step == runner.loader_batch_len:  # else a stop has cut it
@@ -141,14 +158,15 @@ class SummedMetric(SetMetric):
         raise NotImplementedError
 
     def _add(self, tally: Tally, *inputs: Any) -> None:
-        tally["sums"] = tally.get("sums", 0) + widest(self._sums(*inputs))
+        sums = self._sums(*inputs)  # counts stay whole numbers, which every device can add exactly
+        tally["sums"] = tally.get("sums", 0) + (widest(sums) if sums.is_floating_point() else sums.long())
 
     def _values(self, tallies: list[Tally]) -> Mapping[str, Any]:
         return self._from_sums(total(tallies))
 
 
 def total(tallies: list[Tally]) -> torch.Tensor:
-    return torch.stack([tally["sums"].cpu() for tally in tallies]).sum(0)
+    return torch.stack([tally["sums"].cpu().double() for tally in tallies]).sum(0)
 
 
 def ratio(part: torch.Tensor, whole: torch.Tensor, otherwise: float) -> torch.Tensor:

@@ -19,8 +19,13 @@ if TYPE_CHECKING:
 _MOST_NUMBERED = 20  # classes whose counts still fit into the picture
 
 
-def _decided(reader: Any, scores: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int]:
-    """The predicted and the true classes, and how many there are."""
+def _decided(
+    reader: Any, scores: torch.Tensor, targets: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, int]:
+    """The predicted and the true classes, a mask of the samples that count, and the number of classes.
+
+    Ignored samples are masked and not taken out: a shape that depends on the data costs a wait, or a compilation.
+    """
     count = reader.num_classes
     if not holds_classes(scores, targets):
         scores, targets = as_rows(reader, scores, targets)
@@ -28,17 +33,23 @@ def _decided(reader: Any, scores: torch.Tensor, targets: torch.Tensor) -> tuple[
     elif count is None:
         raise ConfigError(f"{type(reader).__name__} is given class numbers in place of scores. Tell it num_classes.")
     predicted, true = scores.reshape(-1).long(), targets.reshape(-1).long()
-    if true.is_cpu:  # elsewhere a look would be a wait
-        known = torch.cat([predicted, true[true != reader.ignore_index]])
-        for stray in known[(known < 0) | (known >= count)][:1].tolist():
-            raise ConfigError(
-                f"{type(reader).__name__} has met the class {stray}, and knows 0 to {count - 1}. "
-                "Set num_classes or ignore_index."
-            )
-    return predicted, true, count
+    counted = true != reader.ignore_index
+    classes = torch.stack([predicted, true]) * counted
+    reader._check_classes(classes, count, "Set num_classes or ignore_index.")
+    predicted, true = classes.clamp(0, count - 1)  # until it is reported, a stray must not index outside the counts
+    return predicted, true, counted, count
+
+
+def _histogram(bins: torch.Tensor, counted: torch.Tensor, size: int) -> torch.Tensor:
+    """Not ``bincount``, which reads the largest bin from the device."""
+    if size < 2**31:  # a compiler that cuts rows unevenly across devices aborts on 64-bit indexes (torch 2.9)
+        bins = bins.int()
+    return torch.zeros(size, dtype=torch.int32, device=bins.device).index_add_(0, bins, counted.int()).long()
 
 
 class _PrecisionRecall(SummedMetric):
+    """Its sums have a row for each class: true and false positives, true and false negatives, and the support."""
+
     zero_division: float
     per_class: bool
 
@@ -79,11 +90,10 @@ class PrecisionRecallF1Callback(_PrecisionRecall):
         self.zero_division, self.per_class, self.ignore_index = float(zero_division), per_class, ignore_index
 
     def _sums(self, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        from torchmetrics.functional.classification import multiclass_stat_scores
-
-        return multiclass_stat_scores(
-            *_decided(self, scores, targets), average="none", ignore_index=self.ignore_index, validate_args=False
-        )
+        predicted, true, counted, count = _decided(self, scores, targets)
+        hits, support = _histogram(true, counted & (predicted == true), count), _histogram(true, counted, count)
+        false = _histogram(predicted, counted, count) - hits
+        return torch.stack([hits, false, support.sum() - support - false, support - hits, support], 1)
 
 
 class MultilabelPrecisionRecallF1Callback(_PrecisionRecall):
@@ -133,10 +143,8 @@ class ConfusionMatrixCallback(SummedMetric):
         self.matrices: dict[str, torch.Tensor] = {}
 
     def _sums(self, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        from torchmetrics.functional.classification import multiclass_confusion_matrix
-
-        decided = _decided(self, scores, targets)
-        return multiclass_confusion_matrix(*decided, ignore_index=self.ignore_index, validate_args=False)
+        predicted, true, counted, count = _decided(self, scores, targets)
+        return _histogram(true * count + predicted, counted, count * count).reshape(count, count)
 
     def _matrix(self, tallies: list[Tally]) -> torch.Tensor:
         counts = total(tallies)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.nn import functional as F
 
 from powertrain.errors import ConfigError
 
@@ -36,10 +35,10 @@ def as_rows(reader: Any, scores: torch.Tensor, targets: torch.Tensor) -> tuple[t
     raise mismatch(reader, scores, targets, "Give one target for each row of scores.")
 
 
-def one_hot(classes: torch.Tensor, count: int) -> torch.Tensor:
-    if classes.is_cpu:  # torch's own checks the range
-        return F.one_hot(classes.long(), count)
-    # Its scatter aborts a compiler that cuts the rows across devices.
+def one_hot(reader: Any, classes: torch.Tensor, count: int, fix: str) -> torch.Tensor:
+    """Not torch's own, whose scatter aborts a compiler that cuts the rows across devices."""
+    classes = classes.long()
+    reader._check_classes(classes, count, fix)
     return (classes.unsqueeze(-1) == torch.arange(count, device=classes.device)).long()
 
 
@@ -51,7 +50,8 @@ def holds_classes(scores: torch.Tensor, targets: torch.Tensor) -> bool:
 def as_labels(reader: Any, scores: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Both as (samples, labels). Class numbers become one-hot rows."""
     if scores.ndim == 2 and scores.shape[1] > 1 and targets.shape in (scores.shape[:1], (len(scores), 1)):
-        return scores, one_hot(targets.reshape(-1), scores.shape[1])
+        fix = "Number the classes as the columns of the scores."
+        return scores, one_hot(reader, targets.reshape(-1), scores.shape[1], fix)
     if scores.numel() != targets.numel() or len(scores) != len(targets):
         raise mismatch(reader, scores, targets, "Give a target of 0 or 1 for each score.")
     if scores.ndim > 2:

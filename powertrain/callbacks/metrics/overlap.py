@@ -47,17 +47,14 @@ class _Overlap(SummedMetric):
             targets = targets.unsqueeze(-1)
         else:
             counts, classes = (targets != self.ignore_index).unsqueeze(-1), last.shape[-1]
-            true = one_hot(targets.long() * counts[..., 0], classes)
-            return one_hot(last.argmax(-1), classes) * counts, true * counts
-        if self.threshold is None and last.is_cpu and not bool(((last >= 0) & (last <= 1) | last.isnan()).all()):
-            raise self._no_probabilities()
+            true = one_hot(self, targets.long() * counts[..., 0], classes, "Set ignore_index or class_dim.")
+            predicted = last.argmax(-1, keepdim=True) == torch.arange(classes, device=last.device)
+            return predicted * counts, true * counts
+        if self.threshold is None:
+            words = "has scores outside 0 to 1. Give it probabilities, or for logits threshold=0."
+            self._check_range(last.detach().float().nan_to_num(), 1, words)
         counts = targets != self.ignore_index
         return (last if self.threshold is None else last > self.threshold) * counts, targets * counts
-
-    def _no_probabilities(self) -> ConfigError:
-        return ConfigError(
-            f"{type(self).__name__} has scores outside 0 to 1. Give it probabilities, or for logits threshold=0."
-        )
 
     def _sums(self, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         predicted, true = (mask.float().reshape(-1, mask.shape[-1]) for mask in self._masks(scores, targets))
@@ -74,8 +71,8 @@ class _Overlap(SummedMetric):
         return ratio(sums[0], sums[0] + self.costs[0] * sums[1] + self.costs[1] * sums[2], 1.0)
 
     def _from_sums(self, sums: torch.Tensor) -> dict[str, Any]:
-        if (sums < 0).any():  # on a device the scores themselves are not looked at
-            raise self._no_probabilities()
+        if (sums < 0).any():
+            raise ConfigError(f"{type(self).__name__} has masks outside 0 to 1. Scale them, or set ignore_index.")
         name, each = self._name(self.measure), self._score(sums)
         values = {name: each.mean(), f"{name}/_micro": self._score(sums.sum(1)), f"{name}/_macro": each.mean()}
         if self.weights is not None:
