@@ -11,11 +11,13 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import powertrain as pt
+from powertrain.conformance import check_engine
 from powertrain.conformance.models import TiedModel
 from powertrain.engines.following import FollowWeights
 
 LOADER = DataLoader(points(13), 8)
 pytestmark = pytest.mark.library
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
 def pipe(**options):
@@ -145,3 +147,33 @@ def test_checkpointing_that_could_not_repeat_its_dropout_is_refused(rate):
                 run()
         else:
             assert_same(run().model, plain_loop(build(), LOADER, lambda m, b: m(b[0][:, None]).sin().mean()))
+
+
+@pytest.mark.gpu
+@two_gpus
+def test_a_wholly_masked_micro_batch_does_not_race_with_pipes_copies():
+    report = check_engine(pt.get_engine("fs-pp", devices=[0, 1]), 2, ["masked tokens, micro-batches"])
+    assert [result.status for result in report.results] == ["passed"], str(report)
+
+
+@pytest.mark.gpu
+@two_gpus
+def test_lbfgs_searches_over_the_weights_of_two_gpus_and_resumes(tmp_path):
+    def fit(engine, **settings):
+        model = mlp().double()
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
+        x, y = points(13).tensors
+        return train(engine, classify, model, [(x.double(), y)] * 3, optimizer=optimizer, **settings).model
+
+    expected, engine = fit("cpu"), pt.get_engine("fs-pp", devices=[0, 1])
+    assert_same(fit(engine), expected)
+    fit(engine, logdir=tmp_path, max_steps=1)
+    assert_same(fit(engine, logdir=tmp_path, resume="auto"), expected)
+
+
+@pytest.mark.gpu
+@two_gpus
+def test_two_gpus_train_without_a_warning_about_storages(monkeypatch, recwarn):
+    monkeypatch.setattr(torch.storage, "_always_warn_typed_storage_removal", True)  # not only once in a process
+    train(pt.get_engine("fs-pp", devices=[0, 1]), classify, mlp(), LOADER)
+    assert [str(warning.message) for warning in recwarn if "TypedStorage" in str(warning.message)] == []

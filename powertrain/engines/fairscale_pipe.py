@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
@@ -16,6 +16,7 @@ import torch
 from fairscale.nn import Pipe
 from fairscale.nn.pipe.worker import join_workers
 from torch import nn
+from torch.optim import Optimizer
 
 from powertrain.batches import leaves, map_tensors, shifts_labels
 from powertrain.engines import devices
@@ -151,7 +152,9 @@ class PipeEngine(Engine):
 
     def _build_pipe(self, model: nn.Module, stages: list[list[nn.Module]]) -> Any:
         partitions = nn.Sequential(*map(_Stage, range(len(stages)), stages, self.devices))
-        warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="fairscale")  # between GPUs (0.4.13)
+        # Pipe causes this between GPUs (0.4.13). Under FollowWeights it is reported as that module's.
+        for module in ("fairscale", FollowWeights.__module__):
+            warnings.filterwarnings("ignore", "TypedStorage is deprecated", module=module)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fairscale.nn.Pipe has been upstreamed")
             pipe = Pipe(
@@ -181,6 +184,11 @@ class PipeEngine(Engine):
         with self._across_devices():
             losses = forward(piece)
         return {name: Loss(value.to(self.device), weight) for name, (value, weight) in losses.items()}
+
+    def _step_optimizer(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
+        # LBFGS joins the gradients of all stages in one vector.
+        with contextlib.nullcontext() if closure is None else self._across_devices():
+            super()._step_optimizer(optimizer, closure)
 
     def _layer_call(self, layer: nn.Module, stage: int, call: Call) -> Call:
         device = self.devices[stage]

@@ -11,6 +11,9 @@ from torch import nn
 from powertrain.engines.work import Scalar
 
 _WORTH_JOINING = 100_000  # elements; up to here one copy costs less than a call for each tensor
+# FairScale's Pipe hands gradients between streams in these. They compute nothing, and a hook on them would work on a
+# stream that the next node does not wait for.
+_STREAM_HANDOVERS = {"WaitBackward", "CopyBackward"}
 
 
 def dense_gradients(parameters: Iterable[nn.Parameter]) -> list[torch.Tensor]:
@@ -81,7 +84,8 @@ def silence_nan(*losses: Any, spared: Iterable[Any] = ()) -> None:
     because other processes wait in its collectives.
     """
     for node in _inner_nodes(losses) - _inner_nodes(spared):
-        node.register_hook(_finite)
+        if node.name() not in _STREAM_HANDOVERS:
+            node.register_hook(_finite)
 
 
 def _finite(gradients: tuple[torch.Tensor | None, ...], _: object) -> tuple[torch.Tensor | None, ...]:
