@@ -15,7 +15,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 import powertrain as pt
-from powertrain.engines import ddp, tuning
+from powertrain.engines import ddp, devices, tuning
+from powertrain.engines.launch.inherit import without_tf32
 from powertrain.engines.single import SingleDeviceEngine
 
 READS = ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__")
@@ -246,8 +247,20 @@ def test_the_next_batch_is_sent_before_the_step_waits_for_its_numbers():
 @pytest.mark.gpu
 def test_batches_that_are_copied_ahead_arrive_whole():
     loader = DataLoader(points(400), 8)
-    with mock.patch.object(torch.backends.cuda.matmul, "allow_tf32", False):
+    with without_tf32():
         assert_same(train("gpu", classify, mlp(), loader).model, plain_loop(mlp(), loader))
+
+
+@pytest.mark.gpu
+def test_a_batchs_memory_does_not_go_to_the_next_copy_while_it_is_being_read():
+    """The host never waits here. In a training step it does, which as a rule hides this race."""
+    device, totals = torch.device("cuda", 0), []
+    for value in range(4):
+        batch = devices.move_beside(torch.full([1024], value), device)()
+        torch.cuda._sleep(10**8)
+        totals.append(batch.sum())
+        del batch
+    assert torch.stack(totals).tolist() == [1024 * value for value in range(4)]
 
 
 @pytest.mark.once
