@@ -152,5 +152,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'powertrain' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"powertrain.{_HOMES[name]}"), name)
+        with importlib.import_module("powertrain.versions").explaining_missing_names():
+            home = importlib.import_module(f"powertrain.{_HOMES[name]}")
+        value = globals()[name] = getattr(home, name)
         return value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, TypeVar
 
@@ -31,6 +31,7 @@ from powertrain.errors import ConfigError, UnsupportedError
 from powertrain.seeding import preserved_generators, seed_host
 from powertrain.sizes import parse_bytes
 from powertrain.validation import check_fields
+from powertrain.versions import explaining_missing_names
 
 T = TypeVar("T")
 
@@ -50,6 +51,8 @@ class Engine(Stepping):
     # Options under which the conformance suite's tiny models get the treatment of large ones.
     conformance_options: ClassVar[Mapping[str, Any]] = {}
     zeroes_unused: bool = False  # whether its library gives an unused parameter a zero gradient
+    # "dropout" and "BatchNorm", where it cannot give one device's result. The conformance suite leaves them out.
+    differing_layers: Collection[str] = ()
     nonfinite_hint: str = ""  # a cause of NaN that is this backend's own
     uses_nproc = False  # whether nproc spreads the work
     instead_of_cuda: ClassVar[str] = ""  # for one that needs CUDA: the engine to use elsewhere
@@ -69,6 +72,8 @@ class Engine(Stepping):
                 f"Use --engine={self.instead_of_cuda}."
             )
         self.precision = precision.choose_precision(self.options.precision, self.device)
+        if self.options.compile or self.options.channels_last:
+            self.differing_layers = {*self.differing_layers, "dropout"}
         self._is_on_host = self.device.type == "cpu"
         self._undo = contextlib.ExitStack()
 
@@ -170,7 +175,7 @@ class Engine(Stepping):
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
+        with explaining_missing_names(), contextlib.ExitStack() as stack:
             if devices.is_discrete(self.device):
                 module = torch.get_device_module(self.device)
                 stack.enter_context(module.device(self.device))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.metadata
 import platform
 import re
 from pathlib import Path
@@ -15,6 +14,7 @@ import torch
 import powertrain
 from powertrain.engines import devices
 from powertrain.engines.registry import PRESETS
+from powertrain.versions import installed
 
 
 def describe_machine() -> dict[str, Any]:
@@ -43,7 +43,9 @@ def installed_versions() -> dict[str, str]:
     }
     if torch.version.cuda:
         versions["cuda"] = torch.version.cuda
+    if torch.version.hip:
+        versions["rocm"] = torch.version.hip
     for name in sorted({preset.library.module for preset in PRESETS.values()} - {"torch"}):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
+        if version := installed(name):
+            versions[name] = version
     return versions

@@ -29,9 +29,10 @@ def without_caches(root: nn.Module) -> Iterator[None]:
 
 def generating_alone() -> contextlib.AbstractContextManager[Any]:
     """Under FSDP ``generate`` asks all processes at each token whether they are done, and waits for those not in it."""
-    if (generation := sys.modules.get("transformers.generation.utils")) is None:
+    generation = sys.modules.get("transformers.generation.utils")
+    if not hasattr(generation, "is_fsdp_managed_module"):
         return contextlib.nullcontext()
-    return mock.patch.object(generation, "is_fsdp_managed_module", lambda _: False, create=True)
+    return mock.patch.object(generation, "is_fsdp_managed_module", lambda _: False)
 
 
 def is_hugging_face(module: nn.Module) -> bool:

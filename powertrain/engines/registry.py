@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from powertrain import versions
 from powertrain.engines.requirements import (
     ACCELERATE,
     APEX,
@@ -143,11 +144,23 @@ def _all_presets() -> dict[str, Preset]:
 
 
 def list_engines() -> list[dict[str, Any]]:
-    """A row for each engine: its name, whether it runs here, and if not, why."""
+    """A row for each engine: its name, whether it runs here and if not why, and its library's version."""
     rows = []
     for name, preset in _all_presets().items():
         reason = "; ".join(filter(None, [why_no_cuda() if preset.needs_cuda else None, preset.library.why_missing()]))
-        rows.append({"name": name, "available": not reason, "reason": reason, "summary": preset.summary})
+        library = preset.library.module
+        rows.append(
+            {
+                "name": name,
+                "available": not reason,
+                "reason": reason,
+                "summary": preset.summary,
+                "library": library,
+                "version": versions.installed(library),
+                "tested": versions.tested_range(library),
+                "outside_tested": versions.is_outside_tested(library),
+            }
+        )
     return rows
 
 
@@ -169,10 +182,12 @@ def get_engine(name: str = "de", **options: Any) -> Engine:
     if reason := preset.library.why_missing():
         raise UnsupportedError(f"The engine {name!r} {reason}")
     try:
-        strategy = pkgutil.resolve_name(preset.strategy)
+        with versions.explaining_missing_names():
+            strategy = pkgutil.resolve_name(preset.strategy)
     except ImportError as error:
         raise UnsupportedError(f"The engine {name!r} cannot be imported: {error}.") from error
     given = {key: value for key, value in options.items() if value is not None}
     if given.get("stage", stage := preset.options.get("stage")) != stage and stage is not None:
         raise ConfigError(f"The engine {name!r} is stage {stage}. Choose another stage by the engine's name.")
-    return strategy(name, **{**preset.options, **implied, **given})
+    with versions.explaining_missing_names():
+        return strategy(name, **{**preset.options, **implied, **given})

@@ -44,10 +44,11 @@ def main() -> None:
         job, plan, inheritance = _receive(folder)
         import torch._dynamo  # noqa: F401  (the first optimizer would)
 
-        # Looking for garbage while importing, and again at the exit, is a third of a short job's time.
+        # Looking for garbage among all that has been imported is a fifth of a short job's time. At the exit it is
+        # needed: open files would stay unflushed, and extensions built with nanobind would report leaks.
         gc.freeze()
         gc.enable()
-        atexit.register(gc.freeze)
+        atexit.register(gc.unfreeze)
         inheritance.apply()
         host = f"[{plan.master_addr}]" if ":" in plan.master_addr else plan.master_addr
         address = f"file://{folder}/store" if plan.is_alone else f"tcp://{host}:{plan.master_port}"
