@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import powertrain
 from powertrain import flags
-from powertrain.engines.registry import list_engines
+from powertrain.cli.engines import show_engines
 from powertrain.errors import Interrupted, PowertrainError
 from powertrain.flags import add_arguments, add_arguments_except
 from powertrain.scripts import Script
@@ -39,29 +39,6 @@ _NOT_FOR_TRIALS = (
     "checkpoint_every",
     "checkpoint_every_minutes",
 )
-
-
-def check(args: argparse.Namespace) -> None:
-    from powertrain.conformance import check_engine
-
-    report = check_engine(args.check, args.nproc and [count for some in args.nproc for count in some])
-    print(json.dumps([result._asdict() for result in report.results], indent=2) if args.json else report)
-    if not report.passed:
-        raise PowertrainError(f"The engine {args.check!r} does not conform.")
-
-
-def show_engines(args: argparse.Namespace) -> None:
-    if args.check:
-        check(args)
-        return
-    rows = list_engines()
-    if args.json:
-        print(json.dumps(rows, indent=2))
-        return
-    width = max(len(row["name"]) for row in rows)
-    for row in rows:
-        state, text = ("available", row["summary"]) if row["available"] else ("missing", row["reason"])
-        print(f"{row['name']:<{width}}  {state:<9}  {text}")
 
 
 def run_script(args: argparse.Namespace) -> None:
@@ -149,8 +126,11 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     engines = commands.add_parser("engines", help="list what runs here, and how to get the rest")
-    engines.add_argument("--json", action="store_true", help="print a list of {name, available, reason}")
-    engines.add_argument("--check", metavar="NAME", help="run the conformance suite on an engine")
+    engines.add_argument("--json", action="store_true", help="print the engines, or a check's results, as data")
+    engines.add_argument("--check", metavar="A,B,...", help="run the conformance suite on these engines, or on all")
+    engines.add_argument(
+        "--report", metavar="FILE", help="write the check's results, hardware and versions as Markdown"
+    )
     engines.add_argument("--nproc", type=counts, nargs="+", metavar="N,...", help="process counts (default: 1,2,3)")
     engines.set_defaults(command=show_engines)
 

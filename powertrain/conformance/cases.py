@@ -136,6 +136,7 @@ class Case:
     resume: str | None = None  # "from" or "to" one device, in the middle of the second epoch
     tolerance: float = 1e-5
     weight_tolerance: float | None = None  # where it is tighter
+    remark: str = ""  # shown beside a pass
 
 
 def _weighted() -> nn.Module:

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from powertrain.conformance import models
 from powertrain.conformance.cases import CASES, Case
 from powertrain.conformance.observed import Observed, differences
 from powertrain.conformance.reference import PlainLoop
@@ -52,10 +53,12 @@ class Report:
         for case, processes, status, difference, detail in self.results:
             shown = "" if difference is None else f"{difference:.1e}"
             lines.append(f"{case:<{width}}  {processes:>5}  {status:<7}  {shown:<7}  {detail}".rstrip())
-        counts = (
-            f"{sum(r.status == status for r in self.results)} {status}" for status in ("passed", "failed", "refused")
-        )
-        return "\n".join([*lines, f"{self.engine}: {', '.join(counts)}"])
+        return "\n".join([*lines, f"{self.engine}: {tally(self.results)}"])
+
+
+def tally(results: Sequence[Result]) -> str:
+    statuses = [result.status for result in results]
+    return ", ".join(f"{statuses.count(status)} {status}" for status in ("passed", "failed", "refused"))
 
 
 def check_engine(
@@ -76,12 +79,19 @@ def check_engine(
     counts = [nproc] if isinstance(nproc, int) else list(nproc or _default_counts(engine))
     engines = [engine.replace(nproc=count) for count in counts] if engine.uses_nproc else [engine]
     results = []
-    served = [case for case in chosen if case.needs not in engine.refusals]
     with _exact_and_quiet(), preserved_generators(engine.device):
-        expected = {case.name: PlainLoop(case, _plain_device(engine), engine.zeroes_unused).run() for case in served}
-        for sized in engines:
-            results += _check_one_count(sized, chosen, expected)
+        for sized in engines:  # what an engine declares may depend on the count
+            results += _check_one_count(sized, [_less_differing_layers(case, sized) for case in chosen])
     return Report(engine.name, results)
+
+
+def _less_differing_layers(case: Case, engine: Engine) -> Case:
+    """The rest of a noisy case, such as its shuffling, augmentation and resume, still has to agree."""
+    if not (case.is_noisy and engine.differing_layers):
+        return case
+    kinds = sorted(engine.differing_layers)
+    remark = f"without {' and '.join(kinds)}, which the engine declares to differ"
+    return dataclasses.replace(case, model=functools.partial(models.without, case.model, kinds), remark=remark)
 
 
 def _in_16_bits(case: Case) -> Case:
@@ -110,11 +120,13 @@ def _exact_and_quiet() -> Iterator[None]:
         log.setLevel(level)
 
 
-def _check_one_count(engine: Engine, cases: list[Case], expected: dict[str, Observed]) -> list[Result]:
+def _check_one_count(engine: Engine, cases: list[Case]) -> list[Result]:
     def on_one_device(case: Case, stop_at: int | None = None, **settings: Any) -> CaseRunner:
         plain = _set_for(case, get_engine("de", device=_plain_device(engine).type))
         return CaseRunner(case, stop_at, engine=plain, logdir=logdirs[case.name], **settings)
 
+    served = [case for case in cases if case.needs not in engine.refusals]
+    expected = {case.name: PlainLoop(case, _plain_device(engine), engine.zeroes_unused).run() for case in served}
     with tempfile.TemporaryDirectory(prefix="powertrain-") as folder:
         logdirs = {case.name: Path(folder) / str(number) for number, case in enumerate(cases) if case.resume}
         for case in cases:
@@ -163,4 +175,4 @@ def _judge(engine: Engine, case: Case, actual: Observed | str, expected: Observe
         if value > tolerance:
             detail = f"{name} differs by {value:.1e}, more than {tolerance:.0e}"
             return Result(case.name, processes, "failed", weights, detail)
-    return Result(case.name, processes, "passed", weights)
+    return Result(case.name, processes, "passed", weights, case.remark)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -85,6 +86,21 @@ def convnet(dropout: float = 0.25) -> nn.Module:
         nn.Dropout(dropout),
         nn.Linear(20, CLASSES),
     )
+
+
+def without(build: Callable[[], nn.Module], kinds: Collection[str]) -> nn.Module:
+    """The model less its layers of these kinds: "dropout", "BatchNorm"."""
+    model = build()
+    for name, layer in list(model.named_modules()):
+        if kind_of(layer) in kinds:
+            model.set_submodule(name, nn.Identity())
+    return model
+
+
+def kind_of(layer: nn.Module) -> str | None:
+    if isinstance(layer, nn.Dropout):
+        return "dropout"
+    return "BatchNorm" if isinstance(layer, (nn.BatchNorm1d, nn.BatchNorm2d)) else None
 
 
 class TiedModel(nn.Module):

@@ -75,6 +75,8 @@ class DataParallelEngine(Engine):
             if self.gpus[-1] >= visible:
                 raise UnsupportedError(f"nproc={self.options.nproc}, and {visible} GPUs are visible. Lower it.")
         self.zeroes_unused = len(self.gpus) > 1  # all weights are copied in one node of the graph
+        if len(self.gpus) > 1:
+            self.differing_layers = {"dropout", "BatchNorm"}
         if len(self.gpus) > 1 and (self.options.sync_bn or self.options.compile):
             raise UnsupportedError(
                 f"The engine {self.name!r} cannot serve sync_bn or compile on several GPUs: its threads share "

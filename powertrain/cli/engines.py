@@ -1,0 +1,72 @@
+"""``powertrain engines``: the list of engines, and the conformance check of some or all."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from powertrain import versions
+from powertrain.engines.registry import list_engines
+from powertrain.errors import ConfigError, PowertrainError
+
+
+def show_engines(args: argparse.Namespace) -> None:
+    if args.check:
+        _check(args)
+    elif args.report:
+        raise ConfigError("--report holds the results of a check. Add --check all, or --check NAME.")
+    elif args.json:
+        print(json.dumps(list_engines(), indent=2))
+    else:
+        print(_listing(list_engines()))
+
+
+def _listing(rows: list[dict[str, Any]]) -> str:
+    libraries = [f"{row['library']} {row['version']}" if row["version"] else "" for row in rows]
+    name_width, library_width = max(len(row["name"]) for row in rows), max(map(len, libraries))
+    lines = []
+    for row, library in zip(rows, libraries):
+        state, text = ("available", row["summary"]) if row["available"] else ("missing", row["reason"])
+        lines.append(f"{row['name']:<{name_width}}  {state:<9}  {library:<{library_width}}  {text}")
+    for library in dict.fromkeys(row["library"] for row in rows if row["outside_tested"]):
+        lines.append(
+            f"{library} {versions.installed(library)} is outside the tested range, {versions.tested_range(library)}. "
+            "Before a long job, run: powertrain engines --check NAME"
+        )
+    return "\n".join(lines)
+
+
+def _check(args: argparse.Namespace) -> None:
+    with versions.explaining_missing_names():
+        from powertrain.conformance import machine_report
+        from powertrain.conformance.sweep import check_each, choose_variants
+
+    variants = choose_variants(args.check)
+    counts = args.nproc and [count for some in args.nproc for count in some]
+    path = Path(args.report).expanduser() if args.report else None
+    if path:
+        machine_report.check_place(path)
+    verdicts = []
+    for verdict in check_each(variants, counts):
+        verdicts.append(verdict)
+        if path:  # after each, so that an interrupted check leaves what it has found
+            machine_report.write(path, verdicts, waiting=list(map(str, variants[len(verdicts) :])))
+        if len(variants) == 1 and verdict.report and not args.json:
+            print(verdict.report)
+        elif len(variants) > 1:
+            print(f"{verdict.engine}: {verdict.summary}", file=sys.stderr if args.json else sys.stdout, flush=True)
+    if args.json:
+        print(json.dumps([row for verdict in verdicts for row in verdict.as_rows()], indent=2))
+    if path:
+        print(f"Wrote {path}", file=sys.stderr)
+
+    # An engine that cannot run here is a failure only if it was asked for by name.
+    accepted = ("passed", "not run") if args.check == "all" else ("passed",)
+    failed = [verdict for verdict in verdicts if verdict.status not in accepted]
+    if len(variants) == 1 and failed:
+        raise PowertrainError(failed[0].reason or f"The engine {args.check!r} does not conform.")
+    if failed:
+        raise PowertrainError(f"These engines have not passed: {', '.join(verdict.engine for verdict in failed)}.")
