@@ -1,6 +1,7 @@
 """What only an accelerator would show, with stand-ins for the part of torch that needs one."""
 
 import copy
+import importlib
 import types
 from unittest import mock
 
@@ -13,8 +14,8 @@ from torch.nn.parallel._functions import Scatter
 from torch.utils.data import DataLoader
 
 import powertrain as pt
-from powertrain.engines import dp
-from powertrain.engines.devices import move_batch
+from powertrain.engines import cuda_graphs, dp
+from powertrain.engines.devices import move_batch, pin
 from powertrain.engines.launch import groups
 
 
@@ -69,6 +70,49 @@ def test_dp_stays_on_the_cpu_beside_an_accelerator(monkeypatch):
     monkeypatch.setattr(dp, "_DataParallel", None)
     loader = DataLoader(points(), 8)
     assert_same(train(pt.get_engine("dp", device="cpu"), classify, mlp(), loader).model, plain_loop(mlp(), loader))
+
+
+class Replayed(torch.autograd.Function):
+    """As a CUDA graph, it gives its gradient in memory of its own, which its next forward overwrites."""
+
+    @staticmethod
+    def forward(ctx, weight, memory):
+        ctx.memory = memory
+        memory.data.fill_(torch.nan)
+        return weight.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.memory.data.copy_(gradient), None
+
+
+@pytest.mark.engines("de", "ddp:2", "fsdp:2")
+def test_gradients_accumulate_under_cuda_graphs(engine):
+    class Graphed(nn.Linear):
+        memory = torch.empty(3, 4, device=engine.device)
+
+        def forward(self, x):
+            return nn.functional.linear(x, Replayed.apply(self.weight, self.memory.to(x.device)), self.bias)
+
+    importlib.import_module(cuda_graphs.MODULE)  # as torch does for its first graph
+    torch.manual_seed(0)
+    model, loader = nn.Sequential(Graphed(4, 3)), DataLoader(points(), 8)
+    model.unused = nn.Parameter(torch.ones(2))
+    expected = copy.deepcopy(model)
+    plain_loop(expected, loader, optimizer=torch.optim.SGD(expected.parameters(), 0.1, weight_decay=0.1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.1)
+    train(engine, classify, model, loader, optimizer=optimizer, micro_batch_size=2)
+    assert_same(model, expected)
+
+
+@pytest.mark.gpu
+def test_pinning_takes_only_a_views_own_elements():
+    corpus = torch.arange(4000.0).view(4, 1000)
+    for view in (corpus[:, 10:20], corpus[0, :3].expand(5, 3), corpus.T, corpus[1:]):
+        pinned = pin(view)
+        assert pinned.is_pinned() and torch.equal(pinned, view)
+        assert pinned.untyped_storage().nbytes() == view.nbytes
+    assert pin(corpus.T).stride() == corpus.T.stride()
 
 
 def test_a_batch_reaches_mps_without_float64(monkeypatch):

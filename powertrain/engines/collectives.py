@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from powertrain.batches import map_tensors
+from powertrain.engines.sync_batchnorm import is_synchronising
 from powertrain.engines.work import Scalar
 from powertrain.errors import ConfigError
 
@@ -90,6 +92,14 @@ class Collectives:
     def average_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         """Average gradients that no backend reduces. One that no process has stays None."""
 
+    def are_due_in_backward(self) -> bool:
+        """Whether backward has yet to run collectives of ours, which a backend's reductions then have to wait for.
+
+        NCCL may hang unless all processes launch their collectives in one order, across communicators too. A process
+        that skips a layer starts the backend's later than the others do.
+        """
+        return False
+
 
 class GroupCollectives(Collectives):
     """Collectives on torch.distributed, for tensors on the host and on the device."""
@@ -102,7 +112,11 @@ class GroupCollectives(Collectives):
         self.serve: Callable[[int], None] = lambda request: None
         self.loose_ends: list[torch.Tensor] = []  # zeros to add to the loss; see reach_in_backward
         self.riders: list[torch.Tensor] = []  # flat fp32 tensors on the host, which the next message averages
+        self.open_gathers: weakref.WeakSet[Any] = weakref.WeakSet()  # autograd nodes that backward has yet to reach
         self._places: dict[Any, int] = {}
+
+    def are_due_in_backward(self) -> bool:
+        return bool(self.open_gathers) or is_synchronising()
 
     def group_for(self, tensor: torch.Tensor) -> Any:
         return self.host_group if tensor.is_cpu else self.device_group
@@ -302,10 +316,12 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, rows: list[int], peers: GroupCollectives) -> torch.Tensor:
         ctx.rows, ctx.peers = rows, peers
+        peers.open_gathers.add(ctx)
         return peers._all_rows(tensor, rows)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         total = gradient.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=ctx.peers.group_for(total))
+        ctx.peers.open_gathers.discard(ctx)
         return total.split(ctx.rows)[ctx.peers.rank], None, None

@@ -92,7 +92,8 @@ class DDPEngine(DistributedEngine):
 
         def work() -> dict[str, Loss]:
             losses = self._forward_in_step(piece, forward)
-            if self.is_manual_step:  # its backward is over, so the reducer must not wait for one
+            # A manual step's backward is over, so the reducer must not wait for one.
+            if self.is_manual_step or self.collectives.are_due_in_backward():
                 ddp.require_backward_grad_sync = False
             return losses
 
@@ -100,17 +101,22 @@ class DDPEngine(DistributedEngine):
         return ddp(work)
 
     def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
-        if self._ddp is None or not self._ddp.require_backward_grad_sync:
+        ddp = self._ddp
+        if ddp is None or self.piece is not self._step.pieces[-1]:
             self._run_backward(loss, retain_graph)
             return
         self._reached.clear()
         self._run_backward(loss, retain_graph)
+        if not ddp.require_backward_grad_sync:  # the reducer has had to wait for our own collectives
+            ddp.require_backward_grad_sync = True
+            ddp(lambda: None)
+            self._reached.clear()
         if len(self._reached) < len(self._served):
             # The reducer waits for every parameter. Feeding it zeros for those that backward did not
             # reach costs nothing where there are none, unlike its own search of each step's graph.
             missing = [self._parameters[i] for i in self._served if i not in self._reached]
             self._report_unused([parameter for parameter in missing if parameter.grad is None])
-            torch.autograd.backward(missing, [torch.zeros_like(parameter) for parameter in missing])
+            torch.autograd.backward(missing, [parameter.new_zeros(()).expand_as(parameter) for parameter in missing])
 
     def _run_backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
         super()._backward(loss, retain_graph)

@@ -18,6 +18,7 @@ class GradientOrder:
 
     A gradient that comes out of turn is held back until backward ends, and one that never comes is zero.
     The order is that of the first process's first backward, so as a rule nothing waits after that one.
+    Those that come before our own collectives are over, as with ``sync_bn``, are held back too, and are last in it.
     """
 
     def __init__(self, parameters: Sequence[nn.Parameter], peers: Collectives) -> None:
@@ -38,6 +39,7 @@ class GradientOrder:
     def backward(self, loss: torch.Tensor, library_backward: Callable[[torch.Tensor], Any]) -> None:
         self._turn = 0
         self._held: dict[int, torch.Tensor] = {}
+        self._early: set[int] = set()
         self._is_watching = True
         # At the end of autograd's pass, and so before what the library does after it.
         loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(self._release))
@@ -69,7 +71,9 @@ class GradientOrder:
         if not self._is_watching or self._is_holding:
             return None
         self._used.add(position)
-        if self._turn < len(self._order) and self._order[self._turn] == position:
+        if self.peers.are_due_in_backward():
+            self._early.add(position)
+        elif self._turn < len(self._order) and self._order[self._turn] == position:
             self._turn += 1
             return None
         self._held[position] = gradients[0] + self._held[position] if position in self._held else gradients[0]
@@ -79,7 +83,7 @@ class GradientOrder:
     def _release(self) -> None:
         self._is_watching = False
         if not self._order:
-            arrivals = self.peers.exchange(list(self._held))[0]
+            arrivals = self.peers.exchange(sorted(self._held, key=self._early.__contains__))[0]
             self._order = list(dict.fromkeys([*arrivals, *range(len(self.parameters))]))
         for position in self._order[self._turn :]:
             parameter, gradient = self.parameters[position], self._held.pop(position, None)

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from powertrain.engines import gradients
 from powertrain.engines.batchnorm import RunningStatistics
 from powertrain.engines.collectives import Collectives
+from powertrain.engines.cuda_graphs import copy_new_gradients, may_use_cuda_graphs
 from powertrain.engines.manual import ManualSteps
 from powertrain.engines.peers import Peers
 from powertrain.engines.precision import LossScale, autocast, widen_trainable
@@ -64,11 +65,14 @@ class Stepping(Peers):
                 self.work.note_trained()
                 self._adapt_to_trainable()
             self._statistics.begin()
+        copied: set[nn.Parameter] = set()
         try:
             with self._recomputation.active() if train and self._recomputation else _NO_CONTEXT:
                 for self.piece in step.pieces:
                     beat()
                     self._run_piece(self.piece, forward)
+                    if train and self.piece is not step.pieces[-1] and may_use_cuda_graphs():
+                        copy_new_gradients(self._parameters, copied)
         finally:
             self.piece = None
 

@@ -95,6 +95,11 @@ def synchronised(group: Any, is_filler: bool) -> Iterator[None]:
         _MODE.group = None
 
 
+def is_synchronising() -> bool:
+    """Whether a piece with synchronised layers is running, forward or backward."""
+    return _MODE.group is not None
+
+
 class _SyncBatchNorm(torch.autograd.Function):
     """The arithmetic of torch's SyncBatchNorm, whose kernels exist only for CUDA."""
 
