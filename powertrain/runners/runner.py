@@ -20,6 +20,7 @@ from powertrain.loggers.pictures import as_pixels
 from powertrain.notebooks import in_notebook
 from powertrain.runners import handoff, tasks
 from powertrain.runners.assemble import listed
+from powertrain.runners.data.main_module import refuse_while_imported_again
 from powertrain.runners.engine_choice import choose_engine
 from powertrain.runners.settings import NAMES, Setting, Sources, check_settings
 from powertrain.seeding import preserved_generators, seed_host
@@ -285,6 +286,7 @@ class Runner(Callback):
 
     def run(self) -> None:
         """Train with what the hooks return. Comes back with the trained model and the metrics."""
+        refuse_while_imported_again()
         self._execute(tasks.Train(self))
         for callback in with_wrapped(listed(self.callbacks)):
             callback._on_return(self)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextvars
 import copyreg
 import importlib
@@ -10,7 +11,7 @@ import marshal
 import pickle
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,42 @@ def receive_job(path: Path, is_alone: bool) -> Any:
     job, objects = _load(path, keeps_devices=is_alone)
     _received.update({id(obj): (number, obj) for number, obj in enumerate(objects)})
     _by_reference.update(id(obj) for obj in objects if isinstance(obj, _ALWAYS_BY_REFERENCE))
+    _name_scripts_classes(objects)
     return job
+
+
+def _name_scripts_classes(objects: Iterable[Any]) -> None:
+    """A loader's worker sends batches by plain pickle, which looks the script's classes up in ``__main__``."""
+    for obj in objects:
+        if isinstance(obj, type) and obj.__module__ == "__main__" and obj.__qualname__ == obj.__name__:
+            setattr(sys.modules["__main__"], obj.__name__, obj)
+
+
+def pack_for_loader(value: Any, reducers: Mapping[type, Any] | None = None) -> bytes:
+    """For a loader's worker that is not forked, and may not have imported the script."""
+    classes: list[type] = []
+    table = collections.ChainMap(dict(reducers or {}), cloudpickle.Pickler.dispatch_table)
+
+    class Pickler(cloudpickle.Pickler):
+        dispatch_table = table
+
+        def reducer_override(self, obj: Any) -> Any:
+            if isinstance(obj, type):
+                classes.append(obj)
+            return super().reducer_override(obj)
+
+    file = io.BytesIO()
+    pickler = Pickler(file)
+    pickler.dump(value)
+    pickler.dump(list(classes))
+    return file.getvalue()
+
+
+def unpack_in_loader(packed: bytes) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(packed))
+    value = unpickler.load()
+    _name_scripts_classes(unpickler.load())
+    return value
 
 
 def was_received(obj: Any) -> bool:

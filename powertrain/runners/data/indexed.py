@@ -8,16 +8,17 @@ import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
-import cloudpickle
 import torch
 from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset
 
 from powertrain.batches import map_tensors
 from powertrain.engines.devices import is_discrete, pin
+from powertrain.engines.launch import transport
 from powertrain.engines.work import Piece, Step
 from powertrain.heartbeat import beat
 from powertrain.runners.data.feed import Feed
+from powertrain.runners.data.main_module import iterate
 from powertrain.seeding import derive_seed, has_drawn_since, seed_host
 
 # These draw all their randomness when a pass begins, and carry nothing from one pass to the next.
@@ -85,7 +86,7 @@ class _PieceReader:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:  # where workers are not forked, local classes have to travel
-        return _rebuild_reader, (cloudpickle.dumps(vars(self)),)
+        return _rebuild_reader, (transport.pack_for_loader(vars(self)),)
 
     def __getitem__(self, step: Step) -> Step:
         dataset = self.dataset
@@ -101,7 +102,7 @@ class _PieceReader:
 
 def _rebuild_reader(attributes: bytes) -> _PieceReader:
     reader = _PieceReader.__new__(_PieceReader)
-    vars(reader).update(cloudpickle.loads(attributes))
+    vars(reader).update(transport.unpack_in_loader(attributes))
     return reader
 
 
@@ -165,7 +166,7 @@ class IndexedFeed(Feed):
             if self.loader.num_workers:
                 workers = self._with_workers()
                 workers.sampler.current = lambda: plans  # type: ignore[attr-defined]
-                steps: Iterator[Step] = (loaded.step for loaded in workers)
+                steps: Iterator[Step] = (loaded.step for loaded in iterate(workers))
             else:
                 steps = map(_PieceReader(self.loader).__getitem__, plans)
             may_look_ahead = self.loader.num_workers or (self.is_unwatched and self._has_plain_sampler)

@@ -12,6 +12,7 @@ from powertrain.engines.work import Step
 from powertrain.errors import ConfigError
 from powertrain.heartbeat import beat
 from powertrain.runners.data.feed import Feed
+from powertrain.runners.data.main_module import iterate
 from powertrain.seeding import derive_seed, seed_host
 
 _END = object()
@@ -58,13 +59,13 @@ class StreamFeed(Feed):
         restore_generators = self.reseed_own_generators(epoch)
         try:
             seed_host(derive_seed(*place, "order"))
-            iterator = iter(self.loader)
+            iterator = iterate(self.loader)
             for number in itertools.count(first):
                 seed_host(derive_seed(*place, "read", number))
                 batch = next(iterator, _END)
                 if batch is _END and is_loaded and number == 0:  # its state was that of a finished pass
                     seed_host(derive_seed(*place, "order"))
-                    iterator = iter(self.loader)
+                    iterator = iterate(self.loader)
                     seed_host(derive_seed(*place, "read", number))
                     batch = next(iterator, _END)
                 if batch is _END:
