@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import re
 import signal
 import time
 from unittest import mock
@@ -10,12 +11,16 @@ from unittest import mock
 import psutil
 import pytest
 import torch
-from jobs import classify, mlp, on, points, train
+import torch.distributed as dist
+from jobs import classify, in_full, mlp, on, points, train
 from torch.utils.data import DataLoader
 
 import powertrain as pt
 from powertrain.checkpoints import writer
-from powertrain.engines.launch import guard
+from powertrain.engines import dtensors
+from powertrain.engines.ddp import DDPEngine
+from powertrain.engines.launch import groups, guard, watchdog
+from powertrain.engines.launch.watchdog import Watchdog
 
 LOADER = DataLoader(points(16), 8)
 
@@ -60,6 +65,52 @@ def test_a_hang_ends_the_job_and_names_the_rank(fault, words, capfd):
         engine.launch(functools.partial(hang, engine, fault))
     assert set(psutil.Process().children()) <= set(before)
     assert ("in holds_the_interpreter" in capfd.readouterr().err) == (fault is holds_the_interpreter)
+
+
+def with_faulty_start(call, fault, timeout=1, least=4):
+    """An engine whose processes meet ``fault`` within torch.distributed's ``call``, as they would within NCCL."""
+
+    class Faulty(DDPEngine):
+        def _connect(self):
+            real = getattr(dist, call)
+
+            def faulty(*args, **named):
+                fault(self.rank)
+                return real(*args, **named)
+
+            with mock.patch.object(dist, call, faulty), mock.patch.object(watchdog, "LEAST_START", least):
+                super()._connect()
+                groups.subgroup([[0, 1]], self.backend, "as the mesh has", timeout)
+
+    return Faulty("ddp", device="cpu", timeout=timeout)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("call", ["init_process_group", *in_full("new_group", "new_subgroups_by_enumeration")])
+def test_a_process_group_that_never_starts_ends_the_job(call):
+    words = "No progress for 4 s. A process group does not start for ranks 0, 1.*firewall.*IFNAME.*NCCL_DEBUG=INFO"
+    with pytest.raises(pt.HangError, match=words):
+        with_faulty_start(call, lambda rank: time.sleep(60)).launch(int)
+
+
+@pytest.mark.slow
+def test_a_start_that_holds_the_interpreter_in_every_process_is_ended(capfd):
+    with pytest.raises(pt.WorkerError, match="exited with status 1"):
+        with_faulty_start("init_process_group", lambda rank: ctypes.PyDLL(None).sleep(60)).launch(int)
+    assert re.search(r"(?s)Timeout \(0:00:04.*groups.py.* in connect", capfd.readouterr().err)
+
+
+@pytest.mark.slow
+def test_a_short_limit_does_not_end_a_slow_start():
+    engine = with_faulty_start("init_process_group", lambda rank: time.sleep(5 * rank), timeout=2, least=30)
+    assert engine.launch(lambda: watchdog._active.seconds) == 2
+
+
+def test_nccls_own_log_is_not_hidden_with_gloos_greetings(capfd):
+    for backend in ("gloo", "nccl"):
+        with groups._without_greetings(backend):
+            os.write(1, backend.encode())
+    assert capfd.readouterr().out == "nccl"
 
 
 def test_one_process_raises_at_its_limit_and_only_warns_without_one(monkeypatch, caplog):
@@ -126,3 +177,42 @@ def test_a_slow_save_on_one_process_is_no_hang(engine, folder):
         model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(4)))
         save = on(experiment_end=lambda runner: runner.save_checkpoint(folder / "slow"))
         assert train(engine.replace(timeout=4), classify, model, LOADER, callbacks=[save]).step == 2
+
+
+@pytest.mark.engines("fsdp:2")
+def test_a_slow_sharded_save_is_no_hang_though_the_others_have_queued_their_gathers(engine, folder):
+    """NCCL only queues a gather. So rank 0 makes one after the other, while the rest wait at the end of the save."""
+    queued = []
+
+    def queue_gather(tensor):
+        part = torch.zeros(1)
+        parts = [torch.empty_like(part) for _ in range(engine.world_size)]
+        queued.append(dist.all_gather(parts, part, engine.everyone.host_group, async_op=True))
+        if engine.rank == 0:
+            queued[-1].wait()
+        return torch.zeros(tensor.shape)
+
+    def slowly(*args, save_file=writer.save_file, **named):
+        time.sleep(0.4)
+        save_file(*args, **named)
+
+    def save(runner):
+        slow_disk = mock.patch.multiple(writer, save_file=slowly, FILE_BYTES=1)
+        with slow_disk, mock.patch.object(dtensors, "whole", queue_gather):
+            runner.save_checkpoint(folder / "slow")
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(7)))
+    train(engine, classify, mlp(), LOADER)  # imports take long, and are not the point
+    assert train(engine.replace(timeout=4), classify, model, LOADER, callbacks=[on(experiment_end=save)]).step == 2
+    assert len(queued) == 14
+
+
+def test_ranks_that_wait_for_a_busy_one_leave_the_store_alone():
+    store, hangs = dist.HashStore(), []
+    counted = mock.Mock(wraps=store)
+    with Watchdog(2, hangs.append, counted, rank=1, size=1000).watching():
+        for _ in range(30):
+            store.add("beats", 1)
+            time.sleep(0.1)
+    assert not hangs
+    assert len(counted.method_calls) <= 3 * 4 * 4  # a few at each tick, and none for each other rank

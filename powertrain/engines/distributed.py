@@ -51,7 +51,7 @@ class DistributedEngine(Engine):
                 f"nproc={self.nproc} needs a GPU for each process, and {gpus} are visible. "
                 "Lower nproc, or share the GPUs with the option backend='gloo'."
             )
-        self._plan = cluster.plan_host(self.nproc, self.options) if self.spawns else None
+        self._plan = self._plan_host() if self.spawns else None
         if self._plan:
             self.rank, self.world_size = self._plan.first_rank, self._plan.world_size
             self.is_on_one_host = self._plan.is_alone
@@ -60,6 +60,16 @@ class DistributedEngine(Engine):
 
     def _default_nproc(self) -> int:
         return devices.count(self.device) or 2
+
+    def _plan_host(self) -> cluster.HostPlan:
+        place = groups.unjoined_place()
+        if place is None or self._options_place_host(place):
+            return cluster.plan_host(self.nproc, self.options)
+        return cluster.plan_node(place, self.nproc)
+
+    def _options_place_host(self, place: cluster.Place) -> bool:
+        """Whether the command line says where this host stands, as in ``--node-rank $RANK``."""
+        return place.launcher == "other" and (self.options.node_rank, self.options.dist_rank) != (None, None)
 
     def _take_place(self) -> cluster.Place:
         place = groups.current_place()
@@ -74,6 +84,8 @@ class DistributedEngine(Engine):
                 f"nproc={self.options.nproc} is not used: the run has joined a job with {local} on this host. "
                 "Set that in the launcher, such as by srun's --ntasks-per-node."
             )
+        if self.options.nproc is None:
+            notes += groups.notes_on_gpus()
         return notes
 
     def _choose_device(self) -> torch.device:
@@ -88,20 +100,27 @@ class DistributedEngine(Engine):
 
     @property
     def spawns(self) -> bool:
-        return not groups.is_in_job()
+        place = groups.unjoined_place()
+        if place is None:
+            return not groups.is_in_job()
+        # The one task of a node stands for the node. torchrun is told how many processes to start, and is believed.
+        is_node = place.local_size == 1 and place.launcher != "torchrun"
+        return self._options_place_host(place) or (is_node and (self.options.nproc or devices.count(self.device)) > 1)
 
     def launch(self, job: Callable[[], T]) -> T:
         if self.spawns:
-            plan = self._plan or cluster.plan_host(self.nproc, self.options)
-            return spawn(functools.partial(self.launch, job), plan)
+            return spawn(functools.partial(self.launch, job), self._plan or self._plan_host())
         place = self._take_place()
         if devices.is_discrete(self.device):  # before NCCL starts; Slurm may show a task only its own GPU
             self.device = torch.device(self.device.type, self.local_rank % devices.count(self.device))
             torch.get_device_module(self.device).set_device(self.device)
-        self._connect()
-        barrier = functools.partial(torch.distributed.barrier, self.everyone.host_group)
-        with self._on_device(), guarded_in_job(self.options.timeout, place, barrier):
+        groups.join(self.backend, self.device, self.options.timeout or DEFAULT_SECONDS)
+        with self._on_device(), guarded_in_job(self.options.timeout, place, self._wait_for_job):
+            self._connect()
             return job()
+
+    def _wait_for_job(self) -> None:
+        torch.distributed.barrier(self.everyone.host_group)
 
     def _connect(self) -> None:
         host_group, device_group = groups.connect(self.backend, self.device, self.options.timeout or DEFAULT_SECONDS)

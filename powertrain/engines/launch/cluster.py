@@ -1,13 +1,16 @@
-"""Works out a process's place in a job: from our own options, torchrun's variables or Slurm's."""
+"""Works out a process's place in a job: from our own options, or from its launcher's variables."""
 
 from __future__ import annotations
 
 import os
 import re
+import urllib.parse
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from powertrain.errors import ConfigError
+
+_COPIES = (("RANK", "SLURM_PROCID"), ("LOCAL_RANK", "SLURM_LOCALID"), ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
 
 
 class Place(NamedTuple):
@@ -16,6 +19,7 @@ class Place(NamedTuple):
     world_size: int
     address: str  # a torch.distributed init_method
     local_size: int | None = None  # the processes on this host, where that is known
+    launcher: Literal["torchrun", "srun", "other"] | None = None  # unless it is ours, or the user's own code
 
     @property
     def is_on_one_host(self) -> bool:
@@ -62,19 +66,38 @@ def plan_host(nproc: int, options: Any) -> HostPlan:
     return HostPlan(nproc, first_rank, world_size, options.master_addr or "127.0.0.1", options.master_port)
 
 
+def plan_node(place: Place, nproc: int) -> HostPlan:
+    """For a process that its launcher has started as the only one of a node."""
+    url = urllib.parse.urlsplit(place.address)
+    return HostPlan(nproc, place.rank * nproc, place.world_size * nproc, url.hostname or "", url.port)
+
+
 def job_from_environment() -> Place | None:
-    """This process's place, if torchrun or srun started it as one of a job's processes."""
+    """This process's place, if a launcher such as torchrun or srun started it as one of a job's processes."""
     env = os.environ
-    if all(name in env for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")):
+    has_rank = all(name in env for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+    is_task = int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PROCID" in env and not _is_in_slurms_shell()
+    # Many a batch script copies Slurm's numbers to torchrun's names.
+    is_copy = is_task and "LOCAL_WORLD_SIZE" not in env and all(env.get(name) == env.get(of) for name, of in _COPIES)
+    if has_rank and "LOCAL_RANK" in env and not is_copy:
         local_size = int(env["LOCAL_WORLD_SIZE"]) if "LOCAL_WORLD_SIZE" in env else None
-        return Place(int(env["RANK"]), int(env["LOCAL_RANK"]), int(env["WORLD_SIZE"]), "env://", local_size)
-    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PROCID" in env and not _is_in_slurms_shell():
+        return Place(int(env["RANK"]), int(env["LOCAL_RANK"]), int(env["WORLD_SIZE"]), "env://", local_size, "torchrun")
+    if is_task:
         host = env.get("MASTER_ADDR") or first_host(env["SLURM_STEP_NODELIST"])
         port = env.get("MASTER_PORT") or 15000 + (int(env["SLURM_JOB_ID"]) * 16 + int(env["SLURM_STEP_ID"])) % 15000
         even = re.fullmatch(r"(\d+)(\(x\d+\))?", env.get("SLURM_STEP_TASKS_PER_NODE", ""))
         size, local_size = int(env["SLURM_STEP_NUM_TASKS"]), int(even[1]) if even else None
-        return Place(int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"]), size, f"tcp://{host}:{port}", local_size)
+        return Place(int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"]), size, _url(host, port), local_size, "srun")
+    if has_rank:  # one process a node. Kubeflow's RANK counts nodes, and its WORLD_SIZE may count their processes
+        counts_nodes = env.get("PET_NODE_RANK") == env["RANK"] and env.get("PET_NNODES", "").isdecimal()
+        nodes = int(env["PET_NNODES" if counts_nodes else "WORLD_SIZE"])
+        if nodes > 1:
+            return Place(int(env["RANK"]), 0, nodes, _url(env["MASTER_ADDR"], env["MASTER_PORT"]), 1, "other")
     return None
+
+
+def _url(host: str, port: int | str) -> str:
+    return f"tcp://[{host.strip('[]')}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 
 def _is_in_slurms_shell() -> bool:

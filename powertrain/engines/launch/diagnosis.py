@@ -14,7 +14,12 @@ import torch
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _COMMUNICATING = (os.path.join(_TORCH, "distributed"), os.path.join(_OURS, "engines"))
+_GROUPS = os.path.join(os.path.dirname(__file__), "groups.py")
 _FRAMES = 14
+_NETWORK_ADVICE = (
+    "Check that the firewall lets the hosts reach each other on any port, and that NCCL_SOCKET_IFNAME and "
+    "GLOO_SOCKET_IFNAME name the interface between them. NCCL_DEBUG=INFO shows where NCCL waits"
+)
 
 Report = dict[str, Any]
 
@@ -30,6 +35,7 @@ def collective_counts() -> dict[str, int]:
 def report_on(thread: int) -> Report:
     frames = traceback.extract_stack(sys._current_frames().get(thread))
     is_waiting = frames[-1].filename.startswith(_COMMUNICATING) or frames[-1].name == "_engine_run_backward"
+    is_connecting = any(frame.filename == _GROUPS or frame.name == "_new_process_group_helper" for frame in frames)
     caller = next((frame for frame in reversed(frames) if not frame.filename.startswith(_COMMUNICATING)), frames[0])
     is_users_call = (
         is_waiting and not caller.filename.startswith((_OURS, _TORCH)) and "contextlib" not in caller.filename
@@ -38,7 +44,8 @@ def report_on(thread: int) -> Report:
     return {
         "host": socket.gethostname(),
         "counts": collective_counts(),
-        "is_waiting": is_waiting,
+        "is_waiting": is_waiting or is_connecting,
+        "is_connecting": is_connecting,
         "users_call": f"{caller.filename}:{caller.lineno}" if is_users_call else None,
         "stack": "".join(traceback.format_list(shown[-_FRAMES:])).rstrip(),
     }
@@ -52,8 +59,10 @@ def _named(ranks: Iterable[int]) -> str:
 
 def _cause(reports: Mapping[int, Report], size: int) -> tuple[list[int], str]:
     """The ranks at fault, and what is the matter with them."""
+    connecting = [rank for rank, report in reports.items() if report["is_connecting"]]
     if silent := [rank for rank in range(size) if rank not in reports]:
-        return silent, "No sign of life from {}: the host or its link is down, or the process is frozen"
+        words = "No sign of life from {}: the host or its link is down, or the process is frozen"
+        return silent, f"{words}. The others are starting a process group. {_NETWORK_ADVICE}" if connecting else words
     most = {
         name: max(r["counts"].get(name, 0) for r in reports.values()) for r in reports.values() for name in r["counts"]
     }
@@ -66,6 +75,8 @@ def _cause(reports: Mapping[int, Report], size: int) -> tuple[list[int], str]:
     if callers and len(callers) < size:
         call = reports[callers[0]]["users_call"].replace("{", "{{").replace("}", "}}")
         return [r for r in reports if r not in callers], f"The collective at {call} was skipped by {{}}"
+    if connecting:
+        return connecting, f"A process group does not start for {{}}. {_NETWORK_ADVICE}"
     if behind:
         return behind, "A collective of the others has not been joined by {}"
     return list(reports), "A collective does not end, though {} have all begun it: check the network"

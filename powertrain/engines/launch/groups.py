@@ -13,15 +13,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from powertrain.engines.launch import watchdog
 from powertrain.engines.launch.cluster import Place, job_from_environment
 from powertrain.engines.launch.gloo import avoid_coalesced_gathers
 from powertrain.engines.launch.meeting import meet
+from powertrain.engines.launch.members import introduce
 from powertrain.errors import ConfigError, UnsupportedError, suggest
 
-_LEAST_WAIT = 30.0  # seconds, for the other processes to start
-
 _assigned: Place | None = None
+_joined: Place | None = None  # kept, since libraries write to the variables that it came from
 _store: Any = None
+_notes: list[str] = []
 _side_groups: dict[tuple[Any, str], Any] = {}
 
 
@@ -34,9 +36,16 @@ def is_in_job() -> bool:
     return _assigned is not None or dist.is_initialized() or job_from_environment() is not None
 
 
+def unjoined_place() -> Place | None:
+    """The place that another launcher has given this process, for as long as it is free to start workers."""
+    return None if _assigned or _joined or dist.is_initialized() else job_from_environment()
+
+
 def current_place() -> Place:
-    place = _assigned or job_from_environment()
-    if place is None:  # the user has started torch.distributed
+    if known := _assigned or _joined:
+        return known
+    place = job_from_environment()
+    if place is None or (place.launcher == "other" and dist.is_initialized()):  # the user has started torch.distributed
         rank = dist.get_rank()
         return Place(rank, int(os.environ.get("LOCAL_RANK", rank)), dist.get_world_size(), "")
     return place
@@ -62,8 +71,11 @@ def choose_backend(wanted: str | None, device: torch.device) -> str:
 
 
 @contextlib.contextmanager
-def _without_greetings() -> Iterator[None]:
-    """In torch 2.9, gloo prints a line to standard output for each process and group."""
+def _without_greetings(backend: str) -> Iterator[None]:
+    """In torch 2.9, gloo prints a line to standard output for each process and group. NCCL_DEBUG's lines stay."""
+    if backend != "gloo":
+        yield
+        return
     sys.stdout.flush()
     kept = os.dup(1)
     with open(os.devnull, "wb") as nowhere:
@@ -82,34 +94,46 @@ def _making_groups(backend: str) -> Iterator[None]:
     bound = world.bound_device_id
     world.bound_device_id = None if backend == "gloo" else bound  # gloo's members never would
     try:
-        yield
+        with watchdog.connecting(), _without_greetings(backend):
+            yield
     finally:
         world.bound_device_id = bound
 
 
 def _timeout(seconds: float) -> datetime.timedelta:
-    return datetime.timedelta(seconds=10 * seconds + _LEAST_WAIT)  # the watchdog, which says more, comes first
+    return datetime.timedelta(seconds=10 * seconds + watchdog.LEAST_START)  # the watchdog says more, and is first
 
 
-@_without_greetings()
+def join(backend: str, device: torch.device, seconds: float) -> None:
+    """Meet the job's other processes. From here on there is a store, and so there can be a watchdog."""
+    global _store, _joined
+    if not dist.is_initialized():
+        place = current_place()
+        _store, _notes[:] = meet(place, introduce(place, device, backend), max(seconds, watchdog.LEAST_START))
+        _joined = place
+
+
+def notes_on_gpus() -> list[str]:
+    return list(_notes)
+
+
 def connect(backend: str, device: torch.device, seconds: float) -> tuple[Any, Any]:
-    """Join the job, and return groups for powertrain's own use, on the host and on the device.
+    """After ``join``: start the backend, and return groups for powertrain's own use, on the host and on the device.
 
     The default group is left to the backend, whose collectives may come in another order than ours.
     """
-    global _store
     timeout = _timeout(seconds)
     if not dist.is_initialized():
         place = current_place()
-        _store = meet(place, max(seconds, _LEAST_WAIT))
-        dist.init_process_group(
-            backend,
-            store=_store,
-            rank=place.rank,
-            world_size=place.world_size,
-            timeout=timeout,
-            device_id=device if backend == "nccl" else None,
-        )
+        with watchdog.connecting(), _without_greetings(backend):
+            dist.init_process_group(
+                backend,
+                store=_store,
+                rank=place.rank,
+                world_size=place.world_size,
+                timeout=timeout,
+                device_id=device if backend == "nccl" else None,
+            )
         atexit.register(disconnect)
     if backend == "gloo":
         avoid_coalesced_gathers(device)
@@ -128,7 +152,7 @@ def subgroup(partition: list[list[int]], backend: str, purpose: str, seconds: fl
     """This process's group among disjoint ones, if it is in any. Every process calls this."""
     key = dist.group.WORLD, repr((partition, backend, purpose))
     if key not in _side_groups:
-        with _without_greetings(), _making_groups(backend):
+        with _making_groups(backend):
             _side_groups[key] = dist.new_subgroups_by_enumeration(partition, _timeout(seconds), backend)[0]
     return _side_groups[key]
 
@@ -138,8 +162,9 @@ def store() -> Any:
 
 
 def disconnect() -> None:
-    global _store
-    _store = None
+    global _store, _joined
+    _store = _joined = None
+    _notes.clear()
     _side_groups.clear()
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from powertrain.engines.launch import groups, watchdog
 from powertrain.engines.launch.cluster import Place
 from powertrain.engines.launch.watchdog import DEFAULT_SECONDS, Watchdog, within_outer_watch
-from powertrain.errors import Interrupted, PowertrainError, WorkerError
+from powertrain.errors import ConfigError, Interrupted, PowertrainError, WorkerError
 
 log = logging.getLogger("powertrain")
 _launches = itertools.count()
@@ -83,6 +83,11 @@ def guarded_in_job(seconds: float | None, place: Place, barrier: Callable[[], An
                 if place.address.startswith("file:"):  # one launcher has started them all, and tells which was first
                     raise
                 first = dog.first_failure(error, _is_echo(error))
+                if place.launcher == "srun" and _is_echo(error) and "invalid device ordinal" in str(error):
+                    raise ConfigError(
+                        "NCCL cannot reach a neighbour's GPU. That happens where Slurm confines each task to its own, "
+                        "as with --gpus-per-task. Ask for --gpus-per-node instead, or add --gpu-bind=none."
+                    ) from error
                 if first and _is_echo(error):
                     raise WorkerError(first) from error
                 raise

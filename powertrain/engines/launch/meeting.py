@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import ipaddress
+import json
 import os
 import socket
 import sys
@@ -12,31 +13,40 @@ import threading
 import time
 import urllib.parse
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 import psutil
 import torch.distributed as dist
 
 from powertrain.engines.launch.cluster import Place
+from powertrain.engines.launch.members import Member, disagreement, idle_gpus, shared_gpu
 from powertrain.errors import ConfigError, HangError
 
+_LEAST_LOCAL_WAIT = 300.0  # seconds for the imports of one launcher's workers. It sees by itself if one has died
+_LINGERING = 10.0  # seconds in which latecomers can still hear why the job does not start
 
-def meet(place: Place, seconds: float) -> Any:
-    """A store that is this start's alone, once every process has come."""
+
+def meet(place: Place, own: Member, seconds: float) -> tuple[Any, list[str]]:
+    """A store that is this start's alone, once every process has come and they fit together; and notes on them."""
     url = urllib.parse.urlsplit(place.address)
     if url.scheme == "file":
+        seconds = max(seconds, _LEAST_LOCAL_WAIT)
         store: Any = dist.FileStore(url.path, place.world_size)
         store.set_timeout(datetime.timedelta(seconds=seconds))
     else:
         host = url.hostname or os.environ["MASTER_ADDR"]
         store = _open_store(place, host, url.port or int(os.environ["MASTER_PORT"]), seconds)
-        store = dist.PrefixStore(_agree_on_prefix(store, place, seconds), store)
+    prefix, verdict = _attend(store, own, seconds) if place.rank else _preside(store, own, place, seconds)
+    if "error" in verdict:
+        raise (HangError if verdict.get("is_late") else ConfigError)(verdict["error"])
+    store = dist.PrefixStore(prefix, store)
     if place.is_on_one_host:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
     elif sys.platform == "linux" and (interface := _interface_to_peers(store, place, host)):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # gloo would go by the host's name, often loopback
-    return store
+    return store, verdict["notes"]
 
 
 def listen(host: str, port: int, is_on_one_host: bool) -> socket.socket:
@@ -82,37 +92,82 @@ def _open_store(place: Place, host: str, port: int, seconds: float) -> Any:
             time.sleep(0.2)
 
 
-def _agree_on_prefix(store: Any, place: Place, seconds: float) -> str:
-    """torchrun's store outlives a restart, and gloo would dial the addresses of processes that are gone."""
-    deadline, own = time.monotonic() + seconds, uuid.uuid4().hex
-    if place.rank:
-        store.set(f"powertrain/knock/{place.rank}", own)
-        try:
-            prefix = store.get(f"powertrain/answer/{own}").decode()
-        except dist.DistError:
-            raise HangError(f"Rank {place.rank} has had no answer from rank 0 in {seconds:g} s.") from None
-        store.set(f"{prefix}/size/{place.rank}", str(place.world_size))
-        return prefix
-    store.set("powertrain/prefix", own)
-    missing = set(range(1, place.world_size))
-    while missing:
-        for rank in list(missing):
-            if store.check([f"{own}/size/{rank}"]):
-                missing.remove(rank)
-                if (size := int(store.get(f"{own}/size/{rank}"))) != place.world_size:
-                    raise ConfigError(
-                        f"Rank {rank} counts {size} processes in the job, and rank 0 counts {place.world_size}. "
-                        "Give every host the same --nnodes and --nproc, or --world-size."
-                    )
-            elif store.check([f"powertrain/knock/{rank}"]):
-                store.set(f"powertrain/answer/{store.get(f'powertrain/knock/{rank}').decode()}", own)
-        if missing and time.monotonic() > deadline:
-            raise HangError(
-                f"Rank {', '.join(map(str, sorted(missing)))} of {place.world_size} has not joined the job in "
-                f"{seconds:g} s. Start the command on every host, each with its own --node-rank."
-            )
+class _Queue:
+    """Entries in the order of their arrival. Not by rank: hosts that disagree may claim the same ranks."""
+
+    def __init__(self, store: Any, name: str) -> None:
+        self.store, self.name = store, name
+        self._count, self._unread = 0, set[int]()
+
+    def put(self, text: str) -> None:
+        self.store.set(f"{self.name}/{self.store.add(self.name, 1)}", text)
+
+    def news(self) -> Iterator[str]:
+        before, self._count = self._count, self.store.add(self.name, 0)
+        self._unread.update(range(before + 1, self._count + 1))
+        for number in sorted(self._unread):
+            if self.store.check([f"{self.name}/{number}"]):
+                self._unread.remove(number)
+                yield self.store.get(f"{self.name}/{number}").decode()
+
+
+def _attend(store: Any, own: Member, seconds: float) -> tuple[str, dict[str, Any]]:
+    """Ask rank 0 for this start's prefix: torchrun's store outlives a restart, with the addresses of the dead."""
+    knock = uuid.uuid4().hex
+    try:
+        _Queue(store, "powertrain/knocks").put(knock)
+        prefix = store.get(f"powertrain/answer/{knock}").decode()
+        _Queue(store, f"{prefix}/members").put(json.dumps(own))
+        store.wait([f"{prefix}/verdict"], datetime.timedelta(seconds=seconds + 2 * _LINGERING))
+        verdict = json.loads(store.get(f"{prefix}/verdict"))
+    except RuntimeError:
+        raise HangError(
+            f"Rank {own.rank} has had no answer from rank 0, which is gone or {seconds:g} s late."
+        ) from None
+    with contextlib.suppress(RuntimeError):
+        if "error" in verdict:  # not before all have heard: a launcher ends rank 0 as soon as its neighbour fails
+            store.add(f"{prefix}/heard", 1)
+            store.wait([f"{prefix}/over"])
+    return prefix, verdict
+
+
+def _preside(store: Any, own: Member, place: Place, seconds: float) -> tuple[str, dict[str, Any]]:
+    """Rank 0 compares the others with itself, and tells them all what it has found."""
+    prefix, members = uuid.uuid4().hex, {0: own}
+    store.set("powertrain/prefix", prefix)
+    knocks, arrivals = _Queue(store, "powertrain/knocks"), _Queue(store, f"{prefix}/members")
+
+    def answer_knocks() -> None:
+        for knock in knocks.news():
+            store.set(f"powertrain/answer/{knock}", prefix)
         time.sleep(0.01)
-    return own
+
+    deadline, error = time.monotonic() + seconds, None
+    while len(members) < own.world_size and not error and time.monotonic() < deadline:
+        answer_knocks()
+        for member in (Member(*json.loads(text)) for text in arrivals.news()):
+            error = error or disagreement(members.get(member.rank, own), member)
+            members[member.rank] = member
+    missing = [rank for rank in range(own.world_size) if rank not in members]
+    present = [members[rank] for rank in sorted(members)]
+    verdict: dict[str, Any]
+    if error := error or shared_gpu(present, place.launcher):
+        verdict = {"error": error}
+    elif missing:
+        words = (
+            f"Rank {', '.join(map(str, missing))} of {own.world_size} has not joined the job in {seconds:g} s. "
+            "Start the command on every host, each with its own --node-rank."
+        )
+        verdict = {"error": words, "is_late": True}
+    else:
+        verdict = {"notes": list(filter(None, [idle_gpus(present, place.launcher)]))}
+    store.set(f"{prefix}/verdict", json.dumps(verdict))
+    if "error" in verdict:  # the store ends with this process
+        deadline, listeners = time.monotonic() + _LINGERING, own.world_size if error else len(members)
+        while store.add(f"{prefix}/heard", 0) < listeners - 1 and time.monotonic() < deadline:
+            answer_knocks()
+        store.set(f"{prefix}/over", "")
+    return prefix, verdict
 
 
 def announce_failure(host: str, port: int, words: str) -> None:

@@ -18,6 +18,7 @@ from powertrain.errors import HangError, PowertrainError, WorkerError
 
 DEFAULT_SECONDS = 1800.0
 _TICK = 0.25
+LEAST_START = 30.0  # seconds that processes get to meet, and again to connect, however short the limit
 _PEER_GRACE = 1.0  # seconds for a process to meet by itself the error that another has met
 
 _active: Watchdog | None = None
@@ -42,8 +43,9 @@ class Watchdog:
         self.thread = threading.get_ident()
         self.is_fatal = True
         self.stalled = 0.0
-        self._alone = 0.0  # seconds since its last collective
-        self._idle = 0.0  # and since its own last progress of any kind
+        self.is_connecting = False
+        self._idle = 0.0  # seconds since its own last progress
+        self._moves = 0  # ticks in which it has made some
         self._others_beats, self._armed_until = 0, 0.0
         self.reports: dict[int, Report] = {}
         self.failure: str | None = None  # of another process
@@ -67,18 +69,20 @@ class Watchdog:
 
     def arm(self) -> None:
         """Set Python's own timer, for native code that keeps the watchdog's threads from running."""
-        ends = self.is_fatal and self.size == 1  # else the others end the job, once this has shown its stack
+        # In a job the others end it, once this has shown its stack. But while they connect, all run the same code.
+        ends = self.is_fatal and (self.size == 1 or self.is_connecting)
         faulthandler.dump_traceback_later(self.seconds * (1.1 if ends else 0.6), exit=ends, file=2)
         self._armed_until = time.monotonic() + self.seconds * 0.1
 
     def _time(self) -> None:
         seen, then, since_failure = (0, 0, collective_counts()), time.monotonic(), 0.0
         while not self._closed.wait(_TICK):
+            seconds = self.seconds  # before the beats, since a lower limit comes after one
             now, mark = time.monotonic(), (heartbeat.beats, self._others_beats, collective_counts())
             passed = min(now - then, 4 * _TICK)  # time in which the whole process was suspended does not count
             self.stalled = self.stalled + passed if mark == seen else 0.0
             self._idle = self._idle + passed if mark[::2] == seen[::2] else 0.0
-            self._alone = self._alone + passed if mark[2] == seen[2] else 0.0
+            self._moves += not self._idle
             seen, then = mark, now
             if now > self._armed_until:
                 self.arm()
@@ -86,32 +90,41 @@ class Watchdog:
             if since_failure > _PEER_GRACE:
                 self.on_hang(WorkerError(self.failure))
             lead = (4 if len({*self.reports, self.rank}) == self.size else 2) * _TICK  # a silent one gets longer
-            if self.seconds - lead <= self.stalled > self.seconds / 2:
+            if seconds - lead <= self.stalled > seconds / 2:
                 reports = {**self.reports, self.rank: report_on(self.thread)}
-                self.on_hang(HangError(diagnose(reports, self.size, self.seconds)))
+                self.on_hang(HangError(diagnose(reports, self.size, seconds)))
                 self.stalled = 0.0
         faulthandler.cancel_dump_traceback_later()
 
+    @property
+    def _round(self) -> float:
+        """The seconds between two exchanges of progress through the store."""
+        return min(max(_TICK, self.seconds / 20), 10.0)
+
     def _talk(self) -> None:
-        has_reported, pause, told, own = False, _TICK, heartbeat.beats, 0
-        while not self._closed.wait(pause):
-            pause = min(max(_TICK, self.stalled / 50), 5.0)
+        has_reported, told, own, last_round = False, 0, 0, time.monotonic()
+        while not self._closed.wait(min(max(_TICK, self._idle / 50), self._round, 5.0)):
             try:
-                if self._alone > self.seconds / 4:  # one process's long work, such as a save, is progress for all
-                    is_busy, told = told != heartbeat.beats, heartbeat.beats
-                    own += is_busy
-                    self._others_beats = self.store.add("beats", int(is_busy)) - own
-                else:
-                    told = heartbeat.beats
                 if self.stalled and self.store.check(["failure"]):
                     self.failure = self.store.get("failure").decode()
+                if time.monotonic() < last_round + self._round:
+                    continue
+                last_round = time.monotonic()
+                # One process's work, such as a save, is progress for all. That holds even if it makes collectives:
+                # under NCCL the others may have queued theirs long ago.
+                has_moved, told = told != self._moves, self._moves
+                own += has_moved
+                self._others_beats = self.store.add("beats", int(has_moved)) - own
                 if self._idle > self.seconds / 4:
                     has_reported = True
                     self.store.set(f"stall/{self.rank}", json.dumps(report_on(self.thread)))
-                    self.reports = {rank: report for rank in range(self.size) if (report := self._report_of(rank))}
                 elif has_reported:
-                    has_reported, self.reports = False, {}
+                    has_reported = False
                     self.store.set(f"stall/{self.rank}", "null")
+                # Each process reads every other's report, so that waits until the limit is near.
+                is_near = self.stalled > max(self.seconds / 4, self.seconds - 10 * self._round)
+                ranks = range(self.size if is_near else 0)
+                self.reports = {rank: report for rank in ranks if (report := self._report_of(rank))}
             except RuntimeError:  # the store was rank 0's
                 if not self.reports:
                     self.failure = self.failure or "The connection to rank 0 is lost: its process or host is gone."
@@ -137,6 +150,22 @@ class Watchdog:
         if self.rank == 0 and first[0] == words:  # the store ends with this process
             time.sleep(5 * _TICK)
         return None if first[0] == words else first[0]
+
+
+@contextlib.contextmanager
+def connecting() -> Iterator[None]:
+    """While process groups start, which a short limit must not cut off, and which NCCL itself never gives up."""
+    dog = _active
+    if dog is None or dog.thread != threading.get_ident():
+        yield
+        return
+    dog.is_connecting = True
+    with within_outer_watch(max(dog.seconds, LEAST_START)):
+        try:
+            yield
+        finally:
+            dog.is_connecting = False
+            heartbeat.beat()
 
 
 @contextlib.contextmanager
