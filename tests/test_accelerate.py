@@ -5,6 +5,7 @@ import os
 import socket
 
 import pytest
+import torch
 from jobs import assert_same, classify, mlp, on, plain_loop, points, python, train
 from torch.utils.data import DataLoader
 
@@ -88,6 +89,32 @@ def test_no_without_quotes_and_a_compiler(tmp_path):
 def test_a_config_that_cannot_be_followed(tmp_path, text, options, words):
     with pytest.raises(pt.PowertrainError, match=words):
         pt.get_engine("accelerate", config=written(tmp_path, text), **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_on_rtx_40_cards_nccl_is_set_as_by_accelerates_launcher(tmp_path, monkeypatch, capfd):
+    from powertrain.engines.accelerate import AccelerateEngine
+
+    card = "2, NVIDIA GeForce RTX 4090"
+    answers = f'#!/bin/sh\ncase "$1" in *driver*) echo 535.104.05;; *) echo {card}; echo {card};; esac\n'
+    written(tmp_path, answers, "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.delenv("NCCL_P2P_DISABLE", raising=False)
+    monkeypatch.setenv("NCCL_IB_DISABLE", "0")
+
+    class Watched(AccelerateEngine):
+        def _connect(self):
+            def start(*args, real=torch.distributed.init_process_group, **named):
+                assert (os.environ.get("NCCL_P2P_DISABLE"), os.environ["NCCL_IB_DISABLE"]) == ("1", "0")
+                real(*args, **named)
+
+            torch.distributed.init_process_group = start
+            super()._connect()
+
+    assert train(Watched("accelerate", nproc=2), classify, mlp(), LOADER).step == 2
+    assert "Accelerate needs NCCL_P2P_DISABLE=1 on RTX 40" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("launcher", [False, True])

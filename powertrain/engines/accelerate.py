@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 from accelerate import Accelerator, DDPCommunicationHookType, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState, GradientState, PartialState
+from accelerate.utils import check_cuda_p2p_ib_support
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -32,6 +33,7 @@ class AccelerateEngine(DDPEngine):
     Options = AccelerateOptions
     options: AccelerateOptions
     serves_any_accelerator = False
+    _nccl_switches: tuple[str, ...] = ()  # those that this engine has set
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
         given = self._checked(name, options)
@@ -49,7 +51,17 @@ class AccelerateEngine(DDPEngine):
 
     def notes(self) -> list[str]:
         taken = ", ".join(f"{key}={value}" for key, value in self._implied.items())
-        return super().notes() + ([f"From {self._source}: {taken}."] if taken else [])
+        notes = super().notes() + ([f"From {self._source}: {taken}."] if taken else [])
+        if self._nccl_switches:
+            switches = " and ".join(f"{name}=1" for name in self._nccl_switches)
+            notes.append(f"Accelerate needs {switches} on RTX 40 cards with this driver, so that is set.")
+        return notes
+
+    def _connect(self) -> None:
+        if self.device.type == "cuda" and not check_cuda_p2p_ib_support():  # as `accelerate launch` does
+            self._nccl_switches = tuple(n for n in ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE") if n not in os.environ)
+            os.environ.update(dict.fromkeys(self._nccl_switches, "1"))
+        super()._connect()
 
     def _place(self) -> None:
         super()._place()
