@@ -1,5 +1,6 @@
 """DeepSpeed, FairScale and ColossalAI: that they do their job, and what they refuse."""
 
+import contextlib
 import copy
 import importlib.util
 import json
@@ -140,6 +141,21 @@ def test_deepspeeds_bucket_is_no_larger_than_the_model_and_its_timer_does_not_wa
 
     train(engine, classify, mlp(), LOADER, callbacks=[on(step_end=look)], max_steps=1)
     assert seen == [(sum(map(torch.numel, mlp().parameters())), False)]
+
+
+@libraries
+def test_a_librarys_own_process_groups_have_the_timeout_of_the_world(engine):
+    def timeout_of(group):
+        return group._get_backend(engine.device).options._timeout
+
+    groups, is_deepspeed = torch.distributed.distributed_c10d._world.pg_map, engine.name.startswith("ds-")
+    known = set(groups)
+    with contextlib.ExitStack() as undo:
+        if is_deepspeed:  # it keeps its copy of the world from run to run
+            undo.enter_context(mock.patch.object(engine._import_library().utils.groups, "_WORLD_GROUP", None))
+        train(engine, classify, mlp(), LOADER)
+    timeouts = {timeout_of(group) for group in groups.keys() - known}
+    assert timeouts == ({timeout_of(torch.distributed.group.WORLD)} if is_deepspeed else set())
 
 
 @pytest.mark.gpu

@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader
 import powertrain as pt
 from powertrain.conformance import check_engine
 from powertrain.conformance.cases import CASES
+from powertrain.engines.checksum import Checksum
+from powertrain.engines.narrow import keep_changes
 
 LOADER = DataLoader(points(16), 8)
 narrow = pytest.mark.engines(
@@ -87,6 +89,85 @@ def test_a_change_of_the_16_bit_weights_reaches_the_masters(engine):
     train(engine.replace(precision="bf16", narrow_weights=True), classify, model, LOADER, lr=1e-3, callbacks=[pin])
     torch.testing.assert_close(model[4].bias, torch.full((3,), 8.0), atol=1e-3, rtol=0)
     assert (model[4].bias != 8).all()
+
+
+def swap_rows(weight):
+    weight.data[[0, 1]] = weight.data[[1, 0]]
+
+
+WRITES = {
+    "clamp": lambda weight: weight.detach().clamp_(-0.05, 0.05),
+    "clamp through data": lambda weight: weight.data.clamp_(-0.05, 0.05),
+    "new data": lambda weight: setattr(weight, "data", weight.data.clamp(-0.05, 0.05)),
+    "swap": swap_rows,
+}
+
+
+@pytest.mark.engines("ds-zero2:2", "colossal-zero2:2")
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("place", ["on_step_end", "handle_batch"])
+def test_the_masters_are_compared_with_the_weights_only_after_a_write(engine, write, place):
+    def run(engine):
+        torch.manual_seed(0)
+        model, steps = nn.Sequential(nn.Linear(4, 150), nn.Linear(150, 150), nn.Linear(150, 3)), []
+
+        def handle(runner, batch):
+            if place == "handle_batch" and runner.step == 2:
+                WRITES[write](model[1].weight)
+            return classify(runner, batch)
+
+        def after(runner):
+            steps.extend([runner.step] * compare.call_count)
+            compare.reset_mock()
+            if place == "on_step_end" and runner.step == 2:
+                WRITES[write](model[1].weight)
+
+        with mock.patch.object(type(engine), "_keep_changes", autospec=True, side_effect=keep) as compare:
+            return train(engine, handle, model, LOADER, max_steps=4, callbacks=[on(step_end=after)]).model, steps
+
+    keep = type(engine)._keep_changes
+    offloads = [{"offload": "cpu", "cpu_adam": False}] if engine.name == "ds-zero2" else []
+    for options in ({}, *offloads):
+        narrowed = engine.replace(precision="bf16", narrow_weights=True, **options)
+        model, steps = run(narrowed)
+        with mock.patch.object(Checksum, "has_changed", return_value=1.0):
+            expected, all_steps = run(narrowed)
+        assert (steps, all_steps) == ([3], [1, 2, 3, 4])
+        assert_same(model, expected, 0)
+        assert write == "swap" or model[1].weight.abs().max() < 0.07
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("start", [0, 1, 3])
+def test_the_checksum_notices_one_bit_anywhere_and_any_reordering(dtype, start):
+    values = torch.randn(2**16 + 8, generator=torch.Generator().manual_seed(0)).to(dtype)
+    values[100] = torch.nan
+    shards = values[start:].split([2**15, 2**15, 0, 1, 7 - start])
+    checksum, original = Checksum(shards), values.clone()
+
+    def notices(change):
+        assert not checksum.has_changed()
+        change()
+        has_changed = checksum.has_changed()
+        values.copy_(original)
+        return has_changed
+
+    for place in (*range(start, 9), *range(9, len(values), 1009), *range(-12, 0)):
+        assert notices(lambda place=place: values[place, None].view(torch.int16)[0].bitwise_xor_(1))
+    matrix = shards[1].view(128, 256)
+    assert notices(matrix.neg_)
+    assert all(notices(lambda rows=rows: matrix.copy_(matrix.roll(rows, 0))) for rows in range(1, 128))
+    assert notices(lambda: values[start : start + 2**16].copy_(torch.cat([shards[1], shards[0]])))
+
+
+def test_changes_are_carried_over_without_a_temporary_of_the_masters_size():
+    master = torch.randn(2**21 + 5)
+    working, expected = master.bfloat16(), master.clone()
+    working[::1000] = expected[::1000] = 8.0
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        keep_changes(master, working)
+    assert torch.equal(master, expected)
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < master.nbytes / 8
 
 
 class PartlyWide(nn.Module):

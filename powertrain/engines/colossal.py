@@ -79,6 +79,7 @@ def start_colossalai(device: torch.device) -> Any:
 class ColossalZeroEngine(PartitionedEngine):
     Options = ColossalOptions
     options: ColossalOptions
+    _zero: Any
 
     def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer:
         library, is_on_gpu = start_colossalai(self.device), self.device.type == "cuda"
@@ -99,6 +100,9 @@ class ColossalZeroEngine(PartitionedEngine):
         self._order.guard_hooks()
         self._library.enter_context(self._order.installed())
         return inner
+
+    def _forget_library(self) -> None:
+        self._zero = None
 
     def _share_of(self, parameter: nn.Parameter) -> Share:
         master = self._zero.working_to_master_param[id(parameter)]
@@ -124,10 +128,15 @@ class ColossalZeroEngine(PartitionedEngine):
         store = self._zero.pid_to_grad_store[id(parameter)]
         del store._grads_of_params[self._group_of[parameter]][id(parameter)]
 
-    def _step_library(self) -> None:
+    def _working_shards(self) -> list[torch.Tensor]:
+        return [self._share_of(parameter).of_whole(parameter) for parameter in self._mastered]
+
+    def _keep_changes(self) -> None:
         for parameter in self._mastered:
             share = self._share_of(parameter)
             keep_changes(share.of_master(share.master), share.of_whole(parameter))
+
+    def _step_library(self) -> None:
         self._zero.step()
 
     def zero_grad(self) -> None:

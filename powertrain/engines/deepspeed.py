@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import os
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
@@ -15,6 +17,8 @@ from powertrain.engines import gradients
 from powertrain.engines.deepspeed_config import check_config, final_config, read_config
 from powertrain.engines.deepspeed_offload import Offload, OffloadOptions
 from powertrain.engines.gradient_order import GradientOrder
+from powertrain.engines.launch import groups as process_groups
+from powertrain.engines.launch.watchdog import DEFAULT_SECONDS
 from powertrain.engines.narrow import keep_changes
 from powertrain.engines.partitioned import PartitionedEngine
 from powertrain.engines.shares import Share
@@ -31,6 +35,7 @@ class DeepSpeedBase(PartitionedEngine):
     """What all stages share: the config, and starting the library."""
 
     options: Any
+    _engine: Any
     zeroes_unused = True
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
@@ -58,6 +63,16 @@ class DeepSpeedBase(PartitionedEngine):
                 run["gradient_accumulation_steps"] = rounds, f"{batch}, {rounds} for each process"
             check_config(self.config, run)
         super().prepare(work)
+
+    def _give_groups_our_timeout(self) -> None:
+        """DeepSpeed makes its process groups without one (0.20), and NCCL's default is ten minutes.
+
+        It is given as they are made, since they carry collectives already within ``initialize``.
+        """
+        comm = self._import_library().comm
+        timeout = process_groups._timeout(self.options.timeout or DEFAULT_SECONDS)
+        self._library.callback(setattr, comm, "new_group", comm.new_group)
+        comm.new_group = functools.partial(dist.new_group, timeout=timeout)
 
     def differences(self, draws_in_forward: bool) -> list[str]:
         unused = "If a parameter is unused in a step, DeepSpeed gives it a zero gradient, so that it decays. Freeze it."
@@ -98,6 +113,10 @@ class DeepSpeedBase(PartitionedEngine):
         if inner and self.options.stage:  # for Adagrad it builds another optimizer, without the groups' settings (0.20)
             self._engine.optimizer.optimizer = inner
 
+    def _forget_library(self) -> None:
+        super()._forget_library()
+        self._engine = None
+
     def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
         if not self.options.stage:
             return super()._local_gradients(parameters)
@@ -117,6 +136,7 @@ class DeepSpeedEngine(DeepSpeedBase):
         return super().narrow_dtype if self.options.stage else None  # unsharded masters would save nothing
 
     def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer:
+        self._give_groups_our_timeout()
         inner = self._inner_for(groups)
         # Only the trained weights, since it would cast the frozen ones as well.
         self._initialize(StepModule(nn.ParameterList(self._trained), nn.ModuleDict()), inner)
@@ -158,11 +178,19 @@ class DeepSpeedEngine(DeepSpeedBase):
     def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
         self._order.backward(loss.reshape(()), self._engine.backward)
 
+    def _working_shards(self) -> list[torch.Tensor]:
+        if not self.options.stage:
+            return []
+        return [parts[self.rank] for parts in self._engine.optimizer.parallel_partitioned_bit16_groups]
+
+    def _keep_changes(self) -> None:
+        zero = self._engine.optimizer
+        for group, working in enumerate(self._working_shards()):
+            if self.offload.optimizer:  # through the buffer on the host that its step is about to overwrite
+                working = zero.param_buffer_of_bit16_for_cpu_offload_groups[group].copy_(working)
+            keep_changes(zero.single_partition_of_fp32_groups[group], working)
+
     def _step_library(self) -> None:
-        if self.options.stage:
-            zero = self._engine.optimizer
-            for master, parts in zip(zero.single_partition_of_fp32_groups, zero.parallel_partitioned_bit16_groups):
-                keep_changes(master, parts[self.rank].to(master.device))
         self._engine.step()
 
     def zero_grad(self) -> None:

@@ -130,6 +130,7 @@ class Zero3Engine(DeepSpeedBase, GatheringEngine):
         root.store.blocks = nn.ModuleList(block.store for block in blocks)
         library = self._import_library()
         library.comm.init_distributed(self.backend, dist_init_required=False, verbose=False)
+        self._give_groups_our_timeout()
         self._shard(root.store, library)
         for group in groups:
             group["params"] = [self._stand_in_of[parameter] for parameter in group["params"]]
@@ -140,6 +141,10 @@ class Zero3Engine(DeepSpeedBase, GatheringEngine):
         self._swap = Swap(self._engine.optimizer)
         self._wait_for_shards()
         return inner
+
+    def _forget_library(self) -> None:
+        super()._forget_library()
+        self._swap, self._stand_in_of = None, {}
 
     def _wait_for_shards(self) -> None:
         """It gathers on a stream of its own, which does not wait for the one that has written the shards (0.20)."""

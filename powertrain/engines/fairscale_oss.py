@@ -29,6 +29,8 @@ class OSSEngine(PartitionedEngine):
     Options = OSSOptions
     options: OSSOptions
     refusals: Mapping[str, str] = REFUSALS
+    _oss: Any
+    _wrapper: Any
 
     def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer:
         self._oss = OSS(groups, optim=lambda own_groups, **_: self._inner_for(own_groups))
@@ -51,6 +53,9 @@ class OSSEngine(PartitionedEngine):
         for parameter, reduce in zip(self._wrapper._trainable_params, self._wrapper._manual_reduce):
             self._library.enter_context(parameter.register_post_accumulate_grad_hook(self._order.unless_held(reduce)))
         return self._oss.optim
+
+    def _forget_library(self) -> None:
+        self._oss = self._wrapper = None
 
     def _share_of(self, parameter: nn.Parameter) -> Share | None:
         return Share(parameter, 0, 0, parameter.numel()) if self._oss._param_to_rank[parameter] == self.rank else None

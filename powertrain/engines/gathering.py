@@ -98,6 +98,9 @@ class GatheringEngine(BlockEngine, PartitionedEngine):
             self._library.callback(_leave_blank, parameter, self._home)
         return unit
 
+    def _forget_library(self) -> None:
+        self._units, self._router.root, self._router.blocks = [], None, []
+
     def _write_masters(self, weights: dict[nn.Parameter, torch.Tensor]) -> None:
         super()._write_masters(weights)
         if weights:

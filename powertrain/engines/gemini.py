@@ -98,6 +98,8 @@ class GeminiEngine(SlicedEngine):
     Unit = _Unit
     instead_of_cuda = "ds-zero3"
     _units: list[Any]
+    _gemini: Any = None
+    _chunks: Any
     refusals: Mapping[str, str] = {
         **FLAT_REFUSALS,
         "fp32": "Gemini computes with 16-bit weights only. Use precision='bf16' or 'fp16', or --engine=fsdp.",
@@ -148,7 +150,7 @@ class GeminiEngine(SlicedEngine):
         root, *blocks = self._units
         root.store.blocks = nn.ModuleList(block.store for block in blocks)
         for stand_in in root.store.parameters():  # before Gemini's own hook, which expects it
-            stand_in.register_hook(functools.partial(self._end_operation, stand_in))
+            self._library.enter_context(stand_in.register_hook(functools.partial(self._end_operation, stand_in)))
         warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="colossalai")
         total = sum(parameter.numel() for parameter in self._mastered)
         self._gemini = start_colossalai(self.device).zero.GeminiDDP(
@@ -163,6 +165,12 @@ class GeminiEngine(SlicedEngine):
         root.is_root = True
         for unit in self._units:
             unit.gemini = self._gemini
+
+    def _forget_library(self) -> None:
+        super()._forget_library()
+        if self._gemini is not None:  # else its cache keeps every chunk for ever (0.5.0)
+            self._gemini.gemini_manager._get_layout_info.cache_clear()
+        self._gemini = self._chunks = None
 
     def _end_operation(self, stand_in: nn.Parameter, gradient: torch.Tensor) -> None:
         with torch._C.DisableTorchFunction():

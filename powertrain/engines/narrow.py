@@ -12,6 +12,8 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 # Their kernels take 16-bit inputs with fp32 weights, but not 16-bit weights with fp32 statistics.
 _ALWAYS_WIDE = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, ParametrizationList)
+# Elements at a time, which bounds the temporaries: to what the host's cache holds, and to what keeps a device busy.
+_HOST_CHUNK, _DEVICE_CHUNK = 2**17, 2**23
 
 
 def _parts(layer: nn.Module) -> list[nn.Module]:
@@ -48,5 +50,7 @@ def keep_changes(master: torch.Tensor, working: torch.Tensor) -> None:
     """Carry into a master what the user has done to the model's own weights, such as clamping."""
     if master.dtype == working.dtype:
         master.copy_(working)
-    else:
-        master.copy_(torch.where(master.to(working.dtype) == working, master, working))
+        return
+    size = _HOST_CHUNK if master.is_cpu else _DEVICE_CHUNK
+    for exact, rounded in zip(master.view(-1).split(size), working.reshape(-1).split(size)):
+        torch.where(exact.to(rounded.dtype) == rounded, exact, rounded, out=exact)

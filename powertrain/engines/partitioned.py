@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import gc
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -19,13 +20,14 @@ from powertrain.batches import map_tensors
 from powertrain.checkpoints.codec import Deferred
 from powertrain.checkpoints.pages import drop_file_pages
 from powertrain.engines import gradients, kernel_builds
+from powertrain.engines.checksum import Checksum
 from powertrain.engines.distributed import DistributedEngine
 from powertrain.engines.narrow import keep_changes, widened_where_needed
 from powertrain.engines.options import DistributedOptions
 from powertrain.engines.precision import DTYPES
 from powertrain.engines.shares import Share, age_of, is_cut, is_elementwise, settings_of, shadow_of, why_no_shadow
 from powertrain.engines.slots import slots_of, substituted
-from powertrain.engines.work import Forward, Step, Workload
+from powertrain.engines.work import Forward, Outcome, Scalar, Step, Workload
 from powertrain.errors import UnsupportedError
 
 _ONE_BACKWARD = "its library reduces the gradients of one loss for one optimizer. Use --engine=ddp."
@@ -36,6 +38,7 @@ REFUSALS = {
     "Adafactor": "its state is not one value for each element. Use --engine=ddp.",
 }
 FLAT_REFUSALS = {**REFUSALS, "Muon": "it needs matrices, and the shards are flat. Use --engine=fs-ddp."}
+_CHANGED = "changed", None  # in the step's message: on how many processes the user has written to the weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +65,17 @@ class PartitionedEngine(DistributedEngine):
     def _step_library(self) -> None:
         raise NotImplementedError
 
+    def _forget_library(self) -> None:
+        """Drop the library's objects, which hold its buffers and masters."""
+
+    def _working_shards(self) -> list[torch.Tensor]:
+        """The flat parts of the model's own weights that this process's masters overwrite at each update."""
+        return []
+
+    def _keep_changes(self) -> None:
+        """Carry into the masters what the user has written to those parts."""
+        raise NotImplementedError
+
     @property
     def narrow_dtype(self) -> torch.dtype | None:
         """The type of the weights that the model computes with, where they are 16-bit copies of masters."""
@@ -76,7 +90,14 @@ class PartitionedEngine(DistributedEngine):
         self._mastered: dict[nn.Parameter, torch.dtype] = {}  # those whose true values only the library has
         self._started_for: Any = None
         self._group_count = 0
+        self._views: dict[nn.Parameter, torch.Tensor] = {}
+        self._checksum: Checksum | None = None  # of the working shards, as the last update left them
         super().prepare(work)
+
+    def _place(self) -> None:
+        """The optimizer's state stays where it is. Only this process's share of it will reach the device."""
+        self._undo.callback(self._move, self.work.device(self.device))
+        self.work.module.to(self.device)
 
     @property
     def _optimizer(self) -> Optimizer:
@@ -129,31 +150,55 @@ class PartitionedEngine(DistributedEngine):
         self._views = {} if self.shards_weights else {parameter: parameter.data for parameter in self._trained}
         self._inner.state.clear()
         self._inner.register_step_pre_hook(self._scale_masters)
-        for (number, _), own in members.items():
-            for parameter in own:
-                state, share = self._optimizer.state.pop(parameter, None), self._share_of(parameter)
-                if state and share:
-                    share.take_state(state, self._inner.state[share.master], bool(user_groups[number].get("fused")))
+        shards = self._working_shards()
+        self._checksum = Checksum(shards) if shards else None
+        # Stages 1 and 2 hold all gradients of their first backward at once. So, as in a fresh run, the state
+        # reaches the device only with the first update.
+        self._has_state = False
+        if self.shards_weights:
+            self._take_state()
+
+    def _take_state(self) -> None:
+        """Give the library this process's share of what the user's optimizer has, and leave that empty."""
+        assert self._inner is not None
+        groups = self._optimizer.param_groups
+        on_device = {p for group in groups if group.get("fused") or group.get("capturable") for p in group["params"]}
+        for parameter in self._trained:
+            state, share = self._optimizer.state.pop(parameter, None), self._share_of(parameter)
+            if state and share:
+                share.take_state(state, self._inner.state[share.master], counts_on_device=parameter in on_device)
+        self._has_state = True
 
     def _hand_over(self) -> dict[nn.Parameter, torch.Tensor]:
         """Ready the weights for the library. Returns the values that its masters would have rounded."""
-        exact = {parameter: parameter.data for parameter in self._trained} if self.narrow_dtype else {}
-        self._mastered = {parameter: parameter.dtype for parameter in exact}
+        exact = {}
         for parameter in self._trained:
-            parameter.data = parameter.data.to(self.narrow_dtype or parameter.dtype).contiguous()
+            if self.narrow_dtype:  # on the host, or the device would hold all weights in both types
+                exact[parameter] = parameter.data.cpu()
+            parameter.data = parameter.data.to(self.device, self.narrow_dtype).contiguous()
             self._library.callback(_make_plain, parameter, set(vars(parameter)))
+        for parameter in self._parameters:  # those that have been frozen since the library last had them
+            parameter.data = parameter.data.to(self.device)
+        self._mastered = {parameter: values.dtype for parameter, values in exact.items()}
         self._library.enter_context(widened_where_needed(self.work.module, set(exact)))
         return exact
 
     def _stop(self, keep_state: bool) -> None:
+        """Take the weights and the state back from the library. They wait on the host for its next start."""
+        has_run = self._started_for is not None
         for parameter, state in self._partitioned_state().items() if keep_state else ():
             whole = {key: value.fetch().cpu() if isinstance(value, Deferred) else value for key, value in state.items()}
             self._optimizer.state[parameter] = whole
         weights = {parameter: self._whole(parameter).cpu() for parameter in self._mastered} if keep_state else {}
         self._inner, self._mastered, self._views, self._started_for = None, {}, {}, None
+        self._checksum = None
         self._library.close()
         for parameter, whole_weight in weights.items():
-            parameter.data = whole_weight.to(parameter.device)
+            parameter.data = whole_weight
+        if has_run:
+            self._forget_library()
+            if self.device.type != "cpu":
+                gc.collect()  # the libraries' objects refer to each other, and a full device does not set this off
 
     def close(self, keep_state: bool = True) -> None:
         if hasattr(self, "_inner"):
@@ -236,6 +281,17 @@ class PartitionedEngine(DistributedEngine):
         """Unscaled in 16 bits, small gradients would vanish. So that waits until the masters have them."""
         return self.narrow_dtype is not None
 
+    def reduce_step(self, sums: dict[Any, Scalar]) -> Outcome:
+        if not self._training:
+            return super().reduce_step(sums)
+        for parameter, view in self._views.items():
+            if parameter.data_ptr() != view.data_ptr():  # cuDNN's RNNs move their weights out of the library's buffer
+                parameter.data = view.copy_(parameter.data)
+        # The answer travels with the step's message, so it takes no read of the device of its own.
+        outcome = super().reduce_step({**sums, _CHANGED: self._checksum.has_changed()} if self._checksum else sums)
+        self._has_changes = bool(self._checksum and outcome.sums[_CHANGED])
+        return outcome
+
     def _scale(self, tensors: list[torch.Tensor], factor: float) -> None:
         self._late_factor = factor if self._scales_late else 1.0
         super()._scale(tensors, 1.0 if self._scales_late else factor)
@@ -262,15 +318,18 @@ class PartitionedEngine(DistributedEngine):
         assert self._inner is not None
         for group, number in zip(self._inner.param_groups, self._sources):
             group.update(settings_of(self._optimizer.param_groups[number]))
-        for parameter, view in self._views.items():
-            if parameter.data_ptr() != view.data_ptr():  # cuDNN's RNNs move their weights out of the library's buffer
-                parameter.data = view.copy_(parameter.data)
+        if not self._has_state:
+            self._take_state()
+        if self._has_changes:
+            self._keep_changes()
         vars(self._optimizer)["_opt_called"] = True  # schedulers look for this
         self._step_library()
+        if self._checksum:
+            self._checksum.renew()
 
 
 def _make_plain(parameter: nn.Parameter, attributes: set[str]) -> None:
     """Libraries point parameters into flat buffers, and hang attributes of their own on them."""
-    parameter.data, parameter.grad = parameter.data.clone(), None
+    parameter.data, parameter.grad = parameter.data.to("cpu", copy=True), None
     for name in vars(parameter).keys() - attributes:
         delattr(parameter, name)

@@ -36,7 +36,8 @@ class Share(NamedTuple):
                 self.of_master(own[key]).copy_(self.of_whole(value))
                 drop_file_pages(value)
             elif isinstance(value, torch.Tensor):
-                own[key] = value.to(self.master.device if counts_on_device else value.device, copy=True)
+                is_on_device = counts_on_device or key in ("eta", "mu")  # where ASGD keeps them
+                own[key] = value.to(self.master.device if is_on_device else value.device, copy=True)
             else:
                 own[key] = value
 

@@ -46,6 +46,10 @@ class SlicedEngine(GatheringEngine):
             group["params"] = [self._shares[p].master for p in group["params"] if p in self._shares]
         return self._inner_for(groups) if groups else None
 
+    def _forget_library(self) -> None:
+        super()._forget_library()
+        self._shares, self._spans = {}, {}
+
     def _share_of(self, parameter: nn.Parameter) -> Share | None:
         return self._shares.get(parameter)
 
