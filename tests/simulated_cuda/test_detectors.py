@@ -57,6 +57,16 @@ def test_a_device_that_is_not_there():
     assert ones(f"{KIND}:{gpu.device_count() - 1}").sum() == 4
 
 
+@two_devices
+def test_a_tensor_that_is_made_outside_its_devices_context():
+    with gpu.device(1):
+        inside = ones()
+    with pytest.raises(RuntimeError, match="same device"):
+        inside + ones()
+    with gpu.device(inside.device):
+        assert (inside + ones()).tolist() == [2] * 4
+
+
 def test_numpy():
     with pytest.raises(TypeError, match="to numpy"):
         ones().numpy()
@@ -88,6 +98,16 @@ def test_only_the_hosts_random_state_is_restored():
     assert not torch.equal(torch.rand(8, device=KIND), drawn)
     gpu.set_rng_state(device_state)
     assert torch.equal(torch.rand(8, device=KIND), drawn)
+
+
+@two_devices
+def test_only_the_current_device_is_seeded():
+    def draw_on_the_second(seed_function):
+        seed_function(0)
+        return torch.rand(8, device=f"{KIND}:1").tolist()
+
+    assert draw_on_the_second(gpu.manual_seed) != draw_on_the_second(gpu.manual_seed)
+    assert draw_on_the_second(gpu.manual_seed_all) == draw_on_the_second(gpu.manual_seed_all)
 
 
 def test_a_seed_gives_other_numbers_than_on_the_host():

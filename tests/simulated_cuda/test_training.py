@@ -98,3 +98,10 @@ def test_a_layers_output_and_gradients(name):
     layer, x = build(), draw((2, 3, 4))
     actual = run(copy.deepcopy(layer).to(KIND), x.to(KIND))
     torch.testing.assert_close(actual, run(layer, x), check_device=False)
+
+
+@pytest.mark.parametrize("loss", [F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.l1_loss, F.binary_cross_entropy])
+def test_a_loss_has_the_cpus_value_and_no_warning(loss, recwarn):
+    x, y = torch.rand(2, 3, 4)
+    assert loss(x.to(KIND), y.to(KIND)).item() == loss(x, y).item()
+    assert not recwarn.list

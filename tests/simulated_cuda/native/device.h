@@ -31,7 +31,7 @@ T& immortal() {
   return *new T();
 }
 
-// One lock guards all the state of the simulation. No kernel's arithmetic runs under it.
+// One lock guards all the state of the simulation. Operators compute outside it.
 std::recursive_mutex& mutex = immortal<std::recursive_mutex>();
 using Lock = std::lock_guard<std::recursive_mutex>;
 

@@ -37,6 +37,10 @@ void register_dense_kernels() {
   for (const char* name : {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm"}) {
     aten.impl(name, host_kernel());
   }
+  // Their composites call the `out` overload with a scalar, and the CPU's kernel would warn that it resizes it.
+  for (const char* name : {"mse_loss", "smooth_l1_loss"}) {
+    aten.impl(name, host_kernel());
+  }
 }
 
 // Each by name, since a fallback would rank below the composite kernels that are meant for dense tensors.

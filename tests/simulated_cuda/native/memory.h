@@ -41,7 +41,15 @@ class DeviceAllocator : public c10::DeviceAllocator {
  public:
   int64_t capacity = 0;  // of each device
 
-  c10::DataPtr allocate(size_t wanted) override {
+  c10::DataPtr allocate(size_t bytes) override {
+    c10::DataPtr pointer = allocate_unfilled(bytes);
+    if (bytes > 0) {
+      std::memset(pointer.get(), 0xFF, bytes);  // NaN, for whoever reads before writing
+    }
+    return pointer;
+  }
+
+  c10::DataPtr allocate_unfilled(size_t wanted) {
     int64_t bytes = (wanted + GRANULE - 1) / GRANULE * GRANULE;
     Queue queue = current_queue(current_device);
     {
@@ -53,9 +61,6 @@ class DeviceAllocator : public c10::DeviceAllocator {
       }
     }
     void* data = c10::alloc_cpu(bytes);
-    if (data) {
-      std::memset(data, 0xFF, bytes);  // NaN, for whoever reads before writing
-    }
     return {data, new Block{data, bytes, queue}, free_block, Device(DEVICE_TYPE, queue.device)};
   }
 

@@ -74,10 +74,15 @@ Tensor device_copy(const Tensor& result, Device device, const char* op) {
     return at::_sparse_coo_tensor_unsafe(indices, values, result.sizes(), result.options().device(device),
                                          result.is_coalesced());
   }
-  Tensor tensor = empty_strided(result.sizes(), result.strides(), result.scalar_type(), {}, device, {});
-  if (tensor.numel() > 0) {
-    std::memcpy(tensor.mutable_data_ptr(), result.const_data_ptr(), end_of(tensor));
+  c10::DeviceGuard guard(device);
+  size_t bytes = at::detail::computeStorageNbytes(result.sizes(), result.strides(), result.itemsize());
+  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, device_allocator.allocate_unfilled(bytes),
+                       &device_allocator, /*resizable=*/true);
+  if (bytes > 0) {
+    std::memcpy(storage.mutable_data(), result.const_data_ptr(), bytes);
   }
+  Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), DEVICE_KEYS, result.dtype());
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(result.sizes(), result.strides());
   note_write(tensor, op);
   return tensor;
 }
