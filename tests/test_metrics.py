@@ -424,6 +424,18 @@ def test_a_probability_out_of_range_is_refused(device, stray):
     assert_is_refused(device, pt.DiceCallback, scores, LABELS.float(), "DiceCallback has scores outside 0 to 1")
 
 
+@pytest.mark.engines("ddp:2", *in_full("pp:2"))
+def test_every_process_stops_at_the_step_in_which_one_has_met_a_stray(engine):
+    steps, targets = [], with_stray(CLASSES, 4)
+    if engine.device.type == "cpu":  # there a process raises at once and alone, which would end the shared launch
+        targets[5:10] = 4
+    callbacks = [pt.MRRCallback("features", "features"), pt.ConfusionMatrixCallback()]
+    callbacks.append(on(step_end=lambda runner: steps.append(runner.step)))
+    with pytest.raises(pt.ConfigError, match="ConfusionMatrixCallback has met the class 4"):
+        train_on(engine, callbacks, LOGITS, targets)
+    assert steps == [1]
+
+
 @EACH_DEVICE
 def test_mixing_refuses_a_class_out_of_range(device):
     engine, steps = pt.get_engine("de", device=device), []

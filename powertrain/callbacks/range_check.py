@@ -35,13 +35,18 @@ class RangeCheckingCallback(Callback):
     def _check_classes(self, classes: torch.Tensor, count: int, fix: str) -> None:
         self._check_range(classes, count - 1, f"has met the class {{}}, and knows 0 to {count - 1}. {fix}")
 
-    def _raise_for_strays(self) -> None:
-        """This reads the device, if anything has been checked there."""
+    def _read_strays(self) -> str | None:
+        """The error's message, if there is one. This reads the device, if anything has been checked there."""
         strays = dict(self._strays)
         self._strays.clear()
         for words, stray in strays.items():
             if value := stray.item():
-                raise ConfigError(f"{type(self).__name__} {words.format(value)}")
+                return f"{type(self).__name__} {words.format(value)}"
+        return None
+
+    def _raise_for_strays(self) -> None:
+        if message := self._read_strays():
+            raise ConfigError(message)
 
     def _flag_strays(self, runner: Runner) -> None:
         """Have a training step's one read tell of a stray: a metric of weight 0 is left out of the step's metrics."""
@@ -57,8 +62,9 @@ class RangeCheckingCallback(Callback):
         self._strays.clear()
 
     def _on_global_batch(self, runner: Runner) -> None:
-        if _FLAG in runner.batch_metrics:
-            self._raise_for_strays()
+        if _FLAG in runner.batch_metrics:  # in every process, so that none goes on to log or save this step
+            if message := next(filter(None, runner.engine.gather_from_all(self._read_strays())), None):
+                raise ConfigError(message)
         elif runner.is_train_loader:  # so that the next step is the same program as this one
             self._strays.clear()
 
