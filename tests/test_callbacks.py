@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -163,3 +164,41 @@ def test_one_process_can_ask_for_a_checkpoint(engine, folder):
     runner.train(callbacks=[on(step_end=ask)])
     expected.run()
     assert_same(runner.saved, expected.model)
+
+
+@pytest.mark.gpu
+def test_the_memory_of_a_device_is_logged():
+    engine = pt.get_engine("de", device="cuda")
+    held = torch.empty(50_000_000, dtype=torch.uint8, device="cuda")
+    runner = Classifier(engine=engine)
+    runner.train(callbacks=[pt.MemoryCallback()])
+    logged = runner.epoch_metrics["train"]
+    assert logged["peak_device_memory"] >= logged["device_memory"] >= held.nbytes / 1e6
+
+
+@pytest.mark.parametrize(
+    ("device", "expected"),
+    [("xpu:1", {"device_memory": 3.0, "peak_device_memory": 5.0}), ("mps", {"device_memory": 2.0}), ("cpu", {})],
+)
+def test_memory_is_asked_of_the_devices_own_module(device, expected, monkeypatch):
+    monkeypatch.setattr(torch.xpu, "memory_allocated", {torch.device("xpu:1"): 3e6}.get)
+    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 2e6)
+    engine = SimpleNamespace(device=torch.device(device), peak_memory=lambda: 5e6, gather_from_all=lambda own: [own])
+    runner = SimpleNamespace(engine=engine, loader_metrics={})
+    pt.MemoryCallback().on_loader_end(runner)
+    assert {name: value for name, value in runner.loader_metrics.items() if "host" not in name} == expected
+
+
+@pytest.mark.parametrize(("device_time", "column"), [(0.0, "self_cpu_time_total"), (1.0, "self_device_time_total")])
+def test_a_profile_is_sorted_by_the_time_of_any_device_that_torch_has_timed(device_time, column, tmp_path, monkeypatch):
+    key_averages = torch.profiler.profile.key_averages
+
+    def with_device_time(profile):
+        averages = key_averages(profile)
+        averages[-1].self_device_time_total = device_time
+        averages.table = lambda sort_by, row_limit: sort_by
+        return averages
+
+    monkeypatch.setattr(torch.profiler.profile, "key_averages", with_device_time)
+    Classifier(engine="cpu").train(callbacks=[pt.ProfilerCallback(1, folder=tmp_path)])
+    assert (tmp_path / "rank-0.txt").read_text() == column

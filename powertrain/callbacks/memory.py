@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class MemoryCallback(Callback):
-    """Logs the largest process's memory in MB, now and at its peak: ``host_memory``, and on a GPU ``device_memory``.
+    """Logs the largest process's memory in MB, now and at its peak: ``host_memory`` and ``device_memory``.
 
     It does so after every ``every_steps`` updates, which takes one more message, and after each loader.
     """
@@ -34,11 +34,10 @@ class MemoryCallback(Callback):
     def _measure(self, runner: Runner) -> dict[str, float]:
         engine, now = runner.engine, psutil.Process().memory_info().rss
         own = {"host_memory": now, "peak_host_memory": max(devices.peak_memory(torch.device("cpu")) or 0, now)}
-        if engine.device.type == "cuda":
-            own.update(
-                device_memory=torch.cuda.memory_allocated(engine.device), peak_device_memory=engine.peak_memory() or 0
-            )
-        elif engine.device.type == "mps":
+        if devices.is_discrete(engine.device):
+            allocated = torch.get_device_module(engine.device).memory_allocated(engine.device)
+            own.update(device_memory=allocated, peak_device_memory=engine.peak_memory() or 0)
+        elif engine.device.type == "mps":  # it keeps no peak
             own.update(device_memory=torch.mps.current_allocated_memory())
         shares = engine.gather_from_all(own)
         return {name: max(share[name] for share in shares) / 1e6 for name in own}

@@ -66,6 +66,8 @@ class ProfilerCallback(Callback):
         trace, table = (folder / f"rank-{runner.engine.rank}.{suffix}" for suffix in ("json", "txt"))
         if "on_trace_ready" not in self.options:  # torch exports a trace only once
             profile.export_chrome_trace(os.fspath(trace))
-        column = "self_device_time_total" if runner.engine.device.type == "cuda" else "self_cpu_time_total"
-        table.write_text(profile.key_averages().table(sort_by=column, row_limit=40), encoding="utf-8")
+        averages = profile.key_averages()
+        is_device_timed = any(average.self_device_time_total for average in averages)  # torch does not time every kind
+        column = "self_device_time_total" if is_device_timed else "self_cpu_time_total"
+        table.write_text(averages.table(sort_by=column, row_limit=40), encoding="utf-8")
         runner.log_file(table)
