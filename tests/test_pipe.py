@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 import powertrain as pt
 from powertrain.conformance import check_engine
+from powertrain.conformance.cases import CASES
 from powertrain.conformance.models import TiedModel
 from powertrain.engines.following import FollowWeights
 
@@ -177,3 +178,11 @@ def test_two_gpus_train_without_a_warning_about_storages(monkeypatch, recwarn):
     monkeypatch.setattr(torch.storage, "_always_warn_typed_storage_removal", True)  # not only once in a process
     train(pt.get_engine("fs-pp", devices=[0, 1]), classify, mlp(), LOADER)
     assert [str(warning.message) for warning in recwarn if "TypedStorage" in str(warning.message)] == []
+
+
+@pytest.mark.gpu
+@two_gpus
+def test_the_noisy_cases_pass_on_two_gpus_without_dropout():
+    report = check_engine(pt.get_engine("fs-pp", devices=[0, 1]), 2, [case.name for case in CASES if case.is_noisy])
+    assert report.passed, str(report)
+    assert all(result.detail.startswith("without dropout,") for result in report.results)

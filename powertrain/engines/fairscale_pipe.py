@@ -86,6 +86,10 @@ class PipeEngine(Engine):
         if len({device.type for device in self.devices}) > 1:
             raise ConfigError(f"The devices of a pipeline must be of one kind, not {list(given or ())}.")
         self.device, self._following = self.devices[0], threading.local()
+        if self.options.chunks > 1:
+            self.differing_layers = {"dropout", "BatchNorm"}
+        elif len(set(self.devices)) > 1:
+            self.differing_layers = {"dropout"}
 
     def _choose_device(self) -> torch.device:
         wanted = self.options.devices[0] if self.options.devices else self.options.device
