@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import itertools
 import os
 import sys
+import warnings
 from unittest import mock
 
 import pytest
@@ -15,7 +17,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 import powertrain as pt
-from powertrain.engines import ddp, devices, tuning
+from powertrain.engines import devices, tuning
+from powertrain.engines.launch.diagnosis import collective_counts
 from powertrain.engines.launch.inherit import without_tf32
 from powertrain.engines.single import SingleDeviceEngine
 
@@ -43,8 +46,6 @@ def counting():
 
     with contextlib.ExitStack() as undo:
         places = {"is_cpu": property(lambda _: not is_ours()), "is_cuda": property(lambda _: is_ours())}
-        # So that DDP reduces by itself, as it does for all but a tiny model on gloo.
-        undo.enter_context(mock.patch("powertrain.engines.ddp.is_latency_bound", return_value=False))
         undo.enter_context(mock.patch.multiple(torch.Tensor, **places))
         for owner, names, kind in ((torch.Tensor, READS, "reads"), (dist, COLLECTIVES, "collectives")):
             for name in names:
@@ -88,33 +89,29 @@ def test_what_costs_one_more_collective(engine):
 
 
 @pytest.mark.engines("ddp:2")
-def test_ddp_reduces_once_an_update_into_its_buckets(engine):
-    reductions = []
-
-    leave = ddp._leave_to_the_message
-
-    def noted(peers, bucket):
-        reductions.append(bucket.buffer().untyped_storage().data_ptr())
-        return leave(peers, bucket)
+@pytest.mark.parametrize("sync_bn", [False, True])
+def test_ddps_own_reducer_reduces_once_an_update_into_its_buckets(engine, sync_bn):
+    """The default process group is DDP's alone. With sync_bn its reducer runs after backward."""
+    counts = []
 
     def look(runner):
-        assert {p.grad.untyped_storage().data_ptr() for p in runner.model.parameters()} == {reductions[-1]}
+        counts.append(collective_counts()[dist.group.WORLD.group_name])
+        assert len({p.grad.untyped_storage().data_ptr() for p in runner.model.parameters()}) == 1
         assert not runner.engine._ddp.find_unused_parameters
 
-    with mock.patch.object(ddp, "_leave_to_the_message", noted):
-        train(engine, classify, mlp(), DataLoader(points(24), 8), micro_batch_size=1, callbacks=[on(step_end=look)])
-    assert len(reductions) == 3
+    model, loader = nn.Sequential(nn.BatchNorm1d(4), mlp()), DataLoader(points(40), 8)
+    train(engine.replace(sync_bn=sync_bn), classify, model, loader, micro_batch_size=2, callbacks=[on(step_end=look)])
+    assert [after - before for before, after in itertools.pairwise(counts[1:])] == [1, 1, 1]
 
 
 @pytest.mark.engines("ddp:2", "ddp:3")
-def test_a_model_too_large_to_ride_on_the_message_is_reduced_by_ddp_itself(engine):
+def test_a_wide_model_in_several_buckets_agrees(engine):
     def wide():
         torch.manual_seed(3)
         return nn.Sequential(nn.Linear(4, 400), nn.Tanh(), nn.Linear(400, 400), nn.Tanh(), nn.Linear(400, 3))
 
     loader = DataLoader(points(), 8)
-    with mock.patch.object(ddp, "_leave_to_the_message", None):
-        assert_same(train(engine, classify, wide(), loader).model, plain_loop(wide(), loader))
+    assert_same(train(engine.replace(bucket_cap_mb=0.1), classify, wide(), loader).model, plain_loop(wide(), loader))
 
 
 def convnet():
@@ -261,6 +258,27 @@ def test_a_batchs_memory_does_not_go_to_the_next_copy_while_it_is_being_read():
         totals.append(batch.sum())
         del batch
     assert torch.stack(totals).tolist() == [1024 * value for value in range(4)]
+
+
+@pytest.mark.gpu
+@pytest.mark.engines("de", "ddp:2", "fsdp:2")
+@pytest.mark.parametrize("sync_bn", [False, True])
+def test_how_often_a_step_waits_for_the_device(engine, sync_bn):
+    """Torch's SyncBatchNorm adds three waits a layer, for the masks that leave out empty shares."""
+    model, seen = nn.Sequential(nn.BatchNorm1d(4), mlp()), []
+
+    def handle(runner, batch):
+        seen.append(sum("synchronizing" in str(warning.message) for warning in caught))
+        return classify(runner, batch)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            train(engine.replace(sync_bn=sync_bn), handle, model, DataLoader(points(40), 8), grad_clip_norm=1.0)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert seen[4] - seen[3] == 1 + 3 * (sync_bn and engine.world_size > 1)
 
 
 @pytest.mark.once

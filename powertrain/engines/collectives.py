@@ -23,25 +23,21 @@ _MOST_FOR_ONE_HOP = 16
 _DONE, _EXCHANGE = -2, -1  # what a process wants next; numbers from 0 are the engine's own requests
 
 
-def is_latency_bound(size_in_bytes: int, group: Any) -> bool:
+def _is_latency_bound(size_in_bytes: int, group: Any) -> bool:
     size = dist.get_world_size(group)
     return dist.get_backend(group) == "gloo" and size <= _MOST_FOR_ONE_HOP and size_in_bytes * size <= _FEW_BYTES
 
 
 def summed(tensor: torch.Tensor, group: Any) -> torch.Tensor:
     """Gloo's all-reduce takes three times as long as one exchange between all, however few the numbers are."""
-    if not is_latency_bound(tensor.nbytes, group):
+    if not _is_latency_bound(tensor.nbytes, group):
         dist.all_reduce(tensor, group=group)
         return tensor
-    return _stacked(tensor, group).sum(0)
-
-
-def _stacked(tensor: torch.Tensor, group: Any) -> torch.Tensor:
-    """Not by all-gather, as users' collectives go: if a process skipped one, gloo would pair it with this and abort."""
+    # Not by all-gather, as users' collectives go: if a process skipped one, gloo would pair it with this and abort.
     copies = tensor.expand(dist.get_world_size(group), *tensor.shape).contiguous()
     parts = torch.empty_like(copies)
     dist.all_to_all_single(parts, copies, group=group)
-    return parts
+    return parts.sum(0)
 
 
 class _Share(NamedTuple):
@@ -111,7 +107,6 @@ class GroupCollectives(Collectives):
         self.may_be_absent = True  # from an exchange, in lockstep
         self.serve: Callable[[int], None] = lambda request: None
         self.loose_ends: list[torch.Tensor] = []  # zeros to add to the loss; see reach_in_backward
-        self.riders: list[torch.Tensor] = []  # flat fp32 tensors on the host, which the next message averages
         self.open_gathers: weakref.WeakSet[Any] = weakref.WeakSet()  # autograd nodes that backward has yet to reach
         self._places: dict[Any, int] = {}
 
@@ -228,22 +223,12 @@ class GroupCollectives(Collectives):
                 parts = [tensor.to(self.device, torch.float64) for tensor in tensors.values()]
                 places = torch.tensor(list(tensors), dtype=torch.int64, device="cpu").to(self.device, non_blocking=True)
                 message = message.index_copy(0, places, torch.stack(parts)) if parts else message
-            has_new_names, *sums = self._summed_with_riders(message).tolist()
+            has_new_names, *sums = summed(message, self.group_for(message)).tolist()
             if not has_new_names:
                 return dict(zip(self._places, sums))
             for names in self._exchange(list(values), present=True).values():
                 for name in names:
                     self._places.setdefault(name, len(self._places) + 1)
-
-    def _summed_with_riders(self, message: torch.Tensor) -> torch.Tensor:
-        riders, self.riders = self.riders, []
-        if not riders:
-            return summed(message, self.group_for(message))
-        parts = [message.view(torch.float32), *riders]
-        numbers, *shares = _stacked(torch.cat(parts), self.host_group).split(list(map(len, parts)), dim=1)
-        for rider, share in zip(riders, shares):
-            torch.mean(share, 0, out=rider)
-        return numbers.clone(memory_format=torch.contiguous_format).view(torch.float64).sum(0)
 
     def any_of(self, flags: list[bool]) -> list[bool]:
         message = torch.tensor(flags, dtype=torch.int32, device="cpu")

@@ -11,10 +11,9 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from powertrain.engines.collectives import is_latency_bound
 from powertrain.engines.distributed import DistributedEngine
 from powertrain.engines.options import DistributedOptions
-from powertrain.engines.work import Forward, Loss, Piece, Scalar
+from powertrain.engines.work import Forward, Loss, Piece
 from powertrain.validation import Positive
 
 
@@ -23,14 +22,6 @@ class DDPOptions(DistributedOptions):
     bucket_cap_mb: Positive | None = None
     gradient_as_bucket_view: bool = True
     find_unused_parameters: bool = False  # Accepted, and never needed: see _backward.
-
-
-def _leave_to_the_message(peers, bucket):  # type: ignore[no-untyped-def]  # DDP rejects hints that are text
-    """On gloo a small model's step is mostly waiting for collectives, so its gradients share the step's message."""
-    peers.riders.append(bucket.buffer())
-    done = torch.futures.Future()
-    done.set_result(bucket.buffer())
-    return done
 
 
 class DDPEngine(DistributedEngine):
@@ -43,7 +34,6 @@ class DDPEngine(DistributedEngine):
         self._ddp: DistributedDataParallel | None = None
         self._hooks = self._undo.enter_context(contextlib.ExitStack())
         self._undo.callback(setattr, self, "_ddp", None)
-        self._undo.callback(setattr, self.collectives, "riders", [])
 
     def _adapt_to_trainable(self) -> None:
         """DDP serves the parameters that were trainable when it was built, so each change needs a new one."""
@@ -69,18 +59,12 @@ class DDPEngine(DistributedEngine):
             self._hooks.enter_context(node.register_hook(functools.partial(self._mark, position)))
 
     def _wrap(self, module: nn.Module) -> DistributedDataParallel | None:
-        ddp = DistributedDataParallel(
+        return DistributedDataParallel(
             module,
             init_sync=False,
             bucket_cap_mb=self.options.bucket_cap_mb,
             gradient_as_bucket_view=self.options.gradient_as_bucket_view,
         )
-        served = [self._parameters[position] for position in self._served]
-        may_ride = self._is_on_host and self.is_on_one_host and self.options.gradient_as_bucket_view
-        is_small = is_latency_bound(sum(parameter.nbytes for parameter in served), self.collectives.host_group)
-        if may_ride and is_small and all(parameter.dtype == torch.float32 for parameter in served):
-            ddp.register_comm_hook(self.collectives, _leave_to_the_message)
-        return ddp
 
     def _mark(self, position: int, *_: Any) -> None:
         self._reached.add(position)
@@ -123,10 +107,3 @@ class DDPEngine(DistributedEngine):
 
     def _finish_reduction(self) -> None:
         self.collectives.average_gradients(self._own)
-
-    def _send_message(self, sums: dict[Any, Scalar]) -> tuple[dict[Any, float], dict[str, list[torch.Tensor]]]:
-        if not self.collectives.riders:
-            return super()._send_message(sums)
-        totals, (name,) = self.collectives.sum_by_name(sums | self._sums), self.work.objectives
-        tensors, part = self._local_gradients(self.work.parameters_of(name))  # alike on all processes of one host
-        return {**totals, ("square", name): float(part) * self.data_size}, {name: tensors}

@@ -161,7 +161,10 @@ class Stepping(Peers):
             if verdict != "manual" and not all(map(math.isfinite, totals.values())):
                 verdict = "nonfinite loss"
             return Outcome(totals, self._settle(verdict), norms)
-        totals, local = self._send_message(sums)
+        local = {}
+        for name in self.work.objectives:
+            local[name], self._sums["square", name] = self._local_gradients(self.work.parameters_of(name))
+        totals = self.collectives.sum_by_name(sums | self._sums)
         self._after_reduction(totals)
         verdict, norms = "empty", {}
         for name, tensors in local.items():
@@ -184,13 +187,6 @@ class Stepping(Peers):
                     self._note_squares(self.work.parameters_of(name), factor)
                 self._scale(tensors, factor * self._clip)
         return Outcome(totals, self._settle(verdict), norms)
-
-    def _send_message(self, sums: dict[Any, Scalar]) -> tuple[dict[Any, float], dict[str, list[torch.Tensor]]]:
-        """The totals, with each loss's squared gradient norm among them; and this process's part of those gradients."""
-        local = {}
-        for name in self.work.objectives:
-            local[name], self._sums["square", name] = self._local_gradients(self.work.parameters_of(name))
-        return self.collectives.sum_by_name(sums | self._sums), local
 
     def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
         """The reduced gradients that this process holds, and its part of their squared norm."""
