@@ -64,6 +64,34 @@ def test_offload_conforms(name, options):
     assert_conforms(name, 2, **options)
 
 
+def test_a_layer_that_an_engine_declares_to_differ_is_left_out_and_no_more():
+    cases = ["resume from one device", "sync_bn", "micro-batches"]
+    report = check_engine(DrawsOtherMasks(device="cpu"), cases=cases)
+    assert [result.status for result in report.results] == ["passed", "passed", "failed"]
+
+    class Declares(DrawsOtherMasks):
+        differing_layers = ("dropout",)
+
+    report = check_engine(Declares(device="cpu"), cases=cases)
+    assert report.passed
+    assert [result.detail[:16] for result in report.results] == ["", "", "without dropout,"]
+
+    class AlsoForgets(Declares, ForgetsOptimizerState):
+        pass
+
+    assert not check_engine(AlsoForgets(device="cpu"), cases=cases).passed
+
+
+@pytest.mark.library
+def test_a_pipeline_in_chunks_conforms_but_for_what_it_declares():
+    assert_conforms("fs-pp", 2, chunks=2)
+
+
+class DrawsOtherMasks(SingleDeviceEngine):
+    def seed(self, seed):
+        super().seed(seed + (self.piece is not None))
+
+
 class DoublesGradients(SingleDeviceEngine):
     def _backward(self, loss, retain_graph):
         super()._backward(loss * 2, retain_graph)

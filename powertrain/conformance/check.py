@@ -86,10 +86,10 @@ def check_engine(
 
 
 def _less_differing_layers(case: Case, engine: Engine) -> Case:
-    """The rest of a noisy case, such as its shuffling, augmentation and resume, still has to agree."""
-    if not (case.is_noisy and engine.differing_layers):
+    """The rest of the case, such as its shuffling, augmentation and resume, still has to agree."""
+    kinds = sorted(models.kinds_in(case.model()).intersection(engine.differing_layers))
+    if not kinds:
         return case
-    kinds = sorted(engine.differing_layers)
     remark = f"without {' and '.join(kinds)}, which the engine declares to differ"
     return dataclasses.replace(case, model=functools.partial(models.without, case.model, kinds), remark=remark)
 

@@ -92,13 +92,17 @@ def without(build: Callable[[], nn.Module], kinds: Collection[str]) -> nn.Module
     """The model less its layers of these kinds: "dropout", "BatchNorm"."""
     model = build()
     for name, layer in list(model.named_modules()):
-        if kind_of(layer) in kinds:
+        if _kind_of(layer) in kinds:
             model.set_submodule(name, nn.Identity())
     return model
 
 
-def kind_of(layer: nn.Module) -> str | None:
-    if isinstance(layer, nn.Dropout):
+def kinds_in(model: nn.Module) -> set[str]:
+    return {kind for layer in model.modules() if (kind := _kind_of(layer))}
+
+
+def _kind_of(layer: nn.Module) -> str | None:
+    if isinstance(layer, nn.Dropout) and layer.p:
         return "dropout"
     return "BatchNorm" if isinstance(layer, (nn.BatchNorm1d, nn.BatchNorm2d)) else None
 

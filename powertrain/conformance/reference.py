@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import RandomSampler, default_collate
 
 from powertrain.conformance.cases import Case, Tools, Values
+from powertrain.conformance.models import kinds_in
 from powertrain.conformance.observed import Observed, final_state, numbers
 from powertrain.seeding import derive_seed
 
@@ -67,7 +68,7 @@ class PlainLoop:
             batch = order[first : first + case.batch_size]
             size = case.micro_batch_size if case.is_noisy and case.micro_batch_size else len(batch)
             cuts = [batch[start : start + size] for start in range(0, len(batch), size)]
-            if split == "train" and len(cuts) > 1 and len(cuts[-1]) == 1:
+            if split == "train" and len(cuts) > 1 and len(cuts[-1]) == 1 and "BatchNorm" in kinds_in(self.model):
                 cuts[-2:] = [cuts[-2] + cuts[-1]]
             pieces = []
             for index, cut in enumerate(cuts):
