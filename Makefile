@@ -2,41 +2,57 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 MICROMAMBA := $(shell command -v micromamba)
-ANY := full or not full
+
+# Tests are chosen by the markers that pyproject.toml describes. `make test-full` widens these four.
 SELECTED := not full
-# Which of the core's tests run again on the oldest torch that is supported.
-ON_OLD_TORCH := engines
+ON_OLD_TORCH := engines and not slow
+ON_NEW_TORCH := newest
+ON_CUDA := gpu or portable and not slow
+ANY := full or not full
+
 # Torch's idle threads would spin on the cores that the other lane needs.
 LANES := 2
-PYTEST = OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest --numprocesses=$(LANES) --dist=loadgroup
+PYTEST = -m pytest --numprocesses=$(LANES) --dist=loadgroup
+ON_THE_CPU := OMP_WAIT_POLICY=passive CUDA_VISIBLE_DEVICES=
 
 unexport PYTHONDONTWRITEBYTECODE
 export PJRT_DEVICE := CPU
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: demo test test-full test-main test-xla test-hosts test-gpu lint docs bench soak
+.PHONY: demo test test-slow test-xla test-newest test-cuda test-hosts test-full environments gpu-check lint docs bench soak
 
 demo: .venv/.examples
 	$(BIN)/python examples/train_resnet.py --engine=ddp --sync-bn
 
-test:
-	$(MAKE) --keep-going test-main test-xla
+test: .venv/.development
+	$(ON_THE_CPU) $(BIN)/python $(PYTEST) -m "($(SELECTED)) and not (slow or gpu or xla or hosts)"
 
-test-full:
-	$(MAKE) --keep-going test-main test-xla $(if $(filter 0,$(shell id -u)),test-hosts) SELECTED="$(ANY)" ON_OLD_TORCH="$(ANY)"
-
-test-main: .venv/.development
-	$(call PYTEST,.venv) -m "($(SELECTED)) and not xla and not hosts"
+test-slow: .venv/.development
+	$(ON_THE_CPU) $(BIN)/python $(PYTEST) -m "($(SELECTED)) and slow and not (gpu or xla or hosts)"
 
 test-xla: .venv-xla/.development
-	$(call PYTEST,.venv-xla) -m "($(SELECTED)) and (xla or ($(ON_OLD_TORCH)) and not (full or once or library or hosts))"
+	$(ON_THE_CPU) .venv-xla/bin/python $(PYTEST) \
+		-m "($(SELECTED)) and (xla or ($(ON_OLD_TORCH)) and not (full or once or library or gpu or hosts))"
+
+test-newest: .venv-newest/.development
+	$(ON_THE_CPU) .venv-newest/bin/python $(PYTEST) -m "($(SELECTED)) and ($(ON_NEW_TORCH)) and not (gpu or xla or hosts)"
+
+# On the GPUs that the driver lists, or else on four simulated ones.
+test-cuda: .venv/.development
+	OMP_WAIT_POLICY=passive $(BIN)/python $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),,tests/simulated_cuda --gpus 4 python) \
+		$(PYTEST) --device=cuda -m "($(SELECTED)) and ($(ON_CUDA)) and not (xla or hosts)"
 
 # As root, with Debian's iproute2, slurmctld, slurmd, slurm-client and munge.
 test-hosts: .venv/.development
 	$(BIN)/python -m pytest tests/hosts -m "$(SELECTED)" -p no:cacheprovider
 
-test-gpu: .venv/.development
-	$(BIN)/python -m pytest -m gpu
+test-full:
+	$(MAKE) --keep-going test test-slow test-xla test-newest test-cuda $(if $(filter 0,$(shell id -u)),test-hosts) \
+		SELECTED="$(ANY)" ON_OLD_TORCH="$(ANY)" ON_NEW_TORCH="newest or not (full or once)" ON_CUDA="gpu or portable"
+
+# For a machine with GPUs: the tests and then the benchmarks, in the active environment, with no network.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(PARTS)
 
 lint: .venv/.development
 	$(BIN)/ruff check .
@@ -57,20 +73,29 @@ bench: .venv/.peers
 soak: .venv/.development
 	$(BIN)/python benchmarks/soak.py
 
+# The environments. With --jobs their torches come side by side. Powertrain goes into one at a time, since each
+# install writes powertrain.egg-info. Python compiles what is imported, which is a small part of what is installed.
+INSTALL := -m pip install --quiet --no-compile
+BACKENDS := deepspeed,fairscale,colossal,accelerate
+COLOSSALAI := --no-deps colossalai==0.5.0 peft galore_torch bitsandbytes
+IN_TURN := $(if $(shell command -v flock),flock setup.cfg)
+
+environments: .venv/.development .venv-xla/.development .venv-newest/.development
+
 # Torch goes in first, or the packages that need it would choose a version.
 .venv/.examples: setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(TORCH)
-	$(BIN)/pip install --quiet --editable ".[examples]"
+	$(BIN)/python $(INSTALL) $(TORCH)
+	$(IN_TURN) $(BIN)/python $(INSTALL) --editable ".[examples]"
 	touch $@
 
 .venv/.development: .venv/.examples
-	$(BIN)/pip install --quiet --editable ".[examples,test,front-test,lint,docs,deepspeed,fairscale,colossal,accelerate,tensorboard,mlflow,wandb,onnx]"
-	$(BIN)/pip install --quiet --no-deps colossalai==0.5.0 peft galore_torch bitsandbytes
+	$(IN_TURN) $(BIN)/python $(INSTALL) --editable ".[examples,test,front-test,lint,docs,$(BACKENDS),tensorboard,mlflow,wandb,onnx]"
+	$(BIN)/python $(INSTALL) $(COLOSSALAI)
 	touch $@
 
 .venv/.peers: .venv/.examples
-	$(BIN)/pip install --quiet --editable ".[bench,deepspeed]"
+	$(BIN)/python $(INSTALL) --editable ".[bench,deepspeed]"
 	touch $@
 
 # conda-forge has a CPU build of this torch, of 1 GB. PyPI's brings several GB of CUDA.
@@ -83,5 +108,13 @@ else
 endif
 
 .venv-xla/.development: setup.cfg | .venv-xla/bin/python
-	.venv-xla/bin/python -m pip install --quiet --editable ".[examples,test,xla]"
+	$(IN_TURN) .venv-xla/bin/python $(INSTALL) --editable ".[examples,test,xla]"
+	touch $@
+
+# PyPI's build, of 6 GB with CUDA: the one that users get.
+.venv-newest/.development: setup.cfg requirements-newest.txt
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python $(INSTALL) --requirement requirements-newest.txt
+	$(IN_TURN) .venv-newest/bin/python $(INSTALL) --requirement requirements-newest.txt --editable ".[examples,test,$(BACKENDS)]"
+	.venv-newest/bin/python $(INSTALL) $(COLOSSALAI)
 	touch $@

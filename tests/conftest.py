@@ -30,7 +30,24 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 # Under tensor parallel these are skipped, since their models have no layer to cut. None is a field case.
 _UNCUT = {"test_a_modules_extra_state_is_kept", "test_channels_last_resumes_under_a_fused_kernel"}
 _failures = {}
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="of the engines that tests are given")
+    parser.addoption("--skip-missing", action="store_true", help="skip, not fail, what needs a missing library")
+
+
+def pytest_configure(config):
+    if config.getoption("device") == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError(f"--device=cuda, and torch {torch.__version__} sees no GPU. Install a CUDA build.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.failed and collector.config.getoption("skip_missing") and "ModuleNotFoundError" in str(report.longrepr):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, str(report.longrepr).splitlines()[-1])
+    return report
 
 
 def pytest_generate_tests(metafunc):
@@ -53,11 +70,17 @@ def pytest_collection_modifyitems(items):
                 item.add_marker("once")
             if preset and preset.library.module != "torch":
                 item.add_marker("xla" if preset.library.module == "torch_xla" else "library")
+                if item.config.getoption("skip_missing") and (reason := preset.library.why_missing()):
+                    item.add_marker(pytest.mark.skip(reason=reason))
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("engines") and item.config.getoption("device") == "cuda":
+        count = Variant.parse(item.callspec.params["engine"]).options.get("nproc", 1)
+        if count > torch.cuda.device_count():
+            pytest.skip(f"needs {count} GPUs")
 
 
 @pytest.fixture
@@ -72,11 +95,18 @@ def no_flags(monkeypatch):
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
 
 
-def _build(spec):
+def _build(spec, config):
     variant = Variant.parse(spec)
-    engine = pt.get_engine(variant.name, device=DEVICE, **variant.options)
+    engine = pt.get_engine(variant.name, device=config.getoption("device"), **variant.options)
+    if engine.device.type == "cuda" and engine.uses_nproc and not variant.options:
+        engine = engine.replace(nproc=min(2, torch.cuda.device_count()))  # as on a CPU
     timeout = variant.options.get("timeout", 120)
     return engine.replace(timeout=timeout, **engine.conformance_options) if variant.options else engine
+
+
+def _is_skipped(item):
+    needs_gpu = item.get_closest_marker("gpu") and not torch.cuda.is_available()
+    return needs_gpu or any(marker.args[0] for marker in item.iter_markers("skipif"))
 
 
 def _run_all(engine, calls):
@@ -98,18 +128,18 @@ def pytest_pyfunc_call(pyfuncitem):
     spec = pyfuncitem.callspec.params["engine"]
     if ":" not in spec:
         arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.function).parameters}
-        pyfuncitem.function(**{**arguments, "engine": _build(spec)})
+        pyfuncitem.function(**{**arguments, "engine": _build(spec, pyfuncitem.config)})
         return True
     if spec not in _failures:
         _failures[spec] = {}
         calls = {}
         for item in pyfuncitem.session.items:
-            if item.get_closest_marker("engines") and item.callspec.params["engine"] == spec:
+            if item.get_closest_marker("engines") and item.callspec.params["engine"] == spec and not _is_skipped(item):
                 arguments = {name: value for name, value in item.callspec.params.items() if name != "engine"}
                 if "folder" in inspect.signature(item.function).parameters:
                     arguments["folder"] = item.config._tmp_path_factory.mktemp("shared")
                 calls[item.nodeid] = item.function, arguments
-        engine = _build(spec)
+        engine = _build(spec, pyfuncitem.config)
         _failures[spec] = engine.launch(functools.partial(_run_all, engine, calls))
     failure = _failures[spec].get(pyfuncitem.nodeid, f"The launch of {spec} failed; see the first test that uses it.")
     if pyfuncitem.originalname in _UNCUT and "The plan for tensor parallel shards nothing" in failure:

@@ -284,7 +284,7 @@ class Collects(Scripted):
     def handle_batch(self, batch):
         self.seen += batch.tolist()
         self.count += self.batch_size
-        self.total += batch.sum()
+        self.total += batch.sum().cpu()
         self.by_name["all"] += batch.tolist()
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,32 @@ def test_resnet_agrees_with_one_device(name, tmp_path, resnet_on_one_device):
 def test_resnet_on_cifar_with_sync_bn(name, tmp_path):
     weights = run_example("train_resnet.py", tmp_path, *RESNET, "--data", real_data("cifar10"), "--engine", name)
     assert weights["0.1.num_batches_tracked"] == 3
+
+
+ON_REAL_DATA = {
+    "train_resnet.py": ("cifar10", ["--width=8", "--batch-size=32"]),
+    "train_albert.py": ("sst2", ["--batch-size=4"]),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.downloads
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.newest), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "ds-zero2"])
+@pytest.mark.parametrize("example", ON_REAL_DATA)
+def test_an_example_trains_on_real_data_with_no_stray_output(example, name, device, tmp_path):
+    data, flags = ON_REAL_DATA[example]
+    nproc = min(2, torch.cuda.device_count()) if device == "cuda" else 2
+    flags = [*flags, "--data", real_data(data), "--engine", name, "--nproc", nproc, "--logdir", tmp_path]
+    done = python(ROOT / "examples" / example, *flags, "--max-steps=3", "--max-valid-batches=2")
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["step"], summary["engine_options"]["device"]) == (3, device)
+    assert math.isfinite(summary["metrics"]["valid"]["loss"])
+    assert [line.split()[0] for line in done.stdout.splitlines()] == ["engine", "epoch"]
+    # Beside our notes there is what transformers and datasets say of loading, and nothing from torch or a backend.
+    assert not re.findall(r".*(?:\wWarning: |\[WARNING|leak|\[rank\d|[WE]\d{4} ).*", done.stderr)
 
 
 def write_sentences(folder, newline="\n", encoding="utf-8", header="sentence\tlabel"):

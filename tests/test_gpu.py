@@ -1,11 +1,13 @@
-"""These run wherever there is a GPU, and download nothing."""
+"""These run on GPUs or on simulated CUDA, and download nothing."""
 
 import copy
 import json
+import os
 
 import pytest
 import torch
 from jobs import Classifier, assert_same, classify, mlp, on, plain_loop, points, train
+from test_conformance import refused_by
 from test_devices import Recurrent
 from torch import nn
 from torch.utils.data import DataLoader
@@ -20,34 +22,47 @@ pytestmark = pytest.mark.gpu
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if not name.startswith(("amp", "xla", "auto"))])
-def test_engine_conforms_on_gpus(name):
+GPUS = min(2, torch.cuda.device_count())
+# The names with "amp" are the others with another default precision, which each case sets for itself.
+ON_CUDA = [name for name in PRESETS if "amp" not in name and not name.startswith(("xla", "auto"))]
+
+
+def assert_conforms_on(count, name, **options):
     if PRESETS[name].library.module == "apex" and PRESETS[name].library.why_missing():
         pytest.skip("APEX has to be built by hand")
-    report = check_engine(pt.get_engine(name, device="cuda", nproc=1))
+    report = check_engine(pt.get_engine(name, device="cuda", nproc=count, **options), count)
     assert report.passed, str(report)
+    refused = {result.case for result in report.results if result.status == "refused"}
+    without_sync_bn = {"sync_bn", "a NaN sample"} if name.endswith("dp") and "ddp" not in name and count > 1 else set()
+    assert refused <= refused_by(name) | without_sync_bn
+    return report
 
 
-def test_two_processes_conform_on_one_gpu():
-    """NCCL refuses to share a GPU. Over gloo this reaches SyncBatchNorm's kernels and the fillers all the same."""
-    report = check_engine(pt.get_engine("ddp", device="cuda", backend="gloo"), 2)
-    assert report.passed, str(report)
+@pytest.mark.parametrize("name", ON_CUDA)
+def test_engine_conforms_on_two_gpus_or_the_only_one(name):
+    report = assert_conforms_on(GPUS, name)
+    changed = {result.case for result in report.results if "declares to differ" in result.detail}
+    is_declared = GPUS > 1 and name in ("dp", "apex-dp", "fs-pp")
+    assert changed == {case.name for case in CASES if case.is_noisy and is_declared}
 
 
 @two_gpus
-def test_dp_on_several_gpus():
-    cases = ["SGD, clipping", "masked tokens, tied weights", "bf16"]
-    report = check_engine(pt.get_engine("dp", device="cuda"), cases=cases)
-    assert report.passed, str(report)
+@pytest.mark.full
+@pytest.mark.parametrize("name", ON_CUDA)
+def test_engine_conforms_on_one_gpu(name):
+    assert_conforms_on(1, name)
+
+
+def test_ddp_conforms_with_two_processes_on_one_gpu(monkeypatch):
+    """NCCL refuses to share a GPU. Over gloo this reaches SyncBatchNorm's kernels and the fillers all the same."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
+    assert_conforms_on(2, "ddp", backend="gloo")
+
+
+@two_gpus
+def test_dp_on_several_gpus_refuses_sync_bn():
     with pytest.raises(pt.UnsupportedError, match="sync_bn"):
         pt.get_engine("dp", sync_bn=True)
-
-
-@two_gpus
-@pytest.mark.parametrize("name", ["tp", "pp"])
-def test_the_mesh_conforms_on_two_gpus(name):
-    report = check_engine(pt.get_engine(name, device="cuda"), 2)
-    assert report.passed, str(report)
 
 
 @pytest.mark.parametrize(
@@ -62,8 +77,7 @@ def test_the_mesh_conforms_on_two_gpus(name):
     ids=str,
 )
 def test_offload_conforms_on_a_gpu(name, options):
-    report = check_engine(pt.get_engine(name, device="cuda", nproc=1, **options), 1)
-    assert report.passed, str(report)
+    assert_conforms_on(1, name, **options)
 
 
 def test_a_comparison_measures_the_gpus_own_memory_and_time():
@@ -123,19 +137,16 @@ def test_a_sharded_library_computes_with_16_bit_weights(name):
 
 
 @pytest.mark.library
-@pytest.mark.parametrize("devices", [[0, 0], pytest.param([0, 1], marks=two_gpus)])
-def test_pipe_on_gpus(devices):
-    # Another GPU draws other dropout masks.
-    cases = [case.name for case in CASES if devices == [0, 0] or not case.is_noisy]
-    report = check_engine(pt.get_engine("fs-pp", devices=devices), 2, cases)
-    assert report.passed, str(report)
+def test_pipe_conforms_with_two_stages_on_one_gpu():
+    report = check_engine(pt.get_engine("fs-pp", devices=[0, 0]), 2)
+    assert report.passed and "declares to differ" not in str(report), str(report)
 
 
 def test_fsdp_trains_an_rnn_under_cudnn():
     model, loader = Recurrent(), DataLoader(points(), 8)
     expected = plain_loop(copy.deepcopy(model), loader)
     with without_tf32():
-        train("fsdp", classify, model, loader)
+        train(pt.get_engine("fsdp", nproc=GPUS), classify, model, loader)
     assert_same(model, expected)
 
 
@@ -143,7 +154,7 @@ def test_fsdp_trains_an_rnn_under_cudnn():
     ("name", "options", "norm"),
     [
         ("ddp", {"backend": "gloo", "nproc": 2, "sync_bn": True}, nn.BatchNorm1d(4, track_running_stats=False)),
-        ("fsdp", {}, nn.InstanceNorm1d(4, affine=True, track_running_stats=True)),
+        ("fsdp", {"nproc": GPUS}, nn.InstanceNorm1d(4, affine=True, track_running_stats=True)),
     ],
 )
 def test_odd_norms_learn_in_16_bits(name, options, norm):

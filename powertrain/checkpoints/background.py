@@ -37,7 +37,7 @@ class _Write(threading.Thread):
 
 
 def _buffer_for(tensor: torch.Tensor) -> torch.Tensor:
-    can_pin = not (tensor.is_cpu or tensor.is_mps or tensor.is_xla or tensor.is_meta)
+    can_pin = tensor.device.type not in ("cpu", "mps", "xla", "meta")
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=can_pin)
 
 
