@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
 import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
@@ -171,6 +172,7 @@ class GeminiEngine(SlicedEngine):
         if self._gemini is not None:  # else its cache keeps every chunk for ever (0.5.0)
             self._gemini.gemini_manager._get_layout_info.cache_clear()
         self._gemini = self._chunks = None
+        gc.collect()  # only its finalizer removes the hooks that hold the chunks, which the next collection frees
 
     def _end_operation(self, stand_in: nn.Parameter, gradient: torch.Tensor) -> None:
         with torch._C.DisableTorchFunction():
