@@ -47,6 +47,7 @@ _FLATTENED = {*_UNCOALESCED, *_UNCOALESCED.values()}
 
 _library = torch.library.Library("c10d", "IMPL")
 _backends = []  # torch holds only their C++ halves, and would give them back as plain gloos
+_failures = []  # of asynchronous collectives
 _torch_is_completed = dist.Work.is_completed
 
 
@@ -83,6 +84,8 @@ def _is_completed(work: dist.Work) -> bool:
 
 def _run_collective(name: str, *values: Any) -> Any:
     """The kernel of every c10d operator. The first argument is what the operator writes, or else sends."""
+    if _failures:
+        raise _failures[0]
     schema = getattr(c10d, name).default._schema
     arguments = {argument.name: argument.default_value for argument in schema.arguments}
     arguments.update(zip(list(arguments), values))
@@ -179,4 +182,7 @@ def _finish_on_stream(
     try:
         _finish(works, future, result)
     except Exception as error:
-        future.set_exception(error)
+        # DDP's reducer would take an exception that is set from Python for the tensors, and crash. So, as under
+        # NCCL, a later collective raises it.
+        _failures.append(error)
+        future.set_result(result)
