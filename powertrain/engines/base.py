@@ -170,7 +170,7 @@ class Engine(Stepping):
         if (found := job_from_environment()) and found.world_size > 1:
             raise ConfigError(
                 f"The engine {self.name!r} runs one process, and this is one of {found.world_size} that "
-                "torchrun or Slurm started. Use --engine=ddp, or start a single process."
+                "a launcher such as torchrun or Slurm started. Use --engine=ddp, or start a single process."
             )
 
     @contextlib.contextmanager

@@ -70,7 +70,7 @@ class DeepSpeedBase(PartitionedEngine):
         It is given as they are made, since they carry collectives already within ``initialize``.
         """
         comm = self._import_library().comm
-        timeout = process_groups._timeout(self.options.timeout or DEFAULT_SECONDS)
+        timeout = process_groups.group_timeout(self.options.timeout or DEFAULT_SECONDS)
         self._library.callback(setattr, comm, "new_group", comm.new_group)
         comm.new_group = functools.partial(dist.new_group, timeout=timeout)
 

@@ -19,6 +19,7 @@ from powertrain.engines.launch.gloo import avoid_coalesced_gathers
 from powertrain.engines.launch.meeting import meet
 from powertrain.engines.launch.members import introduce
 from powertrain.errors import ConfigError, UnsupportedError, suggest
+from powertrain.versions import series
 
 _assigned: Place | None = None
 _joined: Place | None = None  # kept, since libraries write to the variables that it came from
@@ -72,8 +73,8 @@ def choose_backend(wanted: str | None, device: torch.device) -> str:
 
 @contextlib.contextmanager
 def _without_greetings(backend: str) -> Iterator[None]:
-    """In torch 2.9, gloo prints a line to standard output for each process and group. NCCL_DEBUG's lines stay."""
-    if backend != "gloo":
+    """Before torch 2.13, gloo prints a line to standard output for each process and group. NCCL_DEBUG's lines stay."""
+    if backend != "gloo" or series(torch.__version__) >= (2, 13):
         yield
         return
     sys.stdout.flush()
@@ -100,7 +101,7 @@ def _making_groups(backend: str) -> Iterator[None]:
         world.bound_device_id = bound
 
 
-def _timeout(seconds: float) -> datetime.timedelta:
+def group_timeout(seconds: float) -> datetime.timedelta:
     return datetime.timedelta(seconds=10 * seconds + watchdog.LEAST_START)  # the watchdog says more, and is first
 
 
@@ -122,7 +123,7 @@ def connect(backend: str, device: torch.device, seconds: float) -> tuple[Any, An
 
     The default group is left to the backend, whose collectives may come in another order than ours.
     """
-    timeout = _timeout(seconds)
+    timeout = group_timeout(seconds)
     if not dist.is_initialized():
         place = current_place()
         with watchdog.connecting(), _without_greetings(backend):
@@ -153,7 +154,7 @@ def subgroup(partition: list[list[int]], backend: str, purpose: str, seconds: fl
     key = dist.group.WORLD, repr((partition, backend, purpose))
     if key not in _side_groups:
         with _making_groups(backend):
-            _side_groups[key] = dist.new_subgroups_by_enumeration(partition, _timeout(seconds), backend)[0]
+            _side_groups[key] = dist.new_subgroups_by_enumeration(partition, group_timeout(seconds), backend)[0]
     return _side_groups[key]
 
 

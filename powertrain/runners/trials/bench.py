@@ -48,7 +48,7 @@ class Failure(Exception):
 
 def refuse_within_job(what: str, instead: str) -> None:
     if groups.is_in_job():
-        raise ConfigError(f"{what} starts trials of its own, which a process of torchrun or Slurm cannot. {instead}")
+        raise ConfigError(f"{what} starts trials of its own, which it cannot under torchrun or its like. {instead}")
 
 
 def launch(runner: Runner, engine: Engine, trial: Trial[T], folder: Path) -> T:
