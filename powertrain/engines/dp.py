@@ -49,6 +49,12 @@ class _DataParallel(nn.DataParallel):
         self.shares: Any = tuple(zip(*scatter((inputs, kwargs), device_ids)))
         return self.shares
 
+    def replicate(self, module: Any, device_ids: Any) -> Any:
+        # Torch's copy for a lone GPU, which a batch of one sample gets, fails in backward on a sparse gradient.
+        if len(device_ids) == 1 and any(getattr(layer, "sparse", None) is True for layer in module.modules()):
+            return [module]
+        return super().replicate(module, device_ids)
+
     def gather(self, outputs: Any, output_device: Any) -> Any:
         shares, self.shares = self.shares, None
         scalars = [leaf for leaf in leaves(outputs[0]) if isinstance(leaf, torch.Tensor) and leaf.ndim == 0]

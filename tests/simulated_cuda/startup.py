@@ -35,6 +35,7 @@ def environment(gpus: int = DEFAULT_GPUS, kind: str = "cuda", memory: int = DEFA
         "SIMULATED_KIND": kind,
         "SIMULATED_GPUS": str(gpus),
         "SIMULATED_GPU_BYTES": str(int(memory)),
+        "USE_HUB_KERNELS": "NO",  # transformers would download kernels that are compiled for a real GPU
     }
 
 
