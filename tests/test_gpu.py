@@ -7,7 +7,7 @@ import os
 import pytest
 import torch
 from jobs import Classifier, assert_same, classify, mlp, on, plain_loop, points, train
-from test_conformance import refused_by
+from test_conformance import WITH_AMP, refused_by, shared_report, sharing_launches
 from test_devices import Recurrent
 from torch import nn
 from torch.utils.data import DataLoader
@@ -23,24 +23,28 @@ two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two G
 
 
 GPUS = min(2, torch.cuda.device_count())
-# The names with "amp" are the others with another default precision, which each case sets for itself.
-ON_CUDA = [name for name in PRESETS if "amp" not in name and not name.startswith(("xla", "auto"))]
+ON_CUDA = [name for name in PRESETS if name not in WITH_AMP and not name.startswith(("xla", "auto"))]
+
+
+def unless_apex_is_missing(name):
+    is_missing = PRESETS[name].library.module == "apex" and PRESETS[name].library.why_missing()
+    return [pytest.mark.skipif(bool(is_missing), reason="APEX has to be built by hand")]
+
+
+def assert_passed(report):
+    assert report.passed, str(report)
+    refused = {result.case for result in report.results if result.status == "refused"}
+    has_threads = report.engine in ("dp", "apex-dp") and report.results[0].processes > 1
+    assert refused <= refused_by(report.engine) | ({"sync_bn", "a NaN sample"} if has_threads else set())
 
 
 def assert_conforms_on(count, name, **options):
-    if PRESETS[name].library.module == "apex" and PRESETS[name].library.why_missing():
-        pytest.skip("APEX has to be built by hand")
-    report = check_engine(pt.get_engine(name, device="cuda", nproc=count, **options), count)
-    assert report.passed, str(report)
-    refused = {result.case for result in report.results if result.status == "refused"}
-    without_sync_bn = {"sync_bn", "a NaN sample"} if name.endswith("dp") and "ddp" not in name and count > 1 else set()
-    assert refused <= refused_by(name) | without_sync_bn
-    return report
+    assert_passed(check_engine(pt.get_engine(name, device="cuda", nproc=count, **options), count))
 
 
-@pytest.mark.parametrize("name", ON_CUDA)
-def test_engine_conforms_on_two_gpus_or_the_only_one(name):
-    report = assert_conforms_on(GPUS, name)
+@pytest.mark.parametrize("name", sharing_launches(ON_CUDA, unless_apex_is_missing))
+def test_engine_conforms_on_two_gpus_or_the_only_one(name, request):
+    assert_passed(report := shared_report(request, "cuda", GPUS))
     changed = {result.case for result in report.results if "declares to differ" in result.detail}
     is_declared = GPUS > 1 and name in ("dp", "apex-dp", "fs-pp")
     assert changed == {case.name for case in CASES if case.is_noisy and is_declared}
@@ -48,9 +52,9 @@ def test_engine_conforms_on_two_gpus_or_the_only_one(name):
 
 @two_gpus
 @pytest.mark.full
-@pytest.mark.parametrize("name", ON_CUDA)
-def test_engine_conforms_on_one_gpu(name):
-    assert_conforms_on(1, name)
+@pytest.mark.parametrize("name", sharing_launches(ON_CUDA, unless_apex_is_missing))
+def test_engine_conforms_on_one_gpu(name, request):
+    assert_passed(shared_report(request, "cuda", 1))
 
 
 def test_ddp_conforms_with_two_processes_on_one_gpu(monkeypatch):

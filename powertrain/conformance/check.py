@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import logging
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -69,20 +69,75 @@ def check_engine(
     ``nproc`` defaults to 1, 2 and 3, as far as there are GPUs for them. ``cases`` picks some by name.
     """
     engine = engine if isinstance(engine, Engine) else get_engine(engine)
-    engine = engine.replace(**{**engine.conformance_options, **engine.given_options})
+    counts = [nproc] if isinstance(nproc, int) else list(nproc or _default_counts(engine))
+    sized = [engine.replace(nproc=count) for count in counts] if engine.uses_nproc else [engine]
+    return Report(engine.name, [result for one in sized for result in check_together([one], cases)[0].results])
+
+
+def check_together(engines: Sequence[Engine], cases: Collection[str] | None = None) -> list[Report]:
+    """Check engines of one device and process count, in the processes that the first one starts."""
     known = {case.name: case for case in CASES}
     for name in set(cases or ()) - known.keys():
         raise ConfigError(f"Unknown conformance case {name!r}. {suggest(name, known)}")
     chosen = [case for case in CASES if cases is None or case.name in cases]
-    if "fp32" in engine.refusals:
-        chosen = [_in_16_bits(case) for case in chosen]
-    counts = [nproc] if isinstance(nproc, int) else list(nproc or _default_counts(engine))
-    engines = [engine.replace(nproc=count) for count in counts] if engine.uses_nproc else [engine]
-    results = []
-    with _exact_and_quiet(), preserved_generators(engine.device):
-        for sized in engines:  # what an engine declares may depend on the count
-            results += _check_one_count(sized, [_less_differing_layers(case, sized) for case in chosen])
-    return Report(engine.name, results)
+    device = _plain_device(engines[0])
+
+    @functools.cache
+    def plain_result(case: Case, zeroes_unused: bool) -> Observed:
+        return PlainLoop(case, device, zeroes_unused).run()
+
+    with _exact_and_quiet(), preserved_generators(device), tempfile.TemporaryDirectory(prefix="powertrain-") as folder:
+        checks = [_Check(engine, chosen, Path(folder) / str(number)) for number, engine in enumerate(engines)]
+        for check in checks:
+            check.begin_on_one_device()
+        all_outcomes = checks[0].engine.launch(lambda: [check.run_cases() for check in checks])
+        return [check.judge(outcomes, plain_result) for check, outcomes in zip(checks, all_outcomes)]
+
+
+class _Check:
+    """One engine's cases. Those that resume begin or end on one device, outside the engine's processes."""
+
+    def __init__(self, engine: Engine, cases: list[Case], folder: Path) -> None:
+        self.engine = engine.replace(**{**engine.conformance_options, **engine.given_options})
+        cases = [_in_16_bits(case) for case in cases] if "fp32" in engine.refusals else cases
+        self.cases = [_less_differing_layers(case, engine) for case in cases]
+        self.logdirs = {case.name: folder / str(number) for number, case in enumerate(cases) if case.resume}
+
+    def _on_one_device(self, case: Case, stop_at: int | None = None, **settings: Any) -> CaseRunner:
+        plain = _set_for(case, get_engine("de", device=_plain_device(self.engine).type))
+        return CaseRunner(case, stop_at, engine=plain, logdir=self.logdirs[case.name], **settings)
+
+    def begin_on_one_device(self) -> None:
+        for case in self.cases:
+            if case.resume == "from":
+                self._on_one_device(case, _STOP_AT).run()
+
+    def run_cases(self) -> dict[str, Observed | str]:
+        """In each process. A run joins the processes that are there, so all cases share one start-up."""
+        outcomes: dict[str, Observed | str] = {}
+        for case in self.cases:
+            try:
+                runner = CaseRunner(
+                    case,
+                    _STOP_AT if case.resume == "to" else None,
+                    engine=_set_for(case, self.engine),
+                    logdir=self.logdirs.get(case.name),
+                    resume="auto" if case.resume == "from" else None,
+                )
+                outcomes[case.name] = runner.observe()
+            except UnsupportedError as error:
+                outcomes[case.name] = str(error)
+        return outcomes
+
+    def judge(self, outcomes: dict[str, Observed | str], plain_result: Callable[[Case, bool], Observed]) -> Report:
+        engine, results = self.engine, []
+        for case in self.cases:
+            actual = outcomes[case.name]
+            if case.resume == "to" and isinstance(actual, dict):
+                actual = self._on_one_device(case, resume="auto").observe()
+            expected = None if case.needs in engine.refusals else plain_result(case, engine.zeroes_unused)
+            results.append(_judge(engine, case, actual, expected))
+        return Report(engine.name, results)
 
 
 def _less_differing_layers(case: Case, engine: Engine) -> Case:
@@ -120,45 +175,8 @@ def _exact_and_quiet() -> Iterator[None]:
         log.setLevel(level)
 
 
-def _check_one_count(engine: Engine, cases: list[Case]) -> list[Result]:
-    def on_one_device(case: Case, stop_at: int | None = None, **settings: Any) -> CaseRunner:
-        plain = _set_for(case, get_engine("de", device=_plain_device(engine).type))
-        return CaseRunner(case, stop_at, engine=plain, logdir=logdirs[case.name], **settings)
-
-    served = [case for case in cases if case.needs not in engine.refusals]
-    expected = {case.name: PlainLoop(case, _plain_device(engine), engine.zeroes_unused).run() for case in served}
-    with tempfile.TemporaryDirectory(prefix="powertrain-") as folder:
-        logdirs = {case.name: Path(folder) / str(number) for number, case in enumerate(cases) if case.resume}
-        for case in cases:
-            if case.resume == "from":
-                on_one_device(case, _STOP_AT).run()
-        outcomes = engine.launch(functools.partial(_run_cases, engine, cases, logdirs))
-        for case in cases:
-            if case.resume == "to" and isinstance(outcomes[case.name], dict):
-                outcomes[case.name] = on_one_device(case, resume="auto").observe()
-    return [_judge(engine, case, outcomes[case.name], expected.get(case.name)) for case in cases]
-
-
 def _set_for(case: Case, engine: Engine) -> Engine:
     return engine.replace(precision=case.precision, sync_bn=case.sync_bn, initial_loss_scale=1024.0)
-
-
-def _run_cases(engine: Engine, cases: list[Case], logdirs: dict[str, Path]) -> dict[str, Observed | str]:
-    """In each process. A run joins the processes that are there, so all cases share one start-up."""
-    outcomes: dict[str, Observed | str] = {}
-    for case in cases:
-        try:
-            runner = CaseRunner(
-                case,
-                _STOP_AT if case.resume == "to" else None,
-                engine=_set_for(case, engine),
-                logdir=logdirs.get(case.name),
-                resume="auto" if case.resume == "from" else None,
-            )
-            outcomes[case.name] = runner.observe()
-        except UnsupportedError as error:
-            outcomes[case.name] = str(error)
-    return outcomes
 
 
 def _judge(engine: Engine, case: Case, actual: Observed | str, expected: Observed | None) -> Result:
