@@ -13,7 +13,7 @@ def test_a_run_makes_no_coalesced_collective(engine, folder):
     with torch.autograd.profiler.profile() as profile:
         train(engine, classify, mlp(), DataLoader(points(8), 8), logdir=folder)
     collectives = {event.name for event in profile.function_events if event.name.startswith("c10d::")}
-    assert "c10d::allgather_" in collectives
+    assert collectives & {"c10d::allgather_", "c10d::_allgather_base_"}  # of objects; torch 2.16 has the second
     assert not {name for name in collectives if "coalesced" in name}
 
 

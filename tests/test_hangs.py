@@ -106,11 +106,13 @@ def test_a_short_limit_does_not_end_a_slow_start():
     assert engine.launch(lambda: watchdog._active.seconds) == 2
 
 
-def test_nccls_own_log_is_not_hidden_with_gloos_greetings(capfd):
+@pytest.mark.parametrize(("version", "shown"), [("2.9.1", "nccl"), ("2.13.0", "gloonccl")])
+def test_only_gloos_greetings_are_hidden_and_only_where_it_prints_them(version, shown, capfd, monkeypatch):
+    monkeypatch.setattr("torch.__version__", version)
     for backend in ("gloo", "nccl"):
         with groups._without_greetings(backend):
             os.write(1, backend.encode())
-    assert capfd.readouterr().out == "nccl"
+    assert capfd.readouterr().out == shown
 
 
 def test_one_process_raises_at_its_limit_and_only_warns_without_one(monkeypatch, caplog):

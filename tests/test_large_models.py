@@ -247,6 +247,7 @@ def test_offloaded_state_trains_saves_and_resumes(engine, place, folder):
     assert [path.name for path in folder.iterdir()] == ["logs"]
 
 
+@pytest.mark.newest
 @pytest.mark.timeout(60)
 def test_a_job_killed_while_it_builds_a_kernel_holds_up_no_later_one(tmp_path):
     def build(compile_it):
@@ -261,7 +262,8 @@ def test_a_job_killed_while_it_builds_a_kernel_holds_up_no_later_one(tmp_path):
         assert killed.exitcode == 9 and (tmp_path / "lock").exists()
         with pytest.raises(ZeroDivisionError):
             build(lambda *_, **__: 1 / 0)
-    assert not (tmp_path / "lock").exists()
+    if hasattr(cpp_extension, "FileBaton"):  # a later torch locks the file, whose being there holds up no one
+        assert not (tmp_path / "lock").exists()
 
 
 @pytest.mark.library
