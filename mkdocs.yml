@@ -48,6 +48,7 @@ nav:
       - The runner: runner.md
       - Choosing an engine: engines.md
       - Backends: backends.md
+      - Hardware and versions: hardware.md
       - The same result, and its limits: same-result.md
       - Checkpoints and their format: checkpoints.md
       - Clusters and long runs: long-runs.md

@@ -28,8 +28,9 @@ FOR_USERS = (
 # What the manual's page on writing an engine offers.
 BASES = ["distributed:DistributedEngine", "partitioned:PartitionedEngine", "gathering:GatheringEngine"]
 FOR_ENGINES = (
-    "Options refusals zeroes_unused _place _forward _backward _finish_reduction run_pieces _local_gradients update "
-    "zero_grad stepped_optimizers differences _adapt_to_trainable export_state launch prepare reduce_step close"
+    "Options refusals zeroes_unused differing_layers _place _forward _backward _finish_reduction run_pieces "
+    "_local_gradients update zero_grad stepped_optimizers differences _adapt_to_trainable export_state launch "
+    "prepare reduce_step close"
 )
 
 

@@ -38,6 +38,7 @@ ONLY_CHECKED = {
     r"^make ": "it installs, or runs these very tests",
     r"^pip install ": "it installs",
     r"--nnodes|^sbatch ": "it needs other hosts",
+    r"--check all": "it repeats the conformance tests of every engine",
     r"^python benchmarks/|^powertrain compare --whole": "it is a measurement of many minutes",
 }
 # The examples run for two steps, on the data of POWERTRAIN_DATA and a small model in place of the hub's.

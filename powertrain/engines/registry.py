@@ -61,7 +61,7 @@ def _row(
 
 
 PRESETS = {
-    "de": _row("single:SingleDeviceEngine", "one device: CUDA, MPS or CPU"),
+    "de": _row("single:SingleDeviceEngine", "one device: an accelerator or the CPU"),
     "amp": _row("single:SingleDeviceEngine", "one device, mixed precision", precision="amp"),
     "dp": _row("dp:DataParallelEngine", "torch DataParallel"),
     "amp-dp": _row("dp:DataParallelEngine", "torch DataParallel, mixed precision", precision="amp"),
