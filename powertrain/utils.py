@@ -17,7 +17,7 @@ from torch import nn
 
 from powertrain.batches import map_tensors
 from powertrain.checkpoints.reader import load_weights
-from powertrain.errors import ConfigError
+from powertrain.errors import ConfigError, UnsupportedError
 from powertrain.extras import require
 
 _PathLike = str | os.PathLike[str]
@@ -147,6 +147,11 @@ def load_checkpoint(path: _PathLike) -> Any:
 
 
 def trace_model(model: nn.Module, batch: Any, method_name: str = "forward") -> Any:
+    if not hasattr(torch.jit, "trace_module"):
+        raise UnsupportedError(
+            f"trace_model needs TorchScript, which torch {torch.__version__} has dropped. Use torch.export or "
+            "pt.ExportCallback, or torch 2.13."
+        )
     return torch.jit.trace_module(model, {method_name: batch})
 
 

@@ -92,8 +92,8 @@ def _asker_of(error: BaseException) -> str:
 
 def _is_about_versions(error: AttributeError | ImportError, owner: str, asker: str) -> bool:
     """Not so for the user's own code, nor for a public attribute of a tensor or a layer that the user has given."""
+    is_of_a_module = isinstance(error, ImportError) or isinstance(error.obj, types.ModuleType)
     if asker != "powertrain":
-        return asker in TESTED and asker != "torch" and any(map(is_outside_tested, (owner, asker)))
-    if isinstance(error, ImportError) or isinstance(error.obj, types.ModuleType):
-        return True
-    return owner != "torch" or (error.name or "").startswith(("_", "ds_")) or is_outside_tested(owner)
+        return asker in TESTED and asker != "torch" and (is_of_a_module or any(map(is_outside_tested, (owner, asker))))
+    is_private = (error.name or "").startswith(("_", "ds_"))  # DeepSpeed hangs the latter on parameters
+    return is_of_a_module or is_private or owner != "torch" or is_outside_tested(owner)

@@ -10,8 +10,10 @@ from jobs import ROOT, Classifier, classify, mlp, points, python, train
 from torch.utils.data import DataLoader
 
 import powertrain as pt
-from powertrain import versions
+from powertrain import utils, versions
 from powertrain.cli.main import main
+
+pytestmark = pytest.mark.every_torch
 
 
 @pytest.fixture
@@ -77,3 +79,25 @@ def test_a_name_that_is_missing_at_the_first_import_names_the_tested_versions():
 def test_a_users_own_slip_stays_as_it_is(torch_of_tomorrow, slip):
     with pytest.raises(AttributeError):
         train("cpu", lambda runner, batch: slip(runner), mlp(), DataLoader(points(), 8))
+
+
+@pytest.mark.engines("fs-fddp:2")
+def test_a_missing_name_that_would_be_patched_names_the_tested_versions(engine):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr("fairscale.internal.reduce_scatter_bucketer.enable_nccl_base_collectives")
+        with pytest.raises(pt.UnsupportedError, match=r"enable_nccl_base_collectives.* tested with fairscale 0.4"):
+            train(engine, classify, mlp(), DataLoader(points(), 8))
+
+
+def test_a_name_that_a_backend_misses_in_torch_names_both():
+    words = r"that colossalai needs.* torch 2.9 to 2.16 and colossalai 0.5"
+    with pytest.raises(pt.UnsupportedError, match=words), versions.explaining_missing_names():
+        exec("import torch; torch.jit.gone", {"__name__": "colossalai.zero"})
+
+
+def test_tracing_says_what_serves_where_torchscript_is_gone(monkeypatch):
+    if hasattr(torch.jit, "trace_module"):
+        assert torch.equal(utils.trace_model(mlp(), torch.ones(1, 4))(torch.ones(1, 4)), mlp()(torch.ones(1, 4)))
+        monkeypatch.delattr(torch.jit, "trace_module")
+    with pytest.raises(pt.UnsupportedError, match=r"Use torch\.export"):
+        utils.trace_model(mlp(), torch.ones(1, 4))

@@ -8,6 +8,7 @@ import functools
 import logging
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch
@@ -30,6 +31,19 @@ class ColossalOptions(NarrowOptions):
     overlap_communication: bool = True  # on GPUs, at stage 2
 
 
+@contextlib.contextmanager
+def _with_jit_script() -> Iterator[None]:
+    """Its import compiles some functions with ``torch.jit.script``, which torch 2.16 has dropped. ZeRO calls none."""
+    if hasattr(torch.jit, "script"):
+        yield
+        return
+    vars(torch.jit)["script"] = lambda function: function
+    try:
+        yield
+    finally:
+        del vars(torch.jit)["script"]
+
+
 @functools.cache
 def _import_library() -> Any:
     # Hidden, or its import would start torch-xla, and have bitsandbytes ask the hub for kernels (0.5.0).
@@ -39,7 +53,7 @@ def _import_library() -> Any:
     level = notices.level
     try:
         notices.setLevel(logging.ERROR)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _with_jit_script():
             warnings.filterwarnings("ignore", "Please install")
             import colossalai.zero
     finally:

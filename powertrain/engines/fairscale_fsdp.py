@@ -39,12 +39,15 @@ class _HostTorch:
 @contextlib.contextmanager
 def _on_host() -> Iterator[None]:
     """FairScale's FSDP assumes CUDA streams and NCCL's collectives, and needs neither (0.4.13)."""
-    with (
-        mock.patch.object(fully_sharded_data_parallel, "torch", _HostTorch()),
-        mock.patch.object(fully_sharded_data_parallel, "enable_nccl_base_collectives", False),
-        mock.patch.object(reduce_scatter_bucketer, "enable_nccl_base_collectives", False),
-        mock.patch.object(torch.Tensor, "record_stream", lambda tensor, stream: None),
-    ):
+    with contextlib.ExitStack() as undo:
+        for owner, name, replacement in (
+            (fully_sharded_data_parallel, "torch", _HostTorch()),
+            (fully_sharded_data_parallel, "enable_nccl_base_collectives", False),
+            (reduce_scatter_bucketer, "enable_nccl_base_collectives", False),
+            (torch.Tensor, "record_stream", lambda tensor, stream: None),
+        ):
+            getattr(owner, name)  # mock's own error for a missing name does not tell whose it is
+            undo.enter_context(mock.patch.object(owner, name, replacement))
         yield
 
 
