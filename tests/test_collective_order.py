@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader
 
 from powertrain.engines.launch.diagnosis import collective_counts
 
+pytestmark = pytest.mark.portable
+
 # Each gradient is then reduced as soon as it comes.
 SMALL_BUCKETS = {
     "ddp": {"bucket_cap_mb": 1e-6},
@@ -42,10 +44,10 @@ class TwoTowers(nn.Module):
 def test_a_process_that_skips_a_layer_launches_in_the_same_order(engine, cause):
     launched, all_reduce = [], dist.all_reduce
 
-    def noting(tensor, *args, group=None, **kwargs):
+    def noting(tensor, op=dist.ReduceOp.SUM, group=None, async_op=False):
         if group is engine.collectives.device_group:
             launched.append(collective_counts())
-        return all_reduce(tensor, *args, group=group, **kwargs)
+        return all_reduce(tensor, op, group, async_op)
 
     def handle(runner, batch):
         return runner.model(*batch, **{"gather": runner.engine.gather} if cause == "gather" else {})
@@ -59,3 +61,18 @@ def test_a_process_that_skips_a_layer_launches_in_the_same_order(engine, cause):
     assert len(first) >= 2 * len(loader)
     assert first == second
     assert_same(model, expected)
+
+
+@pytest.mark.engines(*(f"{name}:2" for name in SMALL_BUCKETS))
+def test_a_gradient_that_has_waited_passes_the_users_hook_once(engine):
+    def hooked():
+        model = TwoTowers(nn.BatchNorm1d)
+        weight = model.left[3].weight
+        weight.register_hook(lambda gradient: 3 * gradient)
+        weight.register_hook(lambda gradient: calls.append(None))
+        return model
+
+    calls, loader = [], [(x, torch.ones(8).bool()) for x, _ in DataLoader(points(24), 8)]
+    model = train(engine.replace(sync_bn=True), lambda runner, batch: runner.model(*batch), hooked(), loader).model
+    assert len(calls) == len(loader)
+    assert_same(model, plain_loop(hooked(), loader, lambda model, batch: model(*batch)))

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from powertrain.engines.distributed import DistributedEngine
+from powertrain.engines.gradients import hooks_suspended
 from powertrain.engines.options import DistributedOptions
 from powertrain.engines.work import Forward, Loss, Piece
 from powertrain.validation import Positive
@@ -100,7 +101,9 @@ class DDPEngine(DistributedEngine):
             # reach costs nothing where there are none, unlike its own search of each step's graph.
             missing = [self._parameters[i] for i in self._served if i not in self._reached]
             self._report_unused([parameter for parameter in missing if parameter.grad is None])
-            torch.autograd.backward(missing, [parameter.new_zeros(()).expand_as(parameter) for parameter in missing])
+            zeros = [parameter.new_zeros(()).expand_as(parameter) for parameter in missing]
+            with hooks_suspended(missing, after_accumulation=True):
+                torch.autograd.backward(missing, zeros)
 
     def _run_backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
         super()._backward(loss, retain_graph)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from powertrain.engines.collectives import Collectives
+from powertrain.engines.gradients import hooks_suspended
 
 
 class GradientOrder:
@@ -87,4 +88,5 @@ class GradientOrder:
             self._order = list(dict.fromkeys([*arrivals, *range(len(self.parameters))]))
         for position in self._order[self._turn :]:
             parameter, gradient = self.parameters[position], self._held.pop(position, None)
-            parameter.backward(torch.zeros_like(parameter) if gradient is None else gradient)
+            with hooks_suspended([parameter]):
+                parameter.backward(torch.zeros_like(parameter) if gradient is None else gradient)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -70,6 +71,20 @@ def set_aside(parameters: Iterable[nn.Parameter]) -> dict[nn.Parameter, torch.Te
     for parameter in held:
         parameter.grad = None
     return held
+
+
+@contextlib.contextmanager
+def hooks_suspended(parameters: Iterable[nn.Parameter], after_accumulation: bool = False) -> Iterator[None]:
+    """For a backward of our own: its gradients have been through the user's hooks already, or are made-up zeros."""
+    names = ["_backward_hooks", *["_post_accumulate_grad_hooks"] * after_accumulation]  # torch has no public way
+    held = [(hooks, hooks.copy()) for parameter in parameters for name in names if (hooks := getattr(parameter, name))]
+    for hooks, _ in held:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, before in held:
+            hooks.update(before)
 
 
 def is_in_backward() -> bool:
