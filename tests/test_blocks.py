@@ -63,13 +63,14 @@ MODELS = {
     "two layers": lambda: repeated(dense, 2),
     "an MLP that is a Sequential": lambda: repeated(dense, 32),
     "layers of growing width": lambda: nn.ModuleList(dense(width) for width in range(768, 1280, 64)),
-    "three layers of experts": lambda: repeated(mixture, 3),
+    "twelve layers of experts": lambda: repeated(mixture, 12),
     "many layers of experts": lambda: repeated(mixture, 32),
     "stages": lambda: nn.Sequential(*(nn.Sequential(*repeated(dense, 3), nn.LayerNorm(768)) for _ in range(4))),
     "stages that downsample": lambda: nn.Sequential(
         *(Stage(repeated(dense, depth, width), nn.Linear(4 * width, 2 * width)) for depth, width in STAGES)
     ),
     "a backbone under a head": lambda: nn.Sequential(language_model(), nn.Linear(768, 2)),
+    "an ensemble of three": lambda: repeated(language_model, 3, 48),
     "a student and a teacher": lambda: nn.ModuleDict({"student": language_model(), "teacher": language_model()}),
 }
 STAGES = (2, 384), (2, 768), (18, 1536), (2, 3072)
@@ -85,6 +86,11 @@ def test_the_blocks_are_the_repeated_layers(name):
     layers = [module for module in model.modules() if type(module) is Layer]
     assert found_in(model) == layers
     assert blocks_to_recompute(model, True) == layers
+
+
+def test_few_layers_give_way_to_their_experts_since_that_halves_the_memory():
+    model = repeated(mixture, 3)
+    assert found_in(model) == [module for module in model.modules() if type(module) is Expert]
 
 
 def test_a_resnets_shortcuts_are_in_blocks_too():

@@ -130,14 +130,15 @@ class _Members:
         """Whether the blocks within a member serve better than the member itself.
 
         What they leave over, in this member and in each one like it, is whole all through a step. So a layer that
-        the model repeats stays one block, with its MLP or its experts, unless they are nearly all of it. A member
-        that occurs once or twice, such as a backbone under a head, gives way whenever that saves memory.
+        the model repeats stays one block, with its MLP or its experts, unless they are nearly all of it or would
+        halve the memory, as in an ensemble. A member that occurs once or twice gives way whenever that saves memory.
         """
         if len(inner) < 2:
             return False
         size = _count(member.parameters())
         repeats = sum(size / 2 <= other <= 2 * size for other in self._sizes[type(member)])
         left_over = repeats * (size - _count({parameter for block in inner for parameter in block.parameters()}))
+        whole_at_once = left_over + max(_count(block.parameters()) for block in inner)
         if repeats > 2:
-            return left_over < _LEFT_BY_LAYERS * size
-        return left_over + max(_count(block.parameters()) for block in inner) < size
+            return left_over < _LEFT_BY_LAYERS * size or whole_at_once < size / 2
+        return whole_at_once < size
