@@ -13,7 +13,7 @@ from powertrain.engines.registry import PRESETS
 pytestmark = pytest.mark.once
 
 OTHERS = """
-import os
+import os, socket
 import powertrain as pt
 
 class Crashes(pt.Engine):
@@ -22,7 +22,7 @@ class Crashes(pt.Engine):
 
 class Raises(pt.Engine):
     def prepare(self, work):
-        raise ValueError("no | <b>good</b>")
+        raise ValueError(f"no | <b>good</b>\\nrank 0, on {socket.gethostname()}: {os.path.expanduser('~/data')}")
 
 class Doubles(pt.Engine):
     def _backward(self, loss, retain_graph):
@@ -69,8 +69,10 @@ def test_an_error_is_text_in_the_report(other_engines, tmp_path):
     assert main(["engines", "--check", "raises", "--report", str(tmp_path / "report.md")]) == 1
     text = (tmp_path / "report.md").read_text()
     assert r"| ValueError: no \| \<b>good\</b> |" in text and "in prepare" in text
+    assert "rank 0, on this host: ~/data" in text
 
 
+@pytest.mark.slow
 def test_with_all_an_engine_that_cannot_run_here_is_no_failure(other_engines, monkeypatch, tmp_path):
     monkeypatch.setattr(sweep, "list_engines", lambda: [{"name": "ghost"}, {"name": "de"}])
     monkeypatch.setattr(sweep, "_check_in_a_new_process", sweep._check)
@@ -78,6 +80,7 @@ def test_with_all_an_engine_that_cannot_run_here_is_no_failure(other_engines, mo
     assert "Engines: 1 passed, 0 failed, 1 not run." in (tmp_path / "report.md").read_text()
 
 
+@pytest.mark.slow
 def test_an_interrupted_check_leaves_what_it_has_found(other_engines, monkeypatch, tmp_path):
     def check(variant, nproc):
         if variant.name == "de":

@@ -115,6 +115,14 @@ def test_pinning_takes_only_a_views_own_elements():
     assert pin(corpus.T).stride() == corpus.T.stride()
 
 
+@pytest.mark.gpu
+@pytest.mark.engines("ddp:2")
+def test_several_processes_refuse_a_device_without_float64(engine):
+    refusal = pytest.raises(pt.UnsupportedError, match=r"float64, which cuda:\d lacks")
+    with mock.patch("powertrain.engines.devices.has_float64", return_value=False), refusal:
+        train(engine, classify, mlp(), DataLoader(points(), 8))
+
+
 def test_a_batch_reaches_mps_without_float64(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: tensor)
     moved = move_batch([torch.ones(1, dtype=torch.float64), torch.tensor([1])], torch.device("mps"))

@@ -249,3 +249,13 @@ def test_fewer_processes_than_gpus_are_said_under_torchrun():
     (done,) = run_anywhere([torchrun(0, 1, 1, free_port()) | gpus(0, 1)])
     assert done.returncode == 0, done.stderr
     assert "Note: The job uses 1 of the 2 GPUs" in done.stderr
+
+
+@pytest.mark.slow
+def test_one_device_runs_within_the_users_own_process_group(tmp_path):
+    """Such a script sets these variables for init_process_group, and may evaluate on one rank."""
+    start = f"dist.init_process_group('gloo', 'file://{tmp_path}/store', rank=0, world_size=1)"
+    code = f"import torch.distributed as dist; from jobs import *; {start}; Classifier(engine='cpu').run()"
+    python("-c", code, env=as_text(pod(0)))
+    refused = python("-c", code.replace(start, "pass"), env=as_text(pod(0)), check=False)
+    assert "runs one process, and this is one of 2" in refused.stderr

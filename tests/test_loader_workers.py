@@ -73,3 +73,8 @@ def test_a_hidden_loader_without_a_guard_is_told_the_cause(tmp_path):
     assert done.returncode == 1
     assert 'Put the run under `if __name__ == "__main__":`' in done.stderr
     assert "in use by another job" not in done.stderr
+
+
+def test_catalysts_check_run_needs_no_guard_either(tmp_path):
+    ending = "from powertrain.dl import flow\nmain(Points(), wrap=lambda all: flow._FirstBatches(all, 2, False))"
+    assert run(tmp_path, ending, "spawn").stdout.count("imported") == 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import datetime
 import re
+import socket
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -48,7 +49,9 @@ def write(path: Path, verdicts: Sequence[Verdict], waiting: Sequence[str]) -> No
         ),
         *(part for verdict in verdicts for part in _details(verdict)),
     ]
-    text = re.sub(rf"{re.escape(str(Path.home()))}(?=/)", "~", "\n\n".join(parts))  # it is meant to be sent on
+    # It is meant to be sent on, so it has neither the home folder nor the host that a hang's diagnosis names.
+    text = re.sub(rf"{re.escape(str(Path.home()))}(?=/)", "~", "\n\n".join(parts))
+    text = re.sub(rf"(?<=\bon ){re.escape(socket.gethostname())}\b", "this host", text)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text + "\n", encoding="utf-8")
 

@@ -17,6 +17,7 @@ from powertrain.callbacks.control_flow import ControlFlowCallback
 from powertrain.dl.training import BackwardCallback
 from powertrain.errors import ConfigError
 from powertrain.loader_names import is_trained_on
+from powertrain.runners.data.main_module import iterate
 
 
 class BatchTransformCallback(transform.BatchTransformCallback):
@@ -95,8 +96,8 @@ class _FirstBatches:
 
     def __iter__(self) -> Iterator[Any]:
         if not self.again:
-            return itertools.islice(self.loader, self.count)
-        self.kept = self.kept or list(itertools.islice(self.loader, self.count))
+            return itertools.islice(iterate(self.loader), self.count)
+        self.kept = self.kept or list(itertools.islice(iterate(self.loader), self.count))
         return itertools.islice(itertools.cycle(self.kept), len(self))
 
 

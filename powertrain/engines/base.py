@@ -18,6 +18,7 @@ from powertrain.engines.batchnorm import RunningStatistics, batchnorm_layers
 from powertrain.engines.blocks import blocks_to_recompute
 from powertrain.engines.calls import Call, compiled, routed
 from powertrain.engines.candidates import Candidates
+from powertrain.engines.launch import groups
 from powertrain.engines.launch.cluster import job_from_environment
 from powertrain.engines.launch.guard import guarded_alone
 from powertrain.engines.manual import ManualSteps
@@ -109,7 +110,8 @@ class Engine(Stepping):
     def notes(self) -> list[str]:
         """What the user should hear once, at the start of a run."""
         notes = []
-        if self.device.type == "cpu" and self.options.device is None and (idle := devices.accelerator()):
+        is_chosen = self.given_options.keys() & {"device", "devices"}
+        if self.device.type == "cpu" and not is_chosen and (idle := devices.accelerator()):
             notes.append(f"{self.name} does not serve this machine's {idle} device, and runs on the CPU. de serves it.")
         if self.device.type == "cpu" and self.precision == "bf16" and not precision.has_native_bf16(self.device):
             notes.append("This CPU has no native bf16, so it may be many times slower than precision='fp32'.")
@@ -167,7 +169,8 @@ class Engine(Stepping):
             return job()
 
     def _refuse_to_join(self) -> None:
-        if (found := job_from_environment()) and found.world_size > 1:
+        found = job_from_environment()
+        if found and found.world_size > 1 and not groups.is_users_own(found):
             raise ConfigError(
                 f"The engine {self.name!r} runs one process, and this is one of {found.world_size} that "
                 "a launcher such as torchrun or Slurm started. Use --engine=ddp, or start a single process."

@@ -38,6 +38,16 @@ def count(device: torch.device) -> int:
     return torch.get_device_module(device).device_count() if is_discrete(device) else 0
 
 
+@functools.cache
+def has_float64(device: torch.device) -> bool:
+    """MPS and some of Intel's GPUs have not. Torch 2.9 has no way to ask, so this tries."""
+    try:
+        torch.ones(1, device=device).double().add(1)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
 def choose_device(wanted: str | torch.device | None, kinds: tuple[str, ...] | None = None) -> torch.device:
     """The device asked for, or else the first of ``kinds`` that this machine has."""
     kinds = kinds or all_kinds()

@@ -114,6 +114,11 @@ class DistributedEngine(Engine):
         if devices.is_discrete(self.device):  # before NCCL starts; Slurm may show a task only its own GPU
             self.device = torch.device(self.device.type, self.local_rank % devices.count(self.device))
             torch.get_device_module(self.device).set_device(self.device)
+            if not devices.has_float64(self.device):
+                raise UnsupportedError(
+                    f"The engine {self.name!r} sums its ranks' losses and metrics in float64, which {self.device} "
+                    "lacks. Use --engine=de."
+                )
         groups.join(self.backend, self.device, self.options.timeout or DEFAULT_SECONDS)
         with self._on_device(), guarded_in_job(self.options.timeout, place, self._wait_for_job):
             self._connect()

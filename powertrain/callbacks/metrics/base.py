@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ import torch
 from powertrain.batches import map_tensors
 from powertrain.callbacks.base import CallbackKind, read_batch
 from powertrain.callbacks.range_check import RangeCheckingCallback
+from powertrain.engines.devices import has_float64
 from powertrain.engines.work import Scalar
 from powertrain.loader_names import is_trained_on
 
@@ -27,16 +27,6 @@ def detached(value: Any) -> Any:
         return map_tensors(value, detached)
     value = value.detach() if value.requires_grad else value
     return value.float() if value.dtype in (torch.float16, torch.bfloat16) else value
-
-
-@functools.cache
-def has_float64(device: torch.device) -> bool:
-    """MPS and some of Intel's GPUs have not. Torch 2.9 has no way to ask, so this tries."""
-    try:
-        torch.ones(1, device=device).double().add(1)
-    except (TypeError, RuntimeError):
-        return False
-    return True
 
 
 def widest(tensor: torch.Tensor) -> torch.Tensor:

@@ -42,11 +42,16 @@ def unjoined_place() -> Place | None:
     return None if _assigned or _joined or dist.is_initialized() else job_from_environment()
 
 
+def is_users_own(place: Place) -> bool:
+    """Whether the variables that give this place were set for the user's own ``init_process_group``."""
+    return place.launcher == "other" and dist.is_initialized() and _joined is None
+
+
 def current_place() -> Place:
     if known := _assigned or _joined:
         return known
     place = job_from_environment()
-    if place is None or (place.launcher == "other" and dist.is_initialized()):  # the user has started torch.distributed
+    if place is None or is_users_own(place):  # the user has started torch.distributed
         rank = dist.get_rank()
         return Place(rank, int(os.environ.get("LOCAL_RANK", rank)), dist.get_world_size(), "")
     return place
