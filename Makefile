@@ -5,8 +5,8 @@ MICROMAMBA := $(shell command -v micromamba)
 
 # Tests are chosen by the markers that pyproject.toml describes. `make test-full` widens these four.
 SELECTED := not full
-ON_OLD_TORCH := engines and not slow
-ON_NEW_TORCH := newest
+ON_OLD_TORCH := every_torch or engines and not slow
+ON_NEW_TORCH := every_torch or newest or engines and not (slow or library)
 ON_CUDA := gpu or portable and not slow
 ANY := full or not full
 
@@ -28,7 +28,7 @@ test: .venv/.development
 	$(ON_THE_CPU) $(BIN)/python $(PYTEST) -m "($(SELECTED)) and not (slow or gpu or xla or hosts)"
 
 test-slow: .venv/.development
-	$(ON_THE_CPU) $(BIN)/python $(PYTEST) -m "($(SELECTED)) and slow and not (gpu or xla or hosts)"
+	$(ON_THE_CPU) $(BIN)/python $(PYTEST) -m "($(SELECTED)) and slow and not (newest or gpu or xla or hosts)"
 
 test-xla: .venv-xla/.development
 	$(ON_THE_CPU) .venv-xla/bin/python $(PYTEST) \
@@ -48,7 +48,7 @@ test-hosts: .venv/.development
 
 test-full:
 	$(MAKE) --keep-going test test-slow test-xla test-newest test-cuda $(if $(filter 0,$(shell id -u)),test-hosts) \
-		SELECTED="$(ANY)" ON_OLD_TORCH="$(ANY)" ON_NEW_TORCH="newest or not (full or once)" ON_CUDA="gpu or portable"
+		SELECTED="$(ANY)" ON_OLD_TORCH="$(ANY)" ON_NEW_TORCH="every_torch or newest or engines and not full" ON_CUDA="gpu or portable"
 
 # For a machine with GPUs: the tests and then the benchmarks, in the active environment, with no network.
 gpu-check:

@@ -29,6 +29,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 
 # Under tensor parallel these are skipped, since their models have no layer to cut. None is a field case.
 _UNCUT = {"test_a_modules_extra_state_is_kept", "test_channels_last_resumes_under_a_fused_kernel"}
+# The launches of `make test`, which most tests share. The others are left to `make test-slow`.
+_QUICK_LAUNCHES = {"ddp:2", "fsdp:2", "ds-zero2:2", "xla-ddp:2"}
 _failures = {}
 
 
@@ -62,8 +64,11 @@ def pytest_collection_modifyitems(items):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if item.get_closest_marker("engines") and ":" in parameters["engine"]:
             item.add_marker(pytest.mark.xdist_group(parameters["engine"]))
+            if parameters["engine"] not in _QUICK_LAUNCHES:
+                item.add_marker("slow")
         elif "faults" in item.fixturenames:  # one long comparison
             item.add_marker(pytest.mark.xdist_group("faults"))
+            item.add_marker("slow")
         for spec in (parameters[key] for key in ("engine", "name") if isinstance(parameters.get(key), str)):
             preset = PRESETS.get(spec.partition(":")[0])
             if spec.split(":")[1:2] in (["3"], ["4"], ["8"]):

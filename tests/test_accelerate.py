@@ -117,6 +117,7 @@ def test_on_rtx_40_cards_nccl_is_set_as_by_accelerates_launcher(tmp_path, monkey
     assert "Accelerate needs NCCL_P2P_DISABLE=1 on RTX 40" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", [False, True])
 def test_the_saved_config_is_followed_with_and_without_accelerate_launch(tmp_path, launcher):
     written(tmp_path, SAVED.replace(": 3", ": 1").replace("MULTI_CPU", "'NO'"), "accelerate/default_config.yaml")

@@ -118,6 +118,7 @@ class Deep(pt.Runner):
         return F.cross_entropy(self.model(x), y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_amplified_rounding_is_no_alarm(seed, tmp_path):
     found = referee_of(lambda: Deep(seed=seed), tmp_path, steps=12).check(SUSPECT())

@@ -19,6 +19,7 @@ LOADER = DataLoader(points(24), 8)
 pytestmark = pytest.mark.once
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [StandInApex, StandInApexDP, pytest.param(StandInApexDDP, marks=pytest.mark.full)])
 def test_the_swap_conforms_with_a_stand_in(kind):
     report = check_engine(kind(), 2)

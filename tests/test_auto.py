@@ -45,6 +45,7 @@ class Slow(Classifier):
         return super().handle_batch(batch) * self.factor**self.engine.rank
 
 
+@pytest.mark.slow
 def test_it_chooses_remembers_and_leaves_no_mark(tmp_path, capfd, trials):
     state = torch.get_rng_state()
     runner = Slow(engine=auto(engines="de,ddp:2"), logdir=tmp_path / "logs", micro_batch_size=4)

@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader
 
 import powertrain as pt
 
+pytestmark = pytest.mark.portable
+
 
 def test_events_fire_in_order():
     events, names = [], [name for name in vars(pt.Callback) if name.startswith("on_")]

@@ -16,6 +16,8 @@ from powertrain.checkpoints.reader import Checkpoint
 from powertrain.cli.main import main
 from powertrain.conformance.models import TiedModel
 
+pytestmark = pytest.mark.portable
+
 
 def test_state_comes_back_with_its_types(tmp_path):
     state = {

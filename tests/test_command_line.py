@@ -98,6 +98,7 @@ def test_engines_lists_without_importing_torch():
     assert all(row["available"] != bool(re.search("pip install|needs CUDA", row["reason"])) for row in rows)
 
 
+@pytest.mark.slow
 def test_run_takes_a_script_that_has_no_flags(tmp_path):
     (tmp_path / "beside.py").write_text("from jobs import Classifier\n")
     (tmp_path / "my script.py").write_text(

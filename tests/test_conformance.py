@@ -68,9 +68,7 @@ def _reports_of(names, device, nproc):
 
 
 def lanes_of(name):
-    if name in WITH_AMP:
-        return [pytest.mark.once, pytest.mark.slow]
-    return [pytest.mark.newest, *[pytest.mark.once] * (name in ("tp", "pp"))]
+    return [pytest.mark.once, pytest.mark.slow] if name in WITH_AMP else [pytest.mark.every_torch]
 
 
 @pytest.mark.parametrize("name", sharing_launches(ON_A_CPU, lanes_of))
@@ -128,6 +126,7 @@ def test_a_layer_that_an_engine_declares_to_differ_is_left_out_and_no_more():
     assert not check_engine(AlsoForgets(device="cpu"), cases=cases).passed
 
 
+@pytest.mark.slow
 @pytest.mark.library
 def test_a_pipeline_in_chunks_conforms_but_for_what_it_declares():
     assert_conforms("fs-pp", 2, chunks=2)

@@ -164,6 +164,7 @@ def test_the_code_of_a_page_runs(page, clone, capsys):
             assert without_numbers(block.code) in without_numbers(output)
 
 
+@pytest.mark.slow
 def test_the_readmes_example_runs(clone):
     save_files("README")
     assert "batch 64 = 2 x 32" in shell(the_block("README", "powertrain run").commands[0])

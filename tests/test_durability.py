@@ -264,6 +264,7 @@ def test_the_first_save_finds_its_memory_ready(tmp_path, monkeypatch):
     assert by_step == [[], [False] * 4, [False] * 4]
 
 
+@pytest.mark.slow
 def test_a_second_job_on_one_logdir_is_refused_until_the_first_is_gone(tmp_path):
     code = "import sys, pathlib; from powertrain.runners.lock import locked\n"
     code += "with locked(pathlib.Path(sys.argv[1])): print(flush=True); input()"
@@ -341,6 +342,7 @@ def test_a_link_out_of_the_folder_is_not_followed(tmp_path):
             pt.load_weights(tmp_path / "c")
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_the_benchmark_of_saving_runs():
     assert "a later one pauses for" in python(ROOT / "benchmarks/save_stall.py", "--width=8", "--rounds=2").stdout

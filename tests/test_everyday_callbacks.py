@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import powertrain as pt
 
+pytestmark = pytest.mark.portable
+
 LOADER, VALID = DataLoader(points(17), 8), DataLoader(points(7, 1), 4)  # the last batch leaves a process idle
 BOTH = {"train": LOADER, "valid": VALID}
 

@@ -59,12 +59,14 @@ def resnet_on_one_device(tmp_path_factory):
     return run_example("train_resnet.py", tmp_path_factory.mktemp("resnet"), *RESNET, "--micro-batch-size=4")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", quick_or_full({"amp-dp", "ddp", "ds-zero3", "fs-pp"}))
 def test_resnet_agrees_with_one_device(name, tmp_path, resnet_on_one_device):
     weights = run_example("train_resnet.py", tmp_path, *RESNET[:-1], "--micro-batch-size=4", "--engine", name)
     assert_agrees(name, weights, resnet_on_one_device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", quick_or_full({"ddp"}))
 def test_resnet_on_cifar_with_sync_bn(name, tmp_path):
     weights = run_example("train_resnet.py", tmp_path, *RESNET, "--data", real_data("cifar10"), "--engine", name)
@@ -112,6 +114,7 @@ def bert(tmp_path_factory):
     return flags, run_example("train_albert.py", tmp_path_factory.mktemp("bert"), *flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", quick_or_full({"fsdp"}, but="tp"))  # whose heads draw their own dropout
 def test_the_text_example_agrees_with_one_device(name, tmp_path, bert):
     flags, on_one_device = bert
@@ -145,6 +148,7 @@ def test_vit_with_mixup_agrees_on_a_grid(tmp_path):
     assert_same(*(run_example("train_vit.py", tmp_path / str(len(more)), *flags, *more) for more in ([], grid)))
 
 
+@pytest.mark.slow
 def test_glue_reports_its_tasks_metrics(tmp_path):
     run_example("train_glue.py", tmp_path, "--data", real_data("mrpc"), "--model", SMALL_BERT, "--batch-size=8")
     assert json.loads((tmp_path / "summary.json").read_text())["metrics"]["valid"].keys() == {"loss", "accuracy", "f1"}

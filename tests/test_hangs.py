@@ -50,6 +50,7 @@ def hang(engine, fault):
     train(engine.replace(timeout=4), classify, mlp(), LOADER, callbacks=[on(step_end=fault)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -115,6 +116,7 @@ def test_only_gloos_greetings_are_hidden_and_only_where_it_prints_them(version, 
     assert capfd.readouterr().out == shown
 
 
+@pytest.mark.slow
 def test_one_process_raises_at_its_limit_and_only_warns_without_one(monkeypatch, caplog):
     with pytest.raises(pt.HangError, match=r"(?s)Stuck: rank 0.*in sleeps_for_ever"):
         hang(pt.get_engine("cpu"), sleeps_for_ever)

@@ -247,7 +247,7 @@ def test_offloaded_state_trains_saves_and_resumes(engine, place, folder):
     assert [path.name for path in folder.iterdir()] == ["logs"]
 
 
-@pytest.mark.newest
+@pytest.mark.every_torch
 @pytest.mark.timeout(60)
 def test_a_job_killed_while_it_builds_a_kernel_holds_up_no_later_one(tmp_path):
     def build(compile_it):
@@ -276,6 +276,7 @@ def test_an_offload_that_cannot_be(name, options, words):
         pt.get_engine(name, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_estimate_allocates_nothing():
     code = (

@@ -16,11 +16,11 @@ from torch.utils.data import DataLoader
 import powertrain as pt
 from powertrain import metrics
 from powertrain.batches import leaves
-from powertrain.callbacks.metrics.base import has_float64
+from powertrain.engines.devices import has_float64
 
 ONE_TO_THREE = pytest.mark.engines("de", "ddp:2", "ddp:3", *in_full("xla-ddp:2"))
 AVERAGES = ("micro", "macro", "weighted")
-pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore:Metric .* will save all")]
+pytestmark = [pytest.mark.portable, pytest.mark.once, pytest.mark.filterwarnings("ignore:Metric .* will save all")]
 
 
 def draw(*shape, seed=0):

@@ -33,6 +33,7 @@ def free_port():
         return server.getsockname()[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ddp", "fsdp", *in_full("xla-ddp")])
 def test_the_callers_objects_come_back_trained(name):
     def build():
@@ -67,6 +68,7 @@ def test_the_callers_objects_come_back_trained(name):
     assert runner.experiment_metrics[1]["train"]["loss"] > 0
 
 
+@pytest.mark.slow
 def test_a_sharded_model_is_put_together_when_asked_for():
     runner, expected = Classifier(engine=cpu("fsdp", min_block_parameters=1)), Classifier()
     runner.run()
@@ -78,6 +80,7 @@ def test_a_sharded_model_is_put_together_when_asked_for():
     assert runner.evaluate_loader(runner.loaders["valid"]) == pytest.approx(runner.epoch_metrics["valid"])
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_pickled_is_built_again():
     class Locked(Classifier):
         def get_model(self):
@@ -92,6 +95,7 @@ def test_a_model_that_cannot_be_pickled_is_built_again():
     assert runner.optimizer.state[runner.model[0].weight]["step"] == 3
 
 
+@pytest.mark.slow
 def test_workers_inherit_the_callers_settings(tmp_path, monkeypatch):
     class Reports(Classifier):
         def get_loaders(self):
@@ -132,6 +136,7 @@ def test_workers_inherit_the_callers_settings(tmp_path, monkeypatch):
 LIBRARIES = ["ds-zero2", "ds-zero3", "fs-ddp", "fs-fddp", "colossal-zero2", "accelerate", "xla-ddp"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ddp", *in_full("fsdp", "tp", "pp", *LIBRARIES)])
 def test_an_exception_keeps_its_type_and_names_its_rank(tmp_path, name):
     """Each engine unwinds in its own way, and none may wait there for the other process."""
@@ -158,6 +163,7 @@ def test_an_exception_keeps_its_type_and_names_its_rank(tmp_path, name):
     assert_same(model, mlp(), 0)
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_ends_the_job():
     def die(runner, batch):
         if runner.engine.rank == 1:
@@ -200,6 +206,7 @@ def torchrun():
     return ["-m", "torch.distributed.run", *flags]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
     ("name", "number"),
@@ -272,6 +279,7 @@ def assert_trained(file):
     assert_same(torch.load(file), expected.model)
 
 
+@pytest.mark.slow
 def test_a_script_without_a_guard_prints_once_and_cleanly(script):
     done = python(script, "--engine=ddp")
     lines = done.stdout.split("\n")
@@ -284,6 +292,7 @@ def test_a_script_without_a_guard_prints_once_and_cleanly(script):
     assert_trained("weights0.pt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runs", [1, *in_full(2)])
 def test_under_torchrun_the_run_joins_the_job(script, runs):
     script.write_text(SCRIPT.replace('engine="cpu"', 'engine="cpu", overwrite=True') * runs)

@@ -9,6 +9,8 @@ from torch.utils.data import DataLoader, Dataset
 
 import powertrain as pt
 
+pytestmark = pytest.mark.portable
+
 
 class Augmented(Dataset):
     def __init__(self, count):
@@ -69,6 +71,7 @@ def test_a_stopped_run_goes_on_as_an_unbroken_one(engine, stop, folder):
     assert [int(row["step"]) for row in rows(folder / "steps.csv")] == list(range(1, 19))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_engines_and_process_counts(tmp_path):
     unbroken = run(num_epochs=3)
     for engine, steps in (pt.get_engine("fsdp", nproc=2), 4), (pt.get_engine("ddp", nproc=3), 8), ("de", 18):

@@ -83,6 +83,7 @@ def test_a_handler_of_the_users_own_stays(tmp_path):
     assert runner.step == 2
 
 
+@pytest.mark.slow
 def test_signals_to_one_worker_to_the_launcher_and_to_every_descendant(tmp_path):
     attempts = [
         (2, "ddp", "rank == 1 and os.kill(os.getpid(), signal.SIGUSR1)"),
@@ -100,6 +101,7 @@ def test_signals_to_one_worker_to_the_launcher_and_to_every_descendant(tmp_path)
     assert_undisturbed(tmp_path / "l")
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_ends_workers_that_are_stuck(tmp_path):
     do = "rank and [(os.kill(launcher(), signal.SIGINT), time.sleep(1)) for _ in range(2)]; time.sleep(600)"
     done = python(doomed.__file__, "--engine=ddp", "--logdir", tmp_path, "--do", do, check=False)
@@ -116,6 +118,7 @@ def test_saving_by_minutes(tmp_path, monkeypatch):
     assert saved == [6, 6, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.library
 def test_a_short_soak():
     output = python(ROOT / "benchmarks/soak.py", "--kills=5", "--seed=1257").stdout

@@ -361,6 +361,7 @@ def test_a_full_queue_drops_only_step_metrics_and_says_which(kind, tmp_path, cap
     assert "has lost" not in caplog.text
 
 
+@pytest.mark.slow
 def test_waiting_for_a_slow_tracker_is_no_hang():
     class Slow(Flaky):
         def _write_scalars(self, client, scalars, step):
