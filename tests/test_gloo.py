@@ -7,13 +7,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.data import DataLoader
 
+from powertrain.engines.launch import gloo
 
+
+@pytest.mark.skipif(not gloo.CAN_CRASH, reason="this torch has mended them")
 @pytest.mark.engines("ddp:2", "fsdp:2", "tp:2", "pp:2", "ds-zero2:2", "ds-zero3:2", "fs-fddp:2", "colossal-zero2:2")
 def test_a_run_makes_no_coalesced_collective(engine, folder):
     with torch.autograd.profiler.profile() as profile:
         train(engine, classify, mlp(), DataLoader(points(8), 8), logdir=folder)
     collectives = {event.name for event in profile.function_events if event.name.startswith("c10d::")}
-    assert collectives & {"c10d::allgather_", "c10d::_allgather_base_"}  # of objects; torch 2.16 has the second
+    assert "c10d::allgather_" in collectives
     assert not {name for name in collectives if "coalesced" in name}
 
 

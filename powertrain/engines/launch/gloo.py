@@ -2,6 +2,7 @@
 
 A group's two threads note the name of each finished collective in one C++ string, without a lock (torch 2.9, 2.13).
 The coalesced all-gather's name is long enough to lie on the heap, which two such notes at once corrupt.
+Torch 2.16 keeps no such string.
 """
 
 from __future__ import annotations
@@ -11,6 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from powertrain.versions import series
+
+CAN_CRASH = series(torch.__version__) < (2, 16)
 _kernels: dict[str, torch.library.Library] = {}  # a kernel lasts as long as its library
 
 
@@ -23,6 +27,6 @@ def _all_gather(part: torch.Tensor, size: int, group: Any) -> torch.Tensor:
 
 
 def avoid_coalesced_gathers(device: torch.device) -> None:
-    if device.type not in _kernels:
+    if CAN_CRASH and device.type not in _kernels:
         _kernels[device.type] = library = torch.library.Library("_c10d_functional", "IMPL")
         library.impl("all_gather_into_tensor", _all_gather, device.type.upper())
