@@ -23,8 +23,9 @@ import powertrain as pt
 from powertrain import flags
 from powertrain.cli.main import build_parser, main
 from powertrain.comparison.lineup import read_variants
+from powertrain.conformance.sweep import choose_variants
 from powertrain.engines.options import BlockOptions
-from powertrain.engines.registry import ALIASES, PRESETS, check_name
+from powertrain.engines.registry import ALIASES, PRESETS
 from powertrain.runners.settings import NAMES
 from powertrain.scripts import Script
 
@@ -189,7 +190,7 @@ def check_powertrain(words):
     args, rest = build_parser().parse_known_args(words)
     assert not rest or hasattr(args, "takes_rest")
     if getattr(args, "check", None):
-        check_name(args.check)
+        choose_variants(args.check)
     if getattr(args, "engines", None):
         read_variants(args.engines)
     if hasattr(args, "script"):
