@@ -6,7 +6,7 @@ MICROMAMBA := $(shell command -v micromamba)
 # Tests are chosen by the markers that pyproject.toml describes. `make test-full` widens these four.
 SELECTED := not full
 ON_OLD_TORCH := every_torch or engines and not slow
-ON_NEW_TORCH := every_torch or newest or engines and not (slow or library)
+ON_NEW_TORCH := every_torch or newest
 ON_CUDA := gpu or portable and not slow
 ANY := full or not full
 

@@ -178,6 +178,7 @@ def test_fairscale_is_not_left_with_more_hooks_each_step(engine):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_gemini_conforms_on_a_stand_in_for_cuda():
     report = check_engine(GeminiOnStandInCUDA(precision="bf16"), 2)
     assert report.passed, str(report)

@@ -176,6 +176,7 @@ def test_a_tied_weight_passes_over_a_middle_stage():
 
 @two_gpus
 def test_dp_gives_the_random_state_of_every_gpu_back():
+    model = mlp()  # which seeds every GPU
     before = torch.cuda.get_rng_state(1)
-    train("dp", classify, mlp(), DataLoader(points(), 8))
+    train("dp", classify, model, DataLoader(points(), 8))
     assert torch.equal(torch.cuda.get_rng_state(1), before)
