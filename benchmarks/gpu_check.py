@@ -21,7 +21,7 @@ LIMIT = 590  # seconds for a part
 def tests(markers: str, *words: str) -> list[str]:
     """Modules whose imports are missing are skipped, as are the engines whose library is."""
     chosen = f"({markers}) and not (full or downloads or xla or hosts)"
-    return ["-m", "pytest", "--quiet", "-rfEs", "--device=cuda", "--skip-missing", "-m", chosen, *words]
+    return ["-m", "pytest", "--quiet", "--device=cuda", "--skip-missing", "-m", chosen, *words]
 
 
 def backends(*engines: str) -> list[str]:

@@ -55,6 +55,17 @@ def pytest_make_collect_report(collector):
     return report
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except (ModuleNotFoundError, pt.UnsupportedError) as error:
+        is_missing = isinstance(error, ModuleNotFoundError) or "pip install" in str(error)
+        if is_missing and error.__cause__ is None and item.config.getoption("skip_missing"):
+            pytest.skip(str(error))
+        raise
+
+
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("engines"):
         metafunc.parametrize("engine", marker.args)
