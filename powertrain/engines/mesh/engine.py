@@ -61,7 +61,8 @@ class MeshEngine(DistributedEngine):
 
     Options = MeshOptions
     options: MeshOptions
-    sharded = shards_weights = builds_lazily = serves_any_accelerator = True
+    sharded = shards_weights = builds_lazily = True
+    serves_any_accelerator = False  # the stages pass on the state of CUDA's generator, or the host's
     conformance_options: ClassVar[dict[str, Any]] = {"min_block_parameters": 1}
     refusals: Mapping[str, str] = {
         "manual steps": "a process has only a part of the gradients that your step would clip. Use --engine=ddp.",
