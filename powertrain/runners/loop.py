@@ -18,10 +18,14 @@ from powertrain.runners.validator import Validator
 class Loop:
     def __init__(self, passes: Passes, feeds: list[Feed], settings: Settings, saver: Saver) -> None:
         self.passes, self.stepper, self.saver, self.progress = passes, passes.stepper, saver, saver.progress
-        self.train_feeds = [feed for feed in feeds if feed.train]
+        self.feeds = feeds
         self.stopping = Stopping(self.stepper, settings, saver)
         self.milestones = Milestones(passes, settings, saver, self.stopping)
         self.validator = Validator(passes, feeds, settings, saver, self.stopping)
+
+    @property
+    def train_feeds(self) -> list[Feed]:
+        return [feed for feed in self.feeds if feed.train]
 
     def run(self) -> None:
         with self.stopping.catching_signals():

@@ -66,7 +66,7 @@ class Saver:
         progress: Progress,
     ) -> None:
         self.runner, self.engine, self.work, self.progress = runner, runner.engine, work, progress
-        self.feeds = [feed for feed in feeds if feed.train]
+        self._all_feeds = feeds
         self.listeners = {"runner": runner, **{f"callback {key}": value for key, value in callbacks.items()}}
         self.loggers = loggers
         self.schedulers = by_key(runner.scheduler)
@@ -78,6 +78,10 @@ class Saver:
         self._has_landed = False
         self.saved_at = time.monotonic()
         self.background = BackgroundWriter()
+
+    @property
+    def feeds(self) -> list[Feed]:
+        return [feed for feed in self._all_feeds if feed.train]
 
     def _trainable(self) -> dict[str, bool]:
         return {name: parameter.requires_grad for name, parameter in self.work.named_parameters().items()}

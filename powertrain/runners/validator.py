@@ -14,8 +14,12 @@ class Validator:
     def __init__(self, passes: Passes, feeds: list[Feed], settings: Settings, saver: Saver, stopping: Stopping) -> None:
         self.runner, self.passes, self.settings = passes.runner, passes, settings
         self.saver, self.progress, self.stopping = saver, saver.progress, stopping
-        self._feeds = [feed for feed in feeds if not feed.train]
-        self._trains = len(self._feeds) < len(feeds)
+        self._all_feeds = feeds
+        self._trains = any(feed.train for feed in feeds)
+
+    @property
+    def _feeds(self) -> list[Feed]:
+        return [feed for feed in self._all_feeds if not feed.train]
 
     def after_step(self, key: str) -> None:
         every = self.settings.valid_every_steps

@@ -16,7 +16,7 @@ from powertrain.engines.base import Engine
 from powertrain.engines.work import Piece, Step
 from powertrain.errors import ConfigError
 from powertrain.runners.data.pieces import deal, piece_sizes
-from powertrain.seeding import derive_seed
+from powertrain.seeding import derive_seed, seed_host
 
 Cut = Callable[[Any, Sequence[int]], Sequence[Any]]
 
@@ -47,6 +47,12 @@ class Feed:
     def steps(self, epoch: int, start: int = 0) -> Generator[Step, None, None]:
         """The steps of ``epoch``, from its batch number ``start``."""
         raise NotImplementedError
+
+    def measure(self, epoch: int) -> None:
+        """Tell the data its epoch, and take its length anew. Every process calls this."""
+        self.set_epoch(epoch)
+        seed_host(derive_seed(*self.place(epoch), "order"))  # a sampler may draw its batches to count them
+        self.length = known_length(self.loader)
 
     def close(self) -> None:
         """When the run ends."""

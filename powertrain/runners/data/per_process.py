@@ -53,9 +53,16 @@ class PerProcessFeed(StreamFeed):
                 )
             if not train:  # what it yields beyond this is padding
                 self._real_samples = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-        lengths = engine.gather_objects(self.length)
-        self.length = None if None in lengths else max(lengths)  # type: ignore[type-var]
+        self._take_longest()
         self.is_length_exact = all(engine.gather_objects(self.is_length_exact))
+
+    def measure(self, epoch: int) -> None:
+        super().measure(epoch)
+        self._take_longest()
+
+    def _take_longest(self) -> None:
+        lengths = self.engine.gather_objects(self.length)
+        self.length = None if None in lengths else max(lengths)  # type: ignore[type-var]
 
     def signature(self) -> dict[str, Any]:
         return {**self.engine.broadcast(super().signature()), "processes": self.engine.data_size}
