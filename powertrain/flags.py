@@ -37,6 +37,7 @@ _SETTING_FLAGS: list[_Flag] = [
     ("--resume", "resume", str, "a checkpoint's folder, or 'auto' to go on from --logdir"),
     ("--restart-epoch", "restart_epoch", None, "resume from the start of the checkpoint's epoch"),
     ("--overwrite", "overwrite", None, "replace another run in --logdir"),
+    ("--no-self-check", "self_check", None, "skip the check of the loss against the cut, and the trial validation"),
 ]
 _OPTION_FLAGS: list[_Flag] = [
     ("--nproc", "nproc", int, "processes on this host"),
@@ -93,7 +94,7 @@ class _Remember(argparse.Action):
         if self.option_strings == ["--num-workers"]:
             print(f"--num-workers {value} means --nproc {value}: processes on this host.", file=sys.stderr)
         setattr(namespace, self.dest, value)
-        self.target[self.key] = value
+        self.target[self.key] = False if self.dest == f"no_{self.key}" else value
 
 
 class _RememberOption(argparse.Action):

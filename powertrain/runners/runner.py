@@ -107,6 +107,7 @@ class Runner(Callback):
     micro_batch_size: Any = _PieceSetting("micro_batch_size")
     grad_clip_norm: Any = Setting("grad_clip_norm")
     on_nonfinite: Any = Setting("on_nonfinite")
+    self_check: Any = Setting("self_check")
     valid_every_epochs: Any = Setting("valid_every_epochs")
     valid_every_steps: Any = Setting("valid_every_steps")
     max_valid_batches: Any = Setting("max_valid_batches")

@@ -24,6 +24,7 @@ class Settings:
     micro_batch_size: Count | Literal["auto"] | None = None
     grad_clip_norm: Positive | None = None
     on_nonfinite: Literal["skip", "raise"] = "skip"
+    self_check: bool = True
     valid_every_epochs: Natural = 1
     valid_every_steps: Count | None = None
     max_valid_batches: Count | None = None
