@@ -176,6 +176,7 @@ class Runner(Callback):
     _keeps_best = True
     _is_trial = False  # which should leave no file outside its logdir
     _shifts_labels = False
+    _event = ""  # the one being fired, outside a micro-batch
     _stays_behind = (
         "_active_loggers",
         "_engine_in_use",
@@ -279,6 +280,13 @@ class Runner(Callback):
     def _closing_callbacks(self, given: Sequence[Callback]) -> list[Callback]:
         """Those that come last among their kind."""
         return []
+
+    def _loader_period(self, key: str) -> int:
+        """The loader runs in the epochs that this divides."""
+        return 1
+
+    def _is_loader_due(self, key: str) -> bool:
+        return self.epoch_step % self._loader_period(key) == 0
 
     def _before_training(self) -> None:
         """In the calling process, before the run's folder is looked at."""
