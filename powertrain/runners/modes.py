@@ -3,18 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import nn
 
+from powertrain.engines.work import Workload
 
-def set_train_mode(module: nn.Module) -> None:
-    """Put all in train mode, except a part left in eval mode that has parameters, all frozen."""
+
+def untrained_models(work: Workload) -> list[nn.Module]:
+    """The members of a dict of models that are in eval mode and in no optimizer, such as a reference or a teacher."""
+    return list(_untrained_parts(work, work.model).values()) if isinstance(work.model, nn.ModuleDict) else []
+
+
+def _untrained_parts(work: Workload, parent: nn.Module) -> dict[str, nn.Module]:
+    parts = {name: part for name, part in parent.named_children() if not part.training}
+    groups = (group for optimizer in work.optimizers.values() for group in optimizer.param_groups)
+    trained = {parameter for group in groups for parameter in group["params"]} if parts else set()
+    return {
+        name: part
+        for name, part in parts.items()
+        if (parameters := list(part.parameters())) and trained.isdisjoint(parameters)
+    }
+
+
+def set_train_mode(module: nn.Module, untrained: Collection[nn.Module] = ()) -> None:
+    """Put all in train mode, except a part left in eval mode that is ``untrained``, or has parameters, all frozen."""
 
     def is_kept(part: nn.Module) -> bool:
         flags = [parameter.requires_grad for parameter in part.parameters()]
-        return bool(flags) and not any(flags)
+        return part in untrained or (bool(flags) and not any(flags))
 
     kept = [part for part in module.modules() if not part.training and is_kept(part)]
     modes = [(inner, inner.training) for part in kept for inner in part.modules()]
