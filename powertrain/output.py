@@ -1,0 +1,69 @@
+"""Writes to standard output and error. A stream that is closed, full or gone must not end a run."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import sys
+from typing import Any
+
+_FOR_GOOD = (errno.EPIPE, errno.EIO, errno.EBADF, errno.ECONNRESET)  # the reader or the terminal has gone
+
+
+def show(line: object) -> None:
+    """As ``print(line, flush=True)``."""
+    write(sys.stdout, f"{line}\n")
+
+
+def flush() -> None:
+    write(sys.stdout, "")
+
+
+def write(stream: Any, text: str) -> None:
+    """Write and flush, or else drop the text."""
+    if stream is None:  # the process was started without it
+        return
+    try:
+        try:
+            stream.write(text)
+        except UnicodeEncodeError:
+            stream.write(text.encode("ascii", "backslashreplace").decode())
+        stream.flush()
+    except ValueError:  # the program has closed it
+        pass
+    except OSError as error:
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # it may have no descriptor
+            _discard(stream, for_good=error.errno in _FOR_GOOD)
+
+
+def _discard(stream: Any, for_good: bool) -> None:
+    """Empty the buffer, which would fail every later ``print``, and then the exit."""
+    descriptor = stream.fileno()
+    with open(os.dup(descriptor), "wb") as before, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)
+        stream.flush()
+        if not for_good:
+            os.dup2(before.fileno(), descriptor)
+
+
+class Unfailing:
+    """A stream for a library to write to, such as a progress bar."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> None:
+        write(self._stream, text)
+
+    def flush(self) -> None:
+        """``write`` has."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def __eq__(self, other: object) -> bool:  # tqdm fits a bar to the terminal only if its file equals sys.stdout
+        return other is self or other is self._stream
+
+    def __hash__(self) -> int:
+        return hash(self._stream)
