@@ -1,0 +1,261 @@
+"""Notes the state that the user's objects hold, so that what their code does to it can be undone."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import random
+import sys
+import sysconfig
+import threading
+import types
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from powertrain.callbacks.base import Callback
+
+_DEPTH = 6
+_WIDEST = 256  # members of a container that are looked into
+_LONGEST = 100_000  # members of a container that are copied; of a longer one, only additions are undone
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
+_PLAIN = (*_SCALARS, list, tuple, dict, set, collections.deque, np.ndarray, np.number, torch.Tensor)
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+# Engines swap parameters and hooks in these while a module runs.
+_MODULE_MACHINERY = frozenset(vars(nn.Module())) - {"training", "_buffers"}
+
+
+@functools.cache
+def _is_users(module_name: str | None) -> bool:
+    name = module_name or ""
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    is_installed = file.startswith(_INSTALLED) or "-packages" in file or name in sys.builtin_module_names
+    return not is_installed and name.partition(".")[0] != "powertrain"
+
+
+class Snapshot:
+    """Follows attributes and containers from the objects that it is given.
+
+    It enters modules, callbacks, the user's own classes, and a library's object that holds only plain data. Any
+    other may belong to a thread, a file or a socket, and is left alone.
+    """
+
+    def __init__(self, largest_copy: int, *, with_code: bool = False, left_alone: Collection[Any] = ()) -> None:
+        """``with_code`` adds the variables that the user's functions reach: closures, globals, class attributes."""
+        self._largest_copy, self._with_code = largest_copy, with_code
+        self._seen = {id(value): value for value in left_alone}
+        self._collections: list[Callable[[], Any]] = []
+        self._values: list[Callable[[], Any]] = []
+        self._generators: list[Callable[[], bool]] = []
+        self.large_tensors: list[torch.Tensor] = []  # met, and not copied
+        self.optimizers: list[Optimizer] = []
+
+    def add(self, owner: Any, skipped: Collection[str] = ()) -> None:
+        """Note an object's attributes, whatever its class."""
+        if id(owner) not in self._seen:
+            self._seen[id(owner)] = owner
+            self._note_object(owner, _DEPTH, skipped)
+
+    def note(self, value: Any, depth: int = _DEPTH) -> None:
+        if type(value) in _SCALARS or id(value) in self._seen or depth < 0:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, torch.Tensor):
+            self._note_tensor(value)
+        elif isinstance(value, dict):
+            self._note_dict(value, depth)
+        elif isinstance(value, (list, set, collections.deque, tuple)):
+            self._note_collection(value, depth)
+        elif isinstance(value, np.ndarray):
+            if value.flags.writeable and value.size <= self._largest_copy and not isinstance(value, np.memmap):
+                self._values.append(functools.partial(np.copyto, value, value.copy()))
+        elif isinstance(value, (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)):
+            self._note_generator(value)
+        elif isinstance(value, (types.FunctionType, types.MethodType, functools.partial, type)):
+            if self._with_code:
+                self._note_code(value, depth)
+        elif _is_safe_to_enter(value):
+            self._note_object(value, depth, ())
+
+    def restore(self, with_values: bool = True) -> None:
+        """Without ``with_values``, only take back what has been added to lists, sets and dicts."""
+        for undo in self._collections + (self._values if with_values else []):
+            undo()
+
+    def rewind_generators(self) -> bool:
+        """Take the objects' own random generators back, and tell whether one had been drawn from."""
+        return any([rewind() for rewind in self._generators])  # noqa: C419  (each has to run)
+
+    def _note_object(self, owner: Any, depth: int, skipped: Collection[str]) -> None:
+        if isinstance(owner, Optimizer):
+            self.optimizers.append(owner)
+            skipped = {*skipped, "state"}
+        if isinstance(owner, nn.Module):
+            skipped = _MODULE_MACHINERY.union(skipped) if skipped else _MODULE_MACHINERY
+            for child in owner._modules.values():
+                self.note(child, depth)
+            if self._with_code:
+                for hook in (*owner._forward_hooks.values(), *owner._forward_pre_hooks.values()):
+                    self.note(hook, depth - 1)
+        self._note_dict(vars(owner), depth, skipped, is_attributes=True)
+        if self._with_code:
+            self.note(type(owner), depth)
+
+    def _note_dict(
+        self, holder: dict[Any, Any], depth: int, skipped: Collection[str] = (), is_attributes: bool = False
+    ) -> None:
+        length = len(holder)
+        if length > _LONGEST:
+            self._collections.append(lambda: [holder.popitem() for _ in range(len(holder) - length)])
+            return
+        before = {key: value for key, value in holder.items() if key not in skipped}
+
+        def drop_added() -> None:
+            for key in [key for key in holder if key not in before and key not in skipped]:
+                del holder[key]
+
+        def put_back() -> None:
+            for key, value in before.items():
+                if key not in holder or holder[key] is not value:
+                    holder[key] = value
+
+        # Between the micro-batches of a step, a later one may rely on an attribute that an earlier one has made.
+        if self._with_code or not is_attributes:
+            self._collections.append(drop_added)
+        self._values.append(put_back)
+        if is_attributes or length <= _WIDEST:
+            for value in before.values():
+                self.note(value, depth - 1)
+
+    def _note_collection(self, holder: Any, depth: int) -> None:
+        length = len(holder)
+        if length <= _WIDEST:
+            for member in list(holder):
+                self.note(member, depth - 1)
+        if isinstance(holder, tuple):
+            return
+        if length <= _LONGEST:
+            self._collections.append(functools.partial(_refill, holder, list(holder)))
+        elif not isinstance(holder, set):
+            self._collections.append(lambda: [holder.pop() for _ in range(len(holder) - length)])
+
+    def _note_tensor(self, tensor: torch.Tensor) -> None:
+        if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.layout != torch.strided:
+            return
+        if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_inference():
+            return
+        if not tensor.untyped_storage().nbytes():  # a view of a weight that an engine has freed
+            return
+        if tensor.numel() > self._largest_copy:
+            self.large_tensors.append(tensor)
+        else:
+            self.copy_tensor(tensor)
+
+    def copy_tensor(self, tensor: torch.Tensor) -> None:
+        place, values = tensor.data, tensor.clone()
+
+        def put_back() -> None:
+            # Through .data, since a backward that is still to come would refuse a tensor with a newer version.
+            if tensor.shape != values.shape or tensor.dtype != values.dtype:
+                tensor.data = values
+            elif 0 not in place.stride():  # else it is expanded, and cannot have been written to
+                tensor.data.copy_(values)
+
+        self._values.append(put_back)
+
+    def _note_generator(self, generator: Any) -> None:
+        if isinstance(generator, random.SystemRandom) or generator is torch.default_generator:
+            return
+        read: Callable[[], Any]
+        write: Callable[[Any], Any]
+        if isinstance(generator, np.random.Generator):
+            read = functools.partial(getattr, generator.bit_generator, "state")
+            write = functools.partial(setattr, generator.bit_generator, "state")
+        elif isinstance(generator, random.Random):
+            read, write = generator.getstate, generator.setstate
+        else:
+            read, write = generator.get_state, generator.set_state
+        state = read()
+
+        def rewind() -> bool:
+            has_drawn = not is_same_state(read(), state)
+            write(state)
+            return has_drawn
+
+        self._generators.append(rewind)
+
+    def _note_code(self, code: Any, depth: int) -> None:
+        if isinstance(code, types.MethodType):
+            self.note(code.__self__, depth)
+            self.note(code.__func__, depth)
+        elif isinstance(code, functools.partial):
+            self.note((code.func, *code.args, *code.keywords.values()), depth)
+        elif isinstance(code, type):
+            for kind in code.__mro__:
+                if _is_users(kind.__module__):
+                    self._note_class(kind, depth)
+        else:
+            self.note(getattr(code, "__wrapped__", None), depth)
+            if _is_users(code.__module__):
+                self._note_function(code, depth)
+
+    def _note_class(self, kind: type, depth: int) -> None:
+        for name, value in list(vars(kind).items()):
+            if type(value) in (int, float):
+                self._values.append(functools.partial(_rebind, kind, name, value))
+            elif name == "__call__" or not name.startswith("__") or isinstance(value, types.FunctionType):
+                self.note(value.__func__ if isinstance(value, (staticmethod, classmethod)) else value, depth)
+
+    def _note_function(self, function: types.FunctionType, depth: int) -> None:
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # a variable that has no value yet
+                self._values.append(functools.partial(setattr, cell, "cell_contents", cell.cell_contents))
+                self.note(cell.cell_contents, depth - 1)
+        scope = function.__globals__
+        named = {name: scope[name] for name in _names_in(function.__code__) if name in scope}
+        self._values.append(functools.partial(scope.update, named))
+        for value in named.values():
+            self.note(value, depth - 1)
+
+
+def is_same_state(first: Any, second: Any) -> bool:
+    """Compares two states of random generators."""
+    if isinstance(first, dict):
+        return all(is_same_state(value, second[key]) for key, value in first.items())
+    if isinstance(first, torch.Tensor):
+        return torch.equal(first, second)
+    if isinstance(first, np.ndarray):
+        return np.array_equal(first, second)
+    if isinstance(first, tuple) and any(isinstance(part, np.ndarray) for part in first):
+        return all(map(is_same_state, first, second))
+    return bool(first == second)
+
+
+def _is_safe_to_enter(value: Any) -> bool:
+    attributes = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
+    if type(attributes) is not dict or isinstance(value, (types.ModuleType, threading.Thread)):
+        return False
+    if isinstance(value, (nn.Module, Callback, Optimizer, torch.optim.lr_scheduler.LRScheduler)):
+        return True
+    return _is_users(type(value).__module__) or all(isinstance(member, _PLAIN) for member in attributes.values())
+
+
+def _refill(holder: Any, members: list[Any]) -> None:
+    if len(holder) != len(members) or any(now is not then for now, then in zip(holder, members)):
+        holder.clear()
+        holder.update(members) if isinstance(holder, set) else holder.extend(members)
+
+
+def _rebind(kind: type, name: str, value: Any) -> None:
+    if vars(kind).get(name) is not value:
+        setattr(kind, name, value)
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return set(code.co_names).union(*map(_names_in, inner))

@@ -1,0 +1,151 @@
+"""Runs the user's code on extra batches, and leaves everything as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from powertrain.engines.registry import PRESETS
+from powertrain.engines.work import Workload
+from powertrain.runners.snapshot import Snapshot
+from powertrain.seeding import preserved_generators
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+_COPIED_AT_ONCE = 2**14  # elements; a larger tensor is copied only when something writes to it
+_RUNNERS_OWN = ("_sources", "_parts", "_engine_in_use", "_loop", "loaders", "experiment_metrics")
+_ENGINES = (
+    "powertrain.engines.",
+    "torch.distributed.",
+    *{f"{p.library.module}." for p in PRESETS.values()} - {"torch."},
+)
+_PASSING_ON = ("torch.overrides", "torch._tensor", "torch.nn.init", "torch.utils._device")
+_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "xor")}
+_KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_", "retain_grad_"}
+
+
+class Watch(TorchFunctionMode):
+    """Keeps the user's code from writing to the weights, and sees what else it does."""
+
+    def __init__(self, snapshot: Snapshot, undo: contextlib.ExitStack) -> None:
+        super().__init__()
+        self.has_held_weights = False  # a write was left out, so what the code computed next may be wrong
+        self.has_drawn = False  # from a generator that an object holds; known when the watch has ended
+        self.has_16_bits = False
+        self.has_own_collectives = False
+        self.on_optimizer_step: Callable[[Optimizer], None] = lambda optimizer: None
+        self._snapshot, self._undo = snapshot, undo
+        self._aliases: Any = WeakIdKeyDictionary()
+        self._uncopied = {id(tensor): tensor for tensor in snapshot.large_tensors}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if written := _written(func, name, args, kwargs):
+            origins = [origin for origin in map(self._origin, written) if origin is not None]
+            if origins and not _is_called_by_engine():
+                if any(isinstance(origin, nn.Parameter) for origin in origins):
+                    return self._hold(func, name, args, kwargs)
+                for origin in origins:
+                    if self._uncopied.pop(id(origin), None) is not None:
+                        self._snapshot.copy_tensor(origin)
+        elif getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
+            self.has_own_collectives |= not _is_called_by_engine(beyond="torch.distributed.")
+        result = func(*args, **kwargs)
+        if isinstance(result, torch.Tensor):
+            self.has_16_bits |= result.dtype in (torch.float16, torch.bfloat16)
+            if args and (origin := self._origin(args[0])) is not None and result is not origin:
+                if name in ("detach", "to_local") or _is_data(func) or self._origin(result._base) is not None:
+                    self._aliases[result] = origin
+        return result
+
+    def _origin(self, value: Any) -> torch.Tensor | None:
+        """The weight or large tensor that this is, or is a view of."""
+        if not isinstance(value, torch.Tensor):
+            return None
+        if isinstance(value, nn.Parameter) or id(value) in self._uncopied:
+            return value
+        return self._aliases.get(value) if self._aliases else None
+
+    def _hold(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name in ("embedding", "embedding_bag"):
+            return func(*args, **{**kwargs, "max_norm": None})
+        if name == "__set__" and (args[0].shape, args[0].dtype) != (args[1].shape, args[1].dtype):
+            # A quantised layer packs its weight anew, and its kernel would crash on the old form.
+            self._undo.callback(func, args[0], args[0].data)
+            return func(*args)
+        self.has_held_weights = True
+        return None if name in ("__set__", "__setitem__") else _written(func, name, args, kwargs)[0]
+
+
+def _is_data(func: Any) -> bool:
+    return getattr(func, "__self__", None) is torch.Tensor.data
+
+
+def _written(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors that a call of torch's changes."""
+    if name in ("embedding", "embedding_bag"):
+        return [args[1]] if kwargs.get("max_norm") is not None else []
+    target = kwargs.get("out")
+    if name.endswith("__"):
+        if name in _OPERATORS or name == "__setitem__" or (name == "__set__" and _is_data(func)):
+            target = args[0]
+    elif name.endswith("_") and name not in _KEEP_VALUES:
+        target = args[0] if args else kwargs.get("tensor")
+    return [] if target is None else list(target) if isinstance(target, (list, tuple)) else [target]
+
+
+def _is_called_by_engine(beyond: str = "torch.overrides") -> bool:
+    frame: Any = sys._getframe(2)
+    while frame.f_globals.get("__name__", "").startswith((*_PASSING_ON, beyond)):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").startswith(_ENGINES)
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+@contextlib.contextmanager
+def leaving_no_trace(runner: Runner, work: Workload, listeners: Iterable[Any]) -> Iterator[Watch]:
+    """Afterwards attributes, variables, buffers and random generators are as before. Every process enters this.
+
+    Within it, writes to the weights and optimizer steps are left out, and nothing is printed or logged. What code
+    sends to a file or a socket cannot be taken back.
+    """
+    engine = runner.engine
+    snapshot = Snapshot(_COPIED_AT_ONCE, with_code=True, left_alone=[engine, *runner._active_loggers])
+    snapshot.add(runner, _RUNNERS_OWN)
+    for listener in listeners:
+        snapshot.add(listener)
+    snapshot.note([work.module, *work.optimizers.values(), runner.criterion, runner.scheduler])
+    with contextlib.ExitStack() as undo:
+        watch = Watch(snapshot, undo)
+        undo.callback(lambda: setattr(watch, "has_drawn", snapshot.rewind_generators()))
+        undo.callback(snapshot.restore)
+        undo.enter_context(preserved_generators(engine.device))
+        undo.enter_context(_silenced())
+        runner._active_loggers = ()
+        for optimizer in snapshot.optimizers:
+            vars(optimizer)["step"] = lambda *_, optimizer=optimizer, **__: watch.on_optimizer_step(optimizer)
+        with watch:
+            yield watch
