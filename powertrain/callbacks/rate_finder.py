@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from powertrain import output
 from powertrain.callbacks.base import Callback, CallbackKind, choose
 from powertrain.errors import ConfigError, suggest
 from powertrain.validation import Count, Positive, check_value
@@ -84,7 +85,7 @@ class LearningRateFinderCallback(Callback):
             self.suggestion = self.rates[first + int(np.gradient(curve[first : lowest + 1]).argmin())]
         if runner.verbose and runner.engine.rank == 0:
             found = f"The loss fell fastest at the rate {self.suggestion or 0:.2g}."
-            print(found if self.suggestion else "The loss did not fall. Sweep other rates, or more steps.", flush=True)
+            output.show(found if self.suggestion else "The loss did not fall. Sweep other rates, or more steps.")
         if runner._active_loggers:
             runner.log_image("learning_rate_sweep", self._figure(curve))
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from powertrain import output
 from powertrain.loggers.base import Logger, Scope
 from powertrain.notebooks import in_notebook
 
@@ -25,7 +26,7 @@ class ConsoleLogger(Logger):
         self._loader, self._samples, self._began, self._next_refresh = "", 0, 0.0, 0.0
 
     def start(self, runner: Runner) -> None:
-        self._shows_bar = (sys.stdout.isatty() or in_notebook()) if self.progress_bar is None else self.progress_bar
+        self._shows_bar = (_is_terminal() or in_notebook()) if self.progress_bar is None else self.progress_bar
         self._epoch_began = time.monotonic()
 
     def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: Runner) -> None:
@@ -44,7 +45,7 @@ class ConsoleLogger(Logger):
         parts = [f"{_epoch(runner)}, step {runner.step}"]
         for loader, metrics in (item for item in loaders.items() if item[1]):
             parts.append(f"{loader}: " + ", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
-        print(" | ".join(parts) + end, flush=True)
+        output.show(" | ".join(parts) + end)
 
     def _advance(self, metrics: Mapping[str, float], runner: Runner) -> None:
         now = time.monotonic()
@@ -75,7 +76,7 @@ class ConsoleLogger(Logger):
             total=total,
             initial=done,
             bar_format=_BAR_FORMAT if total else _COUNT_FORMAT,
-            file=sys.stdout,
+            file=output.Unfailing(sys.stdout),
             leave=False,
             dynamic_ncols=True,
         )
@@ -84,6 +85,13 @@ class ConsoleLogger(Logger):
         if self._bar is not None:
             self._bar.close()
             self._bar = None
+
+
+def _is_terminal() -> bool:
+    try:
+        return sys.stdout.isatty()
+    except (AttributeError, ValueError):  # there is none, or it is closed
+        return False
 
 
 def _epoch(runner: Runner) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from powertrain.errors import ConfigError
 from powertrain.extras import require
+from powertrain.folders import as_local
 from powertrain.loggers.tracker import Run, Tracker
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ class TensorBoardLogger(Tracker):
     ) -> None:
         super().__init__(every_steps, timeout)
         require("tensorboard", "tensorboard", "TensorBoardLogger")
-        self.logdir = logdir
+        self.logdir = as_local(logdir, "TensorBoardLogger's logdir")
 
     def start(self, runner: Runner) -> None:
         if self.logdir is None and runner.logdir is None:

@@ -96,19 +96,25 @@ class Tracker(Logger):
         if self._courier is None or self._courier.waiting("pictures") < _PICTURES_IN_MEMORY:
             self._send("pictures", self._write_image, name, image, runner.step)
             return
-        folder = tempfile.TemporaryDirectory(prefix="powertrain-")
-        path = Path(folder.name, "picture.npy")
-        np.save(path, image)
-
-        def write(client: Any, step: int, held: Any) -> None:
-            self._write_image(client, name, np.load(path), step)
-
-        self._send("pictures", write, runner.step, folder)
+        self._send_from_disk(
+            "pictures",
+            lambda folder: _saved_array(folder / "picture.npy", image),
+            lambda client, path, step: self._write_image(client, name, np.load(path), step),
+            runner.step,
+        )
 
     def log_file(self, path: Path, runner: Runner) -> None:
-        folder = tempfile.TemporaryDirectory(prefix="powertrain-")  # it lasts as long as the call that holds it
-        copy = Path(shutil.copy(path, folder.name))
-        self._send("files", lambda client, step, held: self._write_file(client, copy, step), runner.step, folder)
+        self._send_from_disk("files", lambda folder: Path(shutil.copy(path, folder)), self._write_file, runner.step)
+
+    def _send_from_disk(self, kind: str, store: Callable[[Path], Path], write: Callable[..., None], step: int) -> None:
+        """``store`` puts a file into a temporary folder, which lasts as long as the call that holds it."""
+        try:
+            folder = tempfile.TemporaryDirectory(prefix="powertrain-")
+            path = store(Path(folder.name))
+        except OSError as error:  # as when that disk is full: the call counts among those that have failed
+            self._send(kind, _fail, error)
+        else:
+            self._send(kind, lambda client, held: write(client, path, step), folder)
 
     def state_dict(self) -> dict[str, Any]:
         """A kill after the checkpoint should lose nothing before it."""
@@ -122,6 +128,15 @@ class Tracker(Logger):
             error = runner.exception
             courier.send("the run's end", lambda client: self._finish(client, error))
             courier.close(self.timeout)
+
+
+def _saved_array(path: Path, array: np.ndarray) -> Path:
+    np.save(path, array)
+    return path
+
+
+def _fail(client: Any, error: OSError) -> None:
+    raise error
 
 
 def _is_scalar(value: Any) -> bool:

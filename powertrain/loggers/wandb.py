@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from powertrain.extras import require
+from powertrain.folders import as_local
 from powertrain.loggers.tracker import Run, Tracker
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ class WandbLogger(Tracker):
         super().__init__(every_steps, timeout)
         require("wandb", "wandb", "WandbLogger")
         self.options = {"project": project, "name": name, **options}
+        if "dir" in options:
+            self.options["dir"] = as_local(options["dir"], "WandbLogger's dir")
 
     def start(self, runner: Runner) -> None:
         import wandb  # noqa: F401  (an import in another thread could race with a fork)

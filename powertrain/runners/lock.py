@@ -39,7 +39,9 @@ def locked(logdir: Path) -> Iterator[None]:
     finally:
         if descriptor is not None and descriptor in _descriptors:
             _descriptors.remove(descriptor)
-            path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # the logdir may have been deleted, and even locked by another job
+                if os.path.samestat(os.fstat(descriptor), path.stat()):
+                    path.unlink()
             os.close(descriptor)
         with contextlib.suppress(OSError):  # a run that never began leaves no folder
             for folder in created:

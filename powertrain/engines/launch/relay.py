@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable
 from typing import IO
 
+from powertrain import output
+
 _LINE = re.compile(r"[^\n\r]*[\n\r]")
 _REMEMBERED_LINES = 10_000
 
@@ -23,7 +25,7 @@ class Relay:
         self._counts: dict[str, collections.Counter[int]] = {}
 
     def add_output(self, pipe: IO[bytes]) -> None:
-        self._add(pipe, lambda line: sys.stdout.write(line))
+        self._add(pipe, lambda line: output.write(sys.stdout, line))
 
     def add_errors(self, pipe: IO[bytes], rank: int) -> None:
         self._add(pipe, lambda line: self._write_once(line, rank))
@@ -38,7 +40,7 @@ class Relay:
         if len(self._counts) > _REMEMBERED_LINES:
             del self._counts[next(iter(self._counts))]
         if counts[rank] == max(counts.values(), default=0):
-            sys.stderr.write(line)
+            output.write(sys.stderr, line)
         counts[rank] += 1
 
     def pump(self, seconds: float) -> bool:
@@ -55,9 +57,6 @@ class Relay:
             if not data:
                 write(text[end:])
                 self._selector.unregister(key.fileobj)
-        if ready:
-            sys.stdout.flush()
-            sys.stderr.flush()
         return bool(ready)
 
     def close(self) -> None:

@@ -11,13 +11,18 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-STOPPING = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
+from powertrain import output
+
+STOPPING = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT", "SIGHUP") if hasattr(signal, name)]
 _catchers = 0
 
 
 @contextlib.contextmanager
 def caught(on_signal: Callable[[int], None]) -> Iterator[None]:
-    """Call ``on_signal`` in place of dying. A second Ctrl-C raises, and a handler of the user's own stays."""
+    """Call ``on_signal`` in place of dying. A second Ctrl-C raises.
+
+    A handler of the user's own stays, and a signal that is ignored, as SIGHUP is under nohup, stays ignored.
+    """
     global _catchers
     interrupts, owner = [], os.getpid()
 
@@ -44,7 +49,7 @@ def caught(on_signal: Callable[[int], None]) -> Iterator[None]:
 
 def say(line: str) -> None:
     with contextlib.suppress(RuntimeError):  # the signal has come in the middle of another print
-        print(line, file=sys.stderr, flush=True)
+        output.write(sys.stderr, f"{line}\n")
 
 
 def _shield_child() -> None:

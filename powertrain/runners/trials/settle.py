@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from powertrain import output
 from powertrain.engines.candidates import Candidates
 from powertrain.errors import ConfigError, UnsendableError
 from powertrain.runners.start import find_resumed
@@ -73,7 +74,7 @@ def given_piece(runner: Runner) -> int | str | None:
 
 def _say(runner: Runner, line: str) -> None:
     if runner.verbose:
-        print(f"auto: {line}", flush=True)
+        output.show(f"auto: {line}")
 
 
 def _survey(bench: Bench, runner: Runner, candidates: Candidates | None) -> Outline:
