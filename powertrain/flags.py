@@ -35,6 +35,12 @@ _SETTING_FLAGS: list[_Flag] = [
     ("--seed", "seed", int, "seed of the first weights, the order of the data and all noise"),
     ("--logdir", "logdir", str, "folder for logs and checkpoints"),
     ("--resume", "resume", str, "a checkpoint's folder, or 'auto' to go on from --logdir"),
+    (
+        "--no-strict-resume",
+        "strict_resume",
+        None,
+        "on another process count, all take rank 0's state where it differed",
+    ),
     ("--restart-epoch", "restart_epoch", None, "resume from the start of the checkpoint's epoch"),
     ("--overwrite", "overwrite", None, "replace another run in --logdir"),
     ("--no-self-check", "self_check", None, "skip the check of the loss against the cut, and the trial validation"),
@@ -58,6 +64,7 @@ _OPTION_FLAGS: list[_Flag] = [
 
 _settings: dict[str, Any] = {}
 _options: dict[str, Any] = {}
+_told_of_runs: list[Callable[[str], None]] = []
 
 
 def given_settings() -> dict[str, Any]:
@@ -80,6 +87,21 @@ def overridden(settings: Mapping[str, Any], options: Mapping[str, Any]) -> Itera
         for given, earlier in zip((_settings, _options), before):
             given.clear()
             given.update(earlier)
+
+
+@contextlib.contextmanager
+def telling_of_runs(listener: Callable[[str], None]) -> Iterator[None]:
+    """Meanwhile, ``listener`` gets the engine's name whenever a runner, which obeys the flags, starts."""
+    _told_of_runs.append(listener)
+    try:
+        yield
+    finally:
+        _told_of_runs.remove(listener)
+
+
+def tell_of_run(engine: str) -> None:
+    for listener in _told_of_runs:
+        listener(engine)
 
 
 class _Remember(argparse.Action):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,9 +14,32 @@ from powertrain.callbacks.metrics.base import MeanMetric, SetMetric, Tally, deta
 from powertrain.dl import metric_callbacks as callbacks
 from powertrain.dl.meters import ICallbackBatchMetric, ICallbackLoaderMetric, IMetric, Meter, add_mean, mean_and_std
 from powertrain.dl.missing import explain
+from powertrain.validation import check_value
 
 __all__ = ["ICallbackBatchMetric", "ICallbackLoaderMetric", "IMetric"]
 _MEANS = ("/_micro", "/_macro", "/_weighted")
+_ENDS = ("prefix", "suffix")
+_OF_REGIONS = ("class_dim", "weights", "class_names", "threshold", "eps", "compute_on_call")
+_PER_CLASS = "compute_per_class_metrics"
+
+
+def _by_name(owner: Any, order: Sequence[str], args: Sequence[Any], options: dict[str, Any]) -> dict[str, Any]:
+    """All arguments as keywords."""
+    named = dict(zip(order, args))
+    if len(args) > len(order) or named.keys() & options.keys():
+        raise TypeError(f"{owner.__name__} takes {', '.join(order)}, each once.")
+    return {**named, **options}
+
+
+def _with_any_names(update: Callable[..., Any]) -> Callable[..., Any]:
+    """Catalyst's metrics have several names for the outputs and the targets."""
+    ours = {**dict.fromkeys(("logits", "scores", "predictions", "y_pred"), "outputs"), "y_true": "targets"}
+
+    @functools.wraps(update)
+    def renamed(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return update(self, *args, **{ours.get(name, name): value for name, value in kwargs.items()})
+
+    return renamed
 
 
 class AdditiveMetric(Meter):
@@ -40,9 +64,9 @@ AdditiveValueMetric = AdditiveMetric
 
 class FunctionalBatchMetric(Meter):
     def __init__(
-        self, metric_fn: Callable[..., Any], metric_key: str, compute_on_call: bool = True, **ends: Any
+        self, metric_fn: Callable[..., Any], metric_key: str, compute_on_call: bool = True, *more: Any, **ends: Any
     ) -> None:
-        super().__init__(compute_on_call, **ends)
+        super().__init__(compute_on_call, *more, **ends)
         self.metric_fn, self.metric_name = metric_fn, f"{self.prefix}{metric_key}{self.suffix}"
 
     def update(self, batch_size: int, *args: Any, **kwargs: Any) -> Any:
@@ -61,9 +85,9 @@ class FunctionalBatchMetric(Meter):
 
 
 class AccumulativeMetric(Meter):
-    def __init__(self, keys: Iterable[str] = (), compute_on_call: bool = True, **ends: Any) -> None:
-        super().__init__(compute_on_call, **ends)
-        self.keys = list(keys)
+    def __init__(self, keys: Iterable[str] | None = (), compute_on_call: bool = True, *more: Any, **ends: Any) -> None:
+        super().__init__(compute_on_call, *more, **ends)
+        self.keys = list(keys or ())
 
     def update(self, **tensors: torch.Tensor) -> None:
         tally = self.tally()
@@ -79,9 +103,14 @@ class AccumulativeMetric(Meter):
 
 class FunctionalLoaderMetric(AccumulativeMetric):
     def __init__(
-        self, metric_fn: Callable[..., Any], metric_key: str, accumulative_fields: Iterable[str] = (), **more: Any
+        self,
+        metric_fn: Callable[..., Any],
+        metric_key: str,
+        accumulative_fields: Iterable[str] | None = (),
+        *args: Any,
+        **more: Any,
     ) -> None:
-        super().__init__(accumulative_fields, **more)
+        super().__init__(accumulative_fields, *args, **more)
         self.metric_fn, self.metric_name = metric_fn, f"{self.prefix}{metric_key}{self.suffix}"
 
     def compute(self) -> Any:
@@ -92,28 +121,35 @@ class FunctionalLoaderMetric(AccumulativeMetric):
 
 
 class _OfCallback(Meter):
-    """Takes its callback's arguments, without the keys."""
+    """Takes its callback's arguments, without the keys, and by position in the order of Catalyst's class."""
 
     _callback: Any
+    _order: Sequence[str] = ("topk", "compute_on_call", *_ENDS)
 
     def __init__(self, *args: Any, compute_on_call: bool = True, **options: Any) -> None:
-        super().__init__(compute_on_call)
-        self.measure = self._callback("", "", *args, **options)
+        options = _by_name(type(self), self._order, args, options)
+        super().__init__(options.pop("compute_on_call", compute_on_call), *map(options.get, _ENDS))
+        self.measure = self._make_measure(**options)
+
+    def _make_measure(self, **options: Any) -> Any:
+        return self._callback("", "", **options)
 
 
 class _Means(_OfCallback):
     measure: MeanMetric
 
-    def update_key_value(self, logits: torch.Tensor, targets: torch.Tensor) -> dict[str, float]:
-        means, count = self.measure._means(*detached([logits, targets]))
+    @_with_any_names
+    def update_key_value(self, outputs: torch.Tensor, targets: torch.Tensor) -> dict[str, float]:
+        means, count = self.measure._means(*detached([outputs, targets]))
         self.measure._raise_for_strays()
         tally = self.tally()
         for name, mean in means.items():
             add_mean(tally, name, mean, float(count))
         return {name: float(mean) for name, mean in means.items()}
 
-    def update(self, logits: torch.Tensor, targets: torch.Tensor) -> Any:
-        return list(self.update_key_value(logits, targets).values())
+    @_with_any_names
+    def update(self, outputs: torch.Tensor, targets: torch.Tensor) -> Any:
+        return list(self.update_key_value(outputs, targets).values())
 
     def _pairs(self) -> dict[str, tuple[float, float]]:
         return {name: mean_and_std(self.tallies(), name) for tally in self.tallies()[:1] for name in tally}
@@ -129,6 +165,7 @@ class _Means(_OfCallback):
 
 class AccuracyMetric(_Means):
     _callback = callbacks.AccuracyCallback
+    _order = ("topk", "num_classes", "compute_on_call", *_ENDS)
 
 
 class HitrateMetric(_Means):
@@ -149,7 +186,9 @@ class NDCGMetric(_Means):
 
 class MultilabelAccuracyMetric(_Means):
     _callback = callbacks.MultilabelAccuracyCallback
+    _order = ("threshold", "compute_on_call", *_ENDS)
 
+    @_with_any_names
     def update(self, outputs: torch.Tensor, targets: torch.Tensor) -> float:
         return super().update(outputs, targets)[0]
 
@@ -160,6 +199,7 @@ class MultilabelAccuracyMetric(_Means):
 class _Tallied(_OfCallback):
     measure: SetMetric
 
+    @_with_any_names
     def update(self, outputs: torch.Tensor, targets: torch.Tensor) -> Any:
         self.measure._add(self.tally(), *detached([outputs, targets]))
         self.measure._raise_for_strays()
@@ -201,21 +241,33 @@ class _TalliedByBatch(_Tallied):
         measure._raise_for_strays()
         return {name: float(value) for name, value in measure._values([alone]).items()}
 
+    @_with_any_names
     def update(self, outputs: torch.Tensor, targets: torch.Tensor) -> Any:
         return self._arranged(self._updated(self._by_class, outputs, targets))
 
+    @_with_any_names
     def update_key_value(self, outputs: torch.Tensor, targets: torch.Tensor) -> dict[str, float]:
         return self._updated(self.measure, outputs, targets)
 
 
 class AUCMetric(_Tallied):
     _callback = callbacks.AUCCallback
+    _order = ("compute_on_call", _PER_CLASS, *_ENDS)
 
 
 class _Overlap(_TalliedByBatch):
+    _order: Sequence[str] = (*_OF_REGIONS, _PER_CLASS, *_ENDS)
+
+    def _make_measure(self, eps: float = 1e-7, **options: Any) -> Any:
+        measure = super()._make_measure(**options)
+        measure.eps = eps
+        return measure
+
+    @_with_any_names
     def update(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return torch.tensor(super().update(outputs, targets)[0])
 
+    @_with_any_names
     def update_key_value(self, outputs: torch.Tensor, targets: torch.Tensor) -> dict[str, float]:
         return self._updated(self._by_class, outputs, targets)
 
@@ -230,10 +282,12 @@ class DiceMetric(_Overlap):
 
 class TrevskyMetric(_Overlap):
     _callback = callbacks.TrevskyCallback
+    _order = ("alpha", "beta", *_Overlap._order)
 
 
 class R2Squared(_Tallied):
     _callback = callbacks.R2SquaredCallback
+    _order = ("compute_on_call", *_ENDS)
 
     def _arranged(self, values: dict[str, float]) -> float:
         return next(iter(values.values()))
@@ -250,6 +304,15 @@ class ConfusionMatrixMetric(_Tallied):
 
 class MulticlassPrecisionRecallF1SupportMetric(_TalliedByBatch):
     _callback: Any = callbacks.PrecisionRecallF1SupportCallback
+    _order = ("zero_division", "compute_on_call", _PER_CLASS, *_ENDS, "num_classes")
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        if args and args[0] not in (0, 1):  # no zero_division, so it is the callback's order
+            args, options = (
+                (),
+                _by_name(type(self), ("num_classes", "zero_division", "log_on_batch", _PER_CLASS), args, options),
+            )
+        super().__init__(*args, **options)
 
     def _arranged(self, values: dict[str, float]) -> Any:
         each = _each_class(values)
@@ -262,6 +325,7 @@ class MultilabelPrecisionRecallF1SupportMetric(MulticlassPrecisionRecallF1Suppor
 
 class BinaryPrecisionRecallF1Metric(_TalliedByBatch):
     _callback = callbacks.MultilabelPrecisionRecallF1SupportCallback
+    _order = ("zero_division", "compute_on_call", *_ENDS)
 
     def _arranged(self, values: dict[str, float]) -> Any:
         return tuple(_ending(values, "/_micro"))
@@ -269,6 +333,7 @@ class BinaryPrecisionRecallF1Metric(_TalliedByBatch):
     def compute(self) -> Any:
         return self._arranged(super().compute_key_value())
 
+    @_with_any_names
     def update_key_value(self, outputs: torch.Tensor, targets: torch.Tensor) -> dict[str, float]:
         return dict(zip(("precision", "recall", "f1"), self.update(outputs, targets)))
 
@@ -276,21 +341,40 @@ class BinaryPrecisionRecallF1Metric(_TalliedByBatch):
         return dict(zip(("precision", "recall", "f1"), self.compute()))
 
 
-def _at_each_k(kind: Any) -> Callable[..., list[torch.Tensor]]:
-    def measure(outputs: torch.Tensor, targets: torch.Tensor, topk: Sequence[int] = (1,)) -> list[torch.Tensor]:
-        callback = kind("", "", topk)
-        means = callback._means(*detached([outputs, targets]))[0]
-        callback._raise_for_strays()
-        return [torch.as_tensor(means[callback.names[k]]) for k in topk]
-
-    return measure
+def _at_each_k(callback: Any, outputs: torch.Tensor, targets: torch.Tensor, topk: Sequence[int]) -> list[torch.Tensor]:
+    means = callback._means(*detached([outputs, targets]))[0]
+    callback._raise_for_strays()
+    return [torch.as_tensor(means[callback.names[k]]) for k in topk]
 
 
-accuracy = _at_each_k(callbacks.AccuracyCallback)
-hitrate = _at_each_k(callbacks.HitrateCallback)
-mean_average_precision = _at_each_k(callbacks.MAPCallback)
-mrr = _at_each_k(callbacks.MRRCallback)
-ndcg = _at_each_k(callbacks.NDCGCallback)
+def accuracy(outputs: torch.Tensor, targets: torch.Tensor, topk: Sequence[int] = (1,)) -> list[torch.Tensor]:
+    return _at_each_k(callbacks.AccuracyCallback("", "", topk), outputs, targets, topk)
+
+
+def hitrate(
+    outputs: torch.Tensor, targets: torch.Tensor, topk: Sequence[int] = (1,), zero_division: int = 0
+) -> list[torch.Tensor]:
+    callback = callbacks.HitrateCallback("", "", topk)
+    callback.zero_division = float(zero_division)
+    return _at_each_k(callback, outputs, targets, topk)
+
+
+def mean_average_precision(
+    outputs: torch.Tensor, targets: torch.Tensor, topk: Sequence[int] = (1,)
+) -> list[torch.Tensor]:
+    return _at_each_k(callbacks.MAPCallback("", "", topk), outputs, targets, topk)
+
+
+def mrr(outputs: torch.Tensor, targets: torch.Tensor, topk: Sequence[int] = (1,)) -> list[torch.Tensor]:
+    return _at_each_k(callbacks.MRRCallback("", "", topk), outputs, targets, topk)
+
+
+def ndcg(
+    outputs: torch.Tensor, targets: torch.Tensor, topk: Sequence[int] = (1,), gain_function: str = "exp_rank"
+) -> list[torch.Tensor]:
+    check_value("gain_function", gain_function, Literal["exp_rank", "linear_rank"])
+    kind = callbacks.NDCGCallback if gain_function == "exp_rank" else callbacks.LinearNDCGCallback
+    return _at_each_k(kind("", "", topk), outputs, targets, topk)
 
 
 def multilabel_accuracy(outputs: torch.Tensor, targets: torch.Tensor, threshold: Any) -> torch.Tensor:
@@ -317,7 +401,9 @@ def trevsky(
     eps: float = 1e-7,
 ) -> torch.Tensor:
     """It keeps the graph, so that it can be a loss."""
+    check_value("mode", mode, Literal["per-class", "micro", "macro", "weighted"])
     measure = callbacks.TrevskyCallback("", "", alpha, beta, class_dim, threshold=threshold)
+    measure.eps = eps
     sums = measure._sums(outputs, targets)
     measure._raise_for_strays()
     each = measure._score(sums.sum(1) if mode == "micro" else sums)
@@ -329,7 +415,9 @@ def iou(outputs: torch.Tensor, targets: torch.Tensor, *args: Any, **options: Any
 
 
 def dice(outputs: torch.Tensor, targets: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
-    return trevsky(outputs, targets, 0.5, 0.5, *args, **options)
+    options = _by_name(dice, ("class_dim", "threshold", "mode", "weights", "eps"), args, options)
+    eps = options.pop("eps", 1e-7) * callbacks.DiceCallback.eps_share
+    return trevsky(outputs, targets, 0.5, 0.5, eps=eps, **options)
 
 
 __all__ += [

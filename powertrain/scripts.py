@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from powertrain.errors import ConfigError
+from powertrain.folders import as_local
 
 
 class Script:
@@ -17,6 +18,7 @@ class Script:
     leave: Callable[[Any], NoReturn] | None = None
 
     def __init__(self, path: str | os.PathLike[str], arguments: Sequence[object] = ()) -> None:
+        path = as_local(path, "The script")
         self.path, self.arguments, self.folder = os.fspath(path), list(map(str, arguments)), os.getcwd()
         if not Path(path).is_file():
             raise ConfigError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import io
 import json
 import os
 import random
@@ -19,6 +20,7 @@ from powertrain.batches import map_tensors
 from powertrain.checkpoints.reader import load_weights
 from powertrain.errors import ConfigError, UnsupportedError
 from powertrain.extras import require
+from powertrain.folders import as_local
 
 _PathLike = str | os.PathLike[str]
 
@@ -136,6 +138,7 @@ def unpack_checkpoint(
 
 
 def save_checkpoint(checkpoint: Mapping[str, Any], path: _PathLike) -> None:
+    path = as_local(path, "The checkpoint")
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     torch.save(checkpoint, draft := f"{path}.new")
     os.replace(draft, path)
@@ -143,6 +146,7 @@ def save_checkpoint(checkpoint: Mapping[str, Any], path: _PathLike) -> None:
 
 def load_checkpoint(path: _PathLike) -> Any:
     """A file of Catalyst's, which may hold only tensors and plain values, or the weights of a checkpoint's folder."""
+    path = as_local(path, "The checkpoint")
     return load_weights(path) if Path(path).is_dir() else torch.load(path, map_location="cpu", weights_only=True)
 
 
@@ -166,6 +170,7 @@ def onnx_export(
 ) -> Any:
     if method_name != "forward":
         raise ConfigError(f"ONNX takes a module's forward. Wrap {method_name} in a module of its own.")
+    file = as_local(file, "The file")
     require("onnxscript", "onnx", "Export to ONNX")
     # Pruning leaves computed weights as attributes, which can be neither copied nor exported.
     computed = (value for module in model.modules() for value in vars(module).values() if torch.is_tensor(value))
@@ -221,15 +226,20 @@ def remove_reparametrization(
 def load_config(path: _PathLike) -> Any:
     from omegaconf import OmegaConf
 
-    with open(path, "rb") as stream:
-        return OmegaConf.to_container(OmegaConf.load(stream))
+    from powertrain.config.limits import TooLargeError, read_within_limits
+
+    try:
+        text = read_within_limits(as_local(path, "The config"))
+    except TooLargeError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    return OmegaConf.to_container(OmegaConf.load(io.BytesIO(text)))
 
 
 def save_config(config: Mapping[str, Any], path: _PathLike) -> None:
     from omegaconf import OmegaConf
 
     text = json.dumps(config, indent=2) if Path(path).suffix == ".json" else OmegaConf.to_yaml(dict(config))
-    Path(path).write_text(text, encoding="utf-8")
+    Path(as_local(path, "The config")).write_text(text, encoding="utf-8")
 
 
 def merge_dicts(*dicts: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
+import os
 import types
 import typing
 from collections.abc import Mapping
@@ -12,6 +13,8 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 from powertrain.errors import ConfigError, suggest
+from powertrain.folders import as_local
+from powertrain.foreign_names import instead_of_setting
 
 T = TypeVar("T")
 
@@ -30,6 +33,7 @@ Natural = Annotated[int, Range(0, math.inf, "a whole number from 0")]
 Positive = Annotated[float, Range(math.ulp(0), math.inf, "a number above 0")]
 Seconds = Annotated[float, Range(0, 1e9, "a number of seconds from 0")]
 Fraction = Annotated[float, Range(0, 1, "a number from 0 to 1")]
+WorldSize = Annotated[int, Range(1, 2**20, f"a whole number from 1 to {2**20:,}")]
 Port = Annotated[int, Range(1, 65535, "a port from 1 to 65535")]
 
 _WORDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text", type(None): "None"}
@@ -41,12 +45,13 @@ def field_types(cls: type) -> dict[str, Any]:
 
 
 def check_value(label: str, value: Any, hint: Any) -> Any:
-    """Return ``value``, with NumPy's numbers made plain, or raise an error that starts with ``label``."""
+    """Return ``value``, with NumPy's numbers and file URLs made plain, or raise an error starting with ``label``."""
     if not isinstance(value, bool) and isinstance(value, numbers.Real):
         value = int(value) if isinstance(value, numbers.Integral) else float(value)
     if not _fits(value, hint):
         raise ConfigError(f"{label} must be {_describe(hint)}, not {value!r}.")
-    return value
+    is_path = isinstance(value, (str, os.PathLike)) and os.PathLike in typing.get_args(hint)
+    return as_local(value, label) if is_path else value
 
 
 def check_fields(cls: type, values: Mapping[str, Any], what: str) -> dict[str, Any]:
@@ -54,7 +59,7 @@ def check_fields(cls: type, values: Mapping[str, Any], what: str) -> dict[str, A
     hints = field_types(cls)
     for name in values:
         if name not in hints:
-            raise ConfigError(f"Unknown {what} {name!r}. {suggest(name, hints)}")
+            raise ConfigError(f"Unknown {what} {name!r}. {instead_of_setting(name) or suggest(name, hints)}".strip())
     return {
         name: check_value(f"The {what} {name!r}", value, hints[name])
         for name, value in values.items()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from powertrain.batches import open_container
 from powertrain.errors import ConfigError, suggest
+from powertrain.folders import local_path
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -70,7 +71,7 @@ class Callback:
         """In the process that raised ``runner.exception``. Call no collective here."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint should keep. Called in every process; the first one's is saved."""
+        """What a checkpoint should keep. Called in every process; what differs between ranks is saved for each."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -149,4 +150,4 @@ def output_folder(callback: Callback, runner: Runner, given: str | os.PathLike[s
     """The folder given to a callback, or else ``name`` in the logdir."""
     if not given and runner.logdir is None:
         raise ConfigError(f"{type(callback).__name__} has nowhere to write. Give it a folder, or the runner a logdir.")
-    return Path(given or Path(runner.logdir) / name).expanduser()
+    return local_path(given or Path(runner.logdir) / name, f"{type(callback).__name__}'s folder")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from typing import TYPE_CHECKING
 
-from powertrain.callbacks.base import Callback
+from powertrain.callbacks.base import Callback, Handler
 from powertrain.errors import ConfigError, UnloggedMetricError, suggest
-from powertrain.loader_names import is_trained_on
+from powertrain.loader_names import for_validation
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -33,6 +34,19 @@ class MetricWatcher(Callback):
     ) -> None:
         self.loader_key, self.metric_key, self.minimize = loader_key, metric_key, minimize
 
+    def _handler(self, event: str) -> Handler | None:
+        handler = super()._handler(event)
+        if handler is None or event != "on_validation_end":
+            return handler
+
+        @functools.wraps(handler)
+        def unless_left_out(runner: Runner) -> None:
+            loader = self.watched(runner)[0]
+            if runner._is_loader_due(loader) or loader in runner.epoch_metrics:
+                handler(runner)
+
+        return unless_left_out
+
     def given_direction(self, runner: Runner) -> bool | None:
         metric = self.metric_key or runner.valid_metric or "loss"
         follows_runner = self.minimize is None and metric == (runner.valid_metric or "loss")
@@ -41,9 +55,7 @@ class MetricWatcher(Callback):
 
     def watched(self, runner: Runner) -> tuple[str, str, bool]:
         """The loader, the metric, and whether lower is better."""
-        evaluated = [key for key in runner.loaders if not is_trained_on(key)]
-        default = "valid" if "valid" in evaluated else next(iter(evaluated or runner.loaders))
-        loader = self.loader_key or runner.valid_loader or default
+        loader = self.loader_key or runner.valid_loader or for_validation(runner.loaders)
         if loader not in runner.loaders:
             raise ConfigError(f"There is no loader named {loader!r} to watch. {suggest(loader, runner.loaders)}")
         return loader, self.metric_key or runner.valid_metric or "loss", self.given_direction(runner) is not False

@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from pathlib import Path
 from typing import Any
 
 from powertrain import versions
 from powertrain.engines.registry import list_engines
 from powertrain.errors import ConfigError, PowertrainError
+from powertrain.folders import local_path
 
 
 def show_engines(args: argparse.Namespace) -> None:
@@ -46,7 +46,7 @@ def _check(args: argparse.Namespace) -> None:
 
     variants = choose_variants(args.check)
     counts = args.nproc and [count for some in args.nproc for count in some]
-    path = Path(args.report).expanduser() if args.report else None
+    path = local_path(args.report, "--report") if args.report else None
     if path:
         machine_report.check_place(path)
     verdicts = []

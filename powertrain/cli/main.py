@@ -10,17 +10,18 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 import powertrain
 from powertrain import flags
 from powertrain.cli.engines import show_engines
+from powertrain.cli.run import run_script
 from powertrain.errors import Interrupted, PowertrainError
 from powertrain.flags import add_arguments, add_arguments_except
+from powertrain.folders import local_path
 from powertrain.scripts import Script
 from powertrain.sizes import parse_bytes
-from powertrain.validation import Count, check_value
+from powertrain.validation import WorldSize, check_value
 
 _NOT_FOR_TRIALS = (
     "nproc",
@@ -41,10 +42,6 @@ _NOT_FOR_TRIALS = (
 )
 
 
-def run_script(args: argparse.Namespace) -> None:
-    Script(args.script, args.arguments).run()
-
-
 def compare(args: argparse.Namespace) -> int:
     def status(report: Any) -> int:
         return 0 if report.passed else 1
@@ -62,7 +59,7 @@ def estimate(args: argparse.Namespace) -> int:
         return 0
 
     script, memory = _taken_over(args, show), parse_bytes(args.memory) if args.memory else None
-    nproc = check_value("--nproc", args.nproc, Count)
+    nproc = check_value("--nproc", args.nproc, WorldSize)
     from powertrain.comparison.estimate import estimate
 
     options = {"precision": args.precision} if args.precision else {}
@@ -99,7 +96,7 @@ def counts(text: str) -> list[int]:
 def export(args: argparse.Namespace) -> None:
     from powertrain.checkpoints.export import export_weights
 
-    count = export_weights(args.checkpoint, Path(args.file).expanduser(), args.overwrite, args.averaged)
+    count = export_weights(args.checkpoint, local_path(args.file, "The file"), args.overwrite, args.averaged)
     print(f"Wrote {count} tensors to {args.file}")
 
 

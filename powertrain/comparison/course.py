@@ -23,6 +23,7 @@ from powertrain.comparison.report import Report
 from powertrain.comparison.rows import Row
 from powertrain.engines.base import Engine
 from powertrain.engines.candidates import Variant
+from powertrain.engines.options import check_nproc
 from powertrain.errors import ConfigError, Interrupted
 from powertrain.runners.runner import Runner
 from powertrain.runners.settings import read_settings
@@ -76,7 +77,7 @@ def compare(
     counts = [nproc] if nproc is not None and not isinstance(nproc, Sequence) else list(nproc or ())
     plan = Plan(
         read_variants(engines),
-        list(dict.fromkeys(check_value("nproc", count, Count) for count in counts)),
+        list(dict.fromkeys(check_nproc(check_value("nproc", count, Count)) for count in counts)),
         check_value("steps", steps, Count),
         check_value("seconds", seconds, Seconds),
         check_value("repeats", repeats, Count),

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from powertrain.comparison import tables
-from powertrain.folders import check_writable
+from powertrain.folders import check_writable, local_path
 from powertrain.sizes import show_bytes
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _SHOWN_OF_LOG = 20_000  # bytes from its end
 
 
 def check_folder(out: str | os.PathLike[str]) -> Path:
-    folder = Path(out).expanduser().absolute()
+    folder = local_path(out, "The report's folder").absolute()
     check_writable(folder / _LOGS, f"write the report to {out}")
     return folder
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
+from powertrain.config.limits import Extent
 from powertrain.config.tree import SECTIONS, Config, as_switch, walk
 from powertrain.errors import suggest
 from powertrain.runners.settings import NAMES
@@ -23,7 +25,10 @@ def rearranged(config: Config) -> dict[str, Any]:
     values.update({key: calls[0].pop(key) for key in list(calls[0]) if key in (*SECTIONS, *NAMES)})
     defined = {node.pop("_var_"): (key, node) for key, node in list(walk(values)) if _has_var(node) and len(node) > 1}
 
+    made = itertools.count(1)
+
     def replaced(key: str, node: Any) -> Any:
+        Extent(values=next(made), depth=key.count(".")).check()
         if _has_var(node):
             return _referred(config, key, str(node["_var_"]), defined, replaced)
         if isinstance(node, dict):

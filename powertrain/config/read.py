@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 import sys
@@ -13,10 +14,11 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from powertrain.config import catalyst
+from powertrain.config import catalyst, limits
 from powertrain.config.tree import SECTIONS, TOTAL_STEPS, Config
 from powertrain.engines.options import EngineOptions
 from powertrain.errors import suggest
+from powertrain.foreign_names import instead_of_setting
 from powertrain.runners.settings import NAMES
 from powertrain.validation import field_types
 
@@ -25,11 +27,21 @@ _KNOWN = (*SECTIONS, *NAMES)
 
 def read_config(file: str, overrides: Sequence[str] = ()) -> Config:
     """Afterwards, what lies beside the file can be imported."""
+    try:
+        return _read(file, overrides)
+    except limits.TooLargeError as error:
+        raise Config(file, {}).error("", str(error)) from None
+    except RecursionError:
+        raise Config(file, {}).error("", "its ${...} references go round in a circle, or too deep.") from None
+
+
+def _read(file: str, overrides: Sequence[str]) -> Config:
     written = Config(file, _load(file))
     try:
         tree = OmegaConf.create(catalyst.rearranged(written) if written.has_catalysts_layout else written.values)
         for override in overrides:
             _override(written, tree, override)
+        limits.check_references(OmegaConf.to_container(tree))
         tree.setdefault("total_steps", TOTAL_STEPS)
         values: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
@@ -45,13 +57,15 @@ def read_config(file: str, overrides: Sequence[str] = ()) -> Config:
 def _load(file: str) -> dict[str, Any]:
     blank = Config(file, {})
     try:
-        with open(file, "rb") as stream:  # YAML's reader knows the encoding by the byte-order mark
-            values: Any = OmegaConf.to_container(OmegaConf.load(stream))
+        stream = io.BytesIO(limits.read_within_limits(file))  # YAML's reader knows the encoding by the byte-order mark
+        values: Any = OmegaConf.to_container(OmegaConf.load(stream))
+    except limits.TooLargeError:
+        raise
     except yaml.reader.ReaderError as error:
         raise blank.error("", f"this is no text in UTF-8 ({error.reason} at {error.position}). Save it so.") from None
     except yaml.YAMLError as error:
         raise blank.error("", f"this is no valid YAML: {' '.join(str(error).split())}") from None
-    except (OSError, OmegaConfBaseException) as error:
+    except (OSError, ValueError, OmegaConfBaseException) as error:
         key = str(getattr(error, "full_key", None) or "")
         raise blank.error(key, f"this cannot be read as a config. {str(error).splitlines()[0]}") from None
     if not isinstance(values, dict) or all(value is None for value in values.values()):
@@ -72,19 +86,26 @@ def _override(config: Config, tree: DictConfig, text: str) -> None:
     for depth, name in enumerate(path):
         known = {*map(str, node), *(_KNOWN if depth == 0 else ())} if isinstance(node, dict) else {name}
         if name not in known and path[0] not in _KNOWN:
-            hint = _for_engine(name) if depth == 0 else ""
+            hint = _misplaced(name) if depth == 0 else ""
             raise config.error(key, hint or f"there is no such key to override. {suggest(name, known)}")
         if name not in known and "_target_" not in node and path[depth + 1 :] not in ([], ["_target_"]):
             raise config.error(key, f"there is no {name!r} to override. {suggest(name, known)}")
         node = node.get(name) if isinstance(node, dict) else None
     try:
+        limits.Extent(depth=len(path)).check()
+        limits.check_yaml(value)
         tree.merge_with_dotlist([f"{key}={value}"])
+    except limits.TooLargeError as error:
+        raise config.error(path[0], str(error)) from None
     except (yaml.YAMLError, LookupError, TypeError, ValueError) as error:
         raise config.error(key, f"it cannot be set to {value!r}. {str(error).splitlines()[0]}") from None
 
 
-def _for_engine(name: str) -> str:
-    return f"this is an option of the engine: engine.{name}." if name in field_types(EngineOptions) else ""
+def _misplaced(name: str) -> str:
+    if name in field_types(EngineOptions):
+        return f"this is an option of the engine: engine.{name}."
+    instead = re.sub(r"engine=pt.get_engine\(NAME, (\w+)=.*\)", r"engine.\1", instead_of_setting(name))
+    return instead and f"this is another trainer's setting. {instead}"
 
 
 def _explained(error: OmegaConfBaseException, key: str, node: Any) -> str:
@@ -112,7 +133,7 @@ def _set_variables_aside(config: Config, used: set[str]) -> None:
             variables[key] = value
         elif not str(key).startswith("_"):
             words = f"this is no section or setting, and no ${{{key}}} uses it. {suggest(key, set(_KNOWN))}"
-            raise config.error(str(key), _for_engine(key) or words)
+            raise config.error(str(key), _misplaced(key) or words)
     if variables and isinstance(values.get("hparams") or {}, dict):
         values["hparams"] = {**variables, **(values.get("hparams") or {})}
 

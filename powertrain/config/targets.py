@@ -16,6 +16,7 @@ import torch
 
 from powertrain.config.tree import TOTAL_STEPS, Config, as_switch, nearest, walk
 from powertrain.errors import ConfigError, PowertrainError, suggest
+from powertrain.foreign_names import instead_of_setting
 from powertrain.runners.runner import Runner
 from powertrain.runners.settings import NAMES
 from powertrain.validation import check_value
@@ -109,7 +110,8 @@ def _check_arguments(config: Config, key: str, node: dict[str, Any], target: Cal
                 config, f"{key}.{name}", node[name], _hint(function, named[name]), named[name].default
             )
         elif not takes_any and name not in known:
-            raise config.error(f"{key}.{name}", f"{node['_target_']} takes no such argument. {suggest(name, known)}")
+            advice = (instead_of_setting(name) if known >= set(NAMES) else "") or suggest(name, known)
+            raise config.error(f"{key}.{name}", f"{node['_target_']} takes no such argument. {advice}")
         elif slips := difflib.get_close_matches(str(name), known - node.keys(), n=1, cutoff=0.85):
             words = f"{node['_target_']} takes any argument, and does not list this one. Did you mean {slips[0]!r}?"
             warnings.warn(str(config.error(f"{key}.{name}", words)), stacklevel=1)

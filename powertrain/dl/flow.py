@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
+import logging
+import math
 import pkgutil
 import re
 import time
@@ -15,9 +17,12 @@ from powertrain.callbacks import profiler, transform
 from powertrain.callbacks.base import Callback, CallbackKind, read_batch, write_batch
 from powertrain.callbacks.control_flow import ControlFlowCallback
 from powertrain.dl.training import BackwardCallback
-from powertrain.errors import ConfigError
-from powertrain.loader_names import is_trained_on
+from powertrain.errors import ConfigError, suggest
+from powertrain.loader_names import is_trained_on, of_evaluation
 from powertrain.runners.data.main_module import iterate
+from powertrain.validation import Natural, check_value
+
+log = logging.getLogger("powertrain")
 
 
 class BatchTransformCallback(transform.BatchTransformCallback):
@@ -153,21 +158,29 @@ class BatchOverfitCallback(Reshaping):
 
 
 class PeriodicLoaderCallback(Reshaping):
+    """By loader: it runs in the epochs that this period divides, and with 0 in none."""
+
     def __init__(
         self, valid_loader_key: str = "", valid_metric_key: str = "", minimize: bool = True, **periods: int
     ) -> None:
-        self.periods = periods
+        self.periods = {
+            key: check_value(f"The period of {key!r}", int(period) if isinstance(period, float) else period, Natural)
+            for key, period in periods.items()
+        }
 
     def reshape(self, runner: Any) -> None:
-        loaders = {key: loader for key, loader in runner.loaders.items() if self.periods.get(key, 1)}
-        trained, evaluated = ({self.periods.get(k, 1) for k in loaders if is_trained_on(k) == t} for t in (True, False))
-        if trained - {1} or len(evaluated) > 1:
-            raise ConfigError(
-                "Here every train loader runs in each epoch, and all others share one period: the setting "
-                "valid_every_epochs. Give them the same."
-            )
-        self._loaders, runner.loaders = runner.loaders, loaders
-        self._pin(runner, valid_every_epochs=next(iter(evaluated), 1))
+        for key in self.periods.keys() - runner.loaders.keys() if runner.engine.rank == 0 else ():
+            log.warning("PeriodicLoaderCallback's %r is no loader. %s", key, suggest(key, runner.loaders))
+        periods = {key: period for key in runner.loaders if (period := self.periods.get(key, 1))}
+        if any(map(is_trained_on, periods)) and 1 not in periods.values():
+            raise ConfigError("PeriodicLoaderCallback leaves epoch 1 without a loader. Give one of them the period 1.")
+        self._loaders, runner.loaders = runner.loaders, {key: runner.loaders[key] for key in periods}
+        runner._periods = periods
+        self._pin(runner, valid_every_epochs=math.gcd(*of_evaluation(periods).values()) or 1)
+
+    def on_epoch_start(self, runner: Any) -> None:
+        if not any(is_trained_on(key) and runner._is_loader_due(key) for key in runner.loaders):
+            runner._loop.progress.validated_step = -1  # or the same weights would not be evaluated again
 
 
 class TimerCallback(Callback):

@@ -7,9 +7,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from powertrain.dl.switches import logs_batches
+from powertrain.folders import as_local
 from powertrain.loggers import base, console, csv, mlflow, tensorboard, wandb
 
 _NEVER = 2**62
+
+
+def _period(log_batch_metrics: bool | None) -> int:
+    return 1 if logs_batches(log_batch_metrics) else _NEVER
 
 
 class ILogger(base.Logger):
@@ -52,6 +58,7 @@ class ConsoleLogger(console.ConsoleLogger):
 
 class CSVLogger(csv.CSVLogger):
     def __init__(self, logdir: str | os.PathLike[str], use_logdir_postfix: bool = False) -> None:
+        logdir = as_local(logdir, "CSVLogger's logdir")
         super().__init__(Path(logdir) / "csv_logger" if use_logdir_postfix else logdir)
 
 
@@ -60,11 +67,12 @@ class TensorboardLogger(tensorboard.TensorBoardLogger):
         self,
         logdir: str | os.PathLike[str],
         use_logdir_postfix: bool = False,
-        log_batch_metrics: bool = False,
+        log_batch_metrics: bool | None = None,
         log_epoch_metrics: bool = True,
     ) -> None:
+        logdir = as_local(logdir, "TensorboardLogger's logdir")
         folder = Path(logdir) / "tensorboard" if use_logdir_postfix else logdir
-        super().__init__(folder, every_steps=1 if log_batch_metrics else _NEVER)
+        super().__init__(folder, every_steps=_period(log_batch_metrics))
 
 
 class MLflowLogger(mlflow.MLflowLogger):
@@ -75,10 +83,10 @@ class MLflowLogger(mlflow.MLflowLogger):
         tracking_uri: str | None = None,
         registry_uri: str | None = None,
         exclude: list[str] | None = None,
-        log_batch_metrics: bool = False,
+        log_batch_metrics: bool | None = None,
         log_epoch_metrics: bool = True,
     ) -> None:
-        super().__init__(experiment, run, tracking_uri=tracking_uri, every_steps=1 if log_batch_metrics else _NEVER)
+        super().__init__(experiment, run, tracking_uri=tracking_uri, every_steps=_period(log_batch_metrics))
         self.exclude = exclude or []
 
     def log_hparams(self, hparams: Mapping[str, Any], runner: Any) -> None:
@@ -91,8 +99,8 @@ class WandbLogger(wandb.WandbLogger):
         project: str,
         name: str | None = None,
         entity: str | None = None,
-        log_batch_metrics: bool = False,
+        log_batch_metrics: bool | None = None,
         log_epoch_metrics: bool = True,
         **options: Any,
     ) -> None:
-        super().__init__(project, name, every_steps=1 if log_batch_metrics else _NEVER, entity=entity, **options)
+        super().__init__(project, name, every_steps=_period(log_batch_metrics), entity=entity, **options)

@@ -11,7 +11,9 @@ import torch
 
 from powertrain.callbacks.base import Callback, CallbackKind, read_batch
 from powertrain.callbacks.metrics import accuracy, classification, foreign, gathered, overlap, ranking
+from powertrain.callbacks.metrics.base import ratio
 from powertrain.dl.events import IMetricCallback
+from powertrain.dl.switches import per_class
 from powertrain.dl.training import keywords
 
 
@@ -54,11 +56,13 @@ class AUCCallback(gathered.AUCCallback):
         self,
         input_key: str,
         target_key: str,
-        compute_per_class_metrics: bool = False,
+        compute_per_class_metrics: bool | None = None,
         prefix: Any = None,
         suffix: Any = None,
     ) -> None:
-        super().__init__(input_key, target_key, per_class=compute_per_class_metrics, prefix=prefix, suffix=suffix)
+        super().__init__(
+            input_key, target_key, per_class=per_class(compute_per_class_metrics), prefix=prefix, suffix=suffix
+        )
 
     def _shares(self, positives: torch.Tensor, samples: int) -> torch.Tensor:
         """With several labels a sample, Catalyst's add up to more than 1."""
@@ -75,7 +79,7 @@ class PrecisionRecallF1SupportCallback(classification.PrecisionRecallF1Callback)
         num_classes: int | None = None,
         zero_division: int = 0,
         log_on_batch: bool = True,
-        compute_per_class_metrics: bool = False,
+        compute_per_class_metrics: bool | None = None,
         prefix: Any = None,
         suffix: Any = None,
     ) -> None:
@@ -84,7 +88,7 @@ class PrecisionRecallF1SupportCallback(classification.PrecisionRecallF1Callback)
             target_key,
             num_classes=num_classes,
             zero_division=zero_division,
-            per_class=compute_per_class_metrics,
+            per_class=per_class(compute_per_class_metrics),
         )
 
 
@@ -96,13 +100,17 @@ class MultilabelPrecisionRecallF1SupportCallback(classification.MultilabelPrecis
         num_classes: int | None = None,
         zero_division: int = 0,
         log_on_batch: bool = True,
-        compute_per_class_metrics: bool = False,
+        compute_per_class_metrics: bool | None = None,
         prefix: Any = None,
         suffix: Any = None,
         threshold: float = 0.5,
     ) -> None:
         super().__init__(
-            input_key, target_key, threshold=threshold, zero_division=zero_division, per_class=compute_per_class_metrics
+            input_key,
+            target_key,
+            threshold=threshold,
+            zero_division=zero_division,
+            per_class=per_class(compute_per_class_metrics),
         )
 
 
@@ -132,6 +140,9 @@ class R2SquaredCallback(foreign.R2Callback):
 
 
 class _Overlap(overlap._Overlap):
+    eps: float | None = None  # which only the objects and functions of `metrics` take
+    eps_share = 1.0
+
     def __init__(
         self,
         input_key: str,
@@ -141,7 +152,7 @@ class _Overlap(overlap._Overlap):
         class_names: Sequence[str] | None = None,
         threshold: float | None = None,
         log_on_batch: bool = True,
-        compute_per_class_metrics: bool = False,
+        compute_per_class_metrics: bool | None = None,
         prefix: Any = None,
         suffix: Any = None,
     ) -> None:
@@ -152,10 +163,16 @@ class _Overlap(overlap._Overlap):
             threshold=threshold,
             weights=weights,
             class_names=class_names,
-            per_class=compute_per_class_metrics,
+            per_class=per_class(compute_per_class_metrics),
             prefix=prefix,
             suffix=suffix,
         )
+
+    def _score(self, sums: torch.Tensor) -> torch.Tensor:
+        if not self.eps:
+            return super()._score(sums)
+        eps, whole = self.eps * self.eps_share, sums[0] + self.costs[0] * sums[1] + self.costs[1] * sums[2]
+        return (sums[0] + eps * (sums.sum(0) == 0)) / (whole + eps)
 
 
 class IOUCallback(_Overlap):
@@ -164,6 +181,7 @@ class IOUCallback(_Overlap):
 
 class DiceCallback(_Overlap):
     measure, costs = "dice", overlap.DiceCallback.costs
+    eps_share = 0.5  # Catalyst adds it to twice these sums
 
 
 class TrevskyCallback(_Overlap):
@@ -191,7 +209,10 @@ class _Ranking(ranking._Ranking):
 
 
 class HitrateCallback(_Ranking, ranking.HitRateCallback):
-    pass
+    zero_division = 0.0
+
+    def _each(self, top: torch.Tensor, relevance: torch.Tensor) -> torch.Tensor:
+        return torch.where(relevance.sum(1) == 0, self.zero_division, super()._each(top, relevance))
 
 
 class MAPCallback(_Ranking, ranking.MAPCallback):
@@ -204,6 +225,15 @@ class MRRCallback(_Ranking, ranking.MRRCallback):
 
 class NDCGCallback(_Ranking, ranking.NDCGCallback):
     pass
+
+
+class LinearNDCGCallback(NDCGCallback):
+    """Catalyst's ``linear_rank``: the gain is the relevance, and the first two places count in full."""
+
+    def _each(self, top: torch.Tensor, relevance: torch.Tensor) -> torch.Tensor:
+        discounts = 1 / torch.log2(ranking._places(top).clamp(min=2))
+        actual, ideal = ((order * discounts).sum(1) for order in (top, relevance.topk(top.shape[1]).values))
+        return ratio(actual, ideal, 0.0)
 
 
 def _call(function: Callable[..., Any], runner: Any, reader: Any, *first: Any) -> Any:

@@ -37,7 +37,8 @@ _INSTEAD = {
     ("get_segmentation_statistics", "process_multilabel_components", "process_recsys_components"): _TORCHMETRICS,
     ("get_averaged_weights_by_path_mask", "average_weights"): "powertrain.SWACallback",
     ("get_default_topk",): "the num_classes of dl.AccuracyCallback",
-    ("SETTINGS",): "the runner's settings and the engine's options",
+    ("SETTINGS",): "the runner's settings, the engine's options and CATALYST_COMPUTE_PER_CLASS_METRICS=1",
+    ("BinaryStatisticsMetric", "MulticlassStatisticsMetric", "MultilabelStatisticsMetric"): _TORCHMETRICS,
     ("get_binary_statistics", "get_multiclass_statistics", "get_multilabel_statistics"): _TORCHMETRICS,
 }
 

@@ -24,6 +24,7 @@ from powertrain.dl.events import ICallback, ICheckpointCallback, ICriterionCallb
 from powertrain.dl.loggers import ConsoleLogger, TensorboardLogger
 from powertrain.errors import ConfigError, PowertrainError
 from powertrain.extras import is_installed
+from powertrain.folders import as_local
 from powertrain.loggers.console import ConsoleLogger as AnyConsoleLogger
 from powertrain.loggers.tensorboard import TensorBoardLogger
 from powertrain.runners import runner as core
@@ -55,6 +56,7 @@ class IRunner(ICallback, core.Runner):
     is_valid_loader = is_infer_loader = False
     _keeps_best = _verbose = _shows_bar = False
     _lone_loader: Any = None
+    _periods: Mapping[str, int] = {}  # in epochs, by loader
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -80,6 +82,9 @@ class IRunner(ICallback, core.Runner):
 
     def _loader_in_use(self) -> Any:
         return (self.loaders or {}).get(self.loader_key) if self._lone_loader is None else self._lone_loader
+
+    def _loader_period(self, key: str) -> int:
+        return self._periods.get(key) or 1
 
     def _process_batch(self, batch: Any) -> Any:
         return batch
@@ -152,8 +157,9 @@ class IRunner(ICallback, core.Runner):
         return closing + [training.ManualUpdates(steppers)] * bool(steppers)
 
     def _before_training(self) -> None:
+        self._periods = {}
         if self.logdir is not None and self.resume is None and not self.overwrite and self.engine.rank == 0:
-            move_aside(self.logdir)
+            move_aside(as_local(self.logdir, "The setting 'logdir'"))
 
     def run(self) -> IRunner:  # type: ignore[override]
         stage = stages.only_stage(self)
@@ -250,6 +256,7 @@ class Runner(IRunner):
         """Other keywords are settings of ``pt.Runner``, such as ``num_epochs``, ``seed`` and ``micro_batch_size``."""
         if load_best_on_end and logdir is None and not _has(listed(callbacks), CheckpointCallback):
             raise ConfigError("load_best_on_end takes the weights from a file in logdir. Set that.")
+        logdir, resume = as_local(logdir, "The setting 'logdir'"), as_local(resume, "The setting 'resume'")
         is_file = resume is not None and os.fspath(resume).endswith((".pth", ".pt"))
         self._model = self.model if model is None else model
         self._loaders, self._criterion, self._optimizer, self._scheduler = loaders, criterion, optimizer, scheduler

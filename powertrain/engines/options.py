@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
-from powertrain.validation import Count, Natural, Port, Positive
+from powertrain.errors import ConfigError
+from powertrain.validation import Count, Natural, Port, Positive, WorldSize
+
+MAX_NPROC = 128  # or one for each of the host's CPUs, if that is more
+
+
+def check_nproc(nproc: int) -> int:
+    """Each process imports torch, so a slip here would take all of the host's memory."""
+    if nproc > (most := max(MAX_NPROC, os.cpu_count() or 1)):
+        raise ConfigError(
+            f"nproc={nproc} is past the limit of {most} processes on this host. It counts this host's training "
+            "processes, as --num-workers does, and not a loader's workers. For more hosts, add --nnodes."
+        )
+    return nproc
 
 
 @dataclass(frozen=True)
@@ -29,15 +43,18 @@ class EngineOptions:
     cudnn_benchmark: bool | None = None
     cudnn_deterministic: bool | None = None
 
+    def __post_init__(self) -> None:
+        check_nproc(self.nproc or 1)
+
 
 @dataclass(frozen=True)
 class DistributedOptions(EngineOptions):
     backend: str | None = None  # of the process group: NCCL on GPUs, else gloo
     master_addr: str | None = None
     master_port: Port | None = None
-    nnodes: Count | None = None
+    nnodes: WorldSize | None = None
     node_rank: Natural | None = None
-    world_size: Count | None = None
+    world_size: WorldSize | None = None
     dist_rank: Natural | None = None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,16 @@ import torch
 
 from powertrain.errors import ConfigError
 
+# A decoder or a resampling filter overshoots a little, or in a few pixels.
+_OVERSHOOT = 0.1
+_STRAY_SHARE = 0.01
 
-def as_pixels(image: Any) -> np.ndarray:
-    """Bytes of the shape (height, width, 3). A tensor has its channels first if it can, and an array last."""
+
+def as_pixels(image: Any, on_clipping: Callable[[str], None] = lambda words: None) -> np.ndarray:
+    """Bytes of the shape (height, width, 3). A tensor has its channels first if it can, and an array last.
+
+    ``on_clipping`` is told of the values' range if so much lies outside of it that the picture suffers.
+    """
     from PIL import Image
 
     if hasattr(image, "savefig"):
@@ -31,6 +39,9 @@ def as_pixels(image: Any) -> np.ndarray:
             f"{pixels.shape}. Make a grid of several."
         )
     pixels = np.moveaxis(pixels, axes[0], 2) if axes else pixels[..., None]
+    white = 1 if pixels.dtype.kind in "bf" else 255
+    if pixels.size and np.mean(~(np.abs(pixels / white - 0.5) <= 0.5 + _OVERSHOOT)) > _STRAY_SHARE:
+        on_clipping(f"values from {pixels.min():.3g} to {pixels.max():.3g}, which are clipped to 0 to {white}")
     if pixels.dtype.kind in "bf":
         pixels = np.nan_to_num(pixels * 255.0).round()
     pixels = pixels.clip(0, 255).astype(np.uint8)

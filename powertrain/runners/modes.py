@@ -13,7 +13,31 @@ from powertrain.engines.work import Workload
 
 def untrained_models(work: Workload) -> list[nn.Module]:
     """The members of a dict of models that are in eval mode and in no optimizer, such as a reference or a teacher."""
-    return list(_untrained_parts(work, work.model).values()) if isinstance(work.model, nn.ModuleDict) else []
+    is_dict = isinstance(work.model, nn.ModuleDict)
+    return list(_untrained_parts(work, work.model).values()) if is_dict else []
+
+
+def overruled_parts(work: Workload) -> list[str]:
+    """The names of the parts that the user has set apart in eval mode, that no optimizer holds, and that will be put in
+    train mode even so, where that makes a difference.
+    """
+    kept = untrained_models(work)
+    names = []
+    for prefix, parent in work.model.named_modules():
+        for name, part in _untrained_parts(work, parent).items() if parent.training else ():
+            if part not in kept and not _is_frozen(part) and any(map(_has_modes, part.modules())):
+                names.append(f"{prefix}.{name}".lstrip("."))
+    return names
+
+
+def _has_modes(module: nn.Module) -> bool:
+    rate = module.p if isinstance(module, nn.modules.dropout._DropoutNd) else getattr(module, "dropout", 0.0)
+    return isinstance(module, nn.modules.batchnorm._BatchNorm) or (isinstance(rate, float) and rate > 0)
+
+
+def _is_frozen(part: nn.Module) -> bool:
+    flags = [parameter.requires_grad for parameter in part.parameters()]
+    return bool(flags) and not any(flags)
 
 
 def _untrained_parts(work: Workload, parent: nn.Module) -> dict[str, nn.Module]:
@@ -29,12 +53,7 @@ def _untrained_parts(work: Workload, parent: nn.Module) -> dict[str, nn.Module]:
 
 def set_train_mode(module: nn.Module, untrained: Collection[nn.Module] = ()) -> None:
     """Put all in train mode, except a part left in eval mode that is ``untrained``, or has parameters, all frozen."""
-
-    def is_kept(part: nn.Module) -> bool:
-        flags = [parameter.requires_grad for parameter in part.parameters()]
-        return part in untrained or (bool(flags) and not any(flags))
-
-    kept = [part for part in module.modules() if not part.training and is_kept(part)]
+    kept = [part for part in module.modules() if not part.training and (part in untrained or _is_frozen(part))]
     modes = [(inner, inner.training) for part in kept for inner in part.modules()]
     module.train()
     for part, mode in modes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from powertrain import batches, flags, rows
 from powertrain.callbacks.base import Callback, with_wrapped
 from powertrain.engines.base import Engine
 from powertrain.errors import ConfigError, Interrupted
+from powertrain.folders import as_local, local_path
 from powertrain.loggers.base import Logger
 from powertrain.loggers.pictures import as_pixels
 from powertrain.notebooks import in_notebook
@@ -22,6 +24,7 @@ from powertrain.runners import handoff, tasks
 from powertrain.runners.assemble import listed
 from powertrain.runners.data.main_module import refuse_while_imported_again
 from powertrain.runners.engine_choice import choose_engine
+from powertrain.runners.metrics import as_float, is_number
 from powertrain.runners.settings import NAMES, Setting, Sources, check_settings
 from powertrain.seeding import preserved_generators, seed_host
 
@@ -30,9 +33,37 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+log = logging.getLogger("powertrain")
+
 
 def _flag_settings() -> dict[str, Any]:
     return check_settings({**flags.given_settings(), "engine": None})  # choose_engine reads that flag
+
+
+def _why_not_logged(name: str, value: Any) -> str:
+    what = f"of the shape {tuple(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
+    is_metric = hasattr(value, "update") and hasattr(value, "compute")
+    fix = (
+        "Give it to pt.TorchMetricsCallback." if is_metric else "Log its mean, or each number under a name of its own."
+    )
+    return f"log_metric takes one number, and {name!r} is {what}, so it is not logged. {fix}"
+
+
+class _Seen:
+    """Not a plain set, which would be put back with the user's state after a filler or a trial."""
+
+    __slots__ = ("_names",)
+
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Seen, ()
+
+    def is_first(self, name: str) -> bool:
+        is_first = name not in self._names
+        self._names.add(name)
+        return is_first
 
 
 class _EngineSetting(Setting[Engine]):
@@ -120,6 +151,7 @@ class Runner(Callback):
     save_frozen: Any = Setting("save_frozen")
     load_best_on_end: Any = Setting("load_best_on_end")
     resume: Any = Setting("resume")
+    strict_resume: Any = Setting("strict_resume")
     restart_epoch: Any = Setting("restart_epoch")
     overwrite: Any = Setting("overwrite")
     valid_loader: Any = Setting("valid_loader")
@@ -139,7 +171,7 @@ class Runner(Callback):
     batch: Any = None
     batch_size: int = 0  # samples in this piece
     global_batch_size: int = 0
-    is_filler: bool = False  # this piece only repeats another process's, at weight zero
+    is_filler: bool = False  # this micro-batch is a repeat that counts for nothing: a filler, or part of a self-check
     loader_key: str = ""
     is_train_loader: bool = False
     loader_batch_step: int = 0  # global batches done in this pass
@@ -163,6 +195,7 @@ class Runner(Callback):
     _given: set[str]  # objects passed to a call, which beat the hooks
     _metric_weights: dict[str, Any]
     _requests: set[str]
+    _warned: _Seen
     _engine_in_use: Engine | None = None
     _found_engine: Engine | None = None
     _found_piece: int | None = None
@@ -207,6 +240,7 @@ class Runner(Callback):
         self._sources = Sources(flags=_flag_settings())
         self._parts, self._given, self._metric_weights, self._requests = {}, set(), {}, set()
         self.batch_metrics, self.loader_metrics, self.epoch_metrics, self.experiment_metrics = {}, {}, {}, {}
+        self._warned = _Seen()
         return self
 
     def __init__(self, **settings: Any) -> None:
@@ -247,8 +281,10 @@ class Runner(Callback):
         return self.loggers
 
     def handle_batch(self, batch: Any) -> Any:
-        """Run the model on a piece of the batch, and return the mean loss."""
-        raise ConfigError(f"{type(self).__name__} has no handle_batch(batch). Write one, or use pt.SupervisedRunner.")
+        """Run the model on a micro-batch, and return the mean loss, or None to skip it."""
+        others = [name for name in ("training_step", "train_step", "_handle_batch") if hasattr(self, name)]
+        fix = f"Rename its {others[0]}" if others else "Write one"
+        raise ConfigError(f"{type(self).__name__} has no handle_batch(batch). {fix}, or use pt.SupervisedRunner.")
 
     def predict_batch(self, batch: Any) -> Any:
         """The predictions for a piece, with one row for each sample."""
@@ -257,9 +293,11 @@ class Runner(Callback):
         return self.model(batch[0] if isinstance(batch, (tuple, list)) else batch)
 
     def get_batch_weight(self, batch: Any) -> float:
-        """How much a piece's loss counts: the tokens of ``batch["labels"]``, or else its samples."""
+        """How much a micro-batch's loss counts: the tokens of ``batch["labels"]``, or else its rows."""
         targets = batches.count_targets(batch, self._shifts_labels)
-        return self.batch_size if targets is None else targets
+        if targets is not None:
+            return targets
+        return self.engine.piece.size if self.engine.piece else self.batch_size
 
     def get_batch_size(self, batch: Any) -> int:
         """The samples in a batch of a stream. Indexed data is counted by its indexes."""
@@ -382,6 +420,7 @@ class Runner(Callback):
             from powertrain.runners.trials.settle import settle  # a third of what importing this class would take
 
             task.check()
+            flags.tell_of_run(self.engine.name)
             settle(self, task)
             return handoff.launch(self, task)
         except Interrupted:
@@ -394,8 +433,20 @@ class Runner(Callback):
     # For use during a run
 
     def log_metric(self, name: str, value: Any, weight: float | torch.Tensor | None = None) -> None:
-        """Set ``batch_metrics[name]``, a mean that counts by ``weight`` in place of the piece's samples."""
+        """Set ``batch_metrics[name]``, a mean that counts by ``weight`` in place of the piece's samples.
+
+        In the events of a loader it sets ``loader_metrics[name]``, and in those of an epoch ``epoch_metrics``.
+        """
         self.batch_metrics[name] = value
+        if type(value) is not float and not is_number(value):
+            if value is not None:
+                self._warn_once(name, _why_not_logged(name, value))
+        elif self._event in ("on_loader_start", "on_loader_end"):
+            self.loader_metrics[name] = value
+        elif self._event in ("on_epoch_start", "on_validation_end", "on_epoch_end"):
+            self.epoch_metrics.setdefault("_epoch_", {})[name] = as_float(value)
+        elif self._event in ("on_experiment_start", "on_experiment_end"):
+            self._warn_once(name, f"log_metric cannot log {name!r} in {self._event}. Log it in on_epoch_end.")
         if weight is not None:
             # A loss's weight is read now: at zero, its gradient has to be kept from being NaN.
             can_wait = isinstance(weight, torch.Tensor) and not getattr(value, "requires_grad", False)
@@ -404,16 +455,23 @@ class Runner(Callback):
     def log_image(self, name: str, image: Any) -> None:
         """Give the loggers a picture: a tensor or array of floats from 0 to 1 or of bytes, a PIL image or a figure."""
         if self._active_loggers:
-            pixels = as_pixels(image)
+            advice = "Rescale it, as by (image + 1) / 2 or (image - image.min()) / (image.max() - image.min())."
+            pixels = as_pixels(image, lambda words: self._warn_once(name, f"The image {name!r} has {words}. {advice}"))
             for logger in self._active_loggers:
                 logger.log_image(name, pixels, self)
 
     def log_file(self, path: str | os.PathLike[str]) -> None:
         """Give the loggers a file to keep with the run."""
+        path = as_local(path, "log_file's file")
         if self._active_loggers and not Path(path).is_file():
             raise ConfigError(f"log_file has no file {path}. Write it first.")
         for logger in self._active_loggers:
             logger.log_file(Path(path), self)
+
+    def _warn_once(self, name: str, words: str) -> None:
+        engine = self._engine_in_use
+        if (engine is None or engine.rank == 0) and self._warned.is_first(name):
+            log.warning("%s", words)
 
     @property
     def _has_own_batch_weight(self) -> bool:
@@ -429,7 +487,7 @@ class Runner(Callback):
 
     def save_checkpoint(self, folder: str | os.PathLike[str]) -> None:
         """Write a checkpoint; from ``on_step_end``, once that event is over. Every process has to call this."""
-        self._running_loop("save_checkpoint").milestones.save_to([Path(folder)], wait=True)
+        self._running_loop("save_checkpoint").milestones.save_to([local_path(folder, "The checkpoint")], wait=True)
 
     def wait_for_checkpoints(self) -> None:
         """Until those that are being written in the background are on the disk. Every process has to call this."""

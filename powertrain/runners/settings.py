@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import os
 from collections.abc import Mapping
 from typing import Any, Generic, Literal, TypeVar
@@ -37,6 +38,7 @@ class Settings:
     save_frozen: bool = True
     load_best_on_end: bool = False
     resume: str | os.PathLike | None = None
+    strict_resume: bool = True
     restart_epoch: bool = False
     overwrite: bool = False
     valid_loader: str | None = None
@@ -47,6 +49,7 @@ class Settings:
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Settings))
+_NEWER = ("self_check", "strict_resume")  # an older program may have a method of such a name
 
 
 def check_settings(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,7 +112,8 @@ class Setting(Generic[T]):
 
 def read_settings(runner: Any, with_properties: bool = True) -> Settings:
     """The checked settings in force. Properties may need the loaders, so an early check leaves them out."""
-    names = [name for name in NAMES if name != "engine"]
+    methods = [name for name in _NEWER if inspect.isfunction(getattr(type(runner), name).declared)]
+    names = [name for name in NAMES if name not in ("engine", *methods)]
     if not with_properties:
         names = [name for name in names if not hasattr(type(getattr(type(runner), name).declared), "__get__")]
         return Settings(**check_settings({name: getattr(type(runner), name).given(runner) for name in names}))

@@ -8,6 +8,10 @@ from typing import TYPE_CHECKING
 from powertrain.callbacks.checkpoint import CheckpointCallback
 from powertrain.callbacks.early_stopping import EarlyStoppingCallback
 from powertrain.engines.work import Workload
+from powertrain.loader_names import is_trained_on
+from powertrain.runners.assemble import listed
+from powertrain.runners.modes import overruled_parts
+from powertrain.runners.unused_names import notes_on_unused_names
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -27,4 +31,12 @@ def describe_best(runner: Runner, callbacks: Sequence[object]) -> list[str]:
 
 
 def notes_on_slips(runner: Runner, work: Workload, callbacks: Sequence[object]) -> list[str]:
-    return []
+    others = [*callbacks, *listed(runner.loggers), *listed(runner.model)]
+    notes = notes_on_unused_names(runner, others)
+    if any(map(is_trained_on, runner.loaders)):
+        notes += [
+            f"The model's part {name!r} is in eval mode and in no optimizer, but training puts it in train mode, as "
+            "model.train() does. To keep it in eval mode, freeze it with requires_grad_(False); else call its train()."
+            for name in overruled_parts(work)
+        ]
+    return notes

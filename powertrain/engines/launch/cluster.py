@@ -8,7 +8,9 @@ import urllib.parse
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from powertrain.engines.options import check_nproc
 from powertrain.errors import ConfigError
+from powertrain.validation import WorldSize, check_value
 
 _COPIES = (("RANK", "SLURM_PROCID"), ("LOCAL_RANK", "SLURM_LOCALID"), ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
 
@@ -42,7 +44,8 @@ class HostPlan:
 
 
 def plan_host(nproc: int, options: Any) -> HostPlan:
-    world_size = options.world_size or nproc * (options.nnodes or 1)
+    check_nproc(nproc)  # an engine may have worked it out from other options
+    world_size = check_value("The world size", options.world_size or nproc * (options.nnodes or 1), WorldSize)
     if options.nnodes and world_size != options.nnodes * nproc:
         raise ConfigError(
             f"world_size={world_size} contradicts nnodes={options.nnodes} with nproc={nproc}. Give only one."
@@ -69,7 +72,7 @@ def plan_host(nproc: int, options: Any) -> HostPlan:
 def plan_node(place: Place, nproc: int) -> HostPlan:
     """For a process that its launcher has started as the only one of a node."""
     url = urllib.parse.urlsplit(place.address)
-    return HostPlan(nproc, place.rank * nproc, place.world_size * nproc, url.hostname or "", url.port)
+    return HostPlan(check_nproc(nproc), place.rank * nproc, place.world_size * nproc, url.hostname or "", url.port)
 
 
 def job_from_environment() -> Place | None:
