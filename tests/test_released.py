@@ -41,8 +41,9 @@ def test_what_counts_as_a_break(now, is_break):
     assert bool(public_api.breaks(before, {"f()": public_api.arguments(now)} if now else {})) == is_break
 
 
-def test_every_format_has_its_run_folder():
-    assert [folder.name for folder in FORMATS] == [f"format-{number}" for number in range(1, VERSION + 1)]
+def test_every_released_format_has_its_run_folder():
+    """The newest gets its own when it is released."""
+    assert [folder.name for folder in FORMATS] == [f"format-{number}" for number in range(1, VERSION)]
 
 
 @each_format

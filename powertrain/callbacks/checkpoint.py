@@ -1,7 +1,9 @@
 from __future__ import annotations
 
+import itertools
 import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -57,7 +59,7 @@ class CheckpointCallback(MetricWatcher):
         self.best: float | None = None
         self._kept: list[tuple[float, int] | None] = []  # the score and the step of each, the best first
 
-    def _places(self, runner: Runner) -> list[Path]:
+    def _places(self, runner: Runner) -> Sequence[Path]:
         if runner.logdir is None:
             raise ConfigError("CheckpointCallback has nowhere to write. Set logdir.")
         return series(Path(runner.logdir) / "checkpoints" / self.name, self.keep or runner.keep_best)
@@ -67,16 +69,14 @@ class CheckpointCallback(MetricWatcher):
         places = self._places(runner)
         kept = []
         if runner.engine.rank == 0:
-            if sum(map(_set_aside_if_damaged, places)):
+            if sum(map(_set_aside_if_damaged, list(itertools.takewhile(Path.exists, places)))):
                 repair(places[0].parent)
-            kept = [self._read(place, runner) for place in places]
+            kept = [self._read(place, runner) for place in itertools.takewhile(locate, places)]
         self._kept = runner.engine.broadcast(kept)
-        self.best = self._kept[0][0] if self._kept[0] else None
+        self.best = self._kept[0][0] if self._kept and self._kept[0] else None
 
     def _read(self, place: Path, runner: Runner) -> tuple[float, int] | None:
-        if not locate(place):
-            return None
-        progress = Checkpoint(place, verify=False).read("progress")
+        progress = Checkpoint(place, verify=False).position
         loader, metric, _ = self.watched(runner)
         score = progress["last_metrics"].get(loader, {}).get(metric)
         return None if score is None else (score, progress["step"])
@@ -87,6 +87,8 @@ class CheckpointCallback(MetricWatcher):
         if not is_asked_for and metric not in runner.epoch_metrics.get(loader, {}):
             return  # a GAN, say, has no one loss
         kept = self._kept
+        if len(kept) < len(self._places(runner)) and all(kept):
+            kept.append(None)  # a free place
         rank = next(
             (rank for rank, entry in enumerate(kept) if self.improves(runner, entry[0] if entry else None)), None
         )

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from powertrain.checkpoints import quantized
 from powertrain.errors import CheckpointError
 
 
@@ -30,7 +31,7 @@ def fetched(value: Any) -> Any:
 Store = Callable[[str, torch.Tensor | Deferred], Any]
 Fetch = Callable[[Any], torch.Tensor]
 
-_COLLECTIONS: dict[str, Any] = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
+_COLLECTIONS: dict[str, Any] = {"$size": torch.Size, "$tuple": tuple, "$set": set, "$frozenset": frozenset}
 
 
 def encode(value: Any, store: Store, path: str = "") -> Any:
@@ -45,12 +46,20 @@ def encode(value: Any, store: Store, path: str = "") -> Any:
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else {"$float": repr(value)}
+    if isinstance(value, complex):
+        return {"$complex": members([value.real, value.imag])}
+    if isinstance(value, torch.Tensor) and (parts := quantized.inner_tensors(value)):
+        return encode({quantized.PARTS: parts}, store, path)
+    if isinstance(value, torch.Tensor) and value.is_quantized:
+        return {"$quantized": members(quantized.taken_apart(value))}
+    if isinstance(value, torch.Tensor) and value.layout == torch.sparse_csr:
+        return {"$csr": members([value.crow_indices(), value.col_indices(), value.values(), list(value.shape)])}
     if isinstance(value, torch.Tensor) and value.is_sparse:
         value = value.coalesce()
         return {"$sparse": members([value.indices(), value.values(), list(value.shape)])}
     if isinstance(value, (torch.Tensor, Deferred)):
         return {"$tensor": store(path, value)}
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return {"$array": store(path, torch.from_numpy(value.copy()))}
     if isinstance(value, Mapping):
         is_counter = isinstance(value, collections.Counter)
@@ -68,6 +77,8 @@ def encode(value: Any, store: Store, path: str = "") -> Any:
         return {"$bytes": base64.b64encode(value).decode()}
     if isinstance(value, torch.dtype):
         return {"$dtype": str(value).removeprefix("torch.")}
+    if isinstance(value, torch.device):
+        return {"$device": str(value)}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     raise CheckpointError(
@@ -97,6 +108,10 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "$counter": lambda items: collections.Counter(dict(items)),
     "$deque": lambda parts: collections.deque(*parts),
     "$sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),
+    "$csr": lambda parts: torch.sparse_csr_tensor(*parts, check_invariants=True),
+    "$quantized": quantized.put_together,
+    "$complex": lambda parts: complex(*parts),
+    "$device": torch.device,
     "$bytes": base64.b64decode,
     "$dtype": lambda name: {str(d): d for d in vars(torch).values() if isinstance(d, torch.dtype)}[f"torch.{name}"],
 }

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from powertrain.heartbeat import beat
 
 FORMAT = "powertrain-checkpoint"
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 MANIFEST_BYTES = 64 * 2**20
 MOST_FILES = 100_000
+HISTORY_FILES = "history-*-*.jsonl"
 AVERAGE = "averaged_weights"  # in the state of a callback
 # What these sections always hold.
 SECTION_KEYS = {
@@ -34,9 +36,23 @@ def previous_of(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.old")
 
 
-def series(first: Path, count: int) -> list[Path]:
-    """``last``, ``last-2``, ``last-3``..."""
-    return [first, *(first.with_name(f"{first.name}-{place}") for place in range(2, count + 1))]
+class _Series(Sequence[Path]):
+    def __init__(self, first: Path, places: range) -> None:
+        self.first, self.places = first, places
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: Any) -> Any:
+        place = self.places[index]
+        if isinstance(place, range):
+            return _Series(self.first, place)
+        return self.first if place == 1 else self.first.with_name(f"{self.first.name}-{place}")
+
+
+def series(first: Path, count: int = sys.maxsize) -> Sequence[Path]:
+    """``last``, ``last-2``, ``last-3``... Each is made when asked for, since a huge count means "keep all"."""
+    return _Series(first, range(1, min(count, sys.maxsize) + 1))
 
 
 def place_in_series(folder: Path) -> tuple[str, int]:
@@ -48,6 +64,15 @@ def locate(folder: Path) -> Path | None:
     """The whole checkpoint that goes by the name ``folder``, if there is one."""
     candidates = (folder, previous_of(folder)) if folder.name else (folder,)
     return next((path for path in candidates if (path / MANIFEST).is_file()), None)
+
+
+def is_marked(folder: Path, mark: str) -> bool:
+    """Whether a manifest says ``in_series`` or ``provisional``, which stand at its head."""
+    try:
+        with (folder / MANIFEST).open("rb") as file:
+            return f'"{mark}": true'.encode() in file.read(200)
+    except OSError:
+        return False
 
 
 def file_checksum(path: Path) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import json
+import logging
 import os
 import re
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from powertrain.checkpoints.background import wait_for_writes
 from powertrain.checkpoints.codec import decode
+from powertrain.checkpoints.history import read_segment
 from powertrain.checkpoints.layout import (
     AVERAGE,
     FORMAT,
@@ -30,6 +32,10 @@ from powertrain.checkpoints.layout import (
 )
 from powertrain.checkpoints.shelf import own_files
 from powertrain.errors import CheckpointError, DamagedCheckpointError
+from powertrain.folders import local_path
+
+log = logging.getLogger("powertrain")
+_FILE_NAME = re.compile(r"\w[\w.-]{0,200}")
 
 
 class Checkpoint:
@@ -39,7 +45,7 @@ class Checkpoint:
     """
 
     def __init__(self, path: str | os.PathLike[str], verify: bool = True) -> None:
-        self.folder = _find(Path(path).expanduser())
+        self.folder = _find(local_path(path, "The checkpoint"))
         self._refuse_link(self.folder / MANIFEST)
         manifest = _read_manifest(self.folder / MANIFEST)
         self._state: dict[str, Any] = manifest["state"]
@@ -69,7 +75,7 @@ class Checkpoint:
 
     def _check_file(self, name: str, facts: Any) -> None:
         file = self.folder / name
-        if not re.fullmatch(r"\w[\w.-]{0,200}", name) or not isinstance(facts, dict):
+        if not _FILE_NAME.fullmatch(name) or not isinstance(facts, dict):
             raise self._damaged(f"its manifest has a bad entry for the file {name!r}")
         self._refuse_link(file)
         if not file.is_file():
@@ -82,11 +88,36 @@ class Checkpoint:
 
     def read(self, section: str, mapped: bool = False) -> Any:
         """One section of the state. ``mapped`` tensors stay in their files until they are used."""
+        state = self._read(section, mapped)
+        if section == "progress" and "history" in self._state:
+            state["experiment_metrics"] = {**self._earlier_epochs(), **state["experiment_metrics"]}
+        return state
+
+    @property
+    def position(self) -> dict[str, Any]:
+        """The section ``progress``, without reading the metrics of earlier epochs."""
+        return self._read("progress")
+
+    def has(self, section: str) -> bool:
+        return section in self._state
+
+    def _earlier_epochs(self) -> dict[Any, Any]:
+        """Checkpoints share these files, and damage to one should not keep them all from resuming."""
+        entries, epochs = self._read("history"), {}
+        if not isinstance(entries, dict) or not all(map(_FILE_NAME.fullmatch, entries)):
+            raise self._damaged("the part 'history' of its manifest is malformed")
+        for name, entry in entries.items():
+            if (found := read_segment(self.folder / name, entry)) is None:
+                log.warning("%s is missing or damaged, so experiment_metrics lacks its epochs.", self.folder / name)
+            epochs.update(found or {})
+        return epochs
+
+    def _read(self, section: str, mapped: bool = False) -> Any:
         handles: dict[str, Any] = {}
         tensors: dict[tuple[str, str], torch.Tensor] = {}
 
         def fetch(reference: list[str]) -> torch.Tensor:
-            name, key = reference
+            name, key, *marks = reference
             if name not in self._files:
                 raise self._damaged(f"its manifest points to {name!r}, which is not one of its files")
             if (name, key) not in tensors:
@@ -97,6 +128,7 @@ class Checkpoint:
                     tensor = handles[name].get_tensor(key)
                 except (SafetensorError, OSError) as error:
                     raise self._damaged(f"{name} cannot be read ({error})") from None
+                tensor = torch.view_as_complex(tensor) if "complex" in marks else tensor
                 tensors[name, key] = tensor if mapped else tensor.clone()
             return tensors[name, key]
 
@@ -177,7 +209,9 @@ def _read_manifest(path: Path) -> dict[str, Any]:
             f"{path.parent} has checkpoint format {version}, and this powertrain reads up to {VERSION}. "
             "Upgrade powertrain to open it."
         )
-    if version != VERSION or not all(isinstance(manifest.get(key), dict) for key in ("state", "files")):
+    if version not in range(1, VERSION + 1) or not all(
+        isinstance(manifest.get(key), dict) for key in ("state", "files")
+    ):
         raise _damaged(path.parent, f"{MANIFEST} lacks its version, state or files")
     if len(manifest["files"]) > MOST_FILES:
         raise _damaged(path.parent, f"{MANIFEST} lists {len(manifest['files']):,} files, over {MOST_FILES:,}")

@@ -5,10 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
-from powertrain.checkpoints.layout import FORMAT, MANIFEST, place_in_series, previous_of, series
+from powertrain.checkpoints.layout import (
+    FORMAT,
+    HISTORY_FILES,
+    MANIFEST,
+    draft_of,
+    is_marked,
+    place_in_series,
+    previous_of,
+    series,
+)
 from powertrain.errors import CheckpointError
 
 
@@ -28,8 +37,17 @@ def own_files(folder: Path) -> list[Path]:
     manifest = folder / MANIFEST
     if not tensors and manifest.is_file():
         with manifest.open("rb") as file:
-            return [manifest] if FORMAT.encode() in file.read(4096) else []
-    return [manifest, *tensors] if tensors else []
+            return [manifest, *folder.glob(HISTORY_FILES)] if FORMAT.encode() in file.read(4096) else []
+    return [manifest, *tensors, *folder.glob(HISTORY_FILES)] if tensors else []
+
+
+def link(source: Path, target: Path) -> bool:
+    """Make a hard link, if the file is there and the file system has them."""
+    try:
+        os.link(source, target)
+    except OSError:
+        return False
+    return True
 
 
 def refuse_foreign(folder: Path) -> None:
@@ -37,13 +55,17 @@ def refuse_foreign(folder: Path) -> None:
         raise CheckpointError(f"{folder} exists and is not a checkpoint. Move it, or save elsewhere.")
 
 
-def put_in_place(draft: Path, places: Sequence[Path]) -> None:
-    """Give the draft the first of ``places``. What was there moves on by one, and the last is dropped.
+def put_in_place(draft: Path, names: Iterable[Path]) -> None:
+    """Give the draft the first of ``names``. What was there moves on by one, and the last is dropped.
 
     The draft goes in last, so after a kill ``repair`` has only to undo, and the run makes it again.
     """
-    count = next((count for count, place in enumerate(places, 1) if not (place / MANIFEST).is_file()), len(places))
-    places, dropped = places[:count], previous_of(places[count - 1])
+    places = []
+    for place in names:
+        places.append(place)
+        if not (place / MANIFEST).is_file():
+            break
+    dropped = previous_of(places[-1])
     if places[-1].exists():
         _empty(dropped, keeper=places[-1])
         places[-1].rename(dropped)
@@ -54,6 +76,25 @@ def put_in_place(draft: Path, places: Sequence[Path]) -> None:
     for second in places[1:2]:
         _hand_over(second, keeper=places[0])
     _empty(dropped, keeper=places[0])
+
+
+def bring_to_front(source: Path, first: Path) -> None:
+    """Put a checkpoint at the head of a series, and drop no other. One of that series moves, and any other is copied."""
+    name, place = place_in_series(source)
+    is_member = source.with_name(name).resolve() == first.resolve()
+    draft = draft_of(first)
+    try:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        for path in own_files(source):
+            if not (is_member and link(path, draft / path.name)):
+                sync(shutil.copyfile(path, draft / path.name))
+        sync(draft)
+        put_in_place(draft, series(first, place) if is_member else series(first))
+    except OSError as error:
+        raise CheckpointError(f"Cannot make {source} the checkpoint {first}: {error}. Both are unharmed.") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def repair(shelf: Path) -> None:
@@ -69,19 +110,10 @@ def repair(shelf: Path) -> None:
         name, number = place_in_series(path)
         found.setdefault(name, []).append((number, path))
     for name, members in found.items():
-        if name == "last" or all(_is_kept_by_a_run(path) for _, path in members):
+        if name == "last" or all(is_marked(path, "in_series") for _, path in members):  # not the user's `epoch-3`
             for (_, path), target in zip(sorted(members), series(shelf / name, len(members))):
                 if not target.exists():
                     path.rename(target)
-
-
-def _is_kept_by_a_run(folder: Path) -> bool:
-    """Rather than saved there by the user, as ``epoch-3`` may be."""
-    try:
-        with (folder / MANIFEST).open("rb") as file:
-            return b'"in_series": true' in file.read(200)
-    except OSError:
-        return False
 
 
 def _hand_over(folder: Path, keeper: Path) -> None:

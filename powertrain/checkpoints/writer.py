@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import shutil
 from collections.abc import Collection, Mapping, Sequence
@@ -10,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from powertrain.checkpoints.codec import Deferred, encode, fetched
+from powertrain.checkpoints.history import Segment, write_segments
 from powertrain.checkpoints.layout import (
     FORMAT,
     MANIFEST,
@@ -22,9 +24,10 @@ from powertrain.checkpoints.layout import (
     VERSION,
     draft_of,
     file_checksum,
+    is_marked,
     manifest_checksum,
 )
-from powertrain.checkpoints.shelf import put_in_place, sync
+from powertrain.checkpoints.shelf import link, put_in_place, sync
 from powertrain.errors import CheckpointError
 from powertrain.heartbeat import beat
 
@@ -39,13 +42,16 @@ class Writing:
     later_places: Sequence[Path] | None = None  # of one in a series: where those before it move on to
     is_copy: bool = False  # the tensors are its own, and contiguous on the host
     is_scratch: bool = False  # it is read at once, so it needs no checksums and no sync
+    is_provisional: bool = False  # the next of its series takes its place, and its unchanged files
+    history: tuple[Segment, ...] = ()
+    neighbours: Sequence[Path] = ()  # checkpoints that may have the files of that history
 
 
 class _TensorFiles:
     """Collects tensors into numbered files. With no folder it only takes part in fetching them."""
 
-    def __init__(self, folder: Path | None, stem: str, how: Writing) -> None:
-        self.folder, self.stem, self.how = folder, stem, how
+    def __init__(self, folder: Path | None, stem: str, how: Writing, replaced: Path | None) -> None:
+        self.folder, self.stem, self.how, self.replaced = folder, stem, how, replaced
         self.files: dict[str, dict[str, int]] = {}
         self.nonfinite: list[str] = []
         self._waiting: dict[str, torch.Tensor] = {}
@@ -57,7 +63,8 @@ class _TensorFiles:
             tensor = fetched(value)
             while key in self._waiting:
                 key += "~"
-            self._stored[id(value)] = value, [self._file_name(), key]
+            # Safetensors lacks some complex types, and its older versions all.
+            self._stored[id(value)] = value, [self._file_name(), key, *["complex"] * tensor.is_complex()]
             if self.folder is not None:
                 self._add(key, tensor)
         return self._stored[id(value)][1]
@@ -66,7 +73,7 @@ class _TensorFiles:
         tensor = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=not self.how.is_copy)
         if self.stem == "model" and key in self.how.must_be_finite and not tensor.isfinite().all():
             self.nonfinite.append(key)
-        self._waiting[key] = tensor
+        self._waiting[key] = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
         self._waiting_bytes += tensor.nbytes
         if self._waiting_bytes >= FILE_BYTES:
             self.flush()
@@ -78,8 +85,10 @@ class _TensorFiles:
         if self.folder is None or not self._waiting:
             return
         path = self.folder / self._file_name()
+        earlier = self.replaced and self.replaced / path.name
         try:
-            save_file(self._waiting, path, metadata={"format": "pt"})
+            if not (earlier and _holds(earlier, self._waiting) and link(earlier, path)):
+                save_file(self._waiting, path, metadata={"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"{path}: {error}") from error
         beat()
@@ -88,6 +97,23 @@ class _TensorFiles:
             self.files[path.name]["crc32"] = file_checksum(path)
             sync(path)
         self._waiting, self._waiting_bytes = {}, 0
+
+
+def _holds(path: Path, tensors: Mapping[str, torch.Tensor]) -> bool:
+    """Whether a file has just these tensors, bit for bit."""
+
+    def are_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+        if (one.shape, one.dtype) != (other.shape, other.dtype):
+            return False
+        kind = {8: torch.int64, 4: torch.int32, 2: torch.int16}.get(one.element_size(), torch.uint8)
+        return torch.equal(one.view(kind), other.view(kind))
+
+    try:
+        with safe_open(path, framework="pt") as file:
+            is_alike = set(file.keys()) == tensors.keys() and not path.is_symlink()
+            return is_alike and all(are_same(file.get_tensor(key), tensor) for key, tensor in tensors.items())
+    except (OSError, SafetensorError):
+        return False
 
 
 def write_checkpoint(folder: Path | None, state: Mapping[str, Any], how: Writing = Writing()) -> list[str]:
@@ -99,13 +125,14 @@ def write_checkpoint(folder: Path | None, state: Mapping[str, Any], how: Writing
     if folder is None:
         _write_files(None, state, how)
         return []
-    draft = draft_of(folder)
+    # Only a checkpoint that is going away lends its tensors, or one damaged file would cost two checkpoints.
+    draft, replaced = draft_of(folder), folder if is_marked(folder, "provisional") else None
     try:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
-        nonfinite = _write_files(draft, state, how)
+        nonfinite = _write_files(draft, state, how, replaced)
         if not nonfinite:
-            put_in_place(draft, [folder, *(how.later_places or ())])
+            put_in_place(draft, [folder] if replaced else itertools.chain([folder], how.later_places or ()))
         return nonfinite
     except OSError as error:
         raise CheckpointError(
@@ -115,13 +142,17 @@ def write_checkpoint(folder: Path | None, state: Mapping[str, Any], how: Writing
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _write_files(folder: Path | None, state: Mapping[str, Any], how: Writing) -> list[str]:
-    weights, others = _TensorFiles(folder, "model", how), _TensorFiles(folder, "state", how)
+def _write_files(
+    folder: Path | None, state: Mapping[str, Any], how: Writing, replaced: Path | None = None
+) -> list[str]:
+    weights, others = (_TensorFiles(folder, stem, how, replaced) for stem in ("model", "state"))
     model = encode(state["model"], weights.store)
     weights.flush()
     rest = encode({key: value for key, value in state.items() if key != "model"}, others.store)
     others.flush()
     if folder is not None:
+        if how.history:
+            rest["history"] = write_segments(folder, how.history, list(how.neighbours))
         _write_manifest(folder, weights.files | others.files, {**rest, "model": model}, how)
     return weights.nonfinite
 
@@ -129,7 +160,7 @@ def _write_files(folder: Path | None, state: Mapping[str, Any], how: Writing) ->
 def _write_manifest(folder: Path, files: dict[str, Any], state: dict[str, Any], how: Writing) -> None:
     content = {"files": files, "state": state}
     head = {"format": FORMAT, "version": VERSION, "in_series": how.later_places is not None}
-    manifest = {**head, "crc32": manifest_checksum(content), **content}
+    manifest = {**head, "provisional": how.is_provisional, "crc32": manifest_checksum(content), **content}
     text = json.dumps(manifest, allow_nan=False)
     if len(text) > MANIFEST_BYTES or len(files) > MOST_FILES:
         largest = max(state, key=lambda section: len(json.dumps(state[section])))

@@ -17,6 +17,7 @@ from powertrain.callbacks.base import CallbackKind
 from powertrain.callbacks.watch import MetricWatcher
 from powertrain.checkpoints.plain import load_module
 from powertrain.errors import ConfigError, suggest
+from powertrain.folders import as_local
 
 log = logging.getLogger("powertrain")
 
@@ -50,9 +51,9 @@ class CheckpointCallback(MetricWatcher):
         if resume_runner is not None:
             raise ConfigError("In place of resume_runner, give the runner a logdir and resume='auto'.")
         super().__init__(loader_key, metric_key, minimize)
-        self.logdir, self.topk, self.mode = logdir, save_n_best or topk, mode
+        self.logdir, self.topk, self.mode = as_local(logdir, "CheckpointCallback's logdir"), save_n_best or topk, mode
         self.save_last, self.save_best = save_last, save_best
-        self.resume_model, self.load_best_on_end = resume_model, load_best_on_end
+        self.resume_model, self.load_best_on_end = as_local(resume_model, "resume_model"), load_best_on_end
         self._kept: list[tuple[float, int]] = []  # scores and epochs, the best first
 
     def _path(self, runner: Any, label: str | int) -> Path:

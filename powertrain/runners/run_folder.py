@@ -47,13 +47,13 @@ class RunFolder:
             return True
         for path in found:
             try:
-                return Checkpoint(path, verify=False).read("progress")["run_id"] != run_id
+                return Checkpoint(path, verify=False).position["run_id"] != run_id
             except CheckpointError:  # the user is resuming from another because this one is damaged
                 continue
         return True
 
     def clear(self) -> None:
-        for path in self.checkpoints():
+        for path in (*self.checkpoints(), self.path / "rescued"):
             remove_checkpoint(path)
         for path in self.logs():
             path.unlink()

@@ -14,7 +14,8 @@ from powertrain.callbacks.base import Callback, by_key
 from powertrain.checkpoints import plain
 from powertrain.checkpoints.background import BackgroundWriter
 from powertrain.checkpoints.codec import encode
-from powertrain.checkpoints.layout import AVERAGE, locate, series
+from powertrain.checkpoints.history import History
+from powertrain.checkpoints.layout import AVERAGE, is_marked, locate, series
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.shelf import refuse_foreign
 from powertrain.checkpoints.writer import Writing, write_checkpoint
@@ -56,6 +57,8 @@ def load_optimizers_into(work: Workload, checkpoint: Checkpoint, mapped: bool = 
 
 
 class Saver:
+    _is_provisional = False  # of the save in progress
+
     def __init__(
         self,
         runner: Runner,
@@ -74,7 +77,10 @@ class Saver:
         self._trainable_at_first = self._trainable()
         self._frozen = frozen.FrozenWeights(work, is_left_out=not runner.save_frozen)
         self._resumed: tuple[Checkpoint, GroupSettings] | None = None
-        self._saved_step: int | None = None
+        self._saved_step: int | None = None  # of the latest `last` that is not provisional
+        self._provisional_step: int | None = None
+        self._first_step = progress.step
+        self._history, self._neighbours = History(), [self.folder.last] if self.folder else []
         self._has_landed = False
         self.saved_at = time.monotonic()
         self.background = BackgroundWriter()
@@ -105,9 +111,22 @@ class Saver:
 
     def save_last(self, unless_saved: bool = False) -> None:
         if self.folder is not None and not (unless_saved and self._saved_step == self.progress.step):
-            self._saved_step = self.progress.step
             self.save(series(self.folder.last, self.runner.keep_last))
-            self.saved_at = time.monotonic()
+            self._saved_step, self.saved_at = self.progress.step, time.monotonic()
+
+    def save_provisional(self) -> None:
+        """Have this step's updates on the disk, in a ``last`` that the next one replaces."""
+        if self.folder is not None and self.progress.step not in (self._saved_step, self._provisional_step):
+            self._is_provisional = True
+            try:
+                self.save(series(self.folder.last, self.runner.keep_last))
+            finally:
+                self._is_provisional = False
+            self._provisional_step = self.progress.step
+
+    @property
+    def has_unsaved_updates(self) -> bool:
+        return self.progress.step not in (self._first_step, self._saved_step, self._provisional_step)
 
     def save(self, places: Sequence[Path], wait: bool = False) -> None:
         """Write a checkpoint to the first of ``places``, and move what is there on through the others."""
@@ -117,10 +136,11 @@ class Saver:
         if not self.engine.sharded:
             self._frozen.keep_changed()
         trainable, positions = self._trainable(), self.progress.positions
+        latest_epochs = self._history.split_off(self.progress.experiment_metrics) if self.engine.rank == 0 else {}
         state = {
             **self._frozen.without(self.engine.export_state()),
             "written_by": {"powertrain": powertrain.__version__, "engine": self.engine.name},
-            "progress": vars(self.progress),
+            "progress": {**vars(self.progress), "experiment_metrics": latest_epochs},
             "run": {
                 "seed": self.runner.seed,
                 "total_steps": self.runner.total_steps,
@@ -147,7 +167,15 @@ class Saver:
         is_copy = self._copies and not wait
         step, is_writer = self.progress.step, self.engine.rank == 0
 
-        how = Writing(must_be_finite, None if wait else places[1:], is_copy)
+        self._neighbours = list(dict.fromkeys([folder, *self._neighbours]))[:4]
+        how = Writing(
+            must_be_finite,
+            None if wait else places[1:],
+            is_copy,
+            is_provisional=self._is_provisional,
+            history=self._history.segments,
+            neighbours=self._neighbours,
+        )
 
         def write(state: Mapping[str, Any]) -> None:
             for name in write_checkpoint(folder if is_writer else None, state, how)[:1]:
@@ -192,6 +220,7 @@ class Saver:
                     "epoch": runner.epoch_step,
                     "step": runner.step,
                     "metrics": self.progress.last_metrics,
+                    "checks": self.progress.checks,
                     "peak_memory_bytes": max(peaks, default=None),
                 }
             )
@@ -236,7 +265,8 @@ class Saver:
                 self.loggers[key].load_state_dict(state)
         self._resumed = checkpoint, GroupSettings(self.work.optimizers.values())
         if self.folder is not None and checkpoint.folder.resolve() == self.folder.last.resolve():
-            self._saved_step = self.progress.step
+            self._provisional_step = self.progress.step
+            self._saved_step = None if is_marked(checkpoint.folder, "provisional") else self.progress.step
 
     def _restore_position(self, checkpoint: Checkpoint, seed: int) -> None:
         progress, saved = self.progress, checkpoint.read("data")
@@ -285,6 +315,12 @@ class Saver:
         for key, state in checkpoint.read("callbacks").items():
             if key in self.listeners:
                 self.listeners[key].load_state_dict(state)
+
+    def restore_replaced(self) -> None:
+        """After a replayed start event that has replaced an optimizer or a scheduler."""
+
+    def resume_feed(self, feed: Feed) -> None:
+        """As a pass starts, once its start events have run and its length is known."""
 
     def forget_resumed(self) -> None:
         self._resumed = None

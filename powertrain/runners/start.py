@@ -95,7 +95,7 @@ def choose_start(wish: Wish, stack: contextlib.ExitStack, check_only: bool = Fal
         wait_for_writes()  # a second Ctrl-C in a notebook leaves one running
         repair(folder.last.parent)
     checkpoint = find_resumed(wish.resume, wish.logdir, verify=not check_only, tidy=not check_only)
-    run_id = checkpoint.read("progress")["run_id"] if checkpoint else None
+    run_id = checkpoint.position["run_id"] if checkpoint else None
     replaces_run = folder is not None and folder.holds_other_run(run_id)
     if replaces_run and not wish.overwrite:
         raise CheckpointError(

@@ -1,0 +1,97 @@
+"""The metrics of a run's earlier epochs, in files that never change and that its checkpoints share by hard links.
+
+A manifest holds only the latest epochs. Files of like size are merged, so there are few at any age.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from powertrain.checkpoints.codec import decode, encode
+from powertrain.checkpoints.shelf import link, sync
+
+_VALUES_IN_MANIFEST = 500
+
+
+class Segment(NamedTuple):
+    text: bytes  # a line for each epoch
+    crc32: int
+
+
+def file_name(number: int, crc32: int) -> str:
+    return f"history-{number:02d}-{crc32:08x}.jsonl"
+
+
+class _HasTensor(Exception):
+    pass
+
+
+def _refuse_tensor(*_: Any) -> None:
+    raise _HasTensor
+
+
+class History:
+    def __init__(self) -> None:
+        self.segments: tuple[Segment, ...] = ()
+        self._count, self._latest = 0, None  # of the epochs that they hold
+
+    def split_off(self, epochs: Mapping[Any, Any]) -> dict[Any, Any]:
+        """Take earlier epochs into ``segments``, and return the rest. The latest two may still be added to."""
+        keys = list(itertools.islice(reversed(epochs.keys()), max(0, len(epochs) - self._count + 1)))[::-1]  # type: ignore[call-overload]
+        if self._count and (len(epochs) < self._count or keys.pop(0) != self._latest):  # the user has removed some
+            self.segments, self._count, keys = (), 0, list(epochs)
+        if _size([epochs[key] for key in keys[:-2]]) > _VALUES_IN_MANIFEST:
+            try:
+                lines = [json.dumps(encode([key, epochs[key]], _refuse_tensor)) + "\n" for key in keys[:-2]]
+            except _HasTensor:
+                return {key: epochs[key] for key in keys}
+            self._append("".join(lines).encode())
+            self._count, self._latest, keys = self._count + len(lines), keys[-3], keys[-2:]
+        return {key: epochs[key] for key in keys}
+
+    def _append(self, text: bytes) -> None:
+        segments = list(self.segments)
+        while segments and len(segments[-1].text) < 2 * len(text):
+            text = segments.pop().text + text
+        self.segments = (*segments, Segment(text, zlib.crc32(text)))
+
+
+def _size(epochs: list[Any]) -> int:
+    loaders = (values for epoch in epochs if isinstance(epoch, dict) for values in epoch.values())
+    return len(epochs) + sum(len(values) for values in loaders if isinstance(values, dict))
+
+
+def write_segments(folder: Path, segments: tuple[Segment, ...], others: list[Path]) -> dict[str, dict[str, int]]:
+    """Link those that one of the ``others`` has, and write the rest. Returns their entries for the manifest."""
+    entries = {}
+    for number, segment in enumerate(segments):
+        path = folder / file_name(number, segment.crc32)
+        if not any(_has(other / path.name, segment) and link(other / path.name, path) for other in others):
+            path.write_bytes(segment.text)
+            sync(path)
+        entries[path.name] = {"bytes": len(segment.text), "crc32": segment.crc32}
+    return entries
+
+
+def _has(path: Path, segment: Segment) -> bool:
+    try:
+        return not path.is_symlink() and path.stat().st_size == len(segment.text)
+    except OSError:
+        return False
+
+
+def read_segment(path: Path, entry: Mapping[str, int]) -> dict[Any, Any] | None:
+    """None if it is missing or damaged."""
+    try:
+        if path.is_symlink() or path.stat().st_size != entry["bytes"]:
+            return None
+        if zlib.crc32(text := path.read_bytes()) != entry["crc32"]:
+            return None
+        return dict(decode(json.loads(line), _refuse_tensor) for line in text.splitlines())  # type: ignore[arg-type]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError, _HasTensor):
+        return None

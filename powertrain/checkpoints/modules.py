@@ -1,0 +1,160 @@
+"""Moves a module's state in and out through its own ``state_dict`` and ``load_state_dict``."""
+
+from __future__ import annotations
+
+import collections
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from powertrain.checkpoints import quantized
+from powertrain.errors import CheckpointError
+
+
+def plain_name(name: str) -> str:
+    """A name without the level that ``torch.compile`` adds."""
+    return name.replace("_orig_mod.", "")
+
+
+def _members(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """The modules that a plain loop would save, by prefix. Torch calls no child's ``load_state_dict``."""
+    module = getattr(module, "_orig_mod", module) if "_orig_mod" in module._modules else module
+    if type(module) is not nn.ModuleDict or module._parameters or module._buffers or module._state_dict_hooks:
+        return {prefix: module}
+    found = (_members(child, f"{prefix}{key}.") for key, child in module.items() if child is not None)
+    return {name: member for members in found for name, member in members.items()}
+
+
+def _call(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """An override may take none of torch's keywords."""
+    try:
+        inspect.signature(method).bind(*arguments, **keywords)
+    except TypeError:
+        keywords = {}
+    return method(*arguments, **keywords)
+
+
+def _own_state(module: nn.Module) -> dict[str, Any]:
+    state = _call(module.state_dict, keep_vars=True)
+    if type(module).state_dict is not nn.Module.state_dict:  # it may not have passed keep_vars on
+        for name, parameter in module.named_parameters(remove_duplicate=False):
+            if name in state and _is_detached(state[name], parameter):
+                state[name] = parameter
+    return state
+
+
+def _is_detached(value: Any, parameter: nn.Parameter) -> bool:
+    if value is parameter or not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return False
+    return (value.data_ptr(), value.shape, value.dtype) == (parameter.data_ptr(), parameter.shape, parameter.dtype)
+
+
+def module_state(module: nn.Module) -> dict[str, Any]:
+    """The state dict under plain names. Tied weights are one object under several names."""
+    return {
+        prefix + plain_name(name): value
+        for prefix, member in _members(module).items()
+        for name, value in _own_state(member).items()
+    }
+
+
+def load_module(module: nn.Module, saved: Mapping[str, Any], what: str, left_out: Collection[str] = ()) -> None:
+    """The weights named in ``left_out`` keep their values."""
+    members = _members(module)
+    layers = {plain_name(f"{name}.").lstrip("."): layer for name, layer in module.named_modules(remove_duplicate=False)}
+    faults = _faults(module_state(module), saved, layers, what, left_out)
+    # A loader of its own may make the module fit. Any other is left as it was.
+    if not faults or any(map(_loads_its_own_way, layers.values())):
+        taken: set[str] = set()
+        try:
+            quantized.restore_quant_states(layers, saved)
+            _fit_buffers(layers, saved)
+            for prefix, member in members.items():
+                own = {name.removeprefix(prefix): value for name, value in saved.items() if name.startswith(prefix)}
+                taken.update(prefix + name for name in _load_member(member, own))
+        except (RuntimeError, KeyError):
+            if not faults:
+                raise
+        else:
+            faults = faults and _faults(module_state(module), saved, layers, what, left_out, taken)
+    if faults:
+        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise CheckpointError(
+            f"The checkpoint is of another {what}: {'; '.join(faults[:3])}{more}. "
+            f"Build the {what} that it was saved from, or start a new run without `resume`."
+        )
+
+
+def _owner(layers: Mapping[str, nn.Module], name: str) -> tuple[nn.Module | None, str]:
+    path, dot, attribute = name.rpartition(".")
+    return layers.get(path + dot), attribute
+
+
+def _faults(
+    current: Mapping[str, Any],
+    saved: Mapping[str, Any],
+    layers: Mapping[str, nn.Module],
+    what: str,
+    left_out: Collection[str],
+    taken: Collection[str] = (),
+) -> list[str]:
+    def has_place(name: str) -> bool:
+        layer, attribute = _owner(layers, name)
+        return layer is not None and (attribute in layer._buffers or layer._parameters.get(attribute) is not None)
+
+    lacking = [name for name in current if name not in saved and name not in left_out]
+    faults = [f"it lacks {name}" for name in lacking if not quantized.describes_weight(name, current)]
+    surplus = [name for name in saved if name not in current and name not in taken and not has_place(name)]
+    faults += [f"it has {name}, which this {what} lacks" for name in surplus]
+    for name, mine in current.items():
+        theirs = saved.get(name)
+        is_comparable = isinstance(mine, nn.Parameter) and isinstance(theirs, torch.Tensor)
+        if is_comparable and not nn.parameter.is_lazy(mine) and mine.shape != theirs.shape:  # type: ignore[union-attr]
+            faults.append(f"{name} is {tuple(theirs.shape)} there and {tuple(mine.shape)} here")  # type: ignore[union-attr]
+    return faults
+
+
+def _loads_its_own_way(layer: nn.Module) -> bool:
+    methods = layer.load_state_dict, layer._load_from_state_dict, layer._save_to_state_dict
+    is_torchs = all(getattr(method, "__module__", "").startswith("torch.nn.modules.") for method in methods)
+    return not is_torchs or bool(layer._load_state_dict_pre_hooks)
+
+
+def _fit_buffers(layers: Mapping[str, nn.Module], saved: Mapping[str, Any]) -> None:
+    """A buffer may have grown in the run, or have been None at its start."""
+    for name, value in saved.items():
+        layer, attribute = _owner(layers, name)
+        if layer is not None and attribute in layer._buffers and isinstance(value, torch.Tensor):
+            fit_buffer(layer, attribute, value)
+
+
+def fit_buffer(layer: nn.Module, name: str, value: torch.Tensor) -> None:
+    buffer = layer._buffers[name]
+    if buffer is None or (not nn.parameter.is_lazy(buffer) and buffer.shape != value.shape):
+        beside = next(layer.parameters(), value) if buffer is None else buffer
+        layer._buffers[name] = value.to(beside.device, copy=True)
+
+
+@torch.no_grad()
+def _load_member(module: nn.Module, saved: Mapping[str, Any]) -> list[str]:
+    """Returns the names that the module says it has taken."""
+    current = _own_state(module)
+    names = {plain_name(name): name for name in current}
+    state: Any = collections.OrderedDict()
+    state._metadata = getattr(current, "_metadata", None)
+    for name, theirs in saved.items():
+        mine = current.get(names.get(name, name))
+        state[names.get(name, name)] = quantized.like(mine, theirs)
+        is_narrow = isinstance(mine, torch.Tensor) and mine.dtype in (torch.float16, torch.bfloat16)
+        if is_narrow and getattr(theirs, "dtype", None) == torch.float32 and not nn.parameter.is_lazy(mine):
+            mine.data = mine.data.float()  # type: ignore[union-attr]  # mixed precision's masters must not be rounded
+    given = dict(state)
+    unread = getattr(_call(module.load_state_dict, state, strict=False), "unexpected_keys", None)
+    for name in unread or ():  # what it writes into its state dict, and does not read back
+        mine, theirs = current.get(name), given.get(name)
+        if isinstance(mine, torch.Tensor) and isinstance(theirs, torch.Tensor) and mine.shape == theirs.shape:
+            mine.copy_(theirs)
+    return [] if unread is None else [plain_name(name) for name in given.keys() - set(unread)]
