@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import copy
-import io
 import json
 import os
 import random
@@ -229,10 +228,10 @@ def load_config(path: _PathLike) -> Any:
     from powertrain.config.limits import TooLargeError, read_within_limits
 
     try:
-        text = read_within_limits(as_local(path, "The config"))
+        stream = read_within_limits(as_local(path, "The config"))
     except TooLargeError as error:
         raise ConfigError(f"{path}: {error}") from None
-    return OmegaConf.to_container(OmegaConf.load(io.BytesIO(text)))
+    return OmegaConf.to_container(OmegaConf.load(stream))
 
 
 def save_config(config: Mapping[str, Any], path: _PathLike) -> None:

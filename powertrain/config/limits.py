@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 from typing import Any, NamedTuple
@@ -41,16 +42,19 @@ class Extent(NamedTuple):
         return self
 
 
-def read_within_limits(file: str | os.PathLike[str]) -> bytes:
-    with open(file, "rb") as stream:
-        text = stream.read(MAX_BYTES + 1)
-    if len(text) > MAX_BYTES:
+def read_within_limits(file: str | os.PathLike[str]) -> io.BytesIO:
+    """As bytes, since YAML's reader knows the encoding by the byte-order mark."""
+    with open(file, "rb") as source:
+        stream = io.BytesIO(source.read(MAX_BYTES + 1))
+    stream.name = os.fspath(file)  # for YAML's errors
+    if len(stream.getvalue()) > MAX_BYTES:
         raise TooLargeError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB. Keep data in a file of its own.")
-    check_yaml(text)
-    return text
+    check_yaml(stream)
+    stream.seek(0)
+    return stream
 
 
-def check_yaml(text: str | bytes) -> None:
+def check_yaml(text: str | io.BytesIO) -> None:
     """From the parser's events, which come without recursion, and in which an alias is not yet expanded."""
     anchored: dict[str, Extent | None] = {}  # None until its end
     anchors: list[str | None] = []

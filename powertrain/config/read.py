@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 import re
 import sys
@@ -57,8 +56,7 @@ def _read(file: str, overrides: Sequence[str]) -> Config:
 def _load(file: str) -> dict[str, Any]:
     blank = Config(file, {})
     try:
-        stream = io.BytesIO(limits.read_within_limits(file))  # YAML's reader knows the encoding by the byte-order mark
-        values: Any = OmegaConf.to_container(OmegaConf.load(stream))
+        values: Any = OmegaConf.to_container(OmegaConf.load(limits.read_within_limits(file)))
     except limits.TooLargeError:
         raise
     except yaml.reader.ReaderError as error:
@@ -112,6 +110,8 @@ def _explained(error: OmegaConfBaseException, key: str, node: Any) -> str:
     words = str(error).splitlines()[0]
     if isinstance(error, MissingMandatoryValue):
         return f"it has no value yet. Give {key}=VALUE after the file."
+    if "RecursionError" in words:
+        return "its ${...} references go round in a circle, or too deep."
     if not (missing := re.search(r"Interpolation key '(.+)' not found", words)):
         return words
     node = {**node, "total_steps": None}
