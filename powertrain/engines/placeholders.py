@@ -27,7 +27,7 @@ GRADIENT = (
 )
 
 # These need no values of their first argument...
-_METADATA = frozenset(
+METADATA = frozenset(
     """
     __len__ __dir__ __hash__ _backward_hooks _base _cdata _has_compatible_shallow_copy_type _is_view
     _post_accumulate_grad_hooks _version device dim dtype element_size empty_like full_like get_device grad_dtype
@@ -39,7 +39,7 @@ _METADATA = frozenset(
     """.split()
 )
 # ...and these none of their second.
-_LIKE_OTHER = frozenset("expand_as is_same_size reshape_as to type_as view_as".split())
+LIKE_OTHER = frozenset("expand_as is_same_size reshape_as to type_as view_as".split())
 # These give the tensor itself, as state_dict() and a module's to() ask for it, unless they have to convert it.
 _ALIASES = frozenset("bfloat16 cpu cuda data detach double float half to type".split())
 
@@ -47,6 +47,14 @@ _ALIASES = frozenset("bfloat16 cpu cuda data detach double float half to type".s
 def unguarded() -> AbstractContextManager[Any]:
     """For engines: within this a placeholder takes ``data`` and ``grad``, and is pickled as a placeholder."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def name_of(func: Any) -> tuple[str, bool]:
+    """The name of a function or attribute that reaches ``__torch_function__``, and whether it is being assigned."""
+    name = getattr(func, "__name__", "")
+    if name not in ("__get__", "__set__"):
+        return name, False
+    return getattr(func.__self__, "__name__", None) or func.__self__.fget.__name__, name == "__set__"
 
 
 class Placeholder(torch.Tensor):
@@ -57,17 +65,14 @@ class Placeholder(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        is_setter = name == "__set__"
-        if is_setter or name == "__get__":
-            descriptor = func.__self__  # type: ignore[attr-defined]
-            name = getattr(descriptor, "__name__", None) or descriptor.fget.__name__
+        kwargs, (name, is_setter) = kwargs or {}, name_of(func)
         first = args[0] if args else None
         with unguarded():
-            if name in _METADATA or (name in _LIKE_OTHER and not is_placeholder(first)):
+            if name in METADATA or (name in LIKE_OTHER and not is_placeholder(first)):
                 return func(*args, **kwargs)
             if name in ("grad", "_grad") and is_placeholder(first):
-                if not is_setter or args[1] is None or args[1] is first.grad:
+                is_real = first.grad is not None and not is_placeholder(first.grad)  # it is being shown to a hook
+                if not is_setter or is_real or args[1] is None or args[1] is first.grad:
                     return func(*args, **kwargs)
                 raise ConfigError(f"Cannot assign {GRADIENT}")
             if name == "data" and is_setter:
@@ -112,7 +117,7 @@ class _Detached(Placeholder):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         name = func.overloadpacket.__name__
-        if name not in _METADATA:
+        if name not in METADATA:
             raise _misuse(name, (args, kwargs))
         return func(blank_like(args[0], args[0].device), *args[1:], **(kwargs or {}))
 
