@@ -7,17 +7,19 @@ import itertools
 import logging
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
 
-from powertrain.engines.launch import groups, watchdog
+from powertrain.engines.launch import failing, groups, watchdog
 from powertrain.engines.launch.cluster import Place
 from powertrain.engines.launch.watchdog import DEFAULT_SECONDS, Watchdog, within_outer_watch
 from powertrain.errors import ConfigError, Interrupted, PowertrainError, WorkerError
 
 log = logging.getLogger("powertrain")
+_LAUNCHER_SECONDS = 30.0  # for the rank that has failed to tell its launcher, which then ends the others
 _launches = itertools.count()
 
 
@@ -80,6 +82,9 @@ def guarded_in_job(seconds: float | None, place: Place, barrier: Callable[[], An
                 barrier()
                 raise
             except Exception as error:
+                failing.wait_for_checkpoints(store, place.rank, dog.seconds / 2)
+                if isinstance(error, failing.PeerError) and place.address.startswith("file:"):
+                    time.sleep(min(_LAUNCHER_SECONDS, dog.seconds / 2))
                 if place.address.startswith("file:"):  # one launcher has started them all, and tells which was first
                     raise
                 first = dog.first_failure(error, _is_echo(error))
@@ -95,4 +100,5 @@ def guarded_in_job(seconds: float | None, place: Place, barrier: Callable[[], An
 
 def _is_echo(error: Exception) -> bool:
     """Whether this is only how a collective has found its peer gone."""
-    return isinstance(error, dist.DistError) or any(word in str(error) for word in ("gloo", "NCCL", "by peer"))
+    words = ("gloo", "NCCL", "by peer")
+    return isinstance(error, (dist.DistError, failing.PeerError)) or any(word in str(error) for word in words)

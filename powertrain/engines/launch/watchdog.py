@@ -4,33 +4,39 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import hashlib
 import json
 import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from powertrain import heartbeat
+from powertrain.engines.launch import failing
 from powertrain.engines.launch.diagnosis import Report, collective_counts, diagnose, report_on
 from powertrain.errors import HangError, PowertrainError, WorkerError
 
 DEFAULT_SECONDS = 1800.0
 _TICK = 0.25
 LEAST_START = 30.0  # seconds that processes get to meet, and again to connect, however short the limit
+_HELD_ERROR_SECONDS = 20.0  # without progress, after which the other ranks are taken to be out of reach
 _PEER_GRACE = 1.0  # seconds for a process to meet by itself the error that another has met
 
 _active: Watchdog | None = None
 
 
-def _print_and_exit(error: PowertrainError) -> NoReturn:
+def _print_and_exit(error: Exception) -> NoReturn:
     with contextlib.suppress(Exception):
+        if not isinstance(error, PowertrainError):
+            traceback.print_exception(error)
         print(f"powertrain: error: {error}", file=sys.stderr, flush=True)
     os._exit(1)
 
 
-end_process: Callable[[PowertrainError], Any] = _print_and_exit  # a spawned worker tells its launcher instead
+end_process: Callable[[Exception], Any] = _print_and_exit  # a spawned worker tells its launcher instead
 
 
 class Watchdog:
@@ -49,6 +55,7 @@ class Watchdog:
         self._others_beats, self._armed_until = 0, 0.0
         self.reports: dict[int, Report] = {}
         self.failure: str | None = None  # of another process
+        self.held_error: Exception | None = None  # its own, kept back until the run is saved
         self._closed = threading.Event()
 
     @contextlib.contextmanager
@@ -89,6 +96,8 @@ class Watchdog:
             since_failure = since_failure + _TICK if self.failure and self.stalled else 0.0
             if since_failure > _PEER_GRACE:
                 self.on_hang(WorkerError(self.failure))
+            if self.held_error is not None and self._idle > min(_HELD_ERROR_SECONDS, seconds / 2):
+                end_process(self.held_error)
             lead = (4 if len({*self.reports, self.rank}) == self.size else 2) * _TICK  # a silent one gets longer
             if seconds - lead <= self.stalled > seconds / 2:
                 reports = {**self.reports, self.rank: report_on(self.thread)}
@@ -103,8 +112,10 @@ class Watchdog:
 
     def _talk(self) -> None:
         has_reported, told, own, last_round = False, 0, 0, time.monotonic()
+        has_answered = self.rank > 0
         while not self._closed.wait(min(max(_TICK, self._idle / 50), self._round, 5.0)):
             try:
+                has_answered = has_answered or failing.answer_if_asked(self.store)
                 if self.stalled and self.store.check(["failure"]):
                     self.failure = self.store.get("failure").decode()
                 if time.monotonic() < last_round + self._round:
@@ -150,6 +161,21 @@ class Watchdog:
         if self.rank == 0 and first[0] == words:  # the store ends with this process
             time.sleep(5 * _TICK)
         return None if first[0] == words else first[0]
+
+
+def all_arrive(name: str, place: str, seconds: float) -> bool:
+    """After an error: whether every rank of the job calls this, with one ``name`` and ``place``, within ``seconds``."""
+    dog = _active
+    if dog is None or dog.store is None:
+        return False
+    digest = hashlib.sha256(place.encode()).hexdigest()
+    return failing.all_arrive(dog.store, dog.size, f"arrivals/{name}", digest, min(seconds, dog.seconds / 4))
+
+
+def hold_error(error: Exception | None) -> None:
+    """This rank goes on after ``error`` to reach the others. If that stalls, the job ends with it, not as a hang."""
+    if _active is not None and _active.size > 1:
+        _active.held_error = error
 
 
 @contextlib.contextmanager
