@@ -7,16 +7,18 @@ A list may hold one entry for each sample (names, images of different sizes) or 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
-from powertrain.batches import open_container
+from powertrain.batches import leaves, open_container
 from powertrain.errors import ConfigError
 
 _FIX = "Override the runner's get_batch_size(batch) and split_batch(batch, sizes)."
+_MOST_ZIPPED = 3
 
 
 def _has_rows(value: Any) -> bool:
@@ -27,20 +29,24 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, (list, tuple)) and not hasattr(value, "_fields")
 
 
-def _counts(batch: Any) -> list[int]:
+def possible_counts(batch: Any) -> list[int]:
     """The numbers of samples that ``batch`` could hold, the likeliest first."""
     if _has_rows(batch):
         return [len(batch)]
+    if isinstance(batch, PackedSequence):
+        return [int(batch.batch_sizes[0])]
     opened = open_container(batch)
     if opened is None:
         return []
     members = sorted(opened[0], key=lambda member: not _has_rows(member))  # a tensor is surer than a list
-    options = [counts for counts in map(_counts, members) if counts]
+    options = [counts for counts in map(possible_counts, members) if counts]
     shared = [count for count in options[0] if all(count in counts for counts in options)] if options else []
     if not _is_list(batch):
         return shared or (options[0] if options else [])
     if _looks_like_samples(batch):
         return [len(batch), *shared]
+    if shared and all(map(_has_rows, batch)) and len(set(map(_kind, batch))) > 1:  # samples would be alike
+        return shared
     return [*shared, len(batch)] if shared or len(set(map(_kind, batch))) <= 1 else [*options[0], len(batch)]
 
 
@@ -59,21 +65,24 @@ def _looks_like_samples(values: Sequence[Any]) -> bool:
 
 def _holds_tensor(value: Any) -> bool:
     opened = open_container(value)
-    return _has_rows(value) or (opened is not None and any(map(_holds_tensor, opened[0])))
+    is_tensor = _has_rows(value) or isinstance(value, PackedSequence)
+    return is_tensor or (opened is not None and any(map(_holds_tensor, opened[0])))
 
 
 def _is_fields(batch: Any) -> bool:
     """At the top, ``[x, y]`` is what collating gives, whatever else it may look like."""
     return (
         _is_list(batch)
-        and any(open_container(member) or _has_rows(member) for member in batch)
+        and any(open_container(member) or _holds_tensor(member) for member in batch)
         and not all(isinstance(member, Mapping) for member in batch)
     )
 
 
-def count_samples(batch: Any) -> int:
-    """The samples in a collated batch."""
-    counts = _counts(batch)
+def count_samples(batch: Any, expected: int | None = None) -> int:
+    """The samples in a collated batch. A loader's batch size settles what the layout leaves open."""
+    counts = possible_counts(batch)
+    if expected in counts:
+        return expected
     if _is_fields(batch) and len(counts) > 1 and counts[0] == len(batch):
         counts = counts[1:]
     if not counts:
@@ -81,9 +90,32 @@ def count_samples(batch: Any) -> int:
     return counts[0]
 
 
+def tensors_with_rows(batch: Any) -> list[Any]:
+    return [leaf for leaf in leaves(batch) if _has_rows(leaf)]
+
+
+def why_ambiguous(batch: Any, count: int, expected: int | None) -> str | None:
+    """For a batch that is about to be cut as ``count`` samples: another way to read it that is as likely."""
+    tensors = tensors_with_rows(batch)
+    if count == expected or not tensors:
+        return None
+    if expected and all(tensor.shape[1:2] == (expected,) for tensor in tensors) and count > 1:
+        shape = tuple(tensors[0].shape)
+        return f"The loader's batch_size is {expected}, which is the second dimension of tensors such as {shape}"
+    if not _is_list(batch) or count != len(batch):
+        return None
+    # zip() gives a tuple, and nobody zips many loaders. A list of plain tensors is far likelier to hold samples.
+    could_be_zipped = isinstance(batch, tuple) or (len(batch) <= _MOST_ZIPPED and not any(map(_has_rows, batch)))
+    lengths = [{len(tensor) for tensor in tensors_with_rows(member)} for member in batch]
+    if could_be_zipped and all(len(own) == 1 for own in lengths) and lengths != [{count}] * count:
+        found = " and ".join(str(length) for own in lengths[:_MOST_ZIPPED] for length in own)
+        return f"A {type(batch).__name__} of {count} could be samples, or batches of zipped loaders with {found} rows"
+    return None
+
+
 def split_batch(batch: Any, sizes: Sequence[int]) -> list[Any]:
     """Cut a batch into consecutive pieces. Flags, strings and None go whole to each piece."""
-    if not _has_rows(batch) and open_container(batch) is None:
+    if not _holds_tensor(batch) and open_container(batch) is None:
         raise ConfigError(f"Cannot cut a batch of type {type(batch).__name__} into pieces. {_FIX}")
     ends = list(itertools.accumulate(sizes))
     return [_take(batch, slice(end - size, end), ends[-1], _is_fields(batch)) for size, end in zip(sizes, ends)]
@@ -97,17 +129,33 @@ def _take(batch: Any, rows: slice, count: int, prefers_fields: bool = False) -> 
             f"Cannot cut a batch of {count} samples: it holds a tensor of shape {tuple(batch.shape)}, "
             f"whose first dimension is not the samples. {_FIX}"
         )
+    if isinstance(batch, PackedSequence) and possible_counts(batch) == [count]:
+        return pack_sequence(unpack_sequence(batch)[rows], enforce_sorted=batch.sorted_indices is None)
     if _is_list(batch) and len(batch) == count:
-        could_be_fields = all(count in (_counts(member) or [count]) for member in batch)
+        could_be_fields = all(count in (possible_counts(member) or [count]) for member in batch)
         if not could_be_fields or (_looks_like_samples(batch) and not prefers_fields):
             return batch[rows]
     opened = open_container(batch)
     if opened is None:
+        if _may_hold_samples(batch, count):
+            raise ConfigError(
+                f"Cannot cut a batch of {count} samples: it holds a {type(batch).__name__}, which may have a part "
+                f"for each of them. {_FIX}"
+            )
         return batch
     piece = opened[1]([_take(member, rows, count) for member in opened[0]])
     if getattr(piece, "_encodings", None):  # a tokenizer's output keeps word ids beside its items
         piece._encodings = piece._encodings[rows]
     return piece
+
+
+def _may_hold_samples(value: Any, count: int) -> bool:
+    """For an object of an unknown kind, which would else go whole to each piece."""
+    if isinstance(value, (str, bytes, torch.Tensor, np.ndarray, torch.nn.Module, type)):
+        return False
+    if isinstance(value, PackedSequence) or (isinstance(value, Sized) and len(value) == count):
+        return True
+    return any(len(tensor) == count for tensor in tensors_with_rows(getattr(value, "__dict__", None)))
 
 
 def join_batches(pieces: Sequence[Any], sizes: Sequence[int], groups: Sequence[int]) -> list[Any]:
@@ -143,7 +191,7 @@ def _lists_samples(pieces: Sequence[Any], sizes: Sequence[int]) -> bool:
         return True
     if any(len(piece) != size for piece, size in zip(pieces, sizes)):
         return False
-    could_be_fields = all(sizes[0] in (_counts(member) or sizes) for piece in pieces for member in piece)
+    could_be_fields = all(sizes[0] in (possible_counts(member) or sizes) for piece in pieces for member in piece)
     first = pieces[0]
     if not could_be_fields or (_looks_like_samples(first) and not (isinstance(first, tuple) and _is_fields(first))):
         return True

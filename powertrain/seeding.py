@@ -33,15 +33,17 @@ def seed_host(seed: int) -> None:
     _python.gauss_next = None
 
 
+def next_draws() -> tuple[float, ...]:
+    """Tells where the host's generators stand, by drawing from each. Some keep a normal number for the next call."""
+    uniform, normal = torch.rand((), device="cpu").item(), torch.randn((), device="cpu").item()
+    return uniform, normal, np.random.rand(), np.random.randn(), random.random(), random.gauss(0, 1)
+
+
 def has_drawn_since(seed: int) -> bool:
     """Whether a number has been drawn since ``seed_host(seed)``. It leaves the generators anywhere."""
-
-    def draw() -> tuple[float, ...]:
-        return torch.rand((), device="cpu").item(), np.random.rand(), random.random()
-
-    actual = draw()
+    actual = next_draws()
     seed_host(seed)
-    return actual != draw()
+    return actual != next_draws()
 
 
 def has_own_generator(device: torch.device) -> bool:

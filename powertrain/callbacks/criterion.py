@@ -23,6 +23,7 @@ class CriterionCallback(Callback):
     """
 
     kind = CallbackKind.LOSS
+    is_summed = False  # the criterion has reduction="sum"
     _is_default = False
 
     def __init__(
@@ -44,6 +45,7 @@ class CriterionCallback(Callback):
                 + (fix or "Pass criterion= to train(), or override get_criterion.")
             )
         (self._name,) = criteria
+        self.is_summed = getattr(criteria[self._name], "reduction", None) == "sum"
         class_weights = getattr(criteria[self._name], "weight", None)
         self._may_weigh_nothing = isinstance(class_weights, torch.Tensor) and not bool(class_weights.all())
 
@@ -60,7 +62,7 @@ class CriterionCallback(Callback):
         loss = criterion(read_batch(runner, self.input_key, self), targets)
         if getattr(criterion, "reduction", None) == "sum":
             # Scaled to the global batch, the weighted mean of the pieces' sums is their total.
-            rows = runner.batch_size
+            rows = (runner.engine.piece and runner.engine.piece.planned) or runner.batch_size
             runner.log_metric(self.metric_key, loss * (runner.global_batch_size / rows), weight=rows)
             return
         weight = None if runner._has_own_batch_weight else _denominator(criterion, targets)

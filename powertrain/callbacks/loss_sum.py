@@ -42,6 +42,8 @@ class LossSumCallback(Callback):
             raise ConfigError(f"LossSumCallback adds {name!r}, which is not in batch_metrics. {suggest(name, logged)}")
         terms = [factor * logged[name] for name, factor in self.weights.items()]
         counts = [runner._metric_weights.get(name) for name in self.weights]
+        for name in self.weights:  # so that the logged terms add up to the logged sum
+            runner._metric_weights.setdefault(name, engine.piece.weight)
         if all(count is None for count in counts):
             logged[self.metric_key] = sum(terms)
             return

@@ -52,7 +52,8 @@ class ThroughputCallback(Callback):
 
     def on_batch_end(self, runner: Runner) -> None:
         if self._tokens is not None and runner.is_train_loader:  # as a metric, it rides on the step's one message
-            runner.batch_metrics[_TOKENS] = self._tokens / runner.batch_size
+            samples = runner.engine.piece.planned or runner.batch_size
+            runner.log_metric(_TOKENS, self._tokens / samples, weight=samples)
 
     def on_step_end(self, runner: Runner) -> None:
         now, samples = time.perf_counter(), runner.global_batch_size

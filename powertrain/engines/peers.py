@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Literal, TypeVar
 
 import torch
 
 from powertrain.engines.collectives import Collectives
-from powertrain.engines.work import Piece
+from powertrain.engines.work import Piece, Step
 from powertrain.validation import check_value
 
 T = TypeVar("T")
+log = logging.getLogger("powertrain")
 
 
 class Peers:
     rank = local_rank = 0
     world_size = 1
     is_on_one_host = True
+    gathers_in_steps = False  # the user's code has called a collective within a micro-batch
+    has_warned_of_gather = False
+    _step: Step
 
     def __init__(self) -> None:
         self.collectives = Collectives()  # with those that hold other samples
@@ -39,8 +44,20 @@ class Peers:
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every process's rows, in order of rank. Shares may differ in length. Gradients flow back."""
+        if self.piece is not None:
+            self.gathers_in_steps = True
+            if tensor.requires_grad and len(self._step.pieces) > 1:
+                self._warn_of_partial_gather()
         peers, counts = self._circle()
         return peers.gather(torch.atleast_1d(tensor), counts)
+
+    def _warn_of_partial_gather(self) -> None:
+        if self.rank == 0 and not self.has_warned_of_gather:
+            log.warning(
+                "engine.gather sees only the micro-batches that run together, so a loss on its result is not that of "
+                "the whole batch, and depends on the process count. Unset micro_batch_size to let it see all."
+            )
+        self.has_warned_of_gather = True
 
     def reduce(self, value: torch.Tensor | float, op: Literal["sum", "mean", "min", "max"] = "mean") -> torch.Tensor:
         """Combine a tensor or number over the processes, element by element."""
@@ -55,6 +72,7 @@ class Peers:
 
     def gather_objects(self, value: T) -> list[T]:
         """Every process's value, in order of rank. It has to be picklable."""
+        self.gathers_in_steps |= self.piece is not None
         peers, counts = self._circle()
         return list(peers.exchange(value, counts).values())
 

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import logging
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torch import nn
 
-from powertrain.callbacks.base import choose, with_wrapped
+from powertrain import output
+from powertrain.callbacks.base import with_wrapped
 from powertrain.callbacks.criterion import CriterionCallback
 from powertrain.callbacks.metrics.base import SetMetric
 from powertrain.callbacks.mixup import MixupCallback
-from powertrain.callbacks.scheduler import SchedulerCallback
 from powertrain.callbacks.watch import MetricWatcher
 from powertrain.engines.batchnorm import batchnorm_layers
 from powertrain.engines.work import Workload
 from powertrain.errors import suggest
 from powertrain.runners.data.feed import Feed
+from powertrain.runners.data.pieces import describe_sizes
 from powertrain.runners.events import Events
+from powertrain.runners.start_notes import describe_best, notes_on_slips
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -29,11 +32,15 @@ log = logging.getLogger("powertrain")
 
 def describe_batch(feed: Feed) -> str:
     """Such as ``batch 256 = 8 x 32``: other libraries count the batch for each process."""
-    sizes = sorted(feed.full_batch(), reverse=True)
-    if not sizes:
-        return "a batch for each process" if feed.is_per_process else "each batch is the global batch"
-    runs = [f"{len(list(run))} x {piece}" for piece, run in itertools.groupby(sizes)]
-    return f"batch {sum(sizes)} = {' + '.join(runs)}"
+    if feed.is_cut_foreseen():
+        return describe_sizes(feed.full_batch())
+    return "a batch for each process" if feed.is_per_process else "each batch is the global batch"
+
+
+def _tell_first_cut(feed: Feed, is_verbose: bool, sizes: Sequence[int]) -> None:
+    """Where the loader's batch_size does not tell, or tells wrongly."""
+    if is_verbose and not (feed.is_cut_foreseen() and sorted(sizes) == sorted(feed.full_batch())):
+        output.show(f"{feed.key}: its first {describe_sizes(sizes)}")
 
 
 def announce(runner: Runner, work: Workload, feeds: list[Feed], callbacks: list[object], resumed: Path | None) -> None:
@@ -41,6 +48,8 @@ def announce(runner: Runner, work: Workload, feeds: list[Feed], callbacks: list[
     if engine.rank:
         return
     train_feeds = [feed for feed in feeds if feed.train]
+    for feed in train_feeds:
+        feed.on_first_cut = functools.partial(_tell_first_cut, feed, runner.verbose)
     if runner.verbose:
         processes = f"{engine.world_size} process{'es' * (engine.world_size > 1)}"
         processes += f" ({engine.layout()})" if engine.layout() else ""
@@ -49,10 +58,11 @@ def announce(runner: Runner, work: Workload, feeds: list[Feed], callbacks: list[
         facts = [f"engine {engine.name}: {processes} on {engine.device.type}, {engine.precision}{tuning}"]
         facts += [f"{feed.key}: {describe_batch(feed)}" for feed in train_feeds]
         facts += [f"{runner.total_steps} steps"] if runner.total_steps else []
-        print(" | ".join(facts), flush=True)
+        facts += describe_best(runner, callbacks)
+        output.show(" | ".join(facts))
         if resumed is not None:
-            print(f"resuming from {resumed} after step {runner.step}", flush=True)
-    notes = engine.notes()
+            output.show(f"resuming from {resumed} after step {runner.step}")
+    notes = engine.notes() + notes_on_slips(runner, work, callbacks)
     if train_feeds:
         notes += _piece_notes(runner, work, train_feeds[0], callbacks) + _callback_notes(runner, callbacks)
     else:
@@ -79,14 +89,7 @@ def warn_of_unseen_metrics(runner: Runner, events: Events) -> None:
 def _callback_notes(runner: Runner, callbacks: list[object]) -> list[str]:
     notes = []
     for callback in callbacks:
-        if isinstance(callback, SchedulerCallback):
-            chosen = choose(runner.scheduler, callback.scheduler_key, "scheduler").values()
-            lengths = [getattr(s, name, None) for s in chosen for name in ("total_steps", "T_max", "total_iters")]
-            if callback.mode == "epoch" and runner.total_steps in set(lengths) - {None, runner.num_epochs}:
-                notes.append(
-                    "The scheduler spans total_steps, and steps once an epoch. Add pt.SchedulerCallback(mode='batch')."
-                )
-        elif isinstance(callback, MetricWatcher) and callback.given_direction(runner) is None:
+        if isinstance(callback, MetricWatcher) and callback.given_direction(runner) is None:
             notes.append(
                 f"The lowest {callback.watched(runner)[1]!r} counts as the best. Say which way is better with "
                 "minimize_valid_metric, or the callback's minimize."
@@ -107,16 +110,7 @@ def _piece_notes(runner: Runner, work: Workload, feed: Feed, callbacks: list[obj
                 "BatchNorm normalises over each process's piece, so the result depends on the process count. "
                 "Set micro_batch_size (--micro-batch-size), or sync_bn (--sync-bn)."
             )
-        if any(map(drops_out, work.module.modules())):
-            notes.append(
-                "Dropout is drawn for each piece, so the result depends on the process count. "
-                "Set micro_batch_size (--micro-batch-size)."
-            )
-        if any(isinstance(callback, MixupCallback) for callback in callbacks):
-            notes.append(
-                "Mixup pairs the samples of a piece, so the result depends on the process count. "
-                "Set micro_batch_size (--micro-batch-size)."
-            )
+        notes += random_layer_notes(work, callbacks)
     if layers and is_synced and micro is not None and (pieces is None or pieces > processes):
         notes.append(
             "sync_bn normalises over the pieces that run together, which is less than the batch and depends on "
@@ -135,6 +129,16 @@ def _piece_notes(runner: Runner, work: Workload, feed: Feed, callbacks: list[obj
             "samples. Apply it through CriterionCallback, or override get_batch_weight."
         )
     return notes
+
+
+def random_layer_notes(work: Workload, callbacks: Iterable[object]) -> list[str]:
+    """For a run on several processes without micro_batch_size."""
+    causes = ["Dropout is drawn for each piece"] * any(map(drops_out, work.module.modules()))
+    causes += ["Mixup pairs the samples of a piece"] * any(isinstance(one, MixupCallback) for one in callbacks)
+    return [
+        f"{cause}, so the result depends on the process count. Set micro_batch_size (--micro-batch-size)."
+        for cause in causes
+    ]
 
 
 def drops_out(module: nn.Module) -> bool:

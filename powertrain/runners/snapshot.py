@@ -19,6 +19,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from powertrain.callbacks.base import Callback
+from powertrain.engines.base import Engine
+
+# Attributes of a runner that lead to the run's machinery, or to all of its data.
+RUNNERS_OWN = ("_sources", "_parts", "_engine_in_use", "_loop", "_active_loggers", "loaders", "experiment_metrics")
 
 _DEPTH = 6
 _WIDEST = 256  # members of a container that are looked into
@@ -95,13 +99,15 @@ class Snapshot:
         if isinstance(owner, Optimizer):
             self.optimizers.append(owner)
             skipped = {*skipped, "state"}
+        elif isinstance(owner, Callback):
+            skipped = {*skipped, *RUNNERS_OWN}
         if isinstance(owner, nn.Module):
             skipped = _MODULE_MACHINERY.union(skipped) if skipped else _MODULE_MACHINERY
             for child in owner._modules.values():
                 self.note(child, depth)
             if self._with_code:
-                for hook in (*owner._forward_hooks.values(), *owner._forward_pre_hooks.values()):
-                    self.note(hook, depth - 1)
+                self.note(owner._forward_hooks, depth)
+                self.note(owner._forward_pre_hooks, depth)
         self._note_dict(vars(owner), depth, skipped, is_attributes=True)
         if self._with_code:
             self.note(type(owner), depth)
@@ -238,7 +244,7 @@ def is_same_state(first: Any, second: Any) -> bool:
 
 def _is_safe_to_enter(value: Any) -> bool:
     attributes = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
-    if type(attributes) is not dict or isinstance(value, (types.ModuleType, threading.Thread)):
+    if type(attributes) is not dict or isinstance(value, (types.ModuleType, threading.Thread, Engine)):
         return False
     if isinstance(value, (nn.Module, Callback, Optimizer, torch.optim.lr_scheduler.LRScheduler)):
         return True

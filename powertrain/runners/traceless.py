@@ -25,13 +25,18 @@ if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
 
 _COPIED_AT_ONCE = 2**14  # elements; a larger tensor is copied only when something writes to it
-_RUNNERS_OWN = ("_sources", "_parts", "_engine_in_use", "_loop", "loaders", "experiment_metrics")
 _ENGINES = (
     "powertrain.engines.",
     "torch.distributed.",
     *{f"{p.library.module}." for p in PRESETS.values()} - {"torch."},
 )
-_PASSING_ON = ("torch.overrides", "torch._tensor", "torch.nn.init", "torch.utils._device")
+_PASSING_ON = (
+    "torch.overrides",
+    "torch._tensor",
+    "torch.nn.init",
+    "torch.utils._device",
+    "powertrain.engines.unsharded",
+)
 _OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "xor")}
 _KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_", "retain_grad_"}
 
@@ -66,7 +71,8 @@ class Watch(TorchFunctionMode):
         if isinstance(result, torch.Tensor):
             self.has_16_bits |= result.dtype in (torch.float16, torch.bfloat16)
             if args and (origin := self._origin(args[0])) is not None and result is not origin:
-                if name in ("detach", "to_local") or _is_data(func) or self._origin(result._base) is not None:
+                is_view = name in ("detach", "to_local") or _is_data(func) or self._origin(result._base) is not None
+                if is_view:
                     self._aliases[result] = origin
         return result
 
@@ -113,6 +119,12 @@ def _is_called_by_engine(beyond: str = "torch.overrides") -> bool:
     return frame.f_globals.get("__name__", "").startswith(_ENGINES)
 
 
+def _restore_trainable(before: dict[nn.Parameter, bool]) -> None:
+    for parameter, is_trained in before.items():
+        if parameter.requires_grad != is_trained:
+            parameter.requires_grad_(is_trained)
+
+
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
     level = logging.root.manager.disable
@@ -134,8 +146,7 @@ def leaving_no_trace(runner: Runner, work: Workload, listeners: Iterable[Any]) -
     """
     engine = runner.engine
     snapshot = Snapshot(_COPIED_AT_ONCE, with_code=True, left_alone=[engine, *runner._active_loggers])
-    snapshot.add(runner, _RUNNERS_OWN)
-    for listener in listeners:
+    for listener in (runner, *listeners):
         snapshot.add(listener)
     snapshot.note([work.module, *work.optimizers.values(), runner.criterion, runner.scheduler])
     with contextlib.ExitStack() as undo:
@@ -144,7 +155,11 @@ def leaving_no_trace(runner: Runner, work: Workload, listeners: Iterable[Any]) -
         undo.callback(snapshot.restore)
         undo.enter_context(preserved_generators(engine.device))
         undo.enter_context(_silenced())
+        undo.callback(setattr, runner, "_active_loggers", runner._active_loggers)
         runner._active_loggers = ()
+        undo.callback(
+            _restore_trainable, {parameter: parameter.requires_grad for parameter in work.module.parameters()}
+        )
         for optimizer in snapshot.optimizers:
             vars(optimizer)["step"] = lambda *_, optimizer=optimizer, **__: watch.on_optimizer_step(optimizer)
         with watch:

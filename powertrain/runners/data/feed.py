@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from powertrain.engines.base import Engine
 from powertrain.engines.work import Piece, Step
 from powertrain.errors import ConfigError
 from powertrain.runners.data.pieces import deal, piece_sizes
+from powertrain.runners.data.probe import PROBED_BATCHES
 from powertrain.seeding import derive_seed, seed_host
 
 Cut = Callable[[Any, Sequence[int]], Sequence[Any]]
@@ -31,22 +33,46 @@ class Dealing:
     join_lone: bool
     get_batch_size: Callable[[Any], int]
     split_batch: Cut
+    is_checked: bool = False  # some steps carry a probe
 
 
 class Feed:
     is_per_process = False
     is_unwatched = False  # no event runs user code, which might change the data between steps
+    on_first_cut: Callable[[Sequence[int]], None] | None = None  # hears the sizes of the first batch's micro-batches
+    _told_epoch = 0
 
     def __init__(self, key: str, loader: Any, dealing: Dealing, train: bool) -> None:
         self.key, self.loader, self.dealing, self.train = key, loader, dealing, train
         self.engine = dealing.engine
         self.length = known_length(loader)
         self._largest = 0
+        self._given = self._given_before = 0  # steps; the second is less those that this pass has passed over
         self.is_length_exact = not isinstance(getattr(loader, "dataset", loader), IterableDataset)
 
     def steps(self, epoch: int, start: int = 0) -> Generator[Step, None, None]:
         """The steps of ``epoch``, from its batch number ``start``."""
+        self._given_before = self._given - start
+        with contextlib.closing(self._steps(epoch, start)) as steps:
+            for step in steps:
+                self._given += 1
+                yield step
+
+    def _steps(self, epoch: int, start: int) -> Generator[Step, None, None]:
         raise NotImplementedError
+
+    def is_probed(self, number: int, step: Step) -> bool:
+        """Whether the batch ``number`` of this pass carries a probe. It is the same on all ranks."""
+        return self._given_before + number + 1 in PROBED_BATCHES and step.piece_count > 1 and self.dealing.is_checked
+
+    def is_cut_foreseen(self) -> bool:
+        """Whether the loader's batch size tells how a batch will be cut."""
+        return self.batch_size() is not None
+
+    def tell_cut(self, sizes: Sequence[int]) -> None:
+        listener, self.on_first_cut = self.on_first_cut, None
+        if listener is not None:
+            listener(sizes)
 
     def measure(self, epoch: int) -> None:
         """Tell the data its epoch, and take its length anew. Every process calls this."""
@@ -98,7 +124,9 @@ class Feed:
         return (self.dealing.seed, self.key, epoch) if self.train else (self.dealing.seed, "", 0)
 
     def set_epoch(self, epoch: int) -> None:
-        loader = self.loader
+        if self.train and self._told_epoch == epoch:  # a user's set_epoch may be costly, or shuffle in place
+            return
+        self._told_epoch, loader = epoch, self.loader
         batch_sampler = getattr(loader, "batch_sampler", None)
         parts = [loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
         parts += [getattr(loader, "sampler", None), getattr(loader, "dataset", None)]
@@ -130,6 +158,7 @@ class Feed:
         if not samples:
             raise ConfigError(f"Batch {number + 1} of the loader {self.key!r} is empty. Have the loader leave it out.")
         sizes = self.sizes(samples)
+        self.tell_cut(sizes)
         parts = cut(batch, sizes) if len(sizes) > 1 else [batch]
         pieces = [
             Piece(

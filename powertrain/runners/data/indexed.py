@@ -8,17 +8,17 @@ import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset
 
 from powertrain.batches import map_tensors
 from powertrain.engines.devices import is_discrete, pin
-from powertrain.engines.launch import transport
 from powertrain.engines.work import Piece, Step
 from powertrain.heartbeat import beat
 from powertrain.runners.data.feed import Feed
 from powertrain.runners.data.main_module import iterate
+from powertrain.runners.data.probe import half_sizes
+from powertrain.runners.data.reader import Reader
 from powertrain.seeding import derive_seed, has_drawn_since, seed_host
 
 # These draw all their randomness when a pass begins, and carry nothing from one pass to the next.
@@ -46,20 +46,6 @@ def _cut_indexes(indexes: list[Any], sizes: Sequence[int]) -> list[list[Any]]:
     return [indexes[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes))]
 
 
-def _at_once(dataset: Any, rows: list[Any]) -> list[torch.Tensor] | None:
-    """What collating these samples would give, for data that can be indexed a whole piece at once."""
-    if type(dataset) is data.Subset and type(dataset.dataset) in (data.Subset, data.TensorDataset):
-        indices = dataset.indices
-        chosen = indices[rows].tolist() if hasattr(indices, "tolist") else [indices[row] for row in rows]  # type: ignore[call-overload]
-        return _at_once(dataset.dataset, chosen)
-    if type(dataset) is not data.TensorDataset or set(map(type, rows)) != {int}:
-        return None
-    if any(type(tensor) is not torch.Tensor or tensor.layout != torch.strided for tensor in dataset.tensors):
-        return None
-    index = torch.tensor(rows, device="cpu")
-    return [tensor[index].contiguous() for tensor in dataset.tensors]
-
-
 class _Loaded:
     """A step on its way from a loader's worker. Torch's own pinning would turn tuples into lists."""
 
@@ -73,37 +59,6 @@ class _Loaded:
         for piece in self.step.pieces:
             piece.batch = map_tensors(piece.batch, pin_any, methods=("pin_memory",))
         return self
-
-
-class _PieceReader:
-    """Replaces the indexes in a step's pieces with collated samples."""
-
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self.dataset, self.collate, self.init_worker = (
-            loader.dataset,
-            loader.collate_fn,
-            loader.worker_init_fn,
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:  # where workers are not forked, local classes have to travel
-        return _rebuild_reader, (transport.pack_for_loader(vars(self)),)
-
-    def __getitem__(self, step: Step) -> Step:
-        dataset = self.dataset
-        get_many = getattr(dataset, "__getitems__", None)
-        for piece in step.pieces:
-            seed_host(piece.seed ^ 1)  # the piece's own seed is for its forward pass
-            rows, is_plain = piece.batch, self.collate is data.default_collate
-            piece.batch = (is_plain and _at_once(dataset, rows)) or self.collate(
-                get_many(rows) if get_many else [dataset[row] for row in rows]
-            )
-        return step
-
-
-def _rebuild_reader(attributes: bytes) -> _PieceReader:
-    reader = _PieceReader.__new__(_PieceReader)
-    vars(reader).update(transport.unpack_in_loader(attributes))
-    return reader
 
 
 def _init_worker(worker_id: int) -> None:
@@ -136,12 +91,18 @@ class IndexedFeed(Feed):
         if workers is not None and workers._iterator is not None:
             workers._iterator._shutdown_workers()  # type: ignore[attr-defined]
 
+    def measure(self, epoch: int) -> None:
+        before = self.length
+        super().measure(epoch)
+        if self.length != before:  # persistent workers hold the old data set
+            self.close()
+
     def _with_workers(self) -> DataLoader[Any]:
         loader = self.loader
         if self._workers is not None:
             return self._workers
         self._workers = DataLoader(
-            _PieceReader(loader),  # type: ignore[arg-type]
+            Reader(loader),  # type: ignore[arg-type]
             batch_size=None,
             sampler=_Plans(),
             collate_fn=_Loaded,  # type: ignore[arg-type]
@@ -155,7 +116,7 @@ class IndexedFeed(Feed):
         )
         return self._workers
 
-    def steps(self, epoch: int, start: int = 0) -> Generator[Step, None, None]:
+    def _steps(self, epoch: int, start: int) -> Generator[Step, None, None]:
         self.set_epoch(epoch)
         restore_generators = self.reseed_own_generators(epoch)
         try:
@@ -168,7 +129,7 @@ class IndexedFeed(Feed):
                 workers.sampler.current = lambda: plans  # type: ignore[attr-defined]
                 steps: Iterator[Step] = (loaded.step for loaded in iterate(workers))
             else:
-                steps = map(_PieceReader(self.loader).__getitem__, plans)
+                steps = map(Reader(self.loader).__getitem__, plans)
             may_look_ahead = self.loader.num_workers or (self.is_unwatched and self._has_plain_sampler)
             yield from self._one_ahead(steps) if self.engine.copies_ahead and may_look_ahead else steps
         finally:
@@ -189,7 +150,7 @@ class IndexedFeed(Feed):
     def draws_for_pieces(self) -> bool:
         self.set_epoch(1)
         piece = Piece(next(self._index_batches(1))[:8], size=0, index=0, seed=0, rows=0)
-        _PieceReader(self.loader)[Step([piece], 0, 1)]
+        Reader(self.loader)[Step([piece], 0, 1)]
         return has_drawn_since(piece.seed ^ 1)
 
     def resume(self, epoch: int, state: Any) -> None:
@@ -217,4 +178,13 @@ class IndexedFeed(Feed):
         ahead = _PLANNED_AHEAD if self._has_plain_sampler else 1
         numbered = enumerate(batches, start)
         while chunk := list(itertools.islice(numbered, ahead)):
-            yield from [self.own_share(indexes, len(indexes), _cut_indexes, place, number) for number, indexes in chunk]
+            yield from [self._plan(indexes, place, number) for number, indexes in chunk]
+
+    def _plan(self, indexes: list[Any], place: tuple[Any, ...], number: int) -> Step:
+        step = self.own_share(indexes, len(indexes), _cut_indexes, place, number)
+        if self.is_probed(number, step):
+            # From the batch's two ends, which differ most if it is sorted by length.
+            sizes = self.sizes(len(indexes))
+            first, last = half_sizes(sizes)
+            step.probe = [indexes[:first], indexes[-last:]], derive_seed(*place, number, "probe"), sizes[0] == 1
+        return step

@@ -12,6 +12,7 @@ from torch.utils.data import DistributedSampler
 from powertrain.engines.work import Piece, Step
 from powertrain.errors import ConfigError
 from powertrain.runners.data.feed import Dealing
+from powertrain.runners.data.probe import Probe, probe_of_stream
 from powertrain.runners.data.stream import StreamFeed
 from powertrain.seeding import derive_seed
 
@@ -75,16 +76,17 @@ class PerProcessFeed(StreamFeed):
 
     def _local_pieces(self, epoch: int, start: int) -> Iterator[list[tuple[Any, int]]]:
         left = self._real_samples
-        for _, batch in self.batches(epoch, start):
-            samples = self.dealing.get_batch_size(batch)
+        for number, batch in self.batches(epoch, start):
+            samples = 0 if self.is_dropped(batch) else self.count(batch, number)
             if left is not None:
                 if 0 < left < samples:
                     batch = self.cut(batch, [left, samples - left])[0]
                 samples, left = min(samples, left), max(0, left - samples)
             sizes = self.sizes(samples) if samples else ()
+            self._latest = batch, sizes
             yield list(zip(self.cut(batch, sizes), sizes)) if sizes else []
 
-    def steps(self, epoch: int, start: int = 0) -> Generator[Step, None, None]:
+    def _steps(self, epoch: int, start: int) -> Generator[Step, None, None]:
         engine, place = self.engine, self.place(epoch)
         local = self._local_pieces(epoch, start)
         spare: tuple[Any, int] | None = None  # a real piece to repeat
@@ -114,4 +116,20 @@ class PerProcessFeed(StreamFeed):
                 pieces.append(Piece(batch, size, mine, derive_seed(*place, number, mine), rows, not all(is_real)))
                 index += sum(is_real)
             samples = sum(map(sum, shares))
-            yield Step(pieces, samples, index, leader, is_short=self.is_short(samples, number))
+            step = Step(pieces, samples, index, leader, is_short=self.is_short(samples, number))
+            self.tell_cut([size for share in shares for size in share])
+            if self.is_probed(number, step):
+                step.probe = engine.broadcast(self._probe() if engine.data_rank == leader else None, leader)
+            yield step
+
+    def _probe(self) -> Probe:
+        """Batches that are collated already cannot be joined, so this cuts one rank's."""
+        batch, sizes = self._latest
+        if len(sizes) > 1:
+            return probe_of_stream(batch, sizes, self.cut)
+        if sizes[0] == 1:
+            return Probe(obstacle="a process's batch has one sample")
+        half = sizes[0] // 2
+        probe = probe_of_stream(batch, [half, half, sizes[0] % 2], self.cut)
+        probe.outgrows_step = False
+        return probe

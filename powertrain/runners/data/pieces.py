@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -17,6 +19,11 @@ def piece_sizes(samples: int, micro_batch_size: int | None, processes: int, join
     if rest == 1 and count and join_lone:
         return (micro_batch_size,) * (count - 1) + (micro_batch_size + 1,)
     return (micro_batch_size,) * count + ((rest,) if rest else ())
+
+
+def describe_sizes(sizes: Sequence[int]) -> str:
+    runs = [f"{len(list(run))} x {size}" for size, run in itertools.groupby(sorted(sizes, reverse=True))]
+    return f"batch {sum(sizes)} = {' + '.join(runs)}"
 
 
 class Turn(NamedTuple):

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import itertools
+import logging
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, default_collate
 
+from powertrain import rows
 from powertrain.engines.work import Step
 from powertrain.errors import ConfigError
 from powertrain.heartbeat import beat
 from powertrain.runners.data.feed import Feed
 from powertrain.runners.data.main_module import iterate
+from powertrain.runners.data.probe import probe_of_stream
 from powertrain.seeding import derive_seed, seed_host
 
+log = logging.getLogger("powertrain")
 _END = object()
 
 
@@ -24,6 +28,11 @@ def _has_shuffle_buffer(stream: Any) -> bool:
         return True
     sources = [getattr(stream, name, None) for name in ("_ex_iterable", "ex_iterable")]
     return any(map(_has_shuffle_buffer, filter(None, [*sources, *getattr(stream, "ex_iterables", ())])))
+
+
+def _is_default(hook: Any) -> bool:
+    """Whether it is the runner's own, which guesses the layout."""
+    return getattr(hook, "__module__", "").startswith("powertrain.")
 
 
 class StreamFeed(Feed):
@@ -40,6 +49,8 @@ class StreamFeed(Feed):
         return next((c for c in candidates if hasattr(c, "state_dict") and hasattr(c, "load_state_dict")), None)
 
     def state_dict(self) -> Any:
+        if self._resumed_state is not None:  # the stream has yet to load it
+            return self._resumed_state
         stateful = self._stateful()
         return None if stateful is None else stateful.state_dict()
 
@@ -84,10 +95,57 @@ class StreamFeed(Feed):
             raise ConfigError(f"split_batch was asked for {len(sizes)} pieces, and returned {len(pieces)}.")
         return pieces
 
-    def steps(self, epoch: int, start: int = 0) -> Generator[Step, None, None]:
+    def is_cut_foreseen(self) -> bool:
+        return getattr(self.loader, "collate_fn", None) is default_collate and super().is_cut_foreseen()
+
+    def is_dropped(self, batch: Any) -> bool:
+        """Whether its collate_fn has dropped every sample."""
+        return batch is None and _is_default(self.dealing.get_batch_size)
+
+    def count(self, batch: Any, number: int) -> int:
+        """The samples in the batch ``number``. A layout that the first leaves in doubt is refused."""
+        if not _is_default(self.dealing.get_batch_size):
+            return self.dealing.get_batch_size(batch)
+        expected = self.batch_size()
+        samples = rows.count_samples(batch, expected)
+        if number == 0 and (self.dealing.micro_batch_size or self.engine.data_size > 1):
+            self._check_layout(batch, samples, expected)
+        return samples
+
+    def _check_layout(self, batch: Any, samples: int, expected: int | None) -> None:
+        if self.is_cut_foreseen() or not _is_default(self.dealing.split_batch):
+            return
+        if self.is_per_process and not self.dealing.micro_batch_size:
+            return
+        fix = "Override the runner's get_batch_size(batch) and split_batch(batch, sizes)"
+        if reason := rows.why_ambiguous(batch, samples, expected):
+            raise ConfigError(f"Cannot tell the samples in a batch of the loader {self.key!r}. {reason}. {fix}.")
+        is_uncut = samples == 1 and expected and len(self.sizes(expected)) > 1
+        if is_uncut and self.length != 1 and self.engine.rank == 0:
+            log.warning(
+                "Note: The loader %r collates its %d samples into one row, which cannot be cut: micro_batch_size has "
+                "no effect, and one process does all the work. %s, or give each process its own by pt.PerProcess.",
+                self.key,
+                expected,
+                fix,
+            )
+
+    def _steps(self, epoch: int, start: int) -> Generator[Step, None, None]:
         place = self.place(epoch)
         batches = self.batches(epoch, start)
         first = list(itertools.islice(batches, 1))
         self.check_agreement(first)
         for number, batch in itertools.chain(first, batches):
-            yield self.own_share(batch, self.dealing.get_batch_size(batch), self.cut, place, number)
+            if self.is_dropped(batch):
+                yield self._step_without_samples(place, number)
+                continue
+            samples = self.count(batch, number)
+            step = self.own_share(batch, samples, self.cut, place, number)
+            if self.is_probed(number, step):
+                step.probe = probe_of_stream(batch, self.sizes(samples), self.cut)
+            yield step
+
+    def _step_without_samples(self, place: tuple[Any, ...], number: int) -> Step:
+        step = self.own_share(None, 1, self.cut, place, number)
+        step.pieces[0].is_empty = True
+        return step

@@ -58,7 +58,8 @@ def likely_cause(mismatch: Mismatch, trace: Trace, first: Trace, traits: Traits,
             )
         return (
             f"The gradient is {mismatch.factor:.3g} times the first engine's{clue}. Return the plain mean loss: "
-            "the runner weighs the pieces and processes itself."
+            "the runner weighs the pieces and processes itself. If it is a mean over something other than samples, "
+            "such as boxes or pairs, return their number from get_batch_weight."
         )
     if traits.spans_pieces and (traits.micro_batch_size or traits.draws):
         return _spanning_cause(traits)

@@ -1,0 +1,112 @@
+"""Loads and collates the micro-batches of an indexed data set, in this process or in a loader's worker."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils import data
+from torch.utils.data import DataLoader
+
+from powertrain.engines.launch import transport
+from powertrain.engines.work import Step
+from powertrain.runners.data.collated import collated_rows
+from powertrain.runners.data.probe import Collated, Probe, copy_batch
+from powertrain.runners.snapshot import Snapshot
+from powertrain.seeding import next_draws, seed_host
+
+
+def _at_once(dataset: Any, rows: list[Any]) -> list[torch.Tensor] | None:
+    """What collating these samples would give, for data that can be indexed a whole piece at once."""
+    if type(dataset) is data.Subset and type(dataset.dataset) in (data.Subset, data.TensorDataset):
+        indices = dataset.indices
+        chosen = indices[rows].tolist() if hasattr(indices, "tolist") else [indices[row] for row in rows]  # type: ignore[call-overload]
+        return _at_once(dataset.dataset, chosen)
+    if type(dataset) is not data.TensorDataset or set(map(type, rows)) != {int}:
+        return None
+    if any(type(tensor) is not torch.Tensor or tensor.layout != torch.strided for tensor in dataset.tensors):
+        return None
+    index = torch.tensor(rows, device="cpu")
+    return [tensor[index].contiguous() for tensor in dataset.tensors]
+
+
+class Reader:
+    """Replaces the indexes in a step with collated samples."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset, self.collate, self.init_worker = loader.dataset, loader.collate_fn, loader.worker_init_fn
+
+    def __reduce__(self) -> tuple[Any, ...]:  # where workers are not forked, local classes have to travel
+        return _rebuild_reader, (transport.pack_for_loader(vars(self)),)
+
+    def __getitem__(self, step: Step) -> Step:
+        is_plain = self.collate is data.default_collate
+        for piece in step.pieces:
+            seed_host(piece.seed ^ 1)  # the piece's own seed is for its forward pass
+            indexes = piece.batch
+            if is_plain:
+                piece.batch = _at_once(self.dataset, indexes) or self.collate(self._load(indexes))
+                continue
+            piece.batch, samples, rows = self._collate(self._load(indexes), len(indexes))
+            if rows != samples:
+                piece.planned, piece.is_empty = samples, not rows
+                piece.rows = min(samples, rows or samples)
+                piece.size = (rows or samples) if piece.size else 0
+        if step.probe is not None:
+            step.probe = self._probe(*step.probe)
+        return step
+
+    def _load(self, indexes: list[Any]) -> Any:
+        get_many = getattr(self.dataset, "__getitems__", None)
+        return get_many(indexes) if get_many else [self.dataset[index] for index in indexes]
+
+    def _collate(self, samples: Any, count: int) -> Collated:
+        # On the whole batch, a collate_fn that drops bad samples may never be left with none.
+        is_all_bad = type(samples) is list and all(sample is None for sample in samples)
+        before = list(samples) if type(samples) is list else []
+        try:
+            batch = self.collate(samples)
+        except (IndexError, ValueError, RuntimeError):
+            if is_all_bad:
+                return Collated(None, count, 0)
+            raise
+        return Collated(batch, count, 0 if is_all_bad and batch is None else collated_rows(batch, before, count))
+
+    def _probe(self, halves: Sequence[list[Any]], seed: int, outgrows_step: bool) -> Probe:
+        snapshot = Snapshot(0, with_code=True)
+        snapshot.add(self)
+        try:
+            probe = self._load_apart_and_together(halves, seed)
+        except Exception as error:
+            probe = Probe(obstacle=f"loading raised {error!r}")
+        snapshot.restore()
+        snapshot.rewind_generators()
+        probe.outgrows_step = outgrows_step
+        return probe
+
+    def _load_apart_and_together(self, halves: Sequence[list[Any]], seed: int) -> Probe:
+        groups = [*halves, [*halves[0], *halves[1]]]
+        seed_host(seed)
+        untouched = next_draws()
+        seed_host(seed)
+        samples = self._load(groups[2])
+        draws_in_loading = next_draws() != untouched
+        cut, collated, draws = len(halves[0]), [], set()
+        for indexes, span in zip(groups, (slice(cut), slice(cut, None), slice(None))):
+            seed_host(seed)
+            own = Snapshot(0, with_code=True)
+            own.add(self)
+            # Loaded once, so that both sides have the same augmentation. __getitems__ may give a whole batch, though.
+            loaded = copy_batch(samples[span]) if type(samples) is list else self._load(indexes)
+            collated.append(self._collate(loaded, len(indexes)))
+            draws.add(None if own.rewind_generators() else next_draws())
+        obstacle = "collating draws random numbers" if len(draws) > 1 or None in draws else ""
+        draws_in_loading |= draws - {None} != {untouched} and draws != {None}
+        return Probe(collated[:2], collated[2], draws_in_loading=draws_in_loading, obstacle=obstacle)
+
+
+def _rebuild_reader(attributes: bytes) -> Reader:
+    reader = Reader.__new__(Reader)
+    vars(reader).update(transport.unpack_in_loader(attributes))
+    return reader
