@@ -16,7 +16,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from powertrain.engines import gradients
-from powertrain.engines.gradient_order import GradientOrder
 from powertrain.engines.narrow import keep_changes
 from powertrain.engines.partitioned import NarrowOptions, PartitionedEngine
 from powertrain.engines.shares import Share
@@ -110,9 +109,6 @@ class ColossalZeroEngine(PartitionedEngine):
         self._zero.mixed_precision_mixin = None  # the loss scale is the engine's, as on any other
         for handle in self._zero.grad_handles:
             self._library.enter_context(handle)
-        self._order = GradientOrder(self._trained, self.collectives)
-        self._order.guard_hooks()
-        self._library.enter_context(self._order.installed())
         return inner
 
     def _forget_library(self) -> None:
@@ -131,11 +127,12 @@ class ColossalZeroEngine(PartitionedEngine):
     def _finish_reduction(self) -> None:
         self._report_unused(self._order.take_unused())
 
-    def _shards(self, parameter: nn.Parameter) -> list[torch.Tensor]:
-        return self._zero.get_partitioned_gradients_by_param_id(self._group_of[parameter], id(parameter))
+    def _gradient_share(self, parameter: nn.Parameter) -> torch.Tensor:
+        shards = self._zero.get_partitioned_gradients_by_param_id(self._group_of[parameter], id(parameter))
+        return shards[0 if self.options.stage == 2 else self.rank] if shards else parameter.new_empty(0)  # if dropped
 
     def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
-        own = [self._shards(parameter)[0 if self.options.stage == 2 else self.rank] for parameter in self._trained]
+        own = [self._gradient_share(parameter) for parameter in self._trained]
         return own, gradients.squared_norm(own)
 
     def _drop_gradient(self, parameter: nn.Parameter) -> None:

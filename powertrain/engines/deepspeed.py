@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 from powertrain.engines import gradients
 from powertrain.engines.deepspeed_config import check_config, final_config, read_config
 from powertrain.engines.deepspeed_offload import Offload, OffloadOptions
-from powertrain.engines.gradient_order import GradientOrder
 from powertrain.engines.launch import groups as process_groups
 from powertrain.engines.launch.watchdog import DEFAULT_SECONDS
 from powertrain.engines.narrow import keep_changes
@@ -135,14 +134,26 @@ class DeepSpeedEngine(DeepSpeedBase):
     def narrow_dtype(self) -> torch.dtype | None:
         return super().narrow_dtype if self.options.stage else None  # unsharded masters would save nothing
 
+    @property
+    def shards_state(self) -> bool:
+        return bool(self.options.stage)
+
+    def _inner_for(self, groups: list[dict[str, Any]]) -> Optimizer:
+        if self.options.stage:
+            return super()._inner_for(groups)
+        handle = torch.optim.SGD([{"params": group["params"]} for group in groups])
+        vars(handle)["step"] = self._step_whole  # nothing is sharded, so DeepSpeed steps the user's own optimizer
+        return handle
+
+    def _step_whole(self) -> None:
+        self._scale_masters()
+        self._optimizer.step()
+
     def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer:
         self._give_groups_our_timeout()
         inner = self._inner_for(groups)
         # Only the trained weights, since it would cast the frozen ones as well.
         self._initialize(StepModule(nn.ParameterList(self._trained), nn.ModuleDict()), inner)
-        self._order = GradientOrder(self._trained, self.collectives)
-        self._order.guard_hooks()
-        self._library.enter_context(self._order.installed())
         return inner
 
     def _share_of(self, parameter: Any) -> Share | None:
@@ -159,9 +170,21 @@ class DeepSpeedEngine(DeepSpeedBase):
     def _copies_of_a_share(self) -> int:
         return 1 if self.options.stage else self.data_size
 
-    def _whole(self, parameter: nn.Parameter, key: str | None = None) -> torch.Tensor:
-        assert self._inner is not None
-        return super()._whole(parameter, key) if self.options.stage else self._inner.state[parameter][key]
+    def _whole_gradient(self, parameter: Any) -> torch.Tensor:
+        if not self.options.stage:
+            return parameter.grad
+        if self.offload.optimizer:
+            self._engine.optimizer._wait_for_offload_copies()
+        return parameter.get_full_hp_grad()
+
+    def _set_gradient(self, parameter: Any, whole: torch.Tensor) -> None:
+        if not self.options.stage:
+            parameter.grad.copy_(whole)
+            return
+        zero = self._engine.optimizer
+        parameter.set_full_hp_grad(whole)
+        if self.offload.optimizer and (share := self._share_of(parameter)):
+            zero.norm_for_param_grads[zero.get_param_id(parameter)] = share.of_whole(whole).norm()
 
     def _forward(self, piece: Piece, forward: Forward) -> dict[str, Loss]:
         if not self._training:
@@ -191,7 +214,10 @@ class DeepSpeedEngine(DeepSpeedBase):
             keep_changes(zero.single_partition_of_fp32_groups[group], working)
 
     def _step_library(self) -> None:
+        whole = {} if self.options.stage else {parameter: parameter.grad for parameter in self._trained}
         self._engine.step()
+        for parameter, gradient in whole.items():  # it has dropped them, and on_step_end may read them
+            parameter.grad = gradient
 
     def zero_grad(self) -> None:
         super().zero_grad()

@@ -164,6 +164,15 @@ class Zero3Engine(DeepSpeedBase, GatheringEngine):
         self._swap.fetch_group(group)
         return Share(zero.fp32_partitioned_groups_flat[group], offset, start, length)
 
+    def _whole_gradient(self, parameter: nn.Parameter) -> torch.Tensor:
+        return self._import_library().utils.safe_get_full_grad(self._stand_in_of[parameter])
+
+    def _set_gradient(self, parameter: nn.Parameter, whole: torch.Tensor) -> None:
+        stand_in = self._stand_in_of[parameter]
+        size = stand_in.partition_numel()
+        own = whole.reshape(-1)[self.rank * size : (self.rank + 1) * size]
+        self._import_library().utils.safe_set_local_grad(stand_in, nn.functional.pad(own, (0, size - len(own))))
+
     def run_pieces(self, step: Step, forward: Forward, train: bool) -> None:
         if self._swap:
             self._swap.put_back()

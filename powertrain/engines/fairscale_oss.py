@@ -13,7 +13,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from powertrain.engines import gradients
-from powertrain.engines.gradient_order import GradientOrder
 from powertrain.engines.options import DistributedOptions
 from powertrain.engines.partitioned import REFUSALS, PartitionedEngine
 from powertrain.engines.shares import Share
@@ -29,6 +28,7 @@ class OSSEngine(PartitionedEngine):
     Options = OSSOptions
     options: OSSOptions
     refusals: Mapping[str, str] = REFUSALS
+    has_flat_shards = False
     _oss: Any
     _wrapper: Any
 
@@ -45,13 +45,11 @@ class OSSEngine(PartitionedEngine):
             reduce_fp16=is_narrow if self.options.reduce_fp16 is None else self.options.reduce_fp16,
         )
         self._wrapper.refresh_trainable()
-        self._order = GradientOrder(self._trained, self.collectives)
-        self._library.enter_context(self._order.installed())
         # Its hooks would take a gradient that is being held back for one that has come.
         for handle in self._wrapper._grad_hooks:
             handle.remove()
         for parameter, reduce in zip(self._wrapper._trainable_params, self._wrapper._manual_reduce):
-            self._library.enter_context(parameter.register_post_accumulate_grad_hook(self._order.unless_held(reduce)))
+            self._library.enter_context(parameter.register_post_accumulate_grad_hook(reduce))
         return self._oss.optim
 
     def _forget_library(self) -> None:
@@ -75,6 +73,10 @@ class OSSEngine(PartitionedEngine):
     def _finish_reduction(self) -> None:
         self._wrapper._consume_work_handles()  # it waits only for the reductions that began within backward
         self._report_unused(self._order.take_unused())
+
+    def _gradient_share(self, parameter: nn.Parameter) -> torch.Tensor:
+        assert parameter.grad is not None
+        return parameter.grad
 
     def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
         own = gradients.dense_gradients(parameter for parameter in self._trained if self._share_of(parameter))

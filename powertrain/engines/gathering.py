@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
-from powertrain.engines.hollow import blank_like
 from powertrain.engines.in_blocks import BlockEngine
-from powertrain.engines.lending import Ledger, LentUnit, Weights
+from powertrain.engines.lending import Ledger, LentUnit, Weights, refusing_writes
 from powertrain.engines.narrow import widened_where_needed
 from powertrain.engines.options import BlockOptions
 from powertrain.engines.partitioned import NarrowOptions, PartitionedEngine
+from powertrain.engines.placeholders import make_placeholder
 from powertrain.engines.slots import Slot, slots_of, substituted
 from powertrain.engines.units import Router
-from powertrain.engines.work import Forward, Loss, Outcome, Piece, Scalar, Step, Workload, as_scalar
-from powertrain.errors import ConfigError, UnsupportedError
+from powertrain.engines.work import Forward, Loss, Piece, Step, Workload
+from powertrain.errors import UnsupportedError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,10 +28,9 @@ class GatheringOptions(BlockOptions, NarrowOptions):
 
 
 class GatheringEngine(BlockEngine, PartitionedEngine):
-    """The user's parameters stay in the model and the optimizer, and read as NaN outside their block's call."""
+    """The user's parameters stay in the model and the optimizer, as placeholders outside their block's call."""
 
     Options: ClassVar[type[BlockOptions]] = GatheringOptions
-    nonfinite_hint = " Here weights read as NaN outside their module's call; read them within engine.full_parameters()."
     Unit: ClassVar[type[LentUnit]] = LentUnit
 
     def _can_shard(self, parameter: nn.Parameter) -> bool:
@@ -75,15 +73,10 @@ class GatheringEngine(BlockEngine, PartitionedEngine):
         exact = {parameter: parameter.data for parameter in self._mastered} if self.narrow_dtype else {}
         self._library.enter_context(widened_where_needed(module, set(exact)))
         self._ledger = Ledger(self.collectives)
-        self._blanks = {
-            dtype: torch.full((len(self._mastered),), math.nan, dtype=dtype, device=self.device)
-            for dtype in set(self._mastered.values())
-        }
-        self._places = {parameter: place for place, parameter in enumerate(self._mastered)}
         blocks = [self._make_unit(block, slots_of(block), trained) for block in self._blocks]
         inside = {parameter for block in blocks for parameter in block.originals}
         root = self._make_unit(module, [slot for slot in slots_of(module) if slot.original not in inside], trained)
-        root.is_trained = True  # its backward is what starts the library's
+        root.is_root = root.is_trained = True  # its backward is what starts the library's
         self._units = [root, *blocks]
         autocast = self.autocast if self.narrow_dtype else contextlib.nullcontext
         self._router = Router(root, blocks, self.collectives, not self.options.static_blocks, autocast)
@@ -94,12 +87,16 @@ class GatheringEngine(BlockEngine, PartitionedEngine):
         own = list(dict.fromkeys(slot.original for slot in slots if slot.original in self._mastered))
         unit = self.Unit(member, slots, self._stand_ins(own, trained), self._ledger)
         for parameter in own:
-            parameter.data = self._blanks[parameter.dtype][self._places[parameter]].expand(parameter.shape)
-            self._library.callback(_leave_blank, parameter, self._home)
+            make_placeholder(parameter, self.device)
+            self._library.callback(make_placeholder, parameter, self._home)
         return unit
 
     def _forget_library(self) -> None:
         self._units, self._router.root, self._router.blocks = [], None, []
+
+    def _put_weights_away(self) -> None:
+        for parameter in self._mastered:
+            make_placeholder(parameter, self.device)
 
     def _write_masters(self, weights: dict[nn.Parameter, torch.Tensor]) -> None:
         super()._write_masters(weights)
@@ -113,6 +110,12 @@ class GatheringEngine(BlockEngine, PartitionedEngine):
         self._ledger.used.clear()
         super().run_pieces(step, forward, train)
         self._router.reshard()
+        if not train:
+            self._router.settle(is_training=False)
+
+    def update(self, closure: Callable[[str], torch.Tensor] | None = None) -> None:
+        super().update(closure)
+        self._router.settle(is_training=True)
 
     def _run_piece(self, piece: Piece, forward: Forward) -> None:
         for unit in self._units:
@@ -126,8 +129,14 @@ class GatheringEngine(BlockEngine, PartitionedEngine):
     def _forward(self, piece: Piece, forward: Forward) -> dict[str, Loss]:
         root, *blocks = self._units
 
+        def with_usual_calls(piece: Piece) -> dict[str, Loss]:
+            losses = forward(piece)
+            self._router.catch_up()
+            return losses
+
         def work() -> dict[str, Loss]:
-            losses = self._forward_in_step(piece, forward, self._router.lockstep)
+            with self._router.micro_batch(self._training) as lockstep:
+                losses = self._forward_in_step(piece, with_usual_calls, lockstep)
             self._root_weights = root.lent
             skipped = [block for block in blocks if block.is_trained and not block.has_learnt and losses]
             for block in skipped:  # the libraries wait for every gradient
@@ -147,16 +156,6 @@ class GatheringEngine(BlockEngine, PartitionedEngine):
         with substituted(self._units[0].slots, weights):  # for activation checkpointing
             self._backward_library(loss.reshape(()))
 
-    def reduce_step(self, sums: dict[Any, Scalar]) -> Outcome:
-        written = sum(as_scalar(blank.isnan().logical_not().sum()) for blank in self._blanks.values())
-        outcome = super().reduce_step({**sums, ("written", None): written})
-        if outcome.sums["written", None]:
-            raise ConfigError(
-                f"A weight was written to while {self.name} held it in shards, so the change is lost. "
-                "Change weights within `with runner.engine.full_parameters():`, on every process."
-            )
-        return outcome
-
     # For users
 
     @contextlib.contextmanager
@@ -174,8 +173,5 @@ class GatheringEngine(BlockEngine, PartitionedEngine):
             for unit in (unit for unit in self._units if not unit.is_open):
                 copies: Weights = unit(lambda unit=unit: dict(unit.lent))
                 stack.enter_context(substituted(unit.slots, copies))
+                stack.enter_context(refusing_writes(unit.slots, copies, "The model or handle_batch"))
             yield
-
-
-def _leave_blank(parameter: nn.Parameter, home: torch.device) -> None:
-    parameter.data = blank_like(parameter, home)

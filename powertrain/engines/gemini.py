@@ -60,7 +60,6 @@ class _Unit(LentUnit):
     """Gemini follows each operation on a weight. Here a whole unit counts as one."""
 
     gemini: Any = None
-    is_root = False
 
     def through_library(self, token: torch.Tensor, work: Work) -> torch.Tensor:
         if self.gemini is None:
@@ -163,7 +162,6 @@ class GeminiEngine(SlicedEngine):
             **{name: getattr(self.options, name) for name in _PASSED_ON},
         )
         self._chunks = self._gemini.chunk_manager
-        root.is_root = True
         for unit in self._units:
             unit.gemini = self._gemini
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 
 from powertrain.engines.collectives import Collectives
 from powertrain.engines.gradients import hooks_suspended
+from powertrain.engines.parameter_hooks import ParameterHooks
 
 
 class GradientOrder:
@@ -22,20 +23,31 @@ class GradientOrder:
     Those that come before our own collectives are over, as with ``sync_bn``, are held back too, and are last in it.
     """
 
-    def __init__(self, parameters: Sequence[nn.Parameter], peers: Collectives) -> None:
-        self.parameters, self.peers = parameters, peers
+    def __init__(self, hooks: ParameterHooks, peers: Collectives) -> None:
+        self.parameters, self.hooks, self.peers = hooks.parameters, hooks, peers
         self._used: set[int] = set()
         self._is_holding = False
         self._order: list[int] = []
         self._is_watching = False
+        self._on_nodes = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        nodes = [torch.autograd.graph.get_gradient_edge(parameter).node for parameter in self.parameters]
-        with contextlib.ExitStack() as undo:
-            for position, node in enumerate(nodes):
-                undo.enter_context(node.register_prehook(functools.partial(self._arrive, position)))
+        """Enter once the library has put its hooks on the parameters."""
+        for parameter in self.parameters:
+            hooks = parameter._post_accumulate_grad_hooks or {}
+            for key in hooks.keys() & self.hooks.librarys:
+                hooks[key] = self._unless_held(hooks[key])
+        with self._on_nodes:
+            self.find_nodes()
             yield
+
+    def find_nodes(self) -> None:
+        """Torch gives a parameter a new node when its ``data`` has had another type."""
+        self._nodes = [torch.autograd.graph.get_gradient_edge(parameter).node for parameter in self.parameters]
+        self._on_nodes.close()
+        for position, node in enumerate(self._nodes):
+            self._on_nodes.enter_context(node.register_prehook(functools.partial(self._arrive, position)))
 
     def backward(self, loss: torch.Tensor, library_backward: Callable[[torch.Tensor], Any]) -> None:
         self._turn = 0
@@ -44,9 +56,10 @@ class GradientOrder:
         self._is_watching = True
         # At the end of autograd's pass, and so before what the library does after it.
         loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(self._release))
-        library_backward(loss)
+        with self.hooks.held():
+            library_backward(loss)
 
-    def unless_held(self, hook: Callable[..., Any]) -> Callable[..., None]:
+    def _unless_held(self, hook: Callable[..., Any]) -> Callable[..., None]:
         """For a library's hook, since torch calls hooks for a gradient that is held back as well."""
 
         def guarded(*args: Any) -> None:
@@ -54,13 +67,6 @@ class GradientOrder:
                 hook(*args)
 
         return guarded
-
-    def guard_hooks(self) -> None:
-        """Apply ``unless_held`` to the hooks that a library has put on the parameters."""
-        for parameter in self.parameters:
-            hooks = parameter._post_accumulate_grad_hooks or {}
-            for key in hooks:
-                hooks[key] = self.unless_held(hooks[key])
 
     def take_unused(self) -> list[nn.Parameter]:
         """Those that got only made-up zeros since the last call."""

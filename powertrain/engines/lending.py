@@ -45,7 +45,7 @@ class Ledger:
 class LentUnit:
     """A unit for the router. ``bundles`` has, for each stand-in, the parameters that lie end to end in it."""
 
-    is_open = False
+    is_open = is_root = False
 
     def __init__(
         self, member: nn.Module, slots: list[Slot], bundles: dict[nn.Parameter, list[nn.Parameter]], ledger: Ledger
@@ -79,7 +79,7 @@ class LentUnit:
     def __call__(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if is_in_backward():
             return self._recompute(call, args, kwargs)
-        wants_grad, outputs = torch.is_grad_enabled(), []
+        wants_grad, outputs, errors = torch.is_grad_enabled(), [], []
         learns = wants_grad and self.ledger.is_learning and self._is_in_graph([args, kwargs])
         self.has_learnt |= learns
 
@@ -87,17 +87,20 @@ class LentUnit:
             link, weights = self._lend(token)
             if wants_grad and not learns:  # a backward through this would find the library's copy gone
                 weights = {parameter: weight.clone() for parameter, weight in weights.items()}
-            marks = _marks(weights)
-            with torch.set_grad_enabled(wants_grad), self._opened(weights):
-                with self.while_lent(weights) if learns else contextlib.nullcontext():
-                    output = call(*args, **kwargs)
-                outputs.append(self._released(output, weights))
-            if any(now[0] == then[0] and now[1] != then[1] for now, then in zip(_marks(weights), marks)):
-                raise UnsupportedError(
-                    f"A module within {type(self.members[0]).__name__} changes its weights in its forward, as "
-                    "Embedding's max_norm does, and that would not reach the shards. Do it in on_step_end, within "
-                    "engine.full_parameters(), or use --engine=ddp."
-                )
+            who = "The model or handle_batch" if self.is_root else f"A module within {type(self.members[0]).__name__}"
+            try:
+                with (
+                    torch.set_grad_enabled(wants_grad),
+                    self._opened(weights),
+                    refusing_writes(self.slots, weights, who),
+                ):
+                    with self.while_lent(weights) if learns else contextlib.nullcontext():
+                        output = call(*args, **kwargs)
+                    outputs.append(self._released(output, weights))
+            except Exception as error:
+                if self.is_root:
+                    raise
+                errors.append(error)  # the caller may catch it and go on, so the library has to end its call
             return link * 1  # the unit's last node, so backward comes here first
 
         with torch.set_grad_enabled(learns):
@@ -107,6 +110,8 @@ class LentUnit:
             for leaf in leaves(outputs):
                 if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
                     leaf.register_hook(self._before_users_backward)
+        if errors:
+            raise errors.pop()
         return outputs.pop()
 
     def _is_in_graph(self, inputs: Any) -> bool:
@@ -150,6 +155,66 @@ class LentUnit:
         self.regather()
         with self._opened(self._lend(self._token())[1]):
             return call(*args, **kwargs)
+
+
+class _Lent(torch.Tensor):
+    """A whole copy in a parameter's place. Operations on it cost nothing extra, and give plain tensors."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    original: nn.Parameter
+    is_assigned = False
+
+    @property  # type: ignore[misc]
+    def data(self) -> torch.Tensor:  # type: ignore[override]
+        return self.detach()  # which shares the version counter, so that a write through it shows
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        self.is_assigned |= values.shape != self.shape or not torch.equal(values.to(self), self)
+        torch._C.TensorBase.data.__set__(self, values)  # type: ignore[attr-defined]
+
+    @property  # type: ignore[misc]
+    def grad(self) -> torch.Tensor | None:  # type: ignore[override]
+        return self.original.grad
+
+    @grad.setter
+    def grad(self, gradient: torch.Tensor | None) -> None:
+        self.original.grad = gradient
+
+    def register_hook(self, hook: Callable[..., Any]) -> Any:
+        return self.original.register_hook(hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[..., Any]) -> Any:
+        return self.original.register_post_accumulate_grad_hook(hook)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return nn.Parameter(self.detach().to(self.original.dtype, copy=True), self.original.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+
+@contextlib.contextmanager
+def refusing_writes(slots: list[Slot], weights: Weights, who: str) -> Iterator[None]:
+    """``weights`` are copies that lie in the ``slots``, so a change of them would be lost."""
+    for parameter, weight in weights.items():
+        weight.__class__ = _Lent
+        vars(weight)["original"] = parameter
+    marks = _marks(weights)
+    yield
+    if (
+        any(now[0] == then[0] and now[1] != then[1] for now, then in zip(_marks(weights), marks))
+        or any(vars(weight).get("is_assigned") for weight in weights.values())
+        or any(
+            slot.module._parameters.get(slot.name) is not weights[slot.original]
+            for slot in slots
+            if slot.original in weights
+        )
+    ):
+        raise UnsupportedError(
+            f"{who} changes its weights in its forward, as Embedding's max_norm or a momentum update does, and that "
+            "would not reach the shards. Do it in on_step_end, within engine.full_parameters(), or use --engine=ddp."
+        )
 
 
 def _marks(weights: Weights) -> list[tuple[int, int]]:

@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import functools
 import gc
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -22,13 +23,20 @@ from powertrain.checkpoints.pages import drop_file_pages
 from powertrain.engines import gradients, kernel_builds
 from powertrain.engines.checksum import Checksum
 from powertrain.engines.distributed import DistributedEngine
+from powertrain.engines.gradient_order import GradientOrder
+from powertrain.engines.launch.watchdog import DEFAULT_SECONDS
 from powertrain.engines.narrow import keep_changes, widened_where_needed
+from powertrain.engines.optimizer_trial import why_not_shardable
 from powertrain.engines.options import DistributedOptions
+from powertrain.engines.parameter_hooks import ParameterHooks
+from powertrain.engines.placeholders import GRADIENT, placeholder_like, restore, unguarded
 from powertrain.engines.precision import DTYPES
-from powertrain.engines.shares import Share, age_of, is_cut, is_elementwise, settings_of, shadow_of, why_no_shadow
-from powertrain.engines.slots import slots_of, substituted
+from powertrain.engines.shadow import Shadow, users_step_hooks
+from powertrain.engines.sharded_state import FIX, RollCall, StatePlaceholders, filled_on_first_use, outline_of
+from powertrain.engines.shared_writes import writes_shared
+from powertrain.engines.shares import Share, age_of, is_cut_like, settings_of, shadow_of
 from powertrain.engines.work import Forward, Outcome, Scalar, Step, Workload
-from powertrain.errors import UnsupportedError
+from powertrain.errors import ConfigError, UnsupportedError
 
 _ONE_BACKWARD = "its library reduces the gradients of one loss for one optimizer. Use --engine=ddp."
 REFUSALS = {
@@ -51,6 +59,12 @@ class PartitionedEngine(DistributedEngine):
 
     sharded = True
     refusals: Mapping[str, str] = FLAT_REFUSALS
+    _shadow: Shadow | None
+    has_flat_shards = True  # else each parameter's state lies whole on one rank
+
+    @property
+    def shards_state(self) -> bool:
+        return True
 
     def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer | None:
         """Have the library train ``groups``, and return the optimizer that holds this process's state."""
@@ -60,6 +74,10 @@ class PartitionedEngine(DistributedEngine):
         return shadow_of(self._optimizer, groups)
 
     def _share_of(self, parameter: nn.Parameter) -> Share | None:
+        raise NotImplementedError
+
+    def _gradient_share(self, parameter: nn.Parameter) -> torch.Tensor:
+        """The reduced gradient of the share's master, before the update."""
         raise NotImplementedError
 
     def _step_library(self) -> None:
@@ -92,6 +110,8 @@ class PartitionedEngine(DistributedEngine):
         self._group_count = 0
         self._views: dict[nn.Parameter, torch.Tensor] = {}
         self._checksum: Checksum | None = None  # of the working shards, as the last update left them
+        self._shown: StatePlaceholders | None = None  # once the library has the optimizer's state
+        self._is_whole = False  # within full_parameters
         super().prepare(work)
 
     def _place(self) -> None:
@@ -106,6 +126,11 @@ class PartitionedEngine(DistributedEngine):
     def run_pieces(self, step: Step, forward: Forward, train: bool) -> None:
         if train and self._group_count != len(self._optimizer.param_groups):
             self._group_count, self._trainable = len(self._optimizer.param_groups), []
+        if train and self._shown and self._shown.are_changed():  # the library starts again, from the new state
+            self._roll_call.join()
+            self._started_for, self._trainable = [], []
+        if train:
+            self._return_to_views()
         super().run_pieces(step, forward, train)
 
     # Starting and stopping the library
@@ -113,61 +138,88 @@ class PartitionedEngine(DistributedEngine):
     def _adapt_to_trainable(self) -> None:
         groups = [group for optimizer in self.work.optimizers.values() for group in optimizer.param_groups]
         wanted = [[id(parameter) for parameter in group["params"] if parameter.requires_grad] for group in groups]
-        for optimizer in self.work.optimizers.values():
-            self._check_optimizer(optimizer)
         if wanted != self._started_for:
             self._stop(keep_state=True)
+            for optimizer in self.work.optimizers.values() if self.shards_state else ():
+                self._check_optimizer(optimizer)
             super()._adapt_to_trainable()
             self._start(groups)
             self._started_for = wanted
 
     def _check_optimizer(self, optimizer: Optimizer) -> None:
-        reason = why_no_shadow(optimizer)
-        is_unknown = not type(optimizer).step.__module__.startswith("torch.")
-        if not reason and is_unknown and "Muon" in self.refusals and not is_elementwise(optimizer, self.device):
-            reason = "it does not treat each element by itself, and the shards are flat"
-        if reason:
+        if reason := why_not_shardable(optimizer, self.device, self.has_flat_shards):
             raise UnsupportedError(
                 f"The engine {self.name!r} cannot serve this {type(optimizer).__name__}: {reason}. Use --engine=ddp."
+            )
+
+    def _check_types(self) -> None:
+        """The libraries that keep the weights whole lay them end to end in one buffer."""
+        if self.shards_weights or not (self.shards_state and self.has_flat_shards):
+            return
+        dtypes = {parameter.dtype for parameter in self._trained}
+        if any(dtype.is_complex for dtype in dtypes) or (len(dtypes) > 1 and not self.narrow_dtype):
+            raise UnsupportedError(
+                f"The engine {self.name!r} trains real weights of one type, and the model has "
+                f"{' and '.join(sorted(map(str, dtypes)))}. Use --engine=fs-ddp or ddp."
             )
 
     def _start(self, user_groups: list[dict[str, Any]]) -> None:
         members: dict[Any, list[nn.Parameter]] = {}
         for number, group in enumerate(user_groups):
             for parameter in (parameter for parameter in group["params"] if parameter.requires_grad):
-                members.setdefault((number, age_of(self._optimizer.state.get(parameter, {}))), []).append(parameter)
+                age = age_of(self._optimizer.state.get(parameter, {}), parameter) if self._shares_counters else ()
+                members.setdefault((number, age), []).append(parameter)
         self._trained = [parameter for parameters in members.values() for parameter in parameters]
-        self._sources = [number for number, _ in members]
+        self._check_types()
+        self._dtypes = {parameter: parameter.dtype for parameter in self._trained}
         groups = [{**settings_of(user_groups[number]), "params": list(own)} for (number, _), own in members.items()]
         # Torch 2.13 renames two collectives that the libraries call at each step; users can do nothing about it.
         warnings.filterwarnings("ignore", r"`torch.distributed.(all_gather_into|reduce_scatter)_tensor` is deprecated")
         exact = self._hand_over()
+        self._hooks = ParameterHooks(self._trained)
         with kernel_builds.surviving_kills():
             self._inner = self._start_library(groups)
+        self._hooks.note_librarys()
+        if not self.shards_weights:
+            self._order = GradientOrder(self._hooks, self.collectives)
+            self._library.enter_context(self._order.installed())
         self._write_masters(exact)
         if self._inner is None:
             return
         self._views = {} if self.shards_weights else {parameter: parameter.data for parameter in self._trained}
+        if not self.shards_state:
+            if not self._is_on_host:
+                self.work.move_optimizer_state()
+            return
         self._inner.state.clear()
-        self._inner.register_step_pre_hook(self._scale_masters)
+        self._shadow = Shadow(self._optimizer, self._inner, [number for number, _ in members], self._scale_masters)
+        self._roll_call = RollCall(self.collectives, (self.options.timeout or DEFAULT_SECONDS) / 2)
+        self._gradients_shown = [placeholder_like(p, stands_for=GRADIENT) for p in self._trained]
+        self._has_updated = False
         shards = self._working_shards()
         self._checksum = Checksum(shards) if shards else None
         # Stages 1 and 2 hold all gradients of their first backward at once. So, as in a fresh run, the state
         # reaches the device only with the first update.
-        self._has_state = False
         if self.shards_weights:
             self._take_state()
 
+    @property
+    def _shares_counters(self) -> bool:
+        return self.shards_state and self.has_flat_shards
+
     def _take_state(self) -> None:
-        """Give the library this process's share of what the user's optimizer has, and leave that empty."""
+        """Give the library this process's share of what the user's optimizer has, and leave placeholders there."""
         assert self._inner is not None
-        groups = self._optimizer.param_groups
+        groups, keys = self._optimizer.param_groups, {}
         on_device = {p for group in groups if group.get("fused") or group.get("capturable") for p in group["params"]}
         for parameter in self._trained:
-            state, share = self._optimizer.state.pop(parameter, None), self._share_of(parameter)
+            state, share = self._optimizer.state.pop(parameter, {}), self._share_of(parameter)
             if state and share:
-                share.take_state(state, self._inner.state[share.master], counts_on_device=parameter in on_device)
-        self._has_state = True
+                share.take_state(state, parameter, self._inner.state[share.master], parameter in on_device)
+            keys[parameter] = list(state)
+        self._shown = StatePlaceholders(self._optimizer, self._trained)
+        self._shown.show(keys.__getitem__)
+        self._has_updated = False
 
     def _hand_over(self) -> dict[nn.Parameter, torch.Tensor]:
         """Ready the weights for the library. Returns the values that its masters would have rounded."""
@@ -186,16 +238,18 @@ class PartitionedEngine(DistributedEngine):
     def _stop(self, keep_state: bool) -> None:
         """Take the weights and the state back from the library. They wait on the host for its next start."""
         has_run = self._started_for is not None
-        for parameter, state in self._partitioned_state().items() if keep_state else ():
-            whole = {key: value.fetch().cpu() if isinstance(value, Deferred) else value for key, value in state.items()}
-            self._optimizer.state[parameter] = whole
+        if self._shown and keep_state:
+            self._gather_state(torch.device("cpu"))
+        elif self._shown:
+            self._shown.remove()
         weights = {parameter: self._whole(parameter).cpu() for parameter in self._mastered} if keep_state else {}
         self._inner, self._mastered, self._views, self._started_for = None, {}, {}, None
-        self._checksum = None
+        self._checksum = self._shown = None
         self._library.close()
         for parameter, whole_weight in weights.items():
-            parameter.data = whole_weight
+            restore(parameter, whole_weight)
         if has_run:
+            self._shadow = None
             self._forget_library()
             if self.device.type != "cpu":
                 gc.collect()  # the libraries' objects refer to each other, and a full device does not set this off
@@ -211,27 +265,48 @@ class PartitionedEngine(DistributedEngine):
 
     def _partitioned_state(self) -> dict[nn.Parameter, dict[str, Any]]:
         """Each trained parameter's state, with its tensors put together only when they are fetched."""
-        if self._inner is None:
+        if self._inner is None or self._shown is None:
             return {}
         outlines = {}
         for position, parameter in enumerate(self._trained):
             share = self._share_of(parameter)
             if share is not None and (state := self._inner.state.get(share.master)):
-                outlines[position] = {key: ... if is_cut(key, value) else value for key, value in state.items()}
+                outlines[position] = {
+                    key: _Sharded(None if value.is_floating_point() else value.dtype)
+                    if is_cut_like(share.master, key, value)
+                    else value
+                    for key, value in state.items()
+                }
         for others in self.collectives.exchange(outlines).values():
             outlines = {**others, **outlines}
-        return {
-            parameter: {
-                key: Deferred(functools.partial(self._whole, parameter, key)) if value is ... else copy.deepcopy(value)
-                for key, value in outlines[position].items()
-            }
-            for position, parameter in enumerate(self._trained)
-            if position in outlines
-        }
 
-    def _whole(self, parameter: nn.Parameter, key: str | None = None) -> torch.Tensor:
+        def whole(parameter: nn.Parameter, key: str, value: Any) -> Any:
+            if isinstance(value, _Sharded):
+                return Deferred(functools.partial(self._whole, parameter, key, value.dtype))
+            return copy.deepcopy(value)
+
+        return self._shown.with_changes(
+            {
+                parameter: {key: whole(parameter, key, value) for key, value in outlines[position].items()}
+                for position, parameter in enumerate(self._trained)
+                if position in outlines
+            }
+        )
+
+    def _gather_state(self, device: torch.device) -> None:
+        """Put the whole state in the user's optimizer. Every process calls this."""
+        assert self._shown is not None
+        states = self._partitioned_state()
+        self._shown.remove()
+        for parameter, state in states.items():
+            self._optimizer.state[parameter] = {
+                key: value.fetch().to(device) if isinstance(value, Deferred) else value for key, value in state.items()
+            }
+
+    def _whole(self, parameter: nn.Parameter, key: str | None = None, dtype: torch.dtype | None = None) -> torch.Tensor:
         """A parameter's optimizer state ``key``, or without one its own values. Every process calls this."""
-        whole = torch.zeros(parameter.shape, dtype=self._mastered.get(parameter, parameter.dtype), device=self.device)
+        dtype = dtype or self._mastered.get(parameter, parameter.dtype)
+        whole = torch.zeros(parameter.shape, dtype=dtype, device=self.device)
         if share := self._share_of(parameter):
             source = share.master if key is None or self._inner is None else self._inner.state[share.master][key]
             share.of_whole(whole).copy_(share.of_master(source))
@@ -251,8 +326,10 @@ class PartitionedEngine(DistributedEngine):
             torch.autograd.graph.increment_version(parameter)
 
     def export_state(self) -> dict[str, Any]:
-        state = super().export_state()
-        weights = {parameter: Deferred(functools.partial(self._whole, parameter)) for parameter in self._mastered}
+        with self._shown.hidden() if self._shown else contextlib.nullcontext():
+            state = super().export_state()
+        sharded = () if self._is_whole else self._mastered
+        weights = {parameter: Deferred(functools.partial(self._whole, parameter)) for parameter in sharded}
         for section in ("model", "criterion"):
             state[section] = map_tensors(state[section], lambda tensor: weights.get(tensor, tensor))
         names = {parameter: name for name, parameter in self.work.named_parameters().items()}
@@ -262,17 +339,61 @@ class PartitionedEngine(DistributedEngine):
 
     @contextlib.contextmanager
     def full_parameters(self) -> Iterator[None]:
-        if not self._mastered or self.piece is not None:
+        if self.piece is not None or self._is_whole:
             yield
             return
-        self._wait_for_all()
-        wholes: dict[nn.Parameter, torch.Tensor]
-        wholes = {p: nn.Parameter(self._whole(p), p.requires_grad) for p in self._mastered}
-        with substituted(slots_of(self.work.module), wholes):
+        with contextlib.ExitStack() as stack:
+            if self._mastered:
+                stack.enter_context(self._whole_weights())
+            if self._shown:
+                stack.enter_context(self._whole_state())
+            self._is_whole = True
+            stack.callback(setattr, self, "_is_whole", False)
             yield
+
+    @contextlib.contextmanager
+    def _whole_weights(self) -> Iterator[None]:
+        """The parameters themselves become whole, so that an optimizer's references to them follow."""
+        self._wait_for_all()
+        self._return_to_views()
+        for parameter in self._mastered:
+            restore(parameter, self._whole(parameter))
+        named = {
+            name: parameter for name, parameter in self.work.named_parameters().items() if parameter in self._mastered
+        }
+        try:
+            with writes_shared(named, self.collectives):
+                yield
+        finally:
+            wholes = {parameter: parameter.data for parameter in self._mastered}
+            self._put_weights_away()
         self._write_masters(wholes)
-        for parameter, whole in wholes.items():
-            parameter.requires_grad_(whole.requires_grad)
+
+    def _put_weights_away(self) -> None:
+        for parameter, view in self._views.items():
+            parameter.data = view
+        self._order.find_nodes()
+
+    @contextlib.contextmanager
+    def _whole_state(self) -> Iterator[None]:
+        outlines: list[Any] = []
+
+        def outline() -> Any:
+            return [outline_of(self._optimizer.state.get(parameter, {}), parameter) for parameter in self._trained]
+
+        def gather() -> None:
+            assert self._shown is not None
+            self._roll_call.join()
+            was_changed = self._shown.are_changed()
+            self._gather_state(self.device)
+            outlines.append(None if was_changed else outline())
+
+        with filled_on_first_use(self._optimizer, gather):
+            yield
+        if not outlines:
+            self._roll_call.decline()
+        elif outlines[0] == outline():  # otherwise it stays whole, and the library starts again at the next step
+            self._take_state()
 
     # The update
 
@@ -284,20 +405,77 @@ class PartitionedEngine(DistributedEngine):
     def reduce_step(self, sums: dict[Any, Scalar]) -> Outcome:
         if not self._training:
             return super().reduce_step(sums)
-        for parameter, view in self._views.items():
-            if parameter.data_ptr() != view.data_ptr():  # cuDNN's RNNs move their weights out of the library's buffer
-                parameter.data = view.copy_(parameter.data)
+        self._return_to_views()
+        if hooked := set(self._hooks.hooked()):  # perhaps on this rank alone, for a log
+            sums = sums | {("hooked", position): 1.0 for position, p in enumerate(self._parameters) if p in hooked}
         # The answer travels with the step's message, so it takes no read of the device of its own.
         outcome = super().reduce_step({**sums, _CHANGED: self._checksum.has_changed()} if self._checksum else sums)
         self._has_changes = bool(self._checksum and outcome.sums[_CHANGED])
+        if outcome.verdict != "update":
+            self._show_gradients()
         return outcome
+
+    def _after_reduction(self, totals: dict[Any, float]) -> None:
+        """Run the hooks on parameters, with one whole gradient at a time."""
+        super()._after_reduction(totals)
+        positions = [key[1] for key, count in totals.items() if key[0] == "hooked" and count]
+        for name in self.work.objectives if positions else ():
+            has_overflowed = not math.isfinite(totals["square", name]) and self.loss_scale.explains_overflow()
+            if has_overflowed or not totals.get(("weight", name)):
+                return
+            factor = self._gradient_factor(name, totals["weight", name])
+            for position in positions:
+                if totals.get(("unused", position)) != self.data_size:
+                    self._run_hooks(self._parameters[position], factor, totals["hooked", position] == self.data_size)
+            square = self._local_gradients(self.work.parameters_of(name))[1]
+            totals["square", name] = self.collectives.sum_by_name({("square", name): square})["square", name]
+
+    def _gradient_factor(self, name: str, weight: float) -> float:
+        is_cut = self._step.piece_count > 1 or self.data_size > 1
+        return (self._loss_divisor(name) * self.data_size / weight if is_cut else 1) / self.loss_scale.value
+
+    def _run_hooks(self, parameter: nn.Parameter, factor: float, is_on_all_ranks: bool) -> None:
+        whole = self._whole_gradient(parameter).to(self._dtypes[parameter]).view(parameter.shape) * factor
+        changed = self._hooks.run(parameter, whole if is_on_all_ranks else whole.clone())
+        if is_on_all_ranks:
+            self._set_gradient(parameter, changed / factor)
+        elif not torch.allclose(changed, whole, rtol=0, atol=0, equal_nan=True):
+            raise ConfigError("A hook changes a parameter's gradient on some ranks only. Register it on every rank.")
+
+    def _whole_gradient(self, parameter: nn.Parameter) -> torch.Tensor:
+        whole = torch.zeros(parameter.shape, dtype=self._dtypes[parameter], device=self.device)
+        if share := self._share_of(parameter):
+            share.of_whole(whole).copy_(share.of_master(self._gradient_share(parameter)))
+        dist.all_reduce(whole, group=self.collectives.group_for(whole))
+        return whole
+
+    def _set_gradient(self, parameter: nn.Parameter, whole: torch.Tensor) -> None:
+        if share := self._share_of(parameter):
+            share.of_master(self._gradient_share(parameter)).copy_(share.of_whole(whole))
+
+    def _return_to_views(self) -> None:
+        """``parameter.data = ...`` takes a weight out of the library's buffer, as cuDNN's RNNs do too."""
+        moved = [(p, view) for p, view in self._views.items() if p.data_ptr() != view.data_ptr()]
+        for parameter, view in moved:
+            parameter.data = view.copy_(parameter.data)
+        if moved:
+            self._order.find_nodes()
+
+    def _show_gradients(self) -> None:
+        """What the library leaves in ``grad`` is None, or this rank's own."""
+        if self._inner is None or not self.shards_state:
+            return
+        with unguarded():
+            for parameter, placeholder in zip(self._trained, self._gradients_shown):
+                parameter.grad = placeholder
 
     def _scale(self, tensors: list[torch.Tensor], factor: float) -> None:
         self._late_factor = factor if self._scales_late else 1.0
         super()._scale(tensors, 1.0 if self._scales_late else factor)
 
-    def _scale_masters(self, inner: Optimizer, *_: Any) -> None:
-        masters = (master for group in inner.param_groups for master in group["params"])
+    def _scale_masters(self) -> None:
+        assert self._inner is not None
+        masters = (master for group in self._inner.param_groups for master in group["params"])
         gradients.scale(gradients.dense_gradients(masters), self._late_factor)
         for parameter in self._trained if self._squares is not None else ():
             if (share := self._share_of(parameter)) and share.master.grad is not None:
@@ -312,20 +490,69 @@ class PartitionedEngine(DistributedEngine):
         return 1
 
     def stepped_optimizers(self) -> list[Optimizer]:
+        if not self.shards_state:
+            return super().stepped_optimizers()
         return [] if self._inner is None else [self._inner]
 
     def update(self, closure: Callable[[str], torch.Tensor] | None = None) -> None:
-        assert self._inner is not None
-        for group, number in zip(self._inner.param_groups, self._sources):
-            group.update(settings_of(self._optimizer.param_groups[number]))
-        if not self._has_state:
+        if not self.shards_state:
+            self._step_library()
+            return
+        assert self._inner is not None and self._shadow is not None
+        optimizer = self._optimizer
+        before, after = users_step_hooks(optimizer)
+        if before:
+            self._call_before_step(before)
+        if self._shown is None:
             self._take_state()
+        elif self._shown.are_changed():
+            raise ConfigError(f"The optimizer's state was changed within a step, and {self.name} shards it. {FIX}")
         if self._has_changes:
             self._keep_changes()
-        vars(self._optimizer)["_opt_called"] = True  # schedulers look for this
-        self._step_library()
+        vars(optimizer)["_opt_called"] = True  # schedulers look for this
+        self._shadow.update(self._step_library)
         if self._checksum:
             self._checksum.renew()
+        self._roll_call.note_update()
+        self._show_gradients()
+        if not self._has_updated:
+            self._show_new_state()
+        if after:
+            with self.user_code():
+                for hook in after:
+                    hook(optimizer, (optimizer,), {})
+
+    def _call_before_step(self, hooks: list[Any]) -> None:
+        with unguarded():
+            real = gradients.set_aside(self._trained)
+        self._show_gradients()
+        with self.user_code():
+            for hook in hooks:
+                hook(self._optimizer, (self._optimizer,), {})
+        if any(parameter.grad is not shown for parameter, shown in zip(self._trained, self._gradients_shown)):
+            raise ConfigError(f"A hook of the optimizer's step has replaced {GRADIENT}")
+        self._return_to_views()
+        self._has_changes = self._checksum is not None  # the hooks may have written to the weights
+        with unguarded():
+            for parameter, gradient in real.items():
+                parameter.grad = gradient
+
+    def _show_new_state(self) -> None:
+        """An optimizer makes its state in its first step."""
+        assert self._inner is not None and self._shown is not None
+        own = [key for state in self._inner.state.values() for key in state]
+        keys = dict.fromkeys(
+            key for keys in self.collectives.exchange(list(dict.fromkeys(own))).values() for key in keys
+        )
+        self._shown.show(lambda _: keys)
+        self._has_updated = True
+
+
+@dataclasses.dataclass
+class _Sharded:
+    """Stands for a tensor of state in the message that says which keys a parameter has."""
+
+    dtype: torch.dtype | None  # None for the weight's own
 
 
 def _make_plain(parameter: nn.Parameter, attributes: set[str]) -> None:

@@ -27,16 +27,18 @@ class Share(NamedTuple):
     def of_whole(self, whole: torch.Tensor) -> torch.Tensor:
         return whole.detach().reshape(-1).narrow(0, self.start, self.length)
 
-    def take_state(self, state: dict[str, Any], own: dict[str, Any], counts_on_device: bool) -> None:
-        """Copy this share of a whole parameter's ``state`` into the master's ``own``."""
+    def take_state(
+        self, state: dict[str, Any], parameter: nn.Parameter, own: dict[str, Any], counts_on_device: bool
+    ) -> None:
+        """Copy this share of the whole ``parameter``'s ``state`` into the master's ``own``."""
         for key, value in state.items():
-            if is_cut(key, value):
+            if is_cut_like(parameter, key, value):
                 if key not in own:
-                    own[key] = torch.zeros_like(self.master)
+                    own[key] = torch.zeros_like(self.master, dtype=None if value.is_floating_point() else value.dtype)
                 self.of_master(own[key]).copy_(self.of_whole(value))
                 drop_file_pages(value)
             elif isinstance(value, torch.Tensor):
-                is_on_device = counts_on_device or key in ("eta", "mu")  # where ASGD keeps them
+                is_on_device = counts_on_device or key not in ("step", "mu_product")  # where torch keeps them
                 own[key] = value.to(self.master.device if is_on_device else value.device, copy=True)
             else:
                 own[key] = value
@@ -46,9 +48,25 @@ def is_cut(key: str, value: Any) -> bool:
     return isinstance(value, torch.Tensor) and key not in COUNTERS
 
 
-def age_of(state: dict[str, Any]) -> tuple[Any, ...]:
+def is_cut_like(weights: torch.Tensor, key: str, value: Any) -> bool:
+    """Whether this state has a value for each of the ``weights``."""
+    return is_cut(key, value) and value.shape == weights.shape
+
+
+def age_of(state: dict[str, Any], parameter: nn.Parameter) -> tuple[Any, ...]:
     """Parameters of one age can share a flat shard, which counts steps once for them all."""
-    return tuple((key, float(state[key]) if key in COUNTERS else None) for key in sorted(state))
+
+    def count(key: str, value: Any) -> float | None:
+        is_scalar = isinstance(value, torch.Tensor) and value.numel() == 1 and not is_cut_like(parameter, key, value)
+        return float(value) if is_scalar or isinstance(value, (int, float)) else None
+
+    return tuple((key, count(key, state[key])) for key in sorted(state))
+
+
+def attributes_of(optimizer: Optimizer) -> dict[str, Any]:
+    """What an optimizer keeps beside its groups, its state and its hooks."""
+    ours = ("state", "param_groups", "step")
+    return {key: value for key, value in vars(optimizer).items() if key not in ours and not key.endswith("_hooks")}
 
 
 def settings_of(group: dict[str, Any]) -> dict[str, Any]:
@@ -62,15 +80,6 @@ def shadow_of(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
     vars(shadow).update({key: collections.OrderedDict() for key in vars(optimizer) if key.endswith("_hooks")})
     shadow.state, shadow.param_groups = collections.defaultdict(dict), groups
     return shadow
-
-
-def why_no_shadow(optimizer: Optimizer) -> str | None:
-    hooks = [*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()]
-    if not all(getattr(hook, "__module__", "").startswith("powertrain.") for hook in hooks):
-        return "its step has hooks, which the library's step would not call. Move them to on_step_end"
-    if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
-        return "it wraps another optimizer, which the library cannot take over"
-    return None
 
 
 def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
