@@ -13,6 +13,8 @@ from torch import nn
 from powertrain.checkpoints import quantized
 from powertrain.errors import CheckpointError
 
+_EXTRA_STATE = "_extra_state"  # torch's key for what get_extra_state returns
+
 
 def plain_name(name: str) -> str:
     """A name without the level that ``torch.compile`` adds."""
@@ -63,8 +65,7 @@ def module_state(module: nn.Module) -> dict[str, Any]:
 
 def load_module(module: nn.Module, saved: Mapping[str, Any], what: str, left_out: Collection[str] = ()) -> None:
     """The weights named in ``left_out`` keep their values."""
-    members = _members(module)
-    layers = {plain_name(f"{name}.").lstrip("."): layer for name, layer in module.named_modules(remove_duplicate=False)}
+    members, layers = _members(module), _layers(module)
     faults = _faults(module_state(module), saved, layers, what, left_out)
     # A loader of its own may make the module fit. Any other is left as it was.
     if not faults or any(map(_loads_its_own_way, layers.values())):
@@ -128,14 +129,15 @@ def _fit_buffers(layers: Mapping[str, nn.Module], saved: Mapping[str, Any]) -> N
     for name, value in saved.items():
         layer, attribute = _owner(layers, name)
         if layer is not None and attribute in layer._buffers and isinstance(value, torch.Tensor):
-            fit_buffer(layer, attribute, value)
+            _fit_buffer(layer, attribute, value)
 
 
-def fit_buffer(layer: nn.Module, name: str, value: torch.Tensor) -> None:
+def _fit_buffer(layer: nn.Module, name: str, value: torch.Tensor) -> torch.Tensor:
     buffer = layer._buffers[name]
     if buffer is None or (not nn.parameter.is_lazy(buffer) and buffer.shape != value.shape):
         beside = next(layer.parameters(), value) if buffer is None else buffer
-        layer._buffers[name] = value.to(beside.device, copy=True)
+        buffer = layer._buffers[name] = value.to(beside.device, copy=True)
+    return buffer
 
 
 @torch.no_grad()
@@ -158,3 +160,36 @@ def _load_member(module: nn.Module, saved: Mapping[str, Any]) -> list[str]:
         if isinstance(mine, torch.Tensor) and isinstance(theirs, torch.Tensor) and mine.shape == theirs.shape:
             mine.copy_(theirs)
     return [] if unread is None else [plain_name(name) for name in given.keys() - set(unread)]
+
+
+def _layers(module: nn.Module) -> dict[str, nn.Module]:
+    """By the prefix of their entries."""
+    return {plain_name(f"{name}.").lstrip("."): layer for name, layer in module.named_modules(remove_duplicate=False)}
+
+
+def untrained_entries(module: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
+    """The buffers and the extra state, which no engine keeps alike on all ranks."""
+    layers, found = _layers(module), {}
+    for name, value in state.items():
+        layer, attribute = _owner(layers, name)
+        if layer is not None and (attribute in layer._buffers or attribute == _EXTRA_STATE):
+            found[name] = value
+    return found
+
+
+def running_statistics(module: nn.Module) -> set[str]:
+    """The names of the buffers of normalization layers, on which no update depends."""
+    layers = {prefix: layer for prefix, layer in _layers(module).items() if hasattr(layer, "track_running_stats")}
+    return {prefix + name for prefix, layer in layers.items() for name in layer._buffers}
+
+
+@torch.no_grad()
+def load_entries(module: nn.Module, entries: Mapping[str, Any]) -> None:
+    """Some of the ``untrained_entries``. The weights may be sharded."""
+    layers = _layers(module) if entries else {}
+    for name, value in entries.items():
+        layer, attribute = _owner(layers, name)
+        if layer is not None and attribute == _EXTRA_STATE:
+            layer.set_extra_state(value)
+        elif layer is not None and attribute in layer._buffers:
+            _fit_buffer(layer, attribute, value).copy_(value)

@@ -128,7 +128,8 @@ class Checkpoint:
                     tensor = handles[name].get_tensor(key)
                 except (SafetensorError, OSError) as error:
                     raise self._damaged(f"{name} cannot be read ({error})") from None
-                tensor = torch.view_as_complex(tensor) if "complex" in marks else tensor
+                if "complex" in marks:  # a copy, since complex128 has to be aligned as the file's pairs are not
+                    tensor = torch.view_as_complex(tensor.clone())
                 tensors[name, key] = tensor if mapped else tensor.clone()
             return tensors[name, key]
 

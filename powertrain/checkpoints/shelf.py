@@ -79,7 +79,7 @@ def put_in_place(draft: Path, names: Iterable[Path]) -> None:
 
 
 def bring_to_front(source: Path, first: Path) -> None:
-    """Put a checkpoint at the head of a series, and drop no other. One of that series moves, and any other is copied."""
+    """Put a checkpoint at the head of a series, and drop no other. One of that series moves; any other is copied."""
     name, place = place_in_series(source)
     is_member = source.with_name(name).resolve() == first.resolve()
     draft = draft_of(first)

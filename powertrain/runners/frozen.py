@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from powertrain.checkpoints.plain import module_state
+from powertrain.checkpoints.quantized import inner_tensors
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.engines.work import Workload
 from powertrain.errors import CheckpointError
@@ -16,7 +17,15 @@ _SAMPLED = 8
 
 def _sample(weight: torch.Tensor) -> list[float]:
     """A few values, spread over the tensor, to know it again by."""
-    return weight.detach().reshape(-1)[:: max(1, weight.numel() // _SAMPLED)][:_SAMPLED].float().tolist()
+    values = weight.detach().reshape(-1)[:: max(1, weight.numel() // _SAMPLED)][:_SAMPLED]
+    # Quantized bits that are stored as floats may read as NaN.
+    return (values.abs() if values.is_complex() else values).float().nan_to_num().tolist()
+
+
+def _is_frozen(weight: Any) -> bool:
+    """A tensor subclass that wraps others, as a quantized one may, cannot be sampled."""
+    is_whole = isinstance(weight, torch.nn.Parameter) and not torch.nn.parameter.is_lazy(weight)
+    return is_whole and not weight.requires_grad and inner_tensors(weight) is None
 
 
 class FrozenWeights:
@@ -27,7 +36,7 @@ class FrozenWeights:
         self._samples: dict[str, list[float]] = {}
         first_names = {parameter: name for name, parameter in work.named_parameters().items()}
         for name, weight in module_state(work.model).items() if is_left_out else ():
-            if isinstance(weight, torch.nn.Parameter) and not weight.requires_grad:
+            if _is_frozen(weight) and weight in first_names:
                 self._names[name], self._samples[name] = first_names[weight], _sample(weight)
 
     def follow(self, checkpoint: Checkpoint) -> None:
@@ -43,7 +52,8 @@ class FrozenWeights:
     def keep_changed(self) -> None:
         """The user's code may write to a frozen weight, as to a teacher's. This needs the weights whole."""
         weights = module_state(self.work.model) if self._samples else {}
-        self._samples = {name: sample for name, sample in self._samples.items() if _sample(weights[name]) == sample}
+        now = {name: _sample(weights[name]) for name in self._samples if name in weights}
+        self._samples = {name: sample for name, sample in self._samples.items() if now.get(name) == sample}
 
     def without(self, state: dict[str, Any]) -> dict[str, Any]:
         left_out = self.samples()

@@ -55,6 +55,7 @@ class RunFolder:
     def clear(self) -> None:
         for path in (*self.checkpoints(), self.path / "rescued"):
             remove_checkpoint(path)
+        (self.path / "rescued.pth").unlink(missing_ok=True)
         for path in self.logs():
             path.unlink()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,23 +11,28 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import powertrain
-from powertrain.callbacks.base import Callback, by_key
-from powertrain.checkpoints import plain
+from powertrain.callbacks.base import Callback, by_key, with_wrapped
 from powertrain.checkpoints.background import BackgroundWriter
 from powertrain.checkpoints.codec import encode
 from powertrain.checkpoints.history import History
 from powertrain.checkpoints.layout import AVERAGE, is_marked, locate, series
+from powertrain.checkpoints.modules import untrained_entries
+from powertrain.checkpoints.objects import without_objects
+from powertrain.checkpoints.ranks import differing_states
 from powertrain.checkpoints.reader import Checkpoint
-from powertrain.checkpoints.shelf import refuse_foreign
+from powertrain.checkpoints.shelf import bring_to_front, refuse_foreign, remove_checkpoint
 from powertrain.checkpoints.writer import Writing, write_checkpoint
 from powertrain.engines.work import Workload
 from powertrain.errors import CheckpointError
 from powertrain.loggers.base import Logger
 from powertrain.runners import frozen
 from powertrain.runners.data.feed import Feed
+from powertrain.runners.outline import Outline
+from powertrain.runners.positions import Positions
 from powertrain.runners.progress import Progress
+from powertrain.runners.resume import Resume, load_weights_into
+from powertrain.runners.resume import load_optimizers_into as load_optimizers_into
 from powertrain.runners.run_folder import RunFolder
-from powertrain.runners.schedules import GroupSettings, ignoring_known_groups, restore_schedulers
 from powertrain.runners.settings import NAMES
 
 if TYPE_CHECKING:
@@ -36,24 +42,10 @@ log = logging.getLogger("powertrain")
 _SECONDS_AFTER_ERROR = 2.0
 
 
-def load_weights_into(work: Workload, checkpoint: Checkpoint) -> None:
-    plain.load_module(work.model, checkpoint.read("model", mapped=True), "model", checkpoint.left_out)
-    saved = checkpoint.read("criterion")
-    # Only a criterion that is being trained has to be the checkpoint's.
-    is_trained = bool(work.optimizers) and next(work.criterion.parameters(), None) is not None
-    if is_trained or (saved and saved.keys() == plain.module_state(work.criterion).keys()):
-        plain.load_module(work.criterion, saved, "criterion")
-
-
-def load_optimizers_into(work: Workload, checkpoint: Checkpoint, mapped: bool = False) -> None:
-    saved = checkpoint.read("optimizers", mapped)
-    if saved.keys() != work.optimizers.keys():
-        raise CheckpointError(
-            f"The checkpoint has the optimizers {sorted(saved)}, and this run has {sorted(work.optimizers)}. "
-            "Build those that it was saved from, or load only its weights with pt.load_weights(path)."
-        )
-    for key, optimizer in work.optimizers.items():
-        plain.load_optimizer(optimizer, saved[key], work.named_parameters())
+def _is_joint(listener: Callback) -> bool:
+    """Our own callbacks put the ranks' parts together themselves."""
+    modules = (getattr(member.state_dict, "__module__", None) or "" for member in with_wrapped([listener]))
+    return all(module.startswith("powertrain.") for module in modules)
 
 
 class Saver:
@@ -69,14 +61,18 @@ class Saver:
         progress: Progress,
     ) -> None:
         self.runner, self.engine, self.work, self.progress = runner, runner.engine, work, progress
-        self._all_feeds = feeds
+        self._positions = Positions(feeds, progress, runner.seed)
         self.listeners = {"runner": runner, **{f"callback {key}": value for key, value in callbacks.items()}}
         self.loggers = loggers
-        self.schedulers = by_key(runner.scheduler)
+        self.planned_steps = runner.total_steps  # which the schedulers were built on
         self.folder = None if runner.logdir is None else RunFolder(runner.logdir)
         self._trainable_at_first = self._trainable()
         self._frozen = frozen.FrozenWeights(work, is_left_out=not runner.save_frozen)
-        self._resumed: tuple[Checkpoint, GroupSettings] | None = None
+        self._switched: set[str] = set()  # the parameters whose requires_grad has ever changed
+        self._outline: Outline | None = None  # of the objects before the first event
+        self._changed: set[str] = set()
+        self._resume: Resume | None = None
+        self._surplus: Path | None = None  # one more than keep_last, which a rollback has kept until the next save
         self._saved_step: int | None = None  # of the latest `last` that is not provisional
         self._provisional_step: int | None = None
         self._first_step = progress.step
@@ -87,10 +83,19 @@ class Saver:
 
     @property
     def feeds(self) -> list[Feed]:
-        return [feed for feed in self._all_feeds if feed.train]
+        return self._positions.feeds
+
+    @property
+    def schedulers(self) -> dict[str, Any]:
+        return by_key(self.runner.scheduler)
 
     def _trainable(self) -> dict[str, bool]:
         return {name: parameter.requires_grad for name, parameter in self.work.named_parameters().items()}
+
+    def _note_switched(self) -> dict[str, bool]:
+        trainable = self._trainable()
+        self._switched.update(name for name, now in trainable.items() if now != self._trainable_at_first.get(name))
+        return trainable
 
     @property
     def _copies(self) -> bool:
@@ -101,7 +106,9 @@ class Saver:
         """After the first step. State that the format cannot hold should not show only after an epoch."""
         if self.folder is None:
             return
-        for key, owner in {**self.schedulers, **self.listeners}.items():
+        with contextlib.suppress(AttributeError):
+            encode(self._scheduler_states(), lambda *_: None)
+        for key, owner in self.listeners.items():
             with contextlib.suppress(AttributeError):  # its state may not exist until later in the epoch
                 encode({key: owner.state_dict()}, lambda *_: None)
         if self._copies:
@@ -135,34 +142,8 @@ class Saver:
             refuse_foreign(folder)
         if not self.engine.sharded:
             self._frozen.keep_changed()
-        trainable, positions = self._trainable(), self.progress.positions
-        latest_epochs = self._history.split_off(self.progress.experiment_metrics) if self.engine.rank == 0 else {}
-        state = {
-            **self._frozen.without(self.engine.export_state()),
-            "written_by": {"powertrain": powertrain.__version__, "engine": self.engine.name},
-            "progress": {**vars(self.progress), "experiment_metrics": latest_epochs},
-            "run": {
-                "seed": self.runner.seed,
-                "total_steps": self.runner.total_steps,
-                "found_micro_batch_size": self.runner._found_piece,
-                "loss_scale": self.engine.loss_scale.state_dict(),
-                "left_out": self._frozen.samples(),
-                "trainable": {
-                    name: now for name, now in trainable.items() if now != self._trainable_at_first.get(name)
-                },
-            },
-            "data": {
-                feed.key: {
-                    "signature": feed.signature(),
-                    "state": feed.state_dict(),
-                    "is_mid_pass": bool(positions.get(feed.key)) and feed.key not in self.progress.finished,
-                }
-                for feed in self.feeds
-            },
-            "schedulers": {key: scheduler.state_dict() for key, scheduler in self.schedulers.items()},
-            "callbacks": {key: saved for key, value in self.listeners.items() if (saved := value.state_dict())},
-            "loggers": {key: saved for key, value in self.loggers.items() if (saved := value.state_dict())},
-        }
+        trainable = self._note_switched()
+        state = self._state(trainable)
         must_be_finite = {name for name, is_trained in trainable.items() if is_trained}
         is_copy = self._copies and not wait
         step, is_writer = self.progress.step, self.engine.rank == 0
@@ -177,9 +158,14 @@ class Saver:
             neighbours=self._neighbours,
         )
 
+        surplus = self._surplus if self.folder and folder == self.folder.last else None
+        self._surplus = None if surplus else self._surplus
+
         def write(state: Mapping[str, Any]) -> None:
-            for name in write_checkpoint(folder if is_writer else None, state, how)[:1]:
-                log.warning("%s is not written at step %d: %s is not finite.", folder, step, name)
+            if nonfinite := write_checkpoint(folder if is_writer else None, state, how):
+                log.warning("%s is not written at step %d: %s is not finite.", folder, step, nonfinite[0])
+            elif surplus:
+                remove_checkpoint(surplus)
 
         if is_copy and is_writer:
             self.background.start(state, write)
@@ -187,6 +173,46 @@ class Saver:
             self.background.wait()
             write(state)
         self.engine.barrier()
+
+    def _state(self, trainable: Mapping[str, bool]) -> dict[str, Any]:
+        runner, engine, schedulers = self.runner, self.engine, self.schedulers
+        if self._outline is not None:
+            self._changed |= Outline(self.work, schedulers).changes_since(self._outline)
+        latest_epochs = self._history.split_off(self.progress.experiment_metrics) if engine.rank == 0 else {}
+        state = {
+            **self._frozen.without(engine.export_state()),
+            "written_by": {"powertrain": powertrain.__version__, "engine": engine.name},
+            "progress": {**vars(self.progress), "experiment_metrics": latest_epochs},
+            "run": {
+                "seed": runner.seed,
+                "total_steps": self.planned_steps,
+                "found_micro_batch_size": runner._found_piece,
+                "loss_scale": engine.loss_scale.state_dict(),
+                "left_out": self._frozen.samples(),
+                "trainable": {name: now for name, now in trainable.items() if name in self._switched},
+                "schedulers": {key: type(scheduler).__name__ for key, scheduler in schedulers.items()},
+                "changed": sorted(self._changed),
+            },
+            "data": self._positions.state_dict(),
+            "schedulers": self._scheduler_states(),
+            "callbacks": {key: saved for key, value in self.listeners.items() if (saved := value.state_dict())},
+            "loggers": {key: saved for key, value in self.loggers.items() if (saved := value.state_dict())},
+        }
+        if engine.world_size > 1 and (states := differing_states(self._may_differ(state), engine.gather_from_all)):
+            state["ranks"] = {"world_size": engine.world_size, "data_size": engine.data_size, "states": states}
+        return state
+
+    def _scheduler_states(self) -> dict[str, Any]:
+        return {key: without_objects(scheduler.state_dict(), scheduler) for key, scheduler in self.schedulers.items()}
+
+    def _may_differ(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """The states that the user's code keeps on each rank."""
+        return {
+            "model": untrained_entries(self.work.model, state["model"]),
+            "criterion": untrained_entries(self.work.criterion, state["criterion"]),
+            **{f"scheduler {key}": saved for key, saved in state["schedulers"].items()},
+            **{key: saved for key, saved in state["callbacks"].items() if not _is_joint(self.listeners[key])},
+        }
 
     def wait(self) -> None:
         """Until every checkpoint is on the disk. Every process calls this."""
@@ -248,79 +274,59 @@ class Saver:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Load all into the plain objects, before the engine takes them."""
-        run = checkpoint.read("run")
-        self._restore_position(checkpoint, run["seed"])
-        parameters = self.work.named_parameters()
-        at_start = GroupSettings(self.work.optimizers.values())
-        frozen.check_same_base(self.work, checkpoint)
+        resume = Resume(self, checkpoint)
+        self._positions.restore(checkpoint.read("data"), resume.run["seed"], self.runner.restart_epoch)
         self._frozen.follow(checkpoint)
-        load_weights_into(self.work, checkpoint)
-        load_optimizers_into(self.work, checkpoint, mapped=self.engine.sharded)
-        is_length_changed = run["total_steps"] != self.runner.total_steps
-        restore_schedulers(self.schedulers, checkpoint.read("schedulers"), at_start, is_length_changed)
-        for name, is_trained in run["trainable"].items():
-            parameters[name].requires_grad_(is_trained)
+        resume.load()
         for key, state in checkpoint.read("loggers").items():
             if key in self.loggers:
                 self.loggers[key].load_state_dict(state)
-        self._resumed = checkpoint, GroupSettings(self.work.optimizers.values())
-        if self.folder is not None and checkpoint.folder.resolve() == self.folder.last.resolve():
-            self._provisional_step = self.progress.step
-            self._saved_step = None if is_marked(checkpoint.folder, "provisional") else self.progress.step
+        self._resume, self._changed, self._switched = resume, set(resume.changed), set(resume.run["trainable"])
+        if self.folder is None:
+            return
+        if checkpoint.folder.resolve() != self.folder.last.resolve():
+            if not self._roll_back(checkpoint, self.folder.last):
+                return
+            resume.checkpoint = checkpoint = Checkpoint(self.folder.last, verify=False)
+        self._provisional_step = self.progress.step
+        self._saved_step = None if is_marked(checkpoint.folder, "provisional") else self.progress.step
 
-    def _restore_position(self, checkpoint: Checkpoint, seed: int) -> None:
-        progress, saved = self.progress, checkpoint.read("data")
-        if self.runner.restart_epoch and progress.is_mid_epoch:
-            progress.clear_epoch()
-            progress.experiment_metrics.pop(progress.epoch, None)
-            saved = {}
-        now = {feed.key: {**feed.signature(), "seed": self.runner.seed} for feed in self.feeds}
-        for key, entry in saved.items():
-            if not entry["is_mid_pass"]:
-                if now.get(key, {}).get("processes") != entry["signature"].get("processes"):
-                    entry["state"] = None  # it is one for each process
-                continue
-            then = {"processes": "any", **entry["signature"], "seed": seed}
-            current = {"processes": "any", **now[key]} if key in now else {}
-            changes = [
-                f"{name} {then[name]} then, {current[name]} now" for name in current if then[name] != current[name]
-            ]
-            if changes or not current:
-                raise CheckpointError(
-                    f"The checkpoint stopped within epoch {progress.epoch}, and the loader {key!r} has changed "
-                    f"({'; '.join(changes) or 'it is gone'}). Undo that, or start the epoch again from these "
-                    "weights with restart_epoch=True (--restart-epoch)."
-                )
-        progress.finished = [key for key in progress.finished if key in now]
-        for feed in self.feeds:
-            feed.resume(progress.epoch + (feed.key in progress.finished), saved.get(feed.key, {}).get("state"))
+    def _roll_back(self, checkpoint: Checkpoint, last: Path) -> bool:
+        """The logs are about to be cut back to an earlier checkpoint, so that has to be where "auto" goes on."""
+        is_behind = False
+        with contextlib.suppress(CheckpointError):
+            latest = Checkpoint(last, verify=False).position
+            is_behind = latest["run_id"] == self.progress.run_id and latest["step"] > self.progress.step
+        if not all(self.engine.gather_from_all(is_behind)):
+            return False
+        if self.engine.rank == 0:
+            count = len(list(itertools.takewhile(locate, series(last))))
+            bring_to_front(checkpoint.folder, last)
+            self._surplus = series(last)[count] if count == self.runner.keep_last else None
+        self.engine.gather_from_all(None)
+        return True
 
     @contextlib.contextmanager
     def replaying(self, runs_user_code: bool) -> Iterator[None]:
         """A resumed run fires its start events again, and then takes back what they have reset."""
-        if self._resumed is None:
+        is_first = self._outline is None
+        self._outline = self._outline or Outline(self.work, self.schedulers)
+        with self._resume.replaying(runs_user_code) if self._resume else contextlib.nullcontext():
             yield
-            return
-        checkpoint, groups = self._resumed
-        versions = [parameter._version for parameter in self.work.module.parameters()]
-        with contextlib.ExitStack() as undo:
-            for optimizer in self.work.optimizers.values():
-                undo.enter_context(ignoring_known_groups(optimizer))
-            yield
-        is_changed = versions != [parameter._version for parameter in self.work.module.parameters()]
-        if runs_user_code and (is_changed or not self.engine.sharded):  # a write to .data shows in no version
-            with self.engine.full_parameters():
-                load_weights_into(self.work, checkpoint)
-        groups.restore()
-        for key, state in checkpoint.read("callbacks").items():
-            if key in self.listeners:
-                self.listeners[key].load_state_dict(state)
+        if is_first:
+            self._note_switched()
 
     def restore_replaced(self) -> None:
-        """After a replayed start event that has replaced an optimizer or a scheduler."""
+        """After a start event that has replaced the model, an optimizer or a scheduler."""
+        if self._resume:
+            self._resume.load_replaced()
 
     def resume_feed(self, feed: Feed) -> None:
         """As a pass starts, once its start events have run and its length is known."""
+        self._positions.start_pass(feed)
 
     def forget_resumed(self) -> None:
-        self._resumed = None
+        resume, self._resume = self._resume, None
+        if resume:
+            resume.finish()
+            self._positions.end_replay()

@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from powertrain.callbacks.scheduler import step_scheduler
+from powertrain.checkpoints.objects import with_objects, without_objects
 from powertrain.checkpoints.plain import group_settings
+from powertrain.errors import CheckpointError
 
 log = logging.getLogger("powertrain")
 
@@ -47,13 +49,36 @@ def ignoring_known_groups(optimizer: Optimizer) -> Iterator[None]:
         del vars(optimizer)["add_param_group"]
 
 
+def check_schedulers(
+    schedulers: Mapping[str, Any], saved: Mapping[str, Any], classes: Mapping[str, str], is_length_changed: bool
+) -> None:
+    """For a run that had added or replaced one: these have to be the ones that it had come to."""
+    mine = {key: type(scheduler).__name__ for key, scheduler in schedulers.items()}
+    if mine != classes:
+        then, now = (", ".join(names.values()) or "none" for names in (classes, mine))
+        raise CheckpointError(f"The checkpoint's scheduler is {then}, and this run's is {now}.")
+    for key, scheduler in schedulers.items():
+        state = saved[key]
+        if isinstance(scheduler, LambdaLR) and not is_length_changed:  # its functions are not in its state
+            factors = [function(state["last_epoch"]) for function in scheduler.lr_lambdas]
+            if any(base * factor != rate for base, factor, rate in zip(state["base_lrs"], factors, state["_last_lr"])):
+                raise CheckpointError("The checkpoint's LambdaLR has another function than this run's.")
+
+
 def restore_schedulers(
-    schedulers: Mapping[str, Any], saved: Mapping[str, Any], at_start: GroupSettings, is_length_changed: bool
+    schedulers: Mapping[str, Any],
+    saved: Mapping[str, Any],
+    classes: Mapping[str, str],
+    at_start: GroupSettings,
+    is_length_changed: bool,
 ) -> None:
     """Load each state; but a schedule that was built on the run's old length follows the new one."""
     if schedulers.keys() - saved.keys():
         log.warning("The checkpoint has no state for a scheduler, which starts from its beginning.")
     known = {key: scheduler for key, scheduler in schedulers.items() if key in saved}
+    for key, scheduler in known.items():
+        if classes.get(key, now := type(scheduler).__name__) != now:
+            log.warning("The checkpoint's scheduler is a %s, whose state this run's %s takes.", classes[key], now)
     for optimizer in {getattr(scheduler, "optimizer", None) for scheduler in known.values()}:
         own = {key: s for key, s in known.items() if getattr(s, "optimizer", None) is optimizer}
         if optimizer and is_length_changed and all(_is_fresh(s) and "last_epoch" in saved[k] for k, s in own.items()):
@@ -63,11 +88,11 @@ def restore_schedulers(
                 optimizer._opt_called = True  # or torch warns that no update has come first
                 for _ in range(saved[key]["last_epoch"]):
                     step_scheduler(scheduler)
-            if not all(_is_same_plan(scheduler.state_dict(), saved[key]) for key, scheduler in own.items()):
+            if not all(_is_same_plan(without_objects(s.state_dict(), s), saved[key]) for key, s in own.items()):
                 continue
             loaded.restore()  # with any change that a callback has made to the rates
         for key, scheduler in own.items():
-            scheduler.load_state_dict(saved[key])
+            scheduler.load_state_dict(with_objects(saved[key], scheduler.state_dict(), scheduler))
 
 
 def _is_fresh(scheduler: Any) -> bool:

@@ -1,0 +1,138 @@
+"""State that differs between ranks, such as a hidden state that is carried from step to step, is saved for each."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+
+from powertrain.checkpoints.codec import Deferred, decode, encode
+from powertrain.errors import CheckpointError
+
+_WHOLE = "__whole__"  # the one key of a state that is no dict
+
+States = Mapping[str, Any]  # by owner, as an error names it
+
+
+def _entries(state: Any) -> Mapping[Any, Any]:
+    return state if isinstance(state, Mapping) else {} if state is None else {_WHOLE: state}
+
+
+def _digest(value: Any, path: str) -> str | None:
+    """None for what the ranks put together as it is written."""
+    parts: list[Any] = []
+
+    def store(_: str, tensor: torch.Tensor | Deferred) -> Any:
+        parts.append(tensor)
+        if isinstance(tensor, Deferred) or torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            return None
+        flat = tensor.detach().resolve_conj().cpu().clone(memory_format=torch.contiguous_format).view(-1)
+        return [list(tensor.shape), str(tensor.dtype), hashlib.sha1(flat.view(torch.uint8).numpy().data).hexdigest()]
+
+    text = json.dumps(_canonical(encode(value, store, path)), sort_keys=True)
+    return None if any(isinstance(part, Deferred) for part in parts) else hashlib.sha1(text.encode()).hexdigest()
+
+
+def _canonical(data: Any) -> Any:
+    """Each process has its own order for a set of strings, and its own index for its device."""
+    if isinstance(data, list):
+        return list(map(_canonical, data))
+    if not isinstance(data, dict):
+        return data
+    if data.keys() & {"$set", "$frozenset", "$dict", "$counter"}:
+        return {tag: sorted(json.dumps(_canonical(member)) for member in members) for tag, members in data.items()}
+    return "device" if "$device" in data else {key: _canonical(value) for key, value in data.items()}
+
+
+def _on_host(value: Any) -> Any:
+    return decode(encode(value, lambda _, tensor: [tensor]), lambda held: held[0].detach().to("cpu", copy=True))
+
+
+def differing_states(states: States, all_gather: Callable[[Any], list[Any]]) -> dict[str, list[dict[Any, Any]]]:
+    """For each owner, each rank's values of the entries that differ. Every rank calls this."""
+    own = {owner: _entries(state) for owner, state in states.items()}
+    digests = all_gather(
+        {
+            owner: {key: _digest(value, f"{owner}/{key}") for key, value in entries.items()}
+            for owner, entries in own.items()
+        }
+    )
+    differing = {}
+    for owner in dict.fromkeys(owner for found in digests for owner in found):
+        by_rank = [found.get(owner, {}) for found in digests]
+        if any(by_rank[1:]):  # a state that only rank 0 gives is meant for all
+            seen = {key: {found.get(key, "") for found in by_rank} for found in by_rank for key in found}
+            if keys := [key for key, values in seen.items() if len(values) > 1 and None not in values]:
+                differing[owner] = keys
+    if not differing:
+        return {}
+    shares = all_gather(
+        {
+            owner: {key: _on_host(own[owner][key]) for key in keys if key in own.get(owner, {})}
+            for owner, keys in differing.items()
+        }
+    )
+    return {owner: [share[owner] for share in shares] for owner in differing}
+
+
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, (Mapping, list, tuple, set, str, int, float)):
+        return not value
+    return value is None
+
+
+class RankStates:
+    """One rank's part of a checkpoint's section ``ranks``."""
+
+    def __init__(self, section: Mapping[str, Any], rank: int, world_size: int, data_size: int) -> None:
+        self._states: dict[str, list[dict[Any, Any]]] = section.get("states", {})
+        self._then, self._now = (section.get("world_size"), section.get("data_size")), (world_size, data_size)
+        self._rank = rank
+
+    def _is_first_ranks(self, owner: str, key: Any) -> bool:
+        """What only rank 0 keeps fits any number of ranks."""
+        return all(_is_blank(state.get(key)) for state in self._states[owner][1:])
+
+    def _keys(self, owner: str) -> list[Any]:
+        return list(dict.fromkeys(key for state in self._states.get(owner, ()) for key in state))
+
+    def check(self, owners: Mapping[str, Collection[Any]]) -> None:
+        """Refuse another process count. ``owners`` are those that this run has, each with the keys that may pass."""
+        if self._then == self._now:
+            return
+        names = [
+            f"the state_dict of the {owner}" + ("" if key == _WHOLE else f" under {key!r}")
+            for owner, harmless in owners.items()
+            for key in self._keys(owner)
+            if key not in harmless and not self._is_first_ranks(owner, key)
+        ]
+        if names:
+            more = f", and {len(names) - 3} more" if len(names) > 3 else ""
+            (then, then_data), (now, now_data) = self._then, self._now
+            layouts = f" ({then_data} data-parallel then, {now_data} now)" if then == now else ""
+            raise CheckpointError(
+                f"The checkpoint's {then} ranks each had their own state, which does not fit these {now}{layouts}: "
+                f"{', '.join(names[:3])}{more}. Resume on {then} processes as before. Or, if rank 0's will do for all, "
+                "as a timer's does, pass strict_resume=False (--no-strict-resume). A state_dict that gathers the "
+                "ranks' parts with engine.gather_objects fits any process count."
+            )
+
+    def own(self, owner: str) -> dict[Any, Any]:
+        """This rank's values of the entries that differ."""
+        found = {}
+        for key in self._keys(owner):
+            rank = self._rank if self._then == self._now else min(self._rank, self._is_first_ranks(owner, key))
+            if key in self._states[owner][rank]:
+                found[key] = _on_host(self._states[owner][rank][key])
+        return found
+
+    def merged(self, owner: str, first: Any) -> Any:
+        """This rank's state, given rank 0's."""
+        if owner not in self._states:
+            return first
+        differing, own = set(self._keys(owner)), self.own(owner)
+        state = {key: value for key, value in _entries(first).items() if key in own or key not in differing} | own
+        return state.get(_WHOLE, state)
