@@ -1,17 +1,24 @@
 from __future__ import annotations
 
+import dataclasses
+import functools
+import inspect
+import logging
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
-from powertrain.callbacks.base import CallbackKind, choose
+from powertrain.callbacks.base import CallbackKind, by_key, choose
 from powertrain.callbacks.watch import MetricWatcher, direction
 from powertrain.errors import ConfigError
 from powertrain.validation import check_value
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
+
+log = logging.getLogger("powertrain")
 
 
 def step_scheduler(scheduler: Any) -> None:
@@ -24,6 +31,38 @@ def step_scheduler(scheduler: Any) -> None:
         scheduler.step()
 
 
+def timm_counts_updates(scheduler: Any) -> bool:
+    return getattr(scheduler, "t_in_epochs", None) is False and hasattr(scheduler, "step_update")
+
+
+def _takes_the_count(scheduler: Any) -> bool:
+    """timm's schedulers keep no count of their own."""
+    if hasattr(scheduler, "last_epoch"):
+        return False
+    first = next(iter(inspect.signature(scheduler.step).parameters.values()), None)
+    return first is not None and first.name == "epoch" and first.default is first.empty
+
+
+def _count_of(scheduler: Any) -> int:
+    """A number that grows with each step."""
+    for name in ("_step_count", "last_epoch"):
+        if type(count := getattr(scheduler, name, None)) is int and count:
+            return count
+    return sum(value for value in getattr(scheduler, "__dict__", {}).values() if type(value) is int)
+
+
+@dataclasses.dataclass
+class _Count:
+    """Where a callback has left a scheduler."""
+
+    scheduler: Any
+    value: int
+    key: str = ""
+    is_users: bool = False
+    has_stepped: bool = False
+    has_warned: bool = False
+
+
 class SchedulerCallback(MetricWatcher):
     """Steps the scheduler ``scheduler_key`` (all of them, if None) once a finished epoch or once an update.
 
@@ -31,6 +70,9 @@ class SchedulerCallback(MetricWatcher):
     """
 
     kind = CallbackKind.SCHEDULE
+    _stays_behind = (*MetricWatcher._stays_behind, "_counts")
+    _is_implied = False  # then it leaves a scheduler to the user's code, once that has stepped it
+    _is_alone = True  # no other callback steps the same scheduler
 
     def __init__(
         self,
@@ -43,16 +85,65 @@ class SchedulerCallback(MetricWatcher):
         super().__init__(loader_key, metric_key)
         self.scheduler_key = scheduler_key
         self.mode = check_value("SchedulerCallback's mode", mode, Literal["epoch", "batch"])
+        self._counts: dict[int, _Count] = {}  # by the scheduler's id
+        self._left_to_user: set[str] = set()  # keys, from a checkpoint
 
     def _schedulers(self, runner: Runner, plateau: bool = False) -> list[Any]:
-        chosen = choose(runner.scheduler, self.scheduler_key, "scheduler").values()
+        """A callback may have taken one away since the start."""
+        chosen = (value for key, value in by_key(runner.scheduler).items() if self.scheduler_key in (None, key))
         return [scheduler for scheduler in chosen if isinstance(scheduler, ReduceLROnPlateau) == plateau]
+
+    def _watch(self, runner: Runner, anew: bool = False) -> None:
+        """Note where the schedulers that are new to this stand; ``anew``, where all do."""
+        known, self._counts = {} if anew else self._counts, {}
+        for key, scheduler in by_key(runner.scheduler).items():
+            fresh = _Count(scheduler, _count_of(scheduler), key, is_users=anew and key in self._left_to_user)
+            self._counts[id(scheduler)] = known.get(id(scheduler), fresh)
+
+    def _is_stepped_by_user(self, scheduler: Any) -> bool:
+        count = self._counts.setdefault(id(scheduler), _Count(scheduler, _count_of(scheduler)))
+        count.is_users |= self._is_alone and _count_of(scheduler) > count.value
+        return count.is_users
+
+    def _step(self, runner: Runner, scheduler: Any, step: Callable[[], None]) -> None:
+        is_users, count = self._is_stepped_by_user(scheduler), self._counts[id(scheduler)]
+        if is_users and (count.has_stepped or not self._is_implied) and not count.has_warned:
+            count.has_warned = True
+            if runner.engine.rank == 0:
+                then = "has done so too until now" if self._is_implied else "does so too"
+                log.warning(
+                    "Your code steps the scheduler %s, and the run %s. Take your own call out, and say when it steps "
+                    "with pt.SchedulerCallback; or keep the scheduler under another name than runner.scheduler.",
+                    *(type(scheduler).__name__, then),
+                )
+        if not (is_users and self._is_implied):
+            step()
+            count.value, count.has_stepped = _count_of(scheduler), True
+
+    def _advance(self, runner: Runner, done: int) -> None:
+        for scheduler in self._schedulers(runner):
+            self._step(runner, scheduler, functools.partial(self._step_once, runner, scheduler, done))
+
+    def _step_once(self, runner: Runner, scheduler: Any, done: int) -> None:
+        if _takes_the_count(scheduler):
+            by_update = self.mode == "batch" and timm_counts_updates(scheduler)
+            scheduler.step_update(done) if by_update else scheduler.step(done)
+            return
+        # OneCycleLR raises beyond its end. Where the run has become longer than it, it keeps its last rate.
+        if isinstance(scheduler, OneCycleLR) and scheduler.last_epoch + 1 >= scheduler.total_steps:
+            planned = runner.total_steps if self.mode == "batch" else runner.num_epochs
+            if scheduler.last_epoch >= scheduler.total_steps or done < (planned or 0):
+                return
+        step_scheduler(scheduler)
 
     def on_experiment_start(self, runner: Runner) -> None:
         if runner.scheduler is None:
             raise ConfigError(
                 "SchedulerCallback has no scheduler. Pass scheduler= to train(), or override get_scheduler."
             )
+        choose(runner.scheduler, self.scheduler_key, "scheduler")
+        self._left_to_user = set()
+        self._watch(runner, anew=True)
         for scheduler in self._schedulers(runner, plateau=True):
             _, metric, minimize = self.watched(runner)
             if minimize != (scheduler.mode == "min") and (self.metric_key is None or direction(metric) is not None):
@@ -63,15 +154,20 @@ class SchedulerCallback(MetricWatcher):
 
     def on_step_end(self, runner: Runner) -> None:
         if self.mode == "batch":
-            for scheduler in self._schedulers(runner):
-                step_scheduler(scheduler)
+            self._advance(runner, runner.step)
 
     def on_epoch_end(self, runner: Runner) -> None:
         if self.mode == "epoch" and runner.is_epoch_finished:
-            for scheduler in self._schedulers(runner):
-                step_scheduler(scheduler)
+            self._advance(runner, runner.epoch_step)
 
     def on_validation_end(self, runner: Runner) -> None:
         if runner.is_scheduled_validation:
             for scheduler in self._schedulers(runner, plateau=True):
-                scheduler.step(self.score(runner))
+                self._step(runner, scheduler, lambda scheduler=scheduler: scheduler.step(self.score(runner)))  # type: ignore[misc]
+
+    def state_dict(self) -> dict[str, Any]:
+        keys = sorted(count.key for count in self._counts.values() if count.is_users and self._is_implied)
+        return {"left_to_user": keys} if keys else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._left_to_user = set(state["left_to_user"])

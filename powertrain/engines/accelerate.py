@@ -105,4 +105,4 @@ class AccelerateEngine(DDPEngine):
         self.accelerator.backward(loss, retain_graph=retain_graph)
 
     def _step_optimizer(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
-        self._prepared[optimizer].step(closure)
+        self._prepared.get(optimizer, optimizer).step(closure)  # one that this very step has put in is not yet

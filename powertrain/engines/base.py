@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, TypeVar
 
@@ -18,9 +18,11 @@ from powertrain.engines.batchnorm import RunningStatistics, batchnorm_layers
 from powertrain.engines.blocks import blocks_to_recompute
 from powertrain.engines.calls import Call, compiled, routed
 from powertrain.engines.candidates import Candidates
+from powertrain.engines.fingerprint import has_plain_values
 from powertrain.engines.launch import groups
 from powertrain.engines.launch.cluster import job_from_environment
 from powertrain.engines.launch.guard import guarded_alone
+from powertrain.engines.lazy_layers import drawn_alike
 from powertrain.engines.manual import ManualSteps
 from powertrain.engines.options import EngineOptions
 from powertrain.engines.recompute import Recomputation
@@ -59,6 +61,7 @@ class Engine(Stepping):
     instead_of_cuda: ClassVar[str] = ""  # for one that needs CUDA: the engine to use elsewhere
 
     is_lazy = False  # the model has been built under lazy_init
+    _is_following = False  # it is being prepared again, within a run
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
         super().__init__()
@@ -208,9 +211,13 @@ class Engine(Stepping):
             self._refuse("sparse gradients")
         if len(work.optimizers) > 1:
             self._refuse("several optimizers")
-        self.loss_scale = precision.LossScale(self.options.initial_loss_scale, self.precision == "fp16")
-        self._manual = ManualSteps(self)
-        self._weight_per_sample, self._sums = {}, {}
+        if not self._is_following:
+            self.loss_scale = precision.LossScale(self.options.initial_loss_scale, self.precision == "fp16")
+            self._manual = ManualSteps(self)
+            self._weight_per_sample, self._sums = {}, {}
+            self._home_device = work.device(self.device)
+        self._may_draw_in_update = not self.sharded and any(map(_has_foreign_step, work.optimizers.values()))
+        self._undo.enter_context(drawn_alike(work.module, work.seed, self.seed, self.device))
         if self.precision != "fp32" and work.optimizers:
             precision.widen_trainable(work.module)
         if self.options.activation_checkpointing and work.optimizers:
@@ -231,7 +238,26 @@ class Engine(Stepping):
         self._undo.enter_context(self._manual.watching())
         self._parameters = list(work.module.parameters())
         self._trainable = []
-        self._statistics = RunningStatistics(batchnorm_layers(work.module))
+        self._statistics, self._begun_step = RunningStatistics(batchnorm_layers(work.module)), None
+
+    def follow(self) -> None:
+        """Serve the workload as it is now, after a change of its layers or optimizers. Every process calls this.
+
+        The engine is prepared again. One that shards cannot be, and the runner refuses such changes for it.
+        """
+        if self.sharded:
+            return
+        self._is_following = True
+        try:
+            self._undo.close()
+            self._undo.callback(self._move_home)
+            self.prepare(self.work)
+        finally:
+            self._is_following = False
+
+    def replica_group(self, tensor: torch.Tensor) -> Hashable | None:
+        """A key that this rank shares with those that should hold the same values of a weight or buffer, if any do."""
+        return 0 if has_plain_values(tensor) and self.world_size == self.data_size else None
 
     def _compiled(self, call: Call) -> Call:
         arguments = self.options.compile if isinstance(self.options.compile, dict) else {}
@@ -257,9 +283,12 @@ class Engine(Stepping):
         return contextlib.nullcontext()
 
     def _place(self) -> None:
-        home = self.work.device(self.device)
         self._move(self.device)
-        self._undo.callback(self._move, home)
+        self._undo.callback(self._move_home)
+
+    def _move_home(self) -> None:
+        if not self._is_following:
+            self._move(self._home_device)
 
     def _move(self, device: torch.device) -> None:
         module = self.work.module
@@ -281,7 +310,7 @@ class Engine(Stepping):
 
         Without ``keep_state`` nothing is communicated, and a sharded engine leaves no values in them.
         """
-        self.piece = self._squares = None
+        self.piece = self._squares = self._begun_step = None
         self._undo.close()
 
     # Around a step; the step itself is in Stepping
@@ -324,6 +353,12 @@ class Engine(Stepping):
     def peak_memory(self) -> int | None:
         """Peak bytes of this process: of tensors on a GPU, else its resident memory."""
         return devices.peak_memory(self.device)
+
+
+def _has_foreign_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Torch's own optimizers draw no random numbers, so the update needs no seed."""
+    has_hooks = any(getattr(optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))
+    return has_hooks or not type(optimizer).__module__.startswith("torch.optim")
 
 
 def _build(kind: type[Engine], name: str, options: dict[str, Any]) -> Engine:

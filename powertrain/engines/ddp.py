@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 from powertrain.engines.distributed import DistributedEngine
 from powertrain.engines.gradients import hooks_suspended
@@ -29,12 +30,14 @@ class DDPEngine(DistributedEngine):
     Options = DDPOptions
     options: DDPOptions
     serves_any_accelerator = True
+    _holds_hooks = True
 
     def _place(self) -> None:
         super()._place()
         self._ddp: DistributedDataParallel | None = None
         self._hooks = self._undo.enter_context(contextlib.ExitStack())
         self._undo.callback(setattr, self, "_ddp", None)
+        self._undo.callback(setattr, self, "_accumulators", [])  # they keep the shape that a parameter has had
 
     def _adapt_to_trainable(self) -> None:
         """DDP serves the parameters that were trainable when it was built, so each change needs a new one."""
@@ -44,8 +47,11 @@ class DDPEngine(DistributedEngine):
         self._hooks.close()
         # DDP reduces after one backward; several losses take one each, so those are reduced afterwards.
         self._own = self._parameters if len(self.work.objectives) > 1 else self.work.sparse_parameters()
-        own = set(self._own)
+        self._own = [*self._own, *(p for p in self._parameters if p.is_complex())]  # its buckets lose their gradients
+        self._own = [p for p in dict.fromkeys(self._own) if not is_lazy(p)]
+        own = {*self._own, *filter(is_lazy, self._parameters)}
         self._served = [i for i, p in enumerate(self._parameters) if p.requires_grad and p not in own]
+        self._frozen = [p for p in self._parameters if not p.requires_grad and p not in own]
         if not self._served:
             return
         ignored = [name for name, p in module.named_parameters(remove_duplicate=False) if p in own]
@@ -107,6 +113,13 @@ class DDPEngine(DistributedEngine):
 
     def _run_backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
         super()._backward(loss, retain_graph)
+
+    def _has_changed(self) -> bool:
+        is_unfrozen = not self.is_manual_step and any(parameter.grad is not None for parameter in self._frozen)
+        return is_unfrozen or super()._has_changed()
+
+    def _reduced_parameters(self) -> set[nn.Parameter]:
+        return super()._reduced_parameters() - set(self._frozen)
 
     def _finish_reduction(self) -> None:
         self.collectives.average_gradients(self._own)

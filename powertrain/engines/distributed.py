@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -12,22 +11,26 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from powertrain.engines import devices, precision, sync_batchnorm
 from powertrain.engines.base import Engine
 from powertrain.engines.batchnorm import RunningStatistics, batchnorm_layers
+from powertrain.engines.buffers import SharedBuffers, buffer_at, persistent_buffers
 from powertrain.engines.collectives import GroupCollectives
+from powertrain.engines.fingerprint import differing_copies, has_plain_values
 from powertrain.engines.launch import cluster, groups
 from powertrain.engines.launch.guard import guarded_in_job
 from powertrain.engines.launch.spawn import spawn
 from powertrain.engines.launch.watchdog import DEFAULT_SECONDS
 from powertrain.engines.options import DistributedOptions
 from powertrain.engines.parking import Parking
+from powertrain.engines.structure import layout_of
 from powertrain.engines.work import Forward, Loss, Outcome, Piece, Scalar, Step, Workload
 from powertrain.errors import ConfigError, UnsupportedError
 
 T = TypeVar("T")
-log = logging.getLogger("powertrain")
+_RESIZED = "irregular", "buffers"  # in the step's message: on how many ranks a buffer has another shape
 
 
 class DistributedEngine(Engine):
@@ -141,9 +144,7 @@ class DistributedEngine(Engine):
 
     def _start_alike(self, work: Workload) -> None:
         tensors = [*work.module.parameters(), *work.module.buffers()]
-        if any(map(nn.parameter.is_lazy, tensors)):
-            raise ConfigError("The model has lazy layers without shapes. Call it once on a sample when you build it.")
-        layouts = self.everyone.exchange([(tensor.shape, tensor.dtype) for tensor in tensors])
+        layouts = self.everyone.exchange(list(map(layout_of, tensors)))
         if any(layout != layouts[0] for layout in layouts.values()):
             raise ConfigError("The processes built models of different shapes. get_model must not depend on the rank.")
         parking, self._parking, self.is_lazy = self._parking, None, self._parking is not None
@@ -155,23 +156,51 @@ class DistributedEngine(Engine):
             work.whole = parking.whole
             self._undo.callback(setattr, work, "whole", contextlib.nullcontext)
             tensors = [tensor for tensor in tensors if not parking.needs_no_broadcast(tensor)]
-        self.everyone.broadcast_tensors([tensor.detach() for tensor in tensors])
+        self.everyone.broadcast_tensors([tensor.detach() for tensor in tensors if not is_lazy(tensor)])
+
+    def _agree_on_layouts(self, parameters: dict[str, nn.Parameter]) -> None:
+        layouts = self.everyone.exchange({name: layout_of(parameter) for name, parameter in parameters.items()})
+        for rank, theirs in layouts.items():
+            if differing := sorted(name for name, _ in theirs.items() ^ layouts[0].items()):
+                raise ConfigError(
+                    f"The ranks have changed the model in different ways: rank {rank} lacks {differing[0]} or has it "
+                    "in another shape, or rank 0 does. Make the same change on every rank, in an event such as "
+                    "on_epoch_start or on_step_end; and call a lazy layer once when you build the model."
+                )
+
+    def _go_on_alike(self, work: Workload) -> None:
+        """What is new since the engine was last prepared gets the first rank's values, as all did at the start."""
+        parameters = work.named_parameters()
+        self._agree_on_layouts(parameters)
+        buffers = {name: (slot, buffer_at(slot)) for name, slot in persistent_buffers(work.module).items()}
+        new = {name: b for name, (slot, b) in buffers.items() if b is not None and slot not in self._known_buffers}
+        new |= {name: p for name, p in parameters.items() if not is_lazy(p) and self._known.get(p) != layout_of(p)}
+        everyones = self.everyone.exchange({(name, layout_of(tensor)) for name, tensor in new.items()})
+        names = sorted(name for name, _ in set.intersection(*everyones.values()))
+        self.everyone.broadcast_tensors([new[name].detach() for name in names])
 
     def prepare(self, work: Workload) -> None:
-        self._start_alike(work)
+        if self.sharded and any(map(is_lazy, (*work.module.parameters(), *work.module.buffers()))):
+            raise ConfigError("The model has lazy layers without shapes. Call it once on a sample when you build it.")
+        self._go_on_alike(work) if self._is_following else self._start_alike(work)
         super().prepare(work)
+        self._known = {p: layout_of(p) for p in self._parameters if not is_lazy(p)}
+        self._known_buffers = {slot for slot in persistent_buffers(work.module).values() if buffer_at(slot) is not None}
         layers = batchnorm_layers(work.module)
         synced = [layer for layer in layers if self.options.sync_bn or isinstance(layer, nn.SyncBatchNorm)]
         self._has_synced_layers = bool(synced) and self.data_size > 1
         self._undo.enter_context(sync_batchnorm.synchronisable(synced))
         self._per_piece_statistics = RunningStatistics([layer for layer in layers if layer not in synced])
-        self._other_buffers = [
-            (module, name)
-            for module in work.module.modules()
-            for name in module._buffers
-            if module not in layers and name not in module._non_persistent_buffers_set
-        ]
-        self._has_noted_gather, self._is_regular = False, True
+        self._shared_buffers = SharedBuffers(work.module, set(layers), are_alike=not self._is_following)
+        self._is_regular = True
+        if not self._is_following:
+            self._has_compared_buffers = self.data_size == 1
+
+    def follow(self) -> None:
+        super().follow()
+        if self.sharded:  # it may have other buffers, or another criterion
+            module = self.work.module
+            self._shared_buffers = SharedBuffers(module, set(batchnorm_layers(module)), are_alike=False)
 
     def run_pieces(self, step: Step, forward: Forward, train: bool) -> None:
         self._per_piece_statistics.begin()
@@ -181,10 +210,14 @@ class DistributedEngine(Engine):
         self._per_piece_statistics.merge(step.piece_count, self.collectives.device_group, self._has_guessed)
         if self._has_guessed and self._per_piece_statistics.layers:
             self._sums["irregular", None] = self._per_piece_statistics.irregularity()
-        if train or step.pieces[-1].beside_filler:
-            # As under torch's DDP, other buffers follow one process. It is one that ran no filler.
-            buffers = (module._buffers[name] for module, name in self._other_buffers)
-            self.collectives.broadcast_tensors([buffer for buffer in buffers if buffer is not None], step.leader)
+        if not train and step.pieces[-1].beside_filler:
+            self._share_buffers(are_resized=self.collectives.any_of([self._shared_buffers.are_resized()])[0])
+
+    def _share_buffers(self, are_resized: bool) -> None:
+        """All take those of a rank that has run no filler."""
+        if are_resized:
+            self._shared_buffers.take_shapes_of(self.collectives, self._step.leader)
+        self._shared_buffers.broadcast(self.collectives, self._step.leader)
 
     def _run_piece(self, piece: Piece, forward: Forward) -> None:
         if self._has_synced_layers:
@@ -235,9 +268,35 @@ class DistributedEngine(Engine):
         parameter.grad = None
 
     def reduce_step(self, sums: dict[Any, Scalar]) -> Outcome:
-        if self._training and not self.is_manual_step:
+        if not self._training:
+            return super().reduce_step(sums)
+        if not self.is_manual_step:
             self._finish_reduction()
-        return super().reduce_step(sums)
+        outcome = super().reduce_step({**sums, _RESIZED: 1.0} if self._shared_buffers.are_resized() else sums)
+        if not self._has_compared_buffers:
+            self._has_compared_buffers = True
+            self._shared_buffers.warn_if_different(self.collectives)
+        self._share_buffers(are_resized=bool(outcome.sums.get(_RESIZED)))
+        return outcome
+
+    def _reduced_parameters(self) -> set[nn.Parameter]:
+        return set(self._known)
+
+    def _follow_within_step(self) -> None:
+        super()._follow_within_step()
+        if self.sharded:
+            return
+        late = self.work.optimized_parameters() - self._reduced_parameters()
+        new = {name: p for name, p in self.work.named_parameters().items() if p in late and not is_lazy(p)}
+        self._agree_on_layouts(new)
+        plain = {name: parameter for name, parameter in new.items() if has_plain_values(parameter)}
+        for name, where in differing_copies({0: plain}, self.collectives).items():
+            raise ConfigError(
+                f"{name} has got its first values within a batch, and they differ on {where}. Make it in an event such "
+                "as on_epoch_start or on_step_end, or call the model once on a sample when you build it."
+            )
+        if not self.is_manual_step:
+            self.collectives.average_gradients(list(new.values()))
 
     def _finish_reduction(self) -> None:
         """Reduce the gradients that the backend has left, once the step's pieces have run."""
@@ -252,13 +311,3 @@ class DistributedEngine(Engine):
     def close(self, keep_state: bool = True) -> None:
         self._parking = None
         super().close(keep_state)
-
-    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        is_partial = self.piece is not None and len(self._step.pieces) > 1
-        if is_partial and tensor.requires_grad and not self._has_noted_gather and self.rank == 0:
-            self._has_noted_gather = True
-            log.warning(
-                "engine.gather sees only the pieces that run together, so a loss on its result depends on "
-                "the process count. Unset micro_batch_size to let it see the whole batch."
-            )
-        return super().gather(tensor)

@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from powertrain.engines.hollow import is_hollow
+from powertrain.engines.placeholders import is_placeholder
 from powertrain.engines.work import Workload
 
 
@@ -27,7 +28,11 @@ def can_fuse(optimizer: Optimizer, work: Workload, is_sharded: bool) -> bool:
             return False
         if any(isinstance(value, torch.Tensor) for value in (group["lr"], *group.get("betas", ()))):
             return False
-        for parameter in (parameter for parameter in group["params"] if not is_hollow(parameter)):
+        for parameter in group["params"]:
+            if torch.nn.parameter.is_lazy(parameter):
+                return False
+            if is_placeholder(parameter) or is_hollow(parameter):
+                continue
             if type(parameter).__name__ not in ("Parameter", "DTensor") or not (parameter.is_cpu or parameter.is_cuda):
                 return False
             if not all(map(_is_flat, (parameter, *optimizer.state.get(parameter, {}).values()))):

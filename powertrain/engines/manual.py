@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
+from powertrain.checkpoints.optimizers import with_inner
 from powertrain.engines import gradients
 from powertrain.engines.work import Piece, Verdict
 from powertrain.errors import ConfigError
+from powertrain.seeding import derive_seed, preserved_generators
 
 if TYPE_CHECKING:
     from powertrain.engines.base import Engine
@@ -33,15 +37,25 @@ class ManualSteps:
         self.share: float | None = None  # of this piece in the global batch; None until a backward
         self.was_finite, self._has_stepped, self._steps = True, False, 0
         self.norms: dict[str, float] = {}
+        self._stepping: Optimizer | None = None  # the outermost one whose step is running
+        self._around_step = contextlib.ExitStack()
+        self._has_wrapper = False
+        self._spoilt: set[nn.Parameter] = set()  # those whose gradients were not finite, and have been zeroed
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        """A wrapper such as SAM may reach the optimizer within it without a ``step`` of its own, so both are watched."""
+        self._has_wrapper = False
         with contextlib.ExitStack() as undo:
-            for optimizer in self.engine.work.optimizers.values():
-                undo.enter_context(optimizer.register_step_pre_hook(self._before_step))
-                undo.enter_context(optimizer.register_step_post_hook(self._after_step))
+            for key, outer in self.engine.work.optimizers.items():
+                for optimizer in with_inner(outer):
+                    self._has_wrapper |= optimizer is not outer
+                    if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # not if it has skipped Optimizer.__init__
+                        undo.enter_context(optimizer.register_step_pre_hook(functools.partial(self._before_step, key)))
+                        undo.enter_context(optimizer.register_step_post_hook(self._after_step))
             yield
-        self._warn_if_idle(at_least=1)
+        if not self.engine._is_following:
+            self._warn_if_idle(at_least=1)
 
     def _warn_if_idle(self, at_least: int) -> None:
         if not self._has_stepped and self._steps >= at_least and self.engine.rank == 0:
@@ -51,38 +65,72 @@ class ManualSteps:
     def backward(self, loss: torch.Tensor, piece: Piece, **options: Any) -> None:
         engine = self.engine
         if self.share is None:
-            total = sum(engine.collectives.exchange(piece.weight).values())
+            everyones = engine.collectives.exchange((piece.weight, piece.seed))
+            total, self._seed = sum(weight for weight, _ in everyones.values()), everyones[0][1]
             self.share, self.was_finite, self.norms = piece.weight / total if total else 0.0, True, {}
         parameters = list(engine.work.module.parameters())
         earlier = gradients.set_aside(parameters)
         if not self.share:
             gradients.silence_nan(loss)
-        with torch.autocast(engine.device.type, enabled=False):
+        hooks = engine._held_hooks
+        with torch.autocast(engine.device.type, enabled=False), hooks.held() if hooks else contextlib.nullcontext():
             (loss * (self.share * engine.loss_scale.value)).backward(**options)
         engine.collectives.average_gradients(parameters)
         gradients.scale(gradients.dense_gradients(parameters), engine.data_size / engine.loss_scale.value)
+        reached = [parameter for parameter in parameters if parameter.grad is not None]
+        if hooks:
+            with self._drawing_alike():
+                hooks.run_on_gradients(reached)
+        if self._has_wrapper:
+            self._zero_unless_finite(reached)
         for parameter, gradient in earlier.items():
             if gradient is not None:
                 parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
+        if hooks:
+            with self._drawing_alike():
+                hooks.run_after_accumulation(reached)
 
-    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.engine.piece is None:
+    @contextlib.contextmanager
+    def _drawing_alike(self) -> Iterator[None]:
+        """Each rank's generators follow its own micro-batch, and replicas have to draw the same noise."""
+        self._seed = derive_seed(self._seed)
+        with preserved_generators(self.engine.device):
+            self.engine.seed(self._seed)
+            yield
+
+    def _zero_unless_finite(self, parameters: list[nn.Parameter]) -> None:
+        """A wrapper may write to the weights before any ``step``, where gradients are checked."""
+        dense = gradients.dense_gradients(parameters)
+        if not math.isfinite(gradients.squared_norm(dense)):
+            self.was_finite = False
+            self._spoilt.update(parameters)
+            for gradient in dense:
+                gradient.detach().zero_()
+
+    def _before_step(self, key: str, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.engine.piece is None or self._stepping is not None:
             return None
+        self._stepping = optimizer
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
-            self._check_gradients(optimizer)
+            self._check_gradients(key, optimizer)
+            if self.engine._may_draw_in_update:
+                self._around_step.enter_context(self._drawing_alike())
             return None
-        return args[:1], {**kwargs, "closure": lambda: self._joint_loss(optimizer, closure)}
+        return args[:1], {**kwargs, "closure": lambda: self._joint_loss(key, optimizer, closure)}
 
-    def _joint_loss(self, optimizer: Optimizer, closure: Callable[[], torch.Tensor]) -> torch.Tensor:
+    def _joint_loss(self, key: str, optimizer: Optimizer, closure: Callable[[], Any]) -> torch.Tensor | None:
         """A line search has to see the loss of the global batch, or the processes part ways."""
         torch.clear_autocast_cache()
-        loss = closure().detach()
-        self._check_gradients(optimizer)
+        loss = closure()
+        self._check_gradients(key, optimizer)
+        if loss is None:  # it only makes gradients
+            return None
+        loss = loss.detach()
         part = loss * self.share if self.share else torch.zeros_like(loss)
         return self.engine.collectives.gather(part.reshape(1)).sum()
 
-    def _check_gradients(self, optimizer: Optimizer) -> None:
+    def _check_gradients(self, key: str, optimizer: Optimizer) -> None:
         if self.share is None:
             raise ConfigError(
                 "handle_batch called optimizer.step() without self.engine.backward(loss). Use that in place "
@@ -91,8 +139,7 @@ class ManualSteps:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         dense = gradients.dense_gradients(parameters)
         norm = math.sqrt(gradients.squared_norm(dense))
-        if math.isfinite(norm):
-            key = next(key for key, other in self.engine.work.optimizers.items() if other is optimizer)
+        if math.isfinite(norm) and not (self._spoilt and self._spoilt.intersection(parameters)):
             self.norms[key] = norm
             if self.engine._squares is not None:
                 self.engine._note_squares(parameters, 1.0)
@@ -101,7 +148,10 @@ class ManualSteps:
             self.was_finite = False
             gradients.set_aside(parameters)
 
-    def _after_step(self, *_: Any) -> None:
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if optimizer is self._stepping:
+            self._stepping = None
+            self._around_step.close()
         if self.engine.piece is not None:  # autocast would go on using its copies of the old weights
             torch.clear_autocast_cache()
         self._has_stepped = True
@@ -109,5 +159,6 @@ class ManualSteps:
     def finish(self) -> tuple[Verdict, dict[str, float]]:
         self._steps += 1
         self._warn_if_idle(at_least=_LONGEST_ACCUMULATION)
-        self.share = None
+        self.share = self._stepping = None
+        self._spoilt.clear()
         return "manual" if self.was_finite else "nonfinite gradient", self.norms

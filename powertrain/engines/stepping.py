@@ -17,6 +17,7 @@ from powertrain.engines import gradients
 from powertrain.engines.batchnorm import RunningStatistics
 from powertrain.engines.collectives import Collectives
 from powertrain.engines.cuda_graphs import copy_new_gradients, may_use_cuda_graphs
+from powertrain.engines.held_hooks import HeldHooks
 from powertrain.engines.manual import ManualSteps
 from powertrain.engines.peers import Peers
 from powertrain.engines.precision import LossScale, autocast, widen_trainable
@@ -24,8 +25,12 @@ from powertrain.engines.recompute import Recomputation
 from powertrain.engines.work import Forward, Loss, Outcome, Piece, Scalar, Step, Verdict, Workload, weighted_value
 from powertrain.errors import ConfigError, UnsupportedError
 from powertrain.heartbeat import beat
+from powertrain.seeding import derive_seed
 
 _NO_CONTEXT = contextlib.nullcontext()
+_NO_HOOKS = HeldHooks()
+# In the step's message: on how many ranks the user's code has changed the objects, and the first micro-batch's seed.
+_FOLLOW, _SEED = ("request", "follow"), ("seed", None)
 
 
 class Stepping(Peers):
@@ -46,6 +51,13 @@ class Stepping(Peers):
     _sums: dict[Any, Any]
     _recomputation: Recomputation | None = None
     _squares: dict[nn.Parameter, Scalar] | None = None  # this process's parts of each gradient's squared norm
+    _holds_hooks = False  # whether every rank has whole gradients, and no hook on a parameter is the backend's
+    _held_hooks = _NO_HOOKS
+    _may_draw_in_update = False
+    _begun_step: Step | None = None
+
+    def seed(self, seed: int) -> None:
+        raise NotImplementedError
 
     def _refuse(self, case: str) -> None:
         if case in self.refusals:
@@ -65,6 +77,9 @@ class Stepping(Peers):
                 self.work.note_trained()
                 self._adapt_to_trainable()
             self._statistics.begin()
+            self._begun_step = step
+            is_partial = step.piece_count > 1 or self.data_size > 1 or self.loss_scale.enabled
+            self._held_hooks = HeldHooks(self._parameters) if self._holds_hooks and is_partial else _NO_HOOKS
         copied: set[nn.Parameter] = set()
         try:
             with self._recomputation.active() if train and self._recomputation else _NO_CONTEXT:
@@ -76,6 +91,11 @@ class Stepping(Peers):
         finally:
             self.piece = None
 
+    def discard_step(self, step: Step) -> None:
+        """Put BatchNorm's statistics back to the start of ``step``, which has made no update."""
+        if self._begun_step is step:
+            self._statistics.restore()
+
     def _adapt_to_trainable(self) -> None:
         """Called before the first update, and again when parameters have been frozen or thawed."""
         if self.precision != "fp32":
@@ -84,8 +104,11 @@ class Stepping(Peers):
     def _run_piece(self, piece: Piece, forward: Forward) -> None:
         with self.autocast():
             losses = self._forward(piece, forward)
-        if not self._training or self.is_manual_step:
-            return
+        if self._training and not self.is_manual_step:
+            with self._held_hooks.held() if self._held_hooks else _NO_CONTEXT:
+                self._backward_each(losses)
+
+    def _backward_each(self, losses: dict[str, Loss]) -> None:
         if len(losses) == 1:
             ((name, loss),) = losses.items()
             self._backward(self._weighted(name, loss), retain_graph=False)
@@ -155,27 +178,39 @@ class Stepping(Peers):
         """
         if not self._training:
             return Outcome(self.collectives.sum_by_name(sums), "empty", {})
+        if self._has_changed():
+            sums = {**sums, _FOLLOW: 1.0}
         if self.is_manual_step:
             totals = self.collectives.sum_by_name(sums)
+            if totals.get(_FOLLOW):
+                self._follow_within_step()
             verdict, norms = self._manual.finish()
             if verdict != "manual" and not all(map(math.isfinite, totals.values())):
                 verdict = "nonfinite loss"
             return Outcome(totals, self._settle(verdict), norms)
-        local = {}
-        for name in self.work.objectives:
-            local[name], self._sums["square", name] = self._local_gradients(self.work.parameters_of(name))
-        totals = self.collectives.sum_by_name(sums | self._sums)
+        if self._held_hooks or self._may_draw_in_update:
+            first = self._step.pieces[0]
+            sums = {**sums, _SEED: float(first.seed if first.size and not first.index else 0)}
+        local, totals = self._sum_with_gradients(sums)
         self._after_reduction(totals)
+        if totals.get(_FOLLOW):
+            self._follow_within_step()
+            local, totals = self._sum_with_gradients(sums)
+        if self._held_hooks or self._may_draw_in_update:  # replicas have to draw the same noise
+            self.seed(derive_seed(int(totals[_SEED]), "update"))
         verdict, norms = "empty", {}
         for name, tensors in local.items():
             weight = totals.get(("weight", name), 0.0)
             if not weight:
                 gradients.set_aside(self.work.parameters_of(name))
                 continue
-            factor = 1 / self.loss_scale.value
-            if self._step.piece_count > 1 or self.data_size > 1:
-                factor *= self._loss_divisor(name) * self.data_size / weight
-            norms[name] = norm = math.sqrt(totals["square", name]) * factor
+            factor = self._gradient_factor(name, weight)
+            norm = math.sqrt(totals["square", name]) * factor
+            if self._held_hooks and (math.isfinite(norm) or not self.loss_scale.explains_overflow()):
+                self._scale(tensors, factor)
+                tensors, factor = self._run_held_hooks(self.work.parameters_of(name)), 1.0
+                norm = math.sqrt(gradients.squared_norm(tensors))
+            norms[name] = norm
             if not math.isfinite(totals["loss", name]):
                 verdict = "nonfinite loss"
             elif not math.isfinite(norm) and verdict != "nonfinite loss":
@@ -187,6 +222,31 @@ class Stepping(Peers):
                     self._note_squares(self.work.parameters_of(name), factor)
                 self._scale(tensors, factor * self._clip)
         return Outcome(totals, self._settle(verdict), norms)
+
+    def _gradient_factor(self, name: str, weight: float) -> float:
+        """What makes the reduced gradients those of the global batch's mean loss, whose total ``weight`` is known."""
+        factor = 1 / self.loss_scale.value
+        if self._step.piece_count > 1 or self.data_size > 1:
+            factor *= self._loss_divisor(name) * self.data_size / weight
+        return factor
+
+    def _sum_with_gradients(self, sums: dict[Any, Scalar]) -> tuple[dict[str, list[torch.Tensor]], dict[Any, float]]:
+        local = {}
+        for name in self.work.objectives:
+            local[name], self._sums["square", name] = self._local_gradients(self.work.parameters_of(name))
+        return local, self.collectives.sum_by_name(sums | self._sums)
+
+    def _has_changed(self) -> bool:
+        return self.work.has_changed()
+
+    def _follow_within_step(self) -> None:
+        """Enough for this update. The runner calls ``follow`` once the step is over."""
+        self.work.refresh()
+
+    def _run_held_hooks(self, parameters: list[nn.Parameter]) -> list[torch.Tensor]:
+        self._held_hooks.run_on_gradients(parameters)
+        self._held_hooks.run_after_accumulation(parameters)
+        return gradients.dense_gradients(parameters)
 
     def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
         """The reduced gradients that this process holds, and its part of their squared norm."""
@@ -232,6 +292,7 @@ class Stepping(Peers):
         """Drop the gradients, after ``on_step_end``."""
         for parameter in self._parameters:
             parameter.grad = None
+        self._begun_step = None
 
     def measure_gradients(self) -> None:
         """Have the next update keep what ``gradient_norms`` needs."""

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from powertrain.checkpoints.optimizers import move_state
 from powertrain.checkpoints.plain import plain_name
 
 Scalar = float | torch.Tensor  # a tensor stays on its device until the step's one read
@@ -33,9 +34,7 @@ def weighted_value(value: Scalar, weight: Scalar) -> Scalar:
 
 def state_to_devices(optimizer: Optimizer) -> None:
     """Take each parameter's state to the device that the parameter is on now."""
-    groups = optimizer.param_groups  # loading makes new ones, and a scheduler or a wrapper may hold these
-    optimizer.load_state_dict(optimizer.state_dict())
-    optimizer.param_groups = groups
+    move_state(optimizer)
 
 
 class StepModule(nn.Module):
@@ -66,10 +65,19 @@ class Workload:
     parallel_plan: Callable[[], Mapping[str, Any] | None] = lambda: None
     # Gives a context in which tensors that were built lazily have their values. Every process enters it.
     whole: Callable[[Sequence[torch.Tensor]], AbstractContextManager[Any]] = contextlib.nullcontext
+    seed: int = 0  # the run's
+    # Whether the user's code has changed the objects within this step; and the call that brings this up to date then.
+    has_changed: Callable[[], bool] = lambda: False
+    refresh: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
         self.module = StepModule(self.model, self.criterion)
         self.trained_names: set[str] = set()  # of the parameters that any update so far may have changed
+
+    def take_parts_of(self, other: Workload) -> None:
+        self.model = self.module.model = other.model
+        self.criterion = self.module.criterion = other.criterion
+        self.optimizers, self.objectives = other.optimizers, other.objectives
 
     def note_trained(self) -> None:
         self.trained_names.update(
@@ -127,6 +135,8 @@ class Piece:
     beside_filler: bool = False  # a filler runs at the same time, on this process or another
     weight: float = 0.0
     sent: Callable[[], Any] | None = None  # gives the batch, which is on its way to the device already
+    planned: int = 0  # the samples that were loaded for it, if collating has left another number of rows
+    is_empty: bool = False  # collating has left nothing of it, so the user's code does not see it
 
 
 @dataclass(slots=True)
@@ -139,6 +149,7 @@ class Step:
     leader: int = 0  # a data rank that runs no filler
     is_short: bool = False  # the last of a pass, and smaller than the others
     prefetch: Callable[[], None] | None = None  # loads the next step, while the device works on this one
+    probe: Any = None  # a few of its samples, together and apart, for the check that the cut does not matter
 
 
 class Loss(NamedTuple):

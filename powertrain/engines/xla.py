@@ -70,6 +70,7 @@ class _XLA(Engine):
     options: XLAOptions
     refusals: Mapping[str, str] = {"sparse gradients": "XLA has no sparse tensors. Use --engine=de or ddp."}
     conformance_options: ClassVar[dict[str, Any]] = {"host_dropout": True}
+    _holds_hooks = True
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
         super().__init__(name, **options)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -15,6 +16,7 @@ from powertrain.callbacks.base import Callback, by_key, choose, with_wrapped
 from powertrain.callbacks.checkpoint import CheckpointCallback
 from powertrain.callbacks.optimizer import OptimizerCallback
 from powertrain.callbacks.scheduler import SchedulerCallback
+from powertrain.checkpoints.optimizers import with_inner
 from powertrain.engines.batchnorm import batchnorm_layers
 from powertrain.engines.work import Workload
 from powertrain.errors import ConfigError
@@ -22,7 +24,7 @@ from powertrain.loggers.base import Logger
 from powertrain.loggers.console import ConsoleLogger
 from powertrain.loggers.csv import CSVLogger
 from powertrain.runners.data.choose import check_loader
-from powertrain.runners.data.feed import Dealing
+from powertrain.runners.data.feed import Dealing, Feed
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -35,12 +37,16 @@ def from_hook(runner: Runner, name: str, *arguments: Any) -> Any:
     return getattr(runner, name)
 
 
-def check_loaders(loaders: Any) -> None:
+def check_loader_names(loaders: Any) -> None:
     if not isinstance(loaders, Mapping) or not loaders or not all(isinstance(key, str) for key in loaders):
         raise ConfigError(
             f"The loaders must be a dict such as {{'train': ..., 'valid': ...}}, not {_sketch(loaders)}. "
             "Pass loaders= to train(), or override get_loaders."
         )
+
+
+def check_loaders(loaders: Any) -> None:
+    check_loader_names(loaders)
     for key, loader in loaders.items():
         check_loader(key, loader)
 
@@ -78,12 +84,12 @@ def make_workload(runner: Runner) -> Workload:
         work = Workload(nn.ModuleDict(model) if isinstance(model, Mapping) else model, nn.ModuleDict(criteria))
     except (KeyError, TypeError) as error:
         raise ConfigError(f"A key of the models or criteria cannot name a module: {error}. Rename it.") from None
-    work.parallel_plan = runner.get_parallel_plan
+    work.parallel_plan, work.seed = runner.get_parallel_plan, runner.seed
     runner._shifts_labels = shifts_labels(work.model)
     return work
 
 
-def make_dealing(runner: Runner, work: Workload) -> Dealing:
+def make_dealing(runner: Runner, work: Workload, is_checked: bool = True) -> Dealing:
     has_batchnorm = bool(batchnorm_layers(work.module))
     return Dealing(
         runner.engine,
@@ -92,17 +98,35 @@ def make_dealing(runner: Runner, work: Workload) -> Dealing:
         has_batchnorm,
         runner.get_batch_size,
         runner.split_batch,
+        is_checked and runner.self_check and not runner._is_trial,
     )
 
 
-def build_optimizers(runner: Runner, work: Workload) -> None:
-    work.optimizers = by_key(from_hook(runner, "optimizer", runner.model))
-    if not work.optimizers or not all(isinstance(value, Optimizer) for value in work.optimizers.values()):
-        raise ConfigError(
-            f"Training needs an optimizer or a dict of them, not {_sketch(runner.optimizer)}. "
-            "Pass optimizer= to train(), or override get_optimizer(model)."
-        )
-    known = set(work.module.parameters())
+def count_steps(runner: Runner, feeds: list[Feed], first_epoch: int, last_epoch: int) -> int:
+    """The updates of those epochs, with the lengths that the loaders have now."""
+    periods = {feed: runner._loader_period(feed.key) for feed in feeds if feed.train}
+    return sum((last_epoch // n - (first_epoch - 1) // n) * (feed.length or 0) for feed, n in periods.items())
+
+
+def check_optimizers(given: Any) -> dict[str, Optimizer]:
+    optimizers = by_key(given)
+    faults = [key for key, value in optimizers.items() if not isinstance(value, Optimizer)]
+    if optimizers and not faults:
+        return optimizers
+    fix = "Pass optimizer= to train(), or override get_optimizer(model)."
+    if isinstance(given, Mapping) and faults:
+        fault = f"The dict of optimizers has {_sketch(given[faults[0]])} under {faults[0]!r}."
+        fix = "Give optimizers alone."
+    else:
+        fault = f"Training needs an optimizer or a dict of them, not {_sketch(given)}."
+    if isinstance(given, (list, tuple)) or any("sched" in str(key) or _is_scheduler(optimizers[key]) for key in faults):
+        fix += " A scheduler goes to scheduler= of train(), or comes from get_scheduler(optimizer)."
+    raise ConfigError(f"{fault} {fix}")
+
+
+def refuse_strangers(work: Workload, known: Collection[nn.Parameter] = ()) -> None:
+    """``known`` are those that the model has had earlier in the run."""
+    known = {*known, *work.module.parameters()}
     for key, optimizer in work.optimizers.items():
         for stranger in (p for group in optimizer.param_groups for p in group["params"] if p not in known):
             raise ConfigError(
@@ -110,19 +134,38 @@ def build_optimizers(runner: Runner, work: Workload) -> None:
                 f"{tuple(stranger.shape)} that is no parameter of the model or the criterion. Build the optimizer "
                 "on this model's parameters, and make any other trained tensor a parameter of it."
             )
+
+
+def _is_scheduler(value: Any) -> bool:
+    return all(hasattr(value, method) for method in ("step", "state_dict", "load_state_dict"))
+
+
+def check_schedulers(given: Any) -> None:
+    for scheduler in by_key(given).values():
+        if not _is_scheduler(scheduler):
+            raise ConfigError(f"A scheduler needs step, state_dict and load_state_dict; {_sketch(scheduler)} has not.")
+
+
+def is_for(scheduler: Any, work: Workload) -> bool:
+    """Whether it sets the rates of one of the optimizers. A wrapper shares its groups with the optimizer within it."""
+    own = [inner for optimizer in work.optimizers.values() for inner in with_inner(optimizer)]
+    return getattr(scheduler, "optimizer", None) in (None, *own)
+
+
+def build_optimizers(runner: Runner, work: Workload) -> None:
+    work.optimizers = check_optimizers(from_hook(runner, "optimizer", runner.model))
+    refuse_strangers(work)
     try:
-        schedulers = by_key(from_hook(runner, "scheduler", runner.optimizer))
+        schedulers = from_hook(runner, "scheduler", runner.optimizer)
     except (TypeError, ValueError) as error:
         if runner.total_steps is not None:
             raise
         raise ConfigError(
             f"get_scheduler failed ({error}). total_steps is None, since a loader has no length: set max_steps."
         ) from error
-    for scheduler in schedulers.values():
-        if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
-            raise ConfigError(f"A scheduler needs step, state_dict and load_state_dict; {_sketch(scheduler)} has not.")
-        if getattr(scheduler, "optimizer", None) not in (None, *work.optimizers.values()):
-            raise ConfigError("The scheduler belongs to another optimizer. Build it on the one that is trained with.")
+    check_schedulers(schedulers)
+    if not all(is_for(scheduler, work) for scheduler in by_key(schedulers).values()):
+        raise ConfigError("The scheduler belongs to another optimizer. Build it on the one that is trained with.")
 
 
 def assign_losses(runner: Runner, work: Workload, callbacks: Iterable[Callback]) -> None:
@@ -148,9 +191,13 @@ def assign_losses(runner: Runner, work: Workload, callbacks: Iterable[Callback])
 
 
 def build_callbacks(runner: Runner, train: bool, keep: bool = False) -> dict[str, Callback]:
-    """The user's callbacks and those that go without saying, under the names that their state is saved by."""
     given = runner.callbacks if keep and runner.callbacks is not None else from_hook(runner, "callbacks")
-    named = _named(given, Callback)
+    return with_implied(runner, given, train)
+
+
+def with_implied(runner: Runner, given: Any, train: bool) -> dict[str, Callback]:
+    """The user's callbacks and those that go without saying, under the names that their state is saved by."""
+    named = by_name(given, Callback)
     everyone = list(with_wrapped(named.values()))
     averages = [callback for callback in everyone if isinstance(callback, AveragingCallback)]
     if sum(one.evaluate for one in averages) > 1 or sum(one.apply_on_end for one in averages) > 1:
@@ -165,9 +212,7 @@ def build_callbacks(runner: Runner, train: bool, keep: bool = False) -> dict[str
         )
         if any(count > 1 for count in stepped.values()):
             raise ConfigError("Two SchedulerCallbacks step one scheduler. Give each its scheduler_key.")
-        for wrapped in (callback for callback in everyone if isinstance(callback, SchedulerCallback)):
-            stepped.update(list(choose(runner.scheduler, wrapped.scheduler_key, "scheduler")))
-        implied += [SchedulerCallback(scheduler_key=key) for key in by_key(runner.scheduler) if key not in stepped]
+        implied += _implied_schedulers(runner, [one for one in everyone if isinstance(one, SchedulerCallback)])
         folders = [callback.name for callback in everyone if isinstance(callback, CheckpointCallback)]
         if len(set(folders)) < len(folders):
             raise ConfigError("Two CheckpointCallbacks write to one folder. Give each its name.")
@@ -176,14 +221,31 @@ def build_callbacks(runner: Runner, train: bool, keep: bool = False) -> dict[str
         if runner.load_best_on_end and runner.logdir is None:
             raise ConfigError("load_best_on_end takes the weights from the checkpoint `best`. Set logdir.")
     groups = implied, runner._closing_callbacks(everyone)
-    first, last = ({f"implied {key}": value for key, value in _named(group, Callback).items()} for group in groups)
+    first, last = ({f"implied {key}": value for key, value in by_name(group, Callback).items()} for group in groups)
     return {**first, **named, **last}
+
+
+def _implied_schedulers(runner: Runner, given: list[SchedulerCallback]) -> list[Callback]:
+    keys = [list(choose(runner.scheduler, callback.scheduler_key, "scheduler")) for callback in given]
+    counts = collections.Counter(key for own in keys for key in own)
+    for callback, own in zip(given, keys):
+        callback._is_alone = all(counts[key] == 1 for key in own)
+    implied = [SchedulerCallback(scheduler_key=key) for key in by_key(runner.scheduler) if key not in counts]
+    for callback in implied:
+        callback._is_implied = True
+    return list(implied)
+
+
+def start_logger(runner: Runner, logger: Logger, stack: contextlib.ExitStack) -> None:
+    stack.callback(logger.close)
+    logger.start(runner)
+    logger.log_hparams(dict(runner.hparams or {}), runner)
 
 
 def build_loggers(runner: Runner) -> dict[str, Logger]:
     if runner.engine.rank:
         return {}
-    named = _named(from_hook(runner, "loggers"), Logger)
+    named = by_name(from_hook(runner, "loggers"), Logger)
     for kind, is_wanted in ((ConsoleLogger, runner.verbose), (CSVLogger, runner.logdir is not None)):
         if is_wanted and not any(isinstance(logger, kind) for logger in named.values()):
             named[f"implied {kind.__name__}"] = kind()
@@ -196,7 +258,7 @@ def listed(given: Any) -> list[Any]:
     return list(given) if isinstance(given, (list, tuple)) else [] if given is None else [given]
 
 
-def _named(given: Any, base: type) -> dict[str, Any]:
+def by_name(given: Any, base: type) -> dict[str, Any]:
     members = listed(given)
     for member in members:
         if not isinstance(member, base):

@@ -11,12 +11,22 @@ EVENTS = tuple(name for name in vars(Callback) if name.startswith(("on_", "_on_"
 
 class Events:
     def __init__(self, listeners: Iterable[Callback]) -> None:
-        self.listeners = sorted(listeners, key=_kind)
-        self.handlers = {event: self._handlers(event, self.listeners) for event in EVENTS}
+        self.listeners: list[Callback] = []
+        self.handlers: dict[str, list[Handler]] = {event: [] for event in EVENTS}
+        self.loss_makers: list[Handler] = []
+        self.observers: list[Handler] = []
+        self._lists = dict(self.handlers)  # so an event whose list a caller has replaced stays as the caller wants it
+        self.listen(listeners)
+
+    def listen(self, listeners: Iterable[Callback]) -> None:
+        """The lists are filled in place, since others hold them."""
+        self.listeners[:] = sorted(listeners, key=_kind)
+        for event, handlers in self._lists.items():
+            handlers[:] = self._handlers(event, self.listeners)
         # A filler needs its loss, but must not be seen by anything that counts.
         makers = [listener for listener in self.listeners if _kind(listener) < CallbackKind.METRIC]
-        self.loss_makers = self._handlers("on_batch_end", makers)
-        self.observers = self.handlers["on_batch_end"][len(self.loss_makers) :]
+        self.loss_makers[:] = self._handlers("on_batch_end", makers)
+        self.observers[:] = self.handlers["on_batch_end"][len(self.loss_makers) :]
 
     @staticmethod
     def _handlers(event: str, listeners: list[Callback]) -> list[Handler]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from powertrain.callbacks.base import Callback
@@ -19,30 +19,47 @@ from powertrain.runners.stepper import Stepper
 from powertrain.seeding import derive_seed
 
 if TYPE_CHECKING:
+    from powertrain.runners.changes import Follower
+    from powertrain.runners.loader_changes import LoaderFollower
     from powertrain.runners.runner import Runner
 
 LOADER_STATE = ("loader_key", "is_train_loader", "loader_metrics", "loader_batch_step", "loader_batch_len")
 
 
 class Passes:
+    # A run sets these; a lone evaluation follows no changes.
+    follower: Follower | None = None
+    loaders: LoaderFollower | None = None
+
     def __init__(
         self, runner: Runner, work: Workload, callbacks: Iterable[Callback], loggers: Iterable[Logger] = ()
     ) -> None:
         self.runner, self.engine, self.work, self.loggers = runner, runner.engine, work, list(loggers)
-        listeners = [runner, *callbacks]
-        self.events = Events(listeners)
-        self.stepper = Stepper(runner, work, self.events, listeners)
+        self._listeners = [runner, *callbacks]
+        self.events = Events(self._listeners)
+        self.stepper = Stepper(runner, work, self.events, self._listeners)
         self._seed = runner.seed
 
-    def fire(self, event: str) -> None:
+    def listen(self, callbacks: Iterable[Callback]) -> None:
+        self._listeners[1:] = callbacks
+        self.events.listen(self._listeners)
+
+    def fire(self, event: str, events: Events | None = None) -> None:
         """Fire an event outside a piece. All processes draw the same random numbers in it."""
-        runner = self.runner
-        if handlers := self.events.handlers[event]:
-            self.engine.seed(derive_seed(self._seed, event, runner.epoch_step, runner.step))
-            is_joint = event != "on_exception" and self.events.runs_user_code(event)
+        runner, events = self.runner, events or self.events
+        if not (handlers := events.handlers[event]):
+            return
+        self.engine.seed(derive_seed(self._seed, event, runner.epoch_step, runner.step))
+        is_joint = event != "on_exception" and events.runs_user_code(event)
+        outer, runner._event = runner._event, event
+        try:
             with self.engine.user_code() if is_joint else contextlib.nullcontext():
                 for handler in handlers:
                     handler(runner)
+        finally:
+            runner._event = outer
+        if is_joint and self.follower and event != "on_experiment_end":
+            self.follower.look()
 
     @contextlib.contextmanager
     def reporting_errors(self) -> Iterator[None]:
@@ -57,11 +74,19 @@ class Passes:
         for logger in self.loggers:
             logger.log_metrics(values, scope, self.runner)
 
-    def start_loader(self, feed: Feed, position: int, length: int | None) -> None:
+    def start_loader(self, feed: Feed, position: int, limit: int | None = None) -> Feed:
+        """Returns the feed to go through, since the event may replace or resize the loader."""
         runner = self.runner
         runner.loader_key, runner.is_train_loader, runner.loader_metrics = feed.key, feed.train, {}
-        runner.loader_batch_step, runner.loader_batch_len = position, length
+        runner.loader_batch_step = position
+        feed = self.measure(feed, limit)
         self.fire("on_loader_start")
+        return self.measure(feed, limit) if self.events.runs_user_code("on_loader_start") else feed
+
+    def measure(self, feed: Feed, limit: int | None = None) -> Feed:
+        feed = self.loaders.current(feed) if self.loaders else feed
+        self.runner.loader_batch_len = min(filter(None, (feed.length, limit)), default=None)
+        return feed
 
     def end_loader(self, values: Mapping[str, float]) -> dict[str, float]:
         runner = self.runner
@@ -73,15 +98,19 @@ class Passes:
             self.log(runner.loader_metrics, "loader")
         return dict(runner.loader_metrics)
 
-    def evaluate(self, feed: Feed, limit: int | None) -> dict[str, float]:
+    def evaluate(
+        self, feed: Feed, limit: int | None, after_batch: Callable[[], None] = lambda: None
+    ) -> dict[str, float]:
         runner = self.runner
         sums: metrics.Sums = {}
-        with evaluating(self.work.module), contextlib.closing(feed.steps(runner.epoch_step)) as steps:
-            self.start_loader(feed, 0, min(filter(None, (feed.length, limit)), default=None))
+        with evaluating(self.work.module), contextlib.ExitStack() as stack:
+            feed = self.start_loader(feed, 0, limit)
+            steps = stack.enter_context(contextlib.closing(feed.steps(runner.epoch_step)))
             for step in itertools.islice(steps, limit):
                 self.stepper.evaluate(step, sums)
                 runner.loader_batch_step += 1
                 self.log(runner.batch_metrics, "batch")
+                after_batch()
             if not runner.loader_batch_step:
                 raise empty_loader_error(feed.key, feed.loader)
             return self.end_loader(metrics.means(sums))

@@ -21,9 +21,11 @@ from powertrain.loader_names import is_trained_on
 from powertrain.loggers.base import Logger
 from powertrain.rows import join_batches
 from powertrain.runners import assemble
+from powertrain.runners.changes import Follower
 from powertrain.runners.data.choose import check_loader, empty_loader_error, in_order, make_feed
 from powertrain.runners.data.feed import Feed
 from powertrain.runners.frozen import check_same_base
+from powertrain.runners.loader_changes import LoaderFollower
 from powertrain.runners.loop import Loop
 from powertrain.runners.modes import evaluating
 from powertrain.runners.opening import announce
@@ -103,7 +105,9 @@ class Train(Task[None]):
         passes = Passes(runner, self.work, callbacks.values(), loggers.values())
         for feed in feeds:
             feed.is_unwatched = not any(map(passes.events.runs_user_code, passes.events.handlers))
-            stack.callback(feed.close)
+        stack.callback(_close_all, feeds)
+        passes.follower = Follower(passes, settings, saver, callbacks, loggers, stack)
+        passes.loaders = LoaderFollower(runner, self.work, feeds, settings, progress)
         runner._has_run = True
         runner._loop = self._make_loop(passes, feeds, settings, saver)
         stack.callback(setattr, runner, "_loop", None)
@@ -119,9 +123,7 @@ class Train(Task[None]):
     def _start_loggers(self, loggers: list[Logger], stack: contextlib.ExitStack) -> None:
         runner = self.runner
         for logger in loggers:
-            stack.callback(logger.close)
-            logger.start(runner)
-            logger.log_hparams(dict(runner.hparams or {}), runner)
+            assemble.start_logger(runner, logger, stack)
         runner._active_loggers = loggers
         stack.callback(setattr, runner, "_active_loggers", ())
 
@@ -160,9 +162,14 @@ class Train(Task[None]):
         lengths = [feed.length for feed in feeds if feed.train]
         runner.total_steps = settings.max_steps
         if settings.num_epochs is not None and None not in lengths:
-            planned = settings.num_epochs * sum(filter(None, lengths))
+            planned = assemble.count_steps(runner, feeds, 1, settings.num_epochs)
             runner.total_steps = min(planned, settings.max_steps or planned)
         return feeds
+
+
+def _close_all(feeds: list[Feed]) -> None:
+    for feed in feeds:
+        feed.close()
 
 
 class _Pass(Task[T]):
@@ -183,7 +190,7 @@ class _Pass(Task[T]):
             raise CheckpointError(f"There is no checkpoint in {runner.logdir} to take the weights from.")
         self.changes_weights = runner.model is None or self.resumed is not None
 
-    def _prepare(self, loader: Any) -> Feed:
+    def _prepare(self, loader: Any, is_checked: bool = True) -> Feed:
         runner = self.runner
         with runner.engine.building() if runner.model is None else contextlib.nullcontext():
             assemble.build_model(runner, keep=True)
@@ -192,7 +199,7 @@ class _Pass(Task[T]):
                 checkpoint = Checkpoint(self.resumed, verify=False)
                 check_same_base(self.work, checkpoint)
                 load_weights_into(self.work, checkpoint)
-        feed = make_feed("valid", loader, assemble.make_dealing(runner, self.work), train=False)
+        feed = make_feed("valid", loader, assemble.make_dealing(runner, self.work, is_checked), train=False)
         runner.engine.prepare(self.work)
         return feed
 
@@ -232,10 +239,10 @@ class Evaluate(_Pass[dict[str, float]]):
 
 class Predict(_Pass[list[Any]]):
     def run(self, stack: contextlib.ExitStack) -> list[Any]:
-        feed = self._prepare(in_order(self.loader))
+        feed = self._prepare(in_order(self.loader), is_checked=False)
         self.runner.is_train_loader = False
         with evaluating(self.work.module):
-            steps = [self._predict(step) for step in feed.steps(0)]
+            steps = [parts for step in feed.steps(0) if (parts := self._predict(step))]
         if not steps:
             raise empty_loader_error(feed.key, feed.loader)
         _, sizes, outputs = zip(*(part for parts in steps for part in parts))
@@ -251,11 +258,13 @@ class Predict(_Pass[list[Any]]):
         own = []
 
         def forward(piece: Piece) -> dict[str, Loss]:
+            if piece.is_empty:
+                return {}
             engine.seed(piece.seed)
             runner.batch_size, runner.is_filler = piece.rows, not piece.size
             output = runner.predict_batch(engine.to_device(piece.batch))
             if piece.size:
-                own.append((piece.index, piece.size, map_tensors(output, self._to_host)))
+                own.append((piece.index, piece.rows, map_tensors(output, self._to_host)))
             return {}
 
         engine.run_pieces(step, forward, train=False)

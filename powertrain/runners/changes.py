@@ -1,0 +1,292 @@
+"""Follows the objects and settings that the user's code adds, replaces or changes during a run."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from powertrain.batches import map_tensors
+from powertrain.callbacks.base import Callback, by_key, with_wrapped
+from powertrain.callbacks.scheduler import SchedulerCallback
+from powertrain.engines.structure import Members, Structure
+from powertrain.engines.work import Workload
+from powertrain.errors import ConfigError, UnsupportedError
+from powertrain.loggers.base import Logger
+from powertrain.runners import assemble
+from powertrain.runners.events import Events
+from powertrain.runners.replicas import ReplicaCheck, first_difference
+from powertrain.runners.settings import NAMES, Settings, read_settings
+
+if TYPE_CHECKING:
+    from powertrain.runners.passes import Passes
+    from powertrain.runners.saver import Saver
+
+log = logging.getLogger("powertrain")
+
+_OF_THE_START = ("engine", "seed", "logdir", "resume", "overwrite", "restart_epoch", "save_frozen")
+_OF_ONE_RANK = ("verbose", "hparams", "checkpoint_every_minutes")  # only the first reads them
+
+
+class Follower:
+    """Looking is local and cheap. A rank that sees a change asks for ``follow``, which all then call between steps."""
+
+    def __init__(
+        self,
+        passes: Passes,
+        settings: Settings,
+        saver: Saver,
+        callbacks: Mapping[str, Callback],
+        loggers: Mapping[str, Logger],
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self.runner, self.engine, self.work = passes.runner, passes.engine, passes.work
+        self.passes, self.settings, self.saver = passes, settings, saver
+        self.replicas = ReplicaCheck(self.runner, self.work)
+        self.on_new_listeners: list[Callable[[], None]] = []  # called once handlers or loggers have been listed anew
+        self._callbacks, self._loggers, self._stack = dict(callbacks), dict(loggers), stack
+        self._first_settings = dataclasses.replace(settings)
+        self._has_clip_property = hasattr(type(type(self.runner).grad_clip_norm.declared), "__get__")
+        self._once_known = set(self.work.optimized_parameters())
+        self._is_engine_behind = False  # the workload has been changed within a step
+        self._may_have_stale_scheduler = False
+        self._stale_schedulers: list[Any] = []  # those warned of
+        self._note_work()
+        self._note_listeners()
+        self._note_settings()
+        self._take_settings()  # a hook may have assigned one since they were read
+        self.work.has_changed, self.work.refresh = self._has_changed_within_step, self._refresh_within_step
+        stack.callback(vars(self.work).update, has_changed=Workload.has_changed, refresh=Workload.refresh)
+
+    # Looking
+
+    def _note_work(self) -> None:
+        parts = self.runner._parts
+        self._parts = Members([parts, *_containers(parts.values())])
+        self._structure = Structure(self.work, self.engine.sharded, self.engine.shards_weights)
+
+    def _read_listeners(self) -> list[Any]:
+        runner = self.runner
+        return [*assemble.listed(runner.callbacks), *by_key(runner.scheduler), runner.criterion is None]
+
+    def _note_listeners(self) -> None:
+        runner = self.runner
+        self._given = runner.callbacks, runner.loggers
+        self._listeners, self._listed = Members(_containers(self._given)), self._read_listeners()
+        self._given_loggers = assemble.listed(runner.loggers)
+
+    def _note_settings(self) -> None:
+        self._sources = Members([self.runner._sources.assigned, self.runner._sources.call])
+
+    def _has_work_changed(self, within_step: bool = False) -> bool:
+        return self._parts.has_changed() or self._structure.has_changed(within_step)
+
+    def _has_changed(self, within_step: bool) -> bool:
+        runner = self.runner
+        return (
+            self._has_work_changed(within_step)
+            or runner.callbacks is not self._given[0]
+            or runner.loggers is not self._given[1]
+            or self._listeners.has_changed()
+            or self._sources.has_changed()
+            or (self._has_clip_property and runner.grad_clip_norm != self.settings.grad_clip_norm)
+        )
+
+    def _has_changed_within_step(self) -> bool:
+        return self._has_changed(within_step=True)
+
+    def look(self) -> None:
+        """After the user's code has run between steps."""
+        if self._has_changed(within_step=False):
+            self.runner._requests.add("follow")
+
+    def look_at_properties(self) -> None:
+        """A setting that is a property may be costly to read, so this is done once an epoch."""
+        now = read_settings(self.runner)
+        if any(getattr(now, name) != getattr(self.settings, name) for name in _followed(with_own=False)):
+            self.runner._requests.add("follow")
+
+    # The model, the criterion and the optimizers
+
+    def _new_work(self) -> Workload | None:
+        """None while ``runner.model`` is one that no optimizer trains, such as an average put there to be evaluated."""
+        runner, shifted = self.runner, self.runner._shifts_labels
+        new = assemble.make_workload(runner)
+        if not self.work.optimizers:
+            return new
+        new.optimizers = assemble.check_optimizers(runner.optimizer)
+        held = new.optimized_parameters()
+        if held.isdisjoint(new.model.parameters()) and not held.isdisjoint(self._structure.parameters.values()):
+            was_trained = not self._once_known.isdisjoint(self.work.model.parameters())
+            if was_trained and new.called_models() != self.work.called_models():
+                runner._shifts_labels = shifted
+                return None
+        assemble.refuse_strangers(new, known=self._once_known | set(self._structure.parameters.values()))
+        assemble.assign_losses(runner, new, self._callbacks.values())
+        return new
+
+    def _take_work(self, new: Workload) -> None:
+        if not self.engine.sharded:
+            self.work.take_parts_of(new)
+        elif next(new.criterion.parameters(), None) is None:
+            self.work.criterion = self.work.module.criterion = new.criterion
+        self._once_known |= new.optimized_parameters()
+
+    def _is_same_to_engine(self, new: Workload) -> bool:
+        work = self.work
+        mine, theirs = ((w.called_models(), [*w.criterion.children()], w.optimizers, w.objectives) for w in (work, new))
+        return mine == theirs and not self._structure.has_changed()
+
+    def _refusal(self, conflict: str, is_saved: bool) -> UnsupportedError:
+        saved = f" The run up to that change is saved in {self.runner.logdir}." if is_saved else ""
+        return UnsupportedError(
+            f"During the run {conflict}, and the engine {self.engine.name!r} has sharded the model and its optimizer "
+            f"as they were.{saved} Make the change in get_model or get_optimizer, or between two calls of train(); "
+            "or use --engine=ddp."
+        )
+
+    def _refuse(self, conflict: str) -> None:
+        """The engine still holds all as it was, so with the user's changes taken back it can be saved."""
+        self._structure.restore()
+        self._parts.restore()
+        can_save = self.saver.folder is not None and self.runner.step > 0 and not self._structure.is_resized()
+        if can_save := all(self.engine.gather_from_all(can_save)):
+            self.saver.save_last(unless_saved=True)
+            self.saver.wait()
+        raise self._refusal(conflict, can_save)
+
+    def _refresh_within_step(self) -> None:
+        if self._has_work_changed(within_step=True):
+            if (new := self._new_work()) is None:
+                raise ConfigError(
+                    "runner.model has been replaced, and no optimizer holds a parameter of the new one. Set "
+                    "runner.optimizer to one that does, or put the trained model back before the next batch."
+                )
+            if self.engine.sharded and (conflict := self._structure.conflict_with(new)):
+                raise self._refusal(conflict, is_saved=False)
+            if not self._is_same_to_engine(new):
+                self._is_engine_behind = True
+                self._take_work(new)
+        self._take_settings()
+
+    # Following
+
+    def follow(self, open_events: Iterable[str] | None = ()) -> None:
+        """``open_events`` are the start events that a new callback has missed; None leaves the callbacks for later."""
+        self._take_settings()
+        joined = [] if open_events is None else self._take_callbacks()
+        new = self._new_work()
+        conflict = self._structure.conflict_with(new) if new and self.engine.sharded else None
+        is_behind = new is not None and (self._is_engine_behind or not self._is_same_to_engine(new))
+        reports = self.engine.gather_from_all((conflict, is_behind, self._summary(new)))
+        if conflict := next((theirs for theirs, *_ in reports if theirs), None):
+            self._refuse(conflict)
+        if difference := first_difference([summary for *_, summary in reports]):
+            raise ConfigError(f"The ranks have made different changes: {difference}. Make the same on every rank.")
+        if new is not None:
+            if any(theirs for _, theirs, _ in reports):
+                self._take_work(new)
+                # A graph that lives on would hold a resized parameter to its old shape.
+                self.runner.batch = map_tensors(self.runner.batch, _without_graph)
+                self.engine.follow()
+            self._is_engine_behind = False
+            self._note_work()
+            assemble.check_schedulers(self.runner.scheduler)
+            self.watch_schedulers()
+            self._may_have_stale_scheduler = True
+            self.replicas.check_settings()
+        self.passes.stepper.refresh()
+        if open_events is not None:
+            self._take_loggers()
+            self._note_listeners()
+            for event in ("on_experiment_start", *open_events) if joined else ():
+                self.passes.fire(event, Events(joined))
+
+    def _summary(self, new: Workload | None) -> dict[str, Any]:
+        """What has to be alike on all ranks for them to make the same collectives."""
+        now, first = self.settings, self._first_settings
+        changed = [name for name in _followed(with_own=False) if getattr(now, name) != getattr(first, name)]
+        return {
+            **{f"the new {name}": getattr(now, name) for name in changed},
+            "the list of callbacks": [name for name in self._callbacks if not name.startswith("implied ")],
+            "whether runner.model is trained": new is not None,
+        }
+
+    def _take_settings(self) -> None:
+        now, settings = read_settings(self.runner), self.settings
+        if now.grad_clip_norm != settings.grad_clip_norm:
+            self.work.grad_clip_norm = now.grad_clip_norm
+        vars(settings).update({name: getattr(now, name) for name in _followed(with_own=True)})  # its readers hold it
+        self._note_settings()
+        self.passes.stepper.refresh()
+
+    def watch_schedulers(self, anew: bool = False) -> None:
+        """So that steps which the user's code makes from here on are noticed."""
+        for callback in with_wrapped(self._callbacks.values()):
+            if isinstance(callback, SchedulerCallback):
+                callback._watch(self.runner, anew)
+
+    def warn_of_stale_scheduler(self) -> None:
+        """After an update, since the code that has replaced an optimizer may replace its scheduler a little later."""
+        if not self._may_have_stale_scheduler:
+            return
+        self._may_have_stale_scheduler = False
+        stale = [s for s in by_key(self.runner.scheduler).values() if not assemble.is_for(s, self.work)]
+        if any(scheduler not in self._stale_schedulers for scheduler in stale) and self.engine.rank == 0:
+            log.warning(
+                "The optimizer has been replaced, and the scheduler still sets the rate of the old one. Set "
+                "runner.scheduler to one built on the new optimizer, or to None."
+            )
+        self._stale_schedulers = stale
+
+    def _take_callbacks(self) -> list[Callback]:
+        """Returns those that are new."""
+        runner, before, listed = self.runner, self._callbacks, self._read_listeners()
+        if list(map(id, listed)) == list(map(id, self._listed)):
+            return []
+        loaders = runner.loaders  # Catalyst's callbacks would cut them again
+        named = assemble.with_implied(runner, runner.callbacks, train=bool(self.work.optimizers))
+        runner.loaders = loaders
+        for name, callback in named.items():  # those that go without saying keep their state
+            old = before.get(name) if name.startswith("implied ") else None
+            if old is not None and getattr(old, "scheduler_key", None) == getattr(callback, "scheduler_key", None):
+                named[name] = old
+        self._callbacks = named
+        self.passes.listen(named.values())
+        self.saver.listeners = {"runner": runner, **{f"callback {key}": value for key, value in named.items()}}
+        self._tell_of_listeners()
+        known = set(map(id, before.values()))
+        return [callback for callback in named.values() if id(callback) not in known]
+
+    def _take_loggers(self) -> None:
+        runner, before = self.runner, self._loggers
+        if self.engine.rank or list(map(id, assemble.listed(runner.loggers))) == list(map(id, self._given_loggers)):
+            return
+        implied = {name: logger for name, logger in before.items() if name.startswith("implied ")}
+        self._loggers = {**assemble.by_name(runner.loggers, Logger), **implied}
+        known = set(map(id, before.values()))
+        for logger in (logger for logger in self._loggers.values() if id(logger) not in known):
+            assemble.start_logger(runner, logger, self._stack)
+        self.saver.loggers = dict(self._loggers)
+        self.passes.loggers[:] = runner._active_loggers = list(self._loggers.values())
+        self._tell_of_listeners()
+
+    def _tell_of_listeners(self) -> None:
+        for call in self.on_new_listeners:
+            call()
+
+
+def _followed(with_own: bool) -> list[str]:
+    return [name for name in NAMES if name not in _OF_THE_START and (with_own or name not in _OF_ONE_RANK)]
+
+
+def _without_graph(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.grad_fn is None else tensor.detach()
+
+
+def _containers(values: Iterable[Any]) -> list[Any]:
+    return [value for value in values if isinstance(value, (Mapping, list))]
