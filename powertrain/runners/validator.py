@@ -23,8 +23,10 @@ class Validator:
 
     def after_step(self, key: str) -> None:
         every = self.settings.valid_every_steps
-        if not every or self.progress.step % every:
+        if not every or self.progress.step % every or self.progress.validated_step == self.progress.step:
             return
+        if self._feeds or self.passes.events.runs_user_code("on_validation_end"):
+            self.saver.save_provisional()
         runner = self.runner
         runner.epoch_metrics[key] = self.progress.last_metrics[key] = self.progress.train_metrics(key)
         outer = {name: getattr(runner, name) for name in LOADER_STATE}
@@ -35,28 +37,33 @@ class Validator:
     def after_training(self) -> None:
         epoch, every = self.progress.epoch, self.settings.valid_every_epochs
         is_scheduled = self.runner.is_epoch_finished and bool(every) and epoch % every == 0
-        if is_scheduled or epoch == self.settings.num_epochs or self.stopping.is_due():
-            self._validate(is_scheduled)
+        is_last = epoch == self.settings.num_epochs or self.stopping.is_due()
+        if is_scheduled or is_last:
+            self._validate(is_scheduled, only_due=not is_last)
 
     def before_stopping(self) -> None:
         """For a stop that the epoch's last event has asked for."""
         if self.stopping.is_due() and self.progress.validated_step != self.progress.step:
             self._validate(is_scheduled=False)
 
-    def _validate(self, is_scheduled: bool) -> None:
+    def _validate(self, is_scheduled: bool, only_due: bool = False) -> None:
+        """The run is saved by now, so neither an error nor a signal here costs an update."""
         progress = self.progress
         if progress.validated_step == progress.step and self._trains:
             return
+        feeds = [feed for feed in self._feeds if not only_due or self.runner._is_loader_due(feed.key)]
+        if self._feeds and not feeds:
+            return
         self.runner.is_scheduled_validation = is_scheduled
-        for feed in self._feeds:
-            values = self.passes.evaluate(feed, self.settings.max_valid_batches)
+        for feed in feeds:
+            values = self.passes.evaluate(
+                feed, self.settings.max_valid_batches, self.stopping.leave_validation_if_asked
+            )
             self.runner.epoch_metrics[feed.key] = progress.last_metrics[feed.key] = values
-        earlier, progress.validated_step = progress.validated_step, progress.step
+        progress.validated_step = progress.step
         try:
             self.passes.fire("on_validation_end")
-        except UnloggedMetricError:  # it shows only now, in every process; keep the training done so far
-            progress.validated_step = earlier
-            self.saver.save_last(unless_saved=True)
+        except UnloggedMetricError:  # it shows only now, in every process
             self.saver.wait()
             raise
         self.stopping.hear_requests()
