@@ -32,7 +32,7 @@ SETTINGS = _table(
         "gradient_clip_val max_grad_norm clip_grad_norm": "grad_clip_norm",
         "val_check_interval eval_steps": "valid_every_steps",
         "check_val_every_n_epoch validation_freq": "valid_every_epochs",
-        "limit_val_batches validation_steps": "max_valid_batches",
+        "limit_val_batches limit_test_batches validation_steps": "max_valid_batches",
         "limit_train_batches fast_dev_run": "max_steps",
         "num_sanity_val_steps": "self_check",
         "default_root_dir output_dir log_dir": "logdir",
@@ -45,7 +45,13 @@ SETTINGS = _table(
         "greater_is_better": "minimize_valid_metric, which says the opposite",
         "load_best_model_at_end": "load_best_on_end",
         "enable_progress_bar": "verbose",
-        "report_to": "train(loggers=...)",
+        "logger report_to": "train(loggers=...)",
+        "log_every_n_steps logging_steps": "a tracker's every_steps, as in pt.TensorBoardLogger(every_steps=...)",
+        "enable_checkpointing": "logdir, without which nothing is saved",
+        "min_epochs min_steps": "pt.ControlFlowCallback around the callback that stops the run",
+        "overfit_batches": "a loader of only those batches",
+        "profiler": "pt.ProfilerCallback",
+        "detect_anomaly": "torch.autograd.set_detect_anomaly(True)",
         "automatic_optimization": "self.engine.backward(loss) in handle_batch",
     }
 )

@@ -11,7 +11,8 @@ import torch
 
 from powertrain.callbacks.base import Callback, CallbackKind, read_batch
 from powertrain.callbacks.metrics import accuracy, classification, foreign, gathered, overlap, ranking
-from powertrain.callbacks.metrics.base import ratio
+from powertrain.callbacks.metrics.base import Tally, ratio
+from powertrain.callbacks.metrics.layout import holds_classes
 from powertrain.dl.events import IMetricCallback
 from powertrain.dl.switches import per_class
 from powertrain.dl.training import keywords
@@ -90,6 +91,26 @@ class PrecisionRecallF1SupportCallback(classification.PrecisionRecallF1Callback)
             zero_division=zero_division,
             per_class=per_class(compute_per_class_metrics),
         )
+
+    def _add(self, tally: Tally, *inputs: Any) -> None:
+        """Without ``num_classes``, class numbers make as many classes as the highest one so far."""
+        if self.num_classes is not None or not holds_classes(*inputs):
+            return super()._add(tally, *inputs)
+        earlier = tally.get("sums")
+        self.num_classes = max(0 if earlier is None else len(earlier), *(int(part.max()) + 1 for part in inputs), 1)
+        try:
+            tally.update({} if earlier is None else {"sums": _with_rows(earlier, self.num_classes)})
+            super()._add(tally, *inputs)
+        finally:
+            self.num_classes = None
+
+    def _values(self, tallies: list[Tally]) -> Mapping[str, Any]:
+        count = max(len(tally["sums"]) for tally in tallies)
+        return super()._values([{**tally, "sums": _with_rows(tally["sums"], count)} for tally in tallies])
+
+
+def _with_rows(sums: torch.Tensor, count: int) -> torch.Tensor:
+    return torch.nn.functional.pad(sums, (0, 0, 0, count - len(sums)))
 
 
 class MultilabelPrecisionRecallF1SupportCallback(classification.MultilabelPrecisionRecallF1Callback):

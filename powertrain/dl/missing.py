@@ -31,7 +31,7 @@ _INSTEAD = {
     ("maybe_recursive_call",): "an nn.ModuleDict of the models",
     ("get_utcnow_time", "get_hash", "get_short_hash", "make_tuple", "pairwise", "get_by_keys"): "Python's own library",
     ("TopKMetric", "RegionBasedMetric"): "a subclass of metrics.ICallbackBatchMetric",
-    ("precision", "recall", "f1_score", "fbeta_score", "precision_recall_fbeta_support"): _TORCHMETRICS,
+    ("precision", "recall", "f1_score", "f1score", "fbeta_score", "precision_recall_fbeta_support"): _TORCHMETRICS,
     ("binary_auc", "binary_average_precision", "average_precision", "reciprocal_rank", "dcg"): _TORCHMETRICS,
     ("sigmoid_focal_loss", "reduced_focal_loss"): "torchvision.ops.sigmoid_focal_loss",
     ("get_segmentation_statistics", "process_multilabel_components", "process_recsys_components"): _TORCHMETRICS,

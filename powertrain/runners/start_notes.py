@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -10,6 +12,7 @@ from powertrain.callbacks.early_stopping import EarlyStoppingCallback
 from powertrain.engines.work import Workload
 from powertrain.loader_names import is_trained_on
 from powertrain.runners.assemble import listed
+from powertrain.runners.events import EVENTS
 from powertrain.runners.modes import overruled_parts
 from powertrain.runners.unused_names import notes_on_unused_names
 
@@ -32,11 +35,24 @@ def describe_best(runner: Runner, callbacks: Sequence[object]) -> list[str]:
 
 def notes_on_slips(runner: Runner, work: Workload, callbacks: Sequence[object]) -> list[str]:
     others = [*callbacks, *listed(runner.loggers), *listed(runner.model)]
-    notes = notes_on_unused_names(runner, others)
+    notes = notes_on_unused_names(runner, others) + _notes_on_arguments([runner, *callbacks])
     if any(map(is_trained_on, runner.loaders)):
         notes += [
             f"The model's part {name!r} is in eval mode and in no optimizer, but training puts it in train mode, as "
             "model.train() does. To keep it in eval mode, freeze it with requires_grad_(False); else call its train()."
             for name in overruled_parts(work)
         ]
+    return notes
+
+
+def _notes_on_arguments(listeners: Sequence[object]) -> list[str]:
+    """Some of our events have another trainer's name, and other arguments. The first call may be hours away."""
+    notes = []
+    for listener, event in itertools.product(listeners, EVENTS):
+        handler = getattr(listener, event)
+        if inspect.isfunction(getattr(handler, "__func__", handler)):
+            try:
+                inspect.signature(handler, follow_wrapped=False).bind(None)
+            except TypeError:
+                notes.append(f"{type(listener).__name__}.{event} will fail when called. Write {event}(self, runner).")
     return notes

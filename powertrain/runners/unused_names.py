@@ -19,13 +19,12 @@ from torch import nn
 from powertrain import foreign_names
 from powertrain.callbacks.base import Callback
 from powertrain.engines.options import EngineOptions
-from powertrain.errors import did_you_mean
 from powertrain.loggers.base import Logger
 from powertrain.runners.settings import NAMES
 from powertrain.validation import field_types
 
 _EVENTS = [name for name in vars(Callback) if name.startswith("on_")]
-_FRAMEWORKS = ("powertrain", "torch", "lightning", "pytorch_lightning", "builtins")
+_FRAMEWORKS = ("powertrain", "torch", "builtins")
 _NEAR = 0.88  # one wrong letter in nine
 # In `self.max_epochs = args.max_epochs`, it is not the runner's that is read.
 _HOLDS_OPTIONS = re.compile(r"_*(args|cfg|conf|config|opts?|options|h?params|flags)", re.IGNORECASE)
@@ -48,19 +47,19 @@ def notes_on_unused_names(runner: Any, others: Sequence[object]) -> list[str]:
 
 
 def _own_classes(owner: object) -> list[type]:
-    return [kind for kind in type(owner).__mro__ if str(kind.__module__).partition(".")[0] not in _FRAMEWORKS]
+    return [kind for kind in type(owner).__mro__ if _package(kind) not in _FRAMEWORKS]
 
 
 def _suspects(owner: object, is_runner: bool) -> Iterator[tuple[str, str]]:
     """Each name, with what to write in its place."""
     own = _own_classes(owner)
-    ours = [kind for kind in type(owner).__mro__ if str(kind.__module__).startswith("powertrain.")]
+    ours = [kind for kind in type(owner).__mro__ if _package(kind) == "powertrain"]
     known = {name: value for kind in ours for name, value in vars(kind).items() if not name.startswith("_")}
     hooks = [name for name, value in known.items() if inspect.isfunction(value)]
     members = {name: value for kind in reversed(own) for name, value in vars(kind).items()}
     members.update(getattr(owner, "__dict__", {}) if own or is_runner else {})
     for name, value in members.items():
-        if name.startswith("_") or name in known:
+        if name.startswith("_") or name in known or _is_librarys_stub(value, owner):
             continue
         if inspect.isroutine(value):
             advice = _instead_of_method(name, owner, hooks)
@@ -70,17 +69,27 @@ def _suspects(owner: object, is_runner: bool) -> Iterator[tuple[str, str]]:
             yield name, advice
 
 
+def _is_librarys_stub(value: Any, owner: object) -> bool:
+    """Another trainer's base class has an empty method for each of its events."""
+    is_empty = inspect.isfunction(value) and not value.__code__.co_names
+    return is_empty and _package(value) != _package(type(owner))
+
+
+def _package(definition: Any) -> str:
+    return str(definition.__module__).partition(".")[0]
+
+
 def _instead_of_method(name: str, owner: object, hooks: list[str]) -> str | None:
     if not isinstance(owner, Callback):
         if name.startswith("on_") and (name in foreign_names.HOOKS or name in _EVENTS):
             what = "model" if isinstance(owner, nn.Module) else "logger"
-            return f"A {what} hears no events. Use {foreign_names.HOOKS.get(name, name)} of the runner or a callback."
+            return f"A {what} hears no events. In the runner, use {foreign_names.HOOKS.get(name, name)}."
         if not isinstance(owner, Logger):
             return None
     elif name in foreign_names.HOOKS:
         return f"In its place, use {foreign_names.HOOKS[name]}."
     elif name.startswith("on_"):
-        return f"{did_you_mean(name, _EVENTS)}The events are {', '.join(_EVENTS)}."
+        return _near(name, _EVENTS, 0.8) or f"The events are {', '.join(_EVENTS)}."
     return _near(name, hooks)
 
 
@@ -90,8 +99,8 @@ def _instead_of_attribute(name: str) -> str | None:
     return foreign_names.instead_of_setting(name) or _near(name, NAMES)
 
 
-def _near(name: str, known: Sequence[str]) -> str | None:
-    near = difflib.get_close_matches(name, known, n=1, cutoff=_NEAR)
+def _near(name: str, known: Sequence[str], cutoff: float = _NEAR) -> str | None:
+    near = difflib.get_close_matches(name, known, n=1, cutoff=cutoff)
     return f"Did you mean {near[0]!r}?" if near else None
 
 
