@@ -98,7 +98,8 @@ def measure(
         for name, (total, norm) in _buffer_sizes(work).items():
             if name in before and (total, norm) != before[name]:
                 own.buffers[name] = norm, total - before[name][0], norm - before[name][1]
-    own.draws |= {None} if watch.has_drawn else set()
+    if watch.has_drawn or watch.has_drawn_normal:  # 8 normal numbers advance torch's generator as far as 16 do
+        own.draws.add(None)
     own.has_16_bits = watch.has_16_bits
     if watch.has_held_weights:
         own.doubt = "handle_batch writes to the weights"

@@ -38,6 +38,7 @@ _PASSING_ON = (
     "powertrain.engines.unsharded",
 )
 _OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "xor")}
+_NORMAL_DRAWS = {"randn", "randn_like", "normal", "normal_", "log_normal_"}
 _KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_", "retain_grad_"}
 
 
@@ -48,6 +49,7 @@ class Watch(TorchFunctionMode):
         super().__init__()
         self.has_held_weights = False  # a write was left out, so what the code computed next may be wrong
         self.has_drawn = False  # from a generator that an object holds; known when the watch has ended
+        self.has_drawn_normal = False  # several numbers at once
         self.has_16_bits = False
         self.has_own_collectives = False
         self.on_optimizer_step: Callable[[Optimizer], None] = lambda optimizer: None
@@ -70,6 +72,7 @@ class Watch(TorchFunctionMode):
         result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor):
             self.has_16_bits |= result.dtype in (torch.float16, torch.bfloat16)
+            self.has_drawn_normal |= name in _NORMAL_DRAWS and result.numel() > 1
             if args and (origin := self._origin(args[0])) is not None and result is not origin:
                 is_view = name in ("detach", "to_local") or _is_data(func) or self._origin(result._base) is not None
                 if is_view:

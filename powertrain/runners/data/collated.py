@@ -41,7 +41,7 @@ def _members(batch: Any) -> list[Any]:
 
 
 def _has_entry_for_each(batch: Any, samples: int) -> bool:
-    return any(samples in possible_counts(member) for member in _members(batch))
+    return any(possible_counts(member)[:1] == [samples] for member in _members(batch))
 
 
 def _total_length(samples: Sequence[Any]) -> int:

@@ -101,8 +101,10 @@ class Reader:
             loaded = copy_batch(samples[span]) if type(samples) is list else self._load(indexes)
             collated.append(self._collate(loaded, len(indexes)))
             draws.add(None if own.rewind_generators() else next_draws())
-        obstacle = "collating draws random numbers" if len(draws) > 1 or None in draws else ""
-        draws_in_loading |= draws - {None} != {untouched} and draws != {None}
+        # One choice for the whole batch, such as an image size, is the same on both sides. Torch draws for samples.
+        is_alike = len(draws) == 1 and all(found and found[0] == untouched[0] for found in draws)
+        obstacle = "" if is_alike else "collating draws random numbers"
+        draws_in_loading |= bool(draws - {None, untouched})
         return Probe(collated[:2], collated[2], draws_in_loading=draws_in_loading, obstacle=obstacle)
 
 
