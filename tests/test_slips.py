@@ -9,7 +9,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from jobs import Classifier, assert_same, each_family, mlp, on, plain_loop, points, python, train
+from jobs import (
+    GATHERING,
+    PARTITIONED,
+    Classifier,
+    assert_same,
+    each_family,
+    in_full,
+    mlp,
+    on,
+    plain_loop,
+    points,
+    python,
+    train,
+)
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -173,10 +186,8 @@ def distance(models, batch):
     return (models["student"](batch[0]) - target).square().mean()
 
 
-@each_family
+@pytest.mark.engines("de", "ddp:2", "fsdp:2", *PARTITIONED[:1], *in_full(*GATHERING[:2], *PARTITIONED[1:3], "tp:2"))
 def test_a_model_in_eval_mode_and_in_no_optimizer_stays_so(engine):
-    if engine.name in ("fs-pp", "pp"):
-        pytest.skip("a pipeline takes one model")
     models, loader = dict(Distilled()), DataLoader(points(), 8)
     models["student"].eval()  # as from_pretrained leaves it
     expected = nn.ModuleDict(copy.deepcopy(models))

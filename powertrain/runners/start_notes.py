@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from powertrain.callbacks.checkpoint import CheckpointCallback
 from powertrain.callbacks.early_stopping import EarlyStoppingCallback
+from powertrain.callbacks.watch import MetricWatcher
 from powertrain.engines.work import Workload
 from powertrain.loader_names import is_trained_on
 from powertrain.runners.assemble import listed
@@ -26,9 +27,11 @@ def describe_best(runner: Runner, callbacks: Sequence[object]) -> list[str]:
         return []
     facts = []
     for callback in callbacks:
-        if isinstance(callback, (CheckpointCallback, EarlyStoppingCallback)) and callback.loader_key is None:
+        if not isinstance(callback, MetricWatcher) or callback.loader_key is not None:
+            continue
+        if isinstance(callback, (CheckpointCallback, EarlyStoppingCallback)) or callback.metric_key is not None:
             loader, metric, minimize = callback.watched(runner)
-            name = callback.name if isinstance(callback, CheckpointCallback) else "early stopping"
+            name = callback.name if isinstance(callback, CheckpointCallback) else type(callback).__name__
             facts.append(f"{name}: {'lowest' if minimize else 'highest'} {metric} on valid_loader={loader!r}")
     return facts
 
