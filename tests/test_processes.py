@@ -160,7 +160,7 @@ def test_an_exception_keeps_its_type_and_names_its_rank(tmp_path, name):
     assert f"rank {last}" in str(caught.value.__cause__)
     assert "in fail" in str(caught.value.__cause__)
     assert (tmp_path / str(last)).read_text() == "this and that"
-    assert_same(model, mlp(), 0)
+    assert_same(model, mlp() if engine.sharded else plain_loop(mlp(), list(LOADER)[:1]))
 
 
 @pytest.mark.slow

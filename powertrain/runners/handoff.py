@@ -4,58 +4,52 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import shutil
-import socket
-import tempfile
+import logging
 import warnings
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from powertrain.batches import leaves
 from powertrain.callbacks.base import by_key, with_wrapped
-from powertrain.checkpoints.plain import load_module
-from powertrain.checkpoints.reader import Checkpoint
-from powertrain.checkpoints.writer import Writing, write_checkpoint
-from powertrain.engines.base import Engine
-from powertrain.engines.hollow import hollow, make_room
-from powertrain.engines.launch import transport
+from powertrain.checkpoints.plain import load_module, module_state
+from powertrain.engines.launch import imports, transport, updates
 from powertrain.engines.memory import add_advice
+from powertrain.engines.placeholders import is_placeholder, make_placeholder
 from powertrain.engines.work import Workload
+from powertrain.errors import WorkerError
 from powertrain.runners.assemble import build_optimizers, from_hook, listed, make_workload
-from powertrain.runners.saver import load_optimizers_into
+from powertrain.runners.spooled_state import SpooledState
 from powertrain.runners.tasks import Task, Train
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
 
 T = TypeVar("T")
-
-_REPLACED = {"batch", "batch_metrics", "loader_metrics", "epoch_metrics", "experiment_metrics"}
-_MODULE_MACHINERY = {*vars(nn.Module()), "_compiled_call_impl", "_flat_weights", "_flat_weight_refs"} - {"training"}
+log = logging.getLogger("powertrain")
+_SALVAGE = "_powertrain_parts"  # an attribute of a worker's exception, on its way to the caller
 
 
 @dataclass
-class _Trained:
-    """What goes with the values in the state folder."""
+class _Blueprint:
+    """For parts that cannot be pickled, and that the hooks have to build again: their state beside the weights."""
 
-    work: Workload | None  # None if it cannot be pickled, so that the hooks have to build it again
+    buffers: list[dict[str, Any]]  # of the model and the criterion, with any extra state
     trainable: list[bool]
     schedulers: dict[str, Any]
-    can_wait: bool
 
 
 @dataclass
 class _Reply:
     result: Any
-    trained: _Trained | None
-    attributes: list[tuple[Any, dict[str, Any]]]  # of objects that the caller has
-    skipped: list[str]
+    registrations: list[imports.Change]
+    parts: tuple[nn.Module, nn.Module, dict[str, Optimizer]] | _Blueprint | None = None
+    state: SpooledState | None = None  # the values that the parts lack
+    can_wait: bool = False
 
 
 def launch(runner: Runner, task: Task[T]) -> T:
@@ -63,28 +57,22 @@ def launch(runner: Runner, task: Task[T]) -> T:
     runner.model  # noqa: B018  (what an earlier run has left in files is needed now)
     if not engine.spawns:
         return engine.launch(functools.partial(_run_here, runner, task))
-    folder = Path(tempfile.mkdtemp(prefix="powertrain-"))
-    remove_folder = weakref.finalize(runner, shutil.rmtree, folder, ignore_errors=True)
+    homes = {p.device for part in leaves(runner.model) if isinstance(part, nn.Module) for p in part.parameters()}
     try:
-        reply = engine.launch(functools.partial(_run_in_worker, runner, task, folder / "state"))
-    except BaseException:
-        remove_folder()
+        changed = engine.launch(functools.partial(_run_in_worker, runner, task))
+    except Exception as error:
+        _take_salvage(runner, error)
         raise
-    assert reply is not None
-    for owner, attributes in reply.attributes:
-        _update(owner, attributes)
-    for name in reply.skipped:
-        warnings.warn(f"{name} could not be brought back from the worker processes.", stacklevel=4)
-
-    def put_together() -> None:
-        if reply.trained is not None:
-            _load_state(runner, reply.trained, Checkpoint(folder / "state", verify=False))
-        remove_folder()
-
-    if reply.trained is not None and reply.trained.can_wait:
+    assert changed is not None
+    reply: _Reply = changed.apply()
+    imports.apply(reply.registrations, overwrite=False)
+    put_together = functools.partial(_put_together, runner, reply, homes.pop() if len(homes) == 1 else None)
+    if reply.can_wait:
         runner._pending = put_together
     else:
         put_together()
+    for name in changed.skipped:  # last, since a filter may make it an error
+        warnings.warn(f"{name} could not be brought back from the worker processes.", stacklevel=4)
     return reply.result
 
 
@@ -103,57 +91,103 @@ def _performed(runner: Runner, task: Task[T], keep_state: bool) -> Iterator[T]:
 
 def _run_here(runner: Runner, task: Task[T]) -> T:
     with _performed(runner, task, keep_state=True) as result:
-        state = _MappedState(runner.engine) if runner.engine.is_lazy else None
+        state = SpooledState.write_for_all(runner.engine, runner.logdir) if runner.engine.is_lazy else None
     if state is not None:  # under torchrun, every process would else put the whole model together
-        work = task.work
-        runner._pending = functools.partial(_load_state, runner, _Trained(work, _trainable(work), {}, True), state)
-        if _refers_to(_parts_of(runner, work), _listeners_of(runner)):
+        runner._pending = functools.partial(state.load_into, task.work)
+        if _refers_to(_parts_of(runner, task.work), _listeners_of(runner)):
             runner.model  # noqa: B018
     return result
 
 
-class _MappedState:
-    """An engine's state in each host's scratch files, which take no memory until they are read."""
-
-    def __init__(self, engine: Engine) -> None:
-        with tempfile.TemporaryDirectory(prefix="powertrain-") as own:
-            folder = None if engine.local_rank else Path(own) / "state"
-            write_checkpoint(folder, engine.export_state(), Writing(is_scratch=True))
-            written = {host: path for host, path in engine.gather_from_all((socket.gethostname(), folder)) if path}
-            checkpoint = Checkpoint(folder or written[socket.gethostname()], verify=False)
-            self._sections = {name: checkpoint.read(name, mapped=True) for name in ("model", "criterion", "optimizers")}
-            engine.barrier()  # the files go now, and their mappings stay
-
-    def read(self, section: str, mapped: bool = False) -> Any:
-        return self._sections[section]
-
-
-def _run_in_worker(runner: Runner, task: Task[Any], folder: Path) -> _Reply | None:
+def _run_in_worker(runner: Runner, task: Task[Any]) -> updates.Updates | None:
     engine = runner.engine
-    with _performed(runner, task, keep_state=False) as result:
-        if task.changes_weights:  # a few tensors at a time, so that no worker holds a sharded model whole
-            write_checkpoint(None if engine.local_rank else folder, engine.export_state(), Writing(is_scratch=True))
+    given = [*leaves(runner._parts), *_listeners_of(runner)]  # the run may replace them
+    modules = [module for part in given if isinstance(part, nn.Module) for module in part.modules()]
+    if not task.changes_weights:
+        weights = (p for module in modules for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
+        transport.return_by_reference([*weights, *by_key(runner.optimizer).values()])
+    state = None
+    with _salvaging(runner, task), _performed(runner, task, keep_state=not engine.sharded) as result:
+        if engine.sharded and task.changes_weights:  # a tensor at a time, so that no worker holds the model whole
+            state = SpooledState.write(engine, runner.logdir)
     if engine.local_rank:
         return None
-    work = task.work
-    schedulers = by_key(runner.scheduler)
-    listeners, parts = _listeners_of(runner), _parts_of(runner, work)
-    transport.return_by_reference([engine, *listeners, *parts])
+    work, listeners = task.work, _listeners_of(runner)
+    transport.return_by_reference([engine])
     runner._loaders_stayed_behind |= isinstance(task, Train) and "loaders" not in runner._given
-    reply = _Reply(result, None, [], [])
+    reply = _Reply(result, _registrations_of(work))
     if task.changes_weights:
-        is_held = any(map(transport.was_received, work.model.modules())) or _refers_to(parts, listeners)
-        states = {key: scheduler.state_dict() for key, scheduler in schedulers.items() if work.optimizers}
-        reply.trained = _Trained(work, _trainable(work), states, can_wait=engine.sharded and not is_held)
-        for parameter in work.module.parameters():
-            hollow(parameter)
-        for optimizer in work.optimizers.values():
-            optimizer.state.clear()
-    owners = [*listeners, *filter(transport.was_received, work.module.modules())]
-    _collect_attributes(reply, owners)
-    if transport.why_unsendable(reply):
-        _drop_unsendable(reply, runner, owners)
-    return reply
+        is_held = any(map(transport.was_received, work.module.modules()))
+        reply.can_wait = engine.sharded and not is_held and not _refers_to(_parts_of(runner, work), listeners)
+        _add_parts(reply, runner, work, state)
+    owners = [*listeners, *by_key(runner.scheduler).values(), *([] if engine.sharded else given + modules)]
+    return updates.pack(reply, owners, runner.logdir, restored=list(work.optimizers.values()) if reply.state else ())
+
+
+@contextlib.contextmanager
+def _salvaging(runner: Runner, task: Task[Any]) -> Iterator[None]:
+    """An error takes the failing rank's replica along, so that the caller has the updates made so far."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(task, Train) and runner.step and hasattr(task, "work") and not isinstance(error, WorkerError):
+            vars(error)[_SALVAGE] = None
+            with contextlib.suppress(Exception):  # its device may be beyond use
+                if not runner.engine.sharded:
+                    transport.return_by_reference([runner.engine, *_listeners_of(runner)])
+                    parts = runner._parts, _registrations_of(task.work)
+                    vars(error)[_SALVAGE] = updates.pack(parts, by_key(runner.scheduler).values(), runner.logdir)
+        raise
+
+
+def _take_salvage(runner: Runner, error: Exception) -> None:
+    if _SALVAGE not in vars(error):
+        return
+    if (salvage := vars(error).pop(_SALVAGE)) is not None:
+        with contextlib.suppress(Exception):  # it must not hide the error
+            runner._parts, registrations = salvage.apply()
+            imports.apply(registrations, overwrite=False)
+            return
+    if runner.logdir is None:
+        log.warning(
+            "The model in this process still has its weights from before the run. Set logdir to keep the updates "
+            "made before an error."
+        )
+
+
+def _registrations_of(work: Workload) -> list[imports.Change]:
+    """The constructors of the layers that were built here will not run in the caller."""
+    found = imports.registrations_of({type(m) for m in work.module.modules() if not transport.was_received(m)})
+    return [change for change in found if not updates.why_unsendable(change)]
+
+
+def _add_parts(reply: _Reply, runner: Runner, work: Workload, state: SpooledState | None) -> None:
+    if state is not None:
+        _free(work, state)
+    reply.parts, reply.state = (work.model, work.criterion, work.optimizers), state
+    built = {name: part for name, part in runner._parts.items() if not transport.was_received(part)}
+    if updates.why_unsendable([reply.parts, built]):
+        reply.parts = _Blueprint(
+            [_without_weights(module_state(module)) for module in (work.model, work.criterion)],
+            [parameter.requires_grad for parameter in work.module.parameters()],
+            {key: one.state_dict() for key, one in by_key(runner.scheduler).items() if work.optimizers},
+        )
+        reply.state = state or SpooledState.write(runner.engine, runner.logdir)
+        for name in built:
+            del runner._parts[name]
+
+
+def _without_weights(state: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value for name, value in state.items() if not (isinstance(value, nn.Parameter) or is_placeholder(value))
+    }
+
+
+def _free(work: Workload, state: SpooledState) -> None:
+    for parameter, _ in state.parameters_in(work):
+        make_placeholder(parameter)
+    for optimizer in work.optimizers.values():
+        optimizer.state.clear()
 
 
 def _listeners_of(runner: Runner) -> list[Any]:
@@ -164,62 +198,44 @@ def _parts_of(runner: Runner, work: Workload) -> list[Any]:
     return [*work.module.modules(), *work.module.parameters(), *work.module.buffers(), *leaves(runner._parts)]
 
 
-def _trainable(work: Workload) -> list[bool]:
-    return [parameter.requires_grad for parameter in work.module.parameters()]
-
-
-def _returned(owner: Any) -> dict[str, Any]:
-    left_out = _MODULE_MACHINERY if isinstance(owner, nn.Module) else getattr(owner, "_stays_behind", ())
-    return {name: value for name, value in vars(owner).items() if name not in left_out}
-
-
 def _refers_to(parts: list[Any], owners: list[Any]) -> bool:
     """Whether the user holds a part of the model by another way than ``runner.model``."""
     ids = set(map(id, parts))
-    values = [value for owner in owners for name, value in _returned(owner).items() if name != "_parts"]
+    values = [
+        value
+        for owner in owners
+        for name, value in vars(owner).items()
+        if name not in ("_parts", *getattr(owner, "_stays_behind", ()))
+    ]
     return any(isinstance(leaf, (nn.Module, nn.Parameter, Optimizer)) and id(leaf) in ids for leaf in leaves(values))
 
 
-def _collect_attributes(reply: _Reply, owners: list[Any]) -> None:
-    reply.attributes = [(owner, _returned(owner)) for owner in owners if transport.was_received(owner)]
+def _put_together(runner: Runner, reply: _Reply, home: torch.device | None) -> None:
+    if reply.parts is None:
+        return
+    if isinstance(reply.parts, _Blueprint):
+        assert reply.state is not None
+        work = _build_again(runner, reply.parts, reply.state)
+    else:
+        work = Workload(*reply.parts)
+        if reply.state is not None:
+            reply.state.load_into(work)
+    if home is not None and home.type not in ("cpu", "meta"):  # what is new has come to the CPU
+        work.model.to(home)
+        work.move_optimizer_state()
 
 
-def _drop_unsendable(reply: _Reply, runner: Runner, owners: list[Any]) -> None:
-    if reply.trained is not None and transport.why_unsendable([reply.trained.work, runner._parts]):
-        reply.trained.work = None
-        del vars(runner)["_parts"]
-    for owner in reversed(owners):  # the runner last, since it holds the others
-        for name, value in _returned(owner).items():
-            if reason := transport.why_unsendable(value):
-                reply.skipped.append(f"{type(owner).__name__}.{name} ({reason})")
-                del vars(owner)[name]
-    _collect_attributes(reply, owners)
-
-
-def _update(owner: Any, attributes: dict[str, Any]) -> None:
-    """Lists, dicts and sets are filled in place: the caller may hold them too, as on one device."""
-    for name, value in attributes.items():
-        held = vars(owner).get(name)
-        if type(held) is type(value) and isinstance(held, (list, dict, set)) and name not in _REPLACED:
-            held.clear()
-            held.extend(value) if isinstance(held, list) else held.update(value)
-        else:
-            vars(owner)[name] = value
-
-
-def _load_state(runner: Runner, trained: _Trained, state: Any) -> None:
-    work = trained.work
-    if work is None:
-        for name in ("model", "criterion"):
-            from_hook(runner, name)
-        work = make_workload(runner)
-        if state.read("optimizers", mapped=True):
-            build_optimizers(runner, work)
-    make_room(work.module)
-    load_module(work.model, state.read("model", mapped=True), "model")
-    load_module(work.criterion, state.read("criterion"), "criterion")
-    load_optimizers_into(work, state)
-    for key, saved in trained.schedulers.items():
+def _build_again(runner: Runner, blueprint: _Blueprint, state: SpooledState) -> Workload:
+    for name in ("model", "criterion"):
+        from_hook(runner, name)
+    work = make_workload(runner)
+    if state.outline["optimizers"]:
+        build_optimizers(runner, work)
+    state.load_into(work)
+    for name, module, buffers in zip(("model", "criterion"), (work.model, work.criterion), blueprint.buffers):
+        load_module(module, {**module_state(module), **buffers}, name)
+    for key, saved in blueprint.schedulers.items():
         by_key(runner.scheduler)[key].load_state_dict(saved)
-    for parameter, is_trained in zip(work.module.parameters(), trained.trainable):
+    for parameter, is_trained in zip(work.module.parameters(), blueprint.trainable):
         parameter.requires_grad_(is_trained)
+    return work

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 # Under torch.backends. The old switches for TF32 come before the new, which they would overwrite.
 _BACKEND_FLAGS = (
@@ -30,6 +31,14 @@ _BACKEND_FLAGS = (
     "mkldnn.matmul.fp32_precision",
     "mkldnn.conv.fp32_precision",
 )
+# Under torch.backends too: how each is read, and how it is set.
+_SWITCHES = {
+    **{
+        f"cuda.{kernel}_sdp_enabled": f"cuda.enable_{kernel}_sdp"
+        for kernel in ("flash", "mem_efficient", "math", "cudnn")
+    },
+    "mha.get_fastpath_enabled": "mha.set_fastpath_enabled",
+}
 
 
 def _owner(flag: str) -> tuple[Any, str]:
@@ -72,6 +81,8 @@ def without_tf32() -> Iterator[None]:
 @dataclass
 class Inheritance:
     flags: dict[str, Any]
+    switches: dict[str, bool]
+    next_hook: int  # a hook that took the id of one that has come along would replace it
     dtype: torch.dtype
     deterministic: tuple[bool, bool]
     anomaly: bool
@@ -87,6 +98,8 @@ class Inheritance:
         formatter = (console.formatter or logging.Formatter()) if console else None
         return cls(
             flags=_read_flags(),
+            switches={setter: getattr(*_owner(getter))() for getter, setter in _SWITCHES.items()},
+            next_hook=RemovableHandle.next_id,
             dtype=torch.get_default_dtype(),
             deterministic=(
                 torch.are_deterministic_algorithms_enabled(),
@@ -101,6 +114,9 @@ class Inheritance:
 
     def apply(self) -> None:
         _write_flags(self.flags)
+        for setter, is_on in self.switches.items():
+            getattr(*_owner(setter))(is_on)
+        RemovableHandle.next_id = max(RemovableHandle.next_id, self.next_hook)
         torch.set_default_dtype(self.dtype)
         if self.deterministic[0]:
             torch.use_deterministic_algorithms(True, warn_only=self.deterministic[1])

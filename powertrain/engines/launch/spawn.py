@@ -13,22 +13,24 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, NamedTuple, TypeVar
 
-from powertrain import notebooks
+from powertrain import notebooks, output
 from powertrain.engines import memory
 from powertrain.engines.launch import signals, transport
 from powertrain.engines.launch.cluster import HostPlan
 from powertrain.engines.launch.inherit import Inheritance
 from powertrain.engines.launch.meeting import announce_failure, listen
 from powertrain.engines.launch.relay import Relay
-from powertrain.errors import Interrupted, PowertrainError, UnsendableError, UnsupportedError, WorkerError
+from powertrain.engines.launch.spool import Channel, Spool
+from powertrain.errors import Interrupted, PowertrainError, UnsupportedError, WorkerError
 
 T = TypeVar("T")
+Messages = dict[str, list[Spool]]  # of one worker
 
 # The script is not imported again, so it needs no __main__ guard.
 _START = (
-    "import gc, json, sys; gc.disable(); sys.path[:] = json.load(open(sys.argv[1] + '/paths.json')); "
+    "import gc, json, os, sys; gc.disable(); sys.path[:] = json.loads(os.environ.pop('POWERTRAIN_SYS_PATH')); "
     "from powertrain.engines.launch.worker import main; main()"
 )
 
@@ -55,17 +57,19 @@ def spawn(job: Callable[[], T], plan: HostPlan) -> T:
     if plan.master_port and plan.is_alone:
         listen("127.0.0.1", plan.master_port, is_on_one_host=True).close()
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="powertrain-")))  # mode 700
-        (folder / "paths.json").write_text(json.dumps([os.fspath(path) for path in sys.path]))
+        store, shared = _store_file(stack)
         relay = Relay()
         workers: list[subprocess.Popen[bytes]] = []
+        channels: list[Channel] = []
         stack.callback(_end, workers, relay)
         for local_rank in range(plan.nproc):  # first, so that their imports overlap with the pickling
-            workers.append(_start(folder, local_rank, plan, relay))
-        sent = _send((job, plan, Inheritance.capture(plan.nproc)), folder)
-        for worker in workers:
-            with contextlib.suppress(BrokenPipeError):
-                os.write(worker.stdin.fileno(), b"!")  # type: ignore[union-attr]
+            ours, theirs = Channel.pair()
+            channels.append(stack.enter_context(ours))
+            with theirs:
+                workers.append(_start(local_rank, plan, relay, store, [theirs.descriptor, *shared]))
+        sending = transport.Sending((job, plan, Inheritance.capture(plan.nproc)), described=job)
+        sending.send_job(channels)
+        messages: list[Messages] = [{} for _ in workers]
         signalled: list[int] = []
 
         def pass_on(number: int) -> None:
@@ -76,23 +80,42 @@ def spawn(job: Callable[[], T], plan: HostPlan) -> T:
         stack.enter_context(signals.caught(pass_on))
         while True:
             codes = [worker.poll() for worker in workers]
+            for heard, channel in zip(messages, channels):
+                heard.update(channel.arrived())
             if set(codes) - {None, 0, Interrupted.STATUS}:
-                error = _first_failure(folder, workers, plan, sent, signalled)
-                if plan.first_rank and plan.master_port and not any(folder.glob("error-*.json")):
+                error = _first_failure(messages, channels, workers, plan, sending.originals, signalled)
+                if plan.first_rank and plan.master_port and not any("report" in heard for heard in messages):
                     words = str(error) if isinstance(error, WorkerError) else "A signal has ended another host's part."
                     announce_failure(plan.master_addr, plan.master_port, words)
                 raise error
             if None not in codes:
                 if Interrupted.STATUS in codes:
                     raise Interrupted
-                return transport.receive_reply(folder / "reply", sent)
+                if "reply" not in messages[0]:
+                    raise WorkerError(f"The process of rank {plan.first_rank} exited before its work was done.")
+                return transport.unpack_reply(messages[0]["reply"], sending.originals)
+            if "baseline" in messages[0]:
+                sending.send_module_state(channels, *messages[0].pop("baseline"))
             relay.pump(0.01)
             if watching := supervision.get():
                 watching.check([worker.pid for worker in workers])
 
 
-def _start(folder: Path, local_rank: int, plan: HostPlan, relay: Relay) -> subprocess.Popen[bytes]:
+def _store_file(stack: contextlib.ExitStack) -> tuple[str, list[int]]:
+    """The path of the file in which the workers meet, and the descriptors that they need for it."""
+    if hasattr(os, "memfd_create") and Path("/proc/self/fd").is_dir():  # whatever becomes of the temporary folder
+        descriptor = os.memfd_create("powertrain-store")
+        stack.callback(os.close, descriptor)
+        return f"/proc/self/fd/{descriptor}", [descriptor]
+    return f"{stack.enter_context(tempfile.TemporaryDirectory(prefix='powertrain-'))}/store", []  # mode 700
+
+
+def _start(
+    local_rank: int, plan: HostPlan, relay: Relay, store: str, descriptors: list[int]
+) -> subprocess.Popen[bytes]:
+    """The first of ``descriptors`` is the worker's end of its channel."""
     env = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
+    env["POWERTRAIN_SYS_PATH"] = json.dumps([os.fspath(path) for path in sys.path])
     # For libraries that look for their rank here. MASTER_ADDR stays unset: this is not torchrun.
     env.update(RANK=str(plan.first_rank + local_rank), LOCAL_RANK=str(local_rank))
     env.update(WORLD_SIZE=str(plan.world_size), LOCAL_WORLD_SIZE=str(plan.nproc))
@@ -100,10 +123,11 @@ def _start(folder: Path, local_rank: int, plan: HostPlan, relay: Relay) -> subpr
         env.setdefault("TQDM_DISABLE", "1")
     if notebooks.in_notebook():
         env[notebooks.VARIABLE] = "1"
-    sys.stdout.flush()
+    output.flush()
     watching = supervision.get()
     worker = subprocess.Popen(
-        [sys.executable, "-c", _START, str(folder), str(local_rank)],
+        [sys.executable, "-c", _START, store, str(local_rank), str(descriptors[0])],
+        pass_fds=descriptors,
         env=env,
         stdin=subprocess.PIPE,  # closes if this process dies, which tells the worker to end
         stdout=watching.log if watching else None if sys.stdout is sys.__stdout__ else subprocess.PIPE,
@@ -115,19 +139,6 @@ def _start(folder: Path, local_rank: int, plan: HostPlan, relay: Relay) -> subpr
     if worker.stderr:
         relay.add_errors(worker.stderr, local_rank)
     return worker
-
-
-def _send(message: tuple[Any, ...], folder: Path) -> list[Any]:
-    try:
-        return transport.send_job(message, folder / "job")
-    except OSError:
-        raise
-    except Exception as error:
-        culprit = transport.find_unsendable(message[0], "the job") or "the job"
-        raise UnsendableError(
-            f"Cannot send {culprit} to the worker processes ({error}). Create it inside a hook such as "
-            "get_loaders or on_experiment_start, which runs in each process."
-        ) from None
 
 
 def _end(workers: list[subprocess.Popen[bytes]], relay: Relay) -> None:
@@ -143,25 +154,31 @@ def _end(workers: list[subprocess.Popen[bytes]], relay: Relay) -> None:
 
 
 def _first_failure(
-    folder: Path, workers: list[subprocess.Popen[bytes]], plan: HostPlan, sent: list[Any], signalled: list[int]
+    messages: list[Messages],
+    channels: list[Channel],
+    workers: list[subprocess.Popen[bytes]],
+    plan: HostPlan,
+    originals: transport.Originals,
+    signalled: list[int],
 ) -> BaseException:
     """The error that began it. The others only found their peer gone."""
     time.sleep(0.1)  # a worker that is being killed closes its connections before it can be waited for
     for local_rank, worker in enumerate(workers):
         code = worker.poll()
+        messages[local_rank].update(channels[local_rank].arrived())
         if code and -code in signals.STOPPING:  # it had nothing to save, or nowhere to save it
             if signal.SIGINT in signalled:
                 return KeyboardInterrupt()
             signals.say(f"{signal.Signals(-code).name} has ended rank {plan.first_rank + local_rank}, without a save.")
             return Interrupted()
-        if code and code != Interrupted.STATUS and not (folder / f"error-{local_rank}.json").exists():
+        if code and code != Interrupted.STATUS and "report" not in messages[local_rank]:
             how = f"exited with status {code}" if code > 0 else f"was killed by {signal.Signals(-code).name}"
             hint = f" The system does that when memory runs out. {memory.ANY_RUN}" if code == -signal.SIGKILL else ""
             return WorkerError(f"The process of rank {plan.first_rank + local_rank} {how}.{hint}")
-    reports = {path: json.loads(path.read_text()) for path in folder.glob("error-*.json")}
-    path, report = min(reports.items(), key=lambda item: item[1]["time"])
+    reports = [(json.loads(heard["report"][0].last()), heard) for heard in messages if "report" in heard]
+    report, heard = min(reports, key=lambda item: item[0]["time"])
     try:
-        error = transport.receive_reply(path.with_suffix(""), sent)
+        error = transport.unpack_reply(heard["error"], originals)
     except Exception:
         error = WorkerError(f"The process of rank {report['rank']} failed: {report['summary']}")
     if not isinstance(error, PowertrainError) or isinstance(error, WorkerError):

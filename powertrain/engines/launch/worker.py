@@ -17,31 +17,33 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
+from powertrain import output
 from powertrain.engines.launch import groups, transport, watchdog
 from powertrain.engines.launch.cluster import Place
+from powertrain.engines.launch.spool import Channel, Spool
 from powertrain.errors import ConfigError, Interrupted
 
-_folder = Path()
+_channel: Channel
 
 
 def main() -> None:
-    global _folder
-    folder, local_rank = Path(sys.argv[1]), int(sys.argv[2])
-    _folder, lifeline = folder, os.dup(0)
+    global _channel
+    store, local_rank, _channel = sys.argv[1], int(sys.argv[2]), Channel(int(sys.argv[3]))
+    lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    if not os.read(lifeline, 1):
-        _abandon(folder)
-    threading.Thread(target=lambda: os.read(lifeline, 1) or _abandon(folder), daemon=True).start()
+    threading.Thread(target=lambda: os.read(lifeline, 1) or _abandon(store), daemon=True).start()
     rank = int(os.environ["RANK"])
 
     def fail(error: BaseException) -> NoReturn:
-        _report(error, folder / f"error-{local_rank}", rank)
-        sys.stdout.flush()
-        os._exit(1)  # a normal exit could wait for peers that are stuck in a collective
+        try:
+            _report(error, rank)
+            output.flush()
+        finally:
+            os._exit(1)  # a normal exit could wait for peers that are stuck in a collective
 
     watchdog.end_process = fail
     try:
-        job, plan, inheritance = _receive(folder)
+        job, plan, inheritance = _receive(local_rank)
         import torch._dynamo  # noqa: F401  (the first optimizer would)
 
         # Looking for garbage among all that has been imported is a fifth of a short job's time. At the exit it is
@@ -51,12 +53,14 @@ def main() -> None:
         atexit.register(gc.unfreeze)
         inheritance.apply()
         host = f"[{plan.master_addr}]" if ":" in plan.master_addr else plan.master_addr
-        address = f"file://{folder}/store" if plan.is_alone else f"tcp://{host}:{plan.master_port}"
+        address = f"file://{store}" if plan.is_alone else f"tcp://{host}:{plan.master_port}"
         groups.assign_place(Place(rank, local_rank, plan.world_size, address, plan.nproc))
         result = job()
         if local_rank == 0:
-            transport.send_reply(result, folder / "reply")
+            _channel.send("reply", transport.pack_reply(result))
+        output.flush()
     except Interrupted:
+        output.flush()
         raise
     except BaseException as error:
         fail(error)
@@ -66,21 +70,22 @@ def leave_with(outcome: Any) -> NoReturn:
     """For a lone process's job: end here with this result or error, and unwind nothing."""
     if isinstance(outcome, BaseException):
         watchdog.end_process(outcome)  # type: ignore[arg-type]
-    transport.send_reply(outcome, _folder / "reply")
+    _channel.send("reply", transport.pack_reply(outcome))
     atexit._run_exitfuncs()
     os._exit(0)
 
 
-def _abandon(folder: Path) -> NoReturn:
+def _abandon(store: str) -> NoReturn:
     """The launcher is gone, so end this process and all that it has started."""
-    shutil.rmtree(folder, ignore_errors=True)
+    if not store.startswith("/proc/"):
+        shutil.rmtree(Path(store).parent, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
     raise SystemExit(1)
 
 
-def _receive(folder: Path) -> Any:
+def _receive(local_rank: int) -> Any:
     try:
-        return transport.receive_job(folder / "job", is_alone=os.environ["WORLD_SIZE"] == "1")
+        return transport.receive_job(_channel, is_first=local_rank == 0, is_alone=os.environ["WORLD_SIZE"] == "1")
     except Exception as error:
         raise ConfigError(
             f"A worker process cannot rebuild the objects sent to it ({type(error).__name__}: {error}). Put their "
@@ -114,7 +119,7 @@ def _survives_pickle(error: BaseException) -> bool:
         return False
 
 
-def _report(error: BaseException, path: Path, rank: int) -> None:
+def _report(error: BaseException, rank: int) -> None:
     report = {
         "time": time.monotonic(),
         "rank": rank,
@@ -122,7 +127,5 @@ def _report(error: BaseException, path: Path, rank: int) -> None:
         "traceback": "".join(traceback.format_exception(error)).rstrip(),
     }
     with contextlib.suppress(Exception):  # without it the launcher raises a WorkerError from the report
-        transport.send_reply(error if _survives_pickle(error) else _WithoutInit(error), path)
-    draft = path.with_suffix(".new")
-    draft.write_text(json.dumps(report))
-    draft.rename(path.with_suffix(".json"))
+        _channel.send("error", transport.pack_reply(error if _survives_pickle(error) else _WithoutInit(error)))
+    _channel.send("report", [Spool().seal(json.dumps(report).encode())])

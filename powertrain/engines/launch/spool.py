@@ -1,0 +1,174 @@
+"""Files without a name, and the socket over which a launcher and its workers pass them.
+
+Nothing that cleans the temporary folder can reach such a file, and it goes with the last process that has it open.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import os
+import socket
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from powertrain.heartbeat import beat
+
+_CHUNK = 2**23  # bytes
+_ALIGNMENT = 64
+_MOST_FILES = 16  # in one message
+
+
+def _bytes_of(storage: torch.UntypedStorage) -> memoryview:
+    """Not through numpy, after which the storage could never be resized again."""
+    size = storage.nbytes()
+    return memoryview((ctypes.c_char * size).from_address(storage.data_ptr()) if size else bytearray()).cast("B")
+
+
+def _new_files(spare: str | os.PathLike[str] | None) -> Iterator[int]:
+    has_memory_files = hasattr(os, "memfd_create")
+    for folder in (None, *([spare] if spare else []), *([] if has_memory_files else ["."])):
+        try:
+            with tempfile.TemporaryFile(prefix="powertrain-", dir=folder) as file:
+                descriptor = os.dup(file.fileno())
+        except OSError:
+            continue
+        yield descriptor
+    if has_memory_files:
+        yield os.memfd_create("powertrain")
+
+
+class Spool:
+    """Written once, from start to end. When the temporary folder is full it moves to ``spare``, and then to memory."""
+
+    def __init__(self, descriptor: int | None = None, spare: str | os.PathLike[str] | None = None) -> None:
+        self._others = _new_files(spare)
+        self._take(next(self._others) if descriptor is None else descriptor)
+        self.size = os.fstat(self.descriptor).st_size
+
+    def _take(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._close = weakref.finalize(self, os.close, descriptor)
+        self._close.atexit = False
+        self._mapping: mmap.mmap | None = None
+
+    def append(self, data: bytes | memoryview) -> int:
+        """Returns the offset at which it lies."""
+        start, view = self.size + -self.size % _ALIGNMENT, memoryview(data)
+        done = 0
+        while done < len(view):
+            try:
+                done += os.pwrite(self.descriptor, view[done : done + _CHUNK], start + done)
+            except OSError as error:
+                self._move(error)
+            beat()
+        self.size = start + done
+        return start
+
+    def _move(self, cause: OSError) -> None:
+        for descriptor in self._others:
+            try:
+                with open(descriptor, "wb", closefd=False) as file:
+                    while chunk := os.pread(self.descriptor, _CHUNK, file.tell()):
+                        file.write(chunk)
+                        beat()
+            except OSError:
+                os.close(descriptor)
+                continue
+            self._close()
+            self._take(descriptor)
+            return
+        raise OSError(
+            cause.errno,
+            f"{cause.strerror}: there is no room for what the processes hand to each other. Set TMPDIR to a folder "
+            "that can take the model and its optimizer's state.",
+        ) from cause
+
+    def read(self, offset: int, size: int) -> bytes:
+        ends = range(offset, offset + size, _CHUNK)
+        return b"".join(os.pread(self.descriptor, min(_CHUNK, offset + size - start), start) for start in ends)
+
+    def seal(self, data: bytes | memoryview) -> Spool:
+        """Write the last entry, which ``last`` finds without its offset."""
+        self.append(self.append(data).to_bytes(8, "little") + len(data).to_bytes(8, "little"))
+        return self
+
+    def last(self) -> bytes:
+        footer = self.read(self.size - 16, 16)
+        return self.read(int.from_bytes(footer[:8], "little"), int.from_bytes(footer[8:], "little"))
+
+    def append_storage(self, storage: torch.UntypedStorage) -> int:
+        on_host = storage.cpu()
+        return self.append(_bytes_of(on_host))
+
+    def read_storage(self, offset: int, size: int) -> torch.UntypedStorage:
+        storage = torch.UntypedStorage(size, device="cpu")
+        view = _bytes_of(storage)
+        for start in range(0, size, _CHUNK):
+            os.preadv(self.descriptor, [view[start : start + _CHUNK]], offset + start)
+        return storage
+
+    def update_storage(self, offset: int, storage: torch.UntypedStorage) -> None:
+        """What is unchanged is not written to, since it may be mapped from a read-only file."""
+        view = _bytes_of(storage)
+        for start in range(0, len(view), _CHUNK):
+            part = view[start : start + _CHUNK]
+            if (new := self.read(offset + start, len(part))) != part.tobytes():
+                part[:] = new
+
+    def map_tensor(self, offset: int, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+        """It takes no memory until it is read, and a write to it does not reach the file."""
+        if not shape.numel():
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        if self._mapping is None:
+            self._mapping = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_COPY)
+        return torch.frombuffer(self._mapping, dtype=dtype, count=shape.numel(), offset=offset).view(shape)
+
+
+class Channel:
+    """One end of a pair of sockets. A message is a word and some spools, and outlives its sender."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)
+        self._socket.settimeout(None)
+        self.descriptor = descriptor
+
+    @classmethod
+    def pair(cls) -> tuple[Channel, Channel]:
+        left, right = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+        return cls(left.detach()), cls(right.detach())
+
+    def send(self, word: str, spools: Sequence[Spool]) -> None:
+        socket.send_fds(self._socket, [word.encode()], [spool.descriptor for spool in spools])
+
+    def receive(self) -> list[Spool]:
+        """Waits for the next message."""
+        return self._next()[1]
+
+    def arrived(self) -> dict[str, list[Spool]]:
+        """The messages that have come since the last call."""
+        messages = {}
+        self._socket.setblocking(False)
+        with contextlib.suppress(BlockingIOError, ConnectionError):
+            while (message := self._next())[0]:
+                messages[message[0]] = message[1]
+        self._socket.setblocking(True)
+        return messages
+
+    def _next(self) -> tuple[str, list[Spool]]:
+        word, descriptors, _, _ = socket.recv_fds(self._socket, 64, _MOST_FILES)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        return word.decode(), [Spool(descriptor) for descriptor in descriptors]
+
+    def __enter__(self) -> Channel:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._socket.close()

@@ -1,0 +1,123 @@
+"""An engine's whole weights and optimizer state in a spool, where they take no memory until they are asked for."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import socket
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from powertrain.checkpoints.codec import Deferred, fetched
+from powertrain.checkpoints.pages import drop_file_pages
+from powertrain.checkpoints.plain import plain_name
+from powertrain.engines.base import Engine
+from powertrain.engines.launch.pickling import is_dense
+from powertrain.engines.launch.spool import Spool
+from powertrain.engines.placeholders import restore, unguarded
+from powertrain.engines.work import Workload
+from powertrain.runners.saver import load_optimizers_into
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stored:
+    offset: int
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: _mapped(item, change) for key, item in value.items()}
+    return type(value)(_mapped(item, change) for item in value) if type(value) in (list, tuple) else change(value)
+
+
+def _sections(work: Workload) -> dict[str, nn.Module]:
+    return {"model": work.model, "criterion": work.criterion}
+
+
+@contextlib.contextmanager
+def _parameters_as_state(module: nn.Module) -> Iterator[None]:
+    """A module's own ``state_dict`` may leave weights out, rename them or convert them."""
+    own = vars(module).get("state_dict")
+    vars(module)["state_dict"] = lambda *_, **__: dict(module.named_parameters(remove_duplicate=False))
+    try:
+        yield
+    finally:
+        del vars(module)["state_dict"]
+        if own is not None:
+            vars(module)["state_dict"] = own
+
+
+@dataclasses.dataclass
+class SpooledState:
+    spool: Spool
+    outline: dict[str, Any]  # of the engine's export, with each tensor's place in the spool
+
+    @classmethod
+    def write(cls, engine: Engine, spare: str | os.PathLike[str] | None) -> SpooledState | None:
+        """Every rank calls this, and each host's first one writes, a tensor at a time."""
+        with _parameters_as_state(engine.work.model), _parameters_as_state(engine.work.criterion):
+            state = engine.export_state()
+        spool = None if engine.local_rank else Spool(spare=spare)
+        stored: dict[int, Any] = {}  # a tied weight is written once
+
+        def write(tensor: torch.Tensor) -> Any:
+            if spool is None:
+                return None
+            if not is_dense(tensor) and not tensor.is_xla:  # sparse, or quantized
+                return tensor
+            with unguarded():
+                on_host = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            return _Stored(spool.append_storage(on_host.untyped_storage()), on_host.shape, on_host.dtype)
+
+        def store(value: Any) -> Any:
+            if not isinstance(value, (Deferred, torch.Tensor)):
+                return value
+            if id(value) not in stored:
+                stored[id(value)] = write(fetched(value))
+            return stored[id(value)]
+
+        outline = _mapped({name: state[name] for name in ("model", "criterion", "optimizers")}, store)
+        return cls(spool, outline) if spool else None
+
+    @classmethod
+    def write_for_all(cls, engine: Engine, spare: str | os.PathLike[str] | None) -> SpooledState:
+        """As ``write``, and the host's other ranks open the same file."""
+        own, host = cls.write(engine, spare), socket.gethostname()
+        offer = own and (host, f"/proc/{os.getpid()}/fd/{own.spool.descriptor}", own.outline)
+        offers = {found[0]: found[1:] for found in engine.gather_from_all(offer) if found}
+        if own is None:
+            own = cls(Spool(os.open(offers[host][0], os.O_RDONLY)), offers[host][1])
+        engine.barrier()
+        return own
+
+    def parameters_in(self, work: Workload) -> Iterator[tuple[nn.Parameter, _Stored]]:
+        """Those whose values are here."""
+        for section, module in _sections(work).items():
+            for name, parameter in module.named_parameters():
+                if isinstance(stored := self.outline[section].get(plain_name(name)), _Stored):
+                    yield parameter, stored
+
+    def read(self, section: str, mapped: bool = True) -> Any:
+        """As a checkpoint's."""
+        return _mapped(self.outline[section], lambda value: self._map(value) if isinstance(value, _Stored) else value)
+
+    def _map(self, stored: _Stored) -> torch.Tensor:
+        return self.spool.map_tensor(stored.offset, stored.shape, stored.dtype)
+
+    def load_into(self, work: Workload) -> None:
+        for parameter, stored in self.parameters_in(work):
+            values = self._map(stored)
+            with unguarded():
+                # Master weights of mixed precision must not be rounded on the way.
+                dtype = stored.dtype if stored.dtype.itemsize > parameter.dtype.itemsize else parameter.dtype
+                like = parameter if parameter.shape == stored.shape else values
+                room = torch.empty_like(like, dtype=dtype, device=parameter.device)
+            restore(parameter, room.copy_(values))
+            drop_file_pages(values)
+        load_optimizers_into(work, self)  # type: ignore[arg-type]
