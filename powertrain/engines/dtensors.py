@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from powertrain.batches import map_tensors
 from powertrain.checkpoints.codec import Deferred
+from powertrain.checkpoints.optimizers import with_inner
 from powertrain.checkpoints.pages import drop_file_pages
-from powertrain.engines.hollow import hollow, is_hollow
+from powertrain.engines.placeholders import is_placeholder, make_placeholder, restore, unguarded
 from powertrain.engines.slots import slots_of
 from powertrain.engines.work import Workload, state_to_devices
 
@@ -24,10 +26,11 @@ def on_its_mesh(shard: DTensor) -> DTensor:
 
 @torch.no_grad()
 def whole(tensor: torch.Tensor) -> torch.Tensor:
-    return on_its_mesh(tensor).full_tensor() if isinstance(tensor, DTensor) else tensor
+    with unguarded():
+        return on_its_mesh(tensor).full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def _cut_like(tensor: torch.Tensor, parameter: DTensor) -> torch.Tensor:
+def cut_like(tensor: torch.Tensor, parameter: DTensor) -> torch.Tensor:
     """This process's part of a tensor that every process has whole."""
     placements = parameter.placements if tensor.shape == parameter.shape else [Replicate()]
     part = distribute_tensor(tensor.detach().contiguous(), parameter.device_mesh, placements, src_data_rank=None)
@@ -37,20 +40,8 @@ def _cut_like(tensor: torch.Tensor, parameter: DTensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def write_back(shard: DTensor, tensor: torch.Tensor) -> None:
-    shard.copy_(_cut_like(tensor, shard))
-
-
-def drop_state_dict_hooks(root: nn.Module) -> None:
-    """FSDP's reshard the weights first. Ours are sharded between steps, or made whole on purpose."""
-    for module in root.modules():
-        for hooks in (
-            module._state_dict_pre_hooks,
-            module._load_state_dict_pre_hooks,
-            module._load_state_dict_post_hooks,
-        ):
-            for key in [key for key, hook in hooks.items() if hook.__module__.startswith("torch.distributed")]:
-                del hooks[key]
+def write_back(shard: torch.Tensor, tensor: torch.Tensor) -> None:
+    shard.copy_(cut_like(tensor, shard) if isinstance(shard, DTensor) else tensor)
 
 
 def defer(state: Any) -> Any:
@@ -80,20 +71,18 @@ class Binding:
         for slot in self.slots:
             if slot.original not in self._shards and slot.current is not slot.original:
                 self._shards[slot.original] = slot.current
-                hollow(slot.original, self.home)
+                if type(slot.original) is nn.Parameter:
+                    make_placeholder(slot.original, self.home)
 
     def rebind_optimizers(self) -> None:
         def place(tensor: torch.Tensor, parameter: Any) -> torch.Tensor:
             is_cut = tensor.ndim and isinstance(parameter, DTensor)
-            return _cut_like(tensor, parameter) if is_cut else tensor.clone()
+            return cut_like(tensor, parameter) if is_cut else tensor.clone()
 
         self._swap(self._shards, place)
         for optimizer in self.work.optimizers.values():
             for group in optimizer.param_groups:
-                if (
-                    len({isinstance(parameter, DTensor) for parameter in group["params"] if not is_hollow(parameter)})
-                    > 1
-                ):
+                if len({isinstance(p, DTensor) for p in group["params"] if not is_placeholder(p)}) > 1:
                     # Kernels that take a list of tensors fail on a mix of DTensors and plain ones.
                     choices = {key: group[key] for key in ("foreach", "fused") if key in group}
                     self._kernel_choices.append((group["params"], choices))
@@ -101,23 +90,31 @@ class Binding:
 
     def _swap(self, replacements: dict[Any, Any], convert: Any) -> None:
         for optimizer in self.work.optimizers.values():
-            for group in optimizer.param_groups:
-                for index, old in enumerate(group["params"]):
-                    new = group["params"][index] = replacements.get(old, old)
-                    state = optimizer.state.pop(old, None)
+            members = with_inner(optimizer)  # they may share their groups, or their state
+            for states in {id(m.state): m.state for m in members if hasattr(m, "state")}.values():
+                for old in [key for key in states if isinstance(key, torch.Tensor)]:
+                    new, state = replacements.get(old, old), states.pop(old)
                     if state and convert:
-                        optimizer.state[new] = map_tensors(state, functools.partial(convert, parameter=new))
+                        states[new] = map_tensors(state, functools.partial(convert, parameter=new))
+            for group in (group for member in members for group in member.param_groups):
+                group["params"][:] = [replacements.get(old, old) for old in group["params"]]
             state_to_devices(optimizer)
 
     def undo(self, keep_state: bool) -> None:
         for original, shard in self._shards.items():
             original.requires_grad_(shard.requires_grad)
             if keep_state:
-                original.data = whole(shard).to(self.home, copy=True)
+                restore(original, whole(shard).to(self.home, copy=True))
         for slot in self.slots:
             slot.set(slot.original)
+        for parameter in self.work.module.parameters():
+            if is_placeholder(parameter):
+                make_placeholder(parameter, self.home)
         self.work.module.to(self.home)
         for module in self.work.module.modules():
+            if isinstance(module, nn.RNNBase):  # it keeps a list of the weights that it last ran with
+                module._flat_weights = [getattr(module, name, None) for name in module._flat_weights_names]
+                module._flat_weight_refs = [None if w is None else weakref.ref(w) for w in module._flat_weights]
             for mark in ("_is_fsdp_managed_module", "_fsdp_use_orig_params"):
                 vars(module).pop(mark, None)
         for optimizer in self.work.optimizers.values():

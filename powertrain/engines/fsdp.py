@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 from unittest import mock
 
@@ -16,12 +16,19 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor, Partial
 
 from powertrain.engines import devices, dtensors, gradients
+from powertrain.engines.fsdp_router import FSDPRouter
+from powertrain.engines.guarding import GuardingEngine
 from powertrain.engines.in_blocks import BlockEngine
 from powertrain.engines.options import BlockOptions
+from powertrain.engines.placeholders import is_placeholder, unguarded
 from powertrain.engines.precision import DTYPES
 from powertrain.engines.pretrained import generating_alone
-from powertrain.engines.units import Router, Unit
-from powertrain.engines.work import Forward, Loss, Piece, Scalar, Step
+from powertrain.engines.requests import Requests
+from powertrain.engines.sharded_tensors import Layout
+from powertrain.engines.slots import substituted
+from powertrain.engines.units import Unit
+from powertrain.engines.unsharded import Watch
+from powertrain.engines.work import Forward, Loss, Piece, Scalar, Step, Workload
 from powertrain.errors import UnsupportedError
 
 
@@ -36,7 +43,7 @@ def _leave_unflattened() -> None:
     """cuDNN would move an RNN's weights out of the memory that FSDP gathers into, and no update would reach them."""
 
 
-class FSDPEngine(BlockEngine):
+class FSDPEngine(GuardingEngine, BlockEngine):
     Options = FSDPOptions
     options: FSDPOptions
     builds_lazily = serves_any_accelerator = True
@@ -87,7 +94,7 @@ class FSDPEngine(BlockEngine):
         self._binding = dtensors.Binding(self.work, self.device)
         self._undo.callback(lambda: self._binding.undo(self._keeps_state))
         self._keeps_state = False
-        for parameter in (*self._replicated, *(p for p in absent if p.device != self.device)):
+        for parameter in (*self._replicated, *(p for p in absent if p.device != self.device and not is_placeholder(p))):
             with self.work.whole([parameter]):
                 parameter.data = parameter.data.to(self.device, copy=self.is_lazy)
 
@@ -103,7 +110,6 @@ class FSDPEngine(BlockEngine):
                 fully_shard(unit, reshard_after_forward=reshard, ignored_params=taken, **settings)  # type: ignore[call-overload]
                 self._binding.release_replaced()
         self._binding.rebind_optimizers()
-        dtensors.drop_state_dict_hooks(module)
         for layer in (layer for layer in module.modules() if isinstance(layer, nn.RNNBase)):
             self._undo.enter_context(mock.patch.object(layer, "flatten_parameters", _leave_unflattened))
 
@@ -111,15 +117,108 @@ class FSDPEngine(BlockEngine):
         self._groups = [g for unit in (root, *blocks) if (g := fully_shard.state(unit)._fsdp_param_group)]  # type: ignore[attr-defined]
         for group in self._groups:
             group.post_backward = functools.partial(self._reduce_unit, group, group.post_backward)
+            # Its hooks would reshard in the middle of a forward, and expect shards within full_parameters().
+            group._register_state_dict_hooks = lambda: None
+            for entry in group.fsdp_params:
+                entry._post_load_hook_handle.remove()
+        self._entries = {entry.sharded_param: entry for group in self._groups for entry in group.fsdp_params}
         autocast = self.autocast if policy.param_dtype else contextlib.nullcontext
-        self._router = Router(root, blocks, self.collectives, not self.options.static_blocks, autocast)
+        self._router = FSDPRouter(root, blocks, self.collectives, not self.options.static_blocks, autocast)
         self._undo.enter_context(self._router.installed(module))
+        self._watches: dict[Unit, list[Watch]] = {}
+        self._router.on_pin = self._watch
+        for unit in (root, *blocks):
+            unit.around = functools.partial(self._watching, unit)
+            unit.register_forward_pre_hook(self._refuse_replaced, prepend=True)
         if not self.options.static_blocks:
             self._undo.enter_context(generating_alone())
 
+    def prepare(self, work: Workload) -> None:
+        super().prepare(work)
+        assert self._guard is not None
+        self._names = {parameter: name for name, parameter in self._present.items()}
+        self._guard.whole_in_graph, self._guard.move_values = self._whole_in_graph, self._move_values
+        self._data_requests = self._requests
+        if self.collectives is not self.everyone:
+            self._data_requests = Requests(self.collectives)
+            self._undo.enter_context(self._data_requests.installed())
+        self._data_requests.services["all_gather"] = self._all_gather
+
+    # What the user's code sees of the shards
+
+    def _layout_of(self, name: str, original: nn.Parameter, present: nn.Parameter) -> Layout | None:
+        if not isinstance(present, DTensor):
+            return None
+        take = functools.partial(dtensors.cut_like, parameter=present)
+        return Layout(name, "rows", take, lambda shard, *_: dtensors.whole(shard))
+
+    def _copies_of(self, present: nn.Parameter) -> list[nn.Parameter]:
+        whole = getattr(self._entries.get(present), "_unsharded_param", None)
+        return [] if whole is None else [whole]
+
+    def _move_values(self, shard: Any) -> None:
+        """FSDP all-gathers from a padded tensor, of which the shard is a view."""
+        if (entry := self._entries.get(shard)) is None:  # a gradient, or optimizer state
+            shard._local_tensor = shard._local_tensor.clone()
+            return
+        padded, local = entry._sharded_param_data, shard._local_tensor
+        entry._sharded_param_data = padded.clone().pin_memory() if entry.pin_memory else padded.clone()
+        shard._local_tensor = entry._sharded_param_data[: local.numel()].view(local.shape)
+
+    def _entries_of(self, unit: Unit) -> list[Any]:
+        return self._router.groups[unit].fsdp_params if unit in self._router.groups else []
+
+    def _refuse_replaced(self, unit: Any, *_: Any) -> None:
+        """FSDP would put its own parameter back without a word."""
+        for entry in self._entries_of(unit):
+            place = entry._module_info
+            found = place.module._parameters.get(place.param_name)
+            is_ours = found is entry.sharded_param or found is getattr(entry, "_unsharded_param", entry)
+            if not is_ours and not self._router.is_bypassed:
+                raise self._replaced(self._names[entry.sharded_param])
+
+    @contextlib.contextmanager
+    def _watching(self, unit: Unit) -> Iterator[None]:
+        if gradients.is_in_backward():  # it is recomputing
+            yield
+            return
+        router = self._router
+        self._watch(unit)
+        for block, group in router.groups.items() if unit is router.root else ():
+            if group.is_unsharded:
+                self._watch(block)
+        try:
+            yield
+        finally:
+            if unit is router.root:
+                self._end_watches(list(self._watches), keeps_aliases=True)
+            elif self.options.reshard_after_forward is not False and unit not in router.pinned:
+                self._end_watches([unit], keeps_aliases=False)
+        self._refuse_replaced(unit)
+
+    def _watch(self, unit: Unit) -> None:
+        guard = self._guard
+        if unit in self._watches or guard is None:
+            return
+        self._watches[unit] = []
+        for entry in self._entries_of(unit):
+            whole, name = entry.unsharded_param, self._names[entry.sharded_param]
+            guard.release(whole)
+            if self._layouts[name].shape is None:
+                self._watches[unit].append(Watch(whole, entry.sharded_param, name))
+            elif guard.is_active:  # tensor parallel has cut it too
+                guard.hold(whole, (name, "unsharded"))
+
+    def _end_watches(self, units: list[Unit], keeps_aliases: bool) -> None:
+        for watch in (watch for unit in units for watch in self._watches.pop(unit, ())):
+            if (mark := watch.end(keeps_aliases)) is not None and self._guard is not None:
+                self._guard.written[watch.name,] = mark
+
+    # One step
+
     def _reduce_unit(self, group: Any, post_backward: Any, *args: Any) -> None:
         """FSDP reduces only the gradients that exist, so every process must have the same ones."""
-        if group._training_state.name == "PRE_BACKWARD":
+        if group._training_state.name == "PRE_BACKWARD" or self._router.is_pinned(group):
             for entry in group.fsdp_params:
                 whole = entry.unsharded_param
                 if whole.grad is not None:
@@ -141,11 +240,29 @@ class FSDPEngine(BlockEngine):
         self._used.clear()
         super().run_pieces(step, forward, train)
         if not train:
+            self._router.settle(is_training=False)
             self._router.reshard()
 
     def _forward(self, piece: Piece, forward: Forward) -> dict[str, Loss]:
         router = self._router
-        return router.root(lambda: self._forward_in_step(piece, forward, router.lockstep))
+
+        def with_all_blocks(piece: Piece) -> dict[str, Loss]:
+            losses = forward(piece)
+            router.catch_up()
+            return losses
+
+        with router.micro_batch(self._training) as lockstep:
+            may_gather = lockstep or self.options.static_blocks or self.data_size == 1
+            with self._guarded(None if may_gather else "within a batch"):
+                return router.root(lambda: self._forward_in_step(piece, with_all_blocks, lockstep))
+
+    def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+        self._router.hold_pins()
+        super()._backward(loss, retain_graph)
+
+    def update(self, closure: Callable[[str], torch.Tensor] | None = None) -> None:
+        self._router.settle(is_training=True)
+        super().update(closure)
 
     def _finish_reduction(self) -> None:
         self.collectives.average_gradients(self._replicated)
@@ -159,36 +276,59 @@ class FSDPEngine(BlockEngine):
 
     @contextlib.contextmanager
     def full_parameters(self) -> Iterator[None]:
-        in_graph = self.piece is not None and torch.is_grad_enabled()
-        slots = [slot for slot in self._binding.slots if isinstance(slot.current, DTensor)]
-        wholes: dict[Any, torch.Tensor] = {}
-        self._wait_for_all()
-        for shard in dict.fromkeys(slot.current for slot in slots):
-            if in_graph and shard.requires_grad:
-                wholes[shard] = dtensors.on_its_mesh(shard).full_tensor(grad_placements=[Partial("avg")])
-                wholes[shard].register_hook(functools.partial(self._before_own_gradient, shard))
-            else:
-                wholes[shard] = nn.Parameter(dtensors.whole(shard), shard.requires_grad)
-        shards = [slot.current for slot in slots]
-        for slot, shard in zip(slots, shards):
-            slot.set(wholes[shard])
-        try:
-            with self._router.bypassed():
-                yield
-        finally:
-            for slot, shard in zip(slots, shards):
-                slot.set(shard)
-        if not in_graph:
-            for shard, tensor in wholes.items():
-                dtensors.write_back(shard, tensor)
+        if self._router.is_bypassed:
+            yield
+            return
+        with self._whole_over_data(), self._with_wholes():
+            yield
 
-    def _before_own_gradient(self, shard: nn.Parameter, gradient: torch.Tensor) -> None:
-        self._used.add(shard)
+    @contextlib.contextmanager
+    def _whole_over_data(self) -> Iterator[None]:
+        slots = [slot for slot in self._slots if isinstance(slot.current, DTensor)]
+        if self.piece is None:
+            self._wait_for_all()
+            wholes = self._all_gather([], in_graph=False)
+        else:  # a rank that skips its micro-batch joins in
+            wholes = self._data_requests.ask("all_gather", torch.is_grad_enabled()) if slots else {}
+
+        def store(name: str) -> None:
+            dtensors.write_back(self._present[name].data, wholes[name])
+
+        by_shard = {self._present[name]: whole for name, whole in wholes.items()}
+        keeping = self._keeping_writes(wholes if self.piece else {}, store)
+        with keeping, substituted(slots, by_shard), self._router.bypassed():
+            yield
+        if self.piece is None:
+            with unguarded():
+                for shard, whole in by_shard.items():
+                    dtensors.write_back(shard.requires_grad_(whole.requires_grad), whole)
+
+    def _all_gather(self, askers: list[int], in_graph: bool) -> dict[str, torch.Tensor]:
+        sharded = {slot.original for slot in self._slots if isinstance(slot.current, DTensor)}
+        with unguarded(), torch.set_grad_enabled(in_graph):
+            return {
+                name: self._whole_in_graph(shard)
+                if in_graph and shard.requires_grad
+                else nn.Parameter(dtensors.whole(shard), shard.requires_grad)
+                for name, shard in self._present.items()
+                if shard in sharded
+            }
+
+    def _whole_in_graph(self, shard: Any) -> torch.Tensor:
+        whole = dtensors.on_its_mesh(shard).full_tensor(grad_placements=[Partial("avg")]).clone()
+        whole.register_hook(functools.partial(self._before_own_gradient, shard))
+        self.collectives.reach_in_backward(whole)
+        return whole
+
+    def _before_own_gradient(self, shard: nn.Parameter, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is not None:
+            self._used.add(shard)
         if devices.is_discrete(self.device):  # it is added to one that FSDP may still be writing on its own stream
             torch.accelerator.synchronize(self.device)
+        return gradient
 
-    def export_state(self) -> dict[str, Any]:
-        return dtensors.defer(super().export_state())
+    def _export_state(self) -> dict[str, Any]:
+        return dtensors.defer(super()._export_state())
 
     def close(self, keep_state: bool = True) -> None:
         self._keeps_state = keep_state

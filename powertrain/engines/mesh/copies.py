@@ -79,7 +79,7 @@ class Copies:
             average(list(own.values()), peers, peers.size)
             if before:
                 self._compare(before, own, peers)
-        self._has_compared = True
+        self._has_compared |= any(parameter.grad is not None for parameter in parameters)
         return unused
 
     def _compare(

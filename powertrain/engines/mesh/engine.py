@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Literal, TypeVar
 from unittest import mock
@@ -16,22 +16,26 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from powertrain.checkpoints.optimizers import with_inner
+from powertrain.engines import dtensors
 from powertrain.engines.blocks import blocks_within
 from powertrain.engines.calls import Call, routed
 from powertrain.engines.collectives import GroupCollectives
-from powertrain.engines.distributed import DistributedEngine
+from powertrain.engines.fingerprint import has_plain_values
 from powertrain.engines.fsdp import FSDPEngine, FSDPOptions
 from powertrain.engines.launch.watchdog import DEFAULT_SECONDS
 from powertrain.engines.mesh.copies import Copies
 from powertrain.engines.mesh.cuts import Axis
 from powertrain.engines.mesh.grid import COLUMNS, ROWS, DataPeers, Grid, Mesh, read_tp
+from powertrain.engines.mesh.guarding import MeshGuarding
 from powertrain.engines.mesh.pipeline import Pipeline
 from powertrain.engines.mesh.plans import find_plan
 from powertrain.engines.mesh.spread import Spread
 from powertrain.engines.mesh.staging import assign_stages, holders_of
-from powertrain.engines.mesh.tensor import TensorParallel, find_stray_use, marked
+from powertrain.engines.mesh.tensor import TensorParallel, plain
+from powertrain.engines.optimizer_trial import why_not_shardable
+from powertrain.engines.placeholders import unguarded
 from powertrain.engines.pretrained import refusing_outputs, without_caches
-from powertrain.engines.shares import is_elementwise
 from powertrain.engines.slots import substituted
 from powertrain.engines.work import Forward, Loss, Piece, Scalar, Step, Workload
 from powertrain.errors import ConfigError, UnsupportedError
@@ -40,8 +44,8 @@ from powertrain.validation import Count, check_value
 T = TypeVar("T")
 log = logging.getLogger("powertrain")
 _NAN_IN_STAGES = (
-    " In a pipeline, another stage's weights read as NaN outside engine.full_parameters(), and so do the "
-    "activations that the first piece did not need; -o schedule=turns sends them all."
+    " In a pipeline, another stage's activations that the first micro-batch did not need read as NaN; "
+    "-o schedule=turns sends them all. Read another stage's weights within engine.full_parameters()."
 )
 _OF_SHARDING = {"offload", "mp_policy", "reshard_after_forward", "block_classes", "static_blocks"}
 _CUT = "it needs whole matrices, and tensor parallel cuts them. Use --engine=pp or ddp."
@@ -56,7 +60,7 @@ class MeshOptions(FSDPOptions):
     schedule: Literal["1f1b", "turns"] = "1f1b"
 
 
-class MeshEngine(DistributedEngine):
+class MeshEngine(MeshGuarding):
     """The axis that the engine is named after takes all processes, unless its size is given."""
 
     Options = MeshOptions
@@ -161,21 +165,34 @@ class MeshEngine(DistributedEngine):
             plan, note = find_plan(work.model, work.parallel_plan(), sizes[COLUMNS])
             self._tensor = TensorParallel(plan, axes[ROWS], axes[COLUMNS], self.device)
             self._plan_notes = [note] if note else []
+        self._refuse_loose_state(work)
+        if self.grid.model_size > 1:
             self._check_optimizers(work)
         stages = assign_stages(work, sizes["stage"], self.options.balance) if sizes["stage"] > 1 else {}
         if stages:
             recomputes_sync = self.options.sync_bn and self.options.activation_checkpointing  # in another piece's turn
             self.nonfinite_hint = _NAN_IN_STAGES
-            self._pipeline = Pipeline(stages, mesh, self.options.schedule == "1f1b" and not recomputes_sync)
+            may_overlap = self.options.schedule == "1f1b" and not recomputes_sync
+            self._pipeline = Pipeline(stages, mesh, may_overlap, repeats_hooks=not self.options.compile)
         cuts, holders = self._tensor.cuts if self._tensor else {}, holders_of(work.module, stages, sizes["stage"])
         self._spread = Spread(work, cuts, holders, self._pipeline, self.device)
         self._copies = Copies(mesh, self._spread, axes)
         super().prepare(work)
 
+    def replica_group(self, tensor: torch.Tensor) -> Hashable | None:
+        """Data peers hold the same part. A weight that is not cut is the same on all that have it."""
+        if not has_plain_values(tensor):
+            return None
+        is_whole = tensor in self._spread.holders and tensor not in self._spread.cuts
+        return ("stages", self._spread.holders[tensor]) if is_whole else ("part", self.rank % self.grid.model_size)
+
     def _check_optimizers(self, work: Workload) -> None:
-        for optimizer in work.optimizers.values():
-            if not type(optimizer).step.__module__.startswith("torch.") and not is_elementwise(optimizer, self.device):
-                raise UnsupportedError(f"The engine {self.name!r} cannot serve {type(optimizer).__name__}: {_CUT}")
+        is_cut = self._tensor is not None
+        for optimizer in (inner for outer in work.optimizers.values() for inner in with_inner(outer)):
+            is_tried = len(with_inner(optimizer)) == 1 and not type(optimizer).step.__module__.startswith("torch.")
+            if is_tried and why_not_shardable(optimizer, self.device, is_flat=is_cut):
+                why = _CUT if is_cut else "it works on all weights together, and a stage has some. Use --engine=ddp."
+                raise UnsupportedError(f"The engine {self.name!r} cannot serve {type(optimizer).__name__}: {why}")
 
     def _compile_targets(self) -> list[nn.Module]:
         return self._own_layers() if self._pipeline else super()._compile_targets()
@@ -207,8 +224,8 @@ class MeshEngine(DistributedEngine):
         if device == self.device:  # the way back is the spread's, and the buffers'
             super()._move(device)
 
-    def export_state(self) -> dict[str, Any]:
-        return self._spread.defer(super().export_state())
+    def _export_state(self) -> dict[str, Any]:
+        return self._spread.defer(super()._export_state())
 
     def close(self, keep_state: bool = True) -> None:
         self._keeps_parts = keep_state
@@ -223,12 +240,17 @@ class MeshEngine(DistributedEngine):
         def on_this_part(piece: Piece) -> dict[str, Loss]:
             if self._tensor:
                 self._tensor.forget_draws()
-            losses = self._through_stages(piece, forward, train) if self._pipeline else forward(piece)
-            if self._tensor and losses and piece is step.pieces[0]:
-                self._check_uses(losses)
-            return losses
+            return self._through_stages(piece, forward, train) if self._pipeline else forward(piece)
 
         super().run_pieces(step, on_this_part, train)
+
+    def _forward(self, piece: Piece, forward: Forward) -> dict[str, Loss]:
+        with self._guarded("outside its layer's call"):
+            return super()._forward(piece, forward)
+
+    def _adapt_to_trainable(self) -> None:
+        with unguarded():
+            super()._adapt_to_trainable()
 
     def _through_stages(self, piece: Piece, forward: Forward, train: bool) -> dict[str, Loss]:
         pipeline = self._pipeline
@@ -238,16 +260,6 @@ class MeshEngine(DistributedEngine):
         if is_first and pipeline.flow is not None and pipeline.flow.obstacle and self.rank == 0:
             log.warning("Note: The pipeline's stages take turns, since %s.", pipeline.flow.obstacle)
         return losses
-
-    def _check_uses(self, losses: dict[str, Loss]) -> None:
-        shards = {slot.current: slot for slot in self._spread.slots if slot.original in self._spread.cuts}
-        strays = (find_stray_use(loss.value, set(shards)) for loss in losses.values())
-        for stray in (stray for stray in strays if stray is not None):
-            name = next(name for name, part in self.work.module.named_modules() if part is shards[stray].module)
-            raise UnsupportedError(
-                f"{name}.{shards[stray].name} is used outside its layer's call, where it is only a shard. Read it "
-                "within engine.full_parameters(), or leave its layer out of get_parallel_plan."
-            )
 
     def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
         run = functools.partial(super()._backward, loss, retain_graph)
@@ -261,6 +273,7 @@ class MeshEngine(DistributedEngine):
     def _finish_reduction(self) -> None:
         self._reduce_over_data()
         self._report_unused(self._copies.reconcile(self._parameters))
+        self._report_gradients()
 
     def _reduce_over_data(self) -> None:
         if self.data_size > 1:
@@ -290,9 +303,6 @@ class MeshEngine(DistributedEngine):
         rank = source * self.grid.model_size
         return self.everyone.exchange(value, self.rank == rank)[rank]
 
-    def user_code(self) -> AbstractContextManager[None]:
-        return self.everyone.serving()
-
     def _with_all(self, call: Call) -> Call:
         def met(*args: Any, **kwargs: Any) -> Any:
             is_whole = any(part.is_bypassed for part in (self._tensor, self._pipeline) if part)
@@ -314,18 +324,32 @@ class MeshEngine(DistributedEngine):
                 "A pipeline's stages work on different pieces, so full_parameters() cannot be entered within a "
                 "training batch. Enter it in on_step_end, or use --engine=fsdp."
             )
-        self.barrier()
+        if self.piece is None:
+            self.barrier()
         with contextlib.ExitStack() as stack:
-            stack.enter_context(super().full_parameters())
-            stack.enter_context(self._whole_in_graph() if in_graph else self._spread.all_here())
+            stack.enter_context(self._whole_over_data())
+            stack.enter_context(self._joined_in_graph() if in_graph else self._spread.all_here())
+            stack.enter_context(self._with_wholes())
             for part in parts:
                 stack.enter_context(mock.patch.object(part, "is_bypassed", True))
             yield
 
-    def _whole_in_graph(self) -> AbstractContextManager[None]:
+    def _whole_over_data(self) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _joined_in_graph(self) -> Iterator[None]:
         slots, cuts = self._spread.slots, self._spread.cuts
         shards = {slot.original: slot.current for slot in slots if slot.original in cuts}
-        return substituted(slots, {weight: cuts[weight].join(marked(shard)) for weight, shard in shards.items()})
+        joined = {weight: cuts[weight].join(plain(shard)).clone() for weight, shard in shards.items()}
+
+        def store(name: str) -> None:
+            weight = self._originals[name]
+            dtensors.write_back(self._present[name].data, cuts[weight].take(joined[weight]))
+
+        wholes = {name: joined[weight] for name, weight in self._originals.items() if weight in joined}
+        with self._keeping_writes(wholes, store), substituted(slots, joined):
+            yield
 
 
 class ShardedMeshEngine(MeshEngine, FSDPEngine):
@@ -348,6 +372,9 @@ class ShardedMeshEngine(MeshEngine, FSDPEngine):
 
     def _left_alone(self) -> set[nn.Parameter]:
         return self._spread.foreign | {parameter for parameter in self._spread.holders if not parameter.numel()}
+
+    def _whole_over_data(self) -> AbstractContextManager[None]:
+        return FSDPEngine._whole_over_data(self)
 
     def _reduce_over_data(self) -> None:
         FSDPEngine._finish_reduction(self)

@@ -11,13 +11,22 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from powertrain.batches import leaves
+from powertrain.engines.placeholders import Placeholder, unguarded
+from powertrain.engines.sharded_tensors import Alias, Sharded
 
 # They hand values to Python, where they may decide what happens next.
 _READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__array__", "__bool__", "__int__", "__float__"}
+_NO_OUTPUTS = (Alias, Placeholder, Sharded)
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided]
+    found = (leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor) and not isinstance(leaf, _NO_OUTPUTS))
+    return [tensor for tensor in found if tensor.layout == torch.strided]
+
+
+def _storage(tensor: torch.Tensor) -> torch.UntypedStorage:
+    with unguarded():
+        return tensor.untyped_storage()
 
 
 class Flow(TorchFunctionMode):
@@ -38,7 +47,7 @@ class Flow(TorchFunctionMode):
         return None if self.last in stages else "the last stage has nothing to do"
 
     def _sources_of(self, value: Any) -> set[int]:
-        return set().union(*(self._sources.get(tensor.untyped_storage(), ()) for tensor in _tensors(value)))
+        return set().union(*(self._sources.get(_storage(tensor), ()) for tensor in _tensors(value)))
 
     @contextlib.contextmanager
     def calling(self, layer: int, stage: int, inputs: Any) -> Iterator[list[Any]]:
@@ -49,7 +58,7 @@ class Flow(TorchFunctionMode):
             self.calls.append((layer, stage))
             outputs: list[Any] = []
             yield outputs
-            self._sources.update({tensor.untyped_storage(): {len(self.calls) - 1} for tensor in _tensors(outputs)})
+            self._sources.update({_storage(tensor): {len(self.calls) - 1} for tensor in _tensors(outputs)})
         finally:
             self._is_paused = False
 
@@ -60,7 +69,7 @@ class Flow(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         made = _tensors(args[:1] if name == "__setitem__" else result)
         for tensor in made:
-            self._sources.setdefault(tensor.untyped_storage(), set()).update(sources)
+            self._sources.setdefault(_storage(tensor), set()).update(sources)
         is_read = name in _READS or not all(tensor.is_floating_point() for tensor in made)
         if self.calls[-1][1] == self.last:
             self.needs[self.last] |= sources if made or is_read else set()

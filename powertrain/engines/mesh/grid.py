@@ -80,7 +80,7 @@ class Mesh:
 class DataPeers(GroupCollectives):
     """Collectives among those that hold different samples. The step's one message goes to all the same."""
 
-    _FROM_ALL = ("request", "square", "unused", "irregular")
+    _FROM_ALL = ("request", "square", "unused", "irregular", "written", "hooked", "no gradient")
 
     def __init__(self, mesh: Mesh, everyone: GroupCollectives) -> None:
         super().__init__(mesh.group("data", on_host=True), mesh.group("data"), mesh.device)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import io
 import math
 import pickle
+import traceback
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -38,7 +39,7 @@ class Receipt(NamedTuple):
 
     layer: int
     outline: bytes
-    is_opaque: bool  # it has tensors inside objects, where their use cannot be followed
+    is_opaque: bool  # it has tensors whose use cannot be followed, as inside objects
     blanks: list[Blank]
     generator: bytes | None  # its state afterwards, if the call has drawn from it
 
@@ -48,6 +49,24 @@ class Receipt(NamedTuple):
                 return tensors[place]
 
         return Filling(io.BytesIO(self.outline)).load()
+
+
+class Failure(NamedTuple):
+    """An exception on one stage, for the others to raise too."""
+
+    pickled: bytes
+    trace: str
+
+    @classmethod
+    def of(cls, error: Exception) -> Failure:
+        try:
+            pickle.loads(pickled := pickle.dumps(error))
+        except Exception:
+            pickled = pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
+        return cls(pickled, "".join(traceback.format_exception(error)))
+
+    def raise_again(self) -> NoReturn:
+        raise pickle.loads(self.pickled) from RuntimeError(f"On another stage of the pipeline:\n{self.trace}")
 
 
 def take_apart(layer: int, output: Any, generator: bytes | None) -> tuple[Receipt, list[torch.Tensor]]:

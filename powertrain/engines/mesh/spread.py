@@ -12,24 +12,25 @@ import torch.distributed as dist
 from torch import nn
 
 from powertrain.checkpoints.codec import Deferred, fetched
+from powertrain.checkpoints.optimizers import with_inner
 from powertrain.checkpoints.pages import drop_file_pages
-from powertrain.checkpoints.plain import module_state
-from powertrain.engines.hollow import blank_like
+from powertrain.checkpoints.plain import module_state, plain_name
 from powertrain.engines.mesh.cuts import Cut
 from powertrain.engines.mesh.parcels import as_bytes
 from powertrain.engines.mesh.pipeline import Pipeline
+from powertrain.engines.placeholders import make_placeholder, restore, unguarded
 from powertrain.engines.shares import is_cut
 from powertrain.engines.slots import slots_of, substituted
 from powertrain.engines.work import Workload
 
 
-class _Like(NamedTuple):
+class Like(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
 
 
 class Spread:
-    """The user's parameters stay in place. One that is cut holds its shard, and another stage's reads as NaN."""
+    """The user's parameters stay in place. One that is cut holds its shard; another stage's is a placeholder."""
 
     def __init__(
         self,
@@ -45,22 +46,32 @@ class Spread:
         self._shapes = {parameter: parameter.shape for parameter in holders}
         self._home = next((parameter.device for parameter in holders), device)
         self._named = work.named_parameters()
-        self._entries = {"model": module_state(work.model), "criterion": module_state(work.criterion)}
+        self._entries = {
+            section: {plain_name(n): p for n, p in module.named_parameters(remove_duplicate=False)}
+            | module_state(module)
+            for section, module in (("model", work.model), ("criterion", work.criterion))
+        }
+        self._optimizers = [inner for outer in work.optimizers.values() for inner in with_inner(outer)]
         self.foreign = {parameter for parameter, stages in holders.items() if self.stage not in stages}
+
+    def _states(self) -> list[dict[Any, Any]]:
+        """A wrapper may share its state with the optimizer that it wraps."""
+        states = (getattr(optimizer, "state", None) for optimizer in self._optimizers)
+        return list({id(state): state for state in states if state is not None}.values())
 
     def cut(self) -> None:
         for parameter in self.holders:
             with self.work.whole([parameter]):
                 whole = parameter.data
                 if parameter in self.foreign:
-                    parameter.data = blank_like(whole, self.device)
+                    make_placeholder(parameter, self.device)
                 else:
                     parameter.data = self._take(parameter, whole)
                 drop_file_pages(whole)
-            for optimizer in self.work.optimizers.values():
-                state = optimizer.state.pop(parameter, None)
+            for states in self._states():
+                state = states.pop(parameter, None)
                 if state and parameter not in self.foreign:
-                    optimizer.state[parameter] = {
+                    states[parameter] = {
                         key: self._take(parameter, value) if is_cut(key, value) else value
                         for key, value in state.items()
                     }
@@ -76,15 +87,20 @@ class Spread:
         return tensor
 
     @torch.no_grad()
-    def whole(self, parameter: nn.Parameter, own: Any, like: _Like | None = None) -> torch.Tensor:
+    def whole(self, parameter: nn.Parameter, own: Any, like: Like | None = None) -> torch.Tensor:
         """A weight, or optimizer state ``like`` that, from each process's ``own`` part. All have to call this."""
         stage = self.holders[parameter][-1]
-        if stage != self.stage:
-            shape, dtype = like or (self._shapes[parameter], parameter.dtype)
-            room = torch.empty(shape, dtype=dtype, device=self.device)
-            return self._from_stage(room, stage)
-        part = fetched(own).detach().to(self.device).contiguous()
-        return self._from_stage(self.cuts[parameter].join(part) if parameter in self.cuts else part, stage)
+        with unguarded():
+            if stage != self.stage:
+                shape, dtype = like or (self._shapes[parameter], parameter.dtype)
+                return self._from_stage(torch.empty(shape, dtype=dtype, device=self.device), stage)
+            part = fetched(own).detach().to(self.device).contiguous()
+            return self._from_stage(self.cuts[parameter].join(part) if parameter in self.cuts else part, stage)
+
+    def buffer_from(self, stage: int, own: Any, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+        is_own = stage == self.stage
+        part = own.to(self.device).contiguous() if is_own else torch.empty(shape, dtype=dtype, device=self.device)
+        return self._from_stage(part, stage)
 
     def share_buffers(self) -> None:
         """Only a layer's own stage keeps its buffers up to date."""
@@ -102,20 +118,24 @@ class Spread:
         weights: dict[nn.Parameter, Deferred] = {}
         for section, entries in self._entries.items():
             for name, parameter in entries.items():
-                if isinstance(parameter, nn.Parameter):
+                if isinstance(parameter, nn.Parameter) and name in state[section]:
                     whole = Deferred(functools.partial(self.whole, parameter, state[section][name]))
                     state[section][name] = weights.setdefault(parameter, whole)
-        for saved in state["optimizers"].values():
+        waiting = list(state["optimizers"].values())
+        for saved in waiting:
             saved["state"] = self._deferred_state(saved["state"])
+            waiting += saved.get("inner", {}).values()
         return state
 
-    def _deferred_state(self, own: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    def outlines(self, own: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        """All stages' optimizer state, with a ``Like`` in place of each tensor that is spread. All call this."""
+
         def outline(parameter: nn.Parameter, key: str, value: Any) -> Any:
             if isinstance(value, Deferred):
-                return _Like(self._shapes[parameter], parameter.dtype)
+                return Like(self._shapes[parameter], parameter.dtype)
             if not is_cut(key, value):
                 return value
-            return _Like(self._shapes[parameter] if parameter in self.cuts else value.shape, value.dtype)
+            return Like(self._shapes[parameter] if parameter in self.cuts else value.shape, value.dtype)
 
         outlines = {
             name: {key: outline(self._named[name], key, value) for key, value in state.items()}
@@ -124,10 +144,14 @@ class Spread:
         }
         for others in self.pipeline.peers.exchange(outlines).values() if self.pipeline else ():
             outlines = {**others, **outlines}
+        return outlines
+
+    def _deferred_state(self, own: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        outlines = self.outlines(own)
         return {
             name: {
                 key: Deferred(functools.partial(self._whole_state, parameter, own.get(name, {}).get(key), value))
-                if isinstance(value, _Like)
+                if isinstance(value, Like)
                 else value
                 for key, value in outlines[name].items()
             }
@@ -135,21 +159,22 @@ class Spread:
             if name in outlines
         }
 
-    def _whole_state(self, parameter: nn.Parameter, own: Any, like: _Like) -> torch.Tensor:
+    def _whole_state(self, parameter: nn.Parameter, own: Any, like: Like) -> torch.Tensor:
         return self.whole(parameter, own if own is None else fetched(own).to_dense().to(like.dtype), like)
 
     @contextlib.contextmanager
     def all_here(self) -> Iterator[None]:
         """Whole weights in every slot. What is done to them is kept."""
-        self.share_buffers()
         parts = {slot.original: slot.current for slot in self.slots}
-        wholes: dict[nn.Parameter, torch.Tensor] = {
-            parameter: nn.Parameter(self.whole(parameter, part), part.requires_grad)
-            for parameter, part in parts.items()
-        }
+        with unguarded():
+            self.share_buffers()
+            wholes: dict[nn.Parameter, torch.Tensor] = {
+                parameter: nn.Parameter(self.whole(parameter, part), part.requires_grad)
+                for parameter, part in parts.items()
+            }
         with substituted(self.slots, wholes):
             yield
-        with torch.no_grad():
+        with torch.no_grad(), unguarded():
             for parameter, part in parts.items():
                 whole = wholes[parameter]
                 part.requires_grad_(whole.requires_grad)
@@ -161,19 +186,19 @@ class Spread:
             buffer.data = buffer.data.to(self._home)
         if not keep_state:
             for parameter, shape in self._shapes.items():
-                parameter.data, parameter.grad = blank_like(parameter, self._home, shape), None
-            for optimizer in self.work.optimizers.values():
-                optimizer.state.clear()
+                make_placeholder(parameter, self._home, shape)
+            for states in self._states():
+                states.clear()
             return
         names: dict[Any, str] = {parameter: name for name, parameter in self._named.items()}
-        for optimizer in self.work.optimizers.values():
-            state = self._deferred_state({names[parameter]: own for parameter, own in optimizer.state.items() if own})
+        for states in self._states():
+            state = self._deferred_state({names[p]: own for p, own in states.items() if own and p in names})
             for name, own in state.items():
-                optimizer.state[self._named[name]] = {  # one by one, since a GPU has room for its own part only
+                states[self._named[name]] = {  # one by one, since a GPU has room for its own part only
                     key: value.fetch().to(self._home) if isinstance(value, Deferred) else value
                     for key, value in own.items()
                 }
         for parameter in self.holders:
             parameter.grad = None
-            parameter.data = self.whole(parameter, parameter).to(self._home)
+            restore(parameter, self.whole(parameter, parameter).to(self._home))
         self.work.move_optimizer_state()

@@ -17,9 +17,8 @@ from powertrain.engines.calls import Call, routed
 from powertrain.engines.devices import generator_of
 from powertrain.engines.mesh.cuts import Axis, Cut, span
 from powertrain.engines.mesh.plans import Plan, Style, cut_dimensions, is_transposed
+from powertrain.engines.placeholders import unguarded
 from powertrain.errors import ConfigError
-
-_OURS = "powertrain"  # marks the uses of a shard that know it for one
 
 
 class TensorParallel:
@@ -77,7 +76,7 @@ class TensorParallel:
         return on_shards
 
     def _matrix(self, layer: Any) -> torch.Tensor:
-        return marked(layer.weight).T if is_transposed(layer) else marked(layer.weight)
+        return plain(layer.weight).T if is_transposed(layer) else plain(layer.weight)
 
     def _outputs(self, layer: nn.Module) -> int:
         return self._shapes[layer][is_transposed(layer)]
@@ -85,7 +84,7 @@ class TensorParallel:
     def _cut_outputs(self, layer: Any, style: Style, number: int, input: torch.Tensor) -> torch.Tensor:
         output = self.rows.add_up(F.linear(self.columns.fan_out(self.rows.split(input)), self._matrix(layer)))
         if layer.bias is not None:
-            output = output + marked(layer.bias).to(output.dtype)
+            output = output + plain(layer.bias).to(output.dtype)
         if style.is_whole:
             return self.columns.join(output, self._outputs(layer))
         if layer.training:
@@ -106,7 +105,7 @@ class TensorParallel:
     def _cut_vocabulary(self, layer: Any, style: Style, number: int, input: torch.Tensor) -> torch.Tensor:
         words, width = self._shapes[layer]
         start, length = span(words, self.columns.place, self.columns.size)
-        weight = marked(layer.weight) if length else F.pad(marked(layer.weight), (0, 0, 0, 1))
+        weight = plain(layer.weight) if length else F.pad(plain(layer.weight), (0, 0, 0, 1))
         is_other = (input >= 0) & (input < words) & ((input < start) | (input >= start + length))
         padding = layer.padding_idx - start if layer.padding_idx in range(start, start + length) else None
         found = F.embedding((input - start).masked_fill(is_other, 0), weight, padding)
@@ -139,22 +138,7 @@ class TensorParallel:
         self._outer_state = None
 
 
-def marked(shard: torch.Tensor) -> torch.Tensor:
-    view = shard.view_as(shard)
-    if view.grad_fn is not None:
-        view.grad_fn.metadata[_OURS] = True  # type: ignore[index]
-    return view
-
-
-def find_stray_use(loss: torch.Tensor, shards: set[torch.Tensor]) -> torch.Tensor | None:
-    """A shard that has reached the loss by another way than its layer's call, as if it were the whole weight."""
-    seen: set[Any] = set()
-    waiting: list[Any] = [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            for following, _ in node.next_functions:
-                if getattr(following, "variable", None) in shards and _OURS not in node.metadata:
-                    return following.variable
-                waiting.append(following)
-    return None
+def plain(shard: torch.Tensor) -> torch.Tensor:
+    """For the uses of a shard that know it for one."""
+    with unguarded():
+        return shard.view_as(shard)

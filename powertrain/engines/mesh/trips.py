@@ -9,12 +9,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from powertrain.batches import leaves
 from powertrain.engines.collectives import GroupCollectives
 from powertrain.engines.mesh.flow import Flow
-from powertrain.engines.mesh.parcels import Link, Receipt, as_bytes, take_apart
+from powertrain.engines.mesh.parcels import Failure, Link, Receipt, as_bytes, take_apart
 from powertrain.errors import UnsupportedError
 
 Gradients = Sequence[torch.Tensor | None]
+_DIFFERENT_CALLS = (
+    "The stages of the pipeline have called different layers. Which are called must not depend on the rank, or on a "
+    "layer's side effects."
+)
 
 
 class Leave(BaseException):
@@ -39,26 +44,22 @@ class Trip:
     def __init__(self, stage: int, count: int, generator: torch.Generator, device: torch.device) -> None:
         self.stage, self.count, self.generator, self.device = stage, count, generator, device
         self.ends: list[torch.Tensor] = []  # zeros, through which backward has to pass on every stage
+        self.is_in_forward = False  # the user's code of a micro-batch is running
 
     def call(self, layer: int, stage: int, run: Callable[[], Any], inputs: Any) -> Any:
         raise NotImplementedError
-
-    def finish(self) -> None:
-        """The user's code has ended, or has been left."""
 
     def _run(self, layer: int, run: Callable[[], Any]) -> tuple[Any, Receipt, list[torch.Tensor]]:
         before = self.generator.get_state()
         output = run()
         after = self.generator.get_state()
-        return output, *take_apart(layer, output, None if torch.equal(before, after) else after.numpy().tobytes())
+        receipt, tensors = take_apart(layer, output, None if torch.equal(before, after) else after.numpy().tobytes())
+        return output, receipt._replace(is_opaque=receipt.is_opaque or output[1].are_untraced), tensors
 
     def _follow(self, receipt: Receipt, layer: int) -> None:
         """Go on drawing where the other stage's layer has left off, as one device would."""
         if receipt.layer != layer:
-            raise UnsupportedError(
-                "The stages of the pipeline have called different layers. Which are called must not depend on the "
-                "rank, or on a layer's side effects."
-            )
+            raise UnsupportedError(_DIFFERENT_CALLS)
         if receipt.generator is not None:
             self.generator.set_state(torch.frombuffer(bytearray(receipt.generator), dtype=torch.uint8))
 
@@ -66,7 +67,16 @@ class Trip:
         self, back: Callable[[Gradients], Gradients], inputs: Sequence[torch.Tensor], outputs: list[torch.Tensor]
     ) -> list[torch.Tensor]:
         anchor = torch.zeros((), device=self.device, requires_grad=True)
-        end, *crossed = _Crossing.apply(back, outputs, anchor, *inputs)
+
+        def in_the_steps_backward(gradients: Gradients) -> Gradients:
+            if self.is_in_forward:
+                raise UnsupportedError(
+                    "handle_batch takes a gradient through the model, as by torch.autograd.grad, and that cannot cross "
+                    "the stages of a pipeline. Use --engine=fsdp or tp."
+                )
+            return back(gradients)
+
+        end, *crossed = _Crossing.apply(in_the_steps_backward, outputs, anchor, *inputs)
         self.ends.append(end)
         return crossed
 
@@ -82,20 +92,39 @@ class InTurns(Trip):
     def __init__(self, peers: GroupCollectives, ranks: list[int], flow: Flow | None, *facts: Any) -> None:
         super().__init__(*facts)
         self.peers, self.ranks, self.flow = peers, ranks, flow
+        self._is_over = False  # a stage has failed or ended, and all know
+
+    def exchange(self, own: Any) -> list[Any]:
+        """Each stage's receipt, or what it says as it ends. If one has failed, all do."""
+        if self._is_over:
+            return []
+        boxes: list[Any] = [None] * self.count
+        dist.all_gather_object(boxes, own, self.peers.host_group)
+        self._is_over = not all(box is None or isinstance(box, Receipt) for box in boxes)
+        for failure in boxes:
+            if isinstance(failure, Failure) and not isinstance(own, Failure):
+                failure.raise_again()
+        return boxes
 
     def call(self, layer: int, stage: int, run: Callable[[], Any], inputs: Any) -> Any:
         if self.flow is None:
-            return self._shared(layer, stage, run)
+            return self._shared(layer, stage, run, inputs)
         with self.flow.calling(layer, stage, inputs) as outputs:
-            outputs.append(self._shared(layer, stage, run))
+            outputs.append(self._shared(layer, stage, run, inputs))
         return outputs[0]
 
-    def _shared(self, layer: int, stage: int, run: Callable[[], Any]) -> Any:
+    def _shared(self, layer: int, stage: int, run: Callable[[], Any], inputs: Any) -> Any:
         is_own, source = stage == self.stage, self.ranks[stage]
-        _, own_receipt, own = self._run(layer, run) if is_own else (None, None, [])
-        box: list[Any] = [own_receipt]
-        dist.broadcast_object_list(box, source, self.peers.host_group)
-        receipt: Receipt = box[0]
+        try:
+            _, own_receipt, own = self._run(layer, run) if is_own else (None, None, [])
+        except Exception as error:
+            self.exchange(Failure.of(error))
+            raise
+        receipts = [box for box in self.exchange(own_receipt) if box is not None]
+        if self._is_over or len(receipts) != 1:
+            self._is_over = True
+            raise UnsupportedError(_DIFFERENT_CALLS)
+        receipt: Receipt = receipts[0]
         self._follow(receipt, layer)
         values = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in own]
         values = values if is_own else [blank.room(self.device) for blank in receipt.blanks]
@@ -113,9 +142,13 @@ class InTurns(Trip):
                 total, part = receipt.blanks[places[number]].room(self.device), gradients[number]
                 totals[number] = total.zero_() if part is None else total.copy_(part)
                 dist.all_reduce(total, group=self.peers.group_for(total))
-            return totals if is_own else []
+            return totals if is_own else [None] * len(sources)
 
-        crossed = self._cross(back, [own[place] for place in places if is_own], [values[place] for place in places])
+        # On the other stages they only let torch.autograd.grad find this crossing, and be refused.
+        arguments = leaves(inputs) if self.is_in_forward else ()
+        sources = [leaf for leaf in arguments if type(leaf) is torch.Tensor and leaf.requires_grad]
+        sources = [own[place] for place in places] if is_own else sources
+        crossed = self._cross(back, sources, [values[place] for place in places])
         return receipt.filled(_replaced(values, places, crossed))
 
 
