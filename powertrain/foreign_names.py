@@ -88,4 +88,6 @@ HOOKS = _table(
 
 def instead_of_setting(name: object) -> str:
     """A sentence, with a space after it, that gives our word for another trainer's setting; or nothing."""
-    return f"In its place, use {SETTINGS[str(name)]}. " if str(name) in SETTINGS else ""
+    if (ours := SETTINGS.get(str(name))) is None:
+        return ""
+    return f"Did you mean {ours!r}? " if ours.isidentifier() else f"In its place, use {ours}. "

@@ -168,7 +168,7 @@ def test_helpers_that_the_program_uses_itself_get_no_note(caplog):
     [("ckpt_path", "resume"), ("devices", "nproc"), ("gradient_accumulation_steps", "micro_batch_size")],
 )
 def test_another_trainers_keyword_is_answered_with_ours(keyword, ours):
-    with pytest.raises(pt.ConfigError, match=rf"{keyword}'\. In its place, use [^.]*\.?[^.]*{ours}"):
+    with pytest.raises(pt.ConfigError, match=rf"{keyword}'\. (Did you mean '|In its place, use .*){ours}"):
         Classifier().train(**{keyword: 2})
 
 

@@ -94,6 +94,11 @@ class Callback:
         handler = getattr(self, event)
         return None if getattr(handler, "__func__", handler) is getattr(Callback, event) else handler
 
+    def _counts_micro_batches(self) -> bool:
+        """Whether a micro-batch may change what ``state_dict`` returns, before its step has ended."""
+        has_state = type(self).state_dict is not Callback.state_dict and self._wrapped_callback() is None
+        return has_state and any(map(self._handler, ("on_batch_start", "on_batch_end")))
+
     def _wrapped_callback(self) -> Callback | None:
         return None
 

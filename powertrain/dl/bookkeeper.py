@@ -79,6 +79,9 @@ class Bookkeeper(Callback):
             path: meter for number, owner in enumerate(owners) for path, meter in meters.find_meters(owner, str(number))
         }
 
+    def _counts_micro_batches(self) -> bool:
+        return bool(self._meters())
+
     def on_loader_end(self, runner: Any) -> None:
         found, logged = self._meters(), runner.loader_metrics
         for path, tallies in meters.joint_tallies(found, runner.engine).items():

@@ -122,8 +122,8 @@ def _used(names: set[str], owners: Sequence[object]) -> set[str]:
 def _codes_of(kind: type) -> Iterator[CodeType]:
     for member in vars(kind).values():
         function = member.fget if isinstance(member, property) else member
-        if inspect.isroutine(function) and hasattr(function := inspect.unwrap(function), "__code__"):
-            yield function.__code__
+        if inspect.isroutine(function) and (code := getattr(inspect.unwrap(function), "__code__", None)):
+            yield code
 
 
 def _files_of_script() -> Iterator[str]:
