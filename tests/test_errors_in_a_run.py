@@ -45,7 +45,7 @@ def assert_resumes(engine, logdir, step):
     ("event", "step", "train"),
     [
         ("batch_start", 5, False),
-        ("batch_end", 6, False),
+        ("batch_start", 6, False),
         ("batch_end", 8, True),
         ("step_end", 5, True),
         ("loader_end", 6, True),
@@ -154,7 +154,7 @@ class Normalised(Classifier):
 
 
 @also_in_full(each_family, "de", "ddp:2")
-@pytest.mark.parametrize(("event", "step", "train"), [("batch_end", 4, 1), ("batch_end", 3, 0), ("step_end", 4, 1)])
+@pytest.mark.parametrize(("event", "step", "train"), [("batch_end", 4, 1), ("batch_start", 3, 0), ("step_end", 4, 1)])
 def test_statistics_metrics_averages_and_schedules_resume_exactly(engine, folder, event, step, train):
     if "BatchNorm" in engine.differing_layers:
         return

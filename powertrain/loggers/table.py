@@ -168,15 +168,22 @@ class Table:
             self._is_failing = False
 
     def _append(self) -> None:
-        data = unwritten = "".join(self._waiting).encode()
+        data, written = memoryview("".join(self._waiting).encode()), 0
         try:
-            while unwritten:
-                unwritten = unwritten[self._file.write(unwritten) :]
+            while written < len(data):
+                written += self._file.write(data[written:])
         except OSError:
-            self._file.truncate(self._size)  # no half row stays
+            self._keep_whole_rows(written)
             raise
-        self._size += len(data)
+        self._size += written
         self._waiting, self._waiting_size = [], 0
+
+    def _keep_whole_rows(self, written: int) -> None:
+        ends = itertools.accumulate(len(line.encode()) for line in self._waiting)
+        whole = list(itertools.takewhile(lambda end: end <= written, ends))
+        del self._waiting[: len(whole)]
+        self._size += max(whole, default=0)
+        self._file.truncate(self._size)
 
     def _follow_name(self) -> None:
         """Else rows would go to a file that nobody can open any more."""

@@ -25,7 +25,7 @@ class Loop:
         self.milestones = Milestones(passes, settings, saver, self.stopping)
         self.validator = Validator(passes, feeds, settings, saver, self.stopping)
         self.validation_trial = ValidationTrial(passes, feeds, settings, saver)
-        self.rescue = Rescue(passes, feeds, saver, self.stopping)
+        self.rescue = Rescue(passes, saver, self.stopping)
 
     @property
     def train_feeds(self) -> list[Feed]:

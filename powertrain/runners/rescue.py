@@ -44,7 +44,7 @@ class Rescue:
     - a rank that alone cannot load its micro-batches runs its previous ones, and all discard that step.
     """
 
-    def __init__(self, passes: Passes, feeds: list[Feed], saver: Saver, stopping: Stopping) -> None:
+    def __init__(self, passes: Passes, saver: Saver, stopping: Stopping) -> None:
         self.runner, self.engine, self.stepper, self.events = (
             passes.runner,
             passes.engine,
@@ -52,11 +52,11 @@ class Rescue:
             passes.events,
         )
         self.passes, self.saver, self.progress, self.stopping = passes, saver, saver.progress, stopping
-        self._feeds = feeds
+        self._is_on = saver.folder is not None and not self.runner._is_trial
 
     def start(self) -> None:
         """Once the run's start events are over. Every rank calls this."""
-        if self.saver.folder is None:
+        if not self._is_on:
             return
         self._name = self.engine.gather_from_all(uuid.uuid4().hex)[0]
         self._untrained_at_start = self._sample_untrained()
@@ -87,23 +87,20 @@ class Rescue:
 
     def end(self) -> None:
         """A logger's error in the last epoch has no next update to be heard in."""
-        if self.saver.folder is not None and self.stopping.gather_errors():
+        if self._is_on and self.stopping.gather_errors():
             self.stepper.requests.add("suspend")
             self.stopping.suspend_if_asked()
 
     def before_closing_pass(self) -> None:
         """What follows may change the state that a checkpoint holds, so a save after its error would be too late."""
-        events = ["on_loader_end", "on_loader_start"]
         is_last = all(feed.key in self.progress.finished for feed in self.saver.feeds)
-        events += ["on_validation_end", "on_epoch_end"] * is_last
-        validates = is_last and not all(feed.train for feed in self._feeds)
-        if validates or any(map(self.events.runs_user_code, events)):
+        if self._is_on and (is_last or any(self.events.handlers[f"on_loader_{edge}"] for edge in ("end", "start"))):
             self.saver.save_provisional()
 
     def steps(self, feed: Feed) -> Generator[Step, None, None]:
         """The rest of the feed's epoch, with a save if a step cannot be loaded."""
         steps = feed.steps(self.progress.epoch, self.progress.positions[feed.key])
-        if self.saver.folder is None:
+        if not self._is_on:
             yield from steps
             return
         step = None
@@ -115,7 +112,7 @@ class Rescue:
         except Exception as error:
             if not self.saver.has_unsaved_updates:
                 raise
-            if self._is_met_by_all(error):
+            if self._all_arrive("loading"):
                 self._save(self._doubt_about_streams())
             elif step is not None and self._can_stand_in(step, feed):
                 self._stand_in(step, error)
@@ -157,7 +154,7 @@ class Rescue:
             self.stopping.raise_error()
 
     def _after_error_in(self, step: Step, error: Exception) -> None:
-        if self.saver.folder is None or not self.saver.has_unsaved_updates:
+        if not self._is_on or not self.saver.has_unsaved_updates:
             return
         if self._may_have_updated():
             log.warning("The updates since the last checkpoint are not saved: this one may be half made.")
@@ -167,7 +164,7 @@ class Rescue:
             self._save_weights_alone()
 
     def after_error_behind_update(self, error: Exception) -> None:
-        if self.saver.folder is None:
+        if not self._is_on or not self.saver.has_unsaved_updates:
             return
         if self._is_met_by_all(error):
             self._save("a scheduler or a callback may have missed the last update")
@@ -179,8 +176,11 @@ class Rescue:
 
     def _is_met_by_all(self, error: Exception) -> bool:
         lines = [(frame.name, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+        return self._all_arrive(repr(lines))
+
+    def _all_arrive(self, place: str) -> bool:
         name = f"{self._name}/{self.progress.step}"
-        return self.engine.world_size == 1 or watchdog.all_arrive(name, repr(lines), _MEETING_SECONDS)
+        return self.engine.world_size == 1 or watchdog.all_arrive(name, place, _MEETING_SECONDS)
 
     # Saving
 
@@ -236,9 +236,8 @@ class Rescue:
 
     def _doubt_about_step(self) -> str | None:
         for listener in with_wrapped(self.events.listeners):
-            sees_batches = listener is self.runner or any(map(listener._handler, ("on_batch_start", "on_batch_end")))
-            has_state = type(listener).state_dict is not Callback.state_dict and not listener._wrapped_callback()
-            if sees_batches and has_state and not isinstance(listener, SetMetric):
+            is_stateful_runner = listener is self.runner and type(listener).state_dict is not Callback.state_dict
+            if is_stateful_runner or (listener._counts_micro_batches() and not isinstance(listener, SetMetric)):
                 return f"the state of {type(listener).__name__} may hold a part of the next batch"
         for module in self.passes.work.module.modules():
             if type(module).get_extra_state is not nn.Module.get_extra_state:
