@@ -338,6 +338,10 @@ class Engine(Stepping):
         """All processes enter this around an event or a log between steps, which may call the model."""
         return contextlib.nullcontext()
 
+    def lone_user_code(self) -> AbstractContextManager[None]:
+        """Around the user's code that the other ranks may not be running, such as ``on_exception``."""
+        return contextlib.nullcontext()
+
     # For users; the collectives are in Peers
 
     @contextlib.contextmanager

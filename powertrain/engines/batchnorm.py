@@ -28,15 +28,29 @@ class RunningStatistics:
     def __init__(self, layers: Sequence[Any]) -> None:
         self._candidates = [layer for layer in layers if layer.track_running_stats]
         self.layers: list[Any] = []
+        self._lazy: list[Any] = []
 
     def begin(self) -> None:
         if not self._candidates:
             return
         self.layers = [layer for layer in self._candidates if layer.training and layer.running_mean is not None]
-        self.layers = [layer for layer in self.layers if not nn.parameter.is_lazy(layer.running_mean)]
+        self._lazy = [layer for layer in self.layers if nn.parameter.is_lazy(layer.running_mean)]
+        self.layers = [layer for layer in self.layers if layer not in self._lazy]
+        self._changes: list[tuple[int, _Reading, _Reading]] = []
         if self.layers:
             self._start = self._latest = self._read()
-            self._changes: list[tuple[int, _Reading, _Reading]] = []
+
+    def _add_initialised(self) -> None:
+        """Lazy layers that the step's first piece has given a shape. They began with mean 0 and variance 1."""
+        new, self._lazy = [layer for layer in self._lazy if not nn.parameter.is_lazy(layer.running_mean)], []
+        if not new:
+            return
+        values, counts = ([self._start.values], [self._start.counts]) if self.layers else ([], [])
+        for layer in new:
+            values += [torch.zeros_like(layer.running_mean), torch.ones_like(layer.running_var)]
+            counts.append(layer.num_batches_tracked.new_zeros(1))
+        self.layers += new
+        self._start = self._latest = _Reading(torch.cat(values), torch.cat(counts))
 
     def _buffers(self) -> list[torch.Tensor]:
         return [buffer for layer in self.layers for buffer in (layer.running_mean, layer.running_var)]
@@ -59,6 +73,8 @@ class RunningStatistics:
 
     def record(self, piece_index: int | None) -> None:
         """Note what the piece that has just run did. None stands for a filler, which does not count."""
+        if self._lazy:
+            self._add_initialised()
         if self.layers:
             before, self._latest = self._latest, self._read()
             if piece_index is not None:

@@ -47,8 +47,7 @@ class DDPEngine(DistributedEngine):
         self._hooks.close()
         # DDP reduces after one backward; several losses take one each, so those are reduced afterwards.
         self._own = self._parameters if len(self.work.objectives) > 1 else self.work.sparse_parameters()
-        self._own = [*self._own, *(p for p in self._parameters if p.is_complex())]  # its buckets lose their gradients
-        self._own = [p for p in dict.fromkeys(self._own) if not is_lazy(p)]
+        self._own = [p for p in self._own if not is_lazy(p)]
         own = {*self._own, *filter(is_lazy, self._parameters)}
         self._served = [i for i, p in enumerate(self._parameters) if p.requires_grad and p not in own]
         self._frozen = [p for p in self._parameters if not p.requires_grad and p not in own]

@@ -180,8 +180,6 @@ class DistributedEngine(Engine):
         self.everyone.broadcast_tensors([new[name].detach() for name in names])
 
     def prepare(self, work: Workload) -> None:
-        if self.sharded and any(map(is_lazy, (*work.module.parameters(), *work.module.buffers()))):
-            raise ConfigError("The model has lazy layers without shapes. Call it once on a sample when you build it.")
         self._go_on_alike(work) if self._is_following else self._start_alike(work)
         super().prepare(work)
         self._known = {p: layout_of(p) for p in self._parameters if not is_lazy(p)}

@@ -44,7 +44,7 @@ class ManualSteps:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """A wrapper such as SAM may reach the optimizer within it without a ``step`` of its own, so both are watched."""
+        """A wrapper such as SAM may step the optimizer within it without a ``step`` of its own: both are watched."""
         self._has_wrapper = False
         with contextlib.ExitStack() as undo:
             for key, outer in self.engine.work.optimizers.items():

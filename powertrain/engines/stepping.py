@@ -72,10 +72,7 @@ class Stepping(Peers):
         self._step, self._training = step, train
         self._sums = {}
         if train:
-            if self._trainable != (trainable := [parameter.requires_grad for parameter in self._parameters]):
-                self._trainable = trainable
-                self.work.note_trained()
-                self._adapt_to_trainable()
+            self.adapt()
             self._statistics.begin()
             self._begun_step = step
             is_partial = step.piece_count > 1 or self.data_size > 1 or self.loss_scale.enabled
@@ -90,6 +87,13 @@ class Stepping(Peers):
                         copy_new_gradients(self._parameters, copied)
         finally:
             self.piece = None
+
+    def adapt(self) -> None:
+        """Follow what has been frozen or unfrozen since the last step, as ``run_pieces`` does. All ranks call this."""
+        if self._trainable != (trainable := [parameter.requires_grad for parameter in self._parameters]):
+            self._trainable = trainable
+            self.work.note_trained()
+            self._adapt_to_trainable()
 
     def discard_step(self, step: Step) -> None:
         """Put BatchNorm's statistics back to the start of ``step``, which has made no update."""

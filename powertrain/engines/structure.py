@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
 from torch.nn.parameter import is_lazy
 
 from powertrain.engines.batchnorm import batchnorm_layers
@@ -57,6 +56,7 @@ class Structure:
         self._optimizers = dict(work.optimizers)
         self._groups = [(optimizer, list(optimizer.param_groups)) for optimizer in self._optimizers.values()]
         self._group_sizes = self._count_groups()
+        self._grouped = Members(group["params"] for _, groups in self._groups for group in groups)
         self.parameters = work.named_parameters()
         self._lazy = [tensor for tensor in (*self.parameters.values(), *work.module.buffers()) if is_lazy(tensor)]
         self._layouts = self._read_layouts()
@@ -104,11 +104,9 @@ class Structure:
     def restore(self) -> None:
         """Put the layers, parameters and parameter groups back."""
         for module, children in self._children.items():
-            module._modules = children  # a container that loses a layer numbers the others in a new dict
+            vars(module)["_modules"] = children  # a container that loses a layer numbers the others in a new dict
         self._layers.restore()
         self._weights.restore()
-        known: set[nn.Parameter] = set(self.parameters.values())
+        self._grouped.restore()
         for optimizer, groups in self._groups:
-            optimizer.param_groups[len(groups) :] = []
-            for group in optimizer.param_groups:
-                group["params"][:] = [parameter for parameter in group["params"] if parameter in known]
+            del optimizer.param_groups[len(groups) :]

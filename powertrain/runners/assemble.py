@@ -89,6 +89,16 @@ def make_workload(runner: Runner) -> Workload:
     return work
 
 
+def prepare_engine(runner: Runner, work: Workload) -> None:
+    engine = runner.engine
+    if engine.sharded and any(map(nn.parameter.is_lazy, (*work.module.parameters(), *work.module.buffers()))):
+        raise ConfigError(
+            f"The model has lazy layers without shapes, which the engine {engine.name!r} cannot shard. Call it once on "
+            "a sample when you build it."
+        )
+    engine.prepare(work)
+
+
 def make_dealing(runner: Runner, work: Workload, is_checked: bool = True) -> Dealing:
     has_batchnorm = bool(batchnorm_layers(work.module))
     return Dealing(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -53,7 +53,7 @@ class Follower:
         self._has_clip_property = hasattr(type(type(self.runner).grad_clip_norm.declared), "__get__")
         self._once_known = set(self.work.optimized_parameters())
         self._is_engine_behind = False  # the workload has been changed within a step
-        self._may_have_stale_scheduler = False
+        self._may_have_stale_scheduler = self._is_suspended = False
         self._stale_schedulers: list[Any] = []  # those warned of
         self._note_work()
         self._note_listeners()
@@ -97,11 +97,11 @@ class Follower:
         )
 
     def _has_changed_within_step(self) -> bool:
-        return self._has_changed(within_step=True)
+        return not self._is_suspended and self._has_changed(within_step=True)
 
     def look(self) -> None:
         """After the user's code has run between steps."""
-        if self._has_changed(within_step=False):
+        if not self._is_suspended and self._has_changed(within_step=False):
             self.runner._requests.add("follow")
 
     def look_at_properties(self) -> None:
@@ -109,6 +109,23 @@ class Follower:
         now = read_settings(self.runner)
         if any(getattr(now, name) != getattr(self.settings, name) for name in _followed(with_own=False)):
             self.runner._requests.add("follow")
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Around extra runs of the user's code. What that adds or replaces is not followed, but taken back."""
+        runner, engine = self.runner, self.engine
+        given, parts, sources = (runner.callbacks, runner.loggers), runner._parts, runner._sources
+        members = Members([parts, sources.assigned, sources.call, *_containers([*parts.values(), *given])])
+        structure = Structure(self.work, engine.sharded, engine.shards_weights)
+        outer, self._is_suspended = self._is_suspended, True
+        try:
+            yield
+        finally:
+            self._is_suspended = outer
+            runner.callbacks, runner.loggers = given
+            members.restore()
+            if structure.has_changed(within_step=True):
+                structure.restore()
 
     # The model, the criterion and the optimizers
 
@@ -143,16 +160,21 @@ class Follower:
 
     def _refusal(self, conflict: str, is_saved: bool) -> UnsupportedError:
         saved = f" The run up to that change is saved in {self.runner.logdir}." if is_saved else ""
+        is_weight = conflict.startswith("the parameter") and conflict.endswith("replaced")
+        other_way = " To change only its values, copy_ into it within engine.full_parameters()." if is_weight else ""
         return UnsupportedError(
             f"During the run {conflict}, and the engine {self.engine.name!r} has sharded the model and its optimizer "
             f"as they were.{saved} Make the change in get_model or get_optimizer, or between two calls of train(); "
-            "or use --engine=ddp."
+            f"or use --engine=ddp.{other_way}"
         )
 
-    def _refuse(self, conflict: str) -> None:
-        """The engine still holds all as it was, so with the user's changes taken back it can be saved."""
+    def _take_back(self) -> None:
+        """The engine still holds all as it was, so without the user's changes the run can be saved."""
         self._structure.restore()
         self._parts.restore()
+
+    def _refuse(self, conflict: str) -> None:
+        self._take_back()
         can_save = self.saver.folder is not None and self.runner.step > 0 and not self._structure.is_resized()
         if can_save := all(self.engine.gather_from_all(can_save)):
             self.saver.save_last(unless_saved=True)
@@ -160,6 +182,8 @@ class Follower:
         raise self._refusal(conflict, can_save)
 
     def _refresh_within_step(self) -> None:
+        if self._is_suspended:
+            return
         if self._has_work_changed(within_step=True):
             if (new := self._new_work()) is None:
                 raise ConfigError(
@@ -167,6 +191,7 @@ class Follower:
                     "runner.optimizer to one that does, or put the trained model back before the next batch."
                 )
             if self.engine.sharded and (conflict := self._structure.conflict_with(new)):
+                self._take_back()
                 raise self._refusal(conflict, is_saved=False)
             if not self._is_same_to_engine(new):
                 self._is_engine_behind = True

@@ -20,11 +20,11 @@ class Events:
 
     def listen(self, listeners: Iterable[Callback]) -> None:
         """The lists are filled in place, since others hold them."""
-        self.listeners[:] = sorted(listeners, key=_kind)
+        self.listeners[:] = sorted(listeners, key=kind_of)
         for event, handlers in self._lists.items():
             handlers[:] = self._handlers(event, self.listeners)
         # A filler needs its loss, but must not be seen by anything that counts.
-        makers = [listener for listener in self.listeners if _kind(listener) < CallbackKind.METRIC]
+        makers = [listener for listener in self.listeners if kind_of(listener) < CallbackKind.METRIC]
         self.loss_makers[:] = self._handlers("on_batch_end", makers)
         self.observers[:] = self.handlers["on_batch_end"][len(self.loss_makers) :]
 
@@ -38,6 +38,6 @@ class Events:
         return not all(module.startswith("powertrain.") for module in modules)
 
 
-def _kind(listener: Callback) -> int:
+def kind_of(listener: Callback) -> int:
     kind = listener.kind  # a runner may use this name for something of its own
     return kind if isinstance(kind, CallbackKind) else CallbackKind.USER

@@ -159,6 +159,7 @@ class Milestones:
             self.saver.save_last(unless_saved=True)
         elif not progress.positions[key]:
             raise empty_loader_error(key, feed.loader)
+        self.stepper.refuse_if_no_loss()
         values = self.passes.end_loader(progress.train_metrics(key))
         self.runner.epoch_metrics[key] = progress.last_metrics[key] = values
         self.stopping.hear_requests()
@@ -207,6 +208,8 @@ class Milestones:
     def _follow_within_pass(self) -> None:
         if self._follow(_IN_PASS):
             self.loaders.plan_again()
+            if not self.stepper.was_manual:  # parameters that the step has added have gradients
+                self.engine.zero_grad()
 
     def save_if_due(self) -> None:
         self._follow_within_pass()  # a validation may have run

@@ -50,15 +50,16 @@ class Passes:
         if not (handlers := events.handlers[event]):
             return
         self.engine.seed(derive_seed(self._seed, event, runner.epoch_step, runner.step))
-        is_joint = event != "on_exception" and events.runs_user_code(event)
+        is_users = events.runs_user_code(event)
+        around = self.engine.lone_user_code if event == "on_exception" else self.engine.user_code
         outer, runner._event = runner._event, event
         try:
-            with self.engine.user_code() if is_joint else contextlib.nullcontext():
+            with around() if is_users else contextlib.nullcontext():
                 for handler in handlers:
                     handler(runner)
         finally:
             runner._event = outer
-        if is_joint and self.follower and event != "on_experiment_end":
+        if is_users and self.follower and event not in ("on_experiment_end", "on_exception"):
             self.follower.look()
 
     @contextlib.contextmanager

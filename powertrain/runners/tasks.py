@@ -95,7 +95,7 @@ class Train(Task[None]):
             saver = self.saver_class(runner, self.work, feeds, callbacks, loggers, progress)
             if checkpoint:
                 saver.restore(checkpoint)
-        engine.prepare(self.work)
+        assemble.prepare_engine(runner, self.work)
         engine.zero_grad()
         engine.loss_scale.load_state_dict(checkpoint.read("run")["loss_scale"] if checkpoint else None)
         if start.replaces_run and saver.folder and engine.rank == 0:
@@ -200,7 +200,7 @@ class _Pass(Task[T]):
                 check_same_base(self.work, checkpoint)
                 load_weights_into(self.work, checkpoint)
         feed = make_feed("valid", loader, assemble.make_dealing(runner, self.work, is_checked), train=False)
-        runner.engine.prepare(self.work)
+        assemble.prepare_engine(runner, self.work)
         return feed
 
 
