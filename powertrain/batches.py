@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -81,7 +82,11 @@ def count_targets(batch: Any, shifted: bool = False) -> int | None:
 
 def shifts_labels(model: torch.nn.Module) -> bool:
     """These models of Hugging Face predict each label from those before it, so the first is not counted."""
-    return any(
-        kind.__module__.startswith("transformers.") and kind.__name__.endswith(("ForCausalLM", "LMHeadModel"))
-        for kind in {base for module in model.modules() for base in type(module).__mro__}
-    )
+    kinds = [kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.")]
+    if kinds and getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        return False
+    for kind in kinds:
+        if kind.__name__.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
+            # The lone decoder of an encoder-decoder family, such as BART's, takes labels that are shifted already.
+            return not hasattr(sys.modules[kind.__module__], "shift_tokens_right")
+    return any(map(shifts_labels, model.children()))

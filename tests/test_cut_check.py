@@ -192,7 +192,7 @@ class Centred(nn.Linear):
 @pytest.mark.engines("de", "ddp:2")
 def test_a_buffer_that_follows_the_micro_batch_is_named(engine):
     torch.manual_seed(0)
-    assert "the buffer centre" in checked(engine, classify, Centred(), DataLoader(points(8), 8))[1][0]
+    assert "the buffer centre" in checked(engine, classify, Centred(), DataLoader(points(8), 8))[2]["detail"]
 
 
 @pytest.mark.engines("ddp:2")
@@ -441,3 +441,29 @@ def test_spawned_workers_say_it_and_keep_it_in_the_summary(tmp_path):
     )
     assert python("-c", script).stderr.count("get_batch_weight") == 1
     assert json.loads((tmp_path / "summary.json").read_text())["checks"]["cut"]["train"]["verdict"] == "differs"
+
+
+def hugging_face(name):
+    import transformers as tr
+
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text, vision = tr.LlamaConfig(vocab_size=64, **shape), tr.CLIPVisionConfig(image_size=8, patch_size=4, **shape)
+    bart = {"vocab_size": 64, "d_model": 16, "encoder_layers": 1, "decoder_layers": 1}
+    return {
+        "decoder": lambda: tr.LlamaForCausalLM(text),
+        "with images": lambda: tr.LlavaForConditionalGeneration(tr.LlavaConfig(vision_config=vision, text_config=text)),
+        "encoder and decoder": lambda: tr.BartForConditionalGeneration(tr.BartConfig(**bart)),
+        "its decoder alone": lambda: tr.BartForCausalLM(tr.BartConfig(**bart)),
+    }[name]()
+
+
+@pytest.mark.parametrize("name", ["decoder", "with images", "encoder and decoder", "its decoder alone"])
+def test_language_models_count_the_tokens_that_their_loss_does(name):
+    def collate(texts):
+        ids = nn.utils.rnn.pad_sequence(texts, batch_first=True)
+        return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
+
+    torch.manual_seed(0)
+    loader = DataLoader([torch.randint(3, 60, (length,)) for length in (2, 2, 12, 12)], 4, collate_fn=collate)
+    handle = lambda runner, batch: runner.model(**batch).loss  # noqa: E731
+    assert checked("de", handle, hugging_face(name), loader, micro_batch_size=2)[2]["verdict"] == "agrees"

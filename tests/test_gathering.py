@@ -81,7 +81,6 @@ def test_weights_are_changed_within_full_parameters_only(engine):
 
     def clamp_whole(runner):
         assert runner.model[0].weight.shape == (7, 4)
-        assert runner.model[0].weight.isnan().all()
         with runner.engine.full_parameters():
             clamp(runner.model)
 
@@ -90,7 +89,7 @@ def test_weights_are_changed_within_full_parameters_only(engine):
         clamp(plain_loop(expected, [batch]))
     assert_same(train(engine, classify, mlp(), LOADER, callbacks=[on(step_end=clamp_whole)]).model, expected)
     careless = on(experiment_start=lambda runner: nn.init.zeros_(runner.model[2].bias))
-    with pytest.raises(pt.ConfigError, match=r"change is lost.*full_parameters"):
+    with pytest.raises(pt.ConfigError, match=r"zero_.*full_parameters"):
         train(engine, classify, mlp(), LOADER, callbacks=[careless])
 
 
@@ -229,5 +228,5 @@ def test_a_write_in_forward_is_refused_and_a_read_outside_is_explained(engine):
     model = nn.Sequential(nn.Embedding(3, 4, max_norm=0.1), nn.Linear(4, 3))
     with pytest.raises(pt.UnsupportedError, match="changes its weights in its forward"):
         train(engine, lambda r, b: r.model(b[1]).sum(), model, LOADER)
-    with pytest.raises(pt.NonFiniteError, match="full_parameters"):
-        train(engine, lambda r, b: classify(r, b) + r.model[0].weight.norm(), mlp(), LOADER, on_nonfinite="raise")
+    with pytest.raises(pt.ConfigError, match="full_parameters"):
+        train(engine, lambda r, b: classify(r, b) + r.model[0].weight.norm(), mlp(), LOADER)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
+from torch.utils.data import default_collate
 
 from powertrain.conformance import models
 
@@ -64,6 +65,10 @@ def scores(model: Any, batch: Values, tools: Tools) -> Values:
 def classify(model: Any, batch: Values, tools: Tools) -> Values:
     values = scores(model, batch, tools)
     return {**values, "loss": F.cross_entropy(values["logits"], batch["y"])}
+
+
+def summed_by_hand(model: Any, batch: Values, tools: Tools) -> Values:
+    return {"loss": F.cross_entropy(model(batch["x"]), batch["y"], reduction="sum") / 4}
 
 
 def classify_in_16_bits(model: Any, batch: Values, tools: Tools) -> Values:
@@ -123,6 +128,7 @@ class Case:
     forward: Callable[[Any, Values, Tools], Values] = classify
     criterion: Callable[[], nn.Module] | None = None  # applied to the "logits" and "targets" of forward
     on_epoch_start: Callable[[Any, int], None] | None = None
+    collate: Callable[[list[Any]], Any] = default_collate
     epochs: int = 2
     batch_size: int = 8
     micro_batch_size: int | None = None
@@ -130,6 +136,7 @@ class Case:
     decay: float = 0.9  # of the learning rate, each update
     is_noisy: bool = False  # shuffled, and with random draws: the reference runs the same pieces and seeds
     is_stream: bool = False
+    depends_on_cut: bool = False  # which the run has to point out; in any other case it must not
     precision: str = "fp32"
     sync_bn: bool = False
     needs: str | None = None  # what an engine may declare that it refuses
@@ -162,6 +169,15 @@ CASES = (
     Case("AdamW, two groups, clipping", optimizers=adamw, clip=0.3),
     Case("micro-batches", micro_batch_size=3, clip=0.5),
     Case("a stream", micro_batch_size=3, is_stream=True),
+    Case("dropped samples", data=models.points_with_holes, collate=models.collate_readable, clip=0.5),
+    Case(
+        "a loss that depends on the cut is pointed out",
+        forward=summed_by_hand,
+        micro_batch_size=4,
+        is_noisy=True,
+        depends_on_cut=True,
+        clip=1.0,
+    ),
     _TOKENS,
     dataclasses.replace(_TOKENS, name="masked tokens, micro-batches", micro_batch_size=2),
     Case("class weights, ignore_index", data=models.points_with_ignored, forward=scores, criterion=_weighted),

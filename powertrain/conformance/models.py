@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_collate
 
 # With batches of 8, the last has one sample: fewer than there are processes.
 SAMPLES, FEATURES, CLASSES, WORDS = 25, 6, 3, 11
@@ -40,6 +40,15 @@ def points_with_nan(split: str) -> list[dict[str, torch.Tensor]]:
     if split == "train":
         rows[22]["x"] = torch.full((FEATURES,), torch.nan)
     return rows
+
+
+def points_with_holes(split: str) -> list[dict[str, torch.Tensor] | None]:
+    """None stands for a sample that could not be read. Half of the first batch is such."""
+    return [None if i in (0, 1, 2, 3, 9, 20, 22) else row for i, row in enumerate(points(split))]
+
+
+def collate_readable(samples: list[Any]) -> Any:
+    return default_collate([sample for sample in samples if sample is not None])
 
 
 def sentences(split: str) -> list[dict[str, torch.Tensor]]:

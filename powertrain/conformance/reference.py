@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import RandomSampler, default_collate
+from torch.utils.data import RandomSampler
 
 from powertrain.conformance.cases import Case, Tools, Values
 from powertrain.conformance.models import kinds_in
@@ -56,6 +56,7 @@ class PlainLoop:
                         totals[name][0] += value * weight
                         totals[name][1] += weight
                 observed |= numbers(f"epoch {epoch} {split}", {name: s / w for name, (s, w) in totals.items()})
+        observed |= numbers("alarms", dict.fromkeys(("train", "valid"), case.depends_on_cut))
         return observed | final_state(self.model, self.optimizers)
 
     def _batches(self, split: str, epoch: int) -> Iterator[list[tuple[Values, int]]]:
@@ -74,7 +75,7 @@ class PlainLoop:
             for index, cut in enumerate(cuts):
                 seed = derive_seed(*place, number, index)
                 _seed(seed ^ 1)
-                piece = default_collate([data[i] for i in cut])
+                piece = case.collate([data[i] for i in cut])
                 pieces.append(({key: tensor.to(self.device) for key, tensor in piece.items()}, seed))
             yield pieces
 

@@ -35,7 +35,9 @@ class CaseRunner(Runner):
     def get_loaders(self) -> dict[str, Any]:
         case = self.case
         loaders = {
-            split: DataLoader(case.data(split), case.batch_size, shuffle=case.is_noisy and split == "train")
+            split: DataLoader(
+                case.data(split), case.batch_size, shuffle=case.is_noisy and split == "train", collate_fn=case.collate
+            )
             for split in ("train", "valid")
         }
         return {split: list(loader) for split, loader in loaders.items()} if case.is_stream else loaders
@@ -76,6 +78,10 @@ class CaseRunner(Runner):
         if self.step == self.stop_at:
             self.stop()
 
+    def on_experiment_end(self, runner: Runner) -> None:
+        assert self._loop is not None
+        self.findings = self._loop.progress.checks.get("cut", {})
+
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps}
 
@@ -85,6 +91,8 @@ class CaseRunner(Runner):
     def observe(self) -> Observed:
         self.run()
         observed = final_state(self.model, self.optimizer)
+        verdicts = {split: self.findings.get(split, {}).get("verdict") for split in ("train", "valid")}
+        observed |= numbers("alarms", {split: verdict == "differs" for split, verdict in verdicts.items()})
         for step, values in self.steps.items():
             observed |= numbers(f"step {step}", values)
         for epoch, loaders in self.experiment_metrics.items():

@@ -137,7 +137,8 @@ class CutCheck:
         subject = "What is logged" if first.kind == "metric" else "The result"
         words = f"{subject} depends on how the batch is cut. {seen}: {'; '.join(one.words for one in shown[:3])}. "
         words += self._cure(first, probe, apart, together)
-        if not self.engine.has_warned_of_gather:
+        # The engine has spoken of a gather that sees a part, and of buffers that differ between the ranks.
+        if not self.engine.has_warned_of_gather and (first.kind != "buffer" or self.engine.data_size == 1):
             key = ("loss", "") if first.kind in ("loss", "gradient") else first[:2]
             self._warn_once(key, f"{words} If you mean it so, set self_check=False.")
         return words
@@ -145,10 +146,6 @@ class CutCheck:
     def _cure(self, found: Difference, probe: Probe, apart: Measurement, together: Measurement) -> str:
         if found.kind == "buffer":
             return "Update the buffer once a step, from engine.gather's values, with micro_batch_size unset."
-        is_sum = any(
-            math.isclose(together.means.get(name, math.nan), 2 * apart.means.get(name, math.nan), rel_tol=0.15)
-            for name in ([found.name] if found.kind != "gradient" else [])
-        )
         if found.kind == "metric":
             return (
                 "batch_metrics holds means, which are averaged over the micro-batches by their rows. Give one over "
@@ -163,15 +160,19 @@ class CutCheck:
             weight = "your get_batch_weight"
         elif count_targets(probe.whole.batch) is not None:
             weight = "the tokens of batch['labels']"
-        return (
-            "The loss looks like a sum: return the mean, or apply the criterion through CriterionCallback. "
-            * is_sum
-            + f"Each micro-batch's loss counts by {weight}; if it is a mean over something else, such as pairs, boxes "
-            "or nodes, return that number from get_batch_weight. If samples affect each other, in the loss or by "
-            "padding and mixing in collate_fn, use engine.gather, mask the padding, or fix micro_batch_size."
-            + " If the samples are not the batch's first dimension, override get_batch_size and split_batch."
-            * probe.is_stream
-        )
+        if _is_sum(found, apart, together):
+            return "The loss looks like a sum. Return the mean, or apply the criterion through CriterionCallback."
+        cures = [
+            f"Each micro-batch's loss counts by {weight}; if it is a mean over something else, such as pairs, boxes "
+            "or nodes, return that number from get_batch_weight.",
+            "If samples affect each other, in the loss or by padding and mixing in collate_fn, use engine.gather or "
+            "mask the padding.",
+        ]
+        if probe.is_stream:
+            cures.append("If the samples are not the first dimension, override get_batch_size and split_batch.")
+        if self.runner.micro_batch_size is None:
+            cures.append("With micro_batch_size set, all engines at least agree with each other.")
+        return " ".join(cures)
 
     def _warn_once(self, key: tuple[str, str], message: str) -> None:
         if key not in self._named and self.engine.rank == 0:
@@ -210,6 +211,15 @@ def _differences(apart: Measurement, together: Measurement, tolerance: Tolerance
         if (size := _buffer_gap(apart.buffers[name], together.buffers[name])) > 10 * tolerance.relative:
             found.append(Difference("buffer", name, size, f"the buffer {name} changes otherwise"))
     return sorted(found, key=lambda one: ("loss", "gradient", "buffer", "metric").index(one.kind))
+
+
+def _is_sum(found: Difference, apart: Measurement, together: Measurement) -> bool:
+    """The two halves together then give twice their mean."""
+    if found.kind != "loss":
+        return False
+    pairs = [(together.means[found.name], apart.means[found.name])]
+    pairs.append((math.hypot(*together.gradient_norms.values()), math.hypot(*apart.gradient_norms.values())))
+    return all(math.isclose(whole, 2 * mean, rel_tol=0.1) for whole, mean in pairs)
 
 
 def _buffer_gap(first: tuple[float, ...], second: tuple[float, ...]) -> float:

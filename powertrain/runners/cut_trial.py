@@ -82,8 +82,12 @@ def measure(
             own.draws.add(None if devices.has_drawn_since(engine.device, _SEED) else next_draws())
         return losses
 
+    if train:
+        engine.adapt()  # to what on_step_end has frozen or added, which is not to be undone
     with contextlib.ExitStack() as stack:
         stack.callback(engine.loss_scale.load_state_dict, engine.loss_scale.state_dict())
+        if engine.loss_scale.enabled:  # a few samples have larger gradients than the batch that the scale fits
+            engine.loss_scale.value /= 16
         if train:
             stack.enter_context(_gradients_kept(engine, work, is_manual))
         watch = stack.enter_context(leaving_no_trace(runner, work, listeners))

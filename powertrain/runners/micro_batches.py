@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,11 +11,12 @@ from torch import nn
 from powertrain.batches import leaves
 from powertrain.callbacks.base import CallbackKind, with_wrapped
 from powertrain.callbacks.criterion import CriterionCallback
+from powertrain.engines.batchnorm import batchnorm_layers
 from powertrain.engines.work import Loss, Piece, Scalar, Workload, as_scalar, weighted_value
 from powertrain.errors import ConfigError, UnsupportedError, suggest
 from powertrain.runners import metrics
 from powertrain.runners.events import Events
-from powertrain.runners.events import _kind as kind_of
+from powertrain.runners.events import kind_of
 from powertrain.runners.fillers import snapshot_for_filler
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class MicroBatches:
         self.is_observed = True  # by the callbacks that come after the losses
         self.is_rehearsal = False  # the user's code hears that it runs a filler
         self.has_trained = False  # some micro-batch has not been skipped
+        self.holds_error: Callable[[Exception], bool] = lambda error: False  # to raise it once the ranks have saved
         self._on_batch_start = events.handlers["on_batch_start"]
         self._loaders_with_output: set[str] = set()
 
@@ -48,6 +50,14 @@ class MicroBatches:
         self.train, self.sums = train, {}
 
     def forward(self, piece: Piece) -> dict[str, Loss]:
+        try:
+            return self._forward(piece)
+        except Exception as error:
+            if not self.train or self._others_wait_in() or not self.holds_error(error):
+                raise
+        return self.no_losses()
+
+    def _forward(self, piece: Piece) -> dict[str, Loss]:
         runner = self.runner
         runner.batch_size, runner.is_filler = piece.rows, self.is_rehearsal or not piece.size
         if piece.is_empty:
@@ -131,8 +141,11 @@ class MicroBatches:
         return [handler for listener in chosen if (handler := listener._handler("on_batch_end"))]
 
     def _skip(self, piece: Piece) -> dict[str, Loss]:
-        if self.engine.data_size > 1:
-            self._refuse_to_leave_others_waiting()
+        if collective := self._others_wait_in():
+            raise UnsupportedError(
+                f"Rank {self.engine.rank} skips a micro-batch, while the other ranks wait for it in {collective}. Run "
+                "the model on a stand-in, return that loss, and give it the weight 0 in get_batch_weight."
+            )
         losses = self.no_losses()
         # A summed loss is scaled to the global batch, in which the skipped samples still count, with a loss of zero.
         criteria = [one for one in with_wrapped(self.listeners) if isinstance(one, CriterionCallback)]
@@ -144,18 +157,15 @@ class MicroBatches:
                 losses[name] = Loss(losses[name].value, weight)
         return losses
 
-    def _refuse_to_leave_others_waiting(self) -> None:
+    def _others_wait_in(self) -> str:
+        """What a micro-batch has to go through, lest the other ranks hang."""
         engine = self.engine
-        layers = [layer for layer in self.work.module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]
-        is_synced = any(
-            layer.training and (engine.options.sync_bn or isinstance(layer, nn.SyncBatchNorm)) for layer in layers
-        )
-        if is_synced or engine.gathers_in_steps:
-            raise UnsupportedError(
-                f"Rank {engine.rank} skips a micro-batch, while the other ranks wait for it in "
-                f"{'synchronised BatchNorm' if is_synced else 'a collective of handle_batch'}. Run the model on a "
-                "stand-in, return that loss, and give it the weight 0 in get_batch_weight."
-            )
+        if engine.data_size == 1:
+            return ""
+        layers = [layer for layer in batchnorm_layers(self.work.module) if layer.training]
+        if any(engine.options.sync_bn or isinstance(layer, nn.SyncBatchNorm) for layer in layers):
+            return "synchronised BatchNorm"
+        return "a collective of handle_batch" if engine.gathers_in_steps else ""
 
     def _weight_of(self, name: str, piece: Piece) -> Scalar:
         weight = self.runner._metric_weights.get(name)

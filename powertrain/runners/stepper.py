@@ -35,7 +35,7 @@ class Stepper:
         self.was_manual = False  # the last step
         self.has_updated = True  # or may have begun to, in the step in progress
         self._on_global_batch = events.handlers["_on_global_batch"]
-        self._micro_batches = MicroBatches(runner, work, events, listeners)
+        self.micro_batches = MicroBatches(runner, work, events, listeners)
         self._cut_check = CutCheck(runner, work, events, listeners)
         self._warnings = 0
         self._steps_without_loss: int | None = 0  # None once a step has had one
@@ -58,11 +58,11 @@ class Stepper:
 
     def rehearse(self, step: Step) -> None:
         """Evaluate a step for its errors alone. The user's code hears that it runs fillers."""
-        self._micro_batches.is_rehearsal = True
+        self.micro_batches.is_rehearsal = True
         try:
             self._compute(step, train=False)
         finally:
-            self._micro_batches.is_rehearsal = False
+            self.micro_batches.is_rehearsal = False
 
     def train(self, step: Step, sums: metrics.Sums) -> None:
         """Make one update."""
@@ -105,7 +105,7 @@ class Stepper:
 
     def _watch_for_first_loss(self, outcome: Outcome) -> None:
         assert self._steps_without_loss is not None
-        if outcome.verdict != "empty" or any(self.engine.gather_from_all(self._micro_batches.has_trained)):
+        if outcome.verdict != "empty" or any(self.engine.gather_from_all(self.micro_batches.has_trained)):
             self._steps_without_loss = None
             return
         self._steps_without_loss += 1
@@ -114,7 +114,7 @@ class Stepper:
 
     def _compute(self, step: Step, train: bool) -> Outcome:
         self.runner.global_batch_size = step.samples
-        micro_batches = self._micro_batches
+        micro_batches = self.micro_batches
         micro_batches.start_step(train)
         forward: Forward = micro_batches.forward
         if step.probe is not None and train:
@@ -157,10 +157,10 @@ class Stepper:
             if waiting:
                 totals = waiting.pop().sums
             else:
-                shown, self._micro_batches.is_observed = self.runner.batch_metrics, False
+                shown, self.micro_batches.is_observed = self.runner.batch_metrics, False
                 self.engine.zero_grad()
                 totals = self._compute(step, train=True).sums
-                self.runner.batch_metrics, self._micro_batches.is_observed = shown, True
+                self.runner.batch_metrics, self.micro_batches.is_observed = shown, True
             return torch.tensor(totals["sum", name] / totals["count", name], dtype=torch.float64)
 
         return closure

@@ -153,6 +153,8 @@ def leaving_no_trace(runner: Runner, work: Workload, listeners: Iterable[Any]) -
         snapshot.add(listener)
     snapshot.note([work.module, *work.optimizers.values(), runner.criterion, runner.scheduler])
     with contextlib.ExitStack() as undo:
+        if runner._loop is not None and (follower := runner._loop.passes.follower):
+            undo.enter_context(follower.suspended())
         watch = Watch(snapshot, undo)
         undo.callback(lambda: setattr(watch, "has_drawn", snapshot.rewind_generators()))
         undo.callback(snapshot.restore)

@@ -5,16 +5,19 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.utils.data import DistributedSampler
 
+from powertrain.engines.launch.failing import PeerError
 from powertrain.engines.work import Piece, Step
 from powertrain.errors import ConfigError
 from powertrain.runners.data.feed import Dealing
 from powertrain.runners.data.probe import Probe, probe_of_stream
 from powertrain.runners.data.stream import StreamFeed
 from powertrain.seeding import derive_seed
+
+T = TypeVar("T")
 
 
 class PerProcess:
@@ -91,10 +94,16 @@ class PerProcessFeed(StreamFeed):
         local = self._local_pieces(epoch, start)
         spare: tuple[Any, int] | None = None  # a real piece to repeat
         for number in itertools.count(start):
-            own = next(local, None)
+            own, error = None, None
+            try:
+                own = next(local, None)
+            except Exception as caught:
+                if number == start:
+                    raise
+                error = caught
             if number == start:
                 self.check_peers_agree(own)
-            reports = engine.gather_objects((None if own is None else [size for _, size in own], spare is None))
+            reports = self._gather_reports((None if own is None else [size for _, size in own], spare is None), error)
             if all(sizes is None for sizes, _ in reports):
                 return
             shares = [sizes or [] for sizes, _ in reports]
@@ -121,6 +130,14 @@ class PerProcessFeed(StreamFeed):
             if self.is_probed(number, step):
                 step.probe = engine.broadcast(self._probe() if engine.data_rank == leader else None, leader)
             yield step
+
+    def _gather_reports(self, report: T, error: Exception | None) -> list[T]:
+        """If one rank could not load its batch, all raise, so that they can save together."""
+        gathered = self.engine.gather_objects((report, error and f"{type(error).__name__}: {error}"))
+        for rank, (_, summary) in enumerate(gathered):
+            if summary:
+                raise error or PeerError(f"The loader {self.key!r} failed on data rank {rank}: {summary}")
+        return [report for report, _ in gathered]
 
     def _probe(self) -> Probe:
         """Batches that are collated already cannot be joined, so this cuts one rank's."""
