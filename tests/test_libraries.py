@@ -17,6 +17,7 @@ import powertrain as pt
 from powertrain.engines import registry
 from powertrain.engines.colossal import start_colossalai
 from powertrain.engines.deepspeed_config import final_config
+from powertrain.engines.placeholders import is_placeholder
 
 LOADER = DataLoader(points(16), 8)
 libraries = pytest.mark.engines(*PARTITIONED, *GATHERING)
@@ -28,9 +29,11 @@ def test_a_process_holds_its_share_of_the_state_and_leaves_all_plain(engine):
     held = []
 
     def measure(runner):
-        tensors = [value for state in runner.engine._inner.state.values() for value in state.values() if value.ndim]
+        (stepped,) = runner.engine.stepped_optimizers()
+        tensors = [value for state in stepped.state.values() for value in state.values() if value.ndim]
         held.append(sum(map(torch.numel, tensors)) / (2 * sum(p.numel() for p in runner.model.parameters())))
-        assert not runner.optimizer.state
+        shown = [value for state in runner.optimizer.state.values() for value in state.values()]
+        assert {is_placeholder(value) for value in shown} == {engine.name != "ds-ddp"}
 
     model = nn.Sequential(nn.Linear(4, 30), *(nn.Linear(30, 30) for _ in range(12)))
     optimizer = torch.optim.Adam(model.parameters())
@@ -255,11 +258,11 @@ def wrapping(parameters):
 
 @libraries
 @pytest.mark.parametrize(
-    ("kind", "words"), [(SignSGD, None), (LARS, "shards are flat"), (hooked, "on_step_end"), (wrapping, "wraps")]
+    ("kind", "words"), [(SignSGD, None), (LARS, "shards are flat"), (hooked, None), (wrapping, "wraps")]
 )
 def test_an_optimizer_of_the_users_own_matches_or_is_refused(engine, kind, words):
     model, expected = mlp(), mlp()
-    if words and (kind, engine.name) != (LARS, "fs-ddp"):
+    if words and (kind, engine.name) != (LARS, "fs-ddp") and engine.name != "ds-ddp":
         with pytest.raises(pt.UnsupportedError, match=f"{words}.*--engine=ddp"):
             train(engine, classify, model, LOADER, optimizer=kind(model.parameters()))
     else:

@@ -4,6 +4,7 @@ import collections
 import copy
 import functools
 import io
+import math
 
 import pytest
 import torch
@@ -93,6 +94,20 @@ def test_every_write_has_its_effect_within_full_parameters(engine):
     assert_same(on_engine(engine, write_all, whole=True), expected)
     if not engine.shards_weights:
         assert_same(on_engine(engine, write_all), expected)
+
+
+@pytest.mark.engines(*PARTITIONED)
+def test_two_weights_change_places(engine):
+    def build():
+        return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+
+    def swap(model, _=None):
+        model[0].weight.data, model[1].weight.data = model[1].weight.data, model[0].weight.data
+
+    torch.manual_seed(0)
+    expected = copy.deepcopy(model := build())
+    train(engine, classify, model, LOADER, optimizer=adam(model), callbacks=[on(step_end=lambda _: swap(model))])
+    assert_same(model, plainly(swap, model=expected))
 
 
 @gathering
@@ -303,6 +318,7 @@ def test_hooks_on_parameters_see_the_whole_gradient_once_a_step(engine, is_late)
     train(engine, classify, model, LOADER, 1.0, callbacks=[late], micro_batch_size=2, grad_clip_norm=0.1)
     assert_same(model, expected)
     assert len(calls) == 3 - is_late
+    assert [len(p._post_accumulate_grad_hooks or ()) for p in model.parameters()] == [0, 0, 1, 0]
 
 
 @libraries
@@ -343,6 +359,18 @@ def test_16_bit_weights_follow_writes_and_hooks(engine):
     assert torch.equal(model[0].weight[:, ::2], mlp()[0].weight[:, ::2])
 
 
+@pytest.mark.engines("ds-zero2:2", "colossal-zero2:2")
+def test_a_change_that_16_bit_weights_would_round_away_is_refused(engine):
+    def scale(factor, model, _):
+        model[0].weight.data.mul_(factor)
+
+    engine = engine.replace(precision="bf16", narrow_weights=True)
+    with pytest.raises(pt.ConfigError, match=r"too small.*full_parameters"):
+        on_engine(engine, functools.partial(scale, 0.999), momentum)
+    halve = functools.partial(scale, 0.5)
+    assert_same(on_engine(engine, halve, momentum), plainly(halve, momentum), 3e-3)
+
+
 @libraries
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.float64])
 def test_a_weight_of_another_type(engine, dtype):
@@ -358,7 +386,6 @@ def test_a_weight_of_another_type(engine, dtype):
     plain_loop(expected, LOADER, loss, adam(expected))
     error = error_of(lambda: train(engine, lambda r, b: loss(r.model, b), model, LOADER, optimizer=adam(model)))
     if error:
-        assert engine.name != "fs-ddp"
         assert str(dtype) in error and "--engine=" in error, error
     else:
         assert_same(model, expected)
@@ -398,7 +425,7 @@ def extra_step(engine, model, fails_on, skips_on):
     engine.measure_gradients()
     engine.run_pieces(Step(pieces, 2 * engine.world_size, 2 * engine.world_size), forward, train=True)
     norm = engine.reduce_step({}).norms.get("loss")
-    engine.gradient_norms()
+    assert math.hypot(*engine.gradient_norms().values()) == pytest.approx(norm or 0, rel=1e-5)
     engine.zero_grad()
     return norm
 

@@ -59,15 +59,17 @@ class AveragingCallback(Callback):
     def _blend(self, share: float) -> None:
         """Move the averages by ``share`` of the way to the weights."""
         engine, wanted = self._engine_in_use, self._names_to_average()
-        averages, weights = [], []
+        averages, weights, present = [], [], set()
         for name, weight in engine.whole_weights():
             if name not in wanted or not weight.is_floating_point():
                 continue
-            self._names.setdefault(name, len(self._names))
+            present.add(name)
+            if name not in self._names:
+                self._names[name] = max(self._names.values(), default=-1) + 1
             if not self._is_mine(name):
                 continue
             weight = weight.detach().to(torch.promote_types(weight.dtype, torch.float32))
-            if name not in self.weights:
+            if name not in self.weights or self.weights[name].shape != weight.shape:  # a layer may be resized
                 self.weights[name] = weight.clone()
             elif self.weights[name].device != weight.device:
                 self.weights[name] = self.weights[name].to(weight.device).lerp_(weight, share)
@@ -78,7 +80,14 @@ class AveragingCallback(Callback):
                 weights.append(weight)
         if averages:
             torch._foreach_lerp_(averages, weights, share)
+        self._keep_only(present)
         self._count += 1
+
+    def _keep_only(self, names: set[str]) -> None:
+        """Layers may leave the model during a run."""
+        for name in self._names.keys() - names:
+            del self._names[name]
+            self.weights.pop(name, None)
 
     def _fetch(self, held: dict[str, torch.Tensor], name: str) -> torch.Tensor:
         """From whichever process has it."""
@@ -94,6 +103,8 @@ class AveragingCallback(Callback):
         engine = self._engine_in_use
         with engine.full_parameters():
             state = module_state(engine.work.model)
+            resized = {name for name in held.keys() & state.keys() if held[name].shape != state[name].shape}
+            self._keep_only(state.keys() - resized)
             before = {name: state[name].detach().to("cpu", copy=True) for name in self._names if self._is_mine(name)}
             for name in self._names:
                 state[name].copy_(self._fetch(held, name))
@@ -110,8 +121,13 @@ class AveragingCallback(Callback):
             self._put_in(live)
 
     def on_exception(self, runner: Runner) -> None:
-        if runner.engine.world_size == 1:  # the caller keeps this model
+        """The caller keeps this model. The other ranks may not be here, so nothing is communicated."""
+        if runner.engine.world_size == 1:
             self._on_loader_closed(runner)
+        elif self._live is not None and not runner.engine.sharded:
+            state, live, self._live = module_state(runner.engine.work.model), self._live, None
+            for name, weight in live.items():
+                state[name].detach().copy_(weight)
 
     def on_experiment_end(self, runner: Runner) -> None:
         if self.apply_on_end and self._names:

@@ -15,7 +15,7 @@ from powertrain.batches import map_tensors
 from powertrain.callbacks.base import Callback, CallbackKind, choose
 from powertrain.errors import CheckpointError, ConfigError
 from powertrain.extras import require
-from powertrain.folders import check_writable
+from powertrain.folders import check_writable, local_path
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -59,7 +59,7 @@ class ExportCallback(Callback):
         dynamic_batch: bool = True,
         **options: Any,
     ) -> None:
-        self.path = Path(path).expanduser()
+        self.path = local_path(path, "ExportCallback's path")
         if self.path.suffix not in (".onnx", ".pt2"):
             raise ConfigError(f"Cannot tell the format of {path}: end its name in .onnx or .pt2.")
         if self.path.suffix == ".onnx":

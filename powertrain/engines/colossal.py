@@ -127,12 +127,14 @@ class ColossalZeroEngine(PartitionedEngine):
     def _finish_reduction(self) -> None:
         self._report_unused(self._order.take_unused())
 
-    def _gradient_share(self, parameter: nn.Parameter) -> torch.Tensor:
+    def _own_gradient(self, parameter: nn.Parameter) -> torch.Tensor | None:
         shards = self._zero.get_partitioned_gradients_by_param_id(self._group_of[parameter], id(parameter))
-        return shards[0 if self.options.stage == 2 else self.rank] if shards else parameter.new_empty(0)  # if dropped
+        if not shards:  # it has been dropped
+            return None
+        return self._share_of(parameter).of_master(shards[0 if self.options.stage == 2 else self.rank])
 
     def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
-        own = [self._gradient_share(parameter) for parameter in self._trained]
+        own = [gradient for gradient in map(self._own_gradient, self._trained) if gradient is not None]
         return own, gradients.squared_norm(own)
 
     def _drop_gradient(self, parameter: nn.Parameter) -> None:

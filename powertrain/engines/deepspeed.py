@@ -142,12 +142,10 @@ class DeepSpeedEngine(DeepSpeedBase):
         if self.options.stage:
             return super()._inner_for(groups)
         handle = torch.optim.SGD([{"params": group["params"]} for group in groups])
-        vars(handle)["step"] = self._step_whole  # nothing is sharded, so DeepSpeed steps the user's own optimizer
+        vars(handle)["step"] = lambda: (
+            self._optimizer.step()
+        )  # nothing is sharded, so DeepSpeed steps the user's own optimizer
         return handle
-
-    def _step_whole(self) -> None:
-        self._scale_masters()
-        self._optimizer.step()
 
     def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer:
         self._give_groups_our_timeout()
@@ -166,24 +164,23 @@ class DeepSpeedEngine(DeepSpeedBase):
         own = mapping.lp_fragment_address
         return Share(master, mapping.hp_fragment_address.start, own.start, own.numel)
 
-    @property
-    def _copies_of_a_share(self) -> int:
-        return 1 if self.options.stage else self.data_size
+    def _serves(self, dtypes: set[torch.dtype]) -> bool:
+        are_reduced = dtypes <= set(self._import_library().get_accelerator().supported_dtypes())
+        return are_reduced or (bool(self.options.stage) and super()._serves(dtypes))
 
-    def _whole_gradient(self, parameter: Any) -> torch.Tensor:
+    def _own_gradient(self, parameter: Any) -> torch.Tensor | None:
         if not self.options.stage:
-            return parameter.grad
+            return None if parameter.grad is None else parameter.grad.view(-1)
+        if parameter._hp_mapping is None:
+            return None
         if self.offload.optimizer:
             self._engine.optimizer._wait_for_offload_copies()
-        return parameter.get_full_hp_grad()
+        return parameter._hp_mapping.get_lp_grad_fragment(parameter._index_in_param_group).view(-1)
 
-    def _set_gradient(self, parameter: Any, whole: torch.Tensor) -> None:
-        if not self.options.stage:
-            parameter.grad.copy_(whole)
-            return
-        zero = self._engine.optimizer
-        parameter.set_full_hp_grad(whole)
+    def _set_gradient(self, parameter: nn.Parameter, whole: torch.Tensor) -> None:
+        super()._set_gradient(parameter, whole)
         if self.offload.optimizer and (share := self._share_of(parameter)):
+            zero = self._engine.optimizer
             zero.norm_for_param_grads[zero.get_param_id(parameter)] = share.of_whole(whole).norm()
 
     def _forward(self, piece: Piece, forward: Forward) -> dict[str, Loss]:

@@ -164,8 +164,14 @@ class Zero3Engine(DeepSpeedBase, GatheringEngine):
         self._swap.fetch_group(group)
         return Share(zero.fp32_partitioned_groups_flat[group], offset, start, length)
 
+    def _own_gradient(self, parameter: nn.Parameter) -> torch.Tensor:
+        stand_in = self._stand_in_of[parameter]
+        shard = self._import_library().utils.safe_get_local_grad(stand_in)  # perhaps a copy
+        return shard[: max(parameter.numel() - self.rank * stand_in.partition_numel(), 0)]
+
     def _whole_gradient(self, parameter: nn.Parameter) -> torch.Tensor:
-        return self._import_library().utils.safe_get_full_grad(self._stand_in_of[parameter])
+        whole = self._import_library().utils.safe_get_full_grad(self._stand_in_of[parameter])
+        return whole.view(parameter.shape).to(self._dtypes[parameter])
 
     def _set_gradient(self, parameter: nn.Parameter, whole: torch.Tensor) -> None:
         stand_in = self._stand_in_of[parameter]

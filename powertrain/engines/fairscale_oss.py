@@ -52,6 +52,9 @@ class OSSEngine(PartitionedEngine):
             self._library.enter_context(parameter.register_post_accumulate_grad_hook(reduce))
         return self._oss.optim
 
+    def _serves(self, dtypes: set[torch.dtype]) -> bool:
+        return len(dtypes) < 2
+
     def _forget_library(self) -> None:
         self._oss = self._wrapper = None
 
@@ -74,9 +77,8 @@ class OSSEngine(PartitionedEngine):
         self._wrapper._consume_work_handles()  # it waits only for the reductions that began within backward
         self._report_unused(self._order.take_unused())
 
-    def _gradient_share(self, parameter: nn.Parameter) -> torch.Tensor:
-        assert parameter.grad is not None
-        return parameter.grad
+    def _own_gradient(self, parameter: nn.Parameter) -> torch.Tensor | None:
+        return parameter.grad.view(-1) if self._share_of(parameter) and parameter.grad is not None else None
 
     def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
         own = gradients.dense_gradients(parameter for parameter in self._trained if self._share_of(parameter))

@@ -18,8 +18,9 @@ from powertrain.batches import leaves, map_tensors
 from powertrain.engines.calls import Call
 from powertrain.engines.collectives import GroupCollectives
 from powertrain.engines.gradients import is_in_backward
+from powertrain.engines.placeholders import WEIGHT
 from powertrain.engines.slots import Slot, substituted
-from powertrain.errors import UnsupportedError
+from powertrain.errors import ConfigError, UnsupportedError
 
 Weights = dict[nn.Parameter, torch.Tensor]
 Work = Callable[[torch.Tensor], torch.Tensor]
@@ -188,6 +189,8 @@ class _Lent(torch.Tensor):
         return self.original.register_post_accumulate_grad_hook(hook)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        if not self.untyped_storage().nbytes():
+            raise ConfigError(f"A copy was made of {WEIGHT}")  # it was kept past its block's call, and is freed
         return nn.Parameter(self.detach().to(self.original.dtype, copy=True), self.original.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

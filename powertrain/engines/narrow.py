@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from powertrain.errors import ConfigError
 
 # Their kernels take 16-bit inputs with fp32 weights, but not 16-bit weights with fp32 statistics.
 _ALWAYS_WIDE = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, ParametrizationList)
 # Elements at a time, which bounds the temporaries: to what the host's cache holds, and to what keeps a device busy.
 _HOST_CHUNK, _DEVICE_CHUNK = 2**17, 2**23
+_ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "lerp", "addcmul", "addcdiv", "addmm"}
+_IN_PLACE = {form.format(name) for name in _ARITHMETIC for form in ("{}_", "__i{}__", "_foreach_{}_")}
+_MOST_LOST = 0.25  # of a change's norm
 
 
 def _parts(layer: nn.Module) -> list[nn.Module]:
@@ -43,6 +50,36 @@ def widened_where_needed(module: nn.Module, narrowed: set[nn.Parameter]) -> Iter
                 undo.enter_context(layer.register_forward_pre_hook(_widen, prepend=True))
                 undo.enter_context(layer.register_forward_hook(_restore, always_call=True))
         yield
+
+
+class RoundingGuard(TorchFunctionMode):
+    """Raises if the user's code makes a change, such as a weight decay, that 16-bit weights would round away."""
+
+    def __init__(self, weights: Iterable[torch.Tensor]) -> None:
+        super().__init__()
+        self._storages = {weight.untyped_storage().data_ptr() for weight in weights}
+
+    def _is_weight(self, value: Any) -> bool:
+        is_plain = type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided
+        return is_plain and value.untyped_storage().data_ptr() in self._storages
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in _IN_PLACE and args and any(map(self._is_weight, tree_leaves(args[0]))):
+            self._check(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    @torch.no_grad()
+    def _check(self, func: Any, args: Any, kwargs: Any) -> None:
+        wide_args, wide_kwargs = tree_map_only(torch.Tensor, lambda t: t.to(torch.float32, copy=True), (args, kwargs))
+        func(*wide_args, **wide_kwargs)
+        for weight, exact in zip(tree_leaves(args[0]), tree_leaves(wide_args[0])):
+            if (exact.to(weight.dtype) - exact).norm() > _MOST_LOST * (exact - weight).norm():
+                raise ConfigError(
+                    f"`{func.__name__}` makes a change that is too small for a weight in {weight.dtype}, which is a "
+                    "copy of a sharded fp32 master. Make it within `with runner.engine.full_parameters():`, on "
+                    "every rank."
+                )
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ import gc
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from powertrain.engines.checksum import Checksum
 from powertrain.engines.distributed import DistributedEngine
 from powertrain.engines.gradient_order import GradientOrder
 from powertrain.engines.launch.watchdog import DEFAULT_SECONDS
-from powertrain.engines.narrow import keep_changes, widened_where_needed
+from powertrain.engines.narrow import RoundingGuard, keep_changes, widened_where_needed
 from powertrain.engines.optimizer_trial import why_not_shardable
 from powertrain.engines.options import DistributedOptions
 from powertrain.engines.parameter_hooks import ParameterHooks
@@ -35,7 +36,7 @@ from powertrain.engines.shadow import Shadow, users_step_hooks
 from powertrain.engines.sharded_state import FIX, RollCall, StatePlaceholders, filled_on_first_use, outline_of
 from powertrain.engines.shared_writes import writes_shared
 from powertrain.engines.shares import Share, age_of, is_cut_like, settings_of, shadow_of
-from powertrain.engines.work import Forward, Outcome, Scalar, Step, Workload
+from powertrain.engines.work import Outcome, Scalar, Workload
 from powertrain.errors import ConfigError, UnsupportedError
 
 _ONE_BACKWARD = "its library reduces the gradients of one loss for one optimizer. Use --engine=ddp."
@@ -60,6 +61,7 @@ class PartitionedEngine(DistributedEngine):
     sharded = True
     refusals: Mapping[str, str] = FLAT_REFUSALS
     _shadow: Shadow | None
+    _rounding_guard: RoundingGuard | None = None
     has_flat_shards = True  # else each parameter's state lies whole on one rank
 
     @property
@@ -76,8 +78,8 @@ class PartitionedEngine(DistributedEngine):
     def _share_of(self, parameter: nn.Parameter) -> Share | None:
         raise NotImplementedError
 
-    def _gradient_share(self, parameter: nn.Parameter) -> torch.Tensor:
-        """The reduced gradient of the share's master, before the update."""
+    def _own_gradient(self, parameter: nn.Parameter) -> torch.Tensor | None:
+        """This rank's share of the reduced gradient, flat, before the update. None if it has none."""
         raise NotImplementedError
 
     def _step_library(self) -> None:
@@ -123,15 +125,14 @@ class PartitionedEngine(DistributedEngine):
     def _optimizer(self) -> Optimizer:
         return next(iter(self.work.optimizers.values()))
 
-    def run_pieces(self, step: Step, forward: Forward, train: bool) -> None:
-        if train and self._group_count != len(self._optimizer.param_groups):
+    def adapt(self) -> None:
+        if self._group_count != len(self._optimizer.param_groups):
             self._group_count, self._trainable = len(self._optimizer.param_groups), []
-        if train and self._shown and self._shown.are_changed():  # the library starts again, from the new state
+        if self._shown and self._shown.are_changed():  # the library starts again, from the new state
             self._roll_call.join()
             self._started_for, self._trainable = [], []
-        if train:
-            self._return_to_views()
-        super().run_pieces(step, forward, train)
+        self._return_to_views()
+        super().adapt()
 
     # Starting and stopping the library
 
@@ -153,22 +154,23 @@ class PartitionedEngine(DistributedEngine):
             )
 
     def _check_types(self) -> None:
-        """The libraries that keep the weights whole lay them end to end in one buffer."""
-        if self.shards_weights or not (self.shards_state and self.has_flat_shards):
-            return
         dtypes = {parameter.dtype for parameter in self._trained}
-        if any(dtype.is_complex for dtype in dtypes) or (len(dtypes) > 1 and not self.narrow_dtype):
+        if not self.shards_weights and not self._serves(dtypes):
             raise UnsupportedError(
-                f"The engine {self.name!r} trains real weights of one type, and the model has "
-                f"{' and '.join(sorted(map(str, dtypes)))}. Use --engine=fs-ddp or ddp."
+                f"The engine {self.name!r} cannot train weights of {' and '.join(sorted(map(str, dtypes)))}: its "
+                "library has no buffer or reduction for that. Use --engine=ddp."
             )
+
+    def _serves(self, dtypes: set[torch.dtype]) -> bool:
+        """The libraries lay the weights end to end in a buffer of one real type."""
+        return not any(dtype.is_complex for dtype in dtypes) and (len(dtypes) < 2 or self.narrow_dtype is not None)
 
     def _start(self, user_groups: list[dict[str, Any]]) -> None:
         members: dict[Any, list[nn.Parameter]] = {}
         for number, group in enumerate(user_groups):
             for parameter in (parameter for parameter in group["params"] if parameter.requires_grad):
                 age = age_of(self._optimizer.state.get(parameter, {}), parameter) if self._shares_counters else ()
-                members.setdefault((number, age), []).append(parameter)
+                members.setdefault((number, (age, self.narrow_dtype or parameter.dtype)), []).append(parameter)
         self._trained = [parameter for parameters in members.values() for parameter in parameters]
         self._check_types()
         self._dtypes = {parameter: parameter.dtype for parameter in self._trained}
@@ -196,6 +198,7 @@ class PartitionedEngine(DistributedEngine):
         self._roll_call = RollCall(self.collectives, (self.options.timeout or DEFAULT_SECONDS) / 2)
         self._gradients_shown = [placeholder_like(p, stands_for=GRADIENT) for p in self._trained]
         self._has_updated = False
+        self._rounding_guard = RoundingGuard(self._views.values()) if self._views and self.narrow_dtype else None
         shards = self._working_shards()
         self._checksum = Checksum(shards) if shards else None
         # Stages 1 and 2 hold all gradients of their first backward at once. So, as in a fresh run, the state
@@ -244,7 +247,7 @@ class PartitionedEngine(DistributedEngine):
             self._shown.remove()
         weights = {parameter: self._whole(parameter).cpu() for parameter in self._mastered} if keep_state else {}
         self._inner, self._mastered, self._views, self._started_for = None, {}, {}, None
-        self._checksum = self._shown = None
+        self._checksum = self._shown = self._rounding_guard = None
         self._library.close()
         for parameter, whole_weight in weights.items():
             restore(parameter, whole_weight)
@@ -336,6 +339,9 @@ class PartitionedEngine(DistributedEngine):
         for saved in state["optimizers"].values():
             saved["state"].update({names[parameter]: own for parameter, own in self._partitioned_state().items()})
         return state
+
+    def user_code(self) -> AbstractContextManager[Any]:
+        return self._rounding_guard or super().user_code()
 
     @contextlib.contextmanager
     def full_parameters(self) -> Iterator[None]:
@@ -430,12 +436,8 @@ class PartitionedEngine(DistributedEngine):
             square = self._local_gradients(self.work.parameters_of(name))[1]
             totals["square", name] = self.collectives.sum_by_name({("square", name): square})["square", name]
 
-    def _gradient_factor(self, name: str, weight: float) -> float:
-        is_cut = self._step.piece_count > 1 or self.data_size > 1
-        return (self._loss_divisor(name) * self.data_size / weight if is_cut else 1) / self.loss_scale.value
-
     def _run_hooks(self, parameter: nn.Parameter, factor: float, is_on_all_ranks: bool) -> None:
-        whole = self._whole_gradient(parameter).to(self._dtypes[parameter]).view(parameter.shape) * factor
+        whole = self._whole_gradient(parameter).mul_(factor)
         changed = self._hooks.run(parameter, whole if is_on_all_ranks else whole.clone())
         if is_on_all_ranks:
             self._set_gradient(parameter, changed / factor)
@@ -444,22 +446,28 @@ class PartitionedEngine(DistributedEngine):
 
     def _whole_gradient(self, parameter: nn.Parameter) -> torch.Tensor:
         whole = torch.zeros(parameter.shape, dtype=self._dtypes[parameter], device=self.device)
-        if share := self._share_of(parameter):
-            share.of_whole(whole).copy_(share.of_master(self._gradient_share(parameter)))
-        dist.all_reduce(whole, group=self.collectives.group_for(whole))
+        if (own := self._own_gradient(parameter)) is not None and (share := self._share_of(parameter)):
+            share.of_whole(whole).copy_(own)
+        if self.shards_state:
+            dist.all_reduce(whole, group=self.collectives.group_for(whole))
         return whole
 
     def _set_gradient(self, parameter: nn.Parameter, whole: torch.Tensor) -> None:
-        if share := self._share_of(parameter):
-            share.of_master(self._gradient_share(parameter)).copy_(share.of_whole(whole))
+        if (own := self._own_gradient(parameter)) is not None and (share := self._share_of(parameter)):
+            own.copy_(share.of_whole(whole))
 
     def _return_to_views(self) -> None:
         """``parameter.data = ...`` takes a weight out of the library's buffer, as cuDNN's RNNs do too."""
-        moved = [(p, view) for p, view in self._views.items() if p.data_ptr() != view.data_ptr()]
-        for parameter, view in moved:
-            parameter.data = view.copy_(parameter.data)
-        if moved:
-            self._order.find_nodes()
+        moved = {p: p.data for p, view in self._views.items() if p.data_ptr() != view.data_ptr()}
+        if not moved:
+            return
+        buffers = {view.untyped_storage().data_ptr() for view in self._views.values()}
+        for parameter, values in moved.items():
+            if values.untyped_storage().data_ptr() in buffers:  # two weights may have changed places
+                moved[parameter] = values.clone()
+        for parameter, values in moved.items():
+            parameter.data = self._views[parameter].copy_(values)
+        self._order.find_nodes()
 
     def _show_gradients(self) -> None:
         """What the library leaves in ``grad`` is None, or this rank's own."""
@@ -477,17 +485,13 @@ class PartitionedEngine(DistributedEngine):
         assert self._inner is not None
         masters = (master for group in self._inner.param_groups for master in group["params"])
         gradients.scale(gradients.dense_gradients(masters), self._late_factor)
-        for parameter in self._trained if self._squares is not None else ():
-            if (share := self._share_of(parameter)) and share.master.grad is not None:
-                square = gradients.squared_norm([share.of_master(share.master.grad)])
-                self._squares[parameter] = square / self._clip**2 / self._copies_of_a_share  # type: ignore[index]
 
     def _note_squares(self, parameters: list[nn.Parameter], factor: float) -> None:
-        """Left to ``_scale_masters``: until then only the library knows whose gradient lies where."""
-
-    @property
-    def _copies_of_a_share(self) -> int:
-        return 1
+        assert self._squares is not None
+        copies = 1 if self.shards_state else self.data_size
+        for parameter in self._trained:
+            if (own := self._own_gradient(parameter)) is not None:
+                self._squares[parameter] = gradients.squared_norm([own]) * factor**2 / copies
 
     def stepped_optimizers(self) -> list[Optimizer]:
         if not self.shards_state:

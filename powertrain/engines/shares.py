@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -80,26 +79,3 @@ def shadow_of(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
     vars(shadow).update({key: collections.OrderedDict() for key in vars(optimizer) if key.endswith("_hooks")})
     shadow.state, shadow.param_groups = collections.defaultdict(dict), groups
     return shadow
-
-
-def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
-    """Whether it moves a matrix as it moves that matrix's flat shards. LARS and LAMB, for two, do not."""
-    values = torch.linspace(-1, 3, 96, dtype=torch.float32, device=device).view(3, 4, 8)
-
-    def moved(cut: Callable[[torch.Tensor], Sequence[torch.Tensor]]) -> torch.Tensor:
-        parts = [nn.Parameter(part.clone()) for part in cut(values[0])]
-        trial = shadow_of(optimizer, [{**settings_of(optimizer.param_groups[0]), "lr": 0.01, "params": parts}])
-        for gradient in values[1:].sin():
-            for part, own in zip(parts, cut(gradient)):
-                part.grad = own.clone()
-            trial.step()
-        return torch.cat([part.detach().flatten() for part in parts]) - values[0].flatten()
-
-    try:
-        whole = moved(lambda matrix: [matrix])
-    except Exception:  # it needs more than this trial gives it, so the run itself will have to tell
-        return True
-    try:
-        return torch.allclose(moved(lambda matrix: matrix.flatten().split([5, 27])), whole, rtol=1e-3, atol=1e-6)
-    except Exception:
-        return False

@@ -59,10 +59,8 @@ class SlicedEngine(GatheringEngine):
             self._shares[parameter].master.grad = self._gradient_of(stand_in)[span].float()
         self._report_unused([parameter for parameter in self._trained if parameter not in self._ledger.used])
 
-    def _gradient_share(self, parameter: nn.Parameter) -> torch.Tensor:
-        gradient = self._shares[parameter].master.grad
-        assert gradient is not None
-        return gradient
+    def _own_gradient(self, parameter: nn.Parameter) -> torch.Tensor | None:
+        return self._shares[parameter].master.grad if parameter in self._shares else None
 
     def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
         own = [share.master.grad for share in self._shares.values() if share.master.grad is not None]
