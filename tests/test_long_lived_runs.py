@@ -126,6 +126,12 @@ def test_the_save_after_a_provisional_one_writes_only_what_has_changed(tmp_path,
     assert {path.stat().st_nlink for path in tmp_path.rglob("*.safetensors")} == {1}
 
 
+def test_a_summary_that_cannot_be_written_is_one_warning(tmp_path, caplog):
+    (tmp_path / ".summary.json.new").mkdir()
+    Classifier(logdir=tmp_path, num_epochs=3).run()
+    assert (saved_step(tmp_path), caplog.text.count("Cannot write")) == (9, 1)
+
+
 class Killed(BaseException):
     pass
 

@@ -143,17 +143,17 @@ def test_a_checkpoint_can_name_no_class_outside_its_optimizers_library(tmp_path)
 
 
 class WarmUp(LRScheduler):
-    """Its state dict holds the scheduler that comes after it, and a function."""
+    """Its state dict holds the scheduler that comes after it."""
 
     def __init__(self, optimizer):
-        self.after, self.shape = StepLR(optimizer, 2, 0.5), lambda epoch: (epoch + 1) / 2
+        self.after = StepLR(optimizer, 2, 0.5)
         super().__init__(optimizer)
 
     def get_lr(self):
-        if self.last_epoch < 2:
-            return [rate * self.shape(self.last_epoch) for rate in self.base_lrs]
-        self.after.step()
-        return self.after.get_last_lr()
+        return [rate * (self.last_epoch + 1) / 2 for rate in self.base_lrs]
+
+    def step(self):
+        self.after.step() if self.last_epoch == 1 else super().step()
 
 
 def test_a_scheduler_that_holds_another_resumes(tmp_path):
@@ -162,7 +162,7 @@ def test_a_scheduler_that_holds_another_resumes(tmp_path):
     for _ in range(6):
         plain_loop(expected, LOADER, optimizer=optimizer)
         scheduler.step()
-    for steps in (10, 18):
+    for steps in (4, 10, 18):
         optimizer = adam((model := mlp()).parameters())
         parts = {
             "optimizer": optimizer,

@@ -72,12 +72,11 @@ def test_a_change_that_no_event_repeats_is_an_error_whose_ways_work(tmp_path, ch
     class Noting(pt.Callback):
         is_changed = False
 
-        def on_epoch_start(self, runner):
+        def on_experiment_start(self, runner):
             self.runner = runner
-            if runner.epoch_step == 2:
-                self.load_state_dict({"is_changed": True})
 
-        on_experiment_start = on_epoch_start
+        def on_epoch_start(self, runner):
+            self.load_state_dict({"is_changed": runner.epoch_step == 2})
 
         def state_dict(self):
             return {"is_changed": self.is_changed}
@@ -118,6 +117,14 @@ def test_a_head_that_was_replaced_keeps_its_own_group(tmp_path):
     assert_as_unbroken([5, 7], tmp_path, callbacks=in_second_epoch(replace))
 
 
+def test_a_callback_that_was_added_once_is_missed(tmp_path, caplog):
+    add = in_second_epoch(lambda runner: runner.callbacks.append(pt.EMACallback()))
+    assert_as_unbroken([5], tmp_path / "a", callbacks=add)
+    assert not caplog.text
+    stopped_at([7], callbacks=add, logdir=tmp_path / "b")
+    assert "callback EMACallback had been added during the run" in caplog.text
+
+
 def renew(runner):
     runner.optimizer = Adam(runner.model.parameters(), 0.05)
 
@@ -149,14 +156,13 @@ def test_an_optimizer_that_each_epoch_resets_is_not_reset_twice(engine, folder, 
 def test_a_scheduler_that_an_epochs_start_steps_and_a_layer_that_the_runs_start_freezes(engine, folder):
     class Scheduled(Job):
         def get_scheduler(self, optimizer):
-            return StepLR(optimizer, 3, 0.1)
+            return StepLR(optimizer, 1, 0.5)
 
         def on_experiment_start(self, runner):
             self.model[0].requires_grad_(False)
 
         def on_epoch_start(self, runner):
-            if self.epoch_step == 2:
-                self.scheduler.step()
+            self.scheduler.step()
 
         def on_step_end(self, runner):
             if self.step == 2:
@@ -180,7 +186,7 @@ def test_a_loader_that_each_epochs_start_changes_resumes_within_an_epoch(engine,
 
 
 def test_a_loader_that_was_replaced_once_is_missed(tmp_path, caplog):
-    with pytest.raises(pt.CheckpointError, match="batches 4 then, 3 now.*The run itself had changed it"):
+    with pytest.raises(pt.CheckpointError, match=r"batches 4 then, 3 now.*The run itself had changed it"):
         stopped_at([8], callbacks=in_second_epoch(replace), logdir=tmp_path / "a")
     stopped_at([7], callbacks=in_second_epoch(replace), logdir=tmp_path / "b")
     assert "'train' had been replaced before the checkpoint" in caplog.text

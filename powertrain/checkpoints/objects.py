@@ -8,6 +8,9 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
+from powertrain.checkpoints.quantized import inner_tensors
 from powertrain.errors import CheckpointError
 
 _KIND = "__object__"
@@ -27,6 +30,11 @@ def without_objects(state: Any, owner: object) -> Any:
             return {_KIND: _name(kind)}
         if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
             field, content = "state_dict", value.state_dict()
+        elif _is_record(kind, packages) and isinstance(value, torch.Tensor):
+            field, content = (
+                "tensor",
+                [inner_tensors(value), value.__tensor_flatten__()[1], value.shape, value.stride()],
+            )  # type: ignore[attr-defined]
         elif _is_record(kind, packages) and isinstance(value, enum.Enum):
             field, content = "member", value.name
         elif _is_record(kind, packages) and hasattr(value, "__dict__"):
@@ -39,6 +47,10 @@ def without_objects(state: Any, owner: object) -> Any:
         return converted
 
     return convert(state)
+
+
+def is_function(saved: Mapping[Any, Any]) -> bool:
+    return saved.keys() == {_KIND}
 
 
 def with_objects(saved: Any, fresh: Any, owner: object) -> Any:
@@ -56,6 +68,8 @@ def _revive(saved: Any, fresh: Any, find: Callable[[str], Any]) -> Any:
     if _KIND not in saved:
         known = fresh if isinstance(fresh, Mapping) else {}
         return _mapped(saved, {key: _revive(item, known.get(key), find) for key, item in saved.items()})
+    if "tensor" in saved:
+        return find(saved[_KIND]).__tensor_unflatten__(*_revive(saved["tensor"], None, find))
     if "member" in saved:
         return find(saved[_KIND])[saved["member"]]
     if "attributes" in saved:
@@ -88,9 +102,11 @@ def _packages(owner: object) -> set[str]:
 
 
 def _is_record(kind: type, packages: set[str]) -> bool:
-    """Whether its attributes are all that there is to an instance, so that making one runs no code."""
+    """Whether its attributes are all that there is to an instance, as of a quantized tensor its inner tensors are."""
     if _name(kind).partition(".")[0] not in packages:
         return False
+    if issubclass(kind, torch.Tensor):
+        return hasattr(kind, "__tensor_unflatten__")
     return issubclass(kind, enum.Enum) or (kind.__new__ is object.__new__ and not hasattr(kind, "__del__"))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ from powertrain.runners.schedules import GroupSettings, check_schedulers, ignori
 if TYPE_CHECKING:
     from powertrain.runners.saver import Saver
 
+log = logging.getLogger("powertrain")
 _PARTS = ("model", "optimizer", "scheduler")  # each rests on the one before
 
 
@@ -63,7 +65,8 @@ class Resume:
             statistics = {"model": modules.running_statistics(work.model), "criterion": ()}
             self.ranks.check({**dict.fromkeys(others, ()), **statistics})
         self._waiting, self._fault = set(_PARTS), ""
-        self._groups = GroupSettings([])
+        self._loaded_listeners: set[str] = set()  # since the latest start event
+        self._groups, self._built_schedulers = GroupSettings([]), list(saver.schedulers.values())
         self._outline: Outline | None = None  # of the objects as they were last loaded, once the engine has them
 
     def load(self) -> None:
@@ -112,8 +115,9 @@ class Resume:
             saved = {key: self.ranks.merged(f"scheduler {key}", state) for key, state in saved.items()}
             is_length_changed = self.run["total_steps"] != self.saver.planned_steps
             if "scheduler" in self.changed:
-                check_schedulers(schedulers, saved, self.run["schedulers"], is_length_changed)
-            restore_schedulers(schedulers, saved, self.run.get("schedulers", {}), at_start, is_length_changed)
+                is_new = not any(s is built for s in schedulers.values() for built in self._built_schedulers)
+                check_schedulers(schedulers, saved, self.run["schedulers"], is_new and is_length_changed)
+            restore_schedulers(schedulers, saved, self.run, at_start, is_length_changed)
 
     @contextlib.contextmanager
     def replaying(self, runs_user_code: bool) -> Iterator[None]:
@@ -132,11 +136,8 @@ class Resume:
         elif runs_user_code:
             for name, parameter in work.named_parameters().items():
                 parameter.requires_grad_(self.run["trainable"].get(name, parameter.requires_grad))
+        self._loaded_listeners = set()
         self.load_replaced()
-        saved = self.checkpoint.read("callbacks")
-        for key, listener in saver.listeners.items():
-            if state := self.ranks.merged(key, saved.get(key)):
-                listener.load_state_dict(state)
 
     @contextlib.contextmanager
     def _keeping_states(self) -> Iterator[None]:
@@ -167,12 +168,25 @@ class Resume:
         if "model" not in self._waiting:  # only now, since an engine starts all ranks from the first one's buffers
             modules.load_entries(self.work.model, self.ranks.own("model"))
             modules.load_entries(self.work.criterion, self.ranks.own("criterion"))
+        listeners = {key: value for key, value in self.saver.listeners.items() if key not in self._loaded_listeners}
+        saved = self.checkpoint.read("callbacks") if listeners else {}
+        for key, listener in listeners.items():
+            self._loaded_listeners.add(key)
+            if state := self.ranks.merged(key, saved.get(key)):
+                listener.load_state_dict(state)
 
     def finish(self) -> None:
         if self._waiting:
             self.load_replaced()
         if self._waiting:
             raise CheckpointError(self._fault)
+        for key in self.run.get("added_callbacks", ()):
+            if key not in self.saver.listeners and not key.startswith("callback implied") and self.engine.rank == 0:
+                log.warning(
+                    "The %s had been added during the run, and the resumed run lacks it. To keep it, have "
+                    "get_callbacks return it from that step on (self.step is set by that time).",
+                    key,
+                )
 
 
 def _is_equal(one: Any, other: Any) -> bool:

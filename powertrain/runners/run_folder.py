@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +17,7 @@ from powertrain.errors import CheckpointError
 from powertrain.folders import check_writable
 from powertrain.strict_json import as_json
 
+log = logging.getLogger("powertrain")
 # CSVLogger removes its pictures and files itself, since the user may have folders of those names.
 _LOGS = ("summary.json", "metrics.csv", "steps.csv", "settings.csv", "profile/rank-*.json", "profile/rank-*.txt")
 _TENSORBOARD_LOGS = ("tensorboard/events.out.tfevents.*", "tensorboard/files/*")
@@ -25,6 +28,7 @@ class RunFolder:
         self.path = Path(logdir)
         self.last = self.path / "checkpoints" / "last"
         self.summary = self.path / "summary.json"
+        self._has_warned = False
 
     def checkpoints(self) -> list[Path]:
         """All that are here, damaged or not: ``last`` and those before it, then the others. A draft is not one."""
@@ -64,7 +68,17 @@ class RunFolder:
         return [path for path in found if path.is_file()]
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        draft = draft_of(self.summary)
-        draft.write_text(json.dumps(as_json(summary), indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-        draft.replace(self.summary)
+        """It is only a log, so a failure does not end the run."""
+        draft, text = draft_of(self.summary), json.dumps(as_json(summary), indent=2, ensure_ascii=False) + "\n"
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            draft.write_text(text, encoding="utf-8", errors="replace")
+            draft.replace(self.summary)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            if not self._has_warned:
+                log.warning(
+                    "Cannot write %s: %s. The run goes on, and tries again after each epoch.", self.summary, error
+                )
+            self._has_warned = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import logging
 import time
@@ -17,7 +18,6 @@ from powertrain.checkpoints.codec import encode
 from powertrain.checkpoints.history import History
 from powertrain.checkpoints.layout import AVERAGE, is_marked, locate, series
 from powertrain.checkpoints.modules import untrained_entries
-from powertrain.checkpoints.objects import without_objects
 from powertrain.checkpoints.ranks import differing_states
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.shelf import bring_to_front, refuse_foreign, remove_checkpoint
@@ -33,6 +33,7 @@ from powertrain.runners.progress import Progress
 from powertrain.runners.resume import Resume, load_weights_into
 from powertrain.runners.resume import load_optimizers_into as load_optimizers_into
 from powertrain.runners.run_folder import RunFolder
+from powertrain.runners.schedules import scheduler_states
 from powertrain.runners.settings import NAMES
 
 if TYPE_CHECKING:
@@ -63,8 +64,11 @@ class Saver:
         self.runner, self.engine, self.work, self.progress = runner, runner.engine, work, progress
         self._positions = Positions(feeds, progress, runner.seed)
         self.listeners = {"runner": runner, **{f"callback {key}": value for key, value in callbacks.items()}}
-        self.loggers = loggers
+        self._first_listeners, self.loggers = set(self.listeners), loggers
         self.planned_steps = runner.total_steps  # which the schedulers were built on
+        self._plans: dict[str, Any] = {}  # their first states, which tell whether another length changes them
+        with contextlib.suppress(AttributeError):  # a state may not exist before the first step
+            self._plans = copy.deepcopy(scheduler_states(self.schedulers))
         self.folder = None if runner.logdir is None else RunFolder(runner.logdir)
         self._trainable_at_first = self._trainable()
         self._frozen = frozen.FrozenWeights(work, is_left_out=not runner.save_frozen)
@@ -107,7 +111,7 @@ class Saver:
         if self.folder is None:
             return
         with contextlib.suppress(AttributeError):
-            encode(self._scheduler_states(), lambda *_: None)
+            encode(scheduler_states(self.schedulers), lambda *_: None)
         for key, owner in self.listeners.items():
             with contextlib.suppress(AttributeError):  # its state may not exist until later in the epoch
                 encode({key: owner.state_dict()}, lambda *_: None)
@@ -191,19 +195,18 @@ class Saver:
                 "left_out": self._frozen.samples(),
                 "trainable": {name: now for name, now in trainable.items() if name in self._switched},
                 "schedulers": {key: type(scheduler).__name__ for key, scheduler in schedulers.items()},
+                "plans": self._plans,
+                "added_callbacks": [key for key in self.listeners if key not in self._first_listeners],
                 "changed": sorted(self._changed),
             },
             "data": self._positions.state_dict(),
-            "schedulers": self._scheduler_states(),
+            "schedulers": scheduler_states(schedulers),
             "callbacks": {key: saved for key, value in self.listeners.items() if (saved := value.state_dict())},
             "loggers": {key: saved for key, value in self.loggers.items() if (saved := value.state_dict())},
         }
         if engine.world_size > 1 and (states := differing_states(self._may_differ(state), engine.gather_from_all)):
             state["ranks"] = {"world_size": engine.world_size, "data_size": engine.data_size, "states": states}
         return state
-
-    def _scheduler_states(self) -> dict[str, Any]:
-        return {key: without_objects(scheduler.state_dict(), scheduler) for key, scheduler in self.schedulers.items()}
 
     def _may_differ(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """The states that the user's code keeps on each rank."""
@@ -315,6 +318,10 @@ class Saver:
             yield
         if is_first:
             self._note_switched()
+
+    @property
+    def is_replaying(self) -> bool:
+        return self._resume is not None
 
     def restore_replaced(self) -> None:
         """After a start event that has replaced the model, an optimizer or a scheduler."""

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from powertrain.callbacks.scheduler import step_scheduler
-from powertrain.checkpoints.objects import with_objects, without_objects
+from powertrain.checkpoints.objects import is_function, with_objects, without_objects
 from powertrain.checkpoints.plain import group_settings
 from powertrain.errors import CheckpointError
 
@@ -50,7 +50,7 @@ def ignoring_known_groups(optimizer: Optimizer) -> Iterator[None]:
 
 
 def check_schedulers(
-    schedulers: Mapping[str, Any], saved: Mapping[str, Any], classes: Mapping[str, str], is_length_changed: bool
+    schedulers: Mapping[str, Any], saved: Mapping[str, Any], classes: Mapping[str, str], may_have_new_function: bool
 ) -> None:
     """For a run that had added or replaced one: these have to be the ones that it had come to."""
     mine = {key: type(scheduler).__name__ for key, scheduler in schedulers.items()}
@@ -59,7 +59,7 @@ def check_schedulers(
         raise CheckpointError(f"The checkpoint's scheduler is {then}, and this run's is {now}.")
     for key, scheduler in schedulers.items():
         state = saved[key]
-        if isinstance(scheduler, LambdaLR) and not is_length_changed:  # its functions are not in its state
+        if isinstance(scheduler, LambdaLR) and not may_have_new_function:  # its functions are not in its state
             factors = [function(state["last_epoch"]) for function in scheduler.lr_lambdas]
             if any(base * factor != rate for base, factor, rate in zip(state["base_lrs"], factors, state["_last_lr"])):
                 raise CheckpointError("The checkpoint's LambdaLR has another function than this run's.")
@@ -68,7 +68,7 @@ def check_schedulers(
 def restore_schedulers(
     schedulers: Mapping[str, Any],
     saved: Mapping[str, Any],
-    classes: Mapping[str, str],
+    run: Mapping[str, Any],
     at_start: GroupSettings,
     is_length_changed: bool,
 ) -> None:
@@ -76,19 +76,21 @@ def restore_schedulers(
     if schedulers.keys() - saved.keys():
         log.warning("The checkpoint has no state for a scheduler, which starts from its beginning.")
     known = {key: scheduler for key, scheduler in schedulers.items() if key in saved}
+    classes, plans = run.get("schedulers", {}), run.get("plans", {})
     for key, scheduler in known.items():
         if classes.get(key, now := type(scheduler).__name__) != now:
             log.warning("The checkpoint's scheduler is a %s, whose state this run's %s takes.", classes[key], now)
     for optimizer in {getattr(scheduler, "optimizer", None) for scheduler in known.values()}:
         own = {key: s for key, s in known.items() if getattr(s, "optimizer", None) is optimizer}
-        if optimizer and is_length_changed and all(_is_fresh(s) and "last_epoch" in saved[k] for k, s in own.items()):
+        can_follow = optimizer and all(_is_fresh(s) and "last_epoch" in saved[key] for key, s in own.items())
+        if is_length_changed and can_follow and not _are_same_plans(own, plans):
             loaded = GroupSettings([optimizer])
             at_start.restore(only=optimizer)
             for key, scheduler in own.items():
                 optimizer._opt_called = True  # or torch warns that no update has come first
                 for _ in range(saved[key]["last_epoch"]):
                     step_scheduler(scheduler)
-            if not all(_is_same_plan(without_objects(s.state_dict(), s), saved[key]) for key, s in own.items()):
+            if not _are_same_plans(own, saved):
                 continue
             loaded.restore()  # with any change that a callback has made to the rates
         for key, scheduler in own.items():
@@ -100,11 +102,19 @@ def _is_fresh(scheduler: Any) -> bool:
     return is_counted and getattr(scheduler, "last_epoch", None) == 0
 
 
+def scheduler_states(schedulers: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: without_objects(scheduler.state_dict(), scheduler) for key, scheduler in schedulers.items()}
+
+
+def _are_same_plans(schedulers: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
+    return all(_is_same_plan(state, saved.get(key)) for key, state in scheduler_states(schedulers).items())
+
+
 def _is_same_plan(mine: Any, theirs: Any) -> bool:
     if isinstance(mine, dict) and isinstance(theirs, dict):
-        if "lr_lambdas" in mine:  # what a function depends on cannot be seen
+        if "lr_lambdas" in mine or is_function(mine):  # what a function depends on cannot be seen
             return False
         return all(_is_same_plan(value, theirs.get(key)) for key, value in mine.items() if key != "_last_lr")
     if isinstance(mine, list) and isinstance(theirs, list):
         return len(mine) == len(theirs) and all(map(_is_same_plan, mine, theirs))
-    return bool(mine == theirs)
+    return bool(torch.as_tensor(mine == theirs).all())
