@@ -78,6 +78,21 @@ def test_best_and_early_stopping_follow_validation_and_the_run_says_so(tmp_path,
     assert not said(caplog)
 
 
+@once
+def test_early_stopping_does_not_resume_with_another_loaders_best(tmp_path):
+    class Scored(Classifier):
+        def get_loaders(self):
+            return dict.fromkeys(("train", "test", "val"), DataLoader(points(), 8))
+
+        def on_loader_end(self, runner):
+            self.loader_metrics["loss"] = (100.0 if self.loader_key == "val" else 0.0) - self.epoch_step
+
+    Scored(logdir=tmp_path, valid_loader="test").train(callbacks=[pt.EarlyStoppingCallback(1)])
+    runner = Scored(logdir=tmp_path, num_epochs=3, resume="auto")
+    runner.train(callbacks=[pt.EarlyStoppingCallback(1)])
+    assert runner.epoch_step == 3
+
+
 # Names that nothing uses
 
 

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from powertrain.callbacks.base import CallbackKind
 from powertrain.callbacks.watch import MetricWatcher
+from powertrain.loader_names import is_trained_on
 from powertrain.validation import Count, check_value
 
 if TYPE_CHECKING:
@@ -29,9 +30,14 @@ class EarlyStoppingCallback(MetricWatcher):
         self.min_delta = check_value("min_delta", min_delta, float)
         self.best: float | None = None
         self.waited = 0
+        self._loader: str | None = None
+        self._loader_of_format_1: str | None = None
 
     def on_experiment_start(self, runner: Runner) -> None:
         self.best, self.waited = None, 0
+        self._loader = self._loader_of_format_1 = self.watched(runner)[0]
+        if not (self.loader_key or runner.valid_loader or "valid" in runner.loaders):  # it was the first evaluated
+            self._loader_of_format_1 = next((key for key in runner.loaders if not is_trained_on(key)), self._loader)
 
     def on_validation_end(self, runner: Runner) -> None:
         improved = self.improves(runner, self.best, self.min_delta)
@@ -42,7 +48,9 @@ class EarlyStoppingCallback(MetricWatcher):
             runner.stop(final=True)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "waited": self.waited}
+        return {"best": self.best, "waited": self.waited, "loader": self._loader}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best, self.waited = state["best"], state["waited"]
+        """The best score on another loader is none to beat."""
+        if self._loader in (None, state.get("loader", self._loader_of_format_1)):
+            self.best, self.waited = state["best"], state["waited"]
