@@ -8,7 +8,19 @@ import math
 
 import pytest
 import torch
-from jobs import GATHERING, PARTITIONED, assert_same, classify, in_full, mlp, on, plain_loop, points, train
+from jobs import (
+    GATHERING,
+    PARTITIONED,
+    also_in_full,
+    assert_same,
+    classify,
+    in_full,
+    mlp,
+    on,
+    plain_loop,
+    points,
+    train,
+)
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -18,8 +30,10 @@ from powertrain.engines.optimizer_trial import why_not_shardable
 from powertrain.engines.work import Loss, Piece, Step
 
 LOADER = DataLoader(points(24), 8)
-libraries = pytest.mark.engines(*PARTITIONED, *GATHERING, *in_full("ds-zero1:2", "colossal-zero1:2"))
-gathering = pytest.mark.engines(*GATHERING)
+QUICK = "ds-zero2:2", "ds-zero3:2"
+libraries = also_in_full(pytest.mark.engines(*PARTITIONED, *GATHERING), *QUICK)
+gathering = also_in_full(pytest.mark.engines(*GATHERING), "ds-zero3:2")
+partitioned = also_in_full(pytest.mark.engines(*PARTITIONED), "ds-zero2:2")
 pytestmark = pytest.mark.library
 
 
@@ -96,7 +110,7 @@ def test_every_write_has_its_effect_within_full_parameters(engine):
         assert_same(on_engine(engine, write_all), expected)
 
 
-@pytest.mark.engines(*PARTITIONED)
+@partitioned
 def test_two_weights_change_places(engine):
     def build():
         return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
@@ -208,7 +222,7 @@ def test_the_optimizers_state_is_read_within_full_parameters_only(engine):
     assert {"full_parameters()" in error for error in errors} == {engine.name != "ds-ddp"}
 
 
-@pytest.mark.engines(*PARTITIONED)
+@partitioned
 def test_one_rank_alone_may_enter_full_parameters_where_the_weights_are_whole(engine):
     def step_end(runner):
         if engine.rank == 0:
@@ -339,10 +353,8 @@ def test_hooks_of_the_optimizers_step(engine):
     assert_same(on_engine(engine, lambda *_: None, hooked), expected)
 
 
-@libraries
+@pytest.mark.engines("ds-zero2:2", "ds-zero3:2", *in_full("colossal-zero2:2", "fs-fddp:2", "ds-zero1:3"))
 def test_16_bit_weights_follow_writes_and_hooks(engine):
-    if engine.name in ("ds-ddp", "fs-ddp"):
-        return  # they have none
     engine = engine.replace(precision="bf16", narrow_weights=True)
     mask = (torch.arange(28.0).view(7, 4) % 2).to(engine.device)
 
@@ -468,3 +480,29 @@ def test_micro_batches_that_are_skipped_or_fail_leave_the_rest_right(engine):
             vars(variant).pop("run_pieces", None)
         assert got == norms
         assert_same(model, expected)
+
+
+class PullsBack(pt.Callback):
+    def on_step_end(self, runner):
+        self.error = error_of(lambda: saved(runner.model.state_dict()))
+        with runner.engine.full_parameters():
+            runner.optimizer.pull_back()
+            write_all(runner.model, None)
+
+
+@pytest.mark.slow
+def test_a_spawned_run_brings_it_all_back():
+    def after_step(model, optimizer):
+        optimizer.pull_back()
+        write_all(model, None)
+
+    model, expected, callback = mlp(), mlp(), PullsBack()
+    add_hooks(model, [])
+    add_hooks(expected, [])
+    optimizer = interpolating(model)
+    engine = pt.get_engine("fs-fddp", nproc=2, device="cpu", min_block_parameters=1)
+    train(engine, classify, model, LOADER, optimizer=optimizer, callbacks=[callback])
+    assert_same(model, plainly(after_step, interpolating, expected))
+    assert "full_parameters()" in callback.error
+    assert (optimizer.param_groups[0]["count"], int(optimizer.calls)) == (3, 3)
+    assert type(model[0].weight) is nn.Parameter

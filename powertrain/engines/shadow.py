@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -66,12 +67,10 @@ def _is_scalar_tensor(value: Any) -> bool:
 
 def users_step_hooks(optimizer: Optimizer) -> tuple[list[Any], list[Any]]:
     """Those before its step, and those after it. The shadow has none of them, since its tensors are shards."""
-    before, after = (
-        [
-            hook
-            for hook in getattr(optimizer, table, {}).values()
-            if not getattr(hook, "__module__", "").startswith("powertrain.")
-        ]
-        for table in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
-    )
-    return before, after
+    before, after = (getattr(optimizer, f"_optimizer_step_{when}_hooks", {}).values() for when in ("pre", "post"))
+    return list(filter(_is_users, before)), list(filter(_is_users, after))
+
+
+def _is_users(hook: Any) -> bool:
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    return not (getattr(function, "__module__", None) or "").startswith("powertrain.")
