@@ -1,8 +1,8 @@
 """What a script has changed in the modules that it has imported, which a fresh import would not have.
 
 That is global variables, attributes of classes, entries of tables and patched functions. The first worker takes
-fingerprints of them as its own imports have left them, and the caller sends what differs. In the user's own modules that
-is everything. A library also holds caches and the state of its process, so of it only registrations, patches and
+fingerprints of them as its own imports have left them, and the caller sends what differs. In the user's own modules
+that is everything. A library also holds caches and the state of its process, so of it only registrations, patches and
 switches are sent.
 """
 
@@ -183,7 +183,10 @@ class _Slot(NamedTuple):
     step: Step
     value: Any
     fingerprint: Any
-    inner: dict[Any, _Slot] | None
+    inner: Slots | None
+
+
+Slots = dict[Any, _Slot]  # under keys that are the same in every process
 
 
 def _has_slots(module: str, kind: Kind, step: Step, value: Any) -> bool:
@@ -201,29 +204,44 @@ def _has_slots(module: str, kind: Kind, step: Step, value: Any) -> bool:
     return _package(type(value).__module__) == _package(module) and not _is(value, (nn.Module, torch.Tensor))
 
 
-def _slots(module: str, kind: Kind, owner: Any, depth: int = 0) -> dict[Any, _Slot]:
-    slots = {}
+def _slots(module: str, kind: Kind, owner: Any, known: dict[Any, Slots], depth: int = 0) -> Slots:
+    """``known`` spares a second look at a table that has many names."""
+    if (id(owner), kind, depth) in known:
+        return known[id(owner), kind, depth]
+    slots: Slots = {}
+    repeats: collections.Counter[str] = collections.Counter()
     for step, value in _members(owner):
         is_open = depth < _DEEPEST and _has_slots(module, kind, step, value)
         is_deep = kind == "own" or (kind == "torch" and _GLOBAL_HOOKS.fullmatch(str(step[1])))
         fingerprint = _fingerprint(value, 0 if is_open else 4 if is_deep else int(step[0]))
-        key = step if type(step[1]) is str else (True, repr(_fingerprint(step[1], 2)), None)
-        slots[key] = _Slot(step, value, fingerprint, _slots(module, kind, value, depth + 1) if is_open else None)
+        key: Any = step
+        if type(step[1]) is not str:
+            repeats[key := repr(_fingerprint(step[1], 2))] += 1
+            key = key, repeats[key]
+        inner = _slots(module, kind, value, known, depth + 1) if is_open else None
+        slots[key] = _Slot(step, value, fingerprint, inner)
+    known[id(owner), kind, depth] = slots
     return slots
 
 
-def _fingerprints(slots: dict[Any, _Slot]) -> Fingerprints:
-    return {
-        key: (slot.fingerprint, None if slot.inner is None else _fingerprints(slot.inner))
-        for key, slot in slots.items()
-    }
+def _read(kinds: Mapping[str, Kind]) -> dict[str, Slots]:
+    known: dict[Any, Slots] = {}
+    return {name: _slots(name, kind, sys.modules[name], known) for name, kind in kinds.items() if name in sys.modules}
 
 
 def take_baseline(kinds: Mapping[str, Kind], preloaded: Collection[str]) -> Baseline:
     """In a worker, once it has imported what the job needs."""
-    loaded = {name: kind for name, kind in kinds.items() if name in sys.modules}
-    modules = {name: _fingerprints(_slots(name, kind, sys.modules[name])) for name, kind in loaded.items()}
-    return Baseline(modules, set(preloaded))
+    known: dict[int, Fingerprints] = {}
+
+    def fingerprints(slots: Slots) -> Fingerprints:
+        if id(slots) not in known:
+            known[id(slots)] = {
+                key: (slot.fingerprint, None if slot.inner is None else fingerprints(slot.inner))
+                for key, slot in slots.items()
+            }
+        return known[id(slots)]
+
+    return Baseline({name: fingerprints(slots) for name, slots in _read(kinds).items()}, set(preloaded))
 
 
 def _subclasses(kind: type) -> set[type]:
@@ -282,16 +300,16 @@ class Comparison:
 
     def __init__(self, kinds: Mapping[str, Kind], sent: Mapping[int, Any]) -> None:
         self._kinds, self._sent = kinds, sent
-        self._slots = {name: _slots(name, kind, sys.modules[name]) for name, kind in kinds.items()}
+        self._slots = _read(kinds)
         self._class_names = _names_of(obj for obj in sent.values() if _is(obj, type) and issubclass(obj, nn.Module))
 
     def changes(self, baseline: Baseline) -> list[Change]:
         self._baseline = baseline
-        self._seen: set[tuple[int, Any]] = set()  # a table has many names
+        self._seen: set[tuple[int, bool]] = set()  # a table has many names
         changes: list[Change] = []
-        for name, kind in self._kinds.items():
-            if kind != "own" or (name in baseline.modules and name not in baseline.preloaded):
-                changes += self._compare(name, (), sys.modules[name], self._slots[name], baseline.modules.get(name, {}))
+        for name, slots in self._slots.items():
+            if self._kinds[name] != "own" or (name in baseline.modules and name not in baseline.preloaded):
+                changes += self._compare(name, (), sys.modules[name], slots, baseline.modules.get(name, {}))
         return changes
 
     def is_users(self, code: Any) -> bool:
@@ -304,8 +322,8 @@ class Comparison:
     def is_needed(self, change: Change) -> bool:
         """Whether it is a hook, a patch or a registration of the user's, without which the job would do otherwise."""
         is_item, key = change.path[-1]
-        if is_item and _is(key, type) and id(key) not in self._sent:
-            return False
+        if is_item and any(_is(one, type) and id(one) not in self._sent for one in (key, change.value)):
+            return False  # of a class that the job may never use
         is_code = callable(_unwrapped(change.value)) or self._kinds[change.module] != "own"
         return is_code and any(map(self.is_users, _code_in(change.value)))
 
@@ -313,21 +331,27 @@ class Comparison:
         return self._kinds[change.module] == "own"
 
     def _compare(
-        self, module: str, path: tuple[Step, ...], owner: Any, slots: dict[Any, _Slot], fresh: Fingerprints
+        self, module: str, path: tuple[Step, ...], owner: Any, slots: Slots, fresh: Fingerprints
     ) -> Iterator[Change]:
+        if (id(slots), module in self._baseline.modules) in self._seen:
+            return
+        self._seen.add((id(slots), module in self._baseline.modules))
         is_own = self._kinds[module] == "own"
         for key, (step, value, fingerprint, inner) in slots.items():
             before, fresh_inner = fresh.get(key, (None, None))
             is_shared = is_own and id(value) in self._sent and not _is(value, (type, types.FunctionType))
             if before == fingerprint and inner is None and not is_shared:
                 continue
-            if inner is not None and not is_shared and (fresh_inner is not None or not is_own):
-                if before in (None, fingerprint):
-                    yield from self._compare(module, (*path, step), value, inner, fresh_inner or {})
-                    continue
+            is_unseen = module not in self._baseline.modules and not step[0]  # then only the user's code stands out
+            if (
+                inner is not None
+                and not is_shared
+                and (is_unseen or (before == fingerprint and fresh_inner is not None))
+            ):
+                yield from self._compare(module, (*path, step), value, inner, fresh_inner or {})
+                continue
             change = Change(module, (*path, step), value, is_shared)
-            if (id(owner), key) not in self._seen and self._is_wanted(change, owner, before):
-                self._seen.add((id(owner), key))
+            if self._is_wanted(change, owner, before):
                 yield change
 
     def _is_wanted(self, change: Change, owner: Any, before: Any) -> bool:
@@ -347,7 +371,7 @@ class Comparison:
             return False
         code = [*_code_in(key), *_code_in(value)]
         if any(map(self.is_users, code)):
-            return not any(map(_is_being_imported, code))
+            return all(_can_be_imported(one) for one in code if _is(one, type))
         if kind == "library" or module not in self._baseline.modules:
             return False
         if is_item and type(key) is str and key in self._class_names:
@@ -366,10 +390,22 @@ class Comparison:
         return any(_SETTER.match(key) and name in function.__code__.co_names for key, function in functions)
 
 
-def _is_being_imported(code: Any) -> bool:
-    """A worker's import of such a module would start the training again."""
-    spec = _attributes(sys.modules.get(_home(code) or "")).get("__spec__")
-    return _home(code) != "__main__" and getattr(spec, "_initializing", False)
+def _can_be_imported(code: Any) -> bool:
+    """Not a module that was loaded by its path, nor one whose import is what has started the training."""
+    home = _home(code)
+    if home == "__main__" or not _is_own(home):
+        return True
+    if getattr(_attributes(sys.modules[home]).get("__spec__"), "_initializing", False):
+        return False
+    return any(finder.find_spec(_package(home), None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+
+
+def nameless_functions(change: Change) -> Iterator[types.FunctionType]:
+    """Those in a change that a worker would not find under their names."""
+    for code in _code_in(change.value):
+        is_in_its_slot = f"{code.__module__}.{code.__qualname__}" == change.name
+        if type(code) is types.FunctionType and (is_in_its_slot or not _can_be_imported(code)):
+            yield code
 
 
 def registrations_of(classes: Collection[type]) -> list[Change]:
@@ -378,14 +414,14 @@ def registrations_of(classes: Collection[type]) -> list[Change]:
     found = {}
     for module in modules:
         if origins.file_of(module) and _package(module) not in ("__main__", "torch", *sys.stdlib_module_names):
-            for path, table in _tables(_slots(module, "model library", sys.modules[module])):
+            for path, table in _tables(_slots(module, "model library", sys.modules[module], {})):
                 for key, value in _items(table):
                     if key in names if type(key) is str else _is(key, type) and key in classes:
                         found[id(table), key] = Change(module, (*path, (True, key)), value)
     return list(found.values())
 
 
-def _tables(slots: dict[Any, _Slot], path: tuple[Step, ...] = ()) -> Iterator[tuple[tuple[Step, ...], Any]]:
+def _tables(slots: Slots, path: tuple[Step, ...] = ()) -> Iterator[tuple[tuple[Step, ...], Any]]:
     for slot in slots.values():
         if slot.inner is not None:
             yield (*path, slot.step), slot.value

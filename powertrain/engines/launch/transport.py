@@ -128,8 +128,7 @@ class Sending:
             value, (is_item, key) = change.value, change.path[-1]
             if type(value) is types.FunctionType:
                 value = vars(value).get("_torchdynamo_orig_callable", value)
-                if f"{value.__module__}.{value.__qualname__}" == change.name and origins.found_by_name(value) is value:
-                    writer.by_value.add(id(value))
+            writer.by_value.update(map(id, imports.nameless_functions(change)))
             if is_item and type(key) is int and key in writer.sent:  # a table by id()
                 key = Call(id, (writer.sent[key],))
             sendable = change._replace(path=(*change.path[:-1], (is_item, key)), value=value)
@@ -167,6 +166,8 @@ def receive_job(channel: Channel, is_first: bool, is_alone: bool) -> Any:
             _by_reference.add(id(obj))
     _received_storages.update({s._cdata: (number, StorageWeakRef(s)) for number, s in reader.storages.items()})
     _name_scripts_classes(objects)
+    reader.storages.clear()
+    reader.memo.clear()  # type: ignore[attr-defined]
     return job
 
 
@@ -219,7 +220,7 @@ def was_received(obj: Any) -> bool:
 
 
 def return_by_reference(objects: Iterable[Any]) -> None:
-    """In a worker: let those of ``objects`` that the caller sent stand for the caller's own, unchanged, in the reply."""
+    """In a worker: in the reply, those of ``objects`` that the caller sent stand for its own, unchanged."""
     _by_reference.update(id(obj) for obj in objects if was_received(obj))
 
 

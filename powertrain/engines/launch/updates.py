@@ -47,6 +47,10 @@ def _is_plain(kind: Any) -> bool:
     return is_default and not has_slots and kind.__dictoffset__ != 0 and kind not in copyreg.dispatch_table
 
 
+def _builds_itself(obj: Any) -> bool:
+    return isinstance(obj, nn.Module) and type(obj).__reduce__ is not object.__reduce__
+
+
 def _not_pickled(obj: Any) -> set[str]:
     """The attributes that belong to their process."""
     names = set(getattr(type(obj), "_stays_behind", ()))
@@ -81,6 +85,8 @@ def _state_of(obj: Any) -> _State:
     if isinstance(obj, torch.Tensor):
         with unguarded():
             return _State(kind, attributes, (obj.detach(), obj.requires_grad, autograd_state(obj)))
+    if _builds_itself(obj) and not transport.was_received(kind):  # as a traced module does, with a class of its own
+        return _State(_Unchanged, attributes)
     return _State(kind, attributes, _properties(kind) if isinstance(obj, nn.Module) and is_parametrized(obj) else None)
 
 
@@ -222,7 +228,7 @@ def _without_unsendable(
         kind, members, content = _state_of(obj)
         name = walk.names[id(obj)]
         for key, member in members.items():
-            if not is_sendable(member, f"{name}[{key!r}]" if kind in _DICTS else f"{kind.__name__}.{key}"):
+            if not is_sendable(member, f"{name}[{key!r}]" if kind in _DICTS else f"{type(obj).__name__}.{key}"):
                 members[key] = _Unchanged
         if kind in _DICTS:
             members = {key: member for key, member in members.items() if is_sendable(key, f"A key of {name}")}
@@ -251,6 +257,8 @@ def _set_state(obj: Any, state: _State | None) -> None:
     else:
         held, before = vars(obj), dict(vars(obj))
         members = {**members, **dict.fromkeys(_not_pickled(obj), _Unchanged)}
+        if _builds_itself(obj):  # the worker may never have had some attributes
+            members = {**dict.fromkeys(before, _Unchanged), **members}
     held.clear()
     for key, member in members.items():
         if member is not _Unchanged or key in before:
