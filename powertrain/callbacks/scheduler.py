@@ -43,8 +43,10 @@ def _takes_the_count(scheduler: Any) -> bool:
     return first is not None and first.name == "epoch" and first.default is first.empty
 
 
-def _count_of(scheduler: Any) -> int:
-    """A number that grows with each step."""
+def _count_of(scheduler: Any) -> float:
+    """A number that grows with each step; for one without a count, the rates that it has set."""
+    if _takes_the_count(scheduler):
+        return sum(float(group["lr"]) for group in getattr(getattr(scheduler, "optimizer", None), "param_groups", ()))
     for name in ("_step_count", "last_epoch"):
         if type(count := getattr(scheduler, name, None)) is int and count:
             return count
@@ -56,7 +58,7 @@ class _Count:
     """Where a callback has left a scheduler."""
 
     scheduler: Any
-    value: int
+    value: float
     key: str = ""
     is_users: bool = False
     has_stepped: bool = False
@@ -102,11 +104,15 @@ class SchedulerCallback(MetricWatcher):
 
     def _is_stepped_by_user(self, scheduler: Any) -> bool:
         count = self._counts.setdefault(id(scheduler), _Count(scheduler, _count_of(scheduler)))
-        count.is_users |= self._is_alone and _count_of(scheduler) > count.value
+        if self._is_alone and (now := _count_of(scheduler)) != count.value:
+            if _takes_the_count(scheduler):  # stepping it twice does no harm
+                return True
+            count.is_users |= now > count.value
         return count.is_users
 
     def _step(self, runner: Runner, scheduler: Any, step: Callable[[], None]) -> None:
         is_users, count = self._is_stepped_by_user(scheduler), self._counts[id(scheduler)]
+        is_users &= not _takes_the_count(scheduler)
         if is_users and (count.has_stepped or not self._is_implied) and not count.has_warned:
             count.has_warned = True
             if runner.engine.rank == 0:
@@ -126,13 +132,17 @@ class SchedulerCallback(MetricWatcher):
 
     def _step_once(self, runner: Runner, scheduler: Any, done: int) -> None:
         if _takes_the_count(scheduler):
-            by_update = self.mode == "batch" and timm_counts_updates(scheduler)
-            scheduler.step_update(done) if by_update else scheduler.step(done)
+            if self.mode == "batch" and timm_counts_updates(scheduler):
+                scheduler.step_update(done)
+            elif isinstance(getattr(scheduler, "lr_scheduler", None), ReduceLROnPlateau):
+                scheduler.step(done, self.score(runner) if self.watched(runner)[0] in runner.epoch_metrics else None)
+            else:
+                scheduler.step(done)
             return
         # OneCycleLR raises beyond its end. Where the run has become longer than it, it keeps its last rate.
         if isinstance(scheduler, OneCycleLR) and scheduler.last_epoch + 1 >= scheduler.total_steps:
             planned = runner.total_steps if self.mode == "batch" else runner.num_epochs
-            if scheduler.last_epoch >= scheduler.total_steps or done < (planned or 0):
+            if scheduler.last_epoch >= scheduler.total_steps or max(done, planned or 0) > scheduler.total_steps:
                 return
         step_scheduler(scheduler)
 

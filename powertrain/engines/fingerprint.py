@@ -28,9 +28,9 @@ def has_plain_values(tensor: torch.Tensor) -> bool:
 
 
 @functools.cache
-def _signs(device: torch.device) -> torch.Tensor:
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], (_PROJECTIONS, _WIDTH))
-    return torch.tensor(signs, dtype=torch.float32, device=device)
+def _directions(device: torch.device) -> torch.Tensor:
+    directions = np.random.default_rng(0).standard_normal((_PROJECTIONS, _WIDTH))
+    return torch.tensor(directions, dtype=torch.float32, device=device)
 
 
 def _sketch(tensor: torch.Tensor) -> torch.Tensor:
@@ -44,7 +44,7 @@ def _sketch(tensor: torch.Tensor) -> torch.Tensor:
         folded[:rest] += values[:rest]
         folded += values[rest:].view(-1, _WIDTH).sum(0)
         norm = norm.hypot(torch.linalg.vector_norm(values))
-    return torch.cat([norm[None], (_signs(flat.device) * folded).sum(1)])
+    return torch.cat([norm[None], (_directions(flat.device) * folded).sum(1)])
 
 
 def _sketches(tensors: Mapping[str, torch.Tensor]) -> dict[str, np.ndarray]:

@@ -37,7 +37,7 @@ class ManualSteps:
         self.share: float | None = None  # of this piece in the global batch; None until a backward
         self.was_finite, self._has_stepped, self._steps = True, False, 0
         self.norms: dict[str, float] = {}
-        self._stepping: Optimizer | None = None  # the outermost one whose step is running
+        self._depth = 0  # of calls of step within each other: a wrapper's, or a subclass's
         self._around_step = contextlib.ExitStack()
         self._has_wrapper = False
         self._spoilt: set[nn.Parameter] = set()  # those whose gradients were not finite, and have been zeroed
@@ -108,9 +108,11 @@ class ManualSteps:
                 gradient.detach().zero_()
 
     def _before_step(self, key: str, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.engine.piece is None or self._stepping is not None:
+        if self.engine.piece is None:
             return None
-        self._stepping = optimizer
+        self._depth += 1
+        if self._depth > 1:
+            return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
             self._check_gradients(key, optimizer)
@@ -148,17 +150,17 @@ class ManualSteps:
             self.was_finite = False
             gradients.set_aside(parameters)
 
-    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if optimizer is self._stepping:
-            self._stepping = None
-            self._around_step.close()
-        if self.engine.piece is not None:  # autocast would go on using its copies of the old weights
-            torch.clear_autocast_cache()
+    def _after_step(self, *_: Any) -> None:
+        if self.engine.piece is not None:
+            torch.clear_autocast_cache()  # autocast would go on using its copies of the old weights
+            self._depth -= 1
+            if not self._depth:
+                self._around_step.close()
         self._has_stepped = True
 
     def finish(self) -> tuple[Verdict, dict[str, float]]:
         self._steps += 1
         self._warn_if_idle(at_least=_LONGEST_ACCUMULATION)
-        self.share = self._stepping = None
+        self.share, self._depth = None, 0
         self._spoilt.clear()
         return "manual" if self.was_finite else "nonfinite gradient", self.norms

@@ -30,6 +30,11 @@ class Members:
     def has_other_count(self) -> bool:
         return sum(map(len, self._containers)) != len(self._members)
 
+    def drop_new_keys(self) -> None:
+        for container, copy in zip(self._containers, self._copies):
+            for key in container.keys() - copy:
+                del container[key]
+
     def restore(self) -> None:
         for container, copy in zip(self._containers, self._copies):
             if isinstance(container, dict):
@@ -102,11 +107,12 @@ class Structure:
         return "a parameter has been resized" if self.is_resized() else None
 
     def restore(self) -> None:
-        """Put the layers, parameters and parameter groups back."""
+        """Put the layers, parameters and parameter groups back, and take new buffers away."""
         for module, children in self._children.items():
             vars(module)["_modules"] = children  # a container that loses a layer numbers the others in a new dict
         self._layers.restore()
         self._weights.restore()
+        self._buffers.drop_new_keys()
         self._grouped.restore()
         for optimizer, groups in self._groups:
             del optimizer.param_groups[len(groups) :]

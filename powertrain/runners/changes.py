@@ -81,6 +81,7 @@ class Follower:
 
     def _note_settings(self) -> None:
         self._sources = Members([self.runner._sources.assigned, self.runner._sources.call])
+        self._assigned = dict(self.runner._sources.assigned)
 
     def _has_work_changed(self, within_step: bool = False) -> bool:
         return self._parts.has_changed() or self._structure.has_changed(within_step)
@@ -243,6 +244,10 @@ class Follower:
 
     def _take_settings(self) -> None:
         now, settings = read_settings(self.runner), self.settings
+        assigned, before = self.runner._sources.assigned, self._assigned
+        for name in _OF_THE_START:
+            if name in assigned and assigned[name] not in (before.get(name), getattr(settings, name)):
+                log.warning("The setting %s holds for a whole run, so its new value counts only in the next.", name)
         if now.grad_clip_norm != settings.grad_clip_norm:
             self.work.grad_clip_norm = now.grad_clip_norm
         vars(settings).update({name: getattr(now, name) for name in _followed(with_own=True)})  # its readers hold it

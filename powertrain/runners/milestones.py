@@ -21,7 +21,7 @@ from powertrain.runners.settings import Settings
 from powertrain.runners.stopping import Stopping
 
 log = logging.getLogger("powertrain")
-_FIRST_STEPS = 2  # after which replicas are first compared: an optimizer's first step may move nothing
+_FIRST_STEPS = 2  # after which replicas and schedules are looked at: under a warm-up the first moves nothing
 _IN_EPOCH, _IN_PASS = ("on_epoch_start",), ("on_epoch_start", "on_loader_start")
 
 
@@ -37,7 +37,7 @@ class Milestones:
         self.follower.on_new_listeners.append(self._note_listeners)
         self._note_listeners()
         self._compared_step, self._is_comparison_due = self.progress.step, False
-        self._first_comparison = self.progress.step + _FIRST_STEPS
+        self._after_first_steps = self.progress.step + _FIRST_STEPS
 
     def _note_listeners(self) -> None:
         self._step_end_is_ours = not self.passes.events.runs_user_code("on_step_end")
@@ -201,6 +201,7 @@ class Milestones:
             self._is_first_step = False
             self.saver.get_ready()
             warn_of_unseen_metrics(runner, self.passes.events)
+        if progress.step == self._after_first_steps:
             for note in notes_on_schedules(runner, self.loaders.feeds) if self.engine.rank == 0 else ():
                 log.warning("Note: %s", note)
         self._follow_within_pass()
@@ -221,7 +222,7 @@ class Milestones:
         while self._waiting_saves:
             self.saver.save(*self._waiting_saves.pop(0))
         self.saver.background.check()
-        self._is_comparison_due |= self.progress.step == self._first_comparison
+        self._is_comparison_due |= self.progress.step == self._after_first_steps
         if self._is_comparison_due and self.runner.loader_batch_step != self.runner.loader_batch_len:
             self._compare_replicas_if_due()
 

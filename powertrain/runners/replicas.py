@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("powertrain")
 
-_SETTINGS = ("num_epochs", "max_steps", "micro_batch_size", "grad_clip_norm", "on_nonfinite", "valid_every_steps")
+_SETTINGS = ("num_epochs", "max_steps", "grad_clip_norm", "valid_every_epochs", "valid_every_steps")
 _SAME_VALUE = (
     "Each rank runs the hooks and callbacks by itself. Choose such a value before the run, or share one rank's with "
     "engine.broadcast(value); a metric is the same on all ranks in epoch_metrics, and in on_step_end."
@@ -84,6 +84,8 @@ class ReplicaCheck:
         if self.engine.world_size == 1:
             return None
         own = {f"the setting {name}": getattr(self.runner, name) for name in _SETTINGS}
+        if self.runner._loop and not any(feed.is_per_process for feed in self.runner._loop.feeds):
+            own["the setting micro_batch_size"] = self.runner.micro_batch_size  # all cut the same batch
         for key, optimizer in self.work.optimizers.items():
             title = "the optimizer" if key == "default" else f"the optimizer {key!r}"
             own[title] = type(optimizer).__name__

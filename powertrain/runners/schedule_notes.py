@@ -134,6 +134,14 @@ def notes_on_schedules(runner: Runner, feeds: list[Feed]) -> list[str]:
                 f"The scheduler {type(scheduler).__name__} {why}, and is stepped once an epoch{effect}. To step it "
                 "after each update, add pt.SchedulerCallback(mode='batch') to the callbacks."
             )
+    for mode, count in (("batch", steps), ("epoch", epochs)):
+        for scheduler in _stepped(runner, mode):
+            if isinstance(scheduler, lr_scheduler.OneCycleLR) and scheduler.total_steps < (count or 0):
+                notes.append(
+                    f"OneCycleLR ends after {scheduler.total_steps} of the run's {count} "
+                    f"{'updates' if mode == 'batch' else 'epochs'}, and its last rate is kept from there. Build it on "
+                    "the run's length, such as self.total_steps in get_scheduler."
+                )
     return list(dict.fromkeys(notes))
 
 
