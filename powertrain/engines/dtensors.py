@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
 
 from powertrain.batches import map_tensors
 from powertrain.checkpoints.codec import Deferred
@@ -28,6 +29,25 @@ def on_its_mesh(shard: DTensor) -> DTensor:
 def whole(tensor: torch.Tensor) -> torch.Tensor:
     with unguarded():
         return on_its_mesh(tensor).full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+class AllGather(torch.autograd.Function):
+    """Its backward is a reduce-scatter, which a rank that has no gradient joins with zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, shard: DTensor, on_backward: Callable[[bool], None]) -> torch.Tensor:
+        ctx.shard, ctx.on_backward = shard, on_backward
+        ctx.set_materialize_grads(False)
+        return whole(shard).clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor, None]:
+        shard, mesh = ctx.shard, ctx.shard.device_mesh
+        ctx.on_backward(gradient is not None)
+        if gradient is None:
+            gradient = torch.zeros(shard.shape, dtype=shard.dtype, device=mesh.device_type)
+        parts = DTensor.from_local(gradient.contiguous() / mesh.size(), mesh, [Partial()])
+        return parts.redistribute(mesh, shard.placements).to(shard.device), None
 
 
 def cut_like(tensor: torch.Tensor, parameter: DTensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor
 
 from powertrain.engines import devices, dtensors, gradients
 from powertrain.engines.fsdp_router import FSDPRouter
@@ -194,7 +194,6 @@ class FSDPEngine(GuardingEngine, BlockEngine):
                 self._end_watches(list(self._watches), keeps_aliases=True)
             elif self.options.reshard_after_forward is not False and unit not in router.pinned:
                 self._end_watches([unit], keeps_aliases=False)
-        self._refuse_replaced(unit)
 
     def _watch(self, unit: Unit) -> None:
         guard = self._guard
@@ -206,12 +205,15 @@ class FSDPEngine(GuardingEngine, BlockEngine):
             guard.release(whole)
             if self._layouts[name].shape is None:
                 self._watches[unit].append(Watch(whole, entry.sharded_param, name))
+                guard.wholes[name,] = whole
             elif guard.is_active:  # tensor parallel has cut it too
                 guard.hold(whole, (name, "unsharded"))
 
     def _end_watches(self, units: list[Unit], keeps_aliases: bool) -> None:
         for watch in (watch for unit in units for watch in self._watches.pop(unit, ())):
-            if (mark := watch.end(keeps_aliases)) is not None and self._guard is not None:
+            assert self._guard is not None
+            self._guard.wholes.pop((watch.name,), None)
+            if (mark := watch.end(keeps_aliases)) is not None:
                 self._guard.written[watch.name,] = mark
 
     # One step
@@ -315,17 +317,15 @@ class FSDPEngine(GuardingEngine, BlockEngine):
             }
 
     def _whole_in_graph(self, shard: Any) -> torch.Tensor:
-        whole = dtensors.on_its_mesh(shard).full_tensor(grad_placements=[Partial("avg")]).clone()
-        whole.register_hook(functools.partial(self._before_own_gradient, shard))
+        whole = dtensors.AllGather.apply(shard, functools.partial(self._before_own_gradient, shard))
         self.collectives.reach_in_backward(whole)
         return whole
 
-    def _before_own_gradient(self, shard: nn.Parameter, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        if gradient is not None:
+    def _before_own_gradient(self, shard: nn.Parameter, is_used: bool) -> None:
+        if is_used:
             self._used.add(shard)
         if devices.is_discrete(self.device):  # it is added to one that FSDP may still be writing on its own stream
             torch.accelerator.synchronize(self.device)
-        return gradient
 
     def _export_state(self) -> dict[str, Any]:
         return dtensors.defer(super()._export_state())

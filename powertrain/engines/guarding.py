@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
@@ -60,6 +61,15 @@ class GuardingEngine(DistributedEngine):
         self._views: list[StateView] = []
         self._slots = slots_of(work.module)
         self._undo.callback(self._hand_hooks_back)
+        self._places = {(slot.module, slot.name): slot for slot in self._slots}
+        self._undo.enter_context(register_module_parameter_registration_hook(self._refuse_assignment))
+
+    def _refuse_assignment(self, module: nn.Module, key: str, parameter: nn.Parameter) -> None:
+        slot = self._places.get((module, key))
+        if slot is None or self._guard is None or not self._guard.is_active:
+            return
+        if parameter is not module._parameters.get(key) and self._parameter_of(parameter) is not slot.original:
+            raise self._replaced(next(name for name, present in self._present.items() if present is slot.original))
 
     def _refuse_loose_state(self, work: Workload) -> None:
         shapes = {parameter.shape for parameter in work.optimized_parameters() if parameter.numel() > 1}
@@ -355,9 +365,7 @@ class GuardingEngine(DistributedEngine):
             weight, parameters = totals.get(("weight", objective)), self.work.parameters_of(objective)
             if not weight or (not math.isfinite(totals["square", objective]) and self.loss_scale.explains_overflow()):
                 continue
-            factor = 1 / self.loss_scale.value
-            if self._step.piece_count > 1 or self.data_size > 1:
-                factor *= self._loss_divisor(objective) * self.data_size / weight
+            factor = self._gradient_factor(objective, weight)
             tensors, _ = self._local_gradients(parameters)
             self._scale(tensors, factor)
             self._run_hooks(set(parameters))

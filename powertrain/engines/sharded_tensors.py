@@ -121,16 +121,21 @@ class _Result(Sharded):
         )
 
 
+def _call_anew(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """With other tensors than it was called with. An attribute goes by its name, since their class may override it."""
+    name, is_setter = name_of(func)
+    if is_setter:
+        return setattr(args[0], name, args[1])
+    return getattr(args[0], name) if getattr(func, "__name__", "") == "__get__" else func(*args, **kwargs)
+
+
 class Alias(torch.Tensor):
     """Stands for another tensor, as a reference that was taken before the run does for today's weight."""
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(Alias, lambda alias: alias._target(), (args, kwargs or {}))
-        name, is_setter = name_of(func)
-        if is_setter:  # by name, since the target's class may override it
-            return setattr(args[0], name, args[1])
-        return getattr(args[0], name) if func.__name__ == "__get__" else func(*args, **kwargs)
+        return _call_anew(func, args, kwargs)
 
     _target: Callable[[], Any]
 
@@ -293,7 +298,7 @@ class ShardGuard:
         if any(isinstance(t, Sharded) and self._present_whole(t) is not None for t in tensors):
             args, kwargs = tree_map_only(Sharded, self._whole_if_present, (args, kwargs))
             with torch._C._EnableTorchFunction():
-                return func(*args, **kwargs)
+                return _call_anew(func, args, kwargs)
         if name in ("data", "detach"):
             if is_setter:
                 return self._set_data(*args)
