@@ -80,9 +80,10 @@ def lose_the_manifest(folder):
 def test_auto_passes_over_a_damaged_checkpoint_and_says_so(tmp_path, damage, caplog):
     logdir = tmp_path / "logs"
     runner = Doomed(engine="cpu", logdir=logdir, checkpoint_every=2)
-    runner.do = "assert step < 10"
-    with pytest.raises(AssertionError):
+    runner.do = "if step == 10: raise KeyboardInterrupt"
+    with pytest.raises(KeyboardInterrupt):
         runner.run()
+    background.wait_for_writes()
     assert (saved_step(logdir), saved_step(logdir, "last-2")) == (8, 6)
     words = damage(logdir / "checkpoints/last")
     with pytest.raises(pt.CheckpointError, match=words):
@@ -371,7 +372,8 @@ def test_a_last_does_not_land_without_the_best_before_it(tmp_path, monkeypatch):
     with pytest.raises(pt.CheckpointError, match="Input/output"):
         Classifier(logdir=tmp_path).run()
     background.wait_for_writes()
-    assert not names(tmp_path)
+    assert names(tmp_path) == ["last"]  # the one from before the validation
+    assert reader.Checkpoint(tmp_path / "checkpoints/last").position["validated_step"] == -1
 
 
 def test_best_holds_an_early_stop_of_its_own_validation(tmp_path):

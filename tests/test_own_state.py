@@ -208,6 +208,19 @@ def test_a_model_resumes_through_its_own_state_dict(engine, folder, kind):
     assert pt.load_weights(folder / "checkpoints/last").keys() == model.state_dict().keys()
 
 
+@also_in_full(each_family, "de", "fsdp:2")
+def test_what_an_override_leaves_out_resumes_if_it_has_changed(engine, folder):
+    def make():
+        first, *rest = mlp()
+        return WithoutBase(nn.Sequential(first, nn.BatchNorm1d(7) if engine.name == "de" else nn.Identity()), *rest)
+
+    def sgd(parameters):
+        return SGD(parameters, 0.1, 0.9)
+
+    model, expected = resumed(engine, folder, make, sgd), unbroken(make(), sgd)
+    assert_same(nn.Module.state_dict(model), nn.Module.state_dict(expected))
+
+
 def test_each_of_a_dict_of_models_loads_its_own_way():
     trained = nn.ModuleDict({"a": unbroken(frozen_base(WithoutBase), adam), "b": unbroken(frozen_base(Renamed), adam)})
     fresh = nn.ModuleDict({"a": frozen_base(WithoutBase), "b": frozen_base(Renamed)})

@@ -83,7 +83,7 @@ def test_a_checkpoint_moves_between_engines_and_process_counts(tmp_path):
 def test_a_crash_loses_only_the_steps_since_the_last_checkpoint(tmp_path):
     def crash(runner):
         if runner.step == 11:
-            raise KeyError("boom")
+            raise KeyboardInterrupt
 
     class Crashes(Noisy):
         def get_callbacks(self):
@@ -91,7 +91,7 @@ def test_a_crash_loses_only_the_steps_since_the_last_checkpoint(tmp_path):
 
     settings = {"num_epochs": 3, "valid_every_steps": 4, "checkpoint_every": 4}
     unbroken = run(logdir=tmp_path / "unbroken", **settings)
-    with pytest.raises(KeyError):
+    with pytest.raises(KeyboardInterrupt):
         run(Crashes, logdir=tmp_path / "run", **settings)
     assert_same(run(logdir=tmp_path / "run", resume="auto", **settings).model, unbroken.model, 0)
     for name in ("metrics.csv", "steps.csv"):

@@ -185,7 +185,7 @@ def running_statistics(module: nn.Module) -> set[str]:
 
 @torch.no_grad()
 def load_entries(module: nn.Module, entries: Mapping[str, Any]) -> None:
-    """Some of the ``untrained_entries``. The weights may be sharded."""
+    """Straight into the layers, so the other weights may be sharded."""
     layers = _layers(module) if entries else {}
     for name, value in entries.items():
         layer, attribute = _owner(layers, name)
@@ -193,3 +193,38 @@ def load_entries(module: nn.Module, entries: Mapping[str, Any]) -> None:
             layer.set_extra_state(value)
         elif layer is not None and attribute in layer._buffers:
             _fit_buffer(layer, attribute, value).copy_(value)
+        elif layer is not None and (parameter := layer._parameters.get(attribute)) is not None:
+            parameter.copy_(value)
+
+
+def omitted_names(module: nn.Module, trained: Collection[str]) -> list[str]:
+    """The trained weights and the buffers that an overridden state dict leaves out, or holds only converted."""
+    layers = _layers(module)
+    if not any(map(_saves_its_own_way, layers.values())):
+        return []
+    held = {id(value) for value in module_state(module).values()}
+    found = [name for name, p in _parameters(module).items() if name in trained and id(p) not in held]
+    for prefix, layer in layers.items():
+        kept = {
+            name: buffer for name, buffer in layer._buffers.items() if name not in layer._non_persistent_buffers_set
+        }
+        found += [prefix + name for name, buffer in kept.items() if buffer is not None and id(buffer) not in held]
+    return found
+
+
+def _saves_its_own_way(layer: nn.Module) -> bool:
+    if isinstance(layer, torch.jit.ScriptModule):  # which wraps its tensors anew each time
+        return False
+    methods = layer.state_dict, layer._save_to_state_dict, *layer._state_dict_hooks.values()
+    return not all(
+        (getattr(method, "__module__", None) or "").startswith(("torch.", "powertrain.")) for method in methods
+    )
+
+
+def _parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {plain_name(name): parameter for name, parameter in module.named_parameters()}
+
+
+def read_entries(module: nn.Module, names: Collection[str]) -> dict[str, torch.Tensor]:
+    layers = _layers(module)
+    return {name: getattr(*_owner(layers, name)).detach().to("cpu", copy=True) for name in names}

@@ -30,6 +30,8 @@ _PARTS = ("model", "optimizer", "scheduler")  # each rests on the one before
 
 def load_weights_into(work: Workload, checkpoint: Checkpoint) -> None:
     modules.load_module(work.model, checkpoint.read("model", mapped=True), "model", checkpoint.left_out)
+    if checkpoint.has("omitted"):
+        modules.load_entries(work.model, checkpoint.read("omitted", mapped=True))
     saved = checkpoint.read("criterion")
     # Only a criterion that is being trained has to be the checkpoint's.
     is_trained = bool(work.optimizers) and next(work.criterion.parameters(), None) is not None

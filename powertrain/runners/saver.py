@@ -17,7 +17,7 @@ from powertrain.checkpoints.background import BackgroundWriter
 from powertrain.checkpoints.codec import encode
 from powertrain.checkpoints.history import History
 from powertrain.checkpoints.layout import AVERAGE, is_marked, locate, series
-from powertrain.checkpoints.modules import untrained_entries
+from powertrain.checkpoints.modules import omitted_names, read_entries, untrained_entries
 from powertrain.checkpoints.ranks import differing_states
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.shelf import bring_to_front, refuse_foreign, remove_checkpoint
@@ -121,7 +121,12 @@ class Saver:
                 self.background.make_room(state)
 
     def save_last(self, unless_saved: bool = False) -> None:
-        if self.folder is not None and not (unless_saved and self._saved_step == self.progress.step):
+        # While the start events are replayed there is nothing new, and the objects may be half restored.
+        if (
+            self.folder is not None
+            and not self.is_replaying
+            and not (unless_saved and self._saved_step == self.progress.step)
+        ):
             self.save(series(self.folder.last, self.runner.keep_last))
             self._saved_step, self.saved_at = self.progress.step, time.monotonic()
 
@@ -184,6 +189,7 @@ class Saver:
             self._changed |= Outline(self.work, schedulers).changes_since(self._outline)
         latest_epochs = self._history.split_off(self.progress.experiment_metrics) if engine.rank == 0 else {}
         state = {
+            **self._omitted(trainable),
             **self._frozen.without(engine.export_state()),
             "written_by": {"powertrain": powertrain.__version__, "engine": engine.name},
             "progress": {**vars(self.progress), "experiment_metrics": latest_epochs},
@@ -207,6 +213,14 @@ class Saver:
         if engine.world_size > 1 and (states := differing_states(self._may_differ(state), engine.gather_from_all)):
             state["ranks"] = {"world_size": engine.world_size, "data_size": engine.data_size, "states": states}
         return state
+
+    def _omitted(self, trainable: Mapping[str, bool]) -> dict[str, Any]:
+        """What may have changed in the run, though the model's own state dict leaves it out."""
+        trained = self.work.trained_names | self._switched | {name for name, is_so in trainable.items() if is_so}
+        if not (names := omitted_names(self.work.model, trained)):
+            return {}
+        with self.engine.full_parameters() if self.engine.sharded else contextlib.nullcontext():
+            return {"omitted": read_entries(self.work.model, names)}
 
     def _may_differ(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """The states that the user's code keeps on each rank."""
