@@ -8,7 +8,19 @@ import doomed
 import pytest
 import torch
 from doomed import Doomed, assert_undisturbed, saved_step
-from jobs import Classifier, Scripted, also_in_full, assert_same, classify, each_family, mlp, on, plain_loop, points
+from jobs import (
+    Classifier,
+    Scripted,
+    also_in_full,
+    assert_same,
+    classify,
+    each_family,
+    in_full,
+    mlp,
+    on,
+    plain_loop,
+    points,
+)
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -63,11 +75,14 @@ def test_an_error_in_any_event_costs_no_update(engine, folder, event, step, trai
 
 
 @each_family
-def test_an_error_of_one_rank_after_an_update_is_saved_by_all(engine, folder):
+@pytest.mark.parametrize("event", ["step_end", "batch_start", "batch_end"])
+def test_an_error_of_one_rank_is_saved_by_all(engine, folder, event):
+    if event != "step_end" and engine.data_size < engine.world_size:  # there ranks cannot skip a micro-batch alone
+        return
     last = engine.world_size - 1
     with pytest.raises(KeyError if engine.rank == last else pt.WorkerError, match="boom"):
         Doomed(engine=engine, logdir=folder / "l").train(
-            callbacks=[failing("step_end", 3, ranks=[last]), pt.AccuracyCallback()]
+            callbacks=[failing(event, 3, ranks=[last]), pt.AccuracyCallback()]
         )
     assert_resumes(engine, folder / "l", 3)
 
@@ -104,6 +119,21 @@ def test_a_sample_that_one_rank_cannot_load_costs_no_update(engine, folder):
         runner.run()
     assert_resumes(engine, folder / "l", runner.step)
     assert runner.step in (8, 9)  # a device that loads ahead has the step's batch already
+
+
+@also_in_full(each_family, "ddp:2")
+def test_a_rank_whose_own_loader_fails_is_saved_by_all(engine, folder):
+    def batches(is_broken):
+        for seed in range(4):
+            fail_if(is_broken and (seed, engine.data_rank) == (3, engine.data_size - 1))
+            yield points(4, seed).tensors
+
+    with pytest.raises((KeyError, pt.WorkerError), match="boom"):
+        train_plainly(folder, mlp(), {"train": pt.PerProcess(batches(True))}, engine=engine)
+    engine.gather_from_all(None)
+    assert saved_step(folder) == 3
+    model = train_plainly(folder, mlp(), {"train": pt.PerProcess(batches(False))}, engine=engine)
+    assert_same(model, plain_loop(mlp(), batches(False)))
 
 
 @also_in_full(each_family, "de", "ddp:2")
@@ -257,23 +287,26 @@ def test_half_an_update_is_never_saved(tmp_path, is_manual):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("place", ["validation", "step_end", "handle_batch"])
+@pytest.mark.parametrize("place", ["validation", *in_full("step_end", "backward")])
 def test_an_error_of_one_spawned_worker_comes_after_the_save(tmp_path, place):
     def write_slowly(runner):
         save_file = writer.save_file
-        writer.save_file = lambda *args, **named: time.sleep(0.5) or save_file(*args, **named)
+        writer.save_file = lambda *args, **named: time.sleep(1) or save_file(*args, **named)
 
-    event = "step_end" if place == "step_end" else "batch_start"
-    callbacks = [
-        on(experiment_start=write_slowly),
-        failing(event, 5, place != "validation", [1]),
-        pt.AccuracyCallback(),
-    ]
+    def break_backward(runner):
+        if (runner.step, runner.engine.rank, runner.is_train_loader) == (3, 1, True):
+            runner.batch["logits"].register_hook(lambda _: fail_if(True))
+
+    fault = {
+        "validation": failing("batch_start", 5, train=False, ranks=[1]),
+        "step_end": failing("step_end", 5, ranks=[1]),
+        "backward": on(batch_end=break_backward),
+    }[place]
     runner = Doomed(engine=pt.get_engine("ddp", device="cpu"), logdir=tmp_path / "l")
     with pytest.raises(KeyError, match="boom"):
-        runner.train(callbacks=callbacks, valid_every_steps=4 if place == "handle_batch" else 5)
-    if place == "handle_batch":
-        plain = Doomed(engine="cpu", max_steps=5)
+        runner.train(callbacks=[on(experiment_start=write_slowly), fault, pt.AccuracyCallback()])
+    if place == "backward":
+        plain = Doomed(engine="cpu", max_steps=3)
         plain.run()
         assert_same(torch.load(tmp_path / "l/rescued.pth"), plain.model)
     else:

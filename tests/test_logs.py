@@ -69,12 +69,13 @@ def test_pictures_and_files_follow_the_run_and_spare_the_users_own(tmp_path):
         runner.log_image("../a/b", torch.full((2, 3), 0.2))
         (note := tmp_path / f"{runner.step}.txt").write_text("note")
         runner.log_file(note)
-        assert runner.step < 4
+        if runner.step == 4:
+            raise KeyboardInterrupt  # which, like a kill, saves nothing
 
     logdir = tmp_path / "run"
     (logdir / "images").mkdir(parents=True)
     (logdir / "images/mine-1.png").touch()
-    with pytest.raises(AssertionError):
+    with pytest.raises(KeyboardInterrupt):
         Classifier(logdir=logdir, num_epochs=2, hparams={"old": 1}).train(callbacks=[on(step_end=log)])
     assert np.asarray(Image.open(logdir / "images/a/b-4.png")).tolist() == [[[51] * 3] * 3] * 2
     assert (logdir / "files/4.txt").read_text() == "note"

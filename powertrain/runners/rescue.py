@@ -41,17 +41,13 @@ class Rescue:
 
     - after an error that leaves the step whole, the rank finishes the step, and all stop as on a signal;
     - an error that all ranks meet at the same place is followed by a save;
-    - a rank that alone cannot load its micro-batches runs its previous ones, and all discard that step.
+    - a rank that alone fails within a step takes part in its collectives all the same, and all discard that step.
     """
 
     def __init__(self, passes: Passes, saver: Saver, stopping: Stopping) -> None:
-        self.runner, self.engine, self.stepper, self.events = (
-            passes.runner,
-            passes.engine,
-            passes.stepper,
-            passes.events,
-        )
-        self.passes, self.saver, self.progress, self.stopping = passes, saver, saver.progress, stopping
+        self.runner, self.engine, self.stepper = passes.runner, passes.engine, passes.stepper
+        self.passes, self.events, self.stopping = passes, passes.events, stopping
+        self.saver, self.progress = saver, saver.progress
         self._is_on = saver.folder is not None and not self.runner._is_trial
 
     def start(self) -> None:
@@ -60,6 +56,7 @@ class Rescue:
             return
         self._name = self.engine.gather_from_all(uuid.uuid4().hex)[0]
         self._untrained_at_start = self._sample_untrained()
+        self.stepper.micro_batches.holds_error = self._holds_error
         self._guard_listeners()
         if self.passes.follower is not None:
             self.passes.follower.on_new_listeners.append(self._guard_listeners)
@@ -134,12 +131,31 @@ class Rescue:
         return len(feed.sizes(min(left, batches.batch_size))) == previous.piece_count
 
     def _stand_in(self, previous: Step, error: Exception) -> None:
-        self.stopping.fail_later(error)
-        self.runner._requests.add("discard")
+        self._discard_step(error)
         previous.prefetch = None
         for piece in previous.pieces:
             piece.sent = None
         self.train(previous, {})
+
+    def _holds_error(self, error: Exception) -> bool:
+        """Whether this rank can reach the others by skipping the micro-batch that has raised ``error``."""
+        engine = self.engine
+        is_data_parallel = 1 < engine.data_size == engine.world_size
+        if not (is_data_parallel and self.saver.has_unsaved_updates):
+            return False
+        if self.stepper.was_manual or engine.is_manual_step or (engine.sharded and self._is_within_model(error)):
+            return False
+        self._discard_step(error)
+        return True
+
+    def _is_within_model(self, error: Exception) -> bool:
+        """A sharding library cannot go on from the middle of a forward."""
+        modules = set(map(id, self.passes.work.model.modules()))
+        return any(id(frame.f_locals.get("self")) in modules for frame, _ in traceback.walk_tb(error.__traceback__))
+
+    def _discard_step(self, error: Exception) -> None:
+        self.stopping.fail_later(error)
+        self.runner._requests.add("discard")
 
     def train(self, step: Step, sums: Sums) -> None:
         """Make one update, or else save those before it."""
@@ -254,15 +270,20 @@ class Rescue:
         root, tensors = self.passes.work.module, {}
         for prefix, module in root.named_modules():
             if not isinstance(module, nn.modules.batchnorm._BatchNorm):  # the engine takes those back
-                saved = module._buffers.keys() - module._non_persistent_buffers_set
+                saved = set(module._buffers.keys()) - set(module._non_persistent_buffers_set)
                 tensors.update({f"{prefix}.{name}": module._buffers[name] for name in saved})
         if not self.engine.sharded:
             tensors.update({name: weight for name, weight in root.named_parameters() if not weight.requires_grad})
         return {
             name: tensor.flatten()[:: tensor.numel() // _SAMPLED_VALUES + 1].clone()
             for name, tensor in tensors.items()
-            if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
+            if _is_plain(tensor)
         }
+
+
+def _is_plain(tensor: Any) -> bool:
+    is_dense = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
 
 
 @contextlib.contextmanager
