@@ -377,6 +377,20 @@ def test_a_buffer_that_grows_by_each_ranks_own_samples_follows_the_first_and_say
     assert len([line for line in heard if "buffer seen differs" in line]) == (engine.rank == 0)
 
 
+@on_ranks
+def test_a_buffer_that_begins_to_differ_later_is_named_too(engine):
+    def handle(runner, batch):
+        if runner.epoch_step > 1:
+            runner.model.largest.copy_(batch[0].max())
+        return classify(runner, batch)
+
+    model = mlp()
+    model.register_buffer("largest", torch.zeros(()))
+    with warnings_heard() as heard:
+        train(engine, handle, model, batches(), num_epochs=3)
+    assert len([line for line in heard if "buffer largest differs" in line]) == (engine.rank == 0)
+
+
 def clamped(model):
     model[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
     model[2].bias.register_post_accumulate_grad_hook(lambda bias: setattr(bias, "grad", bias.grad.sign()))

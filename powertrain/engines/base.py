@@ -255,6 +255,9 @@ class Engine(Stepping):
         finally:
             self._is_following = False
 
+    def compare_buffers(self) -> None:
+        """Have the next step see whether the ranks' buffers differ, before it makes them the same again."""
+
     def replica_group(self, tensor: torch.Tensor) -> Hashable | None:
         """A key that this rank shares with those that should hold the same values of a weight or buffer, if any do."""
         return 0 if has_plain_values(tensor) and self.world_size == self.data_size else None

@@ -51,7 +51,11 @@ class SharedBuffers:
     def _tensors(self) -> dict[str, Any]:
         return {name: buffer_at(self._slots[name]) for name in self._shared}
 
-    def warn_if_different(self, peers: GroupCollectives) -> None:
+    @property
+    def are_any(self) -> bool:
+        return bool(self._shared)
+
+    def warn_if_different(self, peers: GroupCollectives) -> bool:
         buffers = {name: buffer_at(slot) for name, slot in self._slots.items()}
         plain = {name: buffer for name, buffer in buffers.items() if buffer is not None and has_plain_values(buffer)}
         names = [name.removeprefix("model.") for name in differing_copies({0: plain}, peers)]
@@ -63,6 +67,7 @@ class SharedBuffers:
                 names[0],
                 f" (and {len(names) - 1} more)" if len(names) > 1 else "",
             )
+        return bool(names)
 
     def take_shapes_of(self, peers: GroupCollectives, leader: int) -> None:
         """Every rank calls this when any rank's have been resized."""

@@ -43,6 +43,7 @@ class DistributedEngine(Engine):
     uses_nproc = True
     serves_any_accelerator: ClassVar[bool] = False  # else only CUDA, beside the CPU
     _parking: Parking | None = None
+    _has_warned_of_buffers = False
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
         super().__init__(name, **options)
@@ -191,8 +192,11 @@ class DistributedEngine(Engine):
         self._per_piece_statistics = RunningStatistics([layer for layer in layers if layer not in synced])
         self._shared_buffers = SharedBuffers(work.module, set(layers), are_alike=not self._is_following)
         self._is_regular = True
-        if not self._is_following:
-            self._has_compared_buffers = self.data_size == 1
+        self._has_warned_of_buffers &= self._is_following
+        self._compares_buffers = True
+
+    def compare_buffers(self) -> None:
+        self._compares_buffers |= self._shared_buffers.are_any
 
     def follow(self) -> None:
         super().follow()
@@ -271,9 +275,9 @@ class DistributedEngine(Engine):
         if not self.is_manual_step:
             self._finish_reduction()
         outcome = super().reduce_step({**sums, _RESIZED: 1.0} if self._shared_buffers.are_resized() else sums)
-        if not self._has_compared_buffers:
-            self._has_compared_buffers = True
-            self._shared_buffers.warn_if_different(self.collectives)
+        if self._compares_buffers and self.data_size > 1 and not self._has_warned_of_buffers:
+            self._has_warned_of_buffers = self._shared_buffers.warn_if_different(self.collectives)
+        self._compares_buffers = False
         self._share_buffers(are_resized=bool(outcome.sums.get(_RESIZED)))
         return outcome
 

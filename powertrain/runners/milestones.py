@@ -44,13 +44,16 @@ class Milestones:
 
     @contextlib.contextmanager
     def _starting(self, event: str, open_events: tuple[str, ...] = ()) -> Iterator[None]:
-        runs_user_code, has_followed = self.passes.events.runs_user_code(event), False
+        runs_user_code = self.passes.events.runs_user_code(event)
         with self.saver.replaying(runs_user_code):
             yield
             if runs_user_code:
                 self.stopping.hear_requests()
-                has_followed = self._follow(open_events)
-        if has_followed:
+                self._follow(open_events)
+        if self.saver.is_replaying:  # a callback's load_state_dict may have repeated a change of the earlier run
+            self.follower.look()
+            self.stopping.hear_requests()
+            self._follow(open_events)
             self.saver.restore_replaced()
         if not self.progress.is_mid_epoch:
             self._forget_resumed()

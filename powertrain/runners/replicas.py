@@ -74,6 +74,7 @@ class ReplicaCheck:
     def check(self) -> None:
         if fault := self._differing_setting() or self._differing_weight():
             raise ConfigError(fault)
+        self.engine.compare_buffers()
 
     def warn(self) -> None:
         """Where no update follows, an error would only cost the result."""
