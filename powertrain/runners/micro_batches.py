@@ -15,8 +15,7 @@ from powertrain.engines.batchnorm import batchnorm_layers
 from powertrain.engines.work import Loss, Piece, Scalar, Workload, as_scalar, weighted_value
 from powertrain.errors import ConfigError, UnsupportedError, suggest
 from powertrain.runners import metrics
-from powertrain.runners.events import Events
-from powertrain.runners.events import kind_of
+from powertrain.runners.events import Events, kind_of
 from powertrain.runners.fillers import snapshot_for_filler
 
 if TYPE_CHECKING:

@@ -30,11 +30,15 @@ _ENGINES = (
     "torch.distributed.",
     *{f"{p.library.module}." for p in PRESETS.values()} - {"torch."},
 )
+# These only pass a call on, for the user or for an engine.
 _PASSING_ON = (
     "torch.overrides",
     "torch._tensor",
     "torch.nn.init",
     "torch.utils._device",
+    "torch.distributed.distributed_c10d",
+    "torch.distributed.c10d_logger",
+    "torch.distributed.nn",
     "powertrain.engines.unsharded",
 )
 _OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "xor")}
@@ -68,7 +72,7 @@ class Watch(TorchFunctionMode):
                     if self._uncopied.pop(id(origin), None) is not None:
                         self._snapshot.copy_tensor(origin)
         elif getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
-            self.has_own_collectives |= not _is_called_by_engine(beyond="torch.distributed.")
+            self.has_own_collectives |= not _is_called_by_engine()
         result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor):
             self.has_16_bits |= result.dtype in (torch.float16, torch.bfloat16)
@@ -115,9 +119,9 @@ def _written(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[An
     return [] if target is None else list(target) if isinstance(target, (list, tuple)) else [target]
 
 
-def _is_called_by_engine(beyond: str = "torch.overrides") -> bool:
+def _is_called_by_engine() -> bool:
     frame: Any = sys._getframe(2)
-    while frame.f_globals.get("__name__", "").startswith((*_PASSING_ON, beyond)):
+    while frame.f_globals.get("__name__", "").startswith(_PASSING_ON):
         frame = frame.f_back
     return frame.f_globals.get("__name__", "").startswith(_ENGINES)
 
