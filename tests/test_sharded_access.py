@@ -117,6 +117,12 @@ def reload_momenta(runner):
     runner.optimizer.load_state_dict(through_a_file(runner.optimizer.state_dict()))
 
 
+def average(runner):
+    runner.average = getattr(runner, "average", None) or torch.optim.swa_utils.AveragedModel(runner.model)
+    runner.average.update_parameters(runner.model)
+    return runner.average(torch.ones(1, 4)).detach()
+
+
 def through_a_file(value):
     torch.save(value, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
@@ -163,6 +169,8 @@ READS = {
     "vector": lambda runner: nn.utils.parameters_to_vector(runner.model.parameters()).detach(),
     "save": lambda runner: through_a_file(runner.model.state_dict()),
     "kept": lambda runner: {name: value.clone() for name, value in runner.model.state_dict().items()},
+    "into a plain tensor": lambda runner: torch.zeros(7, 4).copy_(runner.model[0].weight.detach()),
+    "torch's average": average,
     "deepcopy": lambda runner: copy.deepcopy(runner.model)(torch.ones(1, 4)).detach(),
 }
 STATE_READS = {

@@ -389,10 +389,10 @@ class ShardGuard:
 
     def _on_wholes(self, func: Any, name: str, args: Any, kwargs: Any, sharded: list[Any]) -> Any:
         wholes: dict[int, torch.Tensor] = {}
-        gathered = []
+        gathered, target = [], operations.target_of(name, args, kwargs)
         for tensor in sharded:
             if id(tensor) not in wholes:
-                is_overwritten = name in operations.OVERWRITING and tensor is sharded[0]
+                is_overwritten = name in operations.OVERWRITING and tensor is target
                 whole = self._room_for(tensor) if is_overwritten else self.whole(tensor, name)
                 wholes[id(tensor)] = whole
                 gathered.append((whole, self._writer(tensor, whole)))
@@ -401,8 +401,7 @@ class ShardGuard:
             shard = shard_of(sharded[0])
             own_args = (self.wholes.setdefault((shard.key, None), own_args[0]), *own_args[1:])
         result = _with_views(func, own_args, own_kwargs, gathered)
-        is_in_place = operations.target_of(name, args, kwargs) is sharded[0] and result is wholes[id(sharded[0])]
-        return sharded[0] if is_in_place else result
+        return target if isinstance(target, Sharded) and result is wholes[id(target)] else result
 
     def _room_for(self, tensor: torch.Tensor) -> torch.Tensor:
         with torch.inference_mode(False):

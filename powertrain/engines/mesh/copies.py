@@ -85,8 +85,8 @@ class Copies:
     def _compare(
         self, before: dict[int, torch.Tensor], means: dict[int, torch.Tensor], peers: GroupCollectives
     ) -> None:
-        gaps = torch.stack([(before[place] - means[place]).float().norm() for place in before]).cpu()
-        sizes = torch.stack([means[place].float().norm() for place in before]).cpu()
+        gaps = torch.stack([(before[place] - means[place]).abs().float().norm() for place in before]).cpu()
+        sizes = torch.stack([means[place].abs().float().norm() for place in before]).cpu()
         dist.all_reduce(gaps, dist.ReduceOp.MAX, peers.host_group)
         for number in (gaps > _ROUNDING * (sizes + 0.01 * sizes.norm())).nonzero()[:1]:
             raise ConfigError(
