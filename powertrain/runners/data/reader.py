@@ -77,7 +77,7 @@ class Reader:
         snapshot = Snapshot(0, with_code=True)
         snapshot.add(self)
         try:
-            probe = self._load_apart_and_together(halves, seed)
+            probe = self._load_apart_and_together(halves, seed, snapshot)
         except Exception as error:
             probe = Probe(obstacle=f"loading raised {error!r}")
         snapshot.restore()
@@ -85,7 +85,7 @@ class Reader:
         probe.outgrows_step = outgrows_step
         return probe
 
-    def _load_apart_and_together(self, halves: Sequence[list[Any]], seed: int) -> Probe:
+    def _load_apart_and_together(self, halves: Sequence[list[Any]], seed: int, snapshot: Snapshot) -> Probe:
         groups = [*halves, [*halves[0], *halves[1]]]
         seed_host(seed)
         untouched = next_draws()
@@ -95,12 +95,11 @@ class Reader:
         cut, collated, draws = len(halves[0]), [], set()
         for indexes, span in zip(groups, (slice(cut), slice(cut, None), slice(None))):
             seed_host(seed)
-            own = Snapshot(0, with_code=True)
-            own.add(self)
+            snapshot.rewind_generators()
             # Loaded once, so that both sides have the same augmentation. __getitems__ may give a whole batch, though.
             loaded = copy_batch(samples[span]) if type(samples) is list else self._load(indexes)
             collated.append(self._collate(loaded, len(indexes)))
-            draws.add(None if own.rewind_generators() else next_draws())
+            draws.add(None if snapshot.rewind_generators() else next_draws())
         # One choice for the whole batch, such as an image size, is the same on both sides. Torch draws for samples.
         is_alike = len(draws) == 1 and all(found and found[0] == untouched[0] for found in draws)
         obstacle = "" if is_alike else "collating draws random numbers"
