@@ -21,6 +21,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from powertrain.checkpoints.codec import Deferred
 from powertrain.engines import operations
 from powertrain.engines.placeholders import LIKE_OTHER, METADATA, blank_like, name_of, unguarded
 from powertrain.engines.requests import Requests
@@ -100,6 +101,14 @@ class Sharded(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         whole = self.full_tensor().detach().to(self.device)
         return (nn.Parameter(whole, self.requires_grad) if isinstance(self, nn.Parameter) else whole).__reduce_ex__(2)
+
+    def deferred(self) -> Deferred | torch.Tensor:
+        """For a checkpoint, where every rank fetches it."""
+        with unguarded():
+            shard, values = shard_of(self), values_of(self).detach()
+            if shard.whole is not None:
+                return shard.whole
+            return Deferred(functools.partial(shard.layout.join, values, shard.shape, values.dtype))
 
     def full_tensor(self, **_: Any) -> torch.Tensor:
         """As DTensor's, but one rank alone may call it."""
