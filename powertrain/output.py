@@ -11,6 +11,13 @@ from typing import Any
 _FOR_GOOD = (errno.EPIPE, errno.EIO, errno.EBADF, errno.ECONNRESET)  # the reader or the terminal has gone
 
 
+def fill_closed_descriptors() -> None:
+    """In a process that was started without a standard stream, the next file opened would be taken for that."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 def show(line: object) -> None:
     """As ``print(line, flush=True)``."""
     write(sys.stdout, f"{line}\n")

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from powertrain import output
 from powertrain.engines.launch import failing, groups, watchdog
 from powertrain.engines.launch.cluster import Place
 from powertrain.engines.launch.watchdog import DEFAULT_SECONDS, Watchdog, within_outer_watch
@@ -26,6 +27,7 @@ _launches = itertools.count()
 @contextlib.contextmanager
 def guarded_alone(seconds: float | None) -> Iterator[None]:
     """The caller's own process may be a notebook's, so without a limit a stall is only shown."""
+    output.fill_closed_descriptors()
     with within_outer_watch(seconds) as is_watched, contextlib.ExitStack() as stack:
         if not is_watched:
             on_hang = stack.enter_context(_raising()) if seconds else lambda error: log.warning("%s", error)
