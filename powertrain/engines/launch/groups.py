@@ -6,13 +6,13 @@ import atexit
 import contextlib
 import datetime
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from powertrain import output
 from powertrain.engines.launch import watchdog
 from powertrain.engines.launch.cluster import Place, job_from_environment
 from powertrain.engines.launch.gloo import avoid_coalesced_gathers
@@ -82,7 +82,7 @@ def _without_greetings(backend: str) -> Iterator[None]:
     if backend != "gloo" or series(torch.__version__) >= (2, 13):
         yield
         return
-    sys.stdout.flush()
+    output.flush()
     kept = os.dup(1)
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 1)
