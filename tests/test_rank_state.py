@@ -136,6 +136,33 @@ def test_our_own_callbacks_and_equal_states_fit_any_count(engine, folder):
     assert not Checkpoint(folder / "checkpoints/last").has("ranks")
 
 
+class OwnAverage(pt.Callback):
+    def on_experiment_start(self, runner):
+        self.runner, self.average = runner, runner.model[0].weight.detach().clone()
+
+    def on_step_end(self, runner):
+        self.average.lerp_(runner.model[0].weight.detach(), 0.5)
+
+    def state_dict(self):
+        with self.runner.engine.full_parameters():
+            bias = self.runner.model[0].bias.detach().clone()
+        return {"average": self.average, "bias": bias, "ranks": len(self.runner.engine.gather_objects(0))}
+
+    def load_state_dict(self, state):
+        self.average.copy_(state["average"])
+
+
+@pytest.mark.engines("fsdp:2", pytest.param("tp:2", marks=pytest.mark.full))
+def test_a_callbacks_copy_of_a_sharded_weight_is_saved_whole(engine, folder):
+    def state(name, stops, **settings):
+        for steps in stops:
+            Stateless(**settings).train(callbacks=[OwnAverage()], max_steps=steps, logdir=folder / name, resume="auto")
+        saved = Checkpoint(folder / name / "checkpoints/last").read("callbacks")["callback OwnAverage"]
+        return {key: saved[key] for key in ("average", "bias")}
+
+    assert_same(state("sharded", [2, 4], engine=engine), state(f"plain {engine.rank}", [4]))
+
+
 @pytest.mark.slow
 def test_spawned_ranks_resume_with_their_own_state(tmp_path):
     class Both(InTheModel):

@@ -175,7 +175,8 @@ class Resume:
         for key, listener in listeners.items():
             self._loaded_listeners.add(key)
             if state := self.ranks.merged(key, saved.get(key)):
-                listener.load_state_dict(state)
+                with self.engine.lone_user_code():  # it may copy a whole tensor into a shard
+                    listener.load_state_dict(state)
 
     def finish(self) -> None:
         if self._waiting:

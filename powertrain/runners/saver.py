@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import powertrain
+from powertrain.batches import map_tensors
 from powertrain.callbacks.base import Callback, by_key, with_wrapped
 from powertrain.checkpoints.background import BackgroundWriter
 from powertrain.checkpoints.codec import encode
@@ -114,7 +115,7 @@ class Saver:
             encode(scheduler_states(self.schedulers), lambda *_: None)
         for key, owner in self.listeners.items():
             with contextlib.suppress(AttributeError):  # its state may not exist until later in the epoch
-                encode({key: owner.state_dict()}, lambda *_: None)
+                encode({key: self._state_of(owner)}, lambda *_: None)
         if self._copies:
             state = self._frozen.without(self.engine.export_state())
             if self.engine.rank == 0:
@@ -207,12 +208,19 @@ class Saver:
             },
             "data": self._positions.state_dict(),
             "schedulers": scheduler_states(schedulers),
-            "callbacks": {key: saved for key, value in self.listeners.items() if (saved := value.state_dict())},
+            "callbacks": {key: saved for key, value in self.listeners.items() if (saved := self._state_of(value))},
             "loggers": {key: saved for key, value in self.loggers.items() if (saved := value.state_dict())},
         }
         if engine.world_size > 1 and (states := differing_states(self._may_differ(state), engine.gather_from_all)):
             state["ranks"] = {"world_size": engine.world_size, "data_size": engine.data_size, "states": states}
         return state
+
+    def _state_of(self, listener: Callback) -> Any:
+        """The user's own copy of a sharded weight is a shard too, and is saved whole."""
+        if _is_joint(listener) or not self.engine.sharded:
+            return listener.state_dict()
+        with self.engine.lone_user_code():
+            return map_tensors(listener.state_dict(), lambda t: t.deferred() if hasattr(t, "deferred") else t)
 
     def _omitted(self, trainable: Mapping[str, bool]) -> dict[str, Any]:
         """What may have changed in the run, though the model's own state dict leaves it out."""
