@@ -8,7 +8,7 @@ SCALE = 1.0
 RANK = int(os.environ.get("RANK", 0))
 PROCESSES = int(os.environ.get("WORLD_SIZE", 1))
 GAINS = {}
-HANDLE = None
+FILTER = nn.Linear(4, 4).requires_grad_(False)  # each import draws other weights
 
 
 def shift(x):
@@ -23,4 +23,4 @@ class Registered(nn.Linear):
         GAINS[type(self)] = gain
 
     def forward(self, x):
-        return shift(super().forward(x)) * GAINS.get(type(self), 1.0) * SCALE / self.temperature
+        return shift(FILTER(super().forward(x))) * GAINS.get(type(self), 1.0) * SCALE / self.temperature

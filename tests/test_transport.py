@@ -37,6 +37,7 @@ class Tagged(nn.Parameter):
     pass
 
 
+@pytest.mark.every_torch
 def test_a_tensor_keeps_its_class_attributes_hooks_and_gradient():
     weight = Tagged(torch.ones(2))
     weight.owner, weight.grad = [weight], torch.ones(2)
@@ -50,6 +51,7 @@ def test_a_tensor_keeps_its_class_attributes_hooks_and_gradient():
     assert weight.grad.tolist() == [3, 3]
 
 
+@pytest.mark.every_torch
 def test_views_share_a_storage_that_can_be_resized():
     flat = torch.arange(4.0)
     flat, tail, bits = copied((flat, nn.Parameter(flat[2:]), flat.view(torch.int32)))
@@ -70,6 +72,7 @@ def test_functions_go_on_sharing_their_variables():
     assert (read_there(), last) == (5, None)
 
 
+@pytest.mark.every_torch
 def test_a_scheduler_still_sees_its_optimizer_step():
     optimizer = torch.optim.SGD(mlp().parameters(), 0.1)
     scheduler = copied(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
@@ -225,6 +228,31 @@ def test_a_built_model_comes_back_whole_whatever_becomes_of_the_temporary_folder
     assert_same(tensors(runner.model), tensors(expected.model))
     states = (one.optimizer.state_dict()["state"] for one in (runner, expected))
     torch.testing.assert_close(*states, atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.library
+def test_a_transformer_keeps_its_registered_attention_and_its_captured_outputs(monkeypatch):
+    import transformers
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    def sharp(module, query, *args, **kwargs):
+        return sdpa_attention_forward(module, 5 * query, *args, **kwargs)
+
+    def build():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+        config = transformers.MixtralConfig(**sizes, vocab_size=9, num_hidden_layers=1, initializer_range=0.3)
+        config.update({"output_router_logits": True, "router_aux_loss_coef": 1.0, "_attn_implementation": "sharp"})
+        return transformers.MixtralForCausalLM(config)
+
+    def loss(model, batch):
+        return model(batch, labels=batch).loss
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sharp", sharp)
+    model, loader = build(), DataLoader(torch.randint(9, (4, 6)), 2)
+    train(cpu("ddp", nproc=1), lambda runner, batch: loss(runner.model, batch), model, loader, self_check=False)
+    assert_same(model, plain_loop(build(), loader, loss))
 
 
 @pytest.mark.slow

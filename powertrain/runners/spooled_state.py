@@ -69,7 +69,7 @@ class SpooledState:
         def write(tensor: torch.Tensor) -> Any:
             if spool is None:
                 return None
-            if not is_dense(tensor) and not tensor.is_xla:  # sparse, or quantized
+            if not is_dense(tensor) and tensor.device.type != "xla":  # sparse, or quantized
                 return tensor
             with unguarded():
                 on_host = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)

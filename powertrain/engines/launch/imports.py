@@ -30,6 +30,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from powertrain.engines.launch import origins
+from powertrain.engines.launch.pickling import is_dense
 
 # A "model library" defines modules or optimizers. A "library" is any other that the job refers to.
 Kind = Literal["own", "model library", "library", "torch"]
@@ -139,16 +140,17 @@ def _fingerprint(value: Any, depth: int) -> Any:
     if depth <= 0:
         return kind.__qualname__
     parts = _parts(value)
-    if kind in (torch.Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_meta:
-        parts = [
-            repr(value.shape),
-            value.dtype,
-            repr(value.detach().reshape(-1)[:: value.numel() // _LONGEST + 1].tolist()),
-        ]
+    if issubclass(kind, torch.Tensor) and is_dense(value) and not (value.is_meta or nn.parameter.is_lazy(value)):
+        sample = value.detach().reshape(-1)[:: value.numel() // _LONGEST + 1]
+        parts = [repr(value.shape), value.dtype, value.requires_grad, repr(sample.tolist())]
+    elif issubclass(kind, nn.Module):
+        parts = [value.training, *value.parameters(), *value.buffers()]
     elif kind is np.ndarray and value.dtype != object:
         parts = [repr(value.shape), value.flat[:: value.size // _LONGEST + 1].tobytes()]
     elif issubclass(kind, (Path, torch.device, np.generic, range)):
         parts = [repr(value)]
+    elif not parts and issubclass(kind, Mapping) and _package(kind.__module__) not in sys.stdlib_module_names:
+        parts = [re.sub(r" at 0x\w+", "", repr(value))]  # a config
     elif not parts and _is_record(value):
         parts = [part for (_, name), member in _members(value) for part in (name, member)]
     marks = [repr(_fingerprint(part, depth - 1)) for part in parts]
@@ -200,7 +202,7 @@ def _has_slots(module: str, kind: Kind, step: Step, value: Any) -> bool:
     if _is(value, dict) or (kind == "own" and _is(value, _WEAK_TABLES)):
         return len(_items(value)) <= _LONGEST
     if kind == "own":
-        return _is_record(value)
+        return _is_record(value) or type(value).__name__.endswith("Registry")
     return _package(type(value).__module__) == _package(module) and not _is(value, (nn.Module, torch.Tensor))
 
 
@@ -245,9 +247,10 @@ def take_baseline(kinds: Mapping[str, Kind], preloaded: Collection[str]) -> Base
 
 
 def _subclasses(kind: type) -> set[type]:
-    found, waiting = set(), [kind]
+    found: set[type] = set()
+    waiting = [kind]
     while waiting:
-        new = set(type.__subclasses__(waiting.pop())) - found
+        new: set[type] = set(type.__subclasses__(waiting.pop())) - found
         found |= new
         waiting += new
     return found
@@ -392,7 +395,7 @@ class Comparison:
 
 def _can_be_imported(code: Any) -> bool:
     """Not a module that was loaded by its path, nor one whose import is what has started the training."""
-    home = _home(code)
+    home = _home(code) or ""
     if home == "__main__" or not _is_own(home):
         return True
     if getattr(_attributes(sys.modules[home]).get("__spec__"), "_initializing", False):
@@ -444,7 +447,7 @@ def apply(changes: Iterable[Change], overwrite: bool = True) -> None:
                 held.extend(value) if _is(held, list) else held.update(value)
         elif is_item:
             base = next(kind for kind in (collections.OrderedDict, dict, type(owner)) if _is(owner, kind))
-            base.__setitem__(owner, key, value)  # type: ignore[attr-defined]
+            base.__setitem__(owner, key, value)
         elif _is(owner, type):
             type.__setattr__(owner, key, value)
         else:

@@ -46,7 +46,8 @@ def is_dense(tensor: torch.Tensor) -> bool:
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or kind.__reduce_ex__ not in _TORCHS_REDUCERS:
         return False
     with unguarded():
-        return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_xla)
+        is_special = tensor.is_quantized or tensor.is_nested or tensor.device.type == "xla"
+        return tensor.layout == torch.strided and not is_special
 
 
 def autograd_state(tensor: torch.Tensor) -> dict[str, Any]:

@@ -167,7 +167,7 @@ def receive_job(channel: Channel, is_first: bool, is_alone: bool) -> Any:
     _received_storages.update({s._cdata: (number, StorageWeakRef(s)) for number, s in reader.storages.items()})
     _name_scripts_classes(objects)
     reader.storages.clear()
-    reader.memo.clear()  # type: ignore[attr-defined]
+    reader.memo.clear()
     return job
 
 
@@ -242,7 +242,7 @@ class ReplyWriter(Writer):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj).__name__ == "DTensor":
             raise pickle.PicklingError("it holds a shard; copy weights inside engine.full_parameters()")
-        if type(obj) is torch.Tensor and obj.is_xla:  # its own pickle would start XLA in the caller
+        if type(obj) is torch.Tensor and obj.device.type == "xla":  # its own pickle would start XLA in the caller
             return torch.Tensor.detach, (obj.detach().cpu(),)
         return super().reducer_override(obj)
 
