@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import select
 import sys
 from typing import Any
 
@@ -42,6 +43,16 @@ def write(stream: Any, text: str) -> None:
     except OSError as error:
         with contextlib.suppress(OSError, ValueError, AttributeError):  # it may have no descriptor
             _discard(stream, for_good=error.errno in _FOR_GOOD)
+
+
+def drop_if_gone() -> None:
+    """After a hangup, the user's own ``print`` would raise before the run has saved."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError, RuntimeError):  # no descriptor, or in mid-print
+            poll = select.poll()
+            poll.register(stream.fileno(), 0)
+            if any(events & (select.POLLHUP | select.POLLERR) for _, events in poll.poll(0)):
+                _discard(stream, for_good=True)
 
 
 def _discard(stream: Any, for_good: bool) -> None:

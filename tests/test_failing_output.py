@@ -147,9 +147,27 @@ def test_a_hangup_saves_unless_it_is_ignored(tmp_path, handler):
     assert saved_step(tmp_path) == (12 if handler == signal.SIG_IGN else 3)
 
 
+def test_the_users_prints_go_on_after_a_hangup(tmp_path, monkeypatch):
+    terminal, ours = os.openpty()
+    runner = Doomed(engine="cpu", logdir=tmp_path)
+    runner.do = (
+        f"if (step, self.engine.piece.index) == (3, 0): os.close({terminal}); signal.raise_signal(signal.SIGHUP)"
+    )
+    runner.do += "\nprint(step)"
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    with open(ours, "w") as stream, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", stream)
+        try:
+            with pytest.raises(pt.Interrupted):
+                runner.run()
+        finally:
+            signal.signal(signal.SIGHUP, before)
+    assert saved_step(tmp_path) == 3
+
+
 @pytest.mark.slow
 def test_spawned_workers_save_when_their_terminal_goes(tmp_path):
-    """A hangup comes to the caller's process group, and both its streams fail from the start."""
+    """A hangup comes to the caller's process group, which has no input, and whose output fails from the start."""
     reader, gone = os.pipe()
     os.close(reader)
     do = "print(step, file=__import__('sys').stderr); (step, rank) == (8, 0) and "
@@ -160,7 +178,8 @@ def test_spawned_workers_save_when_their_terminal_goes(tmp_path):
             stdout=stream,
             stderr=stream,
             start_new_session=True,
-            preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+            preexec_fn=lambda: (signal.signal(signal.SIGHUP, signal.SIG_DFL), os.close(0)),
+            timeout=200,
         )
     assert (done.returncode, saved_step(tmp_path / "l")) == (75, 8)
     Doomed(engine="cpu", logdir=tmp_path / "l", resume="auto").run()

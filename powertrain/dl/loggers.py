@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from powertrain import output
 from powertrain.dl.switches import logs_batches
 from powertrain.folders import as_local
 from powertrain.loggers import base, console, csv, mlflow, tensorboard, wandb
@@ -53,7 +54,7 @@ class ConsoleLogger(console.ConsoleLogger):
 
     def log_hparams(self, hparams: Mapping[str, Any], runner: Any) -> None:
         if self.shows_hparams:
-            print(f"hparams: {hparams}", flush=True)
+            output.show(f"hparams: {hparams}")
 
 
 class CSVLogger(csv.CSVLogger):

@@ -32,6 +32,7 @@ def caught(on_signal: Callable[[int], None]) -> Iterator[None]:
             if len(interrupts) > 1:
                 raise KeyboardInterrupt
         if os.getpid() == owner:  # a loader's workers inherit this
+            output.drop_if_gone()
             on_signal(number)
             if number == signal.SIGINT:
                 say("Ctrl-C again quits at once.")
