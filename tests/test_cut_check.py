@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import csv
 import json
 import logging
 import random
@@ -406,6 +407,26 @@ def test_a_checked_run_ends_on_the_same_bits(engine):
         loader = DataLoader(points(88), 8)
         train(engine, classify, model, loader, optimizer=optimizer, micro_batch_size=4, self_check=self_check)
     assert_same(*models, tolerance=0)
+
+
+def test_a_probe_takes_nothing_from_an_iterator_and_writes_to_no_open_file(tmp_path):
+    def run(self_check, reads):
+        unlabelled, model = [iter(DataLoader(points(400), 8))], mlp()
+        with (tmp_path / "log").open("w") as file:
+            writer = csv.writer(file)
+
+            def handle(runner, batch):
+                print("a batch", file=file, flush=True)
+                writer.writerow([len(batch[0])])
+                return classify(runner, batch) + (classify(runner, next(unlabelled[0])) if reads else 0)
+
+            verdict = checked("de", handle, model, DataLoader(points(88), 8), self_check=self_check)[2].get("verdict")
+        return verdict, model, (tmp_path / "log").read_text()
+
+    for reads, expected_verdict in ((True, "inconclusive"), (False, "agrees")):
+        (verdict, model, text), (_, expected, expected_text) = run(True, reads), run(False, reads)
+        assert (verdict, text) == (expected_verdict, expected_text)
+        assert_same(model, expected, tolerance=0)
 
 
 def test_a_probe_is_never_larger_than_a_micro_batch_and_costs_few_passes(tmp_path):

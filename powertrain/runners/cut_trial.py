@@ -105,8 +105,8 @@ def measure(
     if watch.has_drawn or watch.has_drawn_normal:  # 8 normal numbers advance torch's generator as far as 16 do
         own.draws.add(None)
     own.has_16_bits = watch.has_16_bits
-    if watch.has_held_weights:
-        own.doubt = "handle_batch writes to the weights"
+    if watch.interference:
+        own.doubt = watch.interference
     elif watch.has_own_collectives:
         own.doubt = "handle_batch calls torch.distributed by itself"
     return _joined(engine.gather_from_all(own))

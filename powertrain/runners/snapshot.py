@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import operator
 import random
 import sys
 import sysconfig
@@ -29,6 +30,7 @@ _WIDEST = 256  # members of a container that are looked into
 _LONGEST = 100_000  # members of a container that are copied; of a longer one, only additions are undone
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _PLAIN = (*_SCALARS, list, tuple, dict, set, collections.deque, np.ndarray, np.number, torch.Tensor)
+_THREADING = ("threading", "_thread", "queue", "_queue", "concurrent.futures.thread")
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 # Engines swap parameters and hooks in these while a module runs.
 _MODULE_MACHINERY = frozenset(vars(nn.Module())) - {"training", "_buffers"}
@@ -58,6 +60,8 @@ class Snapshot:
         self._generators: list[Callable[[], bool]] = []
         self.large_tensors: list[torch.Tensor] = []  # met, and not copied
         self.optimizers: list[Optimizer] = []
+        # Iterators and files, whose use cannot be undone: for each, a function that puts another in its place.
+        self.streams: list[Callable[[Any], Any]] = []
 
     def add(self, owner: Any, skipped: Collection[str] = ()) -> None:
         """Note an object's attributes, whatever its class."""
@@ -69,6 +73,17 @@ class Snapshot:
         if type(value) in _SCALARS or id(value) in self._seen or depth < 0:
             return
         self._seen[id(value)] = value
+        with contextlib.suppress(Exception):  # an object that will not be read is left alone
+            self._note_new(value, depth)
+
+    def _note_held(self, value: Any, depth: int, replace: Callable[..., Any], *place: Any) -> None:
+        if type(value) in _SCALARS:
+            return
+        if hasattr(type(value), "__next__") or type(value).__module__ == "_csv":
+            self.streams.append(functools.partial(replace, *place))
+        self.note(value, depth)
+
+    def _note_new(self, value: Any, depth: int) -> None:
         if isinstance(value, torch.Tensor):
             self._note_tensor(value)
         elif isinstance(value, dict):
@@ -76,7 +91,9 @@ class Snapshot:
         elif isinstance(value, (list, set, collections.deque, tuple)):
             self._note_collection(value, depth)
         elif isinstance(value, np.ndarray):
-            if value.flags.writeable and value.size <= self._largest_copy and not isinstance(value, np.memmap):
+            # Memory that is not NumPy's own may be a file's, or shared with another process.
+            is_own = value.flags.owndata or getattr(getattr(value.base, "flags", None), "owndata", False)
+            if is_own and value.flags.writeable and value.size <= self._largest_copy:
                 self._values.append(functools.partial(np.copyto, value, value.copy()))
         elif isinstance(value, (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)):
             self._note_generator(value)
@@ -119,10 +136,10 @@ class Snapshot:
         if length > _LONGEST:
             self._collections.append(lambda: [holder.popitem() for _ in range(len(holder) - length)])
             return
-        before = {key: value for key, value in holder.items() if key not in skipped}
+        before = {key: value for key, value in list(holder.items()) if key not in skipped}
 
         def drop_added() -> None:
-            for key in [key for key in holder if key not in before and key not in skipped]:
+            for key in [key for key in list(holder) if key not in before and key not in skipped]:
                 del holder[key]
 
         def put_back() -> None:
@@ -135,14 +152,17 @@ class Snapshot:
             self._collections.append(drop_added)
         self._values.append(put_back)
         if is_attributes or length <= _WIDEST:
-            for value in before.values():
-                self.note(value, depth - 1)
+            for key, value in before.items():
+                self._note_held(value, depth - 1, operator.setitem, holder, key)
 
     def _note_collection(self, holder: Any, depth: int) -> None:
         length = len(holder)
         if length <= _WIDEST:
-            for member in list(holder):
-                self.note(member, depth - 1)
+            for index, member in enumerate(list(holder)):
+                if isinstance(holder, list):
+                    self._note_held(member, depth - 1, operator.setitem, holder, index)
+                else:
+                    self.note(member, depth - 1)
         if isinstance(holder, tuple):
             return
         if length <= _LONGEST:
@@ -163,13 +183,13 @@ class Snapshot:
             self.copy_tensor(tensor)
 
     def copy_tensor(self, tensor: torch.Tensor) -> None:
-        place, values = tensor.data, tensor.clone()
+        values, version = tensor.clone(), tensor._version
 
         def put_back() -> None:
             # Through .data, since a backward that is still to come would refuse a tensor with a newer version.
             if tensor.shape != values.shape or tensor.dtype != values.dtype:
                 tensor.data = values
-            elif 0 not in place.stride():  # else it is expanded, and cannot have been written to
+            elif 0 not in tensor.stride() and (tensor._version != version or _may_have_changed(tensor, values)):
                 tensor.data.copy_(values)
 
         self._values.append(put_back)
@@ -221,12 +241,19 @@ class Snapshot:
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # a variable that has no value yet
                 self._values.append(functools.partial(setattr, cell, "cell_contents", cell.cell_contents))
-                self.note(cell.cell_contents, depth - 1)
+                self._note_held(cell.cell_contents, depth - 1, setattr, cell, "cell_contents")
         scope = function.__globals__
         named = {name: scope[name] for name in _names_in(function.__code__) if name in scope}
         self._values.append(functools.partial(scope.update, named))
-        for value in named.values():
-            self.note(value, depth - 1)
+        for name, value in named.items():
+            self._note_held(value, depth - 1, operator.setitem, scope, name)
+
+
+def _may_have_changed(tensor: torch.Tensor, values: torch.Tensor) -> bool:
+    """A write through ``.data`` shows in no version. Host memory may be read-only, or another process's too."""
+    if not tensor.is_cpu:
+        return True  # to look would be to wait for the device
+    return not tensor.is_shared() and not bool(((tensor == values) | (tensor.isnan() & values.isnan())).all())
 
 
 def is_same_state(first: Any, second: Any) -> bool:
@@ -248,6 +275,8 @@ def _is_safe_to_enter(value: Any) -> bool:
         return False
     if isinstance(value, (nn.Module, Callback, Optimizer, torch.optim.lr_scheduler.LRScheduler)):
         return True
+    if any(type(member).__module__ in _THREADING for member in list(attributes.values())):
+        return False
     return _is_users(type(value).__module__) or all(isinstance(member, _PLAIN) for member in attributes.values())
 
 

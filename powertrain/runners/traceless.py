@@ -51,7 +51,7 @@ class Watch(TorchFunctionMode):
 
     def __init__(self, snapshot: Snapshot, undo: contextlib.ExitStack) -> None:
         super().__init__()
-        self.has_held_weights = False  # a write was left out, so what the code computed next may be wrong
+        self.interference = ""  # what was left out, so that what the code did next may be wrong
         self.has_drawn = False  # from a generator that an object holds; known when the watch has ended
         self.has_drawn_normal = False  # several numbers at once
         self.has_16_bits = False
@@ -60,6 +60,10 @@ class Watch(TorchFunctionMode):
         self._snapshot, self._undo = snapshot, undo
         self._aliases: Any = WeakIdKeyDictionary()
         self._uncopied = {id(tensor): tensor for tensor in snapshot.large_tensors}
+
+    @property
+    def has_held_weights(self) -> bool:
+        return bool(self.interference)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -98,8 +102,25 @@ class Watch(TorchFunctionMode):
             # A quantised layer packs its weight anew, and its kernel would crash on the old form.
             self._undo.callback(func, args[0], args[0].data)
             return func(*args)
-        self.has_held_weights = True
+        self.interference = "handle_batch writes to the weights"
         return None if name in ("__set__", "__setitem__") else _written(func, name, args, kwargs)[0]
+
+
+class _StandIn:
+    """Takes the place of an iterator or a file. It drops what is written, and gives nothing to read."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+
+    def __getattr__(self, name: str) -> Any:
+        return (lambda *_, **__: 0) if name.startswith(("write", "flush")) else self.__next__()
+
+    def __iter__(self) -> _StandIn:
+        return self
+
+    def __next__(self) -> Any:
+        self._watch.interference = "handle_batch reads from an iterator of its own"
+        raise RuntimeError(self._watch.interference)
 
 
 def _is_data(func: Any) -> bool:
@@ -148,8 +169,8 @@ def _silenced() -> Iterator[None]:
 def leaving_no_trace(runner: Runner, work: Workload, listeners: Iterable[Any]) -> Iterator[Watch]:
     """Afterwards attributes, variables, buffers and random generators are as before. Every process enters this.
 
-    Within it, writes to the weights and optimizer steps are left out, and nothing is printed or logged. What code
-    sends to a file or a socket cannot be taken back.
+    Within it, writes to the weights and optimizer steps are left out, and nothing is printed or logged. The
+    iterators and open files that the code holds are out of its reach; what else it sends away cannot be taken back.
     """
     engine = runner.engine
     snapshot = Snapshot(_COPIED_AT_ONCE, with_code=True, left_alone=[engine, *runner._active_loggers])
@@ -169,6 +190,8 @@ def leaving_no_trace(runner: Runner, work: Workload, listeners: Iterable[Any]) -
         undo.callback(
             _restore_trainable, {parameter: parameter.requires_grad for parameter in work.module.parameters()}
         )
+        for replace in snapshot.streams:
+            replace(_StandIn(watch))
         for optimizer in snapshot.optimizers:
             vars(optimizer)["step"] = lambda *_, optimizer=optimizer, **__: watch.on_optimizer_step(optimizer)
         with watch:
