@@ -79,7 +79,7 @@ def normalise_weight(run):
     run.optimizer = sgd(run.model)
 
 
-OF_THE_MODEL = [append_layer, replace_head, replace_optimizer, replace_model, prune_first_layer, normalise_weight]
+OF_THE_MODEL = [append_layer, replace_head, replace_optimizer, replace_model]
 
 
 class Plain:
@@ -114,9 +114,19 @@ def train_with(engine, callbacks, loader=None, **arguments):
     return train(engine, classify, model, loader or batches(), **arguments)
 
 
+@pytest.mark.engines("de", "ddp:2", "ds-zero2:2", *in_full("dp", "accelerate:2", "xla-ddp:2", "fs-pp"))
+@pytest.mark.parametrize("change", [prune_first_layer, normalise_weight])
+def test_a_change_that_reads_the_weights_is_followed_or_else_refused_and_saved(engine, folder, change):
+    check_between_epochs(engine, folder, change)
+
+
 @each_family
 @pytest.mark.parametrize("change", OF_THE_MODEL)
 def test_a_change_between_epochs_is_followed_or_else_refused_and_saved(engine, folder, change):
+    check_between_epochs(engine, folder, change)
+
+
+def check_between_epochs(engine, folder, change):
     callbacks = [at("epoch_end", 2, change)]
     if engine.sharded:
         with pytest.raises(pt.UnsupportedError, match=r"has sharded the model.*is saved in"):
@@ -137,7 +147,7 @@ def test_a_change_in_mid_epoch_keeps_the_updates_so_far(engine, folder):
 
 
 @replicated
-@pytest.mark.parametrize("change", [append_layer, replace_head, replace_optimizer, replace_model])
+@pytest.mark.parametrize("change", OF_THE_MODEL)
 def test_a_change_within_a_batch_counts_for_its_update(engine, change):
     assert_same(train_with(engine, [at("batch_start", 1, change)]).model, Plain().run(change, 2))
 
@@ -308,7 +318,7 @@ def test_a_pass_ends_on_the_loader_that_it_began_with():
 # Lazy layers, complex weights, buffers and hooks
 
 
-@replicated
+@pytest.mark.engines("de", "ddp:2", *in_full("ddp:3", "accelerate:2"))
 def test_lazy_layers_train_as_if_they_had_been_called_before(engine):
     def build():
         torch.manual_seed(0)
@@ -328,9 +338,9 @@ def test_lazy_layers_train_as_if_they_had_been_called_before(engine):
     assert_same(called, expected)
 
 
-@pytest.mark.engines("fsdp:2", "ds-zero2:2")
-def test_an_engine_that_shards_refuses_lazy_layers(engine):
-    with pytest.raises(pt.ConfigError, match="Call it once on a sample"):
+@pytest.mark.engines("fsdp:2", "ds-zero2:2", *in_full("xla-ddp:2"))
+def test_an_engine_that_cannot_place_lazy_layers_refuses_them(engine):
+    with pytest.raises(pt.PowertrainError, match="once on a sample"):
         train(engine, classify, nn.Sequential(nn.LazyLinear(3)), batches())
 
 

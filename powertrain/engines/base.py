@@ -211,6 +211,8 @@ class Engine(Stepping):
             self._refuse("sparse gradients")
         if len(work.optimizers) > 1:
             self._refuse("several optimizers")
+        if any(map(nn.parameter.is_lazy, (*work.module.parameters(), *work.module.buffers()))):
+            self._refuse("lazy layers")
         if not self._is_following:
             self.loss_scale = precision.LossScale(self.options.initial_loss_scale, self.precision == "fp16")
             self._manual = ManualSteps(self)

@@ -31,7 +31,7 @@ def persistent_buffers(root: nn.Module) -> dict[str, Slot]:
 def buffer_at(slot: Slot) -> torch.Tensor | None:
     module, name = slot
     buffer = module._buffers[name] if name in module._buffers else None  # noqa: SIM401
-    return None if is_lazy(buffer) else buffer
+    return None if buffer is None or is_lazy(buffer) else buffer
 
 
 class SharedBuffers:

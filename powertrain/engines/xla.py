@@ -68,7 +68,10 @@ class _XLA(Engine):
 
     Options = XLAOptions
     options: XLAOptions
-    refusals: Mapping[str, str] = {"sparse gradients": "XLA has no sparse tensors. Use --engine=de or ddp."}
+    refusals: Mapping[str, str] = {
+        "sparse gradients": "XLA has no sparse tensors. Use --engine=de or ddp.",
+        "lazy layers": "they have no values to move to XLA. Call the model once on a sample when you build it.",
+    }
     conformance_options: ClassVar[dict[str, Any]] = {"host_dropout": True}
     _holds_hooks = True
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from powertrain.errors import ConfigError
@@ -31,7 +31,7 @@ class Milestones:
         self.passes, self.settings, self.stopping = passes, settings, stopping
         self.saver, self.progress = saver, saver.progress
         self._is_first_step, self._in_step_end = True, False
-        self._waiting_saves: list[tuple[list[Path], bool]] = []
+        self._waiting_saves: list[tuple[Sequence[Path], bool]] = []
         assert passes.follower is not None and passes.loaders is not None
         self.follower, self.loaders, self.replicas = passes.follower, passes.loaders, passes.follower.replicas
         self.follower.on_new_listeners.append(self._note_listeners)
@@ -229,7 +229,7 @@ class Milestones:
         if self._is_comparison_due and self.runner.loader_batch_step != self.runner.loader_batch_len:
             self._compare_replicas_if_due()
 
-    def save_to(self, places: list[Path], wait: bool) -> None:
+    def save_to(self, places: Sequence[Path], wait: bool) -> None:
         """On a callback's behalf."""
         self._is_comparison_due = True
         if self._in_step_end:  # the scheduler has yet to step
