@@ -166,7 +166,10 @@ class DeepSpeedEngine(DeepSpeedBase):
 
     def _serves(self, dtypes: set[torch.dtype]) -> bool:
         are_reduced = dtypes <= set(self._import_library().get_accelerator().supported_dtypes())
-        return are_reduced or (bool(self.options.stage) and super()._serves(dtypes))
+        if not self.options.stage:
+            return are_reduced
+        by_group = ({p.dtype for p in group["params"] if p.requires_grad} for group in self._optimizer.param_groups)
+        return super()._serves(dtypes) or (are_reduced and all(len(own) < 2 for own in by_group))  # a buffer each
 
     def _own_gradient(self, parameter: Any) -> torch.Tensor | None:
         if not self.options.stage:

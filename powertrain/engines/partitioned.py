@@ -170,7 +170,7 @@ class PartitionedEngine(DistributedEngine):
         for number, group in enumerate(user_groups):
             for parameter in (parameter for parameter in group["params"] if parameter.requires_grad):
                 age = age_of(self._optimizer.state.get(parameter, {}), parameter) if self._shares_counters else ()
-                members.setdefault((number, (age, self.narrow_dtype or parameter.dtype)), []).append(parameter)
+                members.setdefault((number, age), []).append(parameter)
         self._trained = [parameter for parameters in members.values() for parameter in parameters]
         self._check_types()
         self._dtypes = {parameter: parameter.dtype for parameter in self._trained}
