@@ -15,6 +15,7 @@ from transformer_jobs import Job, build, loader, plainly_trained, trained
 
 import powertrain as pt
 from powertrain.engines.mesh.plans import find_plan
+from powertrain.engines.placeholders import unguarded
 from powertrain.engines.stages import even_runs
 
 ON_FOUR = in_full("tp:4:tp=2")
@@ -48,8 +49,12 @@ def test_gpt2_on_a_hybrid(engine, lazy_init):
 @pytest.mark.parametrize("kind", ["vit", "gpt2"])
 def test_each_large_weight_is_cut_both_ways_on_a_grid(engine, kind):
     shapes = {}
-    look = on(step_end=lambda runner: shapes.update({n: p.shape for n, p in runner.model.named_parameters()}))
-    job = trained(kind, engine=engine.replace(tp="2x2"), callbacks=[look])
+
+    def look(runner):
+        with unguarded():
+            shapes.update({name: parameter.shape for name, parameter in runner.model.named_parameters()})
+
+    job = trained(kind, engine=engine.replace(tp="2x2"), callbacks=[on(step_end=look)])
     assert_same(job.model, plainly_trained(kind))
     large = {name: p.shape for name, p in job.model.named_parameters() if re.search(r"\.\d\.", name) and p.ndim == 2}
     assert len(large) >= 16

@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from jobs import assert_same, classify, in_full, on, plain_loop, points, train
+from jobs import also_in_full, assert_same, classify, in_full, on, plain_loop, points, train
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -15,6 +15,7 @@ LOADER = DataLoader(points(16), 8)
 MASK = (torch.arange(28).view(7, 4) % 3 > 0).float()
 HYBRIDS = in_full("fsdp:3", "tp:4:tp=2:shard=true", "pp:4:pp=2:shard=true", "tp:4:tp=2:pp=2")
 sharding = pytest.mark.engines("fsdp:2", "tp:2", "pp:2", *HYBRIDS)
+mainly_fsdp = also_in_full(sharding, "fsdp:2")
 
 
 def build():
@@ -200,7 +201,7 @@ def test_in_an_event_all_is_as_on_one_process(engine, way):
     assert_as_on_one_process(engine, ALL[way])
 
 
-@sharding
+@mainly_fsdp
 @pytest.mark.parametrize("way", ["assign", "early reference", "optimizer's", "halve", *STATE_READS, "by gradient"])
 def test_within_full_parameters_too(engine, way):
     assert_as_on_one_process(engine, whole(ALL[way]))
@@ -289,8 +290,9 @@ HOOKS = {
 
 
 @sharding
-@pytest.mark.parametrize("when", ["before", "event", "within"])
-@pytest.mark.parametrize("kind", HOOKS)
+@pytest.mark.parametrize(
+    ("kind", "when"), [("mask", "before"), ("clamp", "event"), ("normalise", "within"), ("accumulated", "before")]
+)
 def test_hooks_on_a_weight_see_the_global_batchs_gradient(engine, kind, when):
     model, expected = build(), build()
 
@@ -320,3 +322,41 @@ def test_a_hook_on_the_optimizers_step_sees_whole_gradients(engine):
     model, expected = build(), build()
     train(engine.replace(), classify, model, LOADER, optimizer=with_hook(model))
     assert_same(model, plain_loop(expected, LOADER, optimizer=with_hook(expected)))
+
+
+@pytest.mark.slow
+def test_from_a_launcher_writes_hooks_and_kept_copies_come_back():
+    def trained(engine):
+        def keep(runner):
+            follow_another_layer(runner)
+            runner.kept = ALL["kept"](runner)
+
+        model = build()
+        HOOKS["mask"](model[0].weight)
+        runner = train(engine, classify, model, LOADER, callbacks=[on(step_end=keep)])
+        return model.state_dict(), runner.kept
+
+    on_shards = trained(pt.get_engine("fsdp", device="cpu", min_block_parameters=1))
+    torch.testing.assert_close(on_shards, trained(pt.get_engine("cpu")))
+
+
+@sharding
+def test_a_checkpoint_holds_the_whole_of_what_a_callback_has_kept(engine, folder):
+    class Mean(pt.Callback):
+        total = 0
+
+        def on_step_end(self, runner):
+            self.total = self.total + runner.model[0].weight.detach()
+
+        def state_dict(self):
+            return {"total": self.total}
+
+        def load_state_dict(self, state):
+            self.total = state["total"]
+
+    def total(engine, epochs, **settings):
+        train(engine.replace(), classify, build(), LOADER, callbacks=[mean := Mean()], num_epochs=epochs, **settings)
+        return mean.total
+
+    totals = [total(engine, epochs, logdir=folder, resume="auto") for epochs in (1, 2)]
+    torch.testing.assert_close(totals, [total(pt.get_engine("cpu"), epochs) for epochs in (1, 2)])

@@ -42,6 +42,12 @@ def test_a_pipeline_refuses_gradients_by_the_input(engine):
         fit(engine, mlp(), with_slopes)
 
 
+@pytest.mark.engines("fsdp:2", "tp:2", "pp:2")
+def test_torch_func_is_refused(engine):
+    with pytest.raises(pt.UnsupportedError, match=r"torch\.func.*--engine=ddp"):
+        fit(engine, mlp(), lambda model, batch: torch.func.vmap(torch.func.jacrev(model))(batch[0]).mean())
+
+
 class Block(nn.Module):
     """It leaves a penalty for the loss, in one of the ways that models do."""
 

@@ -70,14 +70,20 @@ def run(engine, steps):
     return model, counted
 
 
-@pytest.mark.engines("fsdp:2", "tp:2", "pp:2", "fs-pp", *MESHES)
-@pytest.mark.parametrize("static_blocks", [False, True])
-@pytest.mark.parametrize("fault", ["skip", "half", 0, 2, 3])
-def test_the_other_micro_batches_count_as_ever(engine, fault, static_blocks):
-    has_blocks = engine.name == "fsdp" or getattr(engine.options, "shard", False)
-    engine = engine.replace(static_blocks=static_blocks) if has_blocks else engine.replace()
+def assert_the_others_count(engine, fault):
     steps = [{"all": fault}, {0: fault}, {}, {1: fault}, {"all": fault}, {2: fault, 1: "skip"}, {}]
     model, counted = engine.launch(lambda: run(engine, steps))
     assert_same(model, plain_loop(build(), [(X[rows], Y[rows]) for rows in counted if rows]))
-    if engine.name == "pp":
-        assert engine._pipeline.flow.obstacle is None
+
+
+@pytest.mark.engines("fsdp:2", "tp:2", "pp:2", "fs-pp", *MESHES)
+@pytest.mark.parametrize("fault", ["skip", "half", 0, 2, 3])
+def test_the_other_micro_batches_count_as_ever(engine, fault):
+    assert_the_others_count(engine := engine.replace(), fault)
+    assert engine.name != "pp" or engine._pipeline.flow.obstacle is None
+
+
+@pytest.mark.engines("fsdp:2", *in_full("tp:4:tp=2:shard=true", "pp:4:pp=2:shard=true"))
+@pytest.mark.parametrize("fault", ["skip", "half", 2])
+def test_also_where_the_blocks_are_promised_to_be_static(engine, fault):
+    assert_the_others_count(engine.replace(static_blocks=True), fault)

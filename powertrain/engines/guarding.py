@@ -106,7 +106,11 @@ class GuardingEngine(DistributedEngine):
 
     @contextlib.contextmanager
     def lone_user_code(self) -> Iterator[None]:
-        with self._guarded("where the other ranks cannot join in") if self._guard is not None else contextlib.nullcontext():
+        with (
+            self._guarded("where the other ranks cannot join in")
+            if self._guard is not None
+            else contextlib.nullcontext()
+        ):
             yield
 
     @contextlib.contextmanager

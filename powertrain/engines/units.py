@@ -15,6 +15,15 @@ from powertrain.batches import leaves, map_tensors
 from powertrain.engines.calls import Call, routed
 from powertrain.engines.collectives import GroupCollectives
 from powertrain.engines.gradients import is_in_backward
+from powertrain.errors import UnsupportedError
+
+
+def refuse_transforms() -> None:
+    if torch._C._are_functorch_transforms_active():
+        raise UnsupportedError(
+            "A transform of torch.func, such as vmap or jacrev, cannot pass through a layer that the ranks share. "
+            "Use --engine=ddp."
+        )
 
 
 class Unit(nn.Module):
@@ -112,6 +121,7 @@ class Router:
                 self.peers.meet(self._root_request)
                 return self._through_root(lambda: through_unit(*args, **kwargs))
             if self.lockstep or self._calls is not None:
+                refuse_transforms()
                 has_grad = torch.is_grad_enabled()
                 inputs = leaves([args, kwargs])
                 input_grad = has_grad and any(isinstance(t, torch.Tensor) and t.requires_grad for t in inputs)

@@ -37,6 +37,7 @@ from powertrain.engines.optimizer_trial import why_not_shardable
 from powertrain.engines.placeholders import unguarded
 from powertrain.engines.pretrained import refusing_outputs, without_caches
 from powertrain.engines.slots import substituted
+from powertrain.engines.units import refuse_transforms
 from powertrain.engines.work import Forward, Loss, Piece, Scalar, Step, Workload
 from powertrain.errors import ConfigError, UnsupportedError
 from powertrain.validation import Count, check_value
@@ -306,8 +307,10 @@ class MeshEngine(MeshGuarding):
     def _with_all(self, call: Call) -> Call:
         def met(*args: Any, **kwargs: Any) -> Any:
             is_whole = any(part.is_bypassed for part in (self._tensor, self._pipeline) if part)
-            if self.everyone.in_lockstep and not is_whole:  # in an event: an error, not a hang, if some stay away
-                self.everyone.exchange(None)
+            if not is_whole:
+                refuse_transforms()
+                if self.everyone.in_lockstep:  # in an event: an error, not a hang, if some stay away
+                    self.everyone.exchange(None)
             return call(*args, **kwargs)
 
         return met

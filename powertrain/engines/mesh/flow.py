@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.overrides import TorchFunctionMode
 
 from powertrain.batches import leaves
@@ -21,7 +22,7 @@ _NO_OUTPUTS = (Alias, Placeholder, Sharded)
 
 def _tensors(value: Any) -> list[torch.Tensor]:
     found = (leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor) and not isinstance(leaf, _NO_OUTPUTS))
-    return [tensor for tensor in found if tensor.layout == torch.strided]
+    return [tensor for tensor in found if tensor.layout == torch.strided and not is_functorch_wrapped_tensor(tensor)]
 
 
 def _storage(tensor: torch.Tensor) -> torch.UntypedStorage:
