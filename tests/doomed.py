@@ -65,10 +65,10 @@ def rows(path):
     return list(csv.DictReader(path.read_text().splitlines()))
 
 
-def assert_undisturbed(logdir):
+def assert_undisturbed(logdir, engine="cpu"):
     logdir = Path(logdir)
     plain = logdir.with_name("unbroken")
-    Doomed(engine="cpu", logdir=plain, overwrite=True).run()
+    Doomed(engine=engine, logdir=plain, overwrite=True).run()
     for name in ("last", "best"):
         assert_same(*(pt.load_weights(run / "checkpoints" / name) for run in (logdir, plain)))
     for name in ("steps.csv", "metrics.csv"):

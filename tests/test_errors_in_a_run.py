@@ -49,7 +49,7 @@ def assert_resumes(engine, logdir, step):
     assert saved_step(logdir) == step
     Doomed(engine=engine, logdir=logdir, resume="auto").run()
     if engine.rank == 0:
-        assert_undisturbed(logdir)
+        assert_undisturbed(logdir, "de" if engine.device.type == "cuda" else "cpu")
 
 
 @also_in_full(each_family, "de")
@@ -233,6 +233,7 @@ def test_a_stream_that_has_run_out_is_not_read_again(tmp_path):
     for step in (3, 6):
         with pytest.raises(KeyError):
             train(failing("batch_start", step, train=False))
+        assert saved_step(tmp_path) == step
     with pytest.raises(KeyError):
         train(failing("epoch_start", 6))
     assert_same(train(), plain_loop(mlp(), [points(4, seed).tensors for seed in range(1, 10)]))

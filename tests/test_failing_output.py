@@ -110,6 +110,18 @@ def test_pictures_and_files_that_cannot_be_kept_are_a_warning(tmp_path, caplog, 
     assert "files (3)" in caplog.text
 
 
+def test_tensorboard_goes_on_in_a_logdir_that_has_been_deleted(tmp_path, caplog):
+    def delete(runner):
+        if runner.step == 3:
+            runner.wait_for_checkpoints()
+            shutil.rmtree(tmp_path / "tensorboard")
+
+    runner = Classifier(logdir=tmp_path, num_epochs=2)
+    runner.train(callbacks=[on(epoch_start=delete)], loggers=[pt.TensorBoardLogger(timeout=5)])
+    assert b"valid/loss" in next((tmp_path / "tensorboard").glob("events.*")).read_bytes()
+    assert caplog.text.count("earlier events") == 1
+
+
 class Failing(io.StringIO):
     def write(self, text):
         raise OSError(errno.ENOSPC, "full")
@@ -150,10 +162,8 @@ def test_a_hangup_saves_unless_it_is_ignored(tmp_path, handler):
 def test_the_users_prints_go_on_after_a_hangup(tmp_path, monkeypatch):
     terminal, ours = os.openpty()
     runner = Doomed(engine="cpu", logdir=tmp_path)
-    runner.do = (
-        f"if (step, self.engine.piece.index) == (3, 0): os.close({terminal}); signal.raise_signal(signal.SIGHUP)"
-    )
-    runner.do += "\nprint(step)"
+    hang_up = f"os.close({terminal}); signal.raise_signal(signal.SIGHUP)"
+    runner.do = f"if (step, self.engine.piece.index) == (3, 0): {hang_up}\nprint(step)"
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     with open(ours, "w") as stream, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", stream)

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     import numpy as np
 
     from powertrain.runners.runner import Runner
+
+log = logging.getLogger("powertrain")
 
 
 class TensorBoardLogger(Tracker):
@@ -41,6 +44,7 @@ class TensorBoardLogger(Tracker):
         return SummaryWriter(os.fspath(folder), purge_step=run.step + 1 if run.is_resumed else 0)
 
     def _write_scalars(self, client: Any, scalars: dict[str, float], step: int) -> None:
+        _restore_folder(client)
         for name, value in scalars.items():
             client.add_scalar(name, value, step)
 
@@ -51,11 +55,12 @@ class TensorBoardLogger(Tracker):
             client.file_writer.add_summary(summary)
 
     def _write_image(self, client: Any, name: str, image: np.ndarray, step: int) -> None:
+        _restore_folder(client)
         client.add_image(name, image, step, dataformats="HWC")
 
     def _write_file(self, client: Any, path: Path, step: int) -> None:
         folder = Path(client.log_dir) / "files"
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / path.name)
 
     def _flush(self, client: Any) -> None:
@@ -63,3 +68,10 @@ class TensorBoardLogger(Tracker):
 
     def _finish(self, client: Any, error: BaseException | None) -> None:
         client.close()
+
+
+def _restore_folder(client: Any) -> None:
+    """The writer's thread opens its file anew for each event, and ends for good if the folder is gone."""
+    if not os.path.isdir(client.log_dir):
+        os.makedirs(client.log_dir, exist_ok=True)
+        log.warning("%s has been deleted or moved during the run, and lacks the earlier events.", client.log_dir)
