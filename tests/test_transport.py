@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import sys
 import tempfile
 import threading
 import warnings
@@ -88,14 +89,15 @@ def fill_disk(set_attribute, room):
     write = os.pwrite
 
     def limited(descriptor, data, offset):
-        if offset + len(data) > room and "memfd:" not in os.readlink(f"/proc/self/fd/{descriptor}"):
+        is_in_memory = os.readlink(f"/proc/self/fd/{descriptor}").startswith(("/memfd:", "/dev/shm/"))
+        if offset + len(data) > room and not is_in_memory:
             raise OSError(28, "No space left on device")
         return write(descriptor, data, offset)
 
     set_attribute(os, "pwrite", limited)
 
 
-on_linux = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 @on_linux

@@ -22,7 +22,7 @@ from powertrain.engines.launch.cluster import HostPlan
 from powertrain.engines.launch.inherit import Inheritance
 from powertrain.engines.launch.meeting import announce_failure, listen
 from powertrain.engines.launch.relay import Relay
-from powertrain.engines.launch.spool import Channel, Spool
+from powertrain.engines.launch.spool import Channel, Spool, memory_file
 from powertrain.errors import Interrupted, PowertrainError, UnsupportedError, WorkerError
 
 T = TypeVar("T")
@@ -56,6 +56,7 @@ def spawn(job: Callable[[], T], plan: HostPlan) -> T:
         raise UnsupportedError("Starting processes needs Linux or macOS. Use WSL, or --engine=de.")
     if plan.master_port and plan.is_alone:
         listen("127.0.0.1", plan.master_port, is_on_one_host=True).close()
+    output.fill_closed_descriptors()
     with contextlib.ExitStack() as stack:
         store, shared = _store_file(stack)
         relay = Relay()
@@ -103,8 +104,8 @@ def spawn(job: Callable[[], T], plan: HostPlan) -> T:
 
 def _store_file(stack: contextlib.ExitStack) -> tuple[str, list[int]]:
     """The path of the file in which the workers meet, and the descriptors that they need for it."""
-    if hasattr(os, "memfd_create") and Path("/proc/self/fd").is_dir():  # whatever becomes of the temporary folder
-        descriptor = os.memfd_create("powertrain-store")
+    # In memory, so that nothing that happens to the temporary folder reaches it.
+    if Path("/proc/self/fd").is_dir() and (descriptor := memory_file()) is not None:
         stack.callback(os.close, descriptor)
         return f"/proc/self/fd/{descriptor}", [descriptor]
     return f"{stack.enter_context(tempfile.TemporaryDirectory(prefix='powertrain-'))}/store", []  # mode 700

@@ -30,17 +30,26 @@ def _bytes_of(storage: torch.UntypedStorage) -> memoryview:
     return memoryview((ctypes.c_char * size).from_address(storage.data_ptr()) if size else bytearray()).cast("B")
 
 
+def _file_in(folder: str | os.PathLike[str] | None) -> int | None:
+    with contextlib.suppress(OSError), tempfile.TemporaryFile(prefix="powertrain-", dir=folder) as file:
+        return os.dup(file.fileno())
+    return None
+
+
+def memory_file() -> int | None:
+    """Conda's Python is built without ``memfd_create``, and macOS has neither."""
+    return os.memfd_create("powertrain") if hasattr(os, "memfd_create") else _file_in("/dev/shm")
+
+
 def _new_files(spare: str | os.PathLike[str] | None) -> Iterator[int]:
-    has_memory_files = hasattr(os, "memfd_create")
-    for folder in (None, *([spare] if spare else []), *([] if has_memory_files else ["."])):
-        try:
-            with tempfile.TemporaryFile(prefix="powertrain-", dir=folder) as file:
-                descriptor = os.dup(file.fileno())
-        except OSError:
-            continue
-        yield descriptor
-    if has_memory_files:
-        yield os.memfd_create("powertrain")
+    for make in (
+        lambda: _file_in(None),
+        lambda: _file_in(spare) if spare else None,
+        memory_file,
+        lambda: _file_in("."),
+    ):
+        if (descriptor := make()) is not None:
+            yield descriptor
 
 
 class Spool:
@@ -48,7 +57,10 @@ class Spool:
 
     def __init__(self, descriptor: int | None = None, spare: str | os.PathLike[str] | None = None) -> None:
         self._others = _new_files(spare)
-        self._take(next(self._others) if descriptor is None else descriptor)
+        descriptor = next(self._others, None) if descriptor is None else descriptor
+        if descriptor is None:
+            raise OSError("There is no folder for what the processes hand to each other. Set TMPDIR to one.")
+        self._take(descriptor)
         self.size = os.fstat(self.descriptor).st_size
 
     def _take(self, descriptor: int) -> None:
