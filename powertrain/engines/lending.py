@@ -165,8 +165,8 @@ class _Lent(torch.Tensor):
     original: nn.Parameter
     is_assigned = False
 
-    @property  # type: ignore[misc]
-    def data(self) -> torch.Tensor:  # type: ignore[override]
+    @property
+    def data(self) -> torch.Tensor:
         return self.detach()  # which shares the version counter, so that a write through it shows
 
     @data.setter
@@ -174,8 +174,8 @@ class _Lent(torch.Tensor):
         self.is_assigned |= values.shape != self.shape or not torch.equal(values.to(self), self)
         torch._C.TensorBase.data.__set__(self, values)  # type: ignore[attr-defined]
 
-    @property  # type: ignore[misc]
-    def grad(self) -> torch.Tensor | None:  # type: ignore[override]
+    @property
+    def grad(self) -> torch.Tensor | None:
         return self.original.grad
 
     @grad.setter

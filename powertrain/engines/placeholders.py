@@ -66,7 +66,7 @@ class Placeholder(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, (name, is_setter) = kwargs or {}, name_of(func)
-        first = args[0] if args else None
+        first: Any = args[0] if args else None
         with unguarded():
             if name in METADATA or (name in LIKE_OTHER and not is_placeholder(first)):
                 return func(*args, **kwargs)

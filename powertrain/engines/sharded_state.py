@@ -34,9 +34,10 @@ class StatePlaceholders:
     def __init__(self, optimizer: Optimizer, parameters: Iterable[nn.Parameter]) -> None:
         self.optimizer = optimizer
         self._shown: State = {parameter: {} for parameter in parameters}
+        self._unchanged: list[int] | None = None
 
     def show(self, keys: Callable[[nn.Parameter], Iterable[str]]) -> None:
-        counter = torch.empty((), device="cpu")
+        counter, self._unchanged = torch.empty((), device="cpu"), None
         for parameter in self._shown:
             self._shown[parameter] = {
                 key: placeholder_like(counter if key in COUNTERS else parameter, stands_for=STATE)
@@ -53,14 +54,20 @@ class StatePlaceholders:
     def hidden(self) -> Iterator[None]:
         """For the optimizer's own ``state_dict``, which may look at the values."""
         state = self.optimizer.state
-        entries = {parameter: state.pop(parameter) for parameter in self._shown if parameter in state}
+        entries: dict[Any, Any] = {parameter: state.pop(parameter) for parameter in self._shown if parameter in state}
         try:
             yield
         finally:
             state.update(entries)
 
     def are_changed(self) -> bool:
-        return any(map(self._is_changed, self._shown))
+        """It is asked twice a step, so it first compares the values' identities, which is several times faster."""
+        identities = [id(value) for entry in self.optimizer.state.values() for value in entry.values()]
+        if identities != self._unchanged:
+            if any(map(self._is_changed, self._shown)):
+                return True
+            self._unchanged = identities
+        return False
 
     def _is_changed(self, parameter: nn.Parameter) -> bool:
         entry, shown = self.optimizer.state.get(parameter, {}), self._shown[parameter]
