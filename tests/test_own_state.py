@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import powertrain as pt
 from powertrain.checkpoints import plain
+from powertrain.checkpoints.export import export_weights
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.writer import write_checkpoint
 
@@ -255,8 +256,12 @@ class Fourier(nn.Sequential):
         return super().forward(torch.fft.irfft(torch.fft.rfft(x) * self.modes).float())
 
 
-def test_complex_weights_resume(tmp_path):
-    assert_same(resumed("cpu", tmp_path, Fourier, adam), unbroken(Fourier(), adam))
+def test_complex_weights_resume_and_export(tmp_path):
+    assert_same(model := resumed("cpu", tmp_path, Fourier, adam), unbroken(Fourier(), adam))
+    export_weights(tmp_path / "checkpoints/last", tmp_path / "weights.pth")
+    assert_same(torch.load(tmp_path / "weights.pth"), model, 0)
+    with pytest.raises(pt.ConfigError, match=r"modes is of torch\.complex128.*\.pth"):
+        export_weights(tmp_path / "checkpoints/last", tmp_path / "weights.safetensors")
 
 
 @pytest.mark.filterwarnings("ignore")  # torch calls the one a beta, and the other deprecated

@@ -42,6 +42,7 @@ def assert_as_unbroken(steps, folder, kind=Job, callbacks=list, engine="cpu"):
     resumed = stopped_at(steps, kind, callbacks, logdir=folder, engine=engine)
     assert resumed.step == unbroken.step
     assert_same(resumed.model, unbroken.model)
+    return resumed
 
 
 def add_layer(runner):
@@ -182,7 +183,8 @@ def replace(runner):
 @also_in_full(each_family, "de", "ddp:2")
 @pytest.mark.parametrize("change", [resize, replace])
 def test_a_loader_that_each_epochs_start_changes_resumes_within_an_epoch(engine, folder, change):
-    assert_as_unbroken([3, 6, 8], folder, callbacks=lambda: [on(epoch_start=change)], engine=engine)
+    resumed = assert_as_unbroken([3, 6, 8], folder, callbacks=lambda: [on(epoch_start=change)], engine=engine)
+    assert resumed.step == 2 + 4 + 6
 
 
 def test_a_loader_that_was_replaced_once_is_missed(tmp_path, caplog):

@@ -56,8 +56,12 @@ def _write(weights: dict[str, Any], file: Path, suffix: str) -> None:
         return
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     for name, value in weights.items():
-        if not isinstance(value, torch.Tensor) or value.is_sparse:
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
             raise ConfigError(f"{name} is not a tensor, so safetensors cannot hold it. Export to .pth.")
+        try:
+            _dtype_name(value.dtype)
+        except (KeyError, RuntimeError, SafetensorError):
+            raise ConfigError(f"{name} is of {value.dtype}, which safetensors cannot hold. Export to .pth.") from None
     # Its own writer wants all tensors at once. A strict load needs every name of a tied weight.
     names, end = sorted(weights, key=lambda name: -weights[name].element_size()), 0  # the widest first, to align them
     for name in names:
@@ -85,7 +89,7 @@ def _copy_into(stream: BinaryIO, tensor: torch.Tensor) -> None:
 def _write_pth(weights: dict[str, Any], file: Path) -> None:
     def own(tensor: torch.Tensor) -> torch.Tensor:
         """The same memory as a storage of its own, since a mapped tensor's storage is its whole file."""
-        if tensor.is_sparse or not tensor.numel():
+        if tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel():
             return tensor.clone()
         raw = torch.frombuffer(tensor.reshape(-1).view(torch.uint8).numpy().data, dtype=tensor.dtype)
         return raw.view(tensor.shape)
@@ -102,7 +106,7 @@ class _Dropping:
     def __init__(self, stream: BinaryIO, tensors: dict[int, torch.Tensor]) -> None:
         self.stream, self.flush = stream, stream.flush
         self.by_size: dict[int, list[torch.Tensor]] = {}
-        for tensor in (tensor for tensor in tensors.values() if not tensor.is_sparse):
+        for tensor in (tensor for tensor in tensors.values() if tensor.layout == torch.strided):
             self.by_size.setdefault(tensor.nbytes, []).append(tensor)
 
     def write(self, data: Any) -> int:

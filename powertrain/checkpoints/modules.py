@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -40,18 +42,23 @@ def _call(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
 
 
 def _own_state(module: nn.Module) -> dict[str, Any]:
-    state = _call(module.state_dict, keep_vars=True)
-    if type(module).state_dict is not nn.Module.state_dict:  # it may not have passed keep_vars on
-        for name, parameter in module.named_parameters(remove_duplicate=False):
-            if name in state and _is_detached(state[name], parameter):
-                state[name] = parameter
-    return state
+    """Engines know a weight by its identity, and an override may not pass ``keep_vars`` on."""
+    layers = list(module.modules())
+    is_overridden = not all(_is_torchs(layer.state_dict) for layer in layers)
+    with contextlib.ExitStack() as undo:
+        for layer in layers if is_overridden else ():
+            if "_save_to_state_dict" not in vars(layer):
+                vars(layer)["_save_to_state_dict"] = functools.partial(_save_keeping_vars, layer._save_to_state_dict)
+                undo.callback(vars(layer).pop, "_save_to_state_dict")
+        return _call(module.state_dict, keep_vars=True)
 
 
-def _is_detached(value: Any, parameter: nn.Parameter) -> bool:
-    if value is parameter or not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-        return False
-    return (value.data_ptr(), value.shape, value.dtype) == (parameter.data_ptr(), parameter.shape, parameter.dtype)
+def _save_keeping_vars(save: Callable[..., None], destination: Any, prefix: str, keep_vars: bool) -> None:
+    save(destination, prefix, True)
+
+
+def _is_torchs(method: Any) -> bool:
+    return (getattr(method, "__module__", None) or "").startswith(("torch.", "powertrain."))
 
 
 def module_state(module: nn.Module) -> dict[str, Any]:
@@ -148,11 +155,11 @@ def _load_member(module: nn.Module, saved: Mapping[str, Any]) -> list[str]:
     state: Any = collections.OrderedDict()
     state._metadata = getattr(current, "_metadata", None)
     for name, theirs in saved.items():
-        mine = current.get(names.get(name, name))
+        mine: Any = current.get(names.get(name, name))
         state[names.get(name, name)] = quantized.like(mine, theirs)
         is_narrow = isinstance(mine, torch.Tensor) and mine.dtype in (torch.float16, torch.bfloat16)
         if is_narrow and getattr(theirs, "dtype", None) == torch.float32 and not nn.parameter.is_lazy(mine):
-            mine.data = mine.data.float()  # type: ignore[union-attr]  # mixed precision's masters must not be rounded
+            mine.data = mine.data.float()  # mixed precision's masters must not be rounded
     given = dict(state)
     unread = getattr(_call(module.load_state_dict, state, strict=False), "unexpected_keys", None)
     for name in unread or ():  # what it writes into its state dict, and does not read back
@@ -216,9 +223,7 @@ def _saves_its_own_way(layer: nn.Module) -> bool:
     if isinstance(layer, torch.jit.ScriptModule):  # which wraps its tensors anew each time
         return False
     methods = layer.state_dict, layer._save_to_state_dict, *layer._state_dict_hooks.values()
-    return not all(
-        (getattr(method, "__module__", None) or "").startswith(("torch.", "powertrain.")) for method in methods
-    )
+    return not all(map(_is_torchs, methods))
 
 
 def _parameters(module: nn.Module) -> dict[str, nn.Parameter]:

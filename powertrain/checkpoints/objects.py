@@ -31,10 +31,7 @@ def without_objects(state: Any, owner: object) -> Any:
         if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
             field, content = "state_dict", value.state_dict()
         elif _is_record(kind, packages) and isinstance(value, torch.Tensor):
-            field, content = (
-                "tensor",
-                [inner_tensors(value), value.__tensor_flatten__()[1], value.shape, value.stride()],
-            )  # type: ignore[attr-defined]
+            field, content = "tensor", _taken_apart(value)
         elif _is_record(kind, packages) and isinstance(value, enum.Enum):
             field, content = "member", value.name
         elif _is_record(kind, packages) and hasattr(value, "__dict__"):
@@ -47,6 +44,11 @@ def without_objects(state: Any, owner: object) -> Any:
         return converted
 
     return convert(state)
+
+
+def _taken_apart(tensor: Any) -> list[Any]:
+    """The arguments of its ``__tensor_unflatten__``."""
+    return [inner_tensors(tensor), tensor.__tensor_flatten__()[1], tensor.shape, tensor.stride()]
 
 
 def is_function(saved: Mapping[Any, Any]) -> bool:

@@ -116,6 +116,8 @@ class Saver:
         for key, owner in self.listeners.items():
             with contextlib.suppress(AttributeError):  # its state may not exist until later in the epoch
                 encode({key: self._state_of(owner)}, lambda *_: None)
+        if self.engine.sharded:
+            omitted_names(self.work.model, ())  # which calls an overridden state_dict, that may not work on shards
         if self._copies:
             state = self._frozen.without(self.engine.export_state())
             if self.engine.rank == 0:

@@ -82,8 +82,8 @@ def restore_schedulers(
             log.warning("The checkpoint's scheduler is a %s, whose state this run's %s takes.", classes[key], now)
     for optimizer in {getattr(scheduler, "optimizer", None) for scheduler in known.values()}:
         own = {key: s for key, s in known.items() if getattr(s, "optimizer", None) is optimizer}
-        can_follow = optimizer and all(_is_fresh(s) and "last_epoch" in saved[key] for key, s in own.items())
-        if is_length_changed and can_follow and not _are_same_plans(own, plans):
+        can_follow = all(_is_fresh(s) and "last_epoch" in saved[key] for key, s in own.items())
+        if optimizer and is_length_changed and can_follow and not _are_same_plans(own, plans):
             loaded = GroupSettings([optimizer])
             at_start.restore(only=optimizer)
             for key, scheduler in own.items():
