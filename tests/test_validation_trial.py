@@ -111,6 +111,18 @@ def test_a_validation_may_need_what_the_end_of_training_prepares(engine):
     assert_same(runner.model, plain_loop(mlp(), [BATCH] * 30))
 
 
+@also_in_full(each_family, "de", "fsdp:2")
+def test_an_iterator_that_validation_reads_is_left_alone(engine):
+    scales = iter(range(1, 100))
+
+    def handle(runner, batch):
+        return classify(runner, batch) * (1 if runner.is_train_loader else 0 * next(scales))
+
+    runner = train(engine, handle, 30, [BATCH])
+    assert_same(runner.model, plain_loop(mlp(), [BATCH] * 30))
+    assert next(scales) == 2
+
+
 def test_weights_that_a_hook_swaps_for_validation_stay():
     def scale(factor):
         return lambda runner: runner.is_train_loader or [p.data.mul_(factor) for p in runner.model.parameters()]

@@ -18,6 +18,7 @@ from torch.utils.data import BatchSampler
 from powertrain.callbacks.base import Callback, with_wrapped
 from powertrain.callbacks.metrics.base import SetMetric
 from powertrain.checkpoints.layout import draft_of
+from powertrain.engines.base import Engine
 from powertrain.engines.launch import watchdog
 from powertrain.engines.work import Step
 from powertrain.loggers.base import Logger, Scope
@@ -143,15 +144,10 @@ class Rescue:
         is_data_parallel = 1 < engine.data_size == engine.world_size
         if not (is_data_parallel and self.saver.has_unsaved_updates):
             return False
-        if self.stepper.was_manual or engine.is_manual_step or (engine.sharded and self._is_within_model(error)):
+        if self.stepper.was_manual or engine.is_manual_step or is_left_in_forward(engine, error):
             return False
         self._discard_step(error)
         return True
-
-    def _is_within_model(self, error: Exception) -> bool:
-        """A sharding library cannot go on from the middle of a forward."""
-        modules = set(map(id, self.passes.work.model.modules()))
-        return any(id(frame.f_locals.get("self")) in modules for frame, _ in traceback.walk_tb(error.__traceback__))
 
     def _discard_step(self, error: Exception) -> None:
         self.stopping.fail_later(error)
@@ -279,6 +275,12 @@ class Rescue:
             for name, tensor in tensors.items()
             if _is_plain(tensor)
         }
+
+
+def is_left_in_forward(engine: Engine, error: Exception) -> bool:
+    """Whether ``error`` has come out of a sharded model's forward, from which its library cannot go on."""
+    modules = set(map(id, engine.work.model.modules())) if engine.sharded else set()
+    return any(id(frame.f_locals.get("self")) in modules for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _is_plain(tensor: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import logging
 import time
@@ -20,6 +21,7 @@ from powertrain.engines.launch import watchdog
 from powertrain.runners.data.feed import Feed
 from powertrain.runners.modes import evaluating
 from powertrain.runners.passes import Passes
+from powertrain.runners.rescue import is_left_in_forward
 from powertrain.runners.saver import Saver
 from powertrain.runners.settings import Settings
 from powertrain.runners.traceless import Watch, leaving_no_trace
@@ -97,7 +99,7 @@ class ValidationTrial:
         heard = set(self.stepper.requests)
         for feed in self._tried_feeds():
             try:
-                self._try(feed)
+                self._try(copy.copy(feed))  # a feed counts its batches
             except Exception:
                 log.warning(
                     "This error comes from a trial of the first batches of the loader %r, made after step %d since "
@@ -115,17 +117,17 @@ class ValidationTrial:
             try:
                 self._run(feed, watch, must_not_fail=may_prepare and self.engine.sharded)
                 return
-            except Exception:
-                if not ((may_prepare or watch.has_held_weights) and self._can_go_on(f"{feed.key}/batches")):
+            except Exception as error:
+                if not ((may_prepare or watch.interference) and self._can_go_on(f"{feed.key}/batches", error)):
                     raise
-        if watch.has_held_weights:
+        if watch.interference:
             return
         with self._rehearsing() as watch:
             try:
                 self.runner.loader_metrics.update(self.progress.train_metrics(self.runner.loader_key))
                 self._fire("on_loader_end")
-            except Exception:  # it may need the whole epoch
-                if self._can_go_on(f"{feed.key}/end"):
+            except Exception as error:  # it may need the whole epoch
+                if self._can_go_on(f"{feed.key}/end", error):
                     return
                 raise
             self._run(feed, watch)
@@ -154,7 +156,7 @@ class ValidationTrial:
             self._fire("on_loader_start")
             if runner.loaders.get(feed.key) is not loader:  # the event has brought other data
                 return
-            must_not_fail |= engine.sharded and any(engine.gather_from_all(watch.has_held_weights))
+            must_not_fail |= engine.sharded and any(engine.gather_from_all(watch.interference))
             with contextlib.closing(feed), contextlib.closing(feed.steps(runner.epoch_step)) as steps:
                 for step in itertools.islice(steps, min(_BATCHES, self.settings.max_valid_batches or _BATCHES)):
                     if must_not_fail:  # so the batches are only loaded
@@ -171,7 +173,9 @@ class ValidationTrial:
                 if not swaps_weights and (handler := listener._handler(event)):
                     handler(self.runner)
 
-    def _can_go_on(self, stage: str) -> bool:
-        """After an error, which has to be every rank's. A sharding library may be left in mid-forward."""
+    def _can_go_on(self, stage: str, error: Exception) -> bool:
+        """After an error, which has to be every rank's."""
         engine, name = self.engine, f"{self._name}/{stage}"
-        return engine.world_size == 1 or (not engine.sharded and watchdog.all_arrive(name, "", _MEETING_SECONDS))
+        if is_left_in_forward(engine, error):
+            return False
+        return engine.world_size == 1 or watchdog.all_arrive(name, "", _MEETING_SECONDS)
