@@ -128,6 +128,7 @@ class Binding:
         for slot in self.slots:
             slot.set(slot.original)
         for parameter in self.work.module.parameters():
+            vars(parameter).pop("_fsdp_orig_uid", None)
             if is_placeholder(parameter):
                 make_placeholder(parameter, self.home)
         self.work.module.to(self.home)

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from powertrain.engines import devices, dtensors, gradients
 from powertrain.engines.fsdp_router import FSDPRouter
-from powertrain.engines.guarding import GuardingEngine
+from powertrain.engines.guarding import GuardingEngine, is_same_weight
 from powertrain.engines.in_blocks import BlockEngine
 from powertrain.engines.options import BlockOptions
 from powertrain.engines.placeholders import is_placeholder, unguarded
@@ -173,7 +173,7 @@ class FSDPEngine(GuardingEngine, BlockEngine):
         for entry in self._entries_of(unit):
             place = entry._module_info
             found = place.module._parameters.get(place.param_name)
-            is_ours = found is entry.sharded_param or found is getattr(entry, "_unsharded_param", entry)
+            is_ours = found is entry.sharded_param or is_same_weight(found, getattr(entry, "_unsharded_param", None))
             if not is_ours and not self._router.is_bypassed:
                 raise self._replaced(self._names[entry.sharded_param])
 

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from powertrain.checkpoints.optimizers import with_inner
 from powertrain.engines.distributed import DistributedEngine
 from powertrain.engines.held_hooks import HeldHooks
+from powertrain.engines.operations import shares_memory
 from powertrain.engines.optimizer_view import StateView
 from powertrain.engines.placeholders import blank_like, unguarded
 from powertrain.engines.requests import Requests
@@ -68,7 +69,7 @@ class GuardingEngine(DistributedEngine):
         slot = self._places.get((module, key))
         if slot is None or self._guard is None or not self._guard.is_active:
             return
-        if parameter is not module._parameters.get(key) and self._parameter_of(parameter) is not slot.original:
+        if self._parameter_of(parameter) is not slot.original and not is_same_weight(parameter, slot.current):
             raise self._replaced(next(name for name, present in self._present.items() if present is slot.original))
 
     def _refuse_loose_state(self, work: Workload) -> None:
@@ -249,8 +250,8 @@ class GuardingEngine(DistributedEngine):
         if self._guard is None or not self._guard.is_active:
             yield
             return
-        views = [(owner, owner.get("state")) for owner in map(vars, self._optimizers)]
-        views = [(owner, view) for owner, view in views if isinstance(view, StateView)]
+        owners = map(vars, self._optimizers)
+        views = [(owner, view) for owner in owners if isinstance(view := owner.get("state"), StateView)]
         for owner, view in views:
             self._shard_new_state(view.state)
             owner["state"] = view.state
@@ -426,6 +427,14 @@ class GuardingEngine(DistributedEngine):
     def _as_user_code(self, hook: Any, *args: Any) -> Any:
         with self.user_code():
             return hook(*args)
+
+
+def is_same_weight(new: Any, old: Any) -> bool:
+    """Or another frozen parameter on its memory, as bitsandbytes makes of a weight that FSDP has all-gathered."""
+    if new is old or new is None or old is None:
+        return new is old
+    with unguarded():
+        return not new.requires_grad and not isinstance(old, DTensor) and shares_memory(new, old)
 
 
 def _as_number(mark: Any) -> Any:

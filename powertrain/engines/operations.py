@@ -58,6 +58,10 @@ def target_of(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     return kwargs.get("out")
 
 
+def shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
+
+
 def each(args: Any, kwargs: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
     """The arguments of a ``_foreach_`` function, with lists of one member each."""
 

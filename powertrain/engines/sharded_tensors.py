@@ -188,7 +188,7 @@ def _with_views(func: Any, args: Any, kwargs: Any, gathered: list[tuple[torch.Te
         if tensor._version != version:
             write_back()
         for leaf in tree_leaves(result):
-            if type(leaf) is torch.Tensor and torch._C._is_alias_of(leaf, tensor):
+            if type(leaf) is torch.Tensor and operations.shares_memory(leaf, tensor):
                 leaf.__class__, leaf._write_back = _View, write_back  # type: ignore[attr-defined]
     if getattr(func, "__name__", "") in ("numpy", "__array__") and result.base is not None:
         result.flags.writeable = False  # nothing would tell of a write
@@ -249,8 +249,9 @@ class ShardGuard:
     def swap(self, tensor: Any, guarded: type, attribute: str, value: Any) -> None:
         """Change a tensor's class until the user's code has ended."""
         if id(tensor) not in self._swapped:
-            self._swapped[id(tensor)] = tensor, type(tensor), attribute
-            tensor.__class__ = _mixed(guarded, type(tensor))
+            plain: Any = type(tensor)
+            self._swapped[id(tensor)] = tensor, plain, attribute
+            tensor.__class__ = _mixed(guarded, plain)
             vars(tensor)[attribute] = value
 
     def hold(self, tensor: torch.Tensor, label: Label) -> Any:
@@ -260,7 +261,8 @@ class ShardGuard:
     def release(self, *tensors: torch.Tensor) -> None:
         """Give these, or else all, their own classes back."""
         for key in [id(tensor) for tensor in tensors if id(tensor) in self._swapped] if tensors else [*self._swapped]:
-            tensor, tensor.__class__, attribute = self._swapped.pop(key)
+            tensor, plain, attribute = self._swapped.pop(key)
+            tensor.__class__ = plain
             vars(tensor).pop(attribute, None)
 
     @contextlib.contextmanager

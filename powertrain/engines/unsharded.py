@@ -26,7 +26,7 @@ class Unsharded(nn.Parameter):
     _aliases: list[tuple[torch.Tensor, int | None]]  # each with its version at first
     _memory: torch.Tensor  # FSDP's, once ``data`` has been assigned
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return self._noted(_DATA.__get__(self))
 
@@ -66,7 +66,9 @@ class Watch:
         is_written = version != self._version or any(_version_of(alias) != first for alias, first in aliases)
         values = _DATA.__get__(whole)
         if memory is not None:
-            is_written |= not values.is_set_to(memory) or values.dtype != memory.dtype
+            # A quantised layer casts its frozen bias to its input's type in every call.
+            is_cast = not whole.requires_grad and values.shape == memory.shape and values.dtype != memory.dtype
+            is_written |= not is_cast and not values.is_set_to(memory)
             _DATA.__set__(whole, memory)
         kept, aliases = [weakref.ref(alias) for alias, _ in aliases], None
         with torch.no_grad(), unguarded():

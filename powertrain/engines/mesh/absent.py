@@ -53,7 +53,7 @@ class Absent(torch.Tensor):
             result = func(*args, **kwargs)
             for leaf in tree_leaves([result, target]):
                 if type(leaf) is torch.Tensor:
-                    is_view = any(other._origin.is_weight and torch._C._is_alias_of(leaf, other) for other in absent)
+                    is_view = any(t._origin.is_weight and operations.shares_memory(leaf, t) for t in absent)
                     leaf.__class__, leaf._origin = Absent, origin._replace(is_weight=is_view)  # type: ignore[attr-defined]
             return result
 

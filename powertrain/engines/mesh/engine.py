@@ -184,8 +184,9 @@ class MeshEngine(MeshGuarding):
         """Data peers hold the same part. A weight that is not cut is the same on all that have it."""
         if not has_plain_values(tensor):
             return None
-        is_whole = tensor in self._spread.holders and tensor not in self._spread.cuts
-        return ("stages", self._spread.holders[tensor]) if is_whole else ("part", self.rank % self.grid.model_size)
+        if isinstance(tensor, nn.Parameter) and tensor in self._spread.holders and tensor not in self._spread.cuts:
+            return "stages", self._spread.holders[tensor]
+        return "part", self.rank % self.grid.model_size
 
     def _check_optimizers(self, work: Workload) -> None:
         is_cut = self._tensor is not None
@@ -337,8 +338,9 @@ class MeshEngine(MeshGuarding):
                 stack.enter_context(mock.patch.object(part, "is_bypassed", True))
             yield
 
-    def _whole_over_data(self) -> AbstractContextManager[None]:
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _whole_over_data(self) -> Iterator[None]:
+        yield
 
     @contextlib.contextmanager
     def _joined_in_graph(self) -> Iterator[None]:
@@ -376,8 +378,10 @@ class ShardedMeshEngine(MeshEngine, FSDPEngine):
     def _left_alone(self) -> set[nn.Parameter]:
         return self._spread.foreign | {parameter for parameter in self._spread.holders if not parameter.numel()}
 
-    def _whole_over_data(self) -> AbstractContextManager[None]:
-        return FSDPEngine._whole_over_data(self)
+    @contextlib.contextmanager
+    def _whole_over_data(self) -> Iterator[None]:
+        with FSDPEngine._whole_over_data(self):
+            yield
 
     def _reduce_over_data(self) -> None:
         FSDPEngine._finish_reduction(self)

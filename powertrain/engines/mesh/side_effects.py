@@ -20,6 +20,7 @@ class HookCall(NamedTuple):
     is_before: bool  # the module's forward
     values: Any  # the arguments, the keyword arguments and the output
     changed_later: dict[int, torch.Tensor]  # in place, by their position among the tensors of `values`
+    channels_last: list[int]  # positions too; tensors travel contiguous
 
 
 class SideEffects(NamedTuple):
@@ -53,6 +54,14 @@ def hooked_modules(modules: list[nn.Module]) -> list[int]:
 
 def _tensors(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _replaced(value: Any, others: dict[torch.Tensor, torch.Tensor]) -> Any:
+    return map_tensors(value, lambda tensor: others.get(tensor, tensor))
+
+
+def _is_channels_last(tensor: torch.Tensor) -> bool:
+    return tensor.ndim == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
 
 
 def _version(tensor: torch.Tensor) -> int:
@@ -110,7 +119,8 @@ class Recording:
         for number, is_before, values, seen in self._calls:
             earlier = {tensor: copy for tensor, (copy, version) in seen.items() if _version(tensor) != version}
             later = {position: tensor for position, tensor in enumerate(_tensors(values)) if tensor in earlier}
-            calls.append(HookCall(number, is_before, map_tensors(values, lambda t: earlier.get(t, t)), later))  # noqa: B023
+            strided = [position for position, tensor in enumerate(_tensors(values)) if _is_channels_last(tensor)]
+            calls.append(HookCall(number, is_before, _replaced(values, earlier), later, strided))
         return SideEffects(self._set_attributes(), self._additions(), self._changed_buffers(), self._hooked, calls)
 
     def _set_attributes(self) -> dict[Place, Any]:
@@ -159,9 +169,11 @@ def repeat(effects: SideEffects, modules: list[nn.Module], args: Any, kwargs: di
         elif held is not None:
             held[max(len(held) - addition[0], 0) :] = addition[1]
     for call in effects.hook_calls:
-        module, changed = modules[call.module], {_tensors(call.values)[p]: t for p, t in call.changed_later.items()}
+        tensors = _tensors(call.values)
+        changed = {tensors[position]: later for position, later in call.changed_later.items()}
         copies = {tensor: tensor.clone() for tensor in changed}
-        _call_hooks(module, call.is_before, *map_tensors(call.values, lambda t: copies.get(t, t)))  # noqa: B023
+        copies |= {tensors[p]: tensors[p].clone(memory_format=torch.channels_last) for p in call.channels_last}
+        _call_hooks(modules[call.module], call.is_before, *_replaced(call.values, copies))
         for tensor, later in changed.items():  # as a hook that has kept it would see
             if copies[tensor].shape == later.shape:
                 copies[tensor].copy_(later)
