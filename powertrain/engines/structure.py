@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from powertrain.engines.batchnorm import batchnorm_layers
 from powertrain.engines.work import Workload
+from powertrain.errors import UnsupportedError
 
 
 class Members:
@@ -46,6 +47,18 @@ class Members:
 
 def layout_of(tensor: torch.Tensor) -> tuple[torch.Size | None, torch.dtype]:
     return None if is_lazy(tensor) else tensor.shape, tensor.dtype
+
+
+def refusal(conflict: str, engine_name: str, saved_in: object = None) -> UnsupportedError:
+    """For what ``Structure.conflict_with`` has found."""
+    saved = "" if saved_in is None else f" The run up to that change is saved in {saved_in}."
+    is_weight = conflict.startswith("the parameter") and conflict.endswith("replaced")
+    other_way = " To change only its values, copy_ into it within engine.full_parameters()." if is_weight else ""
+    return UnsupportedError(
+        f"During the run {conflict}, and the engine {engine_name!r} has sharded the model and its optimizer as they "
+        f"were.{saved} Make the change in get_model or get_optimizer, or between two calls of train(); or use "
+        f"--engine=ddp.{other_way}"
+    )
 
 
 class Structure:

@@ -13,9 +13,9 @@ import torch
 from powertrain.batches import map_tensors
 from powertrain.callbacks.base import Callback, by_key, with_wrapped
 from powertrain.callbacks.scheduler import SchedulerCallback
-from powertrain.engines.structure import Members, Structure
+from powertrain.engines.structure import Members, Structure, refusal
 from powertrain.engines.work import Workload
-from powertrain.errors import ConfigError, UnsupportedError
+from powertrain.errors import ConfigError
 from powertrain.loggers.base import Logger
 from powertrain.runners import assemble
 from powertrain.runners.events import Events
@@ -159,16 +159,6 @@ class Follower:
         mine, theirs = ((w.called_models(), [*w.criterion.children()], w.optimizers, w.objectives) for w in (work, new))
         return mine == theirs and not self._structure.has_changed()
 
-    def _refusal(self, conflict: str, is_saved: bool) -> UnsupportedError:
-        saved = f" The run up to that change is saved in {self.runner.logdir}." if is_saved else ""
-        is_weight = conflict.startswith("the parameter") and conflict.endswith("replaced")
-        other_way = " To change only its values, copy_ into it within engine.full_parameters()." if is_weight else ""
-        return UnsupportedError(
-            f"During the run {conflict}, and the engine {self.engine.name!r} has sharded the model and its optimizer "
-            f"as they were.{saved} Make the change in get_model or get_optimizer, or between two calls of train(); "
-            f"or use --engine=ddp.{other_way}"
-        )
-
     def _take_back(self) -> None:
         """The engine still holds all as it was, so without the user's changes the run can be saved."""
         self._structure.restore()
@@ -180,7 +170,7 @@ class Follower:
         if can_save := all(self.engine.gather_from_all(can_save)):
             self.saver.save_last(unless_saved=True)
             self.saver.wait()
-        raise self._refusal(conflict, can_save)
+        raise refusal(conflict, self.engine.name, self.runner.logdir if can_save else None)
 
     def _refresh_within_step(self) -> None:
         if self._is_suspended:
@@ -193,7 +183,7 @@ class Follower:
                 )
             if self.engine.sharded and (conflict := self._structure.conflict_with(new)):
                 self._take_back()
-                raise self._refusal(conflict, is_saved=False)
+                raise refusal(conflict, self.engine.name)
             if not self._is_same_to_engine(new):
                 self._is_engine_behind = True
                 self._take_work(new)
