@@ -53,7 +53,7 @@ def assert_as_on_one_process(engine, act, where="step_end", may_refuse=False, ex
     else:
         wanted = run(pt.get_engine("cpu"), expected or act, where, self_check=False)
         got, wanted = ((*one[:2], [[seen] for seen in one[2] if engine.rank == 0]) for one in (got, wanted))
-        torch.testing.assert_close(got, wanted, atol=1e-5, rtol=1e-5)
+        torch.testing.assert_close(got, wanted, atol=1e-5, rtol=1e-5, check_device=False)
 
 
 def each_weight(write):
@@ -322,6 +322,18 @@ def test_a_hook_on_the_optimizers_step_sees_whole_gradients(engine):
     model, expected = build(), build()
     train(engine.replace(), classify, model, LOADER, optimizer=with_hook(model))
     assert_same(model, plain_loop(expected, LOADER, optimizer=with_hook(expected)))
+
+
+@sharding
+def test_a_resume_takes_back_what_a_start_event_writes(engine, folder):
+    def trained(engine, epochs, **settings):
+        shrink = on(experiment_start=ALL["assign"])
+        return train(
+            engine.replace(), classify, build(), LOADER, callbacks=[shrink], num_epochs=epochs, **settings
+        ).model
+
+    trained(engine, 1, logdir=folder)
+    assert_same(trained(engine, 2, logdir=folder, resume="auto"), trained(pt.get_engine("cpu"), 2))
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ from jobs import assert_same, in_full, plain_loop, points
 from torch import nn
 from torch.nn import functional as F
 
+import powertrain as pt
 from powertrain.engines.work import Loss, Piece, Step, Workload
 
 X, Y = points(16).tensors
@@ -43,15 +44,15 @@ def run(engine, steps):
 
     def forward(piece):
         rows, fault = piece.batch
-        piece.weight = float(len(rows))
+        piece.weight, x, y = float(len(rows)), X[rows].to(engine.device), Y[rows].to(engine.device)
         for number, layer in enumerate(model):
             layer.fails = fault == number
         try:
             if fault == "half":
-                model[1](model[0](X[rows]))
+                model[1](model[0](x))
             elif fault != "skip":
-                return {"loss": Loss(F.cross_entropy(model(X[rows]), Y[rows]), piece.weight)}
-        except Exception:
+                return {"loss": Loss(F.cross_entropy(model(x), y), piece.weight)}
+        except (Refused, pt.UnsupportedError):  # the second from a stage that an earlier one has left waiting
             pass
         return {"loss": Loss(torch.zeros((), device=engine.device, requires_grad=True) * 1, 0.0)}
 

@@ -129,7 +129,7 @@ class FSDPEngine(GuardingEngine, BlockEngine):
         self._router.on_pin = self._watch
         for unit in (root, *blocks):
             unit.around = functools.partial(self._watching, unit)
-            unit.register_forward_pre_hook(self._refuse_replaced, prepend=True)
+            unit.register_forward_pre_hook(self._before_all_gather, prepend=True)
         if not self.options.static_blocks:
             self._undo.enter_context(generating_alone())
 
@@ -168,7 +168,16 @@ class FSDPEngine(GuardingEngine, BlockEngine):
     def _entries_of(self, unit: Unit) -> list[Any]:
         return self._router.groups[unit].fsdp_params if unit in self._router.groups else []
 
-    def _refuse_replaced(self, unit: Any, *_: Any) -> None:
+    def _before_all_gather(self, unit: Any, *_: Any) -> None:
+        self._refuse_replaced(unit)
+        self._finish_writes()
+
+    def _finish_writes(self) -> None:
+        """FSDP all-gathers on streams of its own, which wait for earlier work only as a micro-batch begins."""
+        if self._guard is not None and self._guard.written and devices.is_discrete(self.device):
+            torch.accelerator.synchronize(self.device)
+
+    def _refuse_replaced(self, unit: Any) -> None:
         """FSDP would put its own parameter back without a word."""
         for entry in self._entries_of(unit):
             place = entry._module_info
@@ -215,6 +224,7 @@ class FSDPEngine(GuardingEngine, BlockEngine):
             self._guard.wholes.pop((watch.name,), None)
             if (mark := watch.end(keeps_aliases)) is not None:
                 self._guard.written[watch.name,] = mark
+        self._finish_writes()
 
     # One step
 
@@ -259,6 +269,7 @@ class FSDPEngine(GuardingEngine, BlockEngine):
                 return router.root(lambda: self._forward_in_step(piece, with_all_blocks, lockstep))
 
     def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+        self._finish_writes()
         self._router.hold_pins()
         super()._backward(loss, retain_graph)
 

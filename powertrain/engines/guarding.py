@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -103,7 +103,14 @@ class GuardingEngine(DistributedEngine):
             with self._guarded(None), self.everyone.serving():
                 yield
                 self._guard.written = {label: _as_number(mark) for label, mark in self._guard.written.items()}
+                self._count_versions(self._guard.written)
                 self._guard.compare_writes()
+
+    def _count_versions(self, written: Iterable[Label]) -> None:
+        """A write through ``data`` counts none, and a resume tells by them what its start events have changed."""
+        with unguarded():
+            weights = [self._present[name] for name, *rest in written if not rest and name in self._present]
+            torch.autograd.graph.increment_version(weights)
 
     @contextlib.contextmanager
     def lone_user_code(self) -> Iterator[None]:
@@ -413,7 +420,7 @@ class GuardingEngine(DistributedEngine):
             (table, key, hook)
             for table in tables
             for key, hook in table.items()
-            if not getattr(hook, "__module__", "").startswith("powertrain.")
+            if not getattr(getattr(hook, "func", hook), "__module__", "").startswith("powertrain.")
         ]
         for table, key, hook in users:
             table[key] = functools.partial(self._as_user_code, hook)
