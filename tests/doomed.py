@@ -39,7 +39,7 @@ class Doomed(Classifier):
         return nn.Sequential(nn.Linear(4, 7), nn.Dropout(0.2), nn.Tanh(), nn.Linear(7, 3))
 
     def handle_batch(self, batch):
-        if self.is_train_loader:
+        if self.is_train_loader and not self.is_filler:
             exec(self.do, {**globals(), "self": self, "rank": self.engine.rank, "step": self.step + 1})
         return super().handle_batch(batch)
 

@@ -74,7 +74,7 @@ def test_an_error_in_any_event_costs_no_update(engine, folder, event, step, trai
     assert_resumes(engine, folder / "l", step)
 
 
-@each_family
+@also_in_full(each_family, "ddp:2", "fsdp:2")
 @pytest.mark.parametrize("event", ["step_end", "batch_start", "batch_end"])
 def test_an_error_of_one_rank_is_saved_by_all(engine, folder, event):
     if event != "step_end" and engine.data_size < engine.world_size:  # there ranks cannot skip a micro-batch alone
@@ -155,7 +155,7 @@ def test_a_loggers_error_waits_for_the_save(engine, folder, scope, step):
 
 
 @each_family
-@pytest.mark.parametrize("step", [5, 12])
+@pytest.mark.parametrize("step", [5, *in_full(12)])
 def test_a_signal_ends_a_validation_within_a_batch(engine, folder, step):
     def send(runner):
         if runner.step == step and not runner.is_train_loader and engine.rank == 0:
@@ -183,7 +183,7 @@ class Normalised(Classifier):
         return [pt.EMACallback(0.5), pt.PrecisionRecallF1Callback(), pt.SchedulerCallback(mode="batch"), *self.more]
 
 
-@also_in_full(each_family, "de", "ddp:2")
+@also_in_full(each_family, "de")
 @pytest.mark.parametrize(("event", "step", "train"), [("batch_end", 4, 1), ("batch_start", 3, 0), ("step_end", 4, 1)])
 def test_statistics_metrics_averages_and_schedules_resume_exactly(engine, folder, event, step, train):
     if "BatchNorm" in engine.differing_layers:
