@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from powertrain.engines.hollow import is_hollow
 from powertrain.engines.placeholders import is_placeholder
 from powertrain.engines.work import Workload
 
@@ -31,7 +30,7 @@ def can_fuse(optimizer: Optimizer, work: Workload, is_sharded: bool) -> bool:
         for parameter in group["params"]:
             if torch.nn.parameter.is_lazy(parameter):
                 return False
-            if is_placeholder(parameter) or is_hollow(parameter):
+            if is_placeholder(parameter):
                 continue
             if type(parameter).__name__ not in ("Parameter", "DTensor") or not (parameter.is_cpu or parameter.is_cuda):
                 return False
