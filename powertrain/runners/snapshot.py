@@ -125,6 +125,9 @@ class Snapshot:
             if self._with_code:
                 self.note(owner._forward_hooks, depth)
                 self.note(owner._forward_pre_hooks, depth)
+                for parameter in owner.parameters(recurse=False):
+                    self.note(parameter._backward_hooks, depth)
+                    self.note(parameter._post_accumulate_grad_hooks, depth)
         self._note_dict(vars(owner), depth, skipped, is_attributes=True)
         if self._with_code:
             self.note(type(owner), depth)

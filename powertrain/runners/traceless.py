@@ -32,6 +32,8 @@ _ENGINES = (
 )
 # These only pass a call on, for the user or for an engine.
 _PASSING_ON = (
+    "warnings",
+    "typing_extensions",
     "torch.overrides",
     "torch._tensor",
     "torch.nn.init",
