@@ -22,6 +22,7 @@ from powertrain.checkpoints.layout import SECTION_KEYS
 from powertrain.checkpoints.writer import write_checkpoint
 from powertrain.cli.main import main
 from powertrain.engines import devices, kernel_builds
+from powertrain.engines.placeholders import is_placeholder
 
 lazily = pytest.mark.engines("fsdp:2", "tp:2", "pp:2", *in_full("ds-zero3:2", "fsdp:3", "ds-zero3:3"))
 LOADER = DataLoader(points(), 8)
@@ -69,7 +70,7 @@ def test_the_first_weights_are_those_of_an_ordinary_build(engine):
     runner = type("Job", (Built,), {"get_model": lambda _: Fussy()})(engine=engine.replace(lazy_init=True))
     runner.run()
     assert runner.engine.is_lazy
-    assert runner._parts["model"].layers[0].weight.isnan().all()  # until it is asked for
+    assert is_placeholder(runner._parts["model"].layers[0].weight)  # until it is asked for
     assert_same(runner.model, plain_loop(Fussy(), LOADER))
 
 

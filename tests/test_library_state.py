@@ -383,6 +383,20 @@ def test_a_change_that_16_bit_weights_would_round_away_is_refused(engine):
     assert_same(on_engine(engine, halve, momentum), plainly(halve, momentum), 3e-3)
 
 
+@pytest.mark.engines("ds-zero2:2", *in_full("colossal-zero2:2"))
+def test_values_that_are_swapped_in_for_a_while_leave_the_masters_alone(engine):
+    def step_end(runner):
+        weight = runner.model[0].weight
+        live, weight.data = weight.data, torch.ones(7, 4, device=engine.device)
+        with runner.engine.full_parameters():
+            assert weight.eq(1).all()
+        weight.data = live
+
+    engine = engine.replace(precision="bf16", narrow_weights=True)
+    model = train(engine, classify, mlp(), LOADER, callbacks=[on(step_end=step_end)]).model
+    assert_same(model, train(engine, classify, mlp(), LOADER).model, 0)
+
+
 @libraries
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.float64])
 def test_a_weight_of_another_type(engine, dtype):

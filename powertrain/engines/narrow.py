@@ -58,6 +58,7 @@ class RoundingGuard(TorchFunctionMode):
     def __init__(self, weights: Iterable[torch.Tensor]) -> None:
         super().__init__()
         self._storages = {weight.untyped_storage().data_ptr() for weight in weights}
+        self.has_seen_assignment = False  # as of ``weight.data``, perhaps with another type
 
     def _is_weight(self, value: Any) -> bool:
         is_plain = type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided
@@ -65,7 +66,9 @@ class RoundingGuard(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if getattr(func, "__name__", "") in _IN_PLACE and args and any(map(self._is_weight, tree_leaves(args[0]))):
+        name = getattr(func, "__name__", "")
+        self.has_seen_assignment |= name == "__set__"
+        if name in _IN_PLACE and args and any(map(self._is_weight, tree_leaves(args[0]))):
             self._check(func, args, kwargs)
         return func(*args, **kwargs)
 

@@ -314,7 +314,7 @@ class PartitionedEngine(DistributedEngine):
             source = share.master if key is None or self._inner is None else self._inner.state[share.master][key]
             share.of_whole(whole).copy_(share.of_master(source))
         dist.all_reduce(whole, group=self.collectives.group_for(whole))
-        if key is None and whole.dtype != parameter.dtype:
+        if key is None and not self.shards_weights:
             keep_changes(whole, parameter)
         return whole
 
@@ -361,7 +361,8 @@ class PartitionedEngine(DistributedEngine):
     def _whole_weights(self) -> Iterator[None]:
         """The parameters themselves become whole, so that an optimizer's references to them follow."""
         self._wait_for_all()
-        self._return_to_views()
+        # Where the user has swapped other values in, as for an average, the library's own have to stay as they are.
+        swapped = {p: p.data for p, view in self._views.items() if p.data_ptr() != view.data_ptr()}
         for parameter in self._mastered:
             restore(parameter, self._whole(parameter))
         named = {
@@ -373,6 +374,8 @@ class PartitionedEngine(DistributedEngine):
         finally:
             wholes = {parameter: parameter.data for parameter in self._mastered}
             self._put_weights_away()
+            for parameter, values in swapped.items():
+                parameter.data = values.copy_(wholes.pop(parameter))
         self._write_masters(wholes)
 
     def _put_weights_away(self) -> None:
@@ -459,8 +462,11 @@ class PartitionedEngine(DistributedEngine):
     def _return_to_views(self) -> None:
         """``parameter.data = ...`` takes a weight out of the library's buffer, as cuDNN's RNNs do too."""
         moved = {p: p.data for p, view in self._views.items() if p.data_ptr() != view.data_ptr()}
-        if not moved:
+        guard = self._rounding_guard
+        if not moved and not (guard and guard.has_seen_assignment):  # a swap there and back leaves a new node too
             return
+        if guard:
+            guard.has_seen_assignment = False
         buffers = {view.untyped_storage().data_ptr() for view in self._views.values()}
         for parameter, values in moved.items():
             if values.untyped_storage().data_ptr() in buffers:  # two weights may have changed places
