@@ -150,7 +150,7 @@ def test_one_host_listens_on_loopback_only_and_keeps_its_files_private(engine):
     sockets = [*psutil.Process().net_connections(), *psutil.Process().parent().net_connections()]
     assert {found.laddr.ip for found in sockets if found.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     folder = os.path.dirname(current_place().address.removeprefix("file://"))
-    assert os.stat(folder).st_mode & 0o777 == 0o700
+    assert os.stat(folder).st_uid == os.getuid() and os.stat(folder).st_mode & 0o077 == 0
 
 
 class Breaks(torch.utils.data.Dataset):

@@ -257,6 +257,18 @@ def test_a_transformer_keeps_its_registered_attention_and_its_captured_outputs(m
     assert_same(model, plain_loop(build(), loader, loss))
 
 
+@pytest.mark.full
+def test_a_new_layer_comes_back_without_the_attribute_that_cannot():
+    def grow(runner):
+        runner.model.append(nn.Linear(3, 3))[3].lock = threading.Lock()
+
+    model = mlp()
+    with pytest.warns(UserWarning, match=r"Linear\.lock"):
+        train(cpu("ddp", nproc=1), classify, model, LOADER, callbacks=[on(experiment_end=grow)])
+    assert_same(model[:3], plain_loop(mlp(), LOADER))
+    assert model[3].weight.shape == (3, 3)
+
+
 @pytest.mark.slow
 def test_a_patch_that_cannot_be_sent_is_named(monkeypatch):
     lock = threading.Lock()

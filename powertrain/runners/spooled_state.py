@@ -69,10 +69,11 @@ class SpooledState:
         def write(tensor: torch.Tensor) -> Any:
             if spool is None:
                 return None
-            if not is_dense(tensor) and tensor.device.type != "xla":  # sparse, or quantized
-                return tensor
             with unguarded():
-                on_host = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+                on_host = tensor.detach().cpu()
+            if not is_dense(on_host):  # sparse, or quantized
+                return tensor
+            on_host = on_host.clone(memory_format=torch.contiguous_format)  # with a storage of its own size
             return _Stored(spool.append_storage(on_host.untyped_storage()), on_host.shape, on_host.dtype)
 
         def store(value: Any) -> Any:

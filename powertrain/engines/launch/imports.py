@@ -308,6 +308,7 @@ class Comparison:
 
     def changes(self, baseline: Baseline) -> list[Change]:
         self._baseline = baseline
+        self._own = {name for name, kind in self._kinds.items() if kind == "own"} - baseline.preloaded
         self._seen: set[tuple[int, bool]] = set()  # a table has many names
         changes: list[Change] = []
         for name, slots in self._slots.items():
@@ -318,7 +319,7 @@ class Comparison:
     def is_users(self, code: Any) -> bool:
         home = _home(code)
         if home == "__main__" or home in sys.modules:
-            return home == "__main__" or (_is_own(home) and home not in self._baseline.preloaded)
+            return home == "__main__" or home in self._own
         file = "<" if _is(code, type) else code.__code__.co_filename
         return not file.startswith("<") and not origins.is_library_file(file)
 
