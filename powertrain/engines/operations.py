@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from powertrain.engines.placeholders import METADATA
+
 OF_SHAPE = frozenset(
     """
     __len__ nbytes nelement new new_empty new_full new_ones new_zeros numel rand_like randint_like randn_like shape size
@@ -18,6 +20,7 @@ OF_SHAPE = frozenset(
 _FILLED_LIKE = frozenset("empty_like full_like ones_like zeros_like".split())
 NEED_SHAPE = OF_SHAPE | _FILLED_LIKE
 OF_MEMORY = frozenset("__dlpack__ _typed_storage data_ptr storage untyped_storage".split())
+_VALUE_ATTRIBUTES = frozenset("H T __cuda_array_interface__ _grad data grad imag mH mT real".split())
 # They may give the tensor itself.
 CONVERSIONS = frozenset("bfloat16 bool contiguous cpu cuda double float half int long to type type_as".split())
 # They need no values of the tensor that they fill.
@@ -47,6 +50,12 @@ def is_elementwise(name: str, args: Any) -> bool:
     if name in _NOT_ALWAYS or (name == "where" and len(args) == 1):
         return False
     return name in _UNTAGGED or _is_tagged(name)
+
+
+def is_metadata(func: Any, name: str) -> bool:
+    """Of a tensor's attributes, to which each torch adds some, few have its values."""
+    is_attribute = getattr(func, "__name__", "") in ("__get__", "__set__")
+    return name in METADATA or (is_attribute and name not in _VALUE_ATTRIBUTES)
 
 
 def target_of(name: str, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -74,7 +74,7 @@ class Sharded(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, (name, is_setter) = kwargs or {}, name_of(func)
-        if name in METADATA and name not in operations.NEED_SHAPE:
+        if operations.is_metadata(func, name) and name not in operations.NEED_SHAPE:
             with unguarded():
                 return func(*args, **kwargs)
         if any(issubclass(kind, Alias) for kind in types):
@@ -195,8 +195,24 @@ def _with_views(func: Any, args: Any, kwargs: Any, gathered: list[tuple[torch.Te
     return result
 
 
+class ShardedDTensor(Sharded, DTensor):  # type: ignore[misc]
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """DTensor's views insist on its very class (2.9)."""
+        found: list[Any] = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is cls]
+        for tensor in found:
+            tensor.__class__ = DTensor
+        try:
+            return func(*args, **(kwargs or {}))
+        finally:
+            for tensor in found:
+                tensor.__class__ = cls
+
+
 @functools.cache
 def _mixed(guarded: type, plain: type) -> type:
+    if (guarded, plain) == (Sharded, DTensor):
+        return ShardedDTensor
     return type(f"{guarded.__name__}{plain.__name__}", (guarded, getattr(plain, "_plain_class", plain)), {})
 
 
@@ -293,7 +309,7 @@ class ShardGuard:
     def _wrap(self, values: torch.Tensor, shard: Shard) -> Any:
         if isinstance(values, DTensor) and shard.layout.shape is None:  # so that it is a DTensor still
             result: Any = values.detach()
-            result.__class__ = _mixed(Sharded, DTensor)
+            result.__class__ = ShardedDTensor
         else:
             result = torch.Tensor._make_wrapper_subclass(_Result, shard.shape, dtype=values.dtype, device=values.device)
         result._shard, result._values = shard, values

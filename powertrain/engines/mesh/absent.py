@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from powertrain.engines import operations
-from powertrain.engines.placeholders import LIKE_OTHER, METADATA, name_of, unguarded
+from powertrain.engines.placeholders import LIKE_OTHER, name_of, unguarded
 from powertrain.errors import UnsupportedError
 
 _NUMBERS = {"item", "__float__"}
@@ -40,7 +40,7 @@ class Absent(torch.Tensor):
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, (name, is_setter) = kwargs or {}, name_of(func)
         with unguarded():
-            if name in METADATA or (name in LIKE_OTHER and not isinstance(args[0], Absent)):
+            if operations.is_metadata(func, name) or (name in LIKE_OTHER and not isinstance(args[0], Absent)):
                 return func(*args, **kwargs)
             absent = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Absent)]
             origin, target = absent[0]._origin, args[0] if is_setter else operations.target_of(name, args, kwargs)
