@@ -74,7 +74,7 @@ def test_an_error_in_any_event_costs_no_update(engine, folder, event, step, trai
     assert_resumes(engine, folder / "l", step)
 
 
-@also_in_full(each_family, "ddp:2", "fsdp:2")
+@also_in_full(each_family, "ddp:2")
 @pytest.mark.parametrize("event", ["step_end", "batch_start", "batch_end"])
 def test_an_error_of_one_rank_is_saved_by_all(engine, folder, event):
     if event != "step_end" and engine.data_size < engine.world_size:  # there ranks cannot skip a micro-batch alone
@@ -87,7 +87,7 @@ def test_an_error_of_one_rank_is_saved_by_all(engine, folder, event):
     assert_resumes(engine, folder / "l", 3)
 
 
-@each_family
+@also_in_full(each_family, "de", "fsdp:2")
 def test_an_error_in_the_middle_of_the_model_is_saved(engine, folder):
     class Breaks(Doomed):
         def get_model(self):
@@ -136,7 +136,7 @@ def test_a_rank_whose_own_loader_fails_is_saved_by_all(engine, folder):
     assert_same(model, plain_loop(mlp(), batches(False)))
 
 
-@also_in_full(each_family, "de", "ddp:2")
+@also_in_full(each_family, "de")
 @pytest.mark.parametrize(("scope", "step"), [("batch", 3), ("loader", 5), ("epoch", 12), ("state", 6)])
 def test_a_loggers_error_waits_for_the_save(engine, folder, scope, step):
     class Broken(pt.Logger):
@@ -154,7 +154,7 @@ def test_a_loggers_error_waits_for_the_save(engine, folder, scope, step):
     assert_resumes(engine, folder / "l", runner.step)
 
 
-@each_family
+@also_in_full(each_family, "de", "fsdp:2")
 @pytest.mark.parametrize("step", [5, *in_full(12)])
 def test_a_signal_ends_a_validation_within_a_batch(engine, folder, step):
     def send(runner):

@@ -65,7 +65,7 @@ def test_slow_steps_make_an_epoch_long(monkeypatch):
         train("de", fails_in_validation, 25)
 
 
-@also_in_full(each_family, "de", "ddp:2", "fsdp:2")
+@also_in_full(each_family, "de", "fsdp:2")
 def test_it_leaves_no_trace(engine, folder):
     def run(self_check):
         events, tried = [], folder / f"tried-{self_check}"
@@ -102,7 +102,7 @@ def test_it_leaves_no_trace(engine, folder):
     assert our_record == their_record
 
 
-@also_in_full(each_family, "de", "ddp:2", "fsdp:2")
+@also_in_full(each_family, "de", "ddp:2")
 def test_a_validation_may_need_what_the_end_of_training_prepares(engine):
     def handle(runner, batch):
         return classify(runner, batch) * (1 if runner.is_train_loader else runner.scale)

@@ -267,7 +267,7 @@ class Rescue:
         for prefix, module in root.named_modules():
             if not isinstance(module, nn.modules.batchnorm._BatchNorm):  # the engine takes those back
                 saved = set(module._buffers.keys()) - set(module._non_persistent_buffers_set)
-                tensors.update({f"{prefix}.{name}": module._buffers[name] for name in saved})
+                tensors.update({f"{prefix}.{name}": module._buffers[name] for name in sorted(saved)})
         if not self.engine.sharded:
             tensors.update({name: weight for name, weight in root.named_parameters() if not weight.requires_grad})
         return {
