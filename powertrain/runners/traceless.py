@@ -63,10 +63,6 @@ class Watch(TorchFunctionMode):
         self._aliases: Any = WeakIdKeyDictionary()
         self._uncopied = {id(tensor): tensor for tensor in snapshot.large_tensors}
 
-    @property
-    def has_held_weights(self) -> bool:
-        return bool(self.interference)
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if written := _written(func, name, args, kwargs):
