@@ -195,7 +195,7 @@ def _with_views(func: Any, args: Any, kwargs: Any, gathered: list[tuple[torch.Te
     return result
 
 
-class ShardedDTensor(Sharded, DTensor):  # type: ignore[misc]
+class ShardedDTensor(Sharded, DTensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """DTensor's views insist on its very class (2.9)."""
