@@ -207,5 +207,6 @@ class Recurrent(nn.Module):
 
 @pytest.mark.engines("fsdp:2", "pp:2")
 def test_an_lstm_can_be_called_after_the_run(engine):
-    model, x = train(engine.replace(), classify, Recurrent(), LOADER).model, torch.ones(2, 4)
+    loaders, x = {"train": LOADER, "valid": LOADER}, torch.ones(2, 4)
+    model = train(engine.replace(), classify, Recurrent(), loaders).model
     torch.testing.assert_close(model(x), plain_loop(Recurrent(), LOADER)(x))

@@ -310,6 +310,9 @@ class Engine(Stepping):
             "optimizers": {key: optimizer_state(value, names) for key, value in self.work.optimizers.items()},
         }
 
+    def gather_kept_shards(self) -> None:
+        """Make whole what the user's code has kept of sharded weights. Every process calls this before ``close``."""
+
     def close(self, keep_state: bool = True) -> None:
         """Leave the model and optimizers plain again, on the device that they came from.
 

@@ -84,10 +84,12 @@ class GuardingEngine(DistributedEngine):
                         f"weights' shapes in `{name}`, and only its `state` can be sharded. Use --engine=ddp."
                     )
 
+    def gather_kept_shards(self) -> None:
+        if self._guard is not None:
+            self._guard.make_kept_whole(self._home_device)
+
     def close(self, keep_state: bool = True) -> None:
-        guard, self._guard = self._guard, None
-        if guard is not None and keep_state:
-            guard.make_kept_whole(self._home_device)
+        self._guard = None
         super().close(keep_state)
 
     # The user's code

@@ -82,6 +82,7 @@ def _performed(runner: Runner, task: Task[T], keep_state: bool) -> Iterator[T]:
         with contextlib.ExitStack() as stack:
             result = task.run(stack)
         yield result
+        runner.engine.gather_kept_shards()
     except BaseException as error:
         add_advice(error, runner.engine, runner.batch_size if runner.global_batch_size else 0)
         runner.engine.close(keep_state=False)  # the other processes may be gone
