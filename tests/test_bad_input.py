@@ -214,7 +214,7 @@ def edit_manifest(logdir, edit):
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        (lambda manifest: manifest.update(version=2), "format 2.*Upgrade powertrain"),
+        (lambda manifest: manifest.update(version=99), "format 99.*Upgrade powertrain"),
         (lambda manifest: manifest.pop("format"), "not the manifest of a powertrain checkpoint"),
         (lambda manifest: manifest["state"].pop("optimizers"), "damaged"),
         (lambda manifest: manifest["state"]["progress"].pop("run_id"), "damaged"),

@@ -120,7 +120,7 @@ def test_a_skip_under_synchronised_batchnorm_is_refused(engine):
 
 
 def sequences(count):
-    return [torch.ones(2 + i) for i in range(count)]
+    return [torch.ones(3 + i) for i in range(count)]
 
 
 def scenes(count):
@@ -139,11 +139,14 @@ COLLATIONS = [
     (rows_of, lambda samples: default_collate(samples * 2), lambda n: 2 * n),
     (sequences, list, lambda n: n),
     (sequences, pad_sequence, lambda n: n),
+    (sequences, lambda samples: (pad_sequence(samples), pad_sequence([s[1:] for s in samples])), lambda n: n),
+    (lambda n: [torch.ones(4), *sequences(n - 1)], lambda s: (pad_sequence(s), pad_sequence(s)[1:]), lambda n: n),
+    (sequences, lambda samples: [sample * 2 for sample in samples], lambda n: n),
     (sequences, lambda samples: {"x": pad_sequence(samples), "y": torch.ones(len(samples))}, lambda n: n),
     (sequences, lambda samples: pad_sequence(samples, batch_first=True), lambda n: n),
     (sequences, lambda samples: pack_sequence(samples, enforce_sorted=False), lambda n: n),
     (sequences, lambda samples: {"input_ids": torch.cat(samples)[None]}, lambda n: n),
-    (sequences, torch.cat, lambda n: sum(range(2, 2 + n))),
+    (sequences, torch.cat, lambda n: sum(range(3, 3 + n))),
     (sequences, lambda samples: (torch.cat(samples), torch.ones(len(samples))), lambda n: n),
     (sequences, lambda samples: (torch.cat(samples), [len(sample) for sample in samples]), lambda n: n),
     (sequences, lambda samples: {"x": torch.cat(samples), "starts": torch.ones(len(samples) + 1)}, lambda n: n),
@@ -157,8 +160,14 @@ COLLATIONS = [
 
 @pytest.mark.parametrize(("make", "collate", "rows"), COLLATIONS)
 def test_the_rows_of_a_collated_micro_batch(make, collate, rows):
-    found = {count: collated_rows(collate(make(count)), make(count), count) for count in range(3, 9)}
+    samples = {count: make(count) for count in range(1, 9) if rows(count)}
+    found = {count: collated_rows(collate(own), own, count) for count, own in samples.items()}
     assert found == {count: rows(count) for count in found}
+
+
+def test_a_sample_that_is_handed_on_counts_once():
+    loader = DataLoader([torch.ones(2, 1), torch.zeros(8, 1)], 1, collate_fn=lambda samples: samples[0] * 1)
+    assert Scripted(lambda runner, x: x.mean()).evaluate_loader(loader, model=mlp())["loss"] == 0.5
 
 
 def test_joined_rows_count_as_rows(caplog):

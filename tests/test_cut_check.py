@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import csv
+import dataclasses
 import json
 import logging
 import random
@@ -17,6 +18,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
 import powertrain as pt
+from powertrain.runners.index_bounds import check_bounds
 
 
 @contextlib.contextmanager
@@ -407,6 +409,98 @@ def test_a_checked_run_ends_on_the_same_bits(engine):
         loader = DataLoader(points(88), 8)
         train(engine, classify, model, loader, optimizer=optimizer, micro_batch_size=4, self_check=self_check)
     assert_same(*models, tolerance=0)
+
+
+@dataclasses.dataclass(slots=True)
+class SlottedMeter:
+    rows: int = 0
+
+
+def test_a_probe_leaves_no_trace_in_wide_tallies_or_in_parameters_outside_the_model():
+    def run(self_check):
+        seen, by_class, meter = np.zeros(50_000), {number: [] for number in range(1000)}, SlottedMeter()
+        centres = nn.Parameter(torch.zeros(3, 3))
+        own = torch.optim.SGD([centres], 0.5)
+
+        def handle(runner, batch):
+            seen[:2] += 1
+            by_class[7].append(1)
+            meter.rows += len(batch[0])
+            return (runner.model(batch[0]) - centres[batch[1]]).square().mean()
+
+        callbacks = [on(step_end=lambda runner: (own.step(), own.zero_grad()))]
+        checked("de", handle, mlp(), DataLoader(points(88), 8), self_check=self_check, callbacks=callbacks)
+        return seen.sum(), by_class, meter, centres.tolist()
+
+    assert run(True) == run(False)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script") or torch.__version__ >= "2.16", reason="needs TorchScript")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_model_is_held_fixed_and_left_in_train_mode():
+    def run(self_check):
+        torch.manual_seed(0)
+        model = torch.jit.script(nn.Sequential(nn.Linear(4, 7), nn.BatchNorm1d(7), nn.Dropout(), nn.Linear(7, 3)))
+        return model, checked("de", classify, model, DataLoader(points(24), 8), self_check=self_check)[2]
+
+    (model, finding), (expected, _) = run(True), run(False)
+    assert finding["verdict"] == "agrees"
+    assert_same(model, expected, tolerance=0)
+
+
+def test_batchnorm_as_a_function_is_held_fixed():
+    handle = lambda r, b: classify(r, (F.batch_norm(b[0], None, None, training=True), b[1]))  # noqa: E731
+    assert checked("de", handle, mlp(), DataLoader(points(8), 8))[2]["verdict"] == "agrees"
+
+
+def test_a_data_set_that_reads_an_iterator_is_not_probed():
+    class Reading(Dataset):
+        def __init__(self):
+            self.rows = iter(list(points(16)))
+
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, index):
+            return next(self.rows)
+
+    model = mlp()
+    assert checked("de", classify, model, DataLoader(Reading(), 8))[2]["verdict"] == "inconclusive"
+    assert_same(model, plain_loop(mlp(), DataLoader(points(16), 8)))
+
+
+@pytest.mark.engines("ddp:2", "fsdp:2")
+def test_a_probe_that_raises_on_one_rank_leaves_none_waiting_in_gather(engine):
+    def handle(runner, batch):
+        rows = runner.model(batch[0])
+        positive = rows[batch[1] == 1].max()  # raises if there is none
+        return runner.engine.gather(rows).square().mean() + positive * 0
+
+    loader = DataLoader(torch.utils.data.TensorDataset(points(8).tensors[0], torch.tensor([1, 1, 0, 0] * 2)), 8)
+    assert checked(engine, handle, mlp(), loader, micro_batch_size=None)[2]["verdict"] == "inconclusive"
+
+
+ROWS, FAR = torch.zeros(2, 3, 4), torch.tensor([0, 3])
+
+
+@pytest.mark.parametrize(
+    ("call", "arguments", "is_within"),
+    [
+        (torch.Tensor.__getitem__, (ROWS, FAR), False),
+        (torch.Tensor.__getitem__, (ROWS, (slice(None), [0, 3])), False),
+        (torch.Tensor.__getitem__, (ROWS, (None, Ellipsis, FAR)), True),
+        (torch.Tensor.__getitem__, (ROWS, (ROWS[..., 0] == 1, FAR[1:])), True),
+        (torch.index_select, (ROWS, 1, FAR), False),
+        (torch.index_select, (ROWS, -1, FAR), True),
+        (F.cross_entropy, (ROWS[..., 0], FAR), False),
+        (F.cross_entropy, (ROWS[:, 0], FAR), True),
+    ],
+)
+def test_indexes_that_would_trip_a_devices_assertion_are_found_first(call, arguments, is_within):
+    with contextlib.nullcontext() if is_within else pytest.raises((IndexError, RuntimeError)):
+        call(*arguments)
+    with contextlib.nullcontext() if is_within else pytest.raises(IndexError):
+        check_bounds(call.__name__, arguments, {})
 
 
 def test_a_probe_takes_nothing_from_an_iterator_and_writes_to_no_open_file(tmp_path):

@@ -97,7 +97,9 @@ def test_early_stopping_does_not_resume_with_another_loaders_best(tmp_path):
 
 
 @once
-def test_misspelt_and_foreign_names_are_pointed_out(caplog):
+def test_misspelt_and_foreign_names_are_pointed_out(caplog, monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.argv", [str(tmp_path / "train.py")])  # else the other tests count as its program
+
     class Net(nn.Sequential):
         def on_train_epoch_end(self): ...
 

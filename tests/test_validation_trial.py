@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import powertrain as pt
+from powertrain.engines.launch.inherit import backend_flags_kept
 from powertrain.runners import validation_trial
 
 pytestmark = pytest.mark.once
@@ -129,3 +130,51 @@ def test_weights_that_a_hook_swaps_for_validation_stay():
 
     runner = train("de", classify, 30, callbacks=[on(loader_start=scale(2), loader_end=scale(0.5))])
     assert_same(runner.model, plain_loop(mlp(), [BATCH] * 30))
+
+
+def test_a_validation_may_read_the_epochs_training_metrics():
+    read = lambda runner: runner.is_train_loader or runner.epoch_metrics["train"]["loss"]  # noqa: E731
+    assert train("de", classify, 30, callbacks=[on(loader_start=read)]).step == 30
+
+
+def test_what_a_later_step_may_bring_is_only_a_warning(caplog):
+    def handle(runner, batch):
+        return classify(runner, batch) * (1 if runner.is_train_loader else runner.scale)
+
+    late = on(step_end=lambda runner: runner.step == 20 and setattr(runner, "scale", 2))
+    assert train("de", handle, 30, callbacks=[late]).step == 30
+    assert "the first validation will fail" in caplog.text
+
+
+def test_the_data_hooks_and_torchs_switches_are_put_back_and_the_users_callbacks_hear_nothing(tmp_path):
+    class Noisy(torch.utils.data.Dataset):
+        def __init__(self):
+            self.is_augmented, self.generator = True, torch.Generator().manual_seed(0)
+
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, index):
+            return torch.randn(4, generator=self.generator), index % 3
+
+    def run(self_check):
+        data, states, record = Noisy(), [], tmp_path / str(self_check)
+
+        def start(runner):
+            data.is_augmented = runner.is_train_loader
+            torch.set_float32_matmul_precision("highest" if runner.is_train_loader else "high")
+            runner.model[2].register_full_backward_hook(lambda *_: None)
+
+        def note(runner):
+            hooks = len(runner.model[2]._backward_hooks)
+            states.append((data.is_augmented, torch.get_float32_matmul_precision(), hooks))
+            with record.open("a") as file:
+                file.write(runner.loader_key)
+
+        valid = DataLoader(torch.utils.data.Subset(data, range(12)), 4)
+        callbacks = [on(loader_start=start, batch_end=note)]
+        with backend_flags_kept():
+            runner = train("de", classify, 30, valid, callbacks=callbacks, self_check=self_check)
+        return states, record.read_text(), runner.experiment_metrics
+
+    assert run(True) == run(False)

@@ -119,6 +119,18 @@ def _thaw(model: Any, epoch: int) -> None:
         model.frozen.requires_grad_(True)
 
 
+def _shrink(model: Any, epoch: int) -> None:
+    first, *others = model.parameters()
+    first.data = first.data * 0.5
+    for parameter in others:
+        parameter.data.clamp_(-0.25, 0.25)
+
+
+def _cool(model: Any, epoch: int) -> None:
+    if epoch == 1:  # so a run that resumes in the second has this only from its checkpoint
+        model.temperature = 0.5
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     name: str
@@ -129,6 +141,7 @@ class Case:
     criterion: Callable[[], nn.Module] | None = None  # applied to the "logits" and "targets" of forward
     on_epoch_start: Callable[[Any, int], None] | None = None
     collate: Callable[[list[Any]], Any] = default_collate
+    writes_weights: bool = False  # in on_epoch_start, within full_parameters
     epochs: int = 2
     batch_size: int = 8
     micro_batch_size: int | None = None
@@ -188,6 +201,8 @@ CASES = (
         micro_batch_size=3,
         clip=2.0,
     ),
+    Case("a gradient hook", models.hooked_mlp, micro_batch_size=3),
+    Case("writes to the weights", on_epoch_start=_shrink, writes_weights=True),
     _PATCHY,
     dataclasses.replace(_PATCHY, name="unused parameters, AdamW, micro-batches", optimizers=adamw, micro_batch_size=2),
     _NOISY,
@@ -236,4 +251,5 @@ CASES = (
     ),
     dataclasses.replace(_NOISY, name="resume from one device", epochs=3, resume="from"),
     dataclasses.replace(_NOISY, name="resume to one device", epochs=3, resume="to"),
+    Case("resume with a state dict of the model's own", models.OwnStateModel, on_epoch_start=_cool, resume="to"),
 )

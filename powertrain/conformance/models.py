@@ -83,6 +83,38 @@ def mlp(outputs: int = CLASSES) -> nn.Module:
     return nn.Sequential(nn.Linear(FEATURES, 7), nn.Tanh(), nn.Linear(7, 5), nn.Tanh(), nn.Linear(5, outputs))
 
 
+def hooked_mlp() -> nn.Module:
+    """A clamp gives another result on a micro-batch's gradient, or on a scaled one."""
+    model = mlp()
+    next(model.parameters()).register_hook(lambda gradient: gradient.clamp(-0.02, 0.02))
+    return model
+
+
+class OwnStateModel(nn.Module):
+    """Its state dict leaves out a frozen layer, and has a number that is no tensor."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.frozen, self.body = nn.Linear(FEATURES, FEATURES).requires_grad_(False), mlp()
+        self.temperature = 1.0
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.body(self.frozen(x)) / self.temperature
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state = super().state_dict(*args, **kwargs)
+        return {key: value for key, value in state.items() if "frozen." not in key}
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        return super().load_state_dict(state_dict, strict=False, assign=assign)
+
+    def get_extra_state(self) -> dict[str, float]:
+        return {"temperature": self.temperature}
+
+    def set_extra_state(self, state: dict[str, float]) -> None:
+        self.temperature = state["temperature"]
+
+
 def normed_mlp() -> nn.Module:
     return nn.Sequential(nn.Linear(FEATURES, 7, bias=False), nn.BatchNorm1d(7), nn.Tanh(), nn.Linear(7, CLASSES))
 

@@ -14,7 +14,7 @@ Observed = dict[str, torch.Tensor]
 
 
 def final_state(model: nn.Module, optimizers: Mapping[str, Optimizer]) -> Observed:
-    values = {f"weight {name}": tensor for name, tensor in model.state_dict().items()}
+    values = {f"weight {name}": value for name, value in model.state_dict().items() if torch.is_tensor(value)}
     names: dict[Any, str] = {parameter: name for name, parameter in model.named_parameters()}
     for optimizer in optimizers.values():
         for parameter, state in optimizer.state.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -71,7 +72,8 @@ class CaseRunner(Runner):
 
     def on_epoch_start(self, runner: Runner) -> None:
         if self.case.on_epoch_start:
-            self.case.on_epoch_start(self.model, self.epoch_step)
+            with self.engine.full_parameters() if self.case.writes_weights else contextlib.nullcontext():
+                self.case.on_epoch_start(self.model, self.epoch_step)
 
     def on_step_end(self, runner: Runner) -> None:
         self.steps[self.step] = dict(self.batch_metrics)

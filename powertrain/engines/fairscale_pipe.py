@@ -60,6 +60,7 @@ class PipeEngine(Engine):
     """``nproc`` counts the stages."""
 
     Options = PipeOptions
+    _holds_hooks = True
     options: PipeOptions
     uses_nproc = True
 

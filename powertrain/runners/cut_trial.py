@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -91,9 +92,9 @@ def measure(
         if train:
             stack.enter_context(_gradients_kept(engine, work, is_manual))
         watch = stack.enter_context(leaving_no_trace(runner, work, listeners))
-        stack.enter_context(_held_fixed(work, listeners, engine))
+        stack.enter_context(_held_fixed(work, listeners))
         watch.on_optimizer_step = functools.partial(_note_manual_gradients, work, own)
-        runner.global_batch_size = step.samples
+        watch.checks_bounds, runner.global_batch_size = True, step.samples
         before = _buffer_sizes(work)
         try:
             _run(engine, step, forward, micro_batches, own)
@@ -128,10 +129,11 @@ def _run(engine: Engine, step: Step, forward: Any, micro_batches: MicroBatches, 
 def _step_of(parts: list[Collated], engine: Engine) -> Step:
     """The parts go round the ranks as a step's micro-batches do. It is marked as short, and so is not compiled."""
     pieces = []
-    for index, is_filler, beside_filler in deal(len(parts), engine.data_rank, engine.data_size):
+    is_in_lockstep = engine.data_size > 1  # as beside a filler, so that a rank that raises still serves the others
+    for index, is_filler, _ in deal(len(parts), engine.data_rank, engine.data_size):
         batch, samples, rows = parts[index]
         size = 0 if is_filler else rows or samples
-        piece = Piece(copy_batch(batch), size, index, _SEED, min(samples, rows or samples), beside_filler)
+        piece = Piece(copy_batch(batch), size, index, _SEED, min(samples, rows or samples), is_in_lockstep)
         piece.planned, piece.is_empty = samples, not rows
         pieces.append(piece)
     return Step(pieces, sum(part.samples for part in parts), len(parts), is_short=True)
@@ -186,7 +188,7 @@ def _buffer_sizes(work: Workload) -> dict[str, tuple[float, float]]:
 
 
 @contextlib.contextmanager
-def _held_fixed(work: Workload, listeners: list[Any], engine: Engine) -> Iterator[None]:
+def _held_fixed(work: Workload, listeners: list[Any]) -> Iterator[None]:
     """Turn off dropout, BatchNorm's use of the batch, and their like, which have notes of their own.
 
     The rest stays in train mode, where many models compute their loss. Attributes are the caller's to restore.
@@ -195,15 +197,15 @@ def _held_fixed(work: Workload, listeners: list[Any], engine: Engine) -> Iterato
         if isinstance(module, nn.RNNBase):  # cuDNN's has no backward in eval mode
             module.dropout = 0.0
         elif next(module.children(), None) is None:
-            has_state = bool(module._parameters or module._buffers)
-            module.training &= has_state and not type(module).__module__.startswith("torch.nn.")
-        if "weight_u" in module._buffers:  # the older form of spectral norm
+            has_state = next(itertools.chain(module.parameters(), module.buffers()), None) is not None
+            is_torchs = type(module).__module__.startswith("torch.nn.") or "Norm" in getattr(
+                module, "original_name", ""
+            )
+            module.training &= has_state and not is_torchs
+        if hasattr(module, "weight_u"):  # the older form of spectral norm
             module.training = False
     for layer in batchnorm_layers(work.module):
         layer.training = False
-        if layer.running_mean is None:
-            layer.running_mean = torch.zeros(layer.num_features, device=engine.device)
-            layer.running_var = torch.ones(layer.num_features, device=engine.device)
     for callback in with_wrapped(listeners):
         if isinstance(callback, MixupCallback):
             callback.probability = 0.0
@@ -211,6 +213,7 @@ def _held_fixed(work: Workload, listeners: list[Any], engine: Engine) -> Iterato
         # In torch's own namespace, so that a block that runs again in backward meets the same.
         for name in _DROPOUTS:
             _replace(undo, name, lambda input, *_, **__: input)
+        _replace(undo, "batch_norm", _without_batch_statistics(F.batch_norm))
         _replace(undo, "scaled_dot_product_attention", _without_dropout(F.scaled_dot_product_attention))
         if "torch._dynamo" in sys.modules:  # else nothing is compiled
             undo.enter_context(torch.compiler.set_stance("force_eager"))
@@ -220,6 +223,25 @@ def _held_fixed(work: Workload, listeners: list[Any], engine: Engine) -> Iterato
 def _replace(undo: contextlib.ExitStack, name: str, function: Callable[..., Any]) -> None:
     undo.callback(setattr, F, name, getattr(F, name))
     setattr(F, name, function)
+
+
+def _without_batch_statistics(batch_norm: Callable[..., Any]) -> Callable[..., Any]:
+    def normalise(
+        input: torch.Tensor,
+        running_mean: Any,
+        running_var: Any,
+        weight: Any = None,
+        bias: Any = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Any:
+        if running_mean is None:
+            running_mean = (input if weight is None else weight).new_zeros(input.shape[1])
+            running_var = running_mean + 1
+        return batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
+
+    return normalise
 
 
 def _without_dropout(attention: Callable[..., Any]) -> Callable[..., Any]:

@@ -65,9 +65,8 @@ class MicroBatches:
         if piece.size:
             piece.weight = self._weigh(piece.batch)
             is_skipped = self._handle(piece)
-            if self.is_observed:
-                for handler in self._observers_of_skipped() if is_skipped else self.events.observers:
-                    handler(runner)
+            for handler in self._observers(is_skipped) if self.is_observed else ():
+                handler(runner)
             self._count(piece)
         else:
             snapshot = snapshot_for_filler(self.listeners, self.work)
@@ -131,8 +130,12 @@ class MicroBatches:
         is_sure = runner.batch is None or runner.loader_key in self._loaders_with_output
         return is_sure or (self.train and not self._batch_end_handlers(CallbackKind.LOSS, CallbackKind.LOSS_SUM))
 
-    def _observers_of_skipped(self) -> list[Any]:
-        """In an evaluation the user's own callbacks need no output of handle_batch, and so hear every batch."""
+    def _observers(self, is_skipped: bool) -> list[Any]:
+        if self.is_rehearsal:  # the user's own callbacks never hear a filler, and so may write their results out
+            return [] if is_skipped else self._batch_end_handlers(CallbackKind.METRIC, CallbackKind.METRIC)
+        if not is_skipped:
+            return self.events.observers
+        # In an evaluation the user's own callbacks need no output of handle_batch, and so hear every batch.
         return [] if self.train else self._batch_end_handlers(CallbackKind.USER, CallbackKind.SAVING)
 
     def _batch_end_handlers(self, first: CallbackKind, last: CallbackKind) -> list[Any]:

@@ -100,6 +100,7 @@ def _why_for_updates(scheduler: Any, epochs: int, steps: int | None, epoch_lengt
         return f"counts {max(named):.0f} steps"
     is_long = longest >= max(_BEYOND_EPOCHS, 10 * epochs)
     is_in_whole_epochs = (epoch_length or 0) >= _LEAST_EPOCH and not any(span % (epoch_length or 1) for span in lengths)
+    is_in_whole_epochs &= longest >= 100  # a short trial run keeps its script's StepLR(30)
     if (is_long or is_in_whole_epochs) and min(lengths) <= (steps or math.inf) and (is_long or longest <= (steps or 0)):
         return f"counts {longest:.0f} steps"
     return None

@@ -18,6 +18,8 @@ import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import Dataset
 
 from powertrain.callbacks.base import Callback
 from powertrain.engines.base import Engine
@@ -27,6 +29,8 @@ RUNNERS_OWN = ("_sources", "_parts", "_engine_in_use", "_loop", "_active_loggers
 
 _DEPTH = 6
 _WIDEST = 256  # members of a container that are looked into
+_WIDEST_OF_TALLIES, _MOST_TALLIES = 10_000, 50_000  # the same for one of lists or meters, and for all such together
+_LARGEST_ARRAY, _ARRAY_BYTES = 2**20, 64 * 2**20  # NumPy cannot tell of a write, so its arrays are copied at once
 _LONGEST = 100_000  # members of a container that are copied; of a longer one, only additions are undone
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _PLAIN = (*_SCALARS, list, tuple, dict, set, collections.deque, np.ndarray, np.number, torch.Tensor)
@@ -34,6 +38,7 @@ _THREADING = ("threading", "_thread", "queue", "_queue", "concurrent.futures.thr
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 # Engines swap parameters and hooks in these while a module runs.
 _MODULE_MACHINERY = frozenset(vars(nn.Module())) - {"training", "_buffers"}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 @functools.cache
@@ -62,12 +67,23 @@ class Snapshot:
         self.optimizers: list[Optimizer] = []
         # Iterators and files, whose use cannot be undone: for each, a function that puts another in its place.
         self.streams: list[Callable[[Any], Any]] = []
+        self.data_has_iterator = False
+        self.leaves: list[torch.Tensor] = []  # that a backward would give gradients
+        self._is_in_data = False
+        self._tallies_left, self._array_bytes_left = _MOST_TALLIES * with_code, _ARRAY_BYTES
 
     def add(self, owner: Any, skipped: Collection[str] = ()) -> None:
         """Note an object's attributes, whatever its class."""
         if id(owner) not in self._seen:
             self._seen[id(owner)] = owner
             self._note_object(owner, _DEPTH, skipped)
+
+    def add_data(self, *parts: Any) -> None:
+        """Note a data set or a collate function, less its tensors. Loading needs its files, so they stay in place."""
+        largest, self._largest_copy, self._is_in_data = self._largest_copy, 0, True
+        for part in parts:
+            self.note(part)
+        self._largest_copy, self._is_in_data = largest, False
 
     def note(self, value: Any, depth: int = _DEPTH) -> None:
         if type(value) in _SCALARS or id(value) in self._seen or depth < 0:
@@ -80,7 +96,10 @@ class Snapshot:
         if type(value) in _SCALARS:
             return
         if hasattr(type(value), "__next__") or type(value).__module__ == "_csv":
-            self.streams.append(functools.partial(replace, *place))
+            if self._is_in_data:
+                self.data_has_iterator |= not hasattr(value, "seek")
+            else:
+                self.streams.append(functools.partial(replace, *place))
         self.note(value, depth)
 
     def _note_new(self, value: Any, depth: int) -> None:
@@ -93,7 +112,9 @@ class Snapshot:
         elif isinstance(value, np.ndarray):
             # Memory that is not NumPy's own may be a file's, or shared with another process.
             is_own = value.flags.owndata or getattr(getattr(value.base, "flags", None), "owndata", False)
-            if is_own and value.flags.writeable and value.size <= self._largest_copy:
+            fits = value.size <= _LARGEST_ARRAY and value.nbytes <= self._array_bytes_left
+            if is_own and value.flags.writeable and fits:
+                self._array_bytes_left -= value.nbytes
                 self._values.append(functools.partial(np.copyto, value, value.copy()))
         elif isinstance(value, (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)):
             self._note_generator(value)
@@ -102,6 +123,25 @@ class Snapshot:
                 self._note_code(value, depth)
         elif _is_safe_to_enter(value):
             self._note_object(value, depth, ())
+        elif hasattr(type(value), "__slots__") and _is_users(type(value).__module__):
+            self._note_slots(value, depth)
+
+    def _note_slots(self, owner: Any, depth: int) -> None:
+        for slot in (member for kind in type(owner).__mro__ for member in vars(kind).values()):
+            if isinstance(slot, types.MemberDescriptorType) and hasattr(owner, slot.__name__):
+                self._values.append(functools.partial(slot.__set__, owner, slot.__get__(owner)))
+                self._note_held(slot.__get__(owner), depth - 1, slot.__set__, owner)
+
+    def _looks_into(self, members: Collection[Any]) -> bool:
+        """A long container is likely to be data, unless its members are what one counts or collects in."""
+        if len(members) <= _WIDEST:
+            return True
+        first = next(iter(members))
+        is_tally = isinstance(first, (list, dict, set, collections.deque)) or _is_users(type(first).__module__)
+        if self._is_in_data or not is_tally or len(members) > min(_WIDEST_OF_TALLIES, self._tallies_left):
+            return False
+        self._tallies_left -= len(members)
+        return True
 
     def restore(self, with_values: bool = True) -> None:
         """Without ``with_values``, only take back what has been added to lists, sets and dicts."""
@@ -123,9 +163,10 @@ class Snapshot:
             for child in owner._modules.values():
                 self.note(child, depth)
             if self._with_code:
-                self.note(owner._forward_hooks, depth)
-                self.note(owner._forward_pre_hooks, depth)
+                for name in _HOOKS:
+                    self.note(getattr(owner, name), depth)
                 for parameter in owner.parameters(recurse=False):
+                    self.note(parameter, depth)
                     self.note(parameter._backward_hooks, depth)
                     self.note(parameter._post_accumulate_grad_hooks, depth)
         self._note_dict(vars(owner), depth, skipped, is_attributes=True)
@@ -154,13 +195,13 @@ class Snapshot:
         if self._with_code or not is_attributes:
             self._collections.append(drop_added)
         self._values.append(put_back)
-        if is_attributes or length <= _WIDEST:
+        if is_attributes or self._looks_into(before.values()):
             for key, value in before.items():
                 self._note_held(value, depth - 1, operator.setitem, holder, key)
 
     def _note_collection(self, holder: Any, depth: int) -> None:
         length = len(holder)
-        if length <= _WIDEST:
+        if self._looks_into(holder):
             for index, member in enumerate(list(holder)):
                 if isinstance(holder, list):
                     self._note_held(member, depth - 1, operator.setitem, holder, index)
@@ -174,6 +215,8 @@ class Snapshot:
             self._collections.append(lambda: [holder.pop() for _ in range(len(holder) - length)])
 
     def _note_tensor(self, tensor: torch.Tensor) -> None:
+        if tensor.requires_grad and tensor.is_leaf:
+            self.leaves.append(tensor)
         if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.layout != torch.strided:
             return
         if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_inference():
@@ -276,7 +319,7 @@ def _is_safe_to_enter(value: Any) -> bool:
     attributes = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
     if type(attributes) is not dict or isinstance(value, (types.ModuleType, threading.Thread, Engine)):
         return False
-    if isinstance(value, (nn.Module, Callback, Optimizer, torch.optim.lr_scheduler.LRScheduler)):
+    if isinstance(value, (nn.Module, Callback, Optimizer, LRScheduler, Dataset)):
         return True
     if any(type(member).__module__ in _THREADING for member in list(attributes.values())):
         return False

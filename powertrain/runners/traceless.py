@@ -16,8 +16,11 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from powertrain.engines import gradients
+from powertrain.engines.launch.inherit import backend_flags_kept
 from powertrain.engines.registry import PRESETS
 from powertrain.engines.work import Workload
+from powertrain.runners.index_bounds import check_bounds
 from powertrain.runners.snapshot import Snapshot
 from powertrain.seeding import preserved_generators
 
@@ -56,6 +59,7 @@ class Watch(TorchFunctionMode):
         self.interference = ""  # what was left out, so that what the code did next may be wrong
         self.has_drawn = False  # from a generator that an object holds; known when the watch has ended
         self.has_drawn_normal = False  # several numbers at once
+        self.checks_bounds = False
         self.has_16_bits = False
         self.has_own_collectives = False
         self.on_optimizer_step: Callable[[Optimizer], None] = lambda optimizer: None
@@ -75,14 +79,16 @@ class Watch(TorchFunctionMode):
                         self._snapshot.copy_tensor(origin)
         elif getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
             self.has_own_collectives |= not _is_called_by_engine()
+        if self.checks_bounds and args and getattr(args[0], "is_cuda", False):
+            check_bounds(name, args, kwargs)
         result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor):
             self.has_16_bits |= result.dtype in (torch.float16, torch.bfloat16)
             self.has_drawn_normal |= name in _NORMAL_DRAWS and result.numel() > 1
-            if args and (origin := self._origin(args[0])) is not None and result is not origin:
+            if args and (source := self._origin(args[0])) is not None and result is not source:
                 is_view = name in ("detach", "to_local") or _is_data(func) or self._origin(result._base) is not None
                 if is_view:
-                    self._aliases[result] = origin
+                    self._aliases[result] = source
         return result
 
     def _origin(self, value: Any) -> torch.Tensor | None:
@@ -145,10 +151,21 @@ def _is_called_by_engine() -> bool:
     return frame.f_globals.get("__name__", "").startswith(_ENGINES)
 
 
-def _restore_trainable(before: dict[nn.Parameter, bool]) -> None:
-    for parameter, is_trained in before.items():
-        if parameter.requires_grad != is_trained:
-            parameter.requires_grad_(is_trained)
+@contextlib.contextmanager
+def _flags_kept(work: Workload) -> Iterator[None]:
+    """Those that are no Python attributes: a scripted module's mode, requires_grad, and torch's own switches."""
+    modes = {module: module.training for module in work.module.modules()}
+    trainable = {parameter: parameter.requires_grad for parameter in work.module.parameters()}
+    try:
+        with backend_flags_kept():
+            yield
+    finally:
+        for module, is_training in modes.items():
+            if module.training != is_training:
+                module.training = is_training
+        for parameter, is_trained in trainable.items():
+            if parameter.requires_grad != is_trained:
+                parameter.requires_grad_(is_trained)
 
 
 @contextlib.contextmanager
@@ -172,6 +189,8 @@ def leaving_no_trace(runner: Runner, work: Workload, listeners: Iterable[Any]) -
     """
     engine = runner.engine
     snapshot = Snapshot(_COPIED_AT_ONCE, with_code=True, left_alone=[engine, *runner._active_loggers])
+    for loader in (vars(runner).get("loaders") or {}).values():
+        snapshot.add_data(getattr(loader, "dataset", None), getattr(loader, "collate_fn", None))
     for listener in (runner, *listeners):
         snapshot.add(listener)
     snapshot.note([work.module, *work.optimizers.values(), runner.criterion, runner.scheduler])
@@ -185,9 +204,11 @@ def leaving_no_trace(runner: Runner, work: Workload, listeners: Iterable[Any]) -
         undo.enter_context(_silenced())
         undo.callback(setattr, runner, "_active_loggers", runner._active_loggers)
         runner._active_loggers = ()
-        undo.callback(
-            _restore_trainable, {parameter: parameter.requires_grad for parameter in work.module.parameters()}
-        )
+        undo.enter_context(_flags_kept(work))
+        # Such as the centres of a loss, which an optimizer of the user's own steps.
+        outside = set(snapshot.leaves).difference(work.module.parameters())
+        for leaf, gradient in gradients.set_aside(outside).items():  # type: ignore[arg-type]
+            undo.callback(setattr, leaf, "grad", gradient)
         for replace in snapshot.streams:
             replace(_StandIn(watch))
         for optimizer in snapshot.optimizers:

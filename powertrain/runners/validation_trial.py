@@ -24,6 +24,7 @@ from powertrain.runners.passes import Passes
 from powertrain.runners.rescue import is_left_in_forward
 from powertrain.runners.saver import Saver
 from powertrain.runners.settings import Settings
+from powertrain.runners.snapshot import Snapshot
 from powertrain.runners.traceless import Watch, leaving_no_trace
 
 log = logging.getLogger("powertrain")
@@ -50,6 +51,10 @@ def _can_be_read_again(loader: Any) -> bool:
     if type(loader) in (list, tuple):
         return True
     if type(loader) is not data.DataLoader or isinstance(loader.dataset, data.IterableDataset):
+        return False
+    snapshot = Snapshot(0, with_code=True)
+    snapshot.add_data(loader.dataset, loader.collate_fn)
+    if snapshot.data_has_iterator:
         return False
     if loader.batch_sampler is None:
         return type(loader.sampler) in _STATELESS_SAMPLERS and not loader.persistent_workers
@@ -100,7 +105,15 @@ class ValidationTrial:
         for feed in self._tried_feeds():
             try:
                 self._try(copy.copy(feed))  # a feed counts its batches
-            except Exception:
+            except Exception as error:
+                if self._may_be_too_early(error) and self._can_go_on(f"{feed.key}/early", error):
+                    if self.engine.rank == 0:
+                        log.warning(
+                            "Note: A trial of the loader %r after step %d has raised %r. Unless on_step_end brings "
+                            "what it lacks, the first validation will fail. self_check=False turns the trial off.",
+                            *(feed.key, self.progress.step, error),
+                        )
+                    continue
                 log.warning(
                     "This error comes from a trial of the first batches of the loader %r, made after step %d since "
                     "the first validation is far off. If they cannot run so early, set self_check=False.",
@@ -108,6 +121,11 @@ class ValidationTrial:
                 )
                 raise
         self.stepper.requests.intersection_update(heard)
+
+    def _may_be_too_early(self, error: Exception) -> bool:
+        """Whether it lacks something that a later step may make, such as an average of the weights."""
+        is_lack = isinstance(error, (AttributeError, LookupError, NameError)) or "NoneType" in str(error)
+        return is_lack and self.passes.events.runs_user_code("on_step_end")
 
     def _try(self, feed: Feed) -> None:
         """Raises only an error that the validation would meet too."""
@@ -139,6 +157,9 @@ class ValidationTrial:
         try:
             with leaving_no_trace(runner, self.passes.work, self.passes.events.listeners) as watch:
                 runner.is_filler = True
+                for feed in self.saver.feeds:
+                    if feed.key in self.progress.sums:
+                        runner.epoch_metrics[feed.key] = self.progress.train_metrics(feed.key)
                 yield watch
         finally:
             runner.loaders = loaders

@@ -67,15 +67,22 @@ def _write_flags(flags: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def without_tf32() -> Iterator[None]:
-    """And with cuDNN's repeatable kernels, so that a GPU rounds as little as a CPU does."""
+def backend_flags_kept() -> Iterator[None]:
     before = _read_flags()
-    exact = {"matmul": "highest", "cudnn.allow_tf32": False, "fp32_precision": "none"}
-    _write_flags({**exact, "cudnn.deterministic": True, "cudnn.benchmark": False})
     try:
         yield
     finally:
-        _write_flags(before)
+        if _read_flags() != before:
+            _write_flags(before)
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """And with cuDNN's repeatable kernels, so that a GPU rounds as little as a CPU does."""
+    exact = {"matmul": "highest", "cudnn.allow_tf32": False, "fp32_precision": "none"}
+    with backend_flags_kept():
+        _write_flags({**exact, "cudnn.deterministic": True, "cudnn.benchmark": False})
+        yield
 
 
 @dataclass

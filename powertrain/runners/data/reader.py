@@ -36,6 +36,7 @@ class Reader:
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.dataset, self.collate, self.init_worker = loader.dataset, loader.collate_fn, loader.worker_init_fn
+        self.is_unbatched = loader.batch_size == 1  # its collate_fn may hand the sample on, whose rows are no samples
 
     def __reduce__(self) -> tuple[Any, ...]:  # where workers are not forked, local classes have to travel
         return _rebuild_reader, (transport.pack_for_loader(vars(self)),)
@@ -71,11 +72,15 @@ class Reader:
             if is_all_bad:
                 return Collated(None, count, 0)
             raise
-        return Collated(batch, count, 0 if is_all_bad and batch is None else collated_rows(batch, before, count))
+        if is_all_bad and batch is None:
+            return Collated(None, count, 0)
+        return Collated(batch, count, count if self.is_unbatched else collated_rows(batch, before, count))
 
     def _probe(self, halves: Sequence[list[Any]], seed: int, outgrows_step: bool) -> Probe:
         snapshot = Snapshot(0, with_code=True)
-        snapshot.add(self)
+        snapshot.add_data(self.dataset, self.collate)
+        if snapshot.data_has_iterator:
+            return Probe(obstacle="the data set reads from an iterator")
         try:
             probe = self._load_apart_and_together(halves, seed, snapshot)
         except Exception as error:
