@@ -1,6 +1,9 @@
 """Small jobs that several test files use."""
 
+import contextlib
+import logging
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -131,6 +134,24 @@ def python(*arguments, check=True, cwd=None, env=None):
     done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=env, stdin=subprocess.DEVNULL)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+@contextlib.contextmanager
+def warnings_heard():
+    """As caplog, which the tests that share a launch cannot take."""
+    heard, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: heard.append(record.getMessage())
+    logging.getLogger("powertrain").addHandler(handler)
+    try:
+        yield heard
+    finally:
+        logging.getLogger("powertrain").removeHandler(handler)
+
+
+def alarms_in(text):
+    """The lines in which a run says that the script is likely to be wrong."""
+    signs = "how the batch is cut|draws random numbers|has no effect|will fail|stepped once|[Tt]he ranks"
+    return re.findall(f".*(?:{signs}).*", text)
 
 
 def files_of(folder):

@@ -2,11 +2,22 @@
 
 import contextlib
 import copy
-import logging
 
 import pytest
 import torch
-from jobs import Scripted, assert_same, classify, each_family, in_full, mlp, on, plain_loop, points, train
+from jobs import (
+    Scripted,
+    assert_same,
+    classify,
+    each_family,
+    in_full,
+    mlp,
+    on,
+    plain_loop,
+    points,
+    train,
+    warnings_heard,
+)
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
@@ -17,17 +28,6 @@ import powertrain as pt
 
 replicated = pytest.mark.engines("de", "ddp:2", *in_full("dp", "ddp:3", "accelerate:2", "xla-ddp:2"))
 on_ranks = pytest.mark.engines("ddp:2", *in_full("ddp:3", "accelerate:2"))
-
-
-@contextlib.contextmanager
-def warnings_heard():
-    heard, handler = [], logging.Handler(logging.WARNING)
-    handler.emit = lambda record: heard.append(record.getMessage())
-    logging.getLogger("powertrain").addHandler(handler)
-    try:
-        yield heard
-    finally:
-        logging.getLogger("powertrain").removeHandler(handler)
 
 
 def batches(count=16):

@@ -5,14 +5,25 @@ import contextlib
 import csv
 import dataclasses
 import json
-import logging
 import random
 import time
 
 import numpy as np
 import pytest
 import torch
-from jobs import assert_same, classify, each_family, mlp, on, plain_loop, points, python, train
+from jobs import (
+    alarms_in,
+    assert_same,
+    classify,
+    each_family,
+    mlp,
+    on,
+    plain_loop,
+    points,
+    python,
+    train,
+    warnings_heard,
+)
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
@@ -23,15 +34,9 @@ from powertrain.runners.index_bounds import check_bounds
 
 @contextlib.contextmanager
 def notes():
-    """As caplog, which the tests that share a launch cannot take."""
-    heard, handler = [], logging.Handler()
-    handler.emit = lambda record: heard.append(record.getMessage())
-    logging.getLogger("powertrain").addHandler(handler)
-    try:
+    with warnings_heard() as heard:
         yield heard
-    finally:
-        logging.getLogger("powertrain").removeHandler(handler)
-        heard[:] = [note for note in heard if "how the batch is cut" in note or "draws random numbers" in note]
+    heard[:] = alarms_in("\n".join(heard))
 
 
 def checked(engine, handle, model, loader, **arguments):

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import pytest
-from jobs import ROOT, Classifier, import_peft, on
+from jobs import ROOT, Classifier, alarms_in, import_peft, on
 
 import powertrain as pt
 from powertrain import flags
@@ -122,6 +122,7 @@ def shell(command):
         pytest.skip("POWERTRAIN_DATA is not set")
     done = subprocess.run(command, shell=True, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
+    assert not alarms_in(done.stderr)
     return done.stdout
 
 
@@ -150,7 +151,7 @@ def test_every_block_is_covered():
         if any(block.is_run for block in blocks_of(page))
     ],
 )
-def test_the_code_of_a_page_runs(page, clone, capsys):
+def test_the_code_of_a_page_runs(page, clone, capsys, caplog):
     if "import peft" in TEXTS[page]:
         import_peft()
     save_files(page)
@@ -160,7 +161,9 @@ def test_the_code_of_a_page_runs(page, clone, capsys):
             output = "".join(shell(command) for command in block.commands if is_run(command))
         elif block.is_run:
             exec(compile(block.code, f"<a block of {page}.md>", "exec"), variables)
-            output = capsys.readouterr().out
+            output, errors = capsys.readouterr()
+            assert len(alarms_in(caplog.text) or alarms_in(errors)) == block.code.count("# Note: ")
+            caplog.clear()
         elif block.language == "text" and block not in WITH_OWN_TESTS:
             assert without_numbers(block.code) in without_numbers(output)
 

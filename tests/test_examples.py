@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import ON_A_CPU, ROOT, assert_same, plain_loop, python, train
+from jobs import ON_A_CPU, ROOT, alarms_in, assert_same, plain_loop, python, train
 from torch.utils.data import DataLoader
 
 import powertrain as pt
@@ -30,7 +30,7 @@ def real_data(name):
 
 
 def run_example(name, logdir, *flags):
-    python(
+    done = python(
         ROOT / "examples" / name,
         "--max-steps=3",
         "--max-valid-batches=2",
@@ -42,6 +42,7 @@ def run_example(name, logdir, *flags):
     )
     summary = json.loads((logdir / "summary.json").read_text())
     assert summary["step"] == 3
+    assert not alarms_in(done.stderr)
     assert math.isfinite(summary["metrics"]["valid"]["loss"])
     return pt.load_weights(logdir / "checkpoints/last")
 
@@ -95,6 +96,7 @@ def test_an_example_trains_on_real_data_with_no_stray_output(example, name, devi
     assert (summary["step"], summary["engine_options"]["device"]) == (3, device)
     assert math.isfinite(summary["metrics"]["valid"]["loss"])
     assert [line.split()[0] for line in done.stdout.splitlines()] == ["engine", "epoch"]
+    assert not alarms_in(done.stderr)
     # Beside our notes there is what transformers and datasets say of loading, and nothing from torch or a backend.
     assert not re.findall(r".*(?:\wWarning: |\[WARNING|leak|\[rank\d|[WE]\d{4} ).*", done.stderr)
 

@@ -372,9 +372,13 @@ def test_16_bit_weights_follow_writes_and_hooks(engine):
 
 
 @pytest.mark.engines("ds-zero2:2", "colossal-zero2:2")
-def test_a_change_that_16_bit_weights_would_round_away_is_refused(engine):
+@pytest.mark.parametrize("is_in_place", [True, False])
+def test_a_change_that_16_bit_weights_would_round_away_is_refused(engine, is_in_place):
     def scale(factor, model, _):
-        model[0].weight.data.mul_(factor)
+        if is_in_place:
+            model[0].weight.data.mul_(factor)
+        else:
+            model[0].weight.data = model[0].weight.data * factor
 
     engine = engine.replace(precision="bf16", narrow_weights=True)
     with pytest.raises(pt.ConfigError, match=r"too small.*full_parameters"):

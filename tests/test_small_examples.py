@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import ROOT, assert_same, import_peft
+from jobs import ROOT, alarms_in, assert_same, import_peft
 
 import powertrain as pt
 from powertrain import flags
@@ -13,13 +13,15 @@ pytestmark = pytest.mark.once
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(tmp_path, monkeypatch, caplog, capsys):
     """Runs an example in this process, and gives its variables."""
 
     def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, "-o", "device=cpu", *arguments])
         with flags.overridden({}, {}):
-            return runpy.run_path(str(ROOT / "examples/by_feature" / name), run_name="__main__")
+            variables = runpy.run_path(str(ROOT / "examples/by_feature" / name), run_name="__main__")
+        assert not alarms_in(caplog.text + capsys.readouterr().err)
+        return variables
 
     monkeypatch.chdir(tmp_path)
     return run

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 from powertrain.errors import ConfigError
 
@@ -20,6 +21,7 @@ _ALWAYS_WIDE = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, Para
 _HOST_CHUNK, _DEVICE_CHUNK = 2**17, 2**23
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "lerp", "addcmul", "addcdiv", "addmm"}
 _IN_PLACE = {form.format(name) for name in _ARITHMETIC for form in ("{}_", "__i{}__", "_foreach_{}_")}
+_OUT_OF_PLACE = {form.format(name) for name in _ARITHMETIC for form in ("{}", "__{}__", "__r{}__")}
 _MOST_LOST = 0.25  # of a change's norm
 
 
@@ -59,6 +61,7 @@ class RoundingGuard(TorchFunctionMode):
         super().__init__()
         self._storages = {weight.untyped_storage().data_ptr() for weight in weights}
         self.has_seen_assignment = False  # as of ``weight.data``, perhaps with another type
+        self._sources: Any = WeakIdKeyDictionary()  # a result of arithmetic on a weight: the call that made it
 
     def _is_weight(self, value: Any) -> bool:
         is_plain = type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided
@@ -70,13 +73,21 @@ class RoundingGuard(TorchFunctionMode):
         self.has_seen_assignment |= name == "__set__"
         if name in _IN_PLACE and args and any(map(self._is_weight, tree_leaves(args[0]))):
             self._check(func, args, kwargs)
-        return func(*args, **kwargs)
+        elif name in ("__set__", "copy_") and len(args) > 1 and self._is_weight(args[0]):
+            source = self._sources.get(args[1]) if isinstance(args[1], torch.Tensor) else None
+            if source is not None and source[1][0].data_ptr() == args[0].data_ptr():  # as in p.data = p.data * 0.999
+                self._check(*source)
+        result = func(*args, **kwargs)
+        is_from_weight = name in _OUT_OF_PLACE and args and self._is_weight(args[0])
+        if is_from_weight and isinstance(result, torch.Tensor) and result.dtype == args[0].dtype:
+            self._sources[result] = func, args, kwargs
+        return result
 
     @torch.no_grad()
     def _check(self, func: Any, args: Any, kwargs: Any) -> None:
         wide_args, wide_kwargs = tree_map_only(torch.Tensor, lambda t: t.to(torch.float32, copy=True), (args, kwargs))
-        func(*wide_args, **wide_kwargs)
-        for weight, exact in zip(tree_leaves(args[0]), tree_leaves(wide_args[0])):
+        result = func(*wide_args, **wide_kwargs)
+        for weight, exact in zip(tree_leaves(args[0]), tree_leaves(wide_args[0] if result is None else result)):
             if (exact.to(weight.dtype) - exact).norm() > _MOST_LOST * (exact - weight).norm():
                 raise ConfigError(
                     f"`{func.__name__}` makes a change that is too small for a weight in {weight.dtype}, which is a "

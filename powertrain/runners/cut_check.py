@@ -45,13 +45,8 @@ class Difference(NamedTuple):
 
 class CutCheck:
     def __init__(self, runner: Runner, work: Workload, events: Events, listeners: list[Any]) -> None:
-        self.runner, self.engine, self.work, self.events, self.listeners = (
-            runner,
-            runner.engine,
-            work,
-            events,
-            listeners,
-        )
+        self.runner, self.engine, self.work = runner, runner.engine, work
+        self.events, self.listeners = events, listeners
         self._has_drawn = False
         self._doubtful: set[tuple[str, str]] = set()
         self._named: set[tuple[str, str]] = set()

@@ -29,13 +29,8 @@ NO_LOSS = (
 
 class MicroBatches:
     def __init__(self, runner: Runner, work: Workload, events: Events, listeners: list[Any]) -> None:
-        self.runner, self.engine, self.work, self.events, self.listeners = (
-            runner,
-            runner.engine,
-            work,
-            events,
-            listeners,
-        )
+        self.runner, self.engine, self.work = runner, runner.engine, work
+        self.events, self.listeners = events, listeners
         self.sums: dict[Any, Scalar] = {}
         self.train = False
         self.is_observed = True  # by the callbacks that come after the losses
