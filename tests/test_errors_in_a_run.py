@@ -324,3 +324,13 @@ def test_an_error_that_cannot_reach_the_others_is_not_shown_as_a_hang(tmp_path):
         Doomed(engine=pt.get_engine("ddp", device="cpu", timeout=20), logdir=tmp_path).train(
             callbacks=[on(step_end=handle)]
         )
+
+
+@pytest.mark.engines("de", "ddp:2")
+def test_a_script_may_catch_an_error_and_start_anew_in_the_same_logdir(engine, folder):
+    with pytest.raises(ZeroDivisionError):
+        Classifier(engine=engine, logdir=folder).train(callbacks=[on(step_end=lambda runner: 1 / (2 - runner.step))])
+    Classifier(engine=engine, logdir=folder).run()
+    assert (saved_step(folder / "earlier-1"), saved_step(folder)) == (2, 3)
+    with pytest.raises(pt.CheckpointError, match="holds another run"):
+        Classifier(engine=engine, logdir=folder).run()

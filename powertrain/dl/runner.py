@@ -18,7 +18,6 @@ from powertrain.callbacks.scheduler import SchedulerCallback as AnySchedulerCall
 from powertrain.dl import flow, meters, stages, training
 from powertrain.dl.bookkeeper import Bookkeeper
 from powertrain.dl.checkpoint import CheckpointCallback
-from powertrain.dl.earlier_runs import move_aside
 from powertrain.dl.engines import get_available_engine, with_catalysts_calls
 from powertrain.dl.events import ICallback, ICheckpointCallback, ICriterionCallback, ISchedulerCallback
 from powertrain.dl.loggers import ConsoleLogger, TensorboardLogger
@@ -29,6 +28,7 @@ from powertrain.loggers.console import ConsoleLogger as AnyConsoleLogger
 from powertrain.loggers.tensorboard import TensorBoardLogger
 from powertrain.runners import runner as core
 from powertrain.runners.assemble import listed
+from powertrain.runners.earlier_runs import move_aside
 
 IRunnerError = PowertrainError
 _PARTS = ("loaders", "model", "criterion", "optimizer", "scheduler")

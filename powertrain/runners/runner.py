@@ -422,7 +422,11 @@ class Runner(Callback):
             task.check()
             flags.tell_of_run(self.engine.name)
             settle(self, task)
-            return handoff.launch(self, task)
+            try:
+                return handoff.launch(self, task)
+            except Exception:
+                task.note_failure()
+                raise
         except Interrupted:
             if in_notebook():  # which has no exit status, and warns of a SystemExit
                 raise KeyboardInterrupt from None

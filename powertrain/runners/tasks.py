@@ -24,6 +24,7 @@ from powertrain.runners import assemble
 from powertrain.runners.changes import Follower
 from powertrain.runners.data.choose import check_loader, empty_loader_error, in_order, make_feed
 from powertrain.runners.data.feed import Feed
+from powertrain.runners.earlier_runs import move_failed_run_aside, note_failure
 from powertrain.runners.frozen import check_same_base
 from powertrain.runners.loader_changes import LoaderFollower
 from powertrain.runners.loop import Loop
@@ -31,6 +32,7 @@ from powertrain.runners.modes import evaluating
 from powertrain.runners.opening import announce
 from powertrain.runners.passes import Passes
 from powertrain.runners.progress import Progress
+from powertrain.runners.run_folder import RunFolder
 from powertrain.runners.saver import Saver, load_weights_into
 from powertrain.runners.settings import Settings, read_settings
 from powertrain.runners.start import Wish, agree_on_start, choose_start, find_resumed
@@ -53,6 +55,9 @@ class Task(Generic[T]):
         """Find what is wrong before any process starts."""
         read_settings(self.runner, with_properties=False)
 
+    def note_failure(self) -> None:
+        """In the calling process, when ``run`` has raised."""
+
     def run(self, stack: contextlib.ExitStack) -> T:
         """Build the objects, have the engine prepare ``self.work``, and do the work."""
         raise NotImplementedError
@@ -73,9 +78,16 @@ class Train(Task[None]):
         runner._before_training()
         self.wish = Wish.of(runner)
         runner._sources.pinned.update(seed=self.wish.seed, logdir=self.wish.logdir)
+        if self.wish.logdir is not None and runner.engine.rank == 0:
+            move_failed_run_aside(self.wish.logdir, starts_anew=self.wish.resume is None and not self.wish.overwrite)
+        self._found_no_run = self.wish.logdir is not None and not RunFolder(self.wish.logdir).checkpoints()
         if runner.engine.spawns and runner.engine.is_on_one_host:  # other hosts would wait for one that has given up
             with contextlib.ExitStack() as stack:
                 choose_start(self.wish, stack, check_only=True)
+
+    def note_failure(self) -> None:
+        if self.wish.logdir is not None and self._found_no_run:
+            note_failure(self.wish.logdir)
 
     def run(self, stack: contextlib.ExitStack) -> None:
         runner, engine = self.runner, self.runner.engine
