@@ -22,6 +22,9 @@ def move_in_place(module: nn.Module, device: torch.device) -> None:
             parameter.grad = None
             moved = nn.Parameter(parameter.detach().to(device), parameter.requires_grad)
             torch._C._swap_tensor_impl(parameter, moved)
+            for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+                if (hooks := getattr(parameter, name)) is not None:
+                    setattr(parameter, name, hooks)  # which attaches them to the new autograd state
     buffers = {buffer: buffer.to(device) for buffer in module.buffers()}
     for part in module.modules():
         part._buffers.update({name: buffers[buffer] for name, buffer in part._buffers.items() if buffer is not None})
