@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 import powertrain as pt
 from powertrain.conformance import check_engine
 from powertrain.conformance.cases import CASES
+from powertrain.conformance.models import convnet
 from powertrain.engines.launch.inherit import without_tf32
 from powertrain.engines.registry import PRESETS
 
@@ -47,7 +48,7 @@ def test_engine_conforms_on_two_gpus_or_the_only_one(name, request):
     assert_passed(report := shared_report(request, "cuda", GPUS))
     changed = {result.case for result in report.results if "declares to differ" in result.detail}
     is_declared = GPUS > 1 and name in ("dp", "apex-dp", "fs-pp")
-    assert changed == {case.name for case in CASES if case.is_noisy and is_declared}
+    assert changed == {case.name for case in CASES if case.model is convnet and is_declared}
 
 
 @two_gpus

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import powertrain as pt
 from powertrain.conformance import check_engine
 from powertrain.conformance.cases import CASES
-from powertrain.conformance.models import TiedModel
+from powertrain.conformance.models import TiedModel, convnet
 from powertrain.engines.following import FollowWeights
 
 LOADER = DataLoader(points(13), 8)
@@ -183,6 +183,7 @@ def test_two_gpus_train_without_a_warning_about_storages(monkeypatch, recwarn):
 @pytest.mark.gpu
 @two_gpus
 def test_the_noisy_cases_pass_on_two_gpus_without_dropout():
-    report = check_engine(pt.get_engine("fs-pp", devices=[0, 1]), 2, [case.name for case in CASES if case.is_noisy])
+    names = [case.name for case in CASES if case.model is convnet]
+    report = check_engine(pt.get_engine("fs-pp", devices=[0, 1]), 2, names)
     assert report.passed, str(report)
     assert all(result.detail.startswith("without dropout,") for result in report.results)

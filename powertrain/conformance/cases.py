@@ -141,6 +141,7 @@ class Case:
     criterion: Callable[[], nn.Module] | None = None  # applied to the "logits" and "targets" of forward
     on_epoch_start: Callable[[Any, int], None] | None = None
     collate: Callable[[list[Any]], Any] = default_collate
+    gradient_hook: Callable[[torch.Tensor], torch.Tensor] | None = None  # on the first weight
     writes_weights: bool = False  # in on_epoch_start, within full_parameters
     epochs: int = 2
     batch_size: int = 8
@@ -201,7 +202,8 @@ CASES = (
         micro_batch_size=3,
         clip=2.0,
     ),
-    Case("a gradient hook", models.hooked_mlp, micro_batch_size=3),
+    # A clamp gives another result on a micro-batch's gradient, or on a scaled one.
+    Case("a gradient hook", gradient_hook=lambda gradient: gradient.clamp(-0.02, 0.02), micro_batch_size=3),
     Case("writes to the weights", on_epoch_start=_shrink, writes_weights=True),
     _PATCHY,
     dataclasses.replace(_PATCHY, name="unused parameters, AdamW, micro-batches", optimizers=adamw, micro_batch_size=2),

@@ -83,13 +83,6 @@ def mlp(outputs: int = CLASSES) -> nn.Module:
     return nn.Sequential(nn.Linear(FEATURES, 7), nn.Tanh(), nn.Linear(7, 5), nn.Tanh(), nn.Linear(5, outputs))
 
 
-def hooked_mlp() -> nn.Module:
-    """A clamp gives another result on a micro-batch's gradient, or on a scaled one."""
-    model = mlp()
-    next(model.parameters()).register_hook(lambda gradient: gradient.clamp(-0.02, 0.02))
-    return model
-
-
 class OwnStateModel(nn.Module):
     """Its state dict leaves out a frozen layer, and has a number that is no tensor."""
 

@@ -34,6 +34,9 @@ class PlainLoop:
         self.criterion = case.criterion().to(device) if case.criterion else None
         self.optimizers = case.optimizers(self.model)
         self.scaler = torch.amp.GradScaler(device.type, init_scale=1024.0, enabled=case.precision == "fp16")
+        if hook := case.gradient_hook:  # engines show it the gradient without the loss scale
+            scale = self.scaler.get_scale
+            next(self.model.parameters()).register_hook(lambda gradient: hook(gradient / scale()) * scale())
 
     def run(self) -> Observed:
         case, step = self.case, 0

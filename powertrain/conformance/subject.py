@@ -44,7 +44,10 @@ class CaseRunner(Runner):
         return {split: list(loader) for split, loader in loaders.items()} if case.is_stream else loaders
 
     def get_model(self) -> Any:
-        return self.case.model()
+        model = self.case.model()
+        if self.case.gradient_hook:
+            next(model.parameters()).register_hook(self.case.gradient_hook)
+        return model
 
     def get_criterion(self) -> Any:
         return self.case.criterion and self.case.criterion()

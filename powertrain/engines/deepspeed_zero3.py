@@ -198,6 +198,8 @@ class Zero3Engine(DeepSpeedBase, GatheringEngine):
         self._wait_for_shards()
 
     def _refresh_library(self) -> None:
+        if self.device.type == "cuda":  # its prefetch may still be reading the offloaded shards that this overwrites
+            torch.cuda.synchronize(self.device)
         for group in range(len(self._engine.optimizer.fp16_groups) if self._inner else 0):
             assert self._swap is not None
             self._swap.fetch_group(group)
