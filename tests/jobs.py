@@ -150,7 +150,7 @@ def warnings_heard():
 
 def alarms_in(text):
     """The lines in which a run says that the script is likely to be wrong."""
-    signs = "how the batch is cut|draws random numbers|has no effect|will fail|stepped once|[Tt]he ranks"
+    signs = "how the batch is cut|has no effect|will fail|stepped once|[Tt]he ranks"
     return re.findall(f".*(?:{signs}).*", text)
 
 

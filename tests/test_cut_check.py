@@ -36,7 +36,7 @@ from powertrain.runners.index_bounds import check_bounds
 def notes():
     with warnings_heard() as heard:
         yield heard
-    heard[:] = alarms_in("\n".join(heard))
+    heard[:] = [note for note in heard if alarms_in(note) or "draws random numbers" in note]
 
 
 def checked(engine, handle, model, loader, **arguments):

@@ -97,6 +97,7 @@ def test_an_example_trains_on_real_data_with_no_stray_output(example, name, devi
     assert math.isfinite(summary["metrics"]["valid"]["loss"])
     assert [line.split()[0] for line in done.stdout.splitlines()] == ["engine", "epoch"]
     assert not alarms_in(done.stderr)
+    assert done.stderr.count("the samples draws random numbers") == (data == "cifar10")  # only that is augmented
     # Beside our notes there is what transformers and datasets say of loading, and nothing from torch or a backend.
     assert not re.findall(r".*(?:\wWarning: |\[WARNING|leak|\[rank\d|[WE]\d{4} ).*", done.stderr)
 

@@ -110,7 +110,7 @@ def test_the_sbatch_example_saves_on_the_warning_and_requeues(slurm, tmp_path, n
     sizes = ["--cpus-per-task=2", "--output=output"]
     script = [ROOT / "examples/train.sbatch", *TRAIN, f"--nproc={nproc}", "--workers=1", "--logdir=logs", "--do", do]
     job = slurm("sbatch", "--parsable", *sizes, *script, cwd=tmp_path).ends_with(0).strip()
-    wait_for(lambda: len(list(tmp_path.glob("*.here"))) == 2 * nproc)
+    wait_for(lambda: len(list(tmp_path.glob("*.here"))) == 2)  # the ranks with samples; any others wait for them
     (tmp_path / "sent").touch()
     slurm("scancel", "--signal=USR1", job).ends_with(0)
     wait_for(lambda: (tmp_path / "output").read_text().count("finished") == 2)
