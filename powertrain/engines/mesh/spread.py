@@ -200,5 +200,10 @@ class Spread:
                 }
         for parameter in self.holders:
             parameter.grad = None
-            restore(parameter, self.whole(parameter, parameter).to(self._home))
+            whole = self.whole(parameter, parameter).to(self._home)
+            if whole.shape != parameter.shape and whole.is_floating_point():
+                # A graph that lives on would hold it to the shard's shape. A change of type gives it a new node.
+                other = torch.float32 if whole.dtype == torch.float64 else torch.float64
+                restore(parameter, torch.empty(0, dtype=other, device="cpu"))
+            restore(parameter, whole)
         self.work.move_optimizer_state()
