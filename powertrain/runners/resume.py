@@ -133,7 +133,7 @@ class Resume:
                 undo.enter_context(self._keeping_states())
             yield
         is_written = versions != [parameter._version for parameter in work.module.parameters()]
-        if runs_user_code and (is_written or not self.engine.sharded):  # a write to .data shows in no version
+        if runs_user_code and (is_written or not self.engine.shards_weights):  # a write to .data shows in no version
             self._waiting.add("model")
         elif runs_user_code:
             for name, parameter in work.named_parameters().items():
