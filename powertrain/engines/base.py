@@ -48,7 +48,6 @@ class Engine(Stepping):
     """
 
     Options: ClassVar[type[EngineOptions]] = EngineOptions
-    sharded: ClassVar[bool] = False
     shards_weights: ClassVar[bool] = False
     builds_lazily: ClassVar[bool] = False  # whether it serves lazy_init
     # Options under which the conformance suite's tiny models get the treatment of large ones.

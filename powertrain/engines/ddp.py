@@ -30,7 +30,6 @@ class DDPEngine(DistributedEngine):
     Options = DDPOptions
     options: DDPOptions
     serves_any_accelerator = True
-    _holds_hooks = True
 
     def _place(self) -> None:
         super()._place()

@@ -70,8 +70,6 @@ class _DataParallel(nn.DataParallel):
 class DataParallelEngine(Engine):
     """``nproc`` counts the GPUs to use."""
 
-    _holds_hooks = True
-
     def __init__(self, name: str | None = None, **options: Any) -> None:
         super().__init__(name, **options)
         self.gpus: list[int] = []

@@ -60,7 +60,6 @@ class PipeEngine(Engine):
     """``nproc`` counts the stages."""
 
     Options = PipeOptions
-    _holds_hooks = True
     options: PipeOptions
     uses_nproc = True
 

@@ -6,8 +6,6 @@ from powertrain.engines.base import Engine
 
 
 class SingleDeviceEngine(Engine):
-    _holds_hooks = True
-
     def notes(self) -> list[str]:
         notes = super().notes()
         if (self.options.nproc or 1) > 1:

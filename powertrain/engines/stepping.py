@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -51,7 +51,7 @@ class Stepping(Peers):
     _sums: dict[Any, Any]
     _recomputation: Recomputation | None = None
     _squares: dict[nn.Parameter, Scalar] | None = None  # this process's parts of each gradient's squared norm
-    _holds_hooks = False  # whether every rank has whole gradients, and no hook on a parameter is the backend's
+    sharded: ClassVar[bool] = False  # one that is runs the hooks on parameters by itself
     _held_hooks = _NO_HOOKS
     _may_draw_in_update = False
     _begun_step: Step | None = None
@@ -76,7 +76,7 @@ class Stepping(Peers):
             self._statistics.begin()
             self._begun_step = step
             is_partial = step.piece_count > 1 or self.data_size > 1 or self.loss_scale.enabled
-            self._held_hooks = HeldHooks(self._parameters) if self._holds_hooks and is_partial else _NO_HOOKS
+            self._held_hooks = HeldHooks(self._parameters) if is_partial and not self.sharded else _NO_HOOKS
         copied: set[nn.Parameter] = set()
         try:
             with self._recomputation.active() if train and self._recomputation else _NO_CONTEXT:

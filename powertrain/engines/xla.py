@@ -73,7 +73,6 @@ class _XLA(Engine):
         "lazy layers": "they have no values to move to XLA. Call the model once on a sample when you build it.",
     }
     conformance_options: ClassVar[dict[str, Any]] = {"host_dropout": True}
-    _holds_hooks = True
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
         super().__init__(name, **options)
