@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from powertrain.checkpoints.optimizers import with_inner
 from powertrain.engines.distributed import DistributedEngine
-from powertrain.engines.held_hooks import HeldHooks
+from powertrain.engines.held_hooks import HOOK_TABLES, HeldHooks
 from powertrain.engines.operations import shares_memory
 from powertrain.engines.optimizer_view import StateView
 from powertrain.engines.placeholders import blank_like, unguarded
@@ -31,7 +31,6 @@ from powertrain.engines.work import Outcome, Scalar, Workload
 from powertrain.errors import UnsupportedError
 
 _WRITTEN, _HOOKED = ("written", None), ("hooked", None)
-_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class GuardingEngine(DistributedEngine):
@@ -398,7 +397,7 @@ class GuardingEngine(DistributedEngine):
                 present = self._present[name]
                 with unguarded():
                     holders = self._hook_holders(name)
-                    tables = [[getattr(holder, table) or {} for holder in holders] for table in _HOOK_TABLES]
+                    tables = [[getattr(holder, table) or {} for holder in holders] for table in HOOK_TABLES]
                 is_whole = name not in self._layouts or self._layouts[name].is_whole
                 with unguarded() if is_whole else contextlib.nullcontext():
                     for hook in [hook for table in tables[0] for hook in table.values()]:
@@ -453,7 +452,7 @@ def _as_number(mark: Any) -> Any:
 def _carry_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
     """The table itself goes over where it can, so that the hooks' handles still remove them."""
     with unguarded():
-        for name in _HOOK_TABLES:
+        for name in HOOK_TABLES:
             if table := getattr(source, name):
                 if getattr(target, name):
                     getattr(target, name).update(table)

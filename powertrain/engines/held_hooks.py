@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
-def _tables(parameter: nn.Parameter) -> tuple[Any, Any]:
+
+def hook_tables(parameter: nn.Parameter) -> tuple[Any, Any]:
     return parameter._backward_hooks, parameter._post_accumulate_grad_hooks  # torch has no public way
 
 
@@ -22,18 +24,18 @@ class HeldHooks:
 
     def __init__(self, parameters: Iterable[nn.Parameter] = ()) -> None:
         hooked = [p for p in parameters if p._backward_hooks or p._post_accumulate_grad_hooks]
-        self._keys = {p: [list(table or ()) for table in _tables(p)] for p in hooked}
+        self._keys = {p: [list(table or ()) for table in hook_tables(p)] for p in hooked}
 
     def __bool__(self) -> bool:
         return bool(self._keys)
 
     def _hooks(self, parameter: nn.Parameter, kind: int) -> dict[int, Any]:
-        table = _tables(parameter)[kind]
+        table = hook_tables(parameter)[kind]
         return {key: table[key] for key in self._keys[parameter][kind] if key in table}
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        held = [(_tables(p)[kind], hooks) for p in self._keys for kind in (0, 1) if (hooks := self._hooks(p, kind))]
+        held = [(hook_tables(p)[kind], hooks) for p in self._keys for kind in (0, 1) if (hooks := self._hooks(p, kind))]
         for table, hooks in held:
             table.update(dict.fromkeys(hooks, _nothing))
         try:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from powertrain.engines.held_hooks import hook_tables
 from powertrain.engines.placeholders import unguarded
 from powertrain.errors import UnsupportedError
 
@@ -29,7 +30,7 @@ class ParameterHooks:
 
     def _all_keys(self) -> set[int]:
         with unguarded():
-            return {key for parameter in self.parameters for table in _tables(parameter) for key in table or ()}
+            return {key for parameter in self.parameters for table in hook_tables(parameter) for key in table or ()}
 
     def note_librarys(self) -> None:
         self.librarys = self._all_keys() - self._earlier
@@ -51,7 +52,7 @@ class ParameterHooks:
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Keep torch from calling them."""
-        held = [(table, self._users(table)) for parameter in self.hooked() for table in _tables(parameter) if table]
+        held = [(table, self._users(table)) for parameter in self.hooked() for table in hook_tables(parameter) if table]
         for table, hooks in held:
             table.update(dict.fromkeys(hooks, lambda _: None))
         try:
@@ -63,7 +64,7 @@ class ParameterHooks:
     @torch.no_grad()
     def run(self, parameter: nn.Parameter, gradient: torch.Tensor) -> torch.Tensor:
         """What the hooks make of ``gradient``. They may change it in place."""
-        before, after = map(self._users, _tables(parameter))
+        before, after = map(self._users, hook_tables(parameter))
         for hook in before.values():
             changed = hook(gradient)
             gradient = gradient if changed is None else changed
@@ -83,7 +84,3 @@ class ParameterHooks:
         finally:
             with unguarded():
                 parameter.grad = earlier
-
-
-def _tables(parameter: nn.Parameter) -> tuple[Any, Any]:
-    return parameter._backward_hooks, parameter._post_accumulate_grad_hooks

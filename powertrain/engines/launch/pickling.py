@@ -22,11 +22,11 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
 
+from powertrain.engines.held_hooks import HOOK_TABLES
 from powertrain.engines.launch import origins
 from powertrain.engines.launch.spool import Spool
 from powertrain.engines.placeholders import is_placeholder, unguarded
 
-_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _TORCHS_REDUCERS = [kind.__reduce_ex__ for kind in (torch.Tensor, nn.Parameter, nn.UninitializedParameter)]
 
 
@@ -54,7 +54,7 @@ def autograd_state(tensor: torch.Tensor) -> dict[str, Any]:
     with unguarded():
         if not tensor.is_leaf:
             return {}
-        state = {name: getattr(tensor, name) for name in (*_HOOK_TABLES, "grad")}
+        state = {name: getattr(tensor, name) for name in (*HOOK_TABLES, "grad")}
     if is_placeholder(tensor) or is_placeholder(state["grad"]):
         state["grad"] = None
     return state
