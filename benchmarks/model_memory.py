@@ -18,11 +18,11 @@ from torch.utils.data import DataLoader, StackDataset
 
 import powertrain as pt
 from powertrain.comparison.estimate import estimate_for
+from powertrain.compute.devices import peak_memory
+from powertrain.compute.workload import Workload
 from powertrain.engines.candidates import Variant
-from powertrain.engines.devices import peak_memory
-from powertrain.engines.weightless import weightless
-from powertrain.engines.work import Workload
-from powertrain.runners.trials.survey import Survey
+from powertrain.runners.trials.job_summary import Survey
+from powertrain.sharding.shape_only_init import weightless
 
 ENGINES = "ddp,fsdp,fsdp:lazy_init=true,ds-zero2,ds-zero3:lazy_init=true"
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import powertrain as pt
-from powertrain.runners.cut_check import CutCheck
+from powertrain.runners.checks.self_check import CutCheck
 from powertrain.runners.data.reader import Reader
 
 STEPS = 1000

@@ -53,7 +53,7 @@ if TYPE_CHECKING:
     from powertrain.callbacks.transform import BatchTransformCallback as BatchTransformCallback
     from powertrain.checkpoints.reader import load_weights as load_weights
     from powertrain.comparison.course import compare as compare
-    from powertrain.engines.base import Engine as Engine
+    from powertrain.engines.engine import Engine as Engine
     from powertrain.engines.registry import get_engine as get_engine
     from powertrain.errors import CheckpointError as CheckpointError
     from powertrain.errors import ConfigError as ConfigError
@@ -93,7 +93,7 @@ _HOMES = {
     "DiceCallback": "callbacks.metrics.overlap",
     "EMACallback": "callbacks.averaging",
     "EarlyStoppingCallback": "callbacks.early_stopping",
-    "Engine": "engines.base",
+    "Engine": "engines.engine",
     "ExportCallback": "callbacks.export",
     "FreezeCallback": "callbacks.freezing",
     "FunctionMetricCallback": "callbacks.metrics.gathered",

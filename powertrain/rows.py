@@ -1,7 +1,7 @@
 """Finds the samples in a collated batch, to count, cut and join them.
 
 A list may hold one entry for each sample (names, images of different sizes) or one for each field
-(``[x, y]``, two views). Its neighbours, and for predictions the other pieces, tell which.
+(``[x, y]``, two views). Its neighbours, and for predictions the other micro-batches, tell which.
 """
 
 from __future__ import annotations
@@ -114,9 +114,9 @@ def why_ambiguous(batch: Any, count: int, expected: int | None) -> str | None:
 
 
 def split_batch(batch: Any, sizes: Sequence[int]) -> list[Any]:
-    """Cut a batch into consecutive pieces. Flags, strings and None go whole to each piece."""
+    """Cut a batch into consecutive micro-batches. Flags, strings and None go whole to each micro-batch."""
     if not _holds_tensor(batch) and open_container(batch) is None:
-        raise ConfigError(f"Cannot cut a batch of type {type(batch).__name__} into pieces. {_FIX}")
+        raise ConfigError(f"Cannot cut a batch of type {type(batch).__name__} into micro-batches. {_FIX}")
     ends = list(itertools.accumulate(sizes))
     return [_take(batch, slice(end - size, end), ends[-1], _is_fields(batch)) for size, end in zip(sizes, ends)]
 
@@ -143,14 +143,14 @@ def _take(batch: Any, rows: slice, count: int, prefers_fields: bool = False) -> 
                 f"for each of them. {_FIX}"
             )
         return batch
-    piece = opened[1]([_take(member, rows, count) for member in opened[0]])
-    if getattr(piece, "_encodings", None):  # a tokenizer's output keeps word ids beside its items
-        piece._encodings = piece._encodings[rows]
-    return piece
+    micro_batch = opened[1]([_take(member, rows, count) for member in opened[0]])
+    if getattr(micro_batch, "_encodings", None):  # a tokenizer's output keeps word ids beside its items
+        micro_batch._encodings = micro_batch._encodings[rows]
+    return micro_batch
 
 
 def _may_hold_samples(value: Any, count: int) -> bool:
-    """For an object of an unknown kind, which would else go whole to each piece."""
+    """For an object of an unknown kind, which would else go whole to each micro-batch."""
     if isinstance(value, (str, bytes, torch.Tensor, np.ndarray, torch.nn.Module, type)):
         return False
     if isinstance(value, PackedSequence) or (isinstance(value, Sized) and len(value) == count):
@@ -158,41 +158,45 @@ def _may_hold_samples(value: Any, count: int) -> bool:
     return any(len(tensor) == count for tensor in tensors_with_rows(getattr(value, "__dict__", None)))
 
 
-def join_batches(pieces: Sequence[Any], sizes: Sequence[int], groups: Sequence[int]) -> list[Any]:
-    """Join a pass's pieces into batches, with ``groups`` pieces in each.
+def join_batches(micro_batches: Sequence[Any], sizes: Sequence[int], groups: Sequence[int]) -> list[Any]:
+    """Join a pass's micro-batches into batches, with ``groups`` micro-batches in each.
 
     Tensors whose other dimensions differ come back as a list of rows.
     """
     spans = [slice(end - count, end) for count, end in zip(groups, itertools.accumulate(groups))]
-    first = pieces[0]
-    if len(pieces) == len(groups):
-        return list(pieces)
-    if any(type(piece) is not type(first) for piece in pieces) and len(groups) > 1:
-        return [join_batches(pieces[span], sizes[span], [count])[0] for span, count in zip(spans, groups)]
+    first = micro_batches[0]
+    if len(micro_batches) == len(groups):
+        return list(micro_batches)
+    if any(type(micro_batch) is not type(first) for micro_batch in micro_batches) and len(groups) > 1:
+        return [join_batches(micro_batches[span], sizes[span], [count])[0] for span, count in zip(spans, groups)]
     if _has_rows(first):
-        return [_concatenate(pieces[span]) for span in spans]
-    if _is_list(first) and _lists_samples(pieces, sizes):
-        return [type(first)(row for piece in pieces[span] for row in piece) for span in spans]
-    opened = [container for piece in pieces if (container := open_container(piece))]
-    if len(opened) < len(pieces):
-        return [pieces[span][0] for span in spans]
+        return [_concatenate(micro_batches[span]) for span in spans]
+    if _is_list(first) and _lists_samples(micro_batches, sizes):
+        return [type(first)(row for micro_batch in micro_batches[span] for row in micro_batch) for span in spans]
+    opened = [container for micro_batch in micro_batches if (container := open_container(micro_batch))]
+    if len(opened) < len(micro_batches):
+        return [micro_batches[span][0] for span in spans]
     columns = [join_batches(column, sizes, groups) for column in zip(*(members for members, _ in opened), strict=True)]
     return [opened[span][0][1]([column[number] for column in columns]) for number, span in enumerate(spans)]
 
 
-def _concatenate(pieces: Sequence[Any]) -> Any:
-    if any(piece.shape[1:] != pieces[0].shape[1:] for piece in pieces):
-        return [row for piece in pieces for row in piece]
-    return torch.cat(list(pieces)) if isinstance(pieces[0], torch.Tensor) else np.concatenate(pieces)
+def _concatenate(micro_batches: Sequence[Any]) -> Any:
+    if any(micro_batch.shape[1:] != micro_batches[0].shape[1:] for micro_batch in micro_batches):
+        return [row for micro_batch in micro_batches for row in micro_batch]
+    return (
+        torch.cat(list(micro_batches)) if isinstance(micro_batches[0], torch.Tensor) else np.concatenate(micro_batches)
+    )
 
 
-def _lists_samples(pieces: Sequence[Any], sizes: Sequence[int]) -> bool:
-    if len({len(piece) for piece in pieces}) > 1:
+def _lists_samples(micro_batches: Sequence[Any], sizes: Sequence[int]) -> bool:
+    if len({len(micro_batch) for micro_batch in micro_batches}) > 1:
         return True
-    if any(len(piece) != size for piece, size in zip(pieces, sizes)):
+    if any(len(micro_batch) != size for micro_batch, size in zip(micro_batches, sizes)):
         return False
-    could_be_fields = all(sizes[0] in (possible_counts(member) or sizes) for piece in pieces for member in piece)
-    first = pieces[0]
+    could_be_fields = all(
+        sizes[0] in (possible_counts(member) or sizes) for micro_batch in micro_batches for member in micro_batch
+    )
+    first = micro_batches[0]
     if not could_be_fields or (_looks_like_samples(first) and not (isinstance(first, tuple) and _is_fields(first))):
         return True
     if isinstance(first, list) and all(map(_has_rows, first)) and len({(m.shape, m.dtype) for m in first}) == 1:

@@ -27,7 +27,7 @@ if sys.platform == "linux":
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 _HERE = Path(__file__).parent
 os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [str(_HERE), str(_HERE / "quick_start"), os.environ.get("PYTHONPATH")])
+    filter(None, [str(_HERE / "support"), str(_HERE / "quick_start"), os.environ.get("PYTHONPATH")])
 )
 
 # Under tensor parallel these are skipped, since their models have no layer to cut. None is a field case.
@@ -117,7 +117,7 @@ def no_flags(monkeypatch):
 def _build(spec, config):
     variant = Variant.parse(spec)
     engine = pt.get_engine(variant.name, device=config.getoption("device"), **variant.options)
-    if engine.device.type == "cuda" and engine.uses_nproc and not variant.options:
+    if engine.device.type == "cuda" and engine.runtime.uses_nproc and not variant.options:
         engine = engine.replace(nproc=min(2, torch.cuda.device_count()))  # as on a CPU
     timeout = variant.options.get("timeout", 120)
     return engine.replace(timeout=timeout, **engine.conformance_options) if variant.options else engine

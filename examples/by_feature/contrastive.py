@@ -1,7 +1,7 @@
 """A contrastive loss as CLIP's, which pairs the top half of each digit with its bottom half.
 
 Each sample's negatives are the rest of the global batch, so the embeddings are gathered from all processes. Leave
-micro_batch_size unset: gather sees only the pieces that run together.
+micro_batch_size unset: gather sees only the micro-batches that run together.
 
 python examples/by_feature/contrastive.py --engine=ddp
 """

@@ -14,7 +14,7 @@ from powertrain.checkpoints.plain import module_state, plain_name
 from powertrain.validation import Count, Fraction, check_value
 
 if TYPE_CHECKING:
-    from powertrain.engines.base import Engine
+    from powertrain.engines.engine import Engine
     from powertrain.runners.runner import Runner
 
 
@@ -102,7 +102,7 @@ class AveragingCallback(Callback):
         """Give the model these values, and return this process's share of those that it had."""
         engine = self._engine_in_use
         with engine.full_parameters():
-            state = module_state(engine.work.model)
+            state = module_state(engine.workload.model)
             resized = {name for name in held.keys() & state.keys() if held[name].shape != state[name].shape}
             self._keep_only(state.keys() - resized)
             before = {name: state[name].detach().to("cpu", copy=True) for name in self._names if self._is_mine(name)}
@@ -125,7 +125,7 @@ class AveragingCallback(Callback):
         if runner.engine.world_size == 1:
             self._on_loader_closed(runner)
         elif self._live is not None and not runner.engine.sharded:
-            state, live, self._live = module_state(runner.engine.work.model), self._live, None
+            state, live, self._live = module_state(runner.engine.workload.model), self._live, None
             for name, weight in live.items():
                 state[name].detach().copy_(weight)
 

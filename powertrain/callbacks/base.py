@@ -47,10 +47,10 @@ class Callback:
         """Before a pass over the loader ``runner.loader_key``."""
 
     def on_batch_start(self, runner: Runner) -> None:
-        """Before ``handle_batch``, for each piece."""
+        """Before ``handle_batch``, for each micro-batch."""
 
     def on_batch_end(self, runner: Runner) -> None:
-        """After ``handle_batch`` and before backward, for each piece."""
+        """After ``handle_batch`` and before backward, for each micro-batch."""
 
     def on_step_end(self, runner: Runner) -> None:
         """After each update. ``runner.batch_metrics`` holds the values of the global batch."""

@@ -11,7 +11,7 @@ from powertrain.callbacks.base import CallbackKind
 from powertrain.callbacks.watch import MetricWatcher
 from powertrain.checkpoints.layout import locate, series
 from powertrain.checkpoints.reader import Checkpoint
-from powertrain.checkpoints.shelf import own_files, repair, set_aside
+from powertrain.checkpoints.rotation import own_files, repair, set_aside
 from powertrain.errors import ConfigError, DamagedCheckpointError
 from powertrain.validation import Count, check_value
 

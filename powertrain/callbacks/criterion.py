@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from powertrain.callbacks.base import Callback, CallbackKind, choose, read_batch
-from powertrain.engines.work import Scalar, as_scalar
+from powertrain.compute.workload import Scalar, as_scalar
 from powertrain.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -61,8 +61,8 @@ class CriterionCallback(Callback):
         targets = read_batch(runner, self.target_key, self)
         loss = criterion(read_batch(runner, self.input_key, self), targets)
         if getattr(criterion, "reduction", None) == "sum":
-            # Scaled to the global batch, the weighted mean of the pieces' sums is their total.
-            rows = (runner.engine.piece and runner.engine.piece.planned) or runner.batch_size
+            # Scaled to the global batch, the weighted mean of the micro-batches' sums is their total.
+            rows = (runner.engine.micro_batch and runner.engine.micro_batch.planned) or runner.batch_size
             runner.log_metric(self.metric_key, loss * (runner.global_batch_size / rows), weight=rows)
             return
         weight = None if runner._has_own_batch_weight else _denominator(criterion, targets)

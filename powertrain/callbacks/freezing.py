@@ -42,7 +42,7 @@ class FreezeCallback(Callback):
         self._trainable: list[str] = []
 
     def _parts(self, runner: Runner) -> tuple[list[nn.Module], dict[str, nn.Parameter]]:
-        work = runner.engine.work
+        work = runner.engine.workload
         everything = [*work.model.named_modules(), *work.model.named_parameters(remove_duplicate=False)]
         known = {plain_name(name): part for name, part in everything if name}
         found = []
@@ -62,7 +62,7 @@ class FreezeCallback(Callback):
 
     def on_experiment_start(self, runner: Runner) -> None:
         self._trainable = [name for name, parameter in self._parts(runner)[1].items() if parameter.requires_grad]
-        held = runner.engine.work.optimized_parameters()
+        held = runner.engine.workload.optimized_parameters()
         is_thawed = (self.thaw_epoch or self.thaw_step) and not runner.is_resumed
         if is_thawed and held and not held.issuperset(self._own(runner)):
             raise ConfigError(

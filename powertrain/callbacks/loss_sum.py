@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from powertrain.callbacks.base import Callback, CallbackKind
-from powertrain.engines.gradients import silence_nan
+from powertrain.compute.gradients import silence_nan
 from powertrain.errors import ConfigError, suggest
 from powertrain.validation import check_value
 
@@ -43,11 +43,11 @@ class LossSumCallback(Callback):
         terms = [factor * logged[name] for name, factor in self.weights.items()]
         counts = [runner._metric_weights.get(name) for name in self.weights]
         for name in self.weights:  # so that the logged terms add up to the logged sum
-            runner._metric_weights.setdefault(name, engine.piece.weight)
+            runner._metric_weights.setdefault(name, engine.micro_batch.weight)
         if all(count is None for count in counts):
             logged[self.metric_key] = sum(terms)
             return
-        counts = [engine.piece.weight if count is None else count for count in counts]
+        counts = [engine.micro_batch.weight if count is None else count for count in counts]
         terms = _without_nan_of_empty(terms, counts)
         if runner.micro_batch_size is not None or len(terms) == 1:
             self._warn_if_inexact(runner, counts)

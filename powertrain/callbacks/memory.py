@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from powertrain.callbacks.base import Callback, CallbackKind
-from powertrain.engines import devices
+from powertrain.compute import devices
 from powertrain.validation import Count, check_value
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import torch
 from powertrain.callbacks.base import CallbackKind, read_batch, write_batch
 from powertrain.callbacks.metrics.layout import one_hot
 from powertrain.callbacks.range_check import RangeCheckingCallback
-from powertrain.engines.devices import move_batch
+from powertrain.compute.devices import move_batch
 from powertrain.errors import ConfigError
 from powertrain.validation import Count, Fraction, Positive, check_value
 
@@ -27,10 +27,10 @@ def _blend(samples: torch.Tensor, share: float) -> torch.Tensor:
 
 
 class MixupCallback(RangeCheckingCallback):
-    """In training, blends each sample and its target with the one before in the piece, by Beta(alpha, alpha).
+    """In training, blends each sample and its target with the one before in the micro-batch, by Beta(alpha, alpha).
 
     Class numbers become soft rows of ``num_classes``. The keys default to a tuple's first two members, or to
-    ``features`` and ``targets``. ``probability`` is that of a piece's being mixed at all.
+    ``features`` and ``targets``. ``probability`` is that of a micro-batch's being mixed at all.
     """
 
     kind = CallbackKind.TRANSFORM
@@ -56,7 +56,7 @@ class MixupCallback(RangeCheckingCallback):
         defaults = ("features", "targets") if isinstance(runner.batch, Mapping) else (0, 1)
         keys = [usual if key is None else key for key, usual in zip((self.input_key, self.target_key), defaults)]
         inputs, targets = (read_batch(runner, key, self) for key in keys)
-        targets = self._soft(targets)  # mixed or not, so that all pieces' losses count alike
+        targets = self._soft(targets)  # mixed or not, so that all micro-batches' losses count alike
         if random.random() < self.probability:
             inputs, share = self._mix(inputs, random.betavariate(self.alpha, self.alpha))
             targets = _blend(targets, share)

@@ -30,7 +30,7 @@ class SavePretrainedCallback(Callback):
         self.folder, self.tokenizer, self.module = folder, tokenizer, module
 
     def _model(self, runner: Runner) -> Any:
-        modules = dict(runner.engine.work.model.named_modules())
+        modules = dict(runner.engine.workload.model.named_modules())
         model = modules.get(self.module)
         if not hasattr(model, "save_pretrained"):
             inner = next((name for name, part in modules.items() if hasattr(part, "save_pretrained")), None)
@@ -48,7 +48,7 @@ class SavePretrainedCallback(Callback):
         if runner._is_trial:
             return
         engine, prefix = runner.engine, f"{self.module}." if self.module else ""
-        live = module_state(engine.work.model)
+        live = module_state(engine.workload.model)
         copies: dict[int, Any] = {}  # tied weights have to stay one tensor
         weights = {}
         for name, weight in engine.whole_weights():

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from powertrain.callbacks.base import CallbackKind
 from powertrain.callbacks.watch import MetricWatcher
-from powertrain.engines.launch import transport
+from powertrain.distributed.launcher import transport
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner

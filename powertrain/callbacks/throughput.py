@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from powertrain.callbacks.base import Callback, CallbackKind, read_batch
-from powertrain.engines.work import as_scalar
+from powertrain.compute.workload import as_scalar
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -52,7 +52,7 @@ class ThroughputCallback(Callback):
 
     def on_batch_end(self, runner: Runner) -> None:
         if self._tokens is not None and runner.is_train_loader:  # as a metric, it rides on the step's one message
-            samples = runner.engine.piece.planned or runner.batch_size
+            samples = runner.engine.micro_batch.planned or runner.batch_size
             runner.log_metric(_TOKENS, self._tokens / samples, weight=samples)
 
     def on_step_end(self, runner: Runner) -> None:

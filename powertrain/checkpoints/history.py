@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from powertrain.checkpoints.codec import decode, encode
-from powertrain.checkpoints.shelf import link, sync
+from powertrain.checkpoints.rotation import link, sync
 
 _VALUES_IN_MANIFEST = 500
 

@@ -30,7 +30,7 @@ from powertrain.checkpoints.layout import (
     manifest_checksum,
     series,
 )
-from powertrain.checkpoints.shelf import own_files
+from powertrain.checkpoints.rotation import own_files
 from powertrain.errors import CheckpointError, DamagedCheckpointError
 from powertrain.folders import local_path
 

@@ -27,7 +27,7 @@ from powertrain.checkpoints.layout import (
     is_marked,
     manifest_checksum,
 )
-from powertrain.checkpoints.shelf import link, put_in_place, sync
+from powertrain.checkpoints.rotation import link, put_in_place, sync
 from powertrain.errors import CheckpointError
 from powertrain.heartbeat import beat
 

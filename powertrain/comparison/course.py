@@ -21,16 +21,16 @@ from powertrain.comparison import files, subject, tables
 from powertrain.comparison.lineup import line_up, read_variants
 from powertrain.comparison.report import Report
 from powertrain.comparison.rows import Row
-from powertrain.engines.base import Engine
+from powertrain.engine_options import check_nproc
 from powertrain.engines.candidates import Variant
-from powertrain.engines.options import check_nproc
+from powertrain.engines.engine import Engine
 from powertrain.errors import ConfigError, Interrupted
 from powertrain.runners.runner import Runner
 from powertrain.runners.settings import read_settings
-from powertrain.runners.trials.bench import Bench, Failure, refuse_within_job
-from powertrain.runners.trials.causes import unexplained_gap
-from powertrain.runners.trials.referee import Referee, common_piece
-from powertrain.runners.trials.settle import given_piece
+from powertrain.runners.trials.autotune.resolve import given_piece
+from powertrain.runners.trials.launcher import Bench, Failure, refuse_within_job
+from powertrain.runners.trials.parity.check import Referee, common_piece
+from powertrain.runners.trials.parity.diagnose import unexplained_gap
 from powertrain.runners.trials.timing import Timed
 from powertrain.scripts import Script
 from powertrain.seeding import preserved_generators
@@ -159,10 +159,10 @@ class _Course:
                     traits = row.timing.traits
                     traits.is_synced |= any(other.timing.traits.is_synced for other, _ in running)
                     sizes = [other.data_size for _, other in running]
-                    piece = common_piece(traits, sizes, [other.variant.micro_batch_size for other, _ in running])
+                    micro_batch = common_piece(traits, sizes, [other.variant.micro_batch_size for other, _ in running])
                     seconds = plan.timeout or _TIMEOUT
-                    referee = Referee(self.bench, engine, traits, piece, plan.steps, lambda: seconds, row.log)  # noqa: B023
-                    report.first, report.micro_batch_size, row.agreement = row, piece, referee.of_first()
+                    referee = Referee(self.bench, engine, traits, micro_batch, plan.steps, lambda: seconds, row.log)  # noqa: B023
+                    report.first, report.micro_batch_size, row.agreement = row, micro_batch, referee.of_first()
                 else:
                     assert report.first is not None
                     row.agreement = found = referee.check(engine, row.log)

@@ -11,16 +11,16 @@ from tabulate import tabulate
 from torch import nn
 
 from powertrain import flags
+from powertrain.backends.mesh.memory_estimate import shares_on_mesh
 from powertrain.comparison.subject import with_scripts_runner
-from powertrain.engines.mesh.footprint import shares_on_mesh
+from powertrain.compute.workload import Workload
 from powertrain.engines.registry import PRESETS, Preset, check_name
-from powertrain.engines.shares import is_cut, settings_of, shadow_of
-from powertrain.engines.weightless import weightless
-from powertrain.engines.work import Workload
 from powertrain.errors import ConfigError, PowertrainError
 from powertrain.runners.runner import Runner
-from powertrain.runners.trials.survey import Survey
+from powertrain.runners.trials.job_summary import Survey
 from powertrain.scripts import Script
+from powertrain.sharding.shape_only_init import weightless
+from powertrain.sharding.zero.flat_shards import is_cut, settings_of, shadow_of
 from powertrain.sizes import show_bytes
 
 LEFT_OUT = (

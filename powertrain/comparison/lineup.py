@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from powertrain.comparison.rows import Row
-from powertrain.engines.base import Engine
+from powertrain.compute.precision import has_native_bf16
 from powertrain.engines.candidates import Variant, split_outside_brackets
-from powertrain.engines.precision import has_native_bf16
+from powertrain.engines.engine import Engine
 from powertrain.engines.registry import check_name, list_engines
 from powertrain.errors import ConfigError, UnsupportedError
 from powertrain.runners.engine_choice import choose_engine
-from powertrain.runners.trials.bench import Failure
+from powertrain.runners.trials.launcher import Failure
 
 _ALL, _CHOOSER = "all", "auto"
 
@@ -48,13 +48,13 @@ def line_up(
                 raise Failure("skipped", "This CPU has no native bf16, which can take hours. Name it to run it.")
         except Failure as failure:
             row.failure = failure
-        if engine and not row.failure and counts and "nproc" not in variant.options and engine.uses_nproc:
+        if engine and not row.failure and counts and "nproc" not in variant.options and engine.runtime.uses_nproc:
             if len(counts) > 1:
                 for count in counts:
                     add(variant.but(nproc=count), is_named)
                 return
             row.variant = variant.but(nproc=counts[0])
-        elif engine and not engine.uses_nproc:
+        elif engine and not engine.runtime.uses_nproc:
             engine = engine.replace(nproc=None)
         lineup[row] = None if row.failure else engine
 

@@ -7,8 +7,8 @@ import shlex
 from typing import Any
 
 from powertrain.comparison.rows import Row
-from powertrain.engines.machine import describe_machine, installed_versions
-from powertrain.runners.trials.agreement import DRIFT_FACTOR, TOLERANCES
+from powertrain.compute.machine import describe_machine, installed_versions
+from powertrain.runners.trials.parity.tolerances import DRIFT_FACTOR, TOLERANCES
 from powertrain.sizes import show_bytes
 from powertrain.strict_json import as_json
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from powertrain.engines.candidates import Variant
-from powertrain.runners.trials.bench import Failure
-from powertrain.runners.trials.referee import Agreement
+from powertrain.runners.trials.launcher import Failure
+from powertrain.runners.trials.parity.check import Agreement
 from powertrain.runners.trials.timing import PHASES, Timing
 
 

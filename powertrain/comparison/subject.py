@@ -11,12 +11,13 @@ from typing import Any, TypeVar
 from unittest import mock
 
 from powertrain import flags
-from powertrain.engines.base import Engine
-from powertrain.engines.launch import groups, worker
+from powertrain.distributed import process_groups
+from powertrain.distributed.launcher import worker
+from powertrain.engines.engine import Engine
 from powertrain.errors import ConfigError
 from powertrain.runners.runner import Runner
 from powertrain.runners.tasks import Task, Train
-from powertrain.runners.trials.bench import launch
+from powertrain.runners.trials.launcher import launch
 from powertrain.runners.trials.trial import Trial
 from powertrain.scripts import Script
 from powertrain.seeding import seed_host
@@ -82,7 +83,7 @@ def with_scripts_runner(script: Script, use: Callable[[Runner], T]) -> T:
 
 def rerun(script: Script, settings: Mapping[str, Any], engine: Engine, trial: Trial[T], folder: Path) -> T:
     """In a fresh process: the script from its top, as under ``powertrain run``, and then the trial."""
-    groups.assign_place(None)
+    process_groups.assign_place(None)
     script.leave = worker.leave_with
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]

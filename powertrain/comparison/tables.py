@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from tabulate import tabulate
 
-from powertrain.runners.trials.agreement import DRIFT_FACTOR, TOLERANCES
+from powertrain.runners.trials.parity.tolerances import DRIFT_FACTOR, TOLERANCES
 from powertrain.sizes import show_bytes
 
 if TYPE_CHECKING:

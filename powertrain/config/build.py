@@ -23,10 +23,10 @@ from powertrain.engines.registry import get_engine
 from powertrain.errors import ConfigError, suggest
 from powertrain.loggers.base import Logger
 from powertrain.loggers.naming import flat
-from powertrain.runners.assemble import listed
 from powertrain.runners.engine_choice import carried_over
 from powertrain.runners.runner import Runner
 from powertrain.runners.settings import NAMES, Settings, check_settings
+from powertrain.runners.setup import listed
 from powertrain.validation import field_types
 
 SAVED_NAME = "resolved-config.yaml"

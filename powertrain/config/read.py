@@ -15,7 +15,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from powertrain.config import catalyst, limits
 from powertrain.config.tree import SECTIONS, TOTAL_STEPS, Config
-from powertrain.engines.options import EngineOptions
+from powertrain.engine_options import EngineOptions
 from powertrain.errors import suggest
 from powertrain.foreign_names import instead_of_setting
 from powertrain.runners.settings import NAMES

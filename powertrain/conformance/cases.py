@@ -148,7 +148,7 @@ class Case:
     micro_batch_size: int | None = None
     clip: float | None = None
     decay: float = 0.9  # of the learning rate, each update
-    is_noisy: bool = False  # shuffled, and with random draws: the reference runs the same pieces and seeds
+    is_noisy: bool = False  # shuffled, and with random draws: the reference runs the same micro-batches and seeds
     is_stream: bool = False
     depends_on_cut: bool = False  # which the run has to point out; in any other case it must not
     precision: str = "fp32"
@@ -235,7 +235,7 @@ CASES = (
     ),
     Case("manual steps", models.adversaries, optimizers=one_each, forward=manual_gan, needs="manual steps"),
     Case("LBFGS", optimizers=lbfgs, epochs=1, batch_size=models.SAMPLES, needs="LBFGS"),
-    # 16 bits round at 4e-3 (bf16) and 5e-4 (fp16), and a piece rounds otherwise than a whole batch.
+    # 16 bits round at 4e-3 (bf16) and 5e-4 (fp16), and a micro-batch rounds otherwise than a whole batch.
     Case("bf16", forward=classify_in_16_bits, clip=0.3, precision="bf16", tolerance=1e-2),
     Case("fp16 with loss scaling", forward=classify_in_16_bits, clip=0.3, precision="fp16", tolerance=2e-3),
     Case(

@@ -13,14 +13,14 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from powertrain.compute import devices
 from powertrain.conformance import models
 from powertrain.conformance.cases import CASES, Case
 from powertrain.conformance.observed import Observed, differences
 from powertrain.conformance.reference import PlainLoop
 from powertrain.conformance.subject import CaseRunner
-from powertrain.engines import devices
-from powertrain.engines.base import Engine
-from powertrain.engines.launch.inherit import without_tf32
+from powertrain.distributed.launcher.parent_settings import without_tf32
+from powertrain.engines.engine import Engine
 from powertrain.engines.registry import get_engine
 from powertrain.errors import ConfigError, UnsupportedError, suggest
 from powertrain.seeding import preserved_generators
@@ -70,7 +70,7 @@ def check_engine(
     """
     engine = engine if isinstance(engine, Engine) else get_engine(engine)
     counts = [nproc] if isinstance(nproc, int) else list(nproc or _default_counts(engine))
-    sized = [engine.replace(nproc=count) for count in counts] if engine.uses_nproc else [engine]
+    sized = [engine.replace(nproc=count) for count in counts] if engine.runtime.uses_nproc else [engine]
     return Report(engine.name, [result for one in sized for result in check_together([one], cases)[0].results])
 
 
@@ -180,7 +180,7 @@ def _set_for(case: Case, engine: Engine) -> Engine:
 
 
 def _judge(engine: Engine, case: Case, actual: Observed | str, expected: Observed | None) -> Result:
-    processes = max(engine.world_size, (engine.uses_nproc and engine.options.nproc) or 1)
+    processes = max(engine.world_size, (engine.runtime.uses_nproc and engine.options.nproc) or 1)
     if isinstance(actual, str):
         is_declared = case.needs in engine.refusals or case.needs == "sync_bn" or case.name in _OF_PRECISION
         return Result(case.name, processes, "refused" if is_declared else "failed", detail=actual)

@@ -47,14 +47,14 @@ class PlainLoop:
             for split in ("train", "valid"):
                 self.model.train(split == "train")
                 totals: dict[str, list[float]] = collections.defaultdict(lambda: [0.0, 0.0])
-                for pieces in self._batches(split, epoch):
+                for micro_batches in self._batches(split, epoch):
                     if split == "train":
                         step += 1
-                        logged, norms = self._train_on(pieces)
+                        logged, norms = self._train_on(micro_batches)
                         observed |= numbers(f"step {step}", {name: v for name, (v, _) in logged.items()} | norms)
                     else:
                         with torch.no_grad():
-                            logged = self._forward(pieces, is_training=False)[1]
+                            logged = self._forward(micro_batches, is_training=False)[1]
                     for name, (value, weight) in logged.items():
                         totals[name][0] += value * weight
                         totals[name][1] += weight
@@ -63,7 +63,7 @@ class PlainLoop:
         return observed | final_state(self.model, self.optimizers)
 
     def _batches(self, split: str, epoch: int) -> Iterator[list[tuple[Values, int]]]:
-        """Each batch whole, or for a noisy case in pieces, with the seed of each forward pass."""
+        """Each batch whole, or for a noisy case in micro-batches, with the seed of each forward pass."""
         case, data = self.case, self.case.data(split)
         place = (SEED, split, epoch) if split == "train" else (SEED, "", 0)
         _seed(derive_seed(*place, "order"))
@@ -74,26 +74,26 @@ class PlainLoop:
             cuts = [batch[start : start + size] for start in range(0, len(batch), size)]
             if split == "train" and len(cuts) > 1 and len(cuts[-1]) == 1 and "BatchNorm" in kinds_in(self.model):
                 cuts[-2:] = [cuts[-2] + cuts[-1]]
-            pieces = []
+            micro_batches = []
             for index, cut in enumerate(cuts):
                 seed = derive_seed(*place, number, index)
                 _seed(seed ^ 1)
-                piece = case.collate([data[i] for i in cut])
-                pieces.append(({key: tensor.to(self.device) for key, tensor in piece.items()}, seed))
-            yield pieces
+                micro_batch = case.collate([data[i] for i in cut])
+                micro_batches.append(({key: tensor.to(self.device) for key, tensor in micro_batch.items()}, seed))
+            yield micro_batches
 
-    def _forward(self, pieces: list[tuple[Values, int]], is_training: bool) -> tuple[Values, dict[str, Any]]:
+    def _forward(self, micro_batches: list[tuple[Values, int]], is_training: bool) -> tuple[Values, dict[str, Any]]:
         """The batch's means, and for the log each one's value and weight."""
         tools = Tools(lambda tensor: tensor, torch.Tensor.backward, self.optimizers, is_training)
         dtype = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}[self.case.precision]
-        samples = sum(len(piece["x"]) for piece, _ in pieces)
+        samples = sum(len(micro_batch["x"]) for micro_batch, _ in micro_batches)
         means: Values = {}
         hits = []
         loss_weight = float(samples)
-        for piece, seed in pieces:
+        for micro_batch, seed in micro_batches:
             _seed(seed)
             with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
-                values = self.case.forward(self.model, piece, tools)
+                values = self.case.forward(self.model, micro_batch, tools)
             if "logits" in values:
                 logits, targets = values.pop("logits"), values.pop("targets")
                 counted = targets != -100
@@ -102,25 +102,25 @@ class PlainLoop:
                     values["loss"] = self.criterion(logits.float(), targets)
                     if isinstance(self.criterion.weight, torch.Tensor):
                         loss_weight = self.criterion.weight[targets[counted]].sum().item()
-                elif "labels" in piece:
+                elif "labels" in micro_batch:
                     loss_weight = counted.sum().item()
             for name, value in values.items():
-                means[name] = means.get(name, 0) + value * (len(piece["x"]) / samples)
+                means[name] = means.get(name, 0) + value * (len(micro_batch["x"]) / samples)
         logged = {name: (value.item(), loss_weight if name == "loss" else samples) for name, value in means.items()}
         if hits:
             logged["accuracy01"] = torch.cat(hits).double().mean().item(), len(torch.cat(hits))
         return means, logged
 
-    def _train_on(self, pieces: list[tuple[Values, int]]) -> tuple[dict[str, Any], dict[str, float]]:
+    def _train_on(self, micro_batches: list[tuple[Values, int]]) -> tuple[dict[str, Any], dict[str, float]]:
         buffers = [buffer.clone() for buffer in self.model.buffers()]
-        means, logged = self._forward(pieces, is_training=True)
+        means, logged = self._forward(micro_batches, is_training=True)
         norms: dict[str, float] = {}
         if not all(value.isfinite() for value in means.values()):
             for buffer, before in zip(self.model.buffers(), buffers):
                 buffer.copy_(before)
             logged = {}
         elif self.case.needs == "LBFGS":
-            self.optimizers["main"].step(lambda: self._backward_again(pieces))
+            self.optimizers["main"].step(lambda: self._backward_again(micro_batches))
         elif self.case.needs != "manual steps":
             norms = self._update(means)
         for optimizer in self.optimizers.values():
@@ -128,9 +128,9 @@ class PlainLoop:
                 group["lr"] *= self.case.decay
         return logged, norms
 
-    def _backward_again(self, pieces: list[tuple[Values, int]]) -> Any:
+    def _backward_again(self, micro_batches: list[tuple[Values, int]]) -> Any:
         self.model.zero_grad()
-        loss = self._forward(pieces, is_training=True)[0]["loss"]
+        loss = self._forward(micro_batches, is_training=True)[0]["loss"]
         loss.backward()
         return loss.detach()
 

@@ -75,7 +75,7 @@ def _check(variant: Variant, nproc: Sequence[int] | None) -> Verdict:
     name, counts = str(variant), variant.options.get("nproc", nproc)
     try:
         engine = get_engine(variant.name, **{"timeout": _TIMEOUT, **variant.options})
-        if nproc and engine.uses_nproc:
+        if nproc and engine.runtime.uses_nproc:
             engine.replace(nproc=max(nproc))
     except UnsupportedError as error:
         is_broken = error.__cause__ is not None  # installed, and its import fails

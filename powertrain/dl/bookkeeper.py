@@ -12,8 +12,8 @@ from powertrain.callbacks.watch import MetricWatcher
 from powertrain.dl import meters
 from powertrain.dl.metric_callbacks import FunctionalMetricCallback, SklearnBatchCallback
 from powertrain.dl.training import CriterionCallback
-from powertrain.runners.assemble import listed
 from powertrain.runners.data.feed import known_length
+from powertrain.runners.setup import listed
 
 _OF_A_LOADER = ("is_valid_loader", "is_infer_loader", "loader_batch_size", "loader_sample_len", "loader_sample_step")
 

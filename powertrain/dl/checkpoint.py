@@ -25,7 +25,7 @@ log = logging.getLogger("powertrain")
 def load_into(runner: Any, path: str | os.PathLike[str]) -> None:
     saved = utils.load_checkpoint(path)
     with runner.engine.full_parameters():
-        load_module(runner.engine.work.model, utils._weights_in(saved), "model")
+        load_module(runner.engine.workload.model, utils._weights_in(saved), "model")
 
 
 class CheckpointCallback(MetricWatcher):

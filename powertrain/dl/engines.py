@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from powertrain.engines import base
+from powertrain.compute.workload import Workload
+from powertrain.engines import engine as base
 from powertrain.engines.registry import get_engine
-from powertrain.engines.work import Workload
 from powertrain.errors import ConfigError
 
 _RENAMED = {

@@ -59,7 +59,7 @@ class Meter(ICallbackLoaderMetric):
     def tally(self) -> Tally:
         """The one to count in; for a filler, one to throw away."""
         runner = running.get()
-        if runner is not None and runner.engine.piece is not None and runner.is_filler:
+        if runner is not None and runner.engine.micro_batch is not None and runner.is_filler:
             return {}
         self.joint = None
         return self.own

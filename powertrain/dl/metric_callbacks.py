@@ -264,7 +264,7 @@ def _call(function: Callable[..., Any], runner: Any, reader: Any, *first: Any) -
 
 
 class FunctionalMetricCallback(IMetricCallback):
-    """The mean of a function of each piece, which may be a loss."""
+    """The mean of a function of each micro-batch, which may be a loss."""
 
     def __init__(
         self,

@@ -27,8 +27,8 @@ from powertrain.folders import as_local
 from powertrain.loggers.console import ConsoleLogger as AnyConsoleLogger
 from powertrain.loggers.tensorboard import TensorBoardLogger
 from powertrain.runners import runner as core
-from powertrain.runners.assemble import listed
-from powertrain.runners.earlier_runs import move_aside
+from powertrain.runners.checkpointing.earlier_runs import move_aside
+from powertrain.runners.setup import listed
 
 IRunnerError = PowertrainError
 _PARTS = ("loaders", "model", "criterion", "optimizer", "scheduler")

@@ -143,7 +143,7 @@ class OptimizerCallback(optimizer.OptimizerCallback, _Clipping):
             self.max_norm = self.max_norm or own.max_norm
 
     def on_experiment_start(self, runner: Any) -> None:
-        work = runner.engine.work
+        work = runner.engine.workload
         work.grad_clip_norm = work.grad_clip_norm or self.max_norm
 
     def _on_pieces_loss(self, runner: Any) -> None:
@@ -151,7 +151,7 @@ class OptimizerCallback(optimizer.OptimizerCallback, _Clipping):
         is_own = self.is_manual
         if not runner.is_train_loader or not (is_own or runner.engine.is_manual_step):
             return
-        if self.metric_key in runner.batch_metrics and (is_own or len(runner.engine.work.objectives) > 1):
+        if self.metric_key in runner.batch_metrics and (is_own or len(runner.engine.workload.objectives) > 1):
             runner.engine.backward(runner.batch_metrics[self.metric_key])
         if (runner.step + 1) % self.accumulation_steps == 0:
             for stepped in choose(runner.optimizer, self.optimizer_key, "optimizer").values():
@@ -230,7 +230,7 @@ class LRFinder(LearningRateFinderCallback):
 
     def on_experiment_start(self, runner: Any) -> None:
         first = next(iter(choose(runner.optimizer, self.optimizer_key, "optimizer").values()))
-        self.start, self.metric_key = first.param_groups[0]["lr"], next(iter(runner.engine.work.objectives))
+        self.start, self.metric_key = first.param_groups[0]["lr"], next(iter(runner.engine.workload.objectives))
         super().on_experiment_start(runner)
         if self.steps == 2**62 and runner.num_epochs:
             self._steps //= runner.num_epochs

@@ -1,1 +1,1 @@
-"""Engines own placement, communication, backward and the update. One module serves each backend."""
+"""The one ``Engine`` class, and the registry of the names that choose its strategy."""

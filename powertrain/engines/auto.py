@@ -8,10 +8,10 @@ from typing import TypeVar
 
 import torch
 
-from powertrain.engines import devices, precision, tuning
-from powertrain.engines.base import Engine
+from powertrain.compute import devices, precision, tuning
+from powertrain.engine_options import EngineOptions
 from powertrain.engines.candidates import Candidates, Variant, split_outside_brackets
-from powertrain.engines.options import EngineOptions
+from powertrain.engines.engine import Engine
 from powertrain.engines.registry import check_name
 from powertrain.engines.requirements import DEEPSPEED
 from powertrain.errors import ConfigError

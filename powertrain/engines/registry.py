@@ -21,9 +21,10 @@ from powertrain.engines.requirements import (
     why_no_cuda,
 )
 from powertrain.errors import ConfigError, UnsupportedError, suggest
+from powertrain.validation import check_fields
 
 if TYPE_CHECKING:
-    from powertrain.engines.base import Engine
+    from powertrain.engines.engine import Engine
 
 ENTRY_POINTS = "powertrain.engines"
 
@@ -41,7 +42,7 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Preset:
-    strategy: str  # "module:Class"
+    strategy: str  # "module:Class", of a Strategy; or of an Engine, in an entry point
     summary: str
     options: Mapping[str, Any] = field(default_factory=dict)
     library: Library = TORCH
@@ -57,70 +58,72 @@ def _row(
     keeps: Footprint | None = None,
     **options: Any,
 ) -> Preset:
-    return Preset(f"powertrain.engines.{strategy}", summary, options, library, needs_cuda, keeps)
+    return Preset(f"powertrain.backends.{strategy}", summary, options, library, needs_cuda, keeps)
 
 
 PRESETS = {
-    "de": _row("single:SingleDeviceEngine", "one device: an accelerator or the CPU"),
-    "amp": _row("single:SingleDeviceEngine", "one device, mixed precision", precision="amp"),
-    "dp": _row("dp:DataParallelEngine", "torch DataParallel"),
-    "amp-dp": _row("dp:DataParallelEngine", "torch DataParallel, mixed precision", precision="amp"),
-    "ddp": _row("ddp:DDPEngine", "torch DistributedDataParallel", keeps=Footprint()),
-    "amp-ddp": _row("ddp:DDPEngine", "torch DistributedDataParallel, mixed precision", precision="amp"),
-    "fsdp": _row("fsdp:FSDPEngine", "torch fully_shard", keeps=Footprint(3)),
-    "amp-fsdp": _row("fsdp:FSDPEngine", "torch fully_shard, mixed precision", precision="amp"),
+    "de": _row("single:SingleDevice", "one device: an accelerator or the CPU"),
+    "amp": _row("single:SingleDevice", "one device, mixed precision", precision="amp"),
+    "dp": _row("dp:DataParallel", "torch DataParallel"),
+    "amp-dp": _row("dp:DataParallel", "torch DataParallel, mixed precision", precision="amp"),
+    "ddp": _row("ddp:DDP", "torch DistributedDataParallel", keeps=Footprint()),
+    "amp-ddp": _row("ddp:DDP", "torch DistributedDataParallel, mixed precision", precision="amp"),
+    "fsdp": _row("fsdp.strategy:FSDP", "torch fully_shard", keeps=Footprint(3)),
+    "amp-fsdp": _row("fsdp.strategy:FSDP", "torch fully_shard, mixed precision", precision="amp"),
     "tp": _row(
-        "mesh.engine:MeshEngine", "tensor parallel; with the options tp and pp, any hybrid", keeps=Footprint(mesh="tp")
+        "mesh.strategy:Mesh", "tensor parallel; with the options tp and pp, any hybrid", keeps=Footprint(mesh="tp")
     ),
-    "pp": _row("mesh.engine:MeshEngine", "pipeline parallel across processes, 1F1B", keeps=Footprint(mesh="pp")),
-    "ds-ddp": _row("deepspeed:DeepSpeedEngine", "DeepSpeed without ZeRO", DEEPSPEED, stage=0),
+    "pp": _row("mesh.strategy:Mesh", "pipeline parallel across processes, 1F1B", keeps=Footprint(mesh="pp")),
+    "ds-ddp": _row("deepspeed.zero12:DeepSpeed", "DeepSpeed without ZeRO", DEEPSPEED, stage=0),
     "ds-zero1": _row(
-        "deepspeed:DeepSpeedEngine",
+        "deepspeed.zero12:DeepSpeed",
         "DeepSpeed ZeRO 1: sharded optimizer state",
         DEEPSPEED,
         stage=1,
         keeps=Footprint(1, has_masters=True, narrows=True),
     ),
     "ds-zero2": _row(
-        "deepspeed:DeepSpeedEngine",
+        "deepspeed.zero12:DeepSpeed",
         "DeepSpeed ZeRO 2: also sharded gradients",
         DEEPSPEED,
         stage=2,
         keeps=Footprint(2, has_masters=True, narrows=True, wide_gradients=True),
     ),
     "ds-zero3": _row(
-        "deepspeed_zero3:Zero3Engine",
+        "deepspeed.zero3:DeepSpeedZero3",
         "DeepSpeed ZeRO 3: also sharded weights",
         DEEPSPEED,
         keeps=Footprint(3, has_masters=True, narrows=True, wide_gradients=True),
     ),
-    "fs-ddp": _row("fairscale_oss:OSSEngine", "FairScale OSS with ShardedDataParallel", FAIRSCALE, keeps=Footprint(2)),
-    "fs-ddp-amp": _row("fairscale_oss:OSSEngine", "FairScale OSS, mixed precision", FAIRSCALE, precision="amp"),
-    "fs-fddp": _row(
-        "fairscale_fsdp:FairScaleFSDPEngine", "FairScale FullyShardedDataParallel", FAIRSCALE, keeps=Footprint(3)
+    "fs-ddp": _row(
+        "fairscale.oss:FairScaleOSS", "FairScale OSS with ShardedDataParallel", FAIRSCALE, keeps=Footprint(2)
     ),
-    "fs-pp": _row("fairscale_pipe:PipeEngine", "FairScale Pipe: layers in stages, a device each", FAIRSCALE),
+    "fs-ddp-amp": _row("fairscale.oss:FairScaleOSS", "FairScale OSS, mixed precision", FAIRSCALE, precision="amp"),
+    "fs-fddp": _row(
+        "fairscale.fsdp:FairScaleFSDP", "FairScale FullyShardedDataParallel", FAIRSCALE, keeps=Footprint(3)
+    ),
+    "fs-pp": _row("fairscale.pipe:FairScalePipe", "FairScale Pipe: layers in stages, a device each", FAIRSCALE),
     "colossal-zero1": _row(
-        "colossal:ColossalZeroEngine", "ColossalAI ZeRO 1", COLOSSALAI, stage=1, keeps=Footprint(1, narrows=True)
+        "colossalai.zero:ColossalZero", "ColossalAI ZeRO 1", COLOSSALAI, stage=1, keeps=Footprint(1, narrows=True)
     ),
     "colossal-zero2": _row(
-        "colossal:ColossalZeroEngine", "ColossalAI ZeRO 2", COLOSSALAI, stage=2, keeps=Footprint(2, narrows=True)
+        "colossalai.zero:ColossalZero", "ColossalAI ZeRO 2", COLOSSALAI, stage=2, keeps=Footprint(2, narrows=True)
     ),
     "colossal-gemini": _row(
-        "gemini:GeminiEngine",
+        "colossalai.gemini:Gemini",
         "ColossalAI Gemini",
         COLOSSALAI,
         needs_cuda=True,
         precision="amp",
         keeps=Footprint(3, narrows=True),
     ),
-    "xla": _row("xla:XLAEngine", "torch-xla on one device", TORCH_XLA),
-    "xla-ddp": _row("xla:SPMDEngine", "torch-xla on all of a host's devices, through SPMD", TORCH_XLA),
-    "apex": _row("apex:ApexEngine", "one GPU, with APEX's fused optimizer and norms", APEX, needs_cuda=True),
-    "apex-dp": _row("apex:ApexDataParallelEngine", "DataParallel with APEX", APEX, needs_cuda=True),
-    "apex-ddp": _row("apex:ApexDDPEngine", "DistributedDataParallel with APEX", APEX, needs_cuda=True),
-    "accelerate": _row("accelerate:AccelerateEngine", "Hugging Face Accelerate, with your config", ACCELERATE),
-    "auto": _row("auto:AutoEngine", "the fastest that fits and agrees, found by trials"),
+    "xla": _row("xla.strategy:XLA", "torch-xla on one device", TORCH_XLA),
+    "xla-ddp": _row("xla.strategy:SPMD", "torch-xla on all of a host's devices, through SPMD", TORCH_XLA),
+    "apex": _row("apex.strategy:Apex", "one GPU, with APEX's fused optimizer and norms", APEX, needs_cuda=True),
+    "apex-dp": _row("apex.strategy:ApexDataParallel", "DataParallel with APEX", APEX, needs_cuda=True),
+    "apex-ddp": _row("apex.strategy:ApexDDP", "DistributedDataParallel with APEX", APEX, needs_cuda=True),
+    "accelerate": _row("accelerate.strategy:Accelerate", "Hugging Face Accelerate, with your config", ACCELERATE),
+    "auto": Preset("powertrain.engines.auto:AutoEngine", "the fastest that fits and agrees, found by trials"),
 }
 
 # Catalyst's other spellings.
@@ -190,4 +193,10 @@ def get_engine(name: str = "de", **options: Any) -> Engine:
     if given.get("stage", stage := preset.options.get("stage")) != stage and stage is not None:
         raise ConfigError(f"The engine {name!r} is stage {stage}. Choose another stage by the engine's name.")
     with versions.explaining_missing_names():
-        return strategy(name, **{**preset.options, **implied, **given})
+        from powertrain.engines.engine import Engine
+
+        options = {**preset.options, **implied, **given}
+        if issubclass(strategy, Engine):
+            return strategy(name, **options)
+        check_fields(strategy.Options, options, f"{name} engine option")  # so that none is taken for an argument
+        return Engine(name, strategy=strategy, **options)

@@ -1,179 +1,49 @@
-"""What a runner and an engine hand to each other."""
+"""A released import path: the types that a subclass of ``Engine`` handles, under the names of version 0.1."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import torch
-from torch import nn
-from torch.optim import Optimizer
+from powertrain.compute import workload
+from powertrain.compute.workload import Forward, Loss, Scalar, StepModule, Workload
+from powertrain.compute.workload import MicroBatch as Piece
+from powertrain.strategy.stats import StepStatus as Verdict
 
-from powertrain.checkpoints.optimizers import move_state
-from powertrain.checkpoints.plain import plain_name
-
-Scalar = float | torch.Tensor  # a tensor stays on its device until the step's one read
+__all__ = ["Forward", "Loss", "Outcome", "Piece", "Scalar", "Step", "StepModule", "Verdict", "Workload"]
 
 
-def as_scalar(tensor: torch.Tensor) -> Scalar:
-    """A one-element tensor as a float, unless reading it would mean waiting for a device."""
-    return float(tensor.item()) if tensor.is_cpu else tensor.detach().float().reshape(())
-
-
-def weighted_value(value: Scalar, weight: Scalar) -> Scalar:
-    """``value * weight`` without a graph, and 0 at weight 0 even if the value is NaN."""
-    if isinstance(value, torch.Tensor):
-        value = as_scalar(value)
-    if isinstance(weight, torch.Tensor):
-        return torch.where(weight != 0, weight * value, 0.0)
-    return value * weight if weight else 0.0
-
-
-def state_to_devices(optimizer: Optimizer) -> None:
-    """Take each parameter's state to the device that the parameter is on now."""
-    move_state(optimizer)
-
-
-class StepModule(nn.Module):
-    """What backends wrap in place of the user's model.
-
-    Its forward runs a whole piece, so a wrapper sees every use of the model, which itself stays plain.
-    """
-
-    def __init__(self, model: nn.Module, criterion: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-        self.criterion = criterion
-
-    def forward(self, work: Callable[[], Any]) -> Any:
-        return work()
-
-
-@dataclass
-class Workload:
-    """Plain objects to train or evaluate, with any state that they already have."""
-
-    model: nn.Module
-    criterion: nn.Module = field(default_factory=nn.ModuleDict)
-    optimizers: dict[str, Optimizer] = field(default_factory=dict)
-    objectives: dict[str, list[str]] = field(default_factory=dict)  # a loss's name: its optimizers' keys
-    grad_clip_norm: float | None = None
-    piece_sizes: tuple[int, ...] = ()  # of a full batch of the first train loader, if its size is known
-    parallel_plan: Callable[[], Mapping[str, Any] | None] = lambda: None
-    # Gives a context in which tensors that were built lazily have their values. Every process enters it.
-    whole: Callable[[Sequence[torch.Tensor]], AbstractContextManager[Any]] = contextlib.nullcontext
-    seed: int = 0  # the run's
-    # Whether the user's code has changed the objects within this step; and the call that brings this up to date then.
-    has_changed: Callable[[], bool] = lambda: False
-    refresh: Callable[[], None] = lambda: None
-
-    def __post_init__(self) -> None:
-        self.module = StepModule(self.model, self.criterion)
-        self.trained_names: set[str] = set()  # of the parameters that any update so far may have changed
-
-    def take_parts_of(self, other: Workload) -> None:
-        self.model = self.module.model = other.model
-        self.criterion = self.module.criterion = other.criterion
-        self.optimizers, self.objectives = other.optimizers, other.objectives
-
-    def note_trained(self) -> None:
-        self.trained_names.update(
-            name for name, parameter in self.named_parameters().items() if parameter.requires_grad
-        )
-
-    def named_parameters(self) -> dict[str, nn.Parameter]:
-        """Parameters under the names that a checkpoint gives them."""
-        named = {plain_name(name): parameter for name, parameter in self.model.named_parameters()}
-        seen = set(named.values())
-        for name, parameter in self.criterion.named_parameters():
-            if parameter not in seen:
-                named[f"criterion:{plain_name(name)}"] = parameter
-        return named
-
-    def device(self, otherwise: torch.device) -> torch.device:
-        """Where the model is."""
-        return next((parameter.device for parameter in self.module.parameters()), otherwise)
-
-    def parameters_of(self, objective: str) -> list[nn.Parameter]:
-        return [
-            parameter
-            for key in self.objectives[objective]
-            for group in self.optimizers[key].param_groups
-            for parameter in group["params"]
-        ]
-
-    def optimized_parameters(self) -> set[nn.Parameter]:
-        groups = (group for optimizer in self.optimizers.values() for group in optimizer.param_groups)
-        return {parameter for group in groups for parameter in group["params"]}
-
-    def sparse_parameters(self) -> list[nn.Parameter]:
-        """Weights of the modules that ask for sparse gradients, such as embeddings."""
-        modules = (module for module in self.module.modules() if getattr(module, "sparse", None) is True)
-        return list(dict.fromkeys(parameter for module in modules for parameter in module.parameters(recurse=False)))
-
-    def move_optimizer_state(self) -> None:
-        for optimizer in self.optimizers.values():
-            state_to_devices(optimizer)
-
-    def called_models(self) -> list[nn.Module]:
-        """The modules that the user calls: the model, or the members of a dict of models."""
-        return list(self.model.values()) if type(self.model) is nn.ModuleDict else [self.model]
-
-
-@dataclass(slots=True)
-class Piece:
-    """Consecutive samples of a global batch that go through one forward pass."""
-
-    batch: Any
-    size: int  # 0 for a filler: a repeat of a real piece, run to keep the collectives in step
-    index: int  # place among the pieces of the step
-    seed: int
-    rows: int  # in the batch, a filler's too
-    beside_filler: bool = False  # a filler runs at the same time, on this process or another
-    weight: float = 0.0
-    sent: Callable[[], Any] | None = None  # gives the batch, which is on its way to the device already
-    planned: int = 0  # the samples that were loaded for it, if collating has left another number of rows
-    is_empty: bool = False  # collating has left nothing of it, so the user's code does not see it
-
-
-@dataclass(slots=True)
+@dataclasses.dataclass
 class Step:
-    """This process's share of one global batch. Every process has the same number of pieces."""
+    """What ``run_pieces`` takes."""
 
     pieces: list[Piece]
-    samples: int  # on all processes together
-    piece_count: int  # real ones, on all processes together
-    leader: int = 0  # a data rank that runs no filler
-    is_short: bool = False  # the last of a pass, and smaller than the others
-    prefetch: Callable[[], None] | None = None  # loads the next step, while the device works on this one
-    probe: Any = None  # a few of its samples, together and apart, for the check that the cut does not matter
+    samples: int
+    piece_count: int
+    leader: int = 0
+    is_short: bool = False
+    prefetch: Callable[[], None] | None = None
+    original: workload.Step | None = None
 
+    @classmethod
+    def of(cls, step: workload.Step) -> Step:
+        return cls(
+            step.micro_batches, step.samples, step.micro_batch_count, step.leader, step.is_short, step.prefetch, step
+        )
 
-class Loss(NamedTuple):
-    """A piece's mean loss, and how much it counts in the mean of the global batch."""
-
-    value: torch.Tensor
-    weight: Scalar
-
-
-Forward = Callable[[Piece], dict[str, Loss]]
-
-Verdict = Literal[
-    "update",
-    "manual",  # the user's own code has made the updates
-    "empty",  # the whole batch had weight zero
-    "overflow",  # the loss scale was too high, and has been lowered
-    "nonfinite loss",
-    "nonfinite gradient",
-]
+    def renamed(self) -> workload.Step:
+        """The runner's own object if nothing has been replaced, since ``discard_step`` knows it by its identity."""
+        fields = self.pieces, self.samples, self.piece_count, self.leader, self.is_short, self.prefetch
+        is_unchanged = self.original is not None and self.pieces is self.original.micro_batches
+        if self.original is not None and is_unchanged and self == Step.of(self.original):
+            return self.original
+        return workload.Step(*fields)
 
 
 class Outcome(NamedTuple):
-    """What all processes agree on after a step's pieces."""
+    """What ``reduce_step`` returns."""
 
-    sums: dict[Any, float]
+    sums: dict[Any, Any]
     verdict: Verdict
-    norms: dict[str, float]  # of each loss's gradient, before clipping
+    norms: dict[str, float]

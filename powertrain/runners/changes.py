@@ -13,18 +13,18 @@ import torch
 from powertrain.batches import map_tensors
 from powertrain.callbacks.base import Callback, by_key, with_wrapped
 from powertrain.callbacks.scheduler import SchedulerCallback
-from powertrain.engines.structure import Members, Structure, refusal
-from powertrain.engines.work import Workload
+from powertrain.compute.model_structure import Members, Structure, refusal
+from powertrain.compute.workload import Workload
 from powertrain.errors import ConfigError
 from powertrain.loggers.base import Logger
-from powertrain.runners import assemble
+from powertrain.runners import setup
+from powertrain.runners.checks.replicas import ReplicaCheck, first_difference
 from powertrain.runners.events import Events
-from powertrain.runners.replicas import ReplicaCheck, first_difference
 from powertrain.runners.settings import NAMES, Settings, read_settings
 
 if TYPE_CHECKING:
+    from powertrain.runners.checkpointing.save import Saver
     from powertrain.runners.passes import Passes
-    from powertrain.runners.saver import Saver
 
 log = logging.getLogger("powertrain")
 
@@ -71,13 +71,13 @@ class Follower:
 
     def _read_listeners(self) -> list[Any]:
         runner = self.runner
-        return [*assemble.listed(runner.callbacks), *by_key(runner.scheduler), runner.criterion is None]
+        return [*setup.listed(runner.callbacks), *by_key(runner.scheduler), runner.criterion is None]
 
     def _note_listeners(self) -> None:
         runner = self.runner
         self._given = runner.callbacks, runner.loggers
         self._listeners, self._listed = Members(_containers(self._given)), self._read_listeners()
-        self._given_loggers = assemble.listed(runner.loggers)
+        self._given_loggers = setup.listed(runner.loggers)
 
     def _note_settings(self) -> None:
         self._sources = Members([self.runner._sources.assigned, self.runner._sources.call])
@@ -133,18 +133,18 @@ class Follower:
     def _new_work(self) -> Workload | None:
         """None while ``runner.model`` is one that no optimizer trains, such as an average put there to be evaluated."""
         runner, shifted = self.runner, self.runner._shifts_labels
-        new = assemble.make_workload(runner)
+        new = setup.make_workload(runner)
         if not self.work.optimizers:
             return new
-        new.optimizers = assemble.check_optimizers(runner.optimizer)
+        new.optimizers = setup.check_optimizers(runner.optimizer)
         held = new.optimized_parameters()
         if held.isdisjoint(new.model.parameters()) and not held.isdisjoint(self._structure.parameters.values()):
             was_trained = not self._once_known.isdisjoint(self.work.model.parameters())
             if was_trained and new.called_models() != self.work.called_models():
                 runner._shifts_labels = shifted
                 return None
-        assemble.refuse_strangers(new, known=self._once_known | set(self._structure.parameters.values()))
-        assemble.assign_losses(runner, new, self._callbacks.values())
+        setup.refuse_strangers(new, known=self._once_known | set(self._structure.parameters.values()))
+        setup.assign_losses(runner, new, self._callbacks.values())
         return new
 
     def _take_work(self, new: Workload) -> None:
@@ -211,7 +211,7 @@ class Follower:
                 self.engine.follow()
             self._is_engine_behind = False
             self._note_work()
-            assemble.check_schedulers(self.runner.scheduler)
+            setup.check_schedulers(self.runner.scheduler)
             self.watch_schedulers()
             self._may_have_stale_scheduler = True
             self.replicas.check_settings()
@@ -255,7 +255,7 @@ class Follower:
         if not self._may_have_stale_scheduler:
             return
         self._may_have_stale_scheduler = False
-        stale = [s for s in by_key(self.runner.scheduler).values() if not assemble.is_for(s, self.work)]
+        stale = [s for s in by_key(self.runner.scheduler).values() if not setup.is_for(s, self.work)]
         if any(scheduler not in self._stale_schedulers for scheduler in stale) and self.engine.rank == 0:
             log.warning(
                 "The optimizer has been replaced, and the scheduler still sets the rate of the old one. Set "
@@ -269,7 +269,7 @@ class Follower:
         if list(map(id, listed)) == list(map(id, self._listed)):
             return []
         loaders = runner.loaders  # Catalyst's callbacks would cut them again
-        named = assemble.with_implied(runner, runner.callbacks, train=bool(self.work.optimizers))
+        named = setup.with_implied(runner, runner.callbacks, train=bool(self.work.optimizers))
         runner.loaders = loaders
         for name, callback in named.items():  # those that go without saying keep their state
             old = before.get(name) if name.startswith("implied ") else None
@@ -284,13 +284,13 @@ class Follower:
 
     def _take_loggers(self) -> None:
         runner, before = self.runner, self._loggers
-        if self.engine.rank or list(map(id, assemble.listed(runner.loggers))) == list(map(id, self._given_loggers)):
+        if self.engine.rank or list(map(id, setup.listed(runner.loggers))) == list(map(id, self._given_loggers)):
             return
         implied = {name: logger for name, logger in before.items() if name.startswith("implied ")}
-        self._loggers = {**assemble.by_name(runner.loggers, Logger), **implied}
+        self._loggers = {**setup.by_name(runner.loggers, Logger), **implied}
         known = set(map(id, before.values()))
         for logger in (logger for logger in self._loggers.values() if id(logger) not in known):
-            assemble.start_logger(runner, logger, self._stack)
+            setup.start_logger(runner, logger, self._stack)
         self.saver.loggers = dict(self._loggers)
         self.passes.loggers[:] = runner._active_loggers = list(self._loggers.values())
         self._tell_of_listeners()

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from powertrain import flags
-from powertrain.engines.base import Engine
-from powertrain.engines.options import DistributedOptions, EngineOptions
+from powertrain.engine_options import DistributedOptions, EngineOptions
+from powertrain.engines.engine import Engine
 from powertrain.engines.registry import get_engine
 from powertrain.validation import field_types
 

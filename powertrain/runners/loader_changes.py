@@ -5,14 +5,14 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING
 
-from powertrain.engines.work import Workload
+from powertrain.compute.workload import Workload
 from powertrain.errors import ConfigError
 from powertrain.loader_names import is_trained_on
-from powertrain.runners import assemble
-from powertrain.runners.data.choose import check_loader, make_feed
+from powertrain.runners import setup
+from powertrain.runners.checks.schedule_notes import note_on_other_length
+from powertrain.runners.data.factory import check_loader, make_feed
 from powertrain.runners.data.feed import Feed
 from powertrain.runners.progress import Progress
-from powertrain.runners.schedule_notes import note_on_other_length
 from powertrain.runners.settings import Settings
 
 if TYPE_CHECKING:
@@ -36,10 +36,10 @@ class LoaderFollower:
     def follow_keys(self, with_train: bool) -> None:
         """Give each new loader a feed, and drop those of loaders that are gone."""
         loaders, known = self.runner.loaders, {feed.key: feed for feed in self.feeds}
-        assemble.check_loader_names(loaders)
+        setup.check_loader_names(loaders)
         keys = [key for key in loaders if with_train or not is_trained_on(key)]
         keys = keys if with_train else [*filter(is_trained_on, known), *keys]
-        if not self.engine.everyone.any_of([set(keys) != set(known)])[0]:
+        if not self.engine.runtime.world.any_of([set(keys) != set(known)])[0]:
             return
         for rank, theirs in enumerate(everyones := self.engine.gather_from_all(keys)):
             if theirs != everyones[0]:
@@ -60,18 +60,18 @@ class LoaderFollower:
     def _make_feed(self, key: str) -> Feed:
         self._loaders[key] = loader = self.runner.loaders.get(key, self._loaders.get(key))
         check_loader(key, loader)
-        return make_feed(key, loader, assemble.make_dealing(self.runner, self.work), is_trained_on(key))
+        return make_feed(key, loader, setup.make_dealing(self.runner, self.work), is_trained_on(key))
 
     def current(self, feed: Feed) -> Feed:
         """The feed for a pass over the loader that has this one's name now, with its length in this epoch."""
         key, runner = feed.key, self.runner
         place = next(place for place, known in enumerate(self.feeds) if known.key == key)
-        feed, dealing = self.feeds[place], assemble.make_dealing(runner, self.work)
+        feed, dealing = self.feeds[place], setup.make_dealing(runner, self.work)
         is_stale = runner.loaders.get(key, self._loaders[key]) is not self._loaders[key]
         is_stale |= any(
             getattr(dealing, name) != getattr(feed.dealing, name) for name in ("micro_batch_size", "join_lone")
         )
-        if self.engine.everyone.any_of([is_stale])[0]:
+        if self.engine.runtime.world.any_of([is_stale])[0]:
             feed.close()
             feed = self.feeds[place] = self._make_feed(key)
         feed.measure(runner.epoch_step)
@@ -90,7 +90,7 @@ class LoaderFollower:
         runner.total_steps = limit
         if epochs is not None and None not in lengths.values():
             begun = progress.step - sum(progress.positions.values())
-            planned = max(progress.step, begun + assemble.count_steps(runner, self.feeds, progress.epoch, epochs))
+            planned = max(progress.step, begun + setup.count_steps(runner, self.feeds, progress.epoch, epochs))
             runner.total_steps = min(planned, limit or planned)
         if self._first_total and not self._has_warned and (note := note_on_other_length(runner, self._first_total)):
             self._has_warned = True

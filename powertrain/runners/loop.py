@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import contextlib
 
-from powertrain.engines.work import Step
+from powertrain.compute.workload import Step
+from powertrain.runners.checkpointing.save import Saver
+from powertrain.runners.checkpointing.save_on_error import Rescue
+from powertrain.runners.checks.validation_trial import ValidationTrial
 from powertrain.runners.data.feed import Feed
-from powertrain.runners.metrics import Sums
+from powertrain.runners.metric_reduction import Sums
 from powertrain.runners.milestones import Milestones
 from powertrain.runners.passes import Passes
-from powertrain.runners.rescue import Rescue
-from powertrain.runners.saver import Saver
 from powertrain.runners.settings import Settings
 from powertrain.runners.stopping import Stopping
-from powertrain.runners.validation_trial import ValidationTrial
 from powertrain.runners.validator import Validator
 
 

@@ -11,12 +11,13 @@ from torch import nn
 from powertrain.batches import leaves
 from powertrain.callbacks.base import CallbackKind, with_wrapped
 from powertrain.callbacks.criterion import CriterionCallback
-from powertrain.engines.batchnorm import batchnorm_layers
-from powertrain.engines.work import Loss, Piece, Scalar, Workload, as_scalar, weighted_value
+from powertrain.compute.workload import Loss, MicroBatch, Scalar, Workload, as_scalar, weighted_value
+from powertrain.distributed.batchnorm import batchnorm_layers
 from powertrain.errors import ConfigError, UnsupportedError, suggest
-from powertrain.runners import metrics
+from powertrain.runners import metric_reduction
 from powertrain.runners.events import Events, kind_of
-from powertrain.runners.fillers import snapshot_for_filler
+from powertrain.runners.padding import snapshot_for_filler
+from powertrain.strategy import StepStats
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -31,7 +32,7 @@ class MicroBatches:
     def __init__(self, runner: Runner, work: Workload, events: Events, listeners: list[Any]) -> None:
         self.runner, self.engine, self.work = runner, runner.engine, work
         self.events, self.listeners = events, listeners
-        self.sums: dict[Any, Scalar] = {}
+        self.stats = StepStats()
         self.train = False
         self.is_observed = True  # by the callbacks that come after the losses
         self.is_rehearsal = False  # the user's code hears that it runs a filler
@@ -41,39 +42,41 @@ class MicroBatches:
         self._loaders_with_output: set[str] = set()
 
     def start_step(self, train: bool) -> None:
-        self.train, self.sums = train, {}
+        self.train, self.stats = train, StepStats()
 
-    def forward(self, piece: Piece) -> dict[str, Loss]:
+    def forward(self, micro_batch: MicroBatch) -> dict[str, Loss]:
         try:
-            return self._forward(piece)
+            return self._forward(micro_batch)
         except Exception as error:
             if not self.train or self._others_wait_in() or not self.holds_error(error):
                 raise
         return self.no_losses()
 
-    def _forward(self, piece: Piece) -> dict[str, Loss]:
+    def _forward(self, micro_batch: MicroBatch) -> dict[str, Loss]:
         runner = self.runner
-        runner.batch_size, runner.is_filler = piece.rows, self.is_rehearsal or not piece.size
-        if piece.is_empty:
+        runner.batch_size, runner.is_filler = micro_batch.rows, self.is_rehearsal or not micro_batch.size
+        if micro_batch.is_empty:
             runner.batch, runner.batch_metrics = None, {}
-            return self._skip(piece)
-        if piece.size:
-            piece.weight = self._weigh(piece.batch)
-            is_skipped = self._handle(piece)
+            return self._skip(micro_batch)
+        if micro_batch.size:
+            micro_batch.weight = self._weigh(micro_batch.batch)
+            is_skipped = self._handle(micro_batch)
             for handler in self._observers(is_skipped) if self.is_observed else ():
                 handler(runner)
-            self._count(piece)
+            self._count(micro_batch)
         else:
             snapshot = snapshot_for_filler(self.listeners, self.work)
-            is_skipped = self._handle(piece)
+            is_skipped = self._handle(micro_batch)
             # In a manual step a counter may decide which calls come next, and those have to match.
             snapshot.restore(with_values=not self.engine.is_manual_step)
         if is_skipped:
-            return self._skip(piece)
+            return self._skip(micro_batch)
         if not self.train:
             return {}
         self.has_trained = True
-        return {} if self.engine.is_manual_step else {name: self._loss(name, piece) for name in self.work.objectives}
+        return (
+            {} if self.engine.is_manual_step else {name: self._loss(name, micro_batch) for name in self.work.objectives}
+        )
 
     def no_losses(self) -> dict[str, Loss]:
         """Losses that count for nothing. The other ranks wait for a backward, so there has to be one."""
@@ -89,16 +92,16 @@ class MicroBatches:
                 return 0.0
         else:
             weight = self.runner.get_batch_weight(batch)
-        if (type(weight) is not int and not metrics.is_number(weight)) or not 0 <= weight < float("inf"):
+        if (type(weight) is not int and not metric_reduction.is_number(weight)) or not 0 <= weight < float("inf"):
             raise ConfigError(f"get_batch_weight must return a number from 0, not {weight!r}.")
         return float(weight)
 
-    def _handle(self, piece: Piece) -> bool:
+    def _handle(self, micro_batch: MicroBatch) -> bool:
         """Whether the user's code has skipped the micro-batch."""
         runner = self.runner
-        runner.batch = self.engine.to_device(piece.batch if piece.sent is None else piece.sent())
+        runner.batch = self.engine.to_device(micro_batch.batch if micro_batch.sent is None else micro_batch.sent())
         runner.batch_metrics, runner._metric_weights = {}, {}
-        self.engine.seed(piece.seed)
+        self.engine.seed(micro_batch.seed)
         for handler in self._on_batch_start:
             handler(runner)
         batch = runner.batch
@@ -137,7 +140,7 @@ class MicroBatches:
         chosen = [listener for listener in self.events.listeners if first <= kind_of(listener) <= last]
         return [handler for listener in chosen if (handler := listener._handler("on_batch_end"))]
 
-    def _skip(self, piece: Piece) -> dict[str, Loss]:
+    def _skip(self, micro_batch: MicroBatch) -> dict[str, Loss]:
         if collective := self._others_wait_in():
             raise UnsupportedError(
                 f"Rank {self.engine.rank} skips a micro-batch, while the other ranks wait for it in {collective}. Run "
@@ -146,10 +149,10 @@ class MicroBatches:
         losses = self.no_losses()
         # A summed loss is scaled to the global batch, in which the skipped samples still count, with a loss of zero.
         criteria = [one for one in with_wrapped(self.listeners) if isinstance(one, CriterionCallback)]
-        for name in [criterion.metric_key for criterion in criteria if piece.size and criterion.is_summed]:
-            weight = float(piece.planned or piece.rows)
-            self.sums.setdefault(("sum", name), 0.0)
-            self.sums["count", name] = self.sums.get(("count", name), 0.0) + weight
+        for name in [criterion.metric_key for criterion in criteria if micro_batch.size and criterion.is_summed]:
+            weight = float(micro_batch.planned or micro_batch.rows)
+            self.stats.metric_sums.setdefault(name, 0.0)
+            self.stats.metric_weights[name] = self.stats.metric_weights.get(name, 0.0) + weight
             if name in losses:
                 losses[name] = Loss(losses[name].value, weight)
         return losses
@@ -164,26 +167,26 @@ class MicroBatches:
             return "synchronised BatchNorm"
         return "a collective of handle_batch" if engine.gathers_in_steps else ""
 
-    def _weight_of(self, name: str, piece: Piece) -> Scalar:
+    def _weight_of(self, name: str, micro_batch: MicroBatch) -> Scalar:
         weight = self.runner._metric_weights.get(name)
         if weight is None:
             is_loss = name in self.work.objectives or "loss" in str(name).lower()
-            return piece.weight if is_loss else float(piece.size)
+            return micro_batch.weight if is_loss else float(micro_batch.size)
         return weight if type(weight) is float else as_scalar(weight)
 
-    def _count(self, piece: Piece) -> None:
-        sums = self.sums
+    def _count(self, micro_batch: MicroBatch) -> None:
+        sums, weights = self.stats.metric_sums, self.stats.metric_weights
         for name, value in self.runner.batch_metrics.items():
-            if type(value) is float or metrics.is_number(value):
-                weight = self._weight_of(name, piece)
-                value = value if isinstance(value, torch.Tensor) else metrics.as_float(value)
-                sums["sum", name] = sums.get(("sum", name), 0.0) + weighted_value(value, weight)
-                sums["count", name] = sums.get(("count", name), 0.0) + weight
+            if type(value) is float or metric_reduction.is_number(value):
+                weight = self._weight_of(name, micro_batch)
+                value = value if isinstance(value, torch.Tensor) else metric_reduction.as_float(value)
+                sums[name] = sums.get(name, 0.0) + weighted_value(value, weight)
+                weights[name] = weights.get(name, 0.0) + weight
 
-    def _loss(self, name: str, piece: Piece) -> Loss:
+    def _loss(self, name: str, micro_batch: MicroBatch) -> Loss:
         logged = self.runner.batch_metrics
         value = logged.get(name)
-        weight = self._weight_of(name, piece) if piece.size else 0.0
+        weight = self._weight_of(name, micro_batch) if micro_batch.size else 0.0
         if isinstance(value, torch.Tensor) and value.requires_grad and value.numel() == 1:
             return Loss(value, weight)
         if type(weight) is float and not weight:
@@ -197,7 +200,7 @@ class MicroBatches:
 
 
 def _checked(loss: Any) -> Any:
-    if not metrics.is_number(loss):
+    if not metric_reduction.is_number(loss):
         what = f"a tensor of shape {tuple(loss.shape)}" if hasattr(loss, "shape") else f"a {type(loss).__name__}"
         raise ConfigError(
             f"handle_batch returned {what}. Return the mean loss as one number, and put other values in "
@@ -211,7 +214,7 @@ def _why_no_loss(name: str, value: Any, logged: Mapping[str, Any]) -> str:
         return NO_LOSS
     if value is None:
         return f"OptimizerCallback minimises {name!r}, which is never logged. {suggest(name, logged)}"
-    if not metrics.is_number(value):
+    if not metric_reduction.is_number(value):
         return f"The loss {name!r} is not one number. Take its mean."
     return (
         f"The loss {name!r} has no gradient. Pass the tensor itself, without item() or detach(), "

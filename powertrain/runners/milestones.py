@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from powertrain.errors import ConfigError
-from powertrain.runners import metrics
-from powertrain.runners.data.choose import empty_loader_error
+from powertrain.runners import metric_reduction
+from powertrain.runners.checkpointing.save import Saver
+from powertrain.runners.checks.schedule_notes import notes_on_schedules
+from powertrain.runners.checks.startup_report import warn_of_unseen_metrics
+from powertrain.runners.data.factory import empty_loader_error
 from powertrain.runners.data.feed import Feed
 from powertrain.runners.modes import set_train_mode, untrained_models
-from powertrain.runners.opening import warn_of_unseen_metrics
 from powertrain.runners.passes import Passes
-from powertrain.runners.saver import Saver
-from powertrain.runners.schedule_notes import notes_on_schedules
 from powertrain.runners.settings import Settings
 from powertrain.runners.stopping import Stopping
 
@@ -128,7 +128,7 @@ class Milestones:
         self.stopping.hear_requests()
 
     def record_epoch(self) -> None:
-        metrics.agree_on_epoch(self.runner.epoch_metrics, self.engine)
+        metric_reduction.agree_on_epoch(self.runner.epoch_metrics, self.engine)
         with self.engine.user_code():
             self.passes.log(self.runner.epoch_metrics, "epoch")
         if self.runner.is_epoch_finished:
@@ -176,7 +176,7 @@ class Milestones:
         if minutes and self.engine.rank == 0 and time.monotonic() - self.saver.saved_at > 60 * minutes:
             self.runner.request_checkpoint()
 
-    def end_step(self, key: str, sums: metrics.Sums) -> None:
+    def end_step(self, key: str, sums: metric_reduction.Sums) -> None:
         runner, progress, stepper = self.runner, self.progress, self.stepper
         runner.step = progress.step = progress.step + 1
         runner.loader_batch_step = progress.positions[key] = progress.positions[key] + 1

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import nn
 
-from powertrain.engines.work import Workload
+from powertrain.compute.workload import Workload
 
 
 def untrained_models(work: Workload) -> list[nn.Module]:

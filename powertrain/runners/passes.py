@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from powertrain.callbacks.base import Callback
-from powertrain.engines.work import Workload
+from powertrain.compute.workload import Workload
 from powertrain.loggers.base import Logger, Scope
-from powertrain.runners import metrics
-from powertrain.runners.data.choose import empty_loader_error
+from powertrain.runners import metric_reduction
+from powertrain.runners.data.factory import empty_loader_error
 from powertrain.runners.data.feed import Feed
 from powertrain.runners.events import Events
 from powertrain.runners.modes import evaluating
-from powertrain.runners.stepper import Stepper
+from powertrain.runners.step import Stepper
 from powertrain.seeding import derive_seed
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Passes:
         self.events.listen(self._listeners)
 
     def fire(self, event: str, events: Events | None = None) -> None:
-        """Fire an event outside a piece. All processes draw the same random numbers in it."""
+        """Fire an event outside a micro-batch. All processes draw the same random numbers in it."""
         runner, events = self.runner, events or self.events
         if not (handlers := events.handlers[event]):
             return
@@ -94,7 +94,7 @@ class Passes:
         runner.loader_metrics.update(values)
         self.fire("on_loader_end")
         self.fire("_on_loader_closed")
-        runner.loader_metrics = metrics.agree_on(runner.loader_metrics, self.engine)
+        runner.loader_metrics = metric_reduction.agree_on(runner.loader_metrics, self.engine)
         with self.engine.user_code():
             self.log(runner.loader_metrics, "loader")
         return dict(runner.loader_metrics)
@@ -103,7 +103,7 @@ class Passes:
         self, feed: Feed, limit: int | None, after_batch: Callable[[], None] = lambda: None
     ) -> dict[str, float]:
         runner = self.runner
-        sums: metrics.Sums = {}
+        sums: metric_reduction.Sums = {}
         with evaluating(self.work.module), contextlib.ExitStack() as stack:
             feed = self.start_loader(feed, 0, limit)
             steps = stack.enter_context(contextlib.closing(feed.steps(runner.epoch_step)))
@@ -114,4 +114,4 @@ class Passes:
                 after_batch()
             if not runner.loader_batch_step:
                 raise empty_loader_error(feed.key, feed.loader)
-            return self.end_loader(metrics.means(sums))
+            return self.end_loader(metric_reduction.means(sums))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from powertrain.runners.metrics import Sums, means
+from powertrain.runners.metric_reduction import Sums, means
 
 LoaderMetrics = dict[str, dict[str, float]]
 

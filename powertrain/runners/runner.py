@@ -14,18 +14,18 @@ import torch
 
 from powertrain import batches, flags, rows
 from powertrain.callbacks.base import Callback, with_wrapped
-from powertrain.engines.base import Engine
+from powertrain.engines.engine import Engine
 from powertrain.errors import ConfigError, Interrupted
 from powertrain.folders import as_local, local_path
 from powertrain.loggers.base import Logger
 from powertrain.loggers.pictures import as_pixels
 from powertrain.notebooks import in_notebook
-from powertrain.runners import handoff, tasks
-from powertrain.runners.assemble import listed
+from powertrain.runners import launch, tasks
 from powertrain.runners.data.main_module import refuse_while_imported_again
 from powertrain.runners.engine_choice import choose_engine
-from powertrain.runners.metrics import as_float, is_number
+from powertrain.runners.metric_reduction import as_float, is_number
 from powertrain.runners.settings import NAMES, Setting, Sources, check_settings
+from powertrain.runners.setup import listed
 from powertrain.seeding import preserved_generators, seed_host
 
 if TYPE_CHECKING:
@@ -169,7 +169,7 @@ class Runner(Callback):
     loggers: Any = None
 
     batch: Any = None
-    batch_size: int = 0  # samples in this piece
+    batch_size: int = 0  # samples in this micro-batch
     global_batch_size: int = 0
     is_filler: bool = False  # this micro-batch is a repeat that counts for nothing: a filler, or part of a self-check
     loader_key: str = ""
@@ -287,7 +287,7 @@ class Runner(Callback):
         raise ConfigError(f"{type(self).__name__} has no handle_batch(batch). {fix}, or use pt.SupervisedRunner.")
 
     def predict_batch(self, batch: Any) -> Any:
-        """The predictions for a piece, with one row for each sample."""
+        """The predictions for a micro-batch, with one row for each sample."""
         if isinstance(batch, Mapping):
             return self.model(**batch)
         return self.model(batch[0] if isinstance(batch, (tuple, list)) else batch)
@@ -297,14 +297,14 @@ class Runner(Callback):
         targets = batches.count_targets(batch, self._shifts_labels)
         if targets is not None:
             return targets
-        return self.engine.piece.size if self.engine.piece else self.batch_size
+        return self.engine.micro_batch.size if self.engine.micro_batch else self.batch_size
 
     def get_batch_size(self, batch: Any) -> int:
         """The samples in a batch of a stream. Indexed data is counted by its indexes."""
         return rows.count_samples(batch)
 
     def split_batch(self, batch: Any, sizes: Sequence[int]) -> Sequence[Any]:
-        """Cut a batch of a stream into consecutive pieces with these numbers of samples."""
+        """Cut a batch of a stream into consecutive micro-batches with these numbers of samples."""
         return rows.split_batch(batch, sizes)
 
     def get_parallel_plan(self) -> Mapping[str, Any] | None:
@@ -417,13 +417,15 @@ class Runner(Callback):
         self._is_running = True
         own_batch_size = self.batch_size  # many a runner keeps its loaders' under this name
         try:
-            from powertrain.runners.trials.settle import settle  # a third of what importing this class would take
+            from powertrain.runners.trials.autotune.resolve import (
+                settle,  # a third of what importing this class would take
+            )
 
             task.check()
             flags.tell_of_run(self.engine.name)
             settle(self, task)
             try:
-                return handoff.launch(self, task)
+                return launch.launch(self, task)
             except Exception:
                 task.note_failure()
                 raise
@@ -437,7 +439,7 @@ class Runner(Callback):
     # For use during a run
 
     def log_metric(self, name: str, value: Any, weight: float | torch.Tensor | None = None) -> None:
-        """Set ``batch_metrics[name]``, a mean that counts by ``weight`` in place of the piece's samples.
+        """Set ``batch_metrics[name]``, a mean that counts by ``weight`` in place of the micro-batch's samples.
 
         In the events of a loader it sets ``loader_metrics[name]``, and in those of an epoch ``epoch_metrics``.
         """
@@ -498,7 +500,7 @@ class Runner(Callback):
         self._running_loop("wait_for_checkpoints").saver.wait()
 
     def _running_loop(self, call: str) -> Loop:
-        if self._loop is None or self.engine.piece is not None:
+        if self._loop is None or self.engine.micro_batch is not None:
             raise ConfigError(
                 f"{call} works while a run trains, in on_step_end and the epoch's events. "
                 "Within a batch, use request_checkpoint()."

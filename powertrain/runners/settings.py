@@ -8,8 +8,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, Generic, Literal, TypeVar
 
-from powertrain.engines.base import Engine
-from powertrain.engines.options import EngineOptions
+from powertrain.engine_options import EngineOptions
+from powertrain.engines.engine import Engine
 from powertrain.errors import ConfigError
 from powertrain.validation import Count, Natural, Positive, check_fields, field_types
 

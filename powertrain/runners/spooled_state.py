@@ -15,12 +15,12 @@ from torch import nn
 from powertrain.checkpoints.codec import Deferred, fetched
 from powertrain.checkpoints.pages import drop_file_pages
 from powertrain.checkpoints.plain import plain_name
-from powertrain.engines.base import Engine
-from powertrain.engines.launch.pickling import is_dense
-from powertrain.engines.launch.spool import Spool
-from powertrain.engines.placeholders import restore, unguarded
-from powertrain.engines.work import Workload
-from powertrain.runners.saver import load_optimizers_into
+from powertrain.compute.workload import Workload
+from powertrain.distributed.launcher.pickling import is_dense
+from powertrain.distributed.launcher.spool import Spool
+from powertrain.engines.engine import Engine
+from powertrain.runners.checkpointing.save import load_optimizers_into
+from powertrain.sharding.placeholders import restore, unguarded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +61,7 @@ class SpooledState:
     @classmethod
     def write(cls, engine: Engine, spare: str | os.PathLike[str] | None) -> SpooledState | None:
         """Every rank calls this, and each host's first one writes, a tensor at a time."""
-        with _parameters_as_state(engine.work.model), _parameters_as_state(engine.work.criterion):
+        with _parameters_as_state(engine.workload.model), _parameters_as_state(engine.workload.criterion):
             state = engine.export_state()
         spool = None if engine.local_rank else Spool(spare=spare)
         stored: dict[int, Any] = {}  # a tied weight is written once

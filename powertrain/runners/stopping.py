@@ -7,12 +7,13 @@ import logging
 from collections.abc import Iterator
 from typing import NoReturn
 
-from powertrain.engines.launch import signals, watchdog
-from powertrain.engines.launch.failing import PeerError
+from powertrain.distributed.launcher import signals
+from powertrain.distributed.watchdog import monitor
+from powertrain.distributed.watchdog.failed_ranks import PeerError
 from powertrain.errors import Interrupted
-from powertrain.runners.saver import Saver
+from powertrain.runners.checkpointing.save import Saver
 from powertrain.runners.settings import Settings
-from powertrain.runners.stepper import Stepper
+from powertrain.runners.step import Stepper
 
 log = logging.getLogger("powertrain")
 
@@ -55,7 +56,7 @@ class Stopping:
         if engine.world_size == 1:
             self.stepper.requests.add("suspend")
         else:
-            watchdog.hold_error(error)
+            monitor.hold_error(error)
             log.warning("Saving after an error on rank %d, then stopping. %s", engine.rank, _summary(error))
 
     @contextlib.contextmanager
@@ -68,7 +69,7 @@ class Stopping:
                 raise
             log.warning("The run may not be saved. %s", _summary(later))
         finally:
-            watchdog.hold_error(None)
+            monitor.hold_error(None)
         if self._own_error is not None:
             raise self._own_error
 
@@ -78,7 +79,7 @@ class Stopping:
         for rank, summary in enumerate(self.saver.engine.gather_from_all(own and _summary(own))):
             if summary and self._error is None:
                 self._error = own or PeerError(f"The process of rank {rank} failed: {summary}")
-        watchdog.hold_error(None)
+        monitor.hold_error(None)
         return self._error is not None
 
     def suspend_if_asked(self) -> None:

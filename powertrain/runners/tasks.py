@@ -15,27 +15,27 @@ from powertrain.callbacks.base import Callback, CallbackKind, with_wrapped
 from powertrain.callbacks.watch import MetricWatcher
 from powertrain.checkpoints.plain import load_module
 from powertrain.checkpoints.reader import Checkpoint
-from powertrain.engines.work import Loss, Piece, Step, Workload
+from powertrain.compute.workload import Loss, MicroBatch, Step, Workload
 from powertrain.errors import CheckpointError, ConfigError
 from powertrain.loader_names import is_trained_on
 from powertrain.loggers.base import Logger
 from powertrain.rows import join_batches
-from powertrain.runners import assemble
+from powertrain.runners import setup
 from powertrain.runners.changes import Follower
-from powertrain.runners.data.choose import check_loader, empty_loader_error, in_order, make_feed
+from powertrain.runners.checkpointing.earlier_runs import move_failed_run_aside, note_failure
+from powertrain.runners.checkpointing.frozen import check_same_base
+from powertrain.runners.checkpointing.resume_source import Wish, agree_on_start, choose_start, find_resumed
+from powertrain.runners.checkpointing.run_folder import RunFolder
+from powertrain.runners.checkpointing.save import Saver, load_weights_into
+from powertrain.runners.checks.startup_report import announce
+from powertrain.runners.data.factory import check_loader, empty_loader_error, in_order, make_feed
 from powertrain.runners.data.feed import Feed
-from powertrain.runners.earlier_runs import move_failed_run_aside, note_failure
-from powertrain.runners.frozen import check_same_base
 from powertrain.runners.loader_changes import LoaderFollower
 from powertrain.runners.loop import Loop
 from powertrain.runners.modes import evaluating
-from powertrain.runners.opening import announce
 from powertrain.runners.passes import Passes
 from powertrain.runners.progress import Progress
-from powertrain.runners.run_folder import RunFolder
-from powertrain.runners.saver import Saver, load_weights_into
 from powertrain.runners.settings import Settings, read_settings
-from powertrain.runners.start import Wish, agree_on_start, choose_start, find_resumed
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -74,14 +74,16 @@ class Train(Task[None]):
         super().check()
         runner = self.runner
         if "loaders" in runner._given:
-            assemble.check_loaders(runner.loaders)
+            setup.check_loaders(runner.loaders)
         runner._before_training()
         self.wish = Wish.of(runner)
         runner._sources.pinned.update(seed=self.wish.seed, logdir=self.wish.logdir)
         if self.wish.logdir is not None and runner.engine.rank == 0:
             move_failed_run_aside(self.wish.logdir, starts_anew=self.wish.resume is None and not self.wish.overwrite)
         self._found_no_run = self.wish.logdir is not None and not RunFolder(self.wish.logdir).checkpoints()
-        if runner.engine.spawns and runner.engine.is_on_one_host:  # other hosts would wait for one that has given up
+        if (
+            runner.engine.spawns and runner.engine.runtime.is_on_one_host
+        ):  # other hosts would wait for one that has given up
             with contextlib.ExitStack() as stack:
                 choose_start(self.wish, stack, check_only=True)
 
@@ -99,7 +101,7 @@ class Train(Task[None]):
         runner.run_id, runner.is_resumed = progress.run_id, checkpoint is not None
         runner.epoch_step = progress.epoch if progress.is_mid_epoch else progress.epoch - 1
         runner.epoch_metrics = progress.experiment_metrics.get(runner.epoch_step, {})
-        assemble.build_loaders(runner)
+        setup.build_loaders(runner)
         with self._building():
             settings, feeds, callbacks = self._build()
         loggers = self._build_loggers()
@@ -107,7 +109,7 @@ class Train(Task[None]):
             saver = self.saver_class(runner, self.work, feeds, callbacks, loggers, progress)
             if checkpoint:
                 saver.restore(checkpoint)
-        assemble.prepare_engine(runner, self.work)
+        setup.prepare_engine(runner, self.work)
         engine.zero_grad()
         engine.loss_scale.load_state_dict(checkpoint.read("run")["loss_scale"] if checkpoint else None)
         if start.replaces_run and saver.folder and engine.rank == 0:
@@ -130,12 +132,12 @@ class Train(Task[None]):
         return contextlib.nullcontext() if "model" in self.runner._given else self.runner.engine.building()
 
     def _build_loggers(self) -> dict[str, Logger]:
-        return assemble.build_loggers(self.runner)
+        return setup.build_loggers(self.runner)
 
     def _start_loggers(self, loggers: list[Logger], stack: contextlib.ExitStack) -> None:
         runner = self.runner
         for logger in loggers:
-            assemble.start_logger(runner, logger, stack)
+            setup.start_logger(runner, logger, stack)
         runner._active_loggers = loggers
         stack.callback(setattr, runner, "_active_loggers", ())
 
@@ -144,23 +146,23 @@ class Train(Task[None]):
 
     def _build(self) -> tuple[Settings, list[Feed], dict[str, Any]]:
         runner = self.runner
-        assemble.build_model(runner)
+        setup.build_model(runner)
         settings = read_settings(runner)
-        self.work = work = assemble.make_workload(runner)
+        self.work = work = setup.make_workload(runner)
         work.grad_clip_norm = settings.grad_clip_norm
         loaders, feeds = runner.loaders, self._make_feeds(settings)
         trains = any(feed.train for feed in feeds)
         if trains:
-            assemble.build_optimizers(runner, work)
+            setup.build_optimizers(runner, work)
         elif settings.num_epochs is None or self.resumed is not None:
             raise ConfigError(
                 f"No loader's name starts with 'train' (they are {', '.join(runner.loaders)}), so there is no step "
                 "to make. Rename one, or use evaluate_loader."
             )
-        callbacks = assemble.build_callbacks(runner, train=trains)
+        callbacks = setup.build_callbacks(runner, train=trains)
         if runner.loaders is not loaders:  # the callbacks have asked for other data
             feeds = self._make_feeds(settings := read_settings(runner))
-        assemble.assign_losses(runner, work, callbacks.values() if trains else ())
+        setup.assign_losses(runner, work, callbacks.values() if trains else ())
         for watcher in (MetricWatcher(), *callbacks.values()):
             if isinstance(watcher, MetricWatcher):
                 watcher.watched(runner)  # raises for a loader that does not exist
@@ -168,13 +170,13 @@ class Train(Task[None]):
 
     def _make_feeds(self, settings: Settings) -> list[Feed]:
         runner = self.runner
-        dealing = assemble.make_dealing(runner, self.work)
+        dealing = setup.make_dealing(runner, self.work)
         feeds = [make_feed(key, loader, dealing, is_trained_on(key)) for key, loader in runner.loaders.items()]
-        self.work.piece_sizes = next((feed.full_batch() for feed in feeds if feed.train), ())
+        self.work.micro_batch_sizes = next((feed.full_batch() for feed in feeds if feed.train), ())
         lengths = [feed.length for feed in feeds if feed.train]
         runner.total_steps = settings.max_steps
         if settings.num_epochs is not None and None not in lengths:
-            planned = assemble.count_steps(runner, feeds, 1, settings.num_epochs)
+            planned = setup.count_steps(runner, feeds, 1, settings.num_epochs)
             runner.total_steps = min(planned, settings.max_steps or planned)
         return feeds
 
@@ -205,14 +207,14 @@ class _Pass(Task[T]):
     def _prepare(self, loader: Any, is_checked: bool = True) -> Feed:
         runner = self.runner
         with runner.engine.building() if runner.model is None else contextlib.nullcontext():
-            assemble.build_model(runner, keep=True)
-            self.work = assemble.make_workload(runner)
+            setup.build_model(runner, keep=True)
+            self.work = setup.make_workload(runner)
             if self.resumed is not None:
                 checkpoint = Checkpoint(self.resumed, verify=False)
                 check_same_base(self.work, checkpoint)
                 load_weights_into(self.work, checkpoint)
-        feed = make_feed("valid", loader, assemble.make_dealing(runner, self.work, is_checked), train=False)
-        assemble.prepare_engine(runner, self.work)
+        feed = make_feed("valid", loader, setup.make_dealing(runner, self.work, is_checked), train=False)
+        setup.prepare_engine(runner, self.work)
         return feed
 
 
@@ -238,7 +240,7 @@ class Evaluate(_Pass[dict[str, float]]):
         runner = self.runner
         feed = self._prepare(self.loader)
         is_first_use = not runner._has_run
-        callbacks = self._without_stale_averages(assemble.build_callbacks(runner, train=False, keep=True).values())
+        callbacks = self._without_stale_averages(setup.build_callbacks(runner, train=False, keep=True).values())
         passes = Passes(runner, self.work, [c for c in callbacks if c.kind <= CallbackKind.USER])
         with passes.reporting_errors():
             if is_first_use:  # else it would reset what the callbacks have gathered in training
@@ -265,19 +267,19 @@ class Predict(_Pass[list[Any]]):
         return tensor.to("cpu", torch.float32 if is_narrowed else None)
 
     def _predict(self, step: Step) -> list[tuple[int, int, Any]]:
-        """The place, size and predictions of each piece, from all processes."""
+        """The place, size and predictions of each micro-batch, from all processes."""
         runner, engine = self.runner, self.runner.engine
         own = []
 
-        def forward(piece: Piece) -> dict[str, Loss]:
-            if piece.is_empty:
+        def forward(micro_batch: MicroBatch) -> dict[str, Loss]:
+            if micro_batch.is_empty:
                 return {}
-            engine.seed(piece.seed)
-            runner.batch_size, runner.is_filler = piece.rows, not piece.size
-            output = runner.predict_batch(engine.to_device(piece.batch))
-            if piece.size:
-                own.append((piece.index, piece.rows, map_tensors(output, self._to_host)))
+            engine.seed(micro_batch.seed)
+            runner.batch_size, runner.is_filler = micro_batch.rows, not micro_batch.size
+            output = runner.predict_batch(engine.to_device(micro_batch.batch))
+            if micro_batch.size:
+                own.append((micro_batch.index, micro_batch.rows, map_tensors(output, self._to_host)))
             return {}
 
-        engine.run_pieces(step, forward, train=False)
+        engine.forward_backward(step, forward, train=False)
         return sorted((part for share in engine.gather_objects(own) for part in share), key=lambda part: part[0])

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from powertrain.errors import UnloggedMetricError
+from powertrain.runners.checkpointing.save import Saver
 from powertrain.runners.data.feed import Feed
 from powertrain.runners.passes import LOADER_STATE, Passes
-from powertrain.runners.saver import Saver
 from powertrain.runners.settings import Settings
 from powertrain.runners.stopping import Stopping
 

@@ -34,7 +34,9 @@ def test_two_hosts_stop_together_and_equal_one_device(hosts, tmp_path):
 
 
 def test_a_cut_link_ends_both_hosts(hosts, tmp_path):
-    shorten = "from powertrain.engines.launch import watchdog; watchdog._active.seconds = 5"  # once imports are over
+    shorten = (
+        "from powertrain.distributed.watchdog import monitor; monitor._active.seconds = 5"  # once imports are over
+    )
     launchers = by_flags(hosts, "--epochs=100000", "--do", f"if step == 3: {shorten}; Path(f'{{rank}}.on').touch()")
     wait_for(lambda: len(list(tmp_path.glob("*.on"))) == 2)
     ip("-n", hosts[1].name, "link", "set", "wire", "down")

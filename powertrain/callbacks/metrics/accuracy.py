@@ -8,8 +8,8 @@ import torch
 from powertrain.batches import IGNORED_LABEL
 from powertrain.callbacks.metrics.base import MeanMetric
 from powertrain.callbacks.metrics.layout import as_labels, as_rows, holds_classes
-from powertrain.engines.devices import move_batch
-from powertrain.engines.work import Scalar, as_scalar
+from powertrain.compute.devices import move_batch
+from powertrain.compute.workload import Scalar, as_scalar
 from powertrain.validation import Count, check_value
 
 

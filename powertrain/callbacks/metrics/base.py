@@ -10,12 +10,12 @@ import torch
 from powertrain.batches import map_tensors
 from powertrain.callbacks.base import CallbackKind, read_batch
 from powertrain.callbacks.range_check import RangeCheckingCallback
-from powertrain.engines.devices import has_float64
-from powertrain.engines.work import Scalar
+from powertrain.compute.devices import has_float64
+from powertrain.compute.workload import Scalar
 from powertrain.loader_names import is_trained_on
 
 if TYPE_CHECKING:
-    from powertrain.engines.base import Engine
+    from powertrain.engines.engine import Engine
     from powertrain.runners.runner import Runner
 
 Tally = dict[str, Any]  # of tensors, and of lists that only grow
@@ -56,7 +56,7 @@ class MeanMetric(MetricCallback):
     """It rides on the step's one message, so it is known for each batch too."""
 
     def _means(self, scores: torch.Tensor, targets: torch.Tensor) -> tuple[Mapping[str, Scalar], Scalar]:
-        """A piece's means by name, and the count that they are over."""
+        """A micro-batch's means by name, and the count that they are over."""
         raise NotImplementedError
 
     def on_batch_end(self, runner: Runner) -> None:
@@ -76,10 +76,10 @@ class SetMetric(MetricCallback):
         self._tallies: dict[str, Tally] = {}
         self._earlier: dict[str, list[Tally]] = {}
         self._before_step: Tally | None = None
-        self._place = (0, 0)  # of the piece that is being added: its batch, and its index in that
+        self._place = (0, 0)  # of the micro-batch that is being added: its batch, and its index in that
 
     def _add(self, tally: Tally, *inputs: Any) -> None:
-        """Count a piece. The tally is empty at first."""
+        """Count a micro-batch. The tally is empty at first."""
         raise NotImplementedError
 
     def _values(self, tallies: list[Tally]) -> Mapping[str, Any]:
@@ -97,12 +97,12 @@ class SetMetric(MetricCallback):
         self._tallies[runner.loader_key], self._earlier[runner.loader_key] = {}, []
 
     def on_batch_end(self, runner: Runner) -> None:
-        tally, piece = self._tallies[runner.loader_key], runner.engine.piece
+        tally, micro_batch = self._tallies[runner.loader_key], runner.engine.micro_batch
         if runner.is_train_loader and self._before_step is None:
             self._before_step = {
                 name: len(part) if isinstance(part, list) else part.clone() for name, part in tally.items()
             }
-        self._place = runner.loader_batch_step, piece.index
+        self._place = runner.loader_batch_step, micro_batch.index
         with torch.no_grad(), torch.autocast(runner.engine.device.type, enabled=False):
             self._add(tally, *self._inputs(runner))
         self._flag_strays(runner)

@@ -117,7 +117,7 @@ class MultilabelPrecisionRecallF1Callback(_PrecisionRecall):
         from torchmetrics.functional.classification import multilabel_stat_scores
 
         scores, targets = as_labels(self, scores, targets)
-        # Decided here: torchmetrics would guess from each piece's range whether its scores are logits.
+        # Decided here: torchmetrics would guess from each micro-batch's range whether its scores are logits.
         decided, true = (scores > self.threshold).long(), (targets > 0.5).long()
         counts = multilabel_stat_scores(decided, true, scores.shape[1], average="none", validate_args=False)
         return counts.reshape(-1, 5)  # a single label comes without its dimension

@@ -19,14 +19,18 @@ if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
 
 
-def _joined(pieces: Sequence[Any]) -> Any:
+def _joined(micro_batches: Sequence[Any]) -> Any:
     """Tensors whose other dimensions differ, and lists, become one list with an entry for each sample."""
-    pieces = [torch.from_numpy(p) if isinstance(p, np.ndarray) and p.dtype.kind in "biuf" else p for p in pieces]
-    if all(isinstance(piece, torch.Tensor) for piece in pieces):
-        pieces = [torch.atleast_1d(piece) for piece in pieces]  # squeeze() leaves a piece of one without rows
-        if len({piece.shape[1:] for piece in pieces}) == 1:
-            return torch.cat(pieces)
-    return [row for piece in pieces for row in piece]
+    micro_batches = [
+        torch.from_numpy(p) if isinstance(p, np.ndarray) and p.dtype.kind in "biuf" else p for p in micro_batches
+    ]
+    if all(isinstance(micro_batch, torch.Tensor) for micro_batch in micro_batches):
+        micro_batches = [
+            torch.atleast_1d(micro_batch) for micro_batch in micro_batches
+        ]  # squeeze() leaves a micro-batch of one without rows
+        if len({micro_batch.shape[1:] for micro_batch in micro_batches}) == 1:
+            return torch.cat(micro_batches)
+    return [row for micro_batch in micro_batches for row in micro_batch]
 
 
 def as_numbers(name: str, result: Any) -> dict[str, Any]:
@@ -56,8 +60,11 @@ class GatheredMetric(SetMetric):
         tally.setdefault("pieces", []).append((self._place, map_tensors(inputs, lambda t: t.to("cpu", copy=True))))
 
     def _values(self, tallies: list[Tally]) -> Mapping[str, Any]:
-        pieces = sorted((piece for tally in tallies for piece in tally["pieces"]), key=lambda piece: piece[0])
-        return self._from_columns(*map(_joined, zip(*(inputs for _, inputs in pieces)))) if pieces else {}
+        micro_batches = sorted(
+            (micro_batch for tally in tallies for micro_batch in tally["pieces"]),
+            key=lambda micro_batch: micro_batch[0],
+        )
+        return self._from_columns(*map(_joined, zip(*(inputs for _, inputs in micro_batches)))) if micro_batches else {}
 
 
 class FunctionMetricCallback(GatheredMetric):

@@ -10,7 +10,7 @@ import torch
 from powertrain.callbacks.metrics.accuracy import read_topk
 from powertrain.callbacks.metrics.base import MeanMetric, ratio
 from powertrain.callbacks.metrics.layout import as_labels
-from powertrain.engines.work import Scalar, as_scalar
+from powertrain.compute.workload import Scalar, as_scalar
 
 
 def _places(ranked: torch.Tensor) -> torch.Tensor:

@@ -13,10 +13,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from powertrain.batches import leaves
-from powertrain.engines.base import Engine
-from powertrain.engines.work import Piece, Step
+from powertrain.compute.workload import MicroBatch, Step
+from powertrain.engines.engine import Engine
 from powertrain.errors import ConfigError
-from powertrain.runners.data.pieces import deal, piece_sizes
+from powertrain.runners.data.assignment import deal, micro_batch_sizes
 from powertrain.runners.data.probe import PROBED_BATCHES
 from powertrain.seeding import derive_seed, seed_host
 
@@ -25,7 +25,7 @@ Cut = Callable[[Any, Sequence[int]], Sequence[Any]]
 
 @dataclass
 class Dealing:
-    """What decides how a loader's batches become pieces."""
+    """What decides how a loader's batches become micro-batches."""
 
     engine: Engine
     seed: int
@@ -63,7 +63,9 @@ class Feed:
 
     def is_probed(self, number: int, step: Step) -> bool:
         """Whether the batch ``number`` of this pass carries a probe. It is the same on all ranks."""
-        return self._given_before + number + 1 in PROBED_BATCHES and step.piece_count > 1 and self.dealing.is_checked
+        return (
+            self._given_before + number + 1 in PROBED_BATCHES and step.micro_batch_count > 1 and self.dealing.is_checked
+        )
 
     def is_cut_foreseen(self) -> bool:
         """Whether the loader's batch size tells how a batch will be cut."""
@@ -100,7 +102,7 @@ class Feed:
         return next((size for size in sizes if isinstance(size, int)), None)
 
     def draws_for_pieces(self) -> bool:
-        """Whether loading draws random numbers for each piece, as augmentation does."""
+        """Whether loading draws random numbers for each micro-batch, as augmentation does."""
         return False
 
     def state_dict(self) -> Any:
@@ -112,10 +114,10 @@ class Feed:
     def sizes(self, samples: int) -> tuple[int, ...]:
         dealing = self.dealing
         processes = 1 if self.is_per_process else self.engine.data_size
-        return piece_sizes(samples, dealing.micro_batch_size, processes, dealing.join_lone and self.train)
+        return micro_batch_sizes(samples, dealing.micro_batch_size, processes, dealing.join_lone and self.train)
 
     def full_batch(self) -> tuple[int, ...]:
-        """The pieces of a whole global batch, if the loader tells its size."""
+        """The micro-batches of a whole global batch, if the loader tells its size."""
         size = self.batch_size()
         return self.sizes(size) * (self.engine.data_size if self.is_per_process else 1) if size else ()
 
@@ -154,24 +156,24 @@ class Feed:
         return restore
 
     def own_share(self, batch: Any, samples: int, cut: Cut, place: tuple[Any, ...], number: int) -> Step:
-        """This process's pieces of the global batch ``number``."""
+        """This process's micro-batches of the global batch ``number``."""
         if not samples:
             raise ConfigError(f"Batch {number + 1} of the loader {self.key!r} is empty. Have the loader leave it out.")
         sizes = self.sizes(samples)
         self.tell_cut(sizes)
         parts = cut(batch, sizes) if len(sizes) > 1 else [batch]
-        pieces = [
-            Piece(
+        micro_batches = [
+            MicroBatch(
                 parts[i],
                 0 if is_filler else sizes[i],
                 i,
                 derive_seed(*place, number, i),
                 sizes[i],
-                beside_filler,
+                runs_beside_padding,
             )
-            for i, is_filler, beside_filler in deal(len(sizes), self.engine.data_rank, self.engine.data_size)
+            for i, is_filler, runs_beside_padding in deal(len(sizes), self.engine.data_rank, self.engine.data_size)
         ]
-        return Step(pieces, samples, len(sizes), is_short=self.is_short(samples, number))
+        return Step(micro_batches, samples, len(sizes), is_short=self.is_short(samples, number))
 
     def is_short(self, samples: int, number: int) -> bool:
         """Whether the batch ``number`` is a pass's last, and smaller than one before it."""

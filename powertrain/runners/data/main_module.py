@@ -17,7 +17,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from powertrain.engines.launch import transport
+from powertrain.distributed.launcher import transport
 from powertrain.errors import ConfigError
 
 

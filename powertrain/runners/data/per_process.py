@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DistributedSampler
 
-from powertrain.engines.launch.failing import PeerError
-from powertrain.engines.work import Piece, Step
+from powertrain.compute.workload import MicroBatch, Step
+from powertrain.distributed.watchdog.failed_ranks import PeerError
 from powertrain.errors import ConfigError
 from powertrain.runners.data.feed import Dealing
+from powertrain.runners.data.iterable import StreamFeed
 from powertrain.runners.data.probe import Probe, probe_of_stream
-from powertrain.runners.data.stream import StreamFeed
 from powertrain.seeding import derive_seed
 
 T = TypeVar("T")
@@ -92,7 +92,7 @@ class PerProcessFeed(StreamFeed):
     def _steps(self, epoch: int, start: int) -> Generator[Step, None, None]:
         engine, place = self.engine, self.place(epoch)
         local = self._local_pieces(epoch, start)
-        spare: tuple[Any, int] | None = None  # a real piece to repeat
+        spare: tuple[Any, int] | None = None  # a real micro-batch to repeat
         for number in itertools.count(start):
             own, error = None, None
             try:
@@ -116,16 +116,18 @@ class PerProcessFeed(StreamFeed):
                 lent = engine.broadcast(spare if engine.data_rank == leader else None, leader)
                 spare = spare or lent
             assert spare is not None
-            pieces, index = [], 0
+            micro_batches, index = [], 0
             for turn in range(rounds):
                 is_real = [turn < len(share) for share in shares]
                 mine = index + sum(is_real[: engine.data_rank])
                 batch, rows = own[turn] if own and turn < len(own) else copy.deepcopy(spare)
                 size = rows if is_real[engine.data_rank] else 0
-                pieces.append(Piece(batch, size, mine, derive_seed(*place, number, mine), rows, not all(is_real)))
+                micro_batches.append(
+                    MicroBatch(batch, size, mine, derive_seed(*place, number, mine), rows, not all(is_real))
+                )
                 index += sum(is_real)
             samples = sum(map(sum, shares))
-            step = Step(pieces, samples, index, leader, is_short=self.is_short(samples, number))
+            step = Step(micro_batches, samples, index, leader, is_short=self.is_short(samples, number))
             self.tell_cut([size for share in shares for size in share])
             if self.is_probed(number, step):
                 step.probe = engine.broadcast(self._probe() if engine.data_rank == leader else None, leader)

@@ -9,16 +9,16 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader
 
-from powertrain.engines.launch import transport
-from powertrain.engines.work import Step
+from powertrain.compute.workload import Step
+from powertrain.distributed.launcher import transport
+from powertrain.runners.checks.snapshot import Snapshot
 from powertrain.runners.data.collated import collated_rows
 from powertrain.runners.data.probe import Collated, Probe, copy_batch
-from powertrain.runners.snapshot import Snapshot
 from powertrain.seeding import next_draws, seed_host
 
 
 def _at_once(dataset: Any, rows: list[Any]) -> list[torch.Tensor] | None:
-    """What collating these samples would give, for data that can be indexed a whole piece at once."""
+    """What collating these samples would give, for data that can be indexed a whole micro-batch at once."""
     if type(dataset) is data.Subset and type(dataset.dataset) in (data.Subset, data.TensorDataset):
         indices = dataset.indices
         chosen = indices[rows].tolist() if hasattr(indices, "tolist") else [indices[row] for row in rows]  # type: ignore[call-overload]
@@ -43,17 +43,17 @@ class Reader:
 
     def __getitem__(self, step: Step) -> Step:
         is_plain = self.collate is data.default_collate
-        for piece in step.pieces:
-            seed_host(piece.seed ^ 1)  # the piece's own seed is for its forward pass
-            indexes = piece.batch
+        for micro_batch in step.micro_batches:
+            seed_host(micro_batch.seed ^ 1)  # the micro-batch's own seed is for its forward pass
+            indexes = micro_batch.batch
             if is_plain:
-                piece.batch = _at_once(self.dataset, indexes) or self.collate(self._load(indexes))
+                micro_batch.batch = _at_once(self.dataset, indexes) or self.collate(self._load(indexes))
                 continue
-            piece.batch, samples, rows = self._collate(self._load(indexes), len(indexes))
+            micro_batch.batch, samples, rows = self._collate(self._load(indexes), len(indexes))
             if rows != samples:
-                piece.planned, piece.is_empty = samples, not rows
-                piece.rows = min(samples, rows or samples)
-                piece.size = (rows or samples) if piece.size else 0
+                micro_batch.planned, micro_batch.is_empty = samples, not rows
+                micro_batch.rows = min(samples, rows or samples)
+                micro_batch.size = (rows or samples) if micro_batch.size else 0
         if step.probe is not None:
             step.probe = self._probe(*step.probe)
         return step

@@ -13,8 +13,8 @@ import numpy as np
 import psutil
 import torch
 
-from powertrain.engines import devices
-from powertrain.engines.work import Forward, Step
+from powertrain.compute import devices
+from powertrain.compute.workload import Forward, Step
 from powertrain.loader_names import of_evaluation
 from powertrain.runners.data.feed import Feed
 from powertrain.runners.loop import Loop
@@ -46,7 +46,7 @@ class Timing:
 
 class _Moments(NamedTuple):
     samples: int
-    marks: list[Any]  # the end of the step before, this one's start, the end of its pieces, its end
+    marks: list[Any]  # the end of the step before, this one's start, the end of its micro-batches, its end
 
 
 @dataclasses.dataclass
@@ -61,13 +61,13 @@ class Timed(Trial[Timing]):
         self._began = self.launched_at or time.time()
         self._moments: list[_Moments] = []
         self._marks: list[Any] = []
-        run_pieces = self.engine.run_pieces
+        forward_backward = self.engine.forward_backward
 
         def timed(step: Step, forward: Forward, train: bool) -> None:
-            run_pieces(step, self._watch.around(forward) if train and not self._moments else forward, train)
+            forward_backward(step, self._watch.around(forward) if train and not self._moments else forward, train)
             self._marks.append(self._mark())
 
-        stack.enter_context(mock.patch.object(self.engine, "run_pieces", timed))
+        stack.enter_context(mock.patch.object(self.engine, "forward_backward", timed))
         return super().run(stack)
 
     def built(self, feeds: list[Feed]) -> None:

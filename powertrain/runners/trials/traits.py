@@ -10,11 +10,11 @@ from unittest import mock
 import torch
 from torch import nn
 
-from powertrain.engines import devices
-from powertrain.engines.batchnorm import batchnorm_layers
-from powertrain.engines.work import Forward, Loss, Piece, Workload
+from powertrain.compute import devices
+from powertrain.compute.workload import Forward, Loss, MicroBatch, Workload
+from powertrain.distributed.batchnorm import batchnorm_layers
+from powertrain.runners.checks.startup_report import drops_out
 from powertrain.runners.data.feed import Feed
-from powertrain.runners.opening import drops_out
 from powertrain.seeding import has_drawn_since, preserved_generators
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class Traits:
 
     @property
     def spans_pieces(self) -> bool:
-        """Whether it works on the pieces that run together, which only the whole batch makes the same."""
+        """Whether it works on the micro-batches that run together, which only the whole batch makes the same."""
         return self.gathers or (self.has_batchnorm and self.is_synced)
 
     @property
@@ -58,7 +58,7 @@ class TraitWatch:
     def around(self, forward: Forward) -> Forward:
         return functools.partial(self._watch, forward)
 
-    def _watch(self, forward: Forward, piece: Piece) -> dict[str, Loss]:
+    def _watch(self, forward: Forward, micro_batch: MicroBatch) -> dict[str, Loss]:
         device, gather = self.engine.device, self.engine.gather
 
         def noted(tensor: torch.Tensor) -> Any:
@@ -66,9 +66,9 @@ class TraitWatch:
             return gather(tensor)
 
         with mock.patch.object(self.engine, "gather", noted):
-            losses = forward(piece)
+            losses = forward(micro_batch)
         with preserved_generators(device):
-            self.draws |= has_drawn_since(piece.seed) or devices.has_drawn_since(device, piece.seed)
+            self.draws |= has_drawn_since(micro_batch.seed) or devices.has_drawn_since(device, micro_batch.seed)
         return losses
 
     def traits(self, batch_size: int) -> Traits:

@@ -10,18 +10,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from powertrain.engines.base import Engine
-from powertrain.engines.memory import add_advice
-from powertrain.engines.work import Step
+from powertrain.compute.oom_advice import add_advice
+from powertrain.compute.workload import Step
+from powertrain.engines.engine import Engine
 from powertrain.errors import ConfigError
 from powertrain.loggers.base import Logger
+from powertrain.runners.checkpointing.resume_source import Wish
+from powertrain.runners.checkpointing.save import Saver
 from powertrain.runners.data.feed import Feed
 from powertrain.runners.loop import Loop
-from powertrain.runners.metrics import Sums
+from powertrain.runners.metric_reduction import Sums
 from powertrain.runners.passes import Passes
-from powertrain.runners.saver import Saver
 from powertrain.runners.settings import Settings, read_settings
-from powertrain.runners.start import Wish
 from powertrain.runners.tasks import Train
 
 if TYPE_CHECKING:

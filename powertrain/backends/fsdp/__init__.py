@@ -1,0 +1,1 @@
+"""torch's ``fully_shard``."""

@@ -1,0 +1,1 @@
+"""Tensor, pipeline and data parallelism on one device mesh."""

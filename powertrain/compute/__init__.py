@@ -1,0 +1,1 @@
+"""What one rank does on its own, under any backend."""

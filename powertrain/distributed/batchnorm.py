@@ -1,0 +1,127 @@
+"""Keeps BatchNorm's running statistics as one device would, and out of reach of a NaN batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from powertrain.compute.workload import as_scalar
+from powertrain.distributed.collectives import summed
+
+
+def batchnorm_layers(module: nn.Module) -> list[Any]:
+    return [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
+
+
+class _Reading(NamedTuple):
+    values: torch.Tensor  # every layer's running mean and variance, end to end
+    counts: torch.Tensor  # every layer's num_batches_tracked
+
+
+class RunningStatistics:
+    """The running statistics of some layers, over one step."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self._candidates = [layer for layer in layers if layer.track_running_stats]
+        self.layers: list[Any] = []
+        self._lazy: list[Any] = []
+
+    def begin(self) -> None:
+        if not self._candidates:
+            return
+        self.layers = [layer for layer in self._candidates if layer.training and layer.running_mean is not None]
+        self._lazy = [layer for layer in self.layers if nn.parameter.is_lazy(layer.running_mean)]
+        self.layers = [layer for layer in self.layers if layer not in self._lazy]
+        self._changes: list[tuple[int, _Reading, _Reading]] = []
+        if self.layers:
+            self._start = self._latest = self._read()
+
+    def _add_initialised(self) -> None:
+        """Lazy layers that the step's first micro-batch has given a shape. They began with mean 0 and variance 1."""
+        new, self._lazy = [layer for layer in self._lazy if not nn.parameter.is_lazy(layer.running_mean)], []
+        if not new:
+            return
+        values, counts = ([self._start.values], [self._start.counts]) if self.layers else ([], [])
+        for layer in new:
+            values += [torch.zeros_like(layer.running_mean), torch.ones_like(layer.running_var)]
+            counts.append(layer.num_batches_tracked.new_zeros(1))
+        self.layers += new
+        self._start = self._latest = _Reading(torch.cat(values), torch.cat(counts))
+
+    def _buffers(self) -> list[torch.Tensor]:
+        return [buffer for layer in self.layers for buffer in (layer.running_mean, layer.running_var)]
+
+    def _read(self) -> _Reading:
+        device = self.layers[0].running_mean.device  # a pipeline's layers lie on several
+        counts = torch.stack([layer.num_batches_tracked.to(device) for layer in self.layers])
+        return _Reading(torch.cat([buffer.to(device) for buffer in self._buffers()]), counts)
+
+    @torch.no_grad()
+    def _write(self, reading: _Reading) -> None:
+        buffers = self._buffers()
+        torch._foreach_copy_(buffers, reading.values.split([len(buffer) for buffer in buffers]))
+        torch._foreach_copy_([layer.num_batches_tracked for layer in self.layers], reading.counts.unbind())
+
+    def restore(self) -> None:
+        """Go back to the start of the step."""
+        if self.layers:
+            self._write(self._start)
+
+    def record(self, micro_batch_index: int | None) -> None:
+        """Note what the micro-batch that has just run did. None stands for a filler, which does not count."""
+        if self._lazy:
+            self._add_initialised()
+        if self.layers:
+            before, self._latest = self._latest, self._read()
+            if micro_batch_index is not None:
+                self._changes.append((micro_batch_index, before, self._latest))
+
+    def irregularity(self) -> torch.Tensor | float:
+        """Zero if each of this process's micro-batches has called each layer once."""
+        if not self.layers or not self._changes:
+            return 0.0
+        return as_scalar(torch.stack([after.counts - before.counts != 1 for _, before, after in self._changes]).sum())
+
+    def merge(self, micro_batch_count: int, group: Any, is_regular: bool = False) -> None:
+        """Set the statistics to what all micro-batches, run in order on one device, would have left.
+
+        A call maps r to k * r + b, with k = 1 - momentum. So the result is the start decayed by all
+        calls, plus each micro-batch's b decayed by the calls after it. With momentum None, r is a plain
+        mean over n calls, and n * r is a sum. Where the micro-batches are taken to be regular, their calls
+        need not be told; if they were not, merging again mends it.
+        """
+        if not self.layers:
+            return
+        start = self._start
+        calls = start.counts.new_full((micro_batch_count, len(self.layers)), int(is_regular))
+        if not is_regular:
+            for index, before, after in self._changes:
+                calls[index] = after.counts - before.counts
+            calls = summed(calls, group)
+        total = calls.sum(0)
+        later = total - calls.cumsum(0)
+
+        def per_layer(values: list[Any], dtype: torch.dtype) -> torch.Tensor:
+            return torch.tensor(values, dtype=dtype, device="cpu").to(calls.device, non_blocking=True)
+
+        widths = per_layer([2 * len(layer.running_mean) for layer in self.layers], torch.int64)
+        owner = torch.repeat_interleave(widths, output_size=len(start.values))
+        keep = per_layer([1 - (layer.momentum or 0) for layer in self.layers], torch.float64)
+        is_mean = per_layer([layer.momentum is None for layer in self.layers], torch.bool)
+
+        added = torch.zeros_like(start.values, dtype=torch.float64)
+        for index, before, after in self._changes:
+            of_after = torch.where(is_mean, after.counts, keep ** later[index])
+            of_before = torch.where(is_mean, before.counts, keep ** (later[index] + calls[index]))
+            added += of_after[owner] * after.values - of_before[owner] * before.values
+        added = summed(added, group)
+
+        counts = start.counts + total
+        of_start = torch.where(is_mean, torch.where(counts > 0, start.counts, 1), keep**total)
+        divisor = torch.where(is_mean, counts.clamp(min=1), 1)
+        values = (of_start[owner] * start.values + added) / divisor[owner]
+        self._write(_Reading(values.to(start.values.dtype), counts))

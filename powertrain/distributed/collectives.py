@@ -1,0 +1,334 @@
+"""Communication between the processes that hold different data."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from powertrain.batches import map_tensors
+from powertrain.compute.workload import Loss, Scalar
+from powertrain.distributed.sync_batchnorm import is_synchronising
+from powertrain.errors import ConfigError
+
+BUCKET_BYTES = 64 * 2**20
+_FEW_BYTES = 2**20  # of all processes together
+_MOST_FOR_ONE_HOP = 16
+_DONE, _EXCHANGE = -2, -1  # what a process wants next; numbers from 0 are the engine's own requests
+
+
+def _is_latency_bound(size_in_bytes: int, group: Any) -> bool:
+    size = dist.get_world_size(group)
+    return dist.get_backend(group) == "gloo" and size <= _MOST_FOR_ONE_HOP and size_in_bytes * size <= _FEW_BYTES
+
+
+def summed(tensor: torch.Tensor, group: Any) -> torch.Tensor:
+    """Gloo's all-reduce takes three times as long as one exchange between all, however few the numbers are."""
+    if not _is_latency_bound(tensor.nbytes, group):
+        dist.all_reduce(tensor, group=group)
+        return tensor
+    # Not by all-gather, as users' collectives go: if a process skipped one, gloo would pair it with this and abort.
+    copies = tensor.expand(dist.get_world_size(group), *tensor.shape).contiguous()
+    parts = torch.empty_like(copies)
+    dist.all_to_all_single(parts, copies, group=group)
+    return parts.sum(0)
+
+
+class _Share(NamedTuple):
+    """What a process brings to a gather of tensors."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    on_cpu: bool
+    requires_grad: bool
+
+
+class _ForOwnDevice:
+    """Unpickles on the receiver's GPU, where a pickled tensor would land on the sender's."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.methodcaller("to", self.tensor.device.type), (self.tensor.detach().cpu(),)
+
+
+class Collectives:
+    """The collectives of a lone process."""
+
+    rank = 0
+    size = 1
+
+    def all_gather_object(self, value: Any, present: bool = True) -> dict[int, Any]:
+        """The value of each process that is present, by rank."""
+        return {0: value}
+
+    def gather(self, tensor: torch.Tensor, present: bool = True) -> torch.Tensor:
+        return tensor
+
+    def sum_by_name(self, values: Mapping[Any, Scalar]) -> dict[Any, float]:
+        """Sum numbers over the processes, with one read of the device. A missing name counts as 0."""
+        sums: dict[Any, Any] = dict(values)
+        if set(map(type, sums.values())) - {float}:
+            waiting = [name for name, value in sums.items() if type(value) is not float]
+            device = sums[waiting[0]].device  # a pipeline's numbers lie on several
+            sums.update(zip(waiting, torch.stack([sums[name].to(device, torch.float32) for name in waiting]).tolist()))
+        return sums
+
+    def any_of(self, flags: list[bool]) -> list[bool]:
+        """For each flag, whether any process has set it. On the host, so that no device is waited for."""
+        return flags
+
+    def average_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Average gradients that no backend reduces. One that no process has stays None."""
+
+    def broadcast_tensors(self, tensors: Sequence[torch.Tensor], source: int = 0) -> None:
+        """Overwrite the tensors with those of the rank ``source``."""
+
+    def are_due_in_backward(self) -> bool:
+        """Whether backward has yet to run collectives of ours, which a backend's reductions then have to wait for.
+
+        NCCL may hang unless all processes launch their collectives in one order, across communicators too. A process
+        that skips a layer starts the backend's later than the others do.
+        """
+        return False
+
+
+class GroupCollectives(Collectives):
+    """Collectives on torch.distributed, for tensors on the host and on the device."""
+
+    def __init__(self, host_group: Any, device_group: Any, device: torch.device) -> None:
+        self.host_group, self.device_group, self.device = host_group, device_group, device
+        self.rank, self.size = dist.get_rank(host_group), dist.get_world_size(host_group)
+        self.in_lockstep = False
+        self.may_be_absent = True  # from an exchange, in lockstep
+        self.serve: Callable[[int], None] = lambda request: None
+        self.loose_ends: list[torch.Tensor] = []  # zeros to add to the loss; see reach_in_backward
+        self.open_gathers: weakref.WeakSet[Any] = weakref.WeakSet()  # autograd nodes that backward has yet to reach
+        self._places: dict[Any, int] = {}
+
+    def are_due_in_backward(self) -> bool:
+        return bool(self.open_gathers) or is_synchronising()
+
+    def group_for(self, tensor: torch.Tensor) -> Any:
+        return self.host_group if tensor.is_cpu else self.device_group
+
+    def meet(self, request: int) -> None:
+        """In lockstep, wait for this request's turn, and meanwhile help with the others' requests.
+
+        That lets processes make different calls within a micro-batch: one runs a filler and skips the metric
+        callbacks, or takes another path through a sharded model.
+        """
+        while self.in_lockstep:
+            requests = [torch.empty(1, dtype=torch.int64, device="cpu") for _ in range(self.size)]
+            dist.all_gather(requests, torch.tensor([request], device="cpu"), self.host_group)
+            wanted = [int(other) for other in requests]
+            turn = min((other for other in wanted if other >= 0), default=max(wanted))
+            if turn == _EXCHANGE and _DONE in wanted and not self.may_be_absent:
+                raise ConfigError(
+                    "Only some processes have called a collective, entered engine.full_parameters(), or called a "
+                    "tensor- or pipeline-parallel model. Do that on all of them, and test the rank afterwards."
+                )
+            if turn == request:
+                return
+            if turn == _EXCHANGE:
+                shares = self._all_gather_object(None, present=False)
+                if any(isinstance(share, _Share) for share in shares.values()):
+                    self._gather_shares(None, shares)
+            else:
+                self.serve(turn)
+
+    def start_micro_batch(self, in_lockstep: bool) -> None:
+        self.in_lockstep, self.loose_ends = in_lockstep, []
+
+    def with_dummy_edges(self, losses: dict[str, Loss]) -> dict[str, Loss]:
+        """The same values, whose backward also reaches the tensors that ``reach_in_backward`` was given."""
+        zeros, self.loose_ends = self.loose_ends, []
+        if not zeros:
+            return losses
+        zero = torch.stack(zeros).sum()
+        return {name: Loss(value + zero, weight) for name, (value, weight) in losses.items()}
+
+    def wait_in_full_parameters(self) -> None:
+        """A barrier that raises, and does not hang, if a rank has not entered ``full_parameters()``."""
+        if len(self.all_gather_object(None)) < self.size:
+            raise ConfigError(
+                "Every process has to enter engine.full_parameters(). A process without samples skips "
+                "on_batch_end, so enter it in handle_batch or on_step_end."
+            )
+
+    def finish_lockstep(self) -> None:
+        self.meet(_DONE)
+        self.in_lockstep = False
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """Lockstep between micro-batches, so that one process alone may call a sharded model."""
+        self.in_lockstep, self.may_be_absent = True, False
+        try:
+            yield
+            self.finish_lockstep()
+        finally:
+            self.in_lockstep, self.may_be_absent, self.loose_ends = False, True, []
+
+    def _all_gather_object(self, value: Any, present: bool) -> dict[int, Any]:
+        boxes: list[Any] = [None] * self.size
+        if self.device.type != "cpu":
+            value = map_tensors(value, lambda tensor: tensor if tensor.is_cpu else _ForOwnDevice(tensor))
+        dist.all_gather_object(boxes, (value,) if present else (), self.host_group)
+        return {rank: box[0] for rank, box in enumerate(boxes) if box}
+
+    def all_gather_object(self, value: Any, present: bool = True) -> dict[int, Any]:
+        self.meet(_EXCHANGE)
+        return self._all_gather_object(value, present)
+
+    def gather(self, tensor: torch.Tensor, present: bool = True) -> torch.Tensor:
+        tensor = tensor if present else tensor[:0]
+        needs_grad = tensor.requires_grad and torch.is_grad_enabled()
+        shares = self.all_gather_object(_Share(tuple(tensor.shape), tensor.dtype, tensor.is_cpu, needs_grad))
+        return self._gather_shares(tensor, shares)
+
+    def _gather_shares(self, tensor: torch.Tensor | None, shares: dict[int, Any]) -> torch.Tensor:
+        if not all(isinstance(share, _Share) for share in shares.values()):
+            raise ConfigError("The processes called different collectives. Make the same calls on each.")
+        filled = [share for share in shares.values() if share.shape[0]] or list(shares.values())[:1]
+        if len({(share.shape[1:], share.dtype, share.on_cpu) for share in filled}) > 1:
+            found = ", ".join(f"{share.shape} {share.dtype}" for share in filled)
+            raise ConfigError(
+                f"gather needs tensors that differ only in their first dimension, and got {found}. "
+                "Pad them, or use gather_objects."
+            )
+        like, rows = filled[0], [shares[rank].shape[0] if rank in shares else 0 for rank in range(self.size)]
+        device = torch.device("cpu") if like.on_cpu else self.device
+        if tensor is None:
+            tensor = torch.empty(0)
+        if not rows[self.rank]:
+            tensor = tensor.to(device, like.dtype).reshape(0, *like.shape[1:])
+        if not any(share.requires_grad for share in shares.values()):
+            return self._all_rows(tensor.detach(), rows)
+        with torch.enable_grad():
+            whole = _Gather.apply(tensor if tensor.requires_grad else tensor.detach().requires_grad_(), rows, self)
+        if self.in_lockstep:
+            self.reach_in_backward(whole)
+        return whole
+
+    def reach_in_backward(self, tensor: torch.Tensor) -> None:
+        """Have this micro-batch's backward pass through ``tensor``, as it may on other processes."""
+        self.loose_ends.append(_Nothing.apply(tensor, self.device))
+
+    def _all_rows(self, tensor: torch.Tensor, rows: list[int]) -> torch.Tensor:
+        padded = tensor.new_zeros(max(rows), *tensor.shape[1:])
+        padded[: len(tensor)] = tensor
+        parts = [torch.empty_like(padded) for _ in rows]
+        if padded.numel():  # as bytes, since no backend takes every type
+            as_bytes = [part.view(-1).view(torch.uint8) for part in (padded, *parts)]
+            dist.all_gather(as_bytes[1:], as_bytes[0], self.group_for(tensor))
+        return torch.cat([part[:count] for part, count in zip(parts, rows)])
+
+    def sum_by_name(self, values: Mapping[Any, Scalar]) -> dict[Any, float]:
+        # One vector in an agreed order of names. Its first entry counts processes with new names.
+        while True:
+            known = {self._places[name]: value for name, value in values.items() if name in self._places}
+            numbers = [float(len(known) < len(values))] + [0.0] * len(self._places)
+            tensors = {place: value for place, value in known.items() if isinstance(value, torch.Tensor)}
+            for place in known.keys() - tensors.keys():
+                numbers[place] = float(known[place])
+            message = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+            if tensors or self.device.type != "cpu":
+                message = message.to(self.device, non_blocking=True)
+                parts = [tensor.to(self.device, torch.float64) for tensor in tensors.values()]
+                places = torch.tensor(list(tensors), dtype=torch.int64, device="cpu").to(self.device, non_blocking=True)
+                message = message.index_copy(0, places, torch.stack(parts)) if parts else message
+            has_new_names, *sums = summed(message, self.group_for(message)).tolist()
+            if not has_new_names:
+                return dict(zip(self._places, sums))
+            for names in self._all_gather_object(list(values), present=True).values():
+                for name in names:
+                    self._places.setdefault(name, len(self._places) + 1)
+
+    def any_of(self, flags: list[bool]) -> list[bool]:
+        message = torch.tensor(flags, dtype=torch.int32, device="cpu")
+        return list(map(bool, summed(message, self.host_group).tolist()))
+
+    def average_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
+        if not parameters:
+            return
+        kinds = torch.tensor([0 if p.grad is None else 1 if p.grad.is_sparse else 2 for p in parameters], device="cpu")
+        dist.all_reduce(kinds, dist.ReduceOp.MAX, self.host_group)
+        dense = []
+        for parameter, kind in zip(parameters, kinds.tolist()):
+            if kind == 1:
+                parameter.grad = self._average_sparse(parameter)
+            elif kind == 2:
+                gradient = parameter.grad
+                parameter.grad = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+                dense.append(parameter.grad)
+        self.in_buckets(dense, lambda flat: dist.all_reduce(flat.div_(self.size), group=self.group_for(flat)))
+
+    def _average_sparse(self, parameter: nn.Parameter) -> torch.Tensor:
+        if parameter.grad is None:
+            indices, values = parameter.new_empty(0, dtype=torch.int64), parameter.new_empty(0)
+        else:
+            gradient = parameter.grad.coalesce()
+            indices, values = gradient.indices().T, gradient.values()
+        indices, values = self.gather(indices).T, self.gather(values) / self.size
+        return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False).coalesce()
+
+    def broadcast_tensors(self, tensors: Sequence[torch.Tensor], source: int = 0) -> None:
+        """Overwrite the tensors with those of the process ``source``."""
+        self.in_buckets(
+            tensors,
+            lambda flat: dist.broadcast(flat.view(torch.uint8), group=self.group_for(flat), group_src=source),
+        )
+
+    @torch.no_grad()
+    def in_buckets(self, tensors: Sequence[torch.Tensor], collective: Callable[[torch.Tensor], Any]) -> None:
+        buckets: list[list[torch.Tensor]] = []
+        filling: dict[torch.dtype, tuple[list[torch.Tensor], int]] = {}
+        for tensor in (tensor for tensor in tensors if tensor.numel()):
+            bucket, size = filling.get(tensor.dtype, ([], BUCKET_BYTES))
+            if size >= BUCKET_BYTES:
+                bucket, size = [], 0
+                buckets.append(bucket)
+            bucket.append(tensor)
+            filling[tensor.dtype] = bucket, size + tensor.nbytes
+        for bucket in buckets:
+            flat = torch.cat([tensor.reshape(-1).to(self.device) for tensor in bucket])
+            collective(flat)
+            for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket])):
+                tensor.copy_(part.view_as(tensor))
+
+
+class _Nothing(torch.autograd.Function):
+    """A zero that leads backward to a tensor, and brings it no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        return torch.zeros((), device=device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None]:
+        return None, None
+
+
+class _Gather(torch.autograd.Function):
+    """Each process's loss depends on all rows, so a row's gradient is the sum over the processes."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, rows: list[int], peers: GroupCollectives) -> torch.Tensor:
+        ctx.rows, ctx.peers = rows, peers
+        peers.open_gathers.add(ctx)
+        return peers._all_rows(tensor, rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=ctx.peers.group_for(total))
+        ctx.peers.open_gathers.discard(ctx)
+        return total.split(ctx.rows)[ctx.peers.rank], None, None

@@ -1,0 +1,189 @@
+"""Runs a job in fresh processes on this host, and ends them all when one fails."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, NamedTuple, TypeVar
+
+from powertrain import notebooks, output
+from powertrain.compute import oom_advice
+from powertrain.distributed.cluster_env import HostPlan
+from powertrain.distributed.launcher import signals, transport
+from powertrain.distributed.launcher.parent_settings import Inheritance
+from powertrain.distributed.launcher.spool import Channel, Spool, memory_file
+from powertrain.distributed.launcher.stdio import Relay
+from powertrain.distributed.rendezvous import announce_failure, listen
+from powertrain.errors import Interrupted, PowertrainError, UnsupportedError, WorkerError
+
+T = TypeVar("T")
+Messages = dict[str, list[Spool]]  # of one worker
+
+# The script is not imported again, so it needs no __main__ guard.
+_START = (
+    "import gc, json, os, sys; gc.disable(); sys.path[:] = json.loads(os.environ.pop('POWERTRAIN_SYS_PATH')); "
+    "from powertrain.distributed.launcher.worker import main; main()"
+)
+
+
+class WorkerTraceback(Exception):
+    """Shown as the cause of an exception that was raised in a worker."""
+
+
+class Supervision(NamedTuple):
+    log: IO[bytes]  # takes the workers' output
+    check: Callable[[list[int]], None]  # gets their ids again and again, and ends them by raising
+
+
+supervision: contextvars.ContextVar[Supervision | None] = contextvars.ContextVar("supervision", default=None)
+
+
+def spawn_one(job: Callable[[], T]) -> T:
+    return spawn(job, HostPlan(1, 0, 1, "127.0.0.1", None))
+
+
+def spawn(job: Callable[[], T], plan: HostPlan) -> T:
+    if os.name != "posix":
+        raise UnsupportedError("Starting processes needs Linux or macOS. Use WSL, or --engine=de.")
+    if plan.master_port and plan.is_alone:
+        listen("127.0.0.1", plan.master_port, is_on_one_host=True).close()
+    output.fill_closed_descriptors()
+    with contextlib.ExitStack() as stack:
+        store, shared = _store_file(stack)
+        relay = Relay()
+        workers: list[subprocess.Popen[bytes]] = []
+        channels: list[Channel] = []
+        stack.callback(_end, workers, relay)
+        for local_rank in range(plan.nproc):  # first, so that their imports overlap with the pickling
+            ours, theirs = Channel.pair()
+            channels.append(stack.enter_context(ours))
+            with theirs:
+                workers.append(_start(local_rank, plan, relay, store, [theirs.descriptor, *shared]))
+        sending = transport.Sending((job, plan, Inheritance.capture(plan.nproc)), described=job)
+        sending.send_job(channels)
+        messages: list[Messages] = [{} for _ in workers]
+        signalled: list[int] = []
+
+        def pass_on(number: int) -> None:
+            signalled.append(number)
+            for worker in workers:
+                worker.send_signal(signal.SIGTERM)
+
+        stack.enter_context(signals.caught(pass_on))
+        while True:
+            codes = [worker.poll() for worker in workers]
+            for heard, channel in zip(messages, channels):
+                heard.update(channel.arrived())
+            if set(codes) - {None, 0, Interrupted.STATUS}:
+                error = _first_failure(messages, channels, workers, plan, sending.originals, signalled)
+                if plan.first_rank and plan.master_port and not any("report" in heard for heard in messages):
+                    words = str(error) if isinstance(error, WorkerError) else "A signal has ended another host's part."
+                    announce_failure(plan.master_addr, plan.master_port, words)
+                raise error
+            if None not in codes:
+                if Interrupted.STATUS in codes:
+                    raise Interrupted
+                if "reply" not in messages[0]:
+                    raise WorkerError(f"The process of rank {plan.first_rank} exited before its work was done.")
+                return transport.unpack_reply(messages[0]["reply"], sending.originals)
+            if "baseline" in messages[0]:
+                sending.send_module_state(channels, *messages[0].pop("baseline"))
+            relay.pump(0.01)
+            if watching := supervision.get():
+                watching.check([worker.pid for worker in workers])
+
+
+def _store_file(stack: contextlib.ExitStack) -> tuple[str, list[int]]:
+    """The path of the file in which the workers meet, and the descriptors that they need for it."""
+    # In memory, so that nothing that happens to the temporary folder reaches it.
+    if Path("/proc/self/fd").is_dir() and (descriptor := memory_file()) is not None:
+        stack.callback(os.close, descriptor)
+        return f"/proc/self/fd/{descriptor}", [descriptor]
+    return f"{stack.enter_context(tempfile.TemporaryDirectory(prefix='powertrain-'))}/store", []  # mode 700
+
+
+def _start(
+    local_rank: int, plan: HostPlan, relay: Relay, store: str, descriptors: list[int]
+) -> subprocess.Popen[bytes]:
+    """The first of ``descriptors`` is the worker's end of its channel."""
+    env = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
+    env["POWERTRAIN_SYS_PATH"] = json.dumps([os.fspath(path) for path in sys.path])
+    # For libraries that look for their rank here. MASTER_ADDR stays unset: this is not torchrun.
+    env.update(RANK=str(plan.first_rank + local_rank), LOCAL_RANK=str(local_rank))
+    env.update(WORLD_SIZE=str(plan.world_size), LOCAL_WORLD_SIZE=str(plan.nproc))
+    if local_rank:
+        env.setdefault("TQDM_DISABLE", "1")
+    if notebooks.in_notebook():
+        env[notebooks.VARIABLE] = "1"
+    output.flush()
+    watching = supervision.get()
+    worker = subprocess.Popen(
+        [sys.executable, "-c", _START, store, str(local_rank), str(descriptors[0])],
+        pass_fds=descriptors,
+        env=env,
+        stdin=subprocess.PIPE,  # closes if this process dies, which tells the worker to end
+        stdout=watching.log if watching else None if sys.stdout is sys.__stdout__ else subprocess.PIPE,
+        stderr=watching.log if watching else subprocess.PIPE,
+        start_new_session=True,  # so that its loader's workers can be ended with it
+    )
+    if worker.stdout:
+        relay.add_output(worker.stdout)
+    if worker.stderr:
+        relay.add_errors(worker.stderr, local_rank)
+    return worker
+
+
+def _end(workers: list[subprocess.Popen[bytes]], relay: Relay) -> None:
+    for worker in workers:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(worker.pid, signal.SIGKILL)
+    for worker in workers:
+        worker.wait()
+    relay.close()
+    for pipe in (pipe for worker in workers for pipe in (worker.stdin, worker.stdout, worker.stderr)):
+        if pipe:
+            pipe.close()
+
+
+def _first_failure(
+    messages: list[Messages],
+    channels: list[Channel],
+    workers: list[subprocess.Popen[bytes]],
+    plan: HostPlan,
+    originals: transport.Originals,
+    signalled: list[int],
+) -> BaseException:
+    """The error that began it. The others only found their peer gone."""
+    time.sleep(0.1)  # a worker that is being killed closes its connections before it can be waited for
+    for local_rank, worker in enumerate(workers):
+        code = worker.poll()
+        messages[local_rank].update(channels[local_rank].arrived())
+        if code and -code in signals.STOPPING:  # it had nothing to save, or nowhere to save it
+            if signal.SIGINT in signalled:
+                return KeyboardInterrupt()
+            signals.say(f"{signal.Signals(-code).name} has ended rank {plan.first_rank + local_rank}, without a save.")
+            return Interrupted()
+        if code and code != Interrupted.STATUS and "report" not in messages[local_rank]:
+            how = f"exited with status {code}" if code > 0 else f"was killed by {signal.Signals(-code).name}"
+            hint = (
+                f" The system does that when memory runs out. {oom_advice.ANY_RUN}" if code == -signal.SIGKILL else ""
+            )
+            return WorkerError(f"The process of rank {plan.first_rank + local_rank} {how}.{hint}")
+    reports = [(json.loads(heard["report"][0].last()), heard) for heard in messages if "report" in heard]
+    report, heard = min(reports, key=lambda item: item[0]["time"])
+    try:
+        error = transport.unpack_reply(heard["error"], originals)
+    except Exception:
+        error = WorkerError(f"The process of rank {report['rank']} failed: {report['summary']}")
+    if not isinstance(error, PowertrainError) or isinstance(error, WorkerError):
+        error.__cause__ = WorkerTraceback(f"in the process of rank {report['rank']}:\n{report['traceback']}")
+    return error

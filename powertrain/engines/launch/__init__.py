@@ -1,1 +1,0 @@
-"""Starts, connects and watches the processes of a job."""

@@ -1,1 +1,0 @@
-"""Tensor, pipeline and data parallel on one mesh of processes."""

@@ -1,0 +1,114 @@
+"""Ends a training step's backward: one all-reduce of its numbers, then unscaling and clipping the gradients."""
+
+from __future__ import annotations
+
+import math
+
+from torch import nn
+from torch.optim import Optimizer
+
+from powertrain.compute import gradients
+from powertrain.compute.workload import Scalar
+from powertrain.distributed.collectives import Collectives
+from powertrain.engines.replica_sync import ReplicaSync
+from powertrain.seeding import derive_seed
+from powertrain.strategy import ActiveStep, Context, LocalGradients, StepStats, Strategy
+from powertrain.strategy.stats import StepResult, StepStatus
+
+
+class GradientReduction:
+    """Afterwards the gradients are those that a plain loop has after ``backward`` and ``clip_grad_norm_``."""
+
+    def __init__(self, context: Context, strategy: Strategy, replica_sync: ReplicaSync | None) -> None:
+        self._context, self._strategy, self._replica_sync = context, strategy, replica_sync
+        self.update_may_draw = False  # random numbers, which then have to be the same on all replicas
+        self.squared_norms: dict[nn.Parameter, Scalar] | None = None  # this rank's parts, while they are measured
+
+    def reduce(self, step: ActiveStep) -> StepResult:
+        context, stats = self._context, step.stats
+        self._strategy.reduce_gradients(step)
+        needs_seed = bool(step.held_hooks) or self.update_may_draw
+        if needs_seed:
+            first = step.batch.micro_batches[0]
+            stats.seeds["update"] = float(first.seed if first.size and not first.index else 0)
+        local, totals = self._all_reduce(stats)
+        for callback in step.callbacks:
+            callback(totals)
+        if totals.flags.get("objects changed"):
+            self.include_new_parameters()
+            local, totals = self._all_reduce(stats)
+        if needs_seed:
+            context.seed(derive_seed(int(totals.seeds["update"]), "update"))
+        return self._unscale_and_clip(step, local, totals)
+
+    def _all_reduce(self, stats: StepStats) -> tuple[dict[str, LocalGradients], StepStats]:
+        workload, local = self._context.workload, {}
+        for name in workload.objectives:
+            local[name] = self._strategy.local_gradients(workload.parameters_of(name))
+            stats.squared_norms[name] = local[name].squared_norm
+        return local, self._context.all_reduce(stats)
+
+    def include_new_parameters(self) -> None:
+        """The user's code has changed the objects within the step. The runner sets the engine up again after it."""
+        self._context.workload.refresh()
+        if self._replica_sync:
+            self._replica_sync.average_new_gradients()
+
+    def _unscale_and_clip(self, step: ActiveStep, local: dict[str, LocalGradients], totals: StepStats) -> StepResult:
+        workload = self._context.workload
+        status: StepStatus = "empty"
+        norms = {}
+        for name, own in local.items():
+            weight = float(totals.loss_weights.get(name, 0.0))
+            if not weight:
+                gradients.set_aside(workload.parameters_of(name))
+                continue
+            factor = step.gradient_factor(name, weight)
+            norm = math.sqrt(totals.squared_norms[name]) * factor
+            if step.held_hooks and (math.isfinite(norm) or not self._context.loss_scale.explains_overflow()):
+                own.multiply(factor)
+                own, factor = _run_hooks(step, workload.parameters_of(name)), 1.0
+                norm = math.sqrt(own.squared_norm)
+            norms[name] = norm
+            if not math.isfinite(totals.loss_sums[name]):
+                status = "nonfinite loss"
+            elif not math.isfinite(norm) and status != "nonfinite loss":
+                status = "nonfinite gradient"
+            elif status in ("empty", "update"):
+                status = "update"
+                if self.squared_norms is not None:
+                    self.measure(workload.parameters_of(name), factor)
+                own.multiply(factor * gradients.clip_factor(norm, workload.grad_clip_norm))
+        return StepResult(totals, status, norms)
+
+    def measure(self, parameters: list[nn.Parameter], factor: float) -> None:
+        """Keep each parameter's squared gradient norm, if they are being measured."""
+        if self.squared_norms is None:
+            return
+        for parameter in parameters:
+            if parameter.requires_grad:
+                self.squared_norms[parameter] = self._strategy.local_gradients([parameter]).squared_norm * factor**2
+
+    def measured_norms(self) -> dict[str, float]:
+        measured, self.squared_norms = self.squared_norms or {}, None
+        named = self._context.workload.named_parameters()
+        own = Collectives().sum_by_name({name: measured[p] for name, p in named.items() if p in measured})
+        totals: dict[str, float] = {}
+        for of_rank in self._context.world.all_gather_object(own).values():
+            for name, square in of_rank.items():
+                totals[name] = totals.get(name, 0.0) + square
+        return {name: math.sqrt(square) for name, square in totals.items()}
+
+
+def _run_hooks(step: ActiveStep, parameters: list[nn.Parameter]) -> LocalGradients:
+    """Run the user's hooks, which were held back in backward. Every rank has the full gradients here."""
+    step.held_hooks.run_on_gradients(parameters)
+    step.held_hooks.run_after_accumulation(parameters)
+    tensors = gradients.dense_gradients(parameters)
+    return LocalGradients(tensors, gradients.squared_norm(tensors))
+
+
+def may_draw_in_step(optimizer: Optimizer) -> bool:
+    """Torch's own optimizers draw no random numbers, so their update needs no seed."""
+    has_hooks = any(getattr(optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))
+    return has_hooks or not type(optimizer).__module__.startswith("torch.optim")

@@ -1,0 +1,204 @@
+"""Loads a checkpoint into a run's objects, and takes back what the start events do to them when they fire again."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import logging
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from powertrain.batches import leaves
+from powertrain.checkpoints import modules, optimizers
+from powertrain.checkpoints.objects import with_objects, without_objects
+from powertrain.checkpoints.ranks import RankStates
+from powertrain.checkpoints.reader import Checkpoint
+from powertrain.compute.workload import Workload
+from powertrain.errors import CheckpointError
+from powertrain.runners.checkpointing import frozen
+from powertrain.runners.checkpointing.changed_objects import Outline
+from powertrain.runners.checkpointing.schedules import (
+    GroupSettings,
+    check_schedulers,
+    ignoring_known_groups,
+    restore_schedulers,
+)
+
+if TYPE_CHECKING:
+    from powertrain.runners.checkpointing.save import Saver
+
+log = logging.getLogger("powertrain")
+_PARTS = ("model", "optimizer", "scheduler")  # each rests on the one before
+
+
+def load_weights_into(work: Workload, checkpoint: Checkpoint) -> None:
+    modules.load_module(work.model, checkpoint.read("model", mapped=True), "model", checkpoint.left_out)
+    if checkpoint.has("omitted"):
+        modules.load_entries(work.model, checkpoint.read("omitted", mapped=True))
+    saved = checkpoint.read("criterion")
+    # Only a criterion that is being trained has to be the checkpoint's.
+    is_trained = bool(work.optimizers) and next(work.criterion.parameters(), None) is not None
+    if is_trained or (saved and saved.keys() == modules.module_state(work.criterion).keys()):
+        modules.load_module(work.criterion, saved, "criterion")
+
+
+def load_optimizers_into(work: Workload, checkpoint: Checkpoint, mapped: bool = False, regroup: bool = False) -> None:
+    """With ``regroup``, the checkpoint decides which parameters are in which group."""
+    saved, parameters = checkpoint.read("optimizers", mapped), work.named_parameters()
+    if saved.keys() != work.optimizers.keys():
+        raise CheckpointError(
+            f"The checkpoint has the optimizers {sorted(saved)}, and this run has {sorted(work.optimizers)}. "
+            "Build those that it was saved from, or load only its weights with pt.load_weights(path)."
+        )
+    for key, optimizer in work.optimizers.items():
+        if regroup:
+            optimizers.regroup(optimizer, saved[key], parameters)
+        optimizers.load_optimizer(optimizer, saved[key], parameters)
+
+
+class Resume:
+    """What the earlier run had changed about its objects may not fit them until the start events have run."""
+
+    def __init__(self, saver: Saver, checkpoint: Checkpoint) -> None:
+        self.saver, self.checkpoint, self.run = saver, checkpoint, checkpoint.read("run")
+        self.engine, self.work = engine, work = saver.engine, saver.work
+        self.changed = set(self.run.get("changed", ()))
+        section = checkpoint.read("ranks", mapped=True) if checkpoint.has("ranks") else {}
+        self.ranks = RankStates(section, engine.rank, engine.world_size, engine.data_size)
+        if saver.runner.strict_resume:
+            others = [*saver.listeners, *(f"scheduler {key}" for key in saver.schedulers)]
+            statistics = {"model": modules.running_statistics(work.model), "criterion": ()}
+            self.ranks.check({**dict.fromkeys(others, ()), **statistics})
+        self._waiting, self._fault = set(_PARTS), ""
+        self._loaded_listeners: set[str] = set()  # since the latest start event
+        self._groups, self._built_schedulers = GroupSettings([]), list(saver.schedulers.values())
+        self._outline: Outline | None = None  # of the objects as they were last loaded, once the engine has them
+
+    def load(self) -> None:
+        """Load the parts that are waiting, as far as they fit."""
+        at_start = GroupSettings(self.work.optimizers.values())
+        self._groups.restore()
+        for part in (part for part in _PARTS if part in self._waiting):
+            try:
+                self._load(part, at_start)
+            except CheckpointError as error:
+                if part not in self.changed:
+                    raise
+                self._fault = f"{error} {self._advice(part)}"
+                if self.engine.sharded and part != "scheduler":
+                    raise CheckpointError(self._fault) from None
+                break
+            self._waiting.remove(part)
+        self._groups = GroupSettings(self.work.optimizers.values())
+
+    def _advice(self, part: str) -> str:
+        way = f"Have get_{part} build it as it was then (self.step and self.epoch_step are set by that time)"
+        if part == "scheduler" or not self.engine.sharded:
+            way += ", or have your callback note the change in its state_dict and repeat it in load_state_dict"
+        return f"The run itself had changed its {part} before step {self.saver.progress.step}. {way}."
+
+    def _load(self, part: str, at_start: GroupSettings) -> None:
+        work, checkpoint, is_prepared = self.work, self.checkpoint, self._outline is not None
+        if part == "model":
+            with self.engine.full_parameters() if is_prepared else contextlib.nullcontext():
+                if not is_prepared or not self.engine.sharded:
+                    frozen.check_same_base(work, checkpoint)
+                load_weights_into(work, checkpoint)
+            parameters = work.named_parameters()
+            for name in self.run["trainable"].keys() & parameters.keys():
+                parameters[name].requires_grad_(self.run["trainable"][name])
+        elif part == "optimizer":
+            if is_prepared and self.engine.sharded:
+                raise CheckpointError(
+                    f"A start event has changed the optimizer's state, which the engine {self.engine.name!r} cannot "
+                    "load again once it is sharded. A resumed run fires the start events again: leave that change "
+                    "out when runner.step is still the step that get_optimizer saw and runner.is_resumed is true."
+                )
+            load_optimizers_into(work, checkpoint, self.engine.sharded, regroup="optimizer" in self.changed)
+        else:
+            schedulers, saved = self.saver.schedulers, checkpoint.read("schedulers")
+            saved = {key: self.ranks.merged(f"scheduler {key}", state) for key, state in saved.items()}
+            is_length_changed = self.run["total_steps"] != self.saver.planned_steps
+            if "scheduler" in self.changed:
+                is_new = not any(s is built for s in schedulers.values() for built in self._built_schedulers)
+                check_schedulers(schedulers, saved, self.run["schedulers"], is_new and is_length_changed)
+            restore_schedulers(schedulers, saved, self.run, at_start, is_length_changed)
+
+    @contextlib.contextmanager
+    def replaying(self, runs_user_code: bool) -> Iterator[None]:
+        work, saver = self.work, self.saver
+        self._outline = Outline(work, saver.schedulers)
+        versions = [parameter._version for parameter in work.module.parameters()]
+        with contextlib.ExitStack() as undo:
+            for optimizer in work.optimizers.values():
+                undo.enter_context(ignoring_known_groups(optimizer))
+            if runs_user_code:
+                undo.enter_context(self._keeping_states())
+            yield
+        is_written = versions != [parameter._version for parameter in work.module.parameters()]
+        if runs_user_code and (is_written or not self.engine.shards_weights):  # a write to .data shows in no version
+            self._waiting.add("model")
+        elif runs_user_code:
+            for name, parameter in work.named_parameters().items():
+                parameter.requires_grad_(self.run["trainable"].get(name, parameter.requires_grad))
+        self._loaded_listeners = set()
+        self.load_replaced()
+
+    @contextlib.contextmanager
+    def _keeping_states(self) -> Iterator[None]:
+        """An epoch may start by stepping a scheduler, or by clearing the optimizer's state."""
+        schedules = [(s, copy.deepcopy(without_objects(s.state_dict(), s))) for s in self.saver.schedulers.values()]
+        members = [member for outer in self.work.optimizers.values() for member in optimizers.with_inner(outer)]
+        states = [(o, {p: copy.copy(own) for p, own in o.state.items()}) for o in members if hasattr(o, "state")]
+        tensors = [leaf for _, state in states for leaf in leaves(state) if isinstance(leaf, torch.Tensor)]
+        versions = [tensor._version for tensor in tensors]
+        yield
+        for scheduler, state in schedules:
+            if not _is_equal(without_objects(scheduler.state_dict(), scheduler), state):
+                scheduler.load_state_dict(with_objects(state, scheduler.state_dict(), scheduler))
+        for optimizer, state in states:
+            if state:
+                optimizer.state.clear()
+                optimizer.state.update(state)
+        if versions != [tensor._version for tensor in tensors]:
+            self._waiting.add("optimizer")
+
+    def load_replaced(self) -> None:
+        """Load into the objects that have come since the last time."""
+        if self._outline is not None:
+            changes = Outline(self.work, self.saver.schedulers).changes_since(self._outline)
+            self._waiting |= changes | ({"scheduler"} if "optimizer" in changes else set())
+        self.load()
+        self._outline = Outline(self.work, self.saver.schedulers)
+        if "model" not in self._waiting:  # only now, since an engine starts all ranks from the first one's buffers
+            modules.load_entries(self.work.model, self.ranks.own("model"))
+            modules.load_entries(self.work.criterion, self.ranks.own("criterion"))
+        listeners = {key: value for key, value in self.saver.listeners.items() if key not in self._loaded_listeners}
+        saved = self.checkpoint.read("callbacks") if listeners else {}
+        for key, listener in listeners.items():
+            self._loaded_listeners.add(key)
+            if state := self.ranks.merged(key, saved.get(key)):
+                with self.engine.lone_user_code():  # it may copy a whole tensor into a shard
+                    listener.load_state_dict(state)
+
+    def finish(self) -> None:
+        if self._waiting:
+            self.load_replaced()
+        if self._waiting:
+            raise CheckpointError(self._fault)
+        for key in self.run.get("added_callbacks", ()):
+            if key not in self.saver.listeners and not key.startswith("callback implied") and self.engine.rank == 0:
+                log.warning(
+                    "The %s had been added during the run, and the resumed run lacks it. To keep it, have "
+                    "get_callbacks return it from that step on (self.step is set by that time).",
+                    key,
+                )
+
+
+def _is_equal(one: Any, other: Any) -> bool:
+    try:
+        return bool(one == other)
+    except (RuntimeError, ValueError):  # it holds tensors or arrays
+        return False

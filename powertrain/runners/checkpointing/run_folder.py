@@ -1,0 +1,84 @@
+"""The run's folder: whose it is, and its summary."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from powertrain.checkpoints.layout import draft_of, locate, place_in_series
+from powertrain.checkpoints.reader import Checkpoint
+from powertrain.checkpoints.rotation import own_files, remove_checkpoint
+from powertrain.errors import CheckpointError
+from powertrain.folders import check_writable
+from powertrain.strict_json import as_json
+
+log = logging.getLogger("powertrain")
+# CSVLogger removes its pictures and files itself, since the user may have folders of those names.
+_LOGS = ("summary.json", "metrics.csv", "steps.csv", "settings.csv", "profile/rank-*.json", "profile/rank-*.txt")
+_TENSORBOARD_LOGS = ("tensorboard/events.out.tfevents.*", "tensorboard/files/*")
+
+
+class RunFolder:
+    def __init__(self, logdir: str | os.PathLike[str]) -> None:
+        self.path = Path(logdir)
+        self.last = self.path / "checkpoints" / "last"
+        self.summary = self.path / "summary.json"
+        self._has_warned = False
+
+    def checkpoints(self) -> list[Path]:
+        """All that are here, damaged or not: ``last`` and those before it, then the others. A draft is not one."""
+
+        def order(path: Path) -> tuple[bool, str, int]:
+            name, place = place_in_series(path)
+            return name != "last", name, place
+
+        folders = (path for path in self.last.parent.glob("[!.]*") if not path.name.endswith(".damaged"))
+        return sorted(filter(own_files, folders), key=order) or [self.last] * bool(locate(self.last))
+
+    def check_writable(self) -> None:
+        check_writable(self.last.parent, f"use the logdir {self.path}")
+
+    def holds_other_run(self, run_id: str | None) -> bool:
+        found = self.checkpoints()
+        if not found:
+            return self.summary.exists()
+        if run_id is None:
+            return True
+        for path in found:
+            try:
+                return Checkpoint(path, verify=False).position["run_id"] != run_id
+            except CheckpointError:  # the user is resuming from another because this one is damaged
+                continue
+        return True
+
+    def clear(self) -> None:
+        for path in (*self.checkpoints(), self.path / "rescued"):
+            remove_checkpoint(path)
+        (self.path / "rescued.pth").unlink(missing_ok=True)
+        for path in self.logs():
+            path.unlink()
+
+    def logs(self) -> list[Path]:
+        found = (path for pattern in (*_LOGS, *_TENSORBOARD_LOGS) for path in self.path.glob(pattern))
+        return [path for path in found if path.is_file()]
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        """It is only a log, so a failure does not end the run."""
+        draft, text = draft_of(self.summary), json.dumps(as_json(summary), indent=2, ensure_ascii=False) + "\n"
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            draft.write_text(text, encoding="utf-8", errors="replace")
+            draft.replace(self.summary)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            if not self._has_warned:
+                log.warning(
+                    "Cannot write %s: %s. The run goes on, and tries again after each epoch.", self.summary, error
+                )
+            self._has_warned = True

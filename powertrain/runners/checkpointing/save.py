@@ -1,0 +1,363 @@
+"""What of a run goes into a checkpoint and the summary, and how it comes back."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import logging
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import powertrain
+from powertrain.batches import map_tensors
+from powertrain.callbacks.base import Callback, by_key, with_wrapped
+from powertrain.checkpoints.background import BackgroundWriter
+from powertrain.checkpoints.codec import encode
+from powertrain.checkpoints.history import History
+from powertrain.checkpoints.layout import AVERAGE, is_marked, locate, series
+from powertrain.checkpoints.modules import omitted_names, read_entries, untrained_entries
+from powertrain.checkpoints.ranks import differing_states
+from powertrain.checkpoints.reader import Checkpoint
+from powertrain.checkpoints.rotation import bring_to_front, refuse_foreign, remove_checkpoint
+from powertrain.checkpoints.writer import Writing, write_checkpoint
+from powertrain.compute.workload import Workload
+from powertrain.errors import CheckpointError
+from powertrain.loggers.base import Logger
+from powertrain.runners.checkpointing import frozen
+from powertrain.runners.checkpointing.changed_objects import Outline
+from powertrain.runners.checkpointing.loader_positions import Positions
+from powertrain.runners.checkpointing.resume import Resume, load_weights_into
+from powertrain.runners.checkpointing.resume import load_optimizers_into as load_optimizers_into
+from powertrain.runners.checkpointing.run_folder import RunFolder
+from powertrain.runners.checkpointing.schedules import scheduler_states
+from powertrain.runners.data.feed import Feed
+from powertrain.runners.progress import Progress
+from powertrain.runners.settings import NAMES
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+log = logging.getLogger("powertrain")
+_SECONDS_AFTER_ERROR = 2.0
+
+
+def _is_joint(listener: Callback) -> bool:
+    """Our own callbacks put the ranks' parts together themselves."""
+    modules = (getattr(member.state_dict, "__module__", None) or "" for member in with_wrapped([listener]))
+    return all(module.startswith("powertrain.") for module in modules)
+
+
+class Saver:
+    _is_provisional = False  # of the save in progress
+
+    def __init__(
+        self,
+        runner: Runner,
+        work: Workload,
+        feeds: list[Feed],
+        callbacks: Mapping[str, Callback],
+        loggers: Mapping[str, Logger],
+        progress: Progress,
+    ) -> None:
+        self.runner, self.engine, self.work, self.progress = runner, runner.engine, work, progress
+        self._positions = Positions(feeds, progress, runner.seed)
+        self.listeners = {"runner": runner, **{f"callback {key}": value for key, value in callbacks.items()}}
+        self._first_listeners, self.loggers = set(self.listeners), loggers
+        self.planned_steps = runner.total_steps  # which the schedulers were built on
+        self._plans: dict[str, Any] = {}  # their first states, which tell whether another length changes them
+        with contextlib.suppress(AttributeError):  # a state may not exist before the first step
+            self._plans = copy.deepcopy(scheduler_states(self.schedulers))
+        self.folder = None if runner.logdir is None else RunFolder(runner.logdir)
+        self._trainable_at_first = self._trainable()
+        self._frozen = frozen.FrozenWeights(work, is_left_out=not runner.save_frozen)
+        self._switched: set[str] = set()  # the parameters whose requires_grad has ever changed
+        self._outline: Outline | None = None  # of the objects before the first event
+        self._changed: set[str] = set()
+        self._resume: Resume | None = None
+        self._surplus: Path | None = None  # one more than keep_last, which a rollback has kept until the next save
+        self._saved_step: int | None = None  # of the latest `last` that is not provisional
+        self._provisional_step: int | None = None
+        self._first_step = progress.step
+        self._history, self._neighbours = History(), [self.folder.last] if self.folder else []
+        self._has_landed = False
+        self.saved_at = time.monotonic()
+        self.background = BackgroundWriter()
+
+    @property
+    def feeds(self) -> list[Feed]:
+        return self._positions.feeds
+
+    @property
+    def schedulers(self) -> dict[str, Any]:
+        return by_key(self.runner.scheduler)
+
+    def _trainable(self) -> dict[str, bool]:
+        return {name: parameter.requires_grad for name, parameter in self.work.named_parameters().items()}
+
+    def _note_switched(self) -> dict[str, bool]:
+        trainable = self._trainable()
+        self._switched.update(name for name, now in trainable.items() if now != self._trainable_at_first.get(name))
+        return trainable
+
+    @property
+    def _copies(self) -> bool:
+        # A copy would be of the whole model, and a process of a sharded engine has room for its share only.
+        return self.runner.background_save and not self.engine.sharded
+
+    def get_ready(self) -> None:
+        """After the first step. State that the format cannot hold should not show only after an epoch."""
+        if self.folder is None:
+            return
+        with contextlib.suppress(AttributeError):
+            encode(scheduler_states(self.schedulers), lambda *_: None)
+        for key, owner in self.listeners.items():
+            with contextlib.suppress(AttributeError):  # its state may not exist until later in the epoch
+                encode({key: self._state_of(owner)}, lambda *_: None)
+        if self.engine.sharded:
+            omitted_names(self.work.model, ())  # which calls an overridden state_dict, that may not work on shards
+        if self._copies:
+            state = self._frozen.without(self.engine.export_state())
+            if self.engine.rank == 0:
+                self.background.make_room(state)
+
+    def save_last(self, unless_saved: bool = False) -> None:
+        # While the start events are replayed there is nothing new, and the objects may be half restored.
+        if (
+            self.folder is not None
+            and not self.is_replaying
+            and not (unless_saved and self._saved_step == self.progress.step)
+        ):
+            self.save(series(self.folder.last, self.runner.keep_last))
+            self._saved_step, self.saved_at = self.progress.step, time.monotonic()
+
+    def save_provisional(self) -> None:
+        """Have this step's updates on the disk, in a ``last`` that the next one replaces."""
+        if self.folder is not None and self.progress.step not in (self._saved_step, self._provisional_step):
+            self._is_provisional = True
+            try:
+                self.save(series(self.folder.last, self.runner.keep_last))
+            finally:
+                self._is_provisional = False
+            self._provisional_step = self.progress.step
+
+    @property
+    def has_unsaved_updates(self) -> bool:
+        return self.progress.step not in (self._first_step, self._saved_step, self._provisional_step)
+
+    def save(self, places: Sequence[Path], wait: bool = False) -> None:
+        """Write a checkpoint to the first of ``places``, and move what is there on through the others."""
+        folder = places[0]
+        if self.engine.rank == 0 and (self.folder is None or folder.parent != self.folder.last.parent):
+            refuse_foreign(folder)
+        if not self.engine.sharded:
+            self._frozen.keep_changed()
+        trainable = self._note_switched()
+        state = self._state(trainable)
+        must_be_finite = {name for name, is_trained in trainable.items() if is_trained}
+        is_copy = self._copies and not wait
+        step, is_writer = self.progress.step, self.engine.rank == 0
+
+        self._neighbours = list(dict.fromkeys([folder, *self._neighbours]))[:4]
+        how = Writing(
+            must_be_finite,
+            None if wait else places[1:],
+            is_copy,
+            is_provisional=self._is_provisional,
+            history=self._history.segments,
+            neighbours=self._neighbours,
+        )
+
+        surplus = self._surplus if self.folder and folder == self.folder.last else None
+        self._surplus = None if surplus else self._surplus
+
+        def write(state: Mapping[str, Any]) -> None:
+            if nonfinite := write_checkpoint(folder if is_writer else None, state, how):
+                log.warning("%s is not written at step %d: %s is not finite.", folder, step, nonfinite[0])
+            elif surplus:
+                remove_checkpoint(surplus)
+
+        if is_copy and is_writer:
+            self.background.start(state, write)
+        else:
+            self.background.wait()
+            write(state)
+        self.engine.barrier()
+
+    def _state(self, trainable: Mapping[str, bool]) -> dict[str, Any]:
+        runner, engine, schedulers = self.runner, self.engine, self.schedulers
+        if self._outline is not None:
+            self._changed |= Outline(self.work, schedulers).changes_since(self._outline)
+        latest_epochs = self._history.split_off(self.progress.experiment_metrics) if engine.rank == 0 else {}
+        state = {
+            **self._omitted(trainable),
+            **self._frozen.without(engine.export_state()),
+            "written_by": {"powertrain": powertrain.__version__, "engine": engine.name},
+            "progress": {**vars(self.progress), "experiment_metrics": latest_epochs},
+            "run": {
+                "seed": runner.seed,
+                "total_steps": self.planned_steps,
+                "found_micro_batch_size": runner._found_piece,
+                "loss_scale": engine.loss_scale.state_dict(),
+                "left_out": self._frozen.samples(),
+                "trainable": {name: now for name, now in trainable.items() if name in self._switched},
+                "schedulers": {key: type(scheduler).__name__ for key, scheduler in schedulers.items()},
+                "plans": self._plans,
+                "added_callbacks": [key for key in self.listeners if key not in self._first_listeners],
+                "changed": sorted(self._changed),
+            },
+            "data": self._positions.state_dict(),
+            "schedulers": scheduler_states(schedulers),
+            "callbacks": {key: saved for key, value in self.listeners.items() if (saved := self._state_of(value))},
+            "loggers": {key: saved for key, value in self.loggers.items() if (saved := value.state_dict())},
+        }
+        if engine.world_size > 1 and (states := differing_states(self._may_differ(state), engine.gather_from_all)):
+            state["ranks"] = {"world_size": engine.world_size, "data_size": engine.data_size, "states": states}
+        return state
+
+    def _state_of(self, listener: Callback) -> Any:
+        """The user's own copy of a sharded weight is a shard too, and is saved whole."""
+        if _is_joint(listener) or not self.engine.sharded:
+            return listener.state_dict()
+        with self.engine.lone_user_code():
+            return map_tensors(listener.state_dict(), lambda t: t.deferred() if hasattr(t, "deferred") else t)
+
+    def _omitted(self, trainable: Mapping[str, bool]) -> dict[str, Any]:
+        """What may have changed in the run, though the model's own state dict leaves it out."""
+        trained = self.work.trained_names | self._switched | {name for name, is_so in trainable.items() if is_so}
+        if not (names := omitted_names(self.work.model, trained)):
+            return {}
+        with self.engine.full_parameters() if self.engine.sharded else contextlib.nullcontext():
+            return {"omitted": read_entries(self.work.model, names)}
+
+    def _may_differ(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """The states that the user's code keeps on each rank."""
+        return {
+            "model": untrained_entries(self.work.model, state["model"]),
+            "criterion": untrained_entries(self.work.criterion, state["criterion"]),
+            **{f"scheduler {key}": saved for key, saved in state["schedulers"].items()},
+            **{key: saved for key, saved in state["callbacks"].items() if not _is_joint(self.listeners[key])},
+        }
+
+    def wait(self) -> None:
+        """Until every checkpoint is on the disk. Every process calls this."""
+        self.background.wait()
+        self.engine.barrier()
+
+    @contextlib.contextmanager
+    def finishing(self) -> Iterator[None]:
+        """An error should not cost the checkpoint that is being written; but other processes are waiting."""
+        try:
+            yield
+        except (Exception, SystemExit):
+            with contextlib.suppress(CheckpointError):
+                self.background.wait(patience=None if self.engine.world_size == 1 else _SECONDS_AFTER_ERROR)
+            raise
+
+    def write_summary(self) -> None:
+        if self.folder is None:
+            return
+        runner = self.runner
+        peaks = [peak for peak in self.engine.gather_from_all(self.engine.peak_memory()) if peak is not None]
+        if self.engine.rank == 0:
+            if not self._has_landed:  # a summary without a checkpoint would pass for another run's
+                self.background.wait()
+                self._has_landed = True
+            self.folder.write_summary(
+                {
+                    "engine": self.engine.name,
+                    "engine_options": self.engine.describe(),
+                    "settings": {name: getattr(runner, name) for name in NAMES} | {"engine": self.engine.name},
+                    "epoch": runner.epoch_step,
+                    "step": runner.step,
+                    "metrics": self.progress.last_metrics,
+                    "checks": self.progress.checks,
+                    "peak_memory_bytes": max(peaks, default=None),
+                }
+            )
+
+    def load_best(self) -> None:
+        """Give the model the weights of ``best``, and with them their average."""
+        place = locate(self.folder.last.with_name("best")) if self.folder else None
+        if not all(self.engine.gather_from_all(place is not None)):
+            log.warning("load_best_on_end has found no checkpoint `best` on every host, and keeps the last weights.")
+            return
+        checkpoint = Checkpoint(place or "", verify=False)
+        for name in checkpoint.left_out.keys() - self._frozen.samples().keys():
+            log.warning(
+                "load_best_on_end keeps the last weights: `best` lacks %s (save_frozen=False), trained since.",
+                name,
+            )
+            return
+        with self.engine.full_parameters():
+            load_weights_into(self.work, checkpoint)
+        for key, state in checkpoint.read("callbacks", mapped=True).items():
+            if key in self.listeners and isinstance(state, dict) and AVERAGE in state:
+                self.listeners[key].load_state_dict(state)
+
+    # Resuming
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Load all into the plain objects, before the engine takes them."""
+        resume = Resume(self, checkpoint)
+        self._positions.restore(checkpoint.read("data"), resume.run["seed"], self.runner.restart_epoch)
+        self._frozen.follow(checkpoint)
+        resume.load()
+        for key, state in checkpoint.read("loggers").items():
+            if key in self.loggers:
+                self.loggers[key].load_state_dict(state)
+        self._resume, self._changed, self._switched = resume, set(resume.changed), set(resume.run["trainable"])
+        if self.folder is None:
+            return
+        if checkpoint.folder.resolve() != self.folder.last.resolve():
+            if not self._roll_back(checkpoint, self.folder.last):
+                return
+            resume.checkpoint = checkpoint = Checkpoint(self.folder.last, verify=False)
+        self._provisional_step = self.progress.step
+        self._saved_step = None if is_marked(checkpoint.folder, "provisional") else self.progress.step
+
+    def _roll_back(self, checkpoint: Checkpoint, last: Path) -> bool:
+        """The logs are about to be cut back to an earlier checkpoint, so that has to be where "auto" goes on."""
+        is_behind = False
+        with contextlib.suppress(CheckpointError):
+            latest = Checkpoint(last, verify=False).position
+            is_behind = latest["run_id"] == self.progress.run_id and latest["step"] > self.progress.step
+        if not all(self.engine.gather_from_all(is_behind)):
+            return False
+        if self.engine.rank == 0:
+            count = len(list(itertools.takewhile(locate, series(last))))
+            bring_to_front(checkpoint.folder, last)
+            self._surplus = series(last)[count] if count == self.runner.keep_last else None
+        self.engine.gather_from_all(None)
+        return True
+
+    @contextlib.contextmanager
+    def replaying(self, runs_user_code: bool) -> Iterator[None]:
+        """A resumed run fires its start events again, and then takes back what they have reset."""
+        is_first = self._outline is None
+        self._outline = self._outline or Outline(self.work, self.schedulers)
+        with self._resume.replaying(runs_user_code) if self._resume else contextlib.nullcontext():
+            yield
+        if is_first:
+            self._note_switched()
+
+    @property
+    def is_replaying(self) -> bool:
+        return self._resume is not None
+
+    def restore_replaced(self) -> None:
+        """After a start event that has replaced the model, an optimizer or a scheduler."""
+        if self._resume:
+            self._resume.load_replaced()
+
+    def resume_feed(self, feed: Feed) -> None:
+        """As a pass starts, once its start events have run and its length is known."""
+        self._positions.start_pass(feed)
+
+    def forget_resumed(self) -> None:
+        resume, self._resume = self._resume, None
+        if resume:
+            resume.finish()
+            self._positions.end_replay()

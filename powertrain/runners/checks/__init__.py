@@ -1,0 +1,1 @@
+"""What a run checks about the script, and points out."""

@@ -1,0 +1,270 @@
+"""Runs a probe's samples as a step of their own, without an update, and measures what comes out."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.optim import Optimizer
+
+from powertrain.callbacks.base import with_wrapped
+from powertrain.callbacks.mixup import MixupCallback
+from powertrain.compute import devices, gradients
+from powertrain.compute.workload import Loss, MicroBatch, Step, Workload
+from powertrain.distributed.batchnorm import batchnorm_layers
+from powertrain.engines.engine import Engine
+from powertrain.runners.checks.rollback import leaving_no_trace
+from powertrain.runners.data.assignment import deal
+from powertrain.runners.data.probe import Collated, Probe, copy_batch
+from powertrain.runners.events import Events
+from powertrain.runners.micro_batches import MicroBatches
+from powertrain.seeding import next_draws
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+_SEED = 1
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+_LARGEST_BUFFER = 2**24
+# Of the host's memory, for the activations of a probe that is larger than a micro-batch.
+_SPARE_BYTES_BESIDE_DEVICE, _SPARE_BYTES_ON_CPU = 4 * 2**30, 64 * 2**20
+
+
+@dataclasses.dataclass
+class Measurement:
+    """The same on all ranks."""
+
+    means: dict[str, float] = dataclasses.field(default_factory=dict)
+    gradient_norms: dict[str, float] = dataclasses.field(default_factory=dict)
+    buffers: dict[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
+    # Where each micro-batch has left the generators; None if that cannot be told. One value: all drew the same numbers.
+    draws: set[Any] = dataclasses.field(default_factory=set)
+    has_16_bits: bool = False
+    has_lost_gradients: bool = False
+    obstacle: str = ""  # why nothing was measured
+    doubt: str = ""  # why a difference would prove nothing
+
+
+def measure(
+    runner: Runner,
+    work: Workload,
+    events: Events,
+    listeners: list[Any],
+    probe: Probe,
+    is_apart: bool,
+    train: bool,
+    is_manual: bool,
+) -> Measurement:
+    assert probe.whole is not None
+    engine, own = runner.engine, Measurement()
+    step = _step_of(list(probe.halves) if is_apart else [probe.whole], engine)
+    micro_batches = MicroBatches(runner, work, events, listeners)
+    micro_batches.is_observed, micro_batches.is_rehearsal = False, True
+    micro_batches.start_step(train)
+
+    def forward(micro_batch: MicroBatch) -> dict[str, Loss]:
+        try:
+            with (
+                _within_spare_memory(engine, own) if probe.outgrows_step and not is_apart else contextlib.nullcontext()
+            ):
+                losses = micro_batches.forward(micro_batch)
+        except Exception as error:  # here, so that this rank goes on with the others
+            own.obstacle = own.obstacle or f"handle_batch raised {error!r}"
+            return micro_batches.no_losses()
+        if micro_batch.size and not micro_batch.is_empty:
+            own.draws.add(None if devices.has_drawn_since(engine.device, _SEED) else next_draws())
+        return losses
+
+    if train:
+        engine.adapt()  # to what on_step_end has frozen or added, which is not to be undone
+    with contextlib.ExitStack() as stack:
+        stack.callback(engine.loss_scale.load_state_dict, engine.loss_scale.state_dict())
+        if engine.loss_scale.enabled:  # a few samples have larger gradients than the batch that the scale fits
+            engine.loss_scale.value /= 16
+        if train:
+            stack.enter_context(_gradients_kept(engine, work, is_manual))
+        watch = stack.enter_context(leaving_no_trace(runner, work, listeners))
+        stack.enter_context(_held_fixed(work, listeners))
+        watch.on_optimizer_step = functools.partial(_note_manual_gradients, work, own)
+        watch.checks_bounds, runner.global_batch_size = True, step.samples
+        before = _buffer_sizes(work)
+        try:
+            _run(engine, step, forward, micro_batches, own)
+        except Exception as error:
+            own.obstacle = own.obstacle or f"the step raised {error!r}"
+        for name, (total, norm) in _buffer_sizes(work).items():
+            if name in before and (total, norm) != before[name]:
+                own.buffers[name] = norm, total - before[name][0], norm - before[name][1]
+    if watch.has_drawn or watch.has_drawn_normal:  # 8 normal numbers advance torch's generator as far as 16 do
+        own.draws.add(None)
+    own.has_16_bits = watch.has_16_bits
+    if watch.interference:
+        own.doubt = watch.interference
+    elif watch.has_own_collectives:
+        own.doubt = "handle_batch calls torch.distributed by itself"
+    return _joined(engine.gather_from_all(own))
+
+
+def _run(engine: Engine, step: Step, forward: Any, micro_batches: MicroBatches, own: Measurement) -> None:
+    if micro_batches.train:
+        engine.measure_gradients()
+    engine.forward_backward(step, forward, micro_batches.train)
+    result = engine.reduce_gradients(micro_batches.stats)
+    own.means = {name: total / weight for name, (total, weight) in result.totals.weighted_metrics().items()}
+    if micro_batches.train:
+        own.gradient_norms.update(engine.gradient_norms())
+    if result.status not in ("update", "manual", "empty") or (not own.means and not own.gradient_norms):
+        own.obstacle = own.obstacle or "these samples give no finite loss and gradient"
+
+
+def _step_of(parts: list[Collated], engine: Engine) -> Step:
+    """The parts go round the ranks as a step's micro-batches do. It is marked as short, and so is not compiled."""
+    micro_batches = []
+    is_in_lockstep = engine.data_size > 1  # as beside a filler, so that a rank that raises still serves the others
+    for index, is_filler, _ in deal(len(parts), engine.data_rank, engine.data_size):
+        batch, samples, rows = parts[index]
+        size = 0 if is_filler else rows or samples
+        micro_batch = MicroBatch(copy_batch(batch), size, index, _SEED, min(samples, rows or samples), is_in_lockstep)
+        micro_batch.planned, micro_batch.is_empty = samples, not rows
+        micro_batches.append(micro_batch)
+    return Step(micro_batches, sum(part.samples for part in parts), len(parts), is_short=True)
+
+
+def _joined(ranks: list[Measurement]) -> Measurement:
+    first = ranks[0]
+    is_lost = any(rank.has_lost_gradients for rank in ranks)
+    return Measurement(
+        first.means,
+        {} if is_lost else first.gradient_norms,
+        {name: sizes for rank in reversed(ranks) for name, sizes in rank.buffers.items()},
+        set().union(*(rank.draws for rank in ranks)),
+        any(rank.has_16_bits for rank in ranks),
+        is_lost,
+        next((rank.obstacle for rank in ranks if rank.obstacle and not (is_lost and first.means)), ""),
+        next((rank.doubt for rank in ranks if rank.doubt), ""),
+    )
+
+
+@contextlib.contextmanager
+def _gradients_kept(engine: Engine, work: Workload, is_manual: bool) -> Iterator[None]:
+    """Between manual steps the user may be accumulating."""
+    kept = gradients.set_aside(work.module.parameters()) if is_manual else {}
+    try:
+        yield
+    finally:
+        engine.zero_grad()
+        for parameter, gradient in kept.items():
+            parameter.grad = gradient
+
+
+def _note_manual_gradients(work: Workload, own: Measurement, optimizer: Optimizer) -> None:
+    stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    for name, parameter in work.named_parameters().items():
+        if parameter in stepped and name not in own.gradient_norms:
+            own.gradient_norms[name] = float(gradients.squared_norm(gradients.dense_gradients([parameter]))) ** 0.5
+
+
+def _buffer_sizes(work: Workload) -> dict[str, tuple[float, float]]:
+    """The sum and the norm of each buffer that a checkpoint keeps, but for those of BatchNorm."""
+    sizes = {}
+    for prefix, module in work.module.named_modules():
+        for name, buffer in () if isinstance(module, nn.modules.batchnorm._NormBase) else module._buffers.items():
+            if type(buffer) is not torch.Tensor or name in module._non_persistent_buffers_set:
+                continue
+            is_small = buffer.numel() <= (_LARGEST_BUFFER if buffer.is_floating_point() else _LARGEST_BUFFER // 256)
+            if is_small and buffer.layout == torch.strided and not (buffer.is_meta or buffer.is_complex()):
+                values = buffer.detach().float().nan_to_num(0.0, 0.0, 0.0)
+                sizes[f"{prefix}.{name}".removeprefix("model.")] = values.sum(), values.norm()
+    return {name: (total.item(), norm.item()) for name, (total, norm) in sizes.items()}
+
+
+@contextlib.contextmanager
+def _held_fixed(work: Workload, listeners: list[Any]) -> Iterator[None]:
+    """Turn off dropout, BatchNorm's use of the batch, and their like, which have notes of their own.
+
+    The rest stays in train mode, where many models compute their loss. Attributes are the caller's to restore.
+    """
+    for module in work.module.modules():
+        if isinstance(module, nn.RNNBase):  # cuDNN's has no backward in eval mode
+            module.dropout = 0.0
+        elif next(module.children(), None) is None:
+            has_state = next(itertools.chain(module.parameters(), module.buffers()), None) is not None
+            is_torchs = type(module).__module__.startswith("torch.nn.") or "Norm" in getattr(
+                module, "original_name", ""
+            )
+            module.training &= has_state and not is_torchs
+        if hasattr(module, "weight_u"):  # the older form of spectral norm
+            module.training = False
+    for layer in batchnorm_layers(work.module):
+        layer.training = False
+    for callback in with_wrapped(listeners):
+        if isinstance(callback, MixupCallback):
+            callback.probability = 0.0
+    with contextlib.ExitStack() as undo:
+        # In torch's own namespace, so that a block that runs again in backward meets the same.
+        for name in _DROPOUTS:
+            _replace(undo, name, lambda input, *_, **__: input)
+        _replace(undo, "batch_norm", _without_batch_statistics(F.batch_norm))
+        _replace(undo, "scaled_dot_product_attention", _without_dropout(F.scaled_dot_product_attention))
+        if "torch._dynamo" in sys.modules:  # else nothing is compiled
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+def _replace(undo: contextlib.ExitStack, name: str, function: Callable[..., Any]) -> None:
+    undo.callback(setattr, F, name, getattr(F, name))
+    setattr(F, name, function)
+
+
+def _without_batch_statistics(batch_norm: Callable[..., Any]) -> Callable[..., Any]:
+    def normalise(
+        input: torch.Tensor,
+        running_mean: Any,
+        running_var: Any,
+        weight: Any = None,
+        bias: Any = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Any:
+        if running_mean is None:
+            running_mean = (input if weight is None else weight).new_zeros(input.shape[1])
+            running_var = running_mean + 1
+        return batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
+
+    return normalise
+
+
+def _without_dropout(attention: Callable[..., Any]) -> Callable[..., Any]:
+    def attend(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > 4:
+            return attention(*args[:4], 0.0, *args[5:], **kwargs)
+        return attention(*args, **{**kwargs, "dropout_p": 0.0})
+
+    return attend
+
+
+def _within_spare_memory(engine: Engine, own: Measurement) -> contextlib.AbstractContextManager[Any]:
+    """Keep activations on the host, and drop them past a limit. Only the losses can be compared then."""
+    left = _SPARE_BYTES_BESIDE_DEVICE if devices.is_discrete(engine.device) else _SPARE_BYTES_ON_CPU
+
+    def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        nonlocal left
+        is_weight = type(tensor) is not torch.Tensor or isinstance(tensor._base, nn.Parameter)
+        if is_weight or tensor.layout != torch.strided or not tensor.is_floating_point() or tensor.numel() < 1024:
+            return functools.partial(lambda kept: kept, tensor if is_weight else tensor.detach())
+        left -= tensor.nbytes
+        if left >= 0:
+            return functools.partial(tensor.detach().cpu().to, tensor.device)
+        own.has_lost_gradients = True
+        return functools.partial(torch.ones, tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())

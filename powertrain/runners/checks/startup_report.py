@@ -1,0 +1,155 @@
+"""What a run says at its start."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from powertrain import output
+from powertrain.callbacks.base import with_wrapped
+from powertrain.callbacks.criterion import CriterionCallback
+from powertrain.callbacks.metrics.base import SetMetric
+from powertrain.callbacks.mixup import MixupCallback
+from powertrain.callbacks.watch import MetricWatcher
+from powertrain.compute.workload import Workload
+from powertrain.distributed.batchnorm import batchnorm_layers
+from powertrain.errors import suggest
+from powertrain.runners.checks.start_notes import describe_best, notes_on_slips
+from powertrain.runners.data.assignment import describe_sizes
+from powertrain.runners.data.feed import Feed
+from powertrain.runners.events import Events
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+log = logging.getLogger("powertrain")
+
+
+def describe_batch(feed: Feed) -> str:
+    """Such as ``batch 256 = 8 x 32``: other libraries count the batch for each process."""
+    if feed.is_cut_foreseen():
+        return describe_sizes(feed.full_batch())
+    return "a batch for each process" if feed.is_per_process else "each batch is the global batch"
+
+
+def _tell_first_cut(feed: Feed, is_verbose: bool, sizes: Sequence[int]) -> None:
+    """Where the loader's batch_size does not tell, or tells wrongly."""
+    if is_verbose and not (feed.is_cut_foreseen() and sorted(sizes) == sorted(feed.full_batch())):
+        output.show(f"{feed.key}: its first {describe_sizes(sizes)}")
+
+
+def announce(runner: Runner, work: Workload, feeds: list[Feed], callbacks: list[object], resumed: Path | None) -> None:
+    engine = runner.engine
+    if engine.rank:
+        return
+    train_feeds = [feed for feed in feeds if feed.train]
+    for feed in train_feeds:
+        feed.on_first_cut = functools.partial(_tell_first_cut, feed, runner.verbose)
+    if runner.verbose:
+        processes = f"{engine.world_size} process{'es' * (engine.world_size > 1)}"
+        processes += f" ({engine.layout()})" if engine.layout() else ""
+        tuning = " with loss scaling" if engine.loss_scale.enabled else ""
+        tuning += "".join(f", {name}" for name in engine.tunings())
+        facts = [f"engine {engine.name}: {processes} on {engine.device.type}, {engine.precision}{tuning}"]
+        facts += [f"{feed.key}: {describe_batch(feed)}" for feed in train_feeds]
+        facts += [f"{runner.total_steps} steps"] if runner.total_steps else []
+        facts += describe_best(runner, callbacks)
+        output.show(" | ".join(facts))
+        if resumed is not None:
+            output.show(f"resuming from {resumed} after step {runner.step}")
+    notes = engine.notes() + notes_on_slips(runner, work, callbacks)
+    if train_feeds:
+        notes += _piece_notes(runner, work, train_feeds[0], callbacks) + _callback_notes(runner, callbacks)
+    else:
+        notes.append("No loader's name starts with 'train', so this run only evaluates.")
+    for note in notes:
+        log.warning("Note: %s", note)
+
+
+def warn_of_unseen_metrics(runner: Runner, events: Events) -> None:
+    """Only a validation can prove that a watched metric is never logged, and that may be hours away."""
+    is_left_to_the_end = any(isinstance(listener, SetMetric) for listener in with_wrapped(events.listeners))
+    if runner.engine.rank or is_left_to_the_end or events.runs_user_code("on_loader_end"):
+        return
+    watchers = [listener for listener in events.listeners if isinstance(listener, MetricWatcher)]
+    watched = {watcher.metric_key or runner.valid_metric for watcher in watchers}
+    for name in sorted(filter(None, watched - runner.batch_metrics.keys())):
+        log.warning(
+            "Note: The first step has not logged the metric %r; if validation does not either, the run ends there. %s",
+            name,
+            suggest(name, runner.batch_metrics),
+        )
+
+
+def _callback_notes(runner: Runner, callbacks: list[object]) -> list[str]:
+    notes = []
+    for callback in callbacks:
+        if isinstance(callback, MetricWatcher) and callback.given_direction(runner) is None:
+            notes.append(
+                f"The lowest {callback.watched(runner)[1]!r} counts as the best. Say which way is better with "
+                "minimize_valid_metric, or the callback's minimize."
+            )
+    return list(dict.fromkeys(notes))
+
+
+def _piece_notes(runner: Runner, work: Workload, feed: Feed, callbacks: list[object]) -> list[str]:
+    """What can make the result depend on the engine or the process count, with the setting that mends it."""
+    engine, notes, size = runner.engine, [], feed.batch_size()
+    processes, micro = engine.data_size, runner.micro_batch_size
+    micro_batches = len(feed.sizes(size)) if size else None
+    layers = batchnorm_layers(work.module)
+    is_synced = engine.options.sync_bn or any(isinstance(layer, nn.SyncBatchNorm) for layer in layers)
+    if processes > 1 and micro is None:
+        if layers and not is_synced:
+            notes.append(
+                "BatchNorm normalises over each process's micro-batch, so the result depends on the process count. "
+                "Set micro_batch_size (--micro-batch-size), or sync_bn (--sync-bn)."
+            )
+        notes += random_layer_notes(work, callbacks)
+    if layers and is_synced and micro is not None and (micro_batches is None or micro_batches > processes):
+        notes.append(
+            "sync_bn normalises over the micro-batches that run together, which is less than the batch and depends on "
+            "the process count. Unset sync_bn or micro_batch_size."
+        )
+    if micro_batches and micro_batches % processes and not feed.is_per_process:
+        notes.append(
+            f"A batch of {size} makes {micro_batches} micro-batch{'s' * (micro_batches > 1)}, which leaves {-micro_batches % processes} of "
+            f"{processes} processes without one{' in its last round' * (micro_batches > processes)}. "
+            "Change the batch size, micro_batch_size or nproc."
+        )
+    is_counted = runner._has_own_batch_weight or any(isinstance(c, CriterionCallback) for c in callbacks)
+    if (processes > 1 or micro) and not is_counted and any(map(_has_own_mean, work.criterion.modules())):
+        notes.append(
+            "The criterion has class weights, an ignore_index or a sum, but each micro-batch's loss counts by its "
+            "samples. Apply it through CriterionCallback, or override get_batch_weight."
+        )
+    return notes
+
+
+def random_layer_notes(work: Workload, callbacks: Iterable[object]) -> list[str]:
+    """For a run on several processes without micro_batch_size."""
+    causes = ["Dropout is drawn for each micro-batch"] * any(map(drops_out, work.module.modules()))
+    causes += ["Mixup pairs the samples of a micro-batch"] * any(isinstance(one, MixupCallback) for one in callbacks)
+    return [
+        f"{cause}, so the result depends on the process count. Set micro_batch_size (--micro-batch-size)."
+        for cause in causes
+    ]
+
+
+def drops_out(module: nn.Module) -> bool:
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return module.p > 0
+    return isinstance(module, (nn.MultiheadAttention, nn.RNNBase)) and module.dropout > 0
+
+
+def _has_own_mean(criterion: nn.Module) -> bool:
+    if isinstance(criterion, (nn.CrossEntropyLoss, nn.NLLLoss)) and (
+        criterion.weight is not None or criterion.ignore_index != -100
+    ):
+        return True
+    return getattr(criterion, "reduction", None) == "sum"

@@ -1,0 +1,58 @@
+"""Picks the feed for a loader."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+
+from powertrain.errors import ConfigError
+from powertrain.runners.data.feed import Dealing, Feed, known_length
+from powertrain.runners.data.iterable import StreamFeed
+from powertrain.runners.data.map_style import IndexedFeed, is_indexed
+from powertrain.runners.data.per_process import PerProcess, PerProcessFeed, distributed_sampler
+
+
+def check_loader(key: str, loader: Any) -> None:
+    if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
+        raise ConfigError(f"The loader {key!r} is a data set. Wrap it: DataLoader(dataset, batch_size=...).")
+    if not isinstance(loader, Iterable) or isinstance(loader, (str, Mapping, torch.Tensor)):
+        raise ConfigError(
+            f"The loader {key!r} is a {type(loader).__name__}. Give a DataLoader, or an iterable of batches."
+        )
+    if not isinstance(loader, PerProcess) and known_length(loader) == 0:
+        raise empty_loader_error(key, loader)
+
+
+def empty_loader_error(key: str, loader: Any) -> ConfigError:
+    samples = known_length(getattr(loader, "dataset", None))
+    if samples and getattr(loader, "drop_last", False):
+        fix = f"drop_last drops its {samples} samples. Lower batch_size from {loader.batch_size}, or unset drop_last."
+    elif known_length(loader) == 0:
+        fix = "Check the path, split or filter of its data."
+    else:
+        fix = "Check its data. A generator is used up after one pass: give an object that can be iterated again."
+    return ConfigError(f"The loader {key!r} gives no batches. {fix}")
+
+
+def make_feed(key: str, loader: Any, dealing: Dealing, train: bool) -> Feed:
+    if isinstance(loader, PerProcess):
+        return PerProcessFeed(key, loader.loader, dealing, train)
+    if distributed_sampler(loader) is not None:
+        return PerProcessFeed(key, loader, dealing, train)
+    return (IndexedFeed if is_indexed(loader) else StreamFeed)(key, loader, dealing, train)
+
+
+def in_order(loader: Any) -> Any:
+    """For prediction: the loader without the DistributedSampler that would interleave its samples."""
+    if not is_indexed(loader) or type(loader.sampler) is not DistributedSampler:
+        return loader
+    return DataLoader(
+        loader.dataset,
+        loader.batch_size * loader.sampler.num_replicas,
+        num_workers=loader.num_workers,
+        collate_fn=loader.collate_fn,
+        worker_init_fn=loader.worker_init_fn,
+    )

@@ -1,0 +1,190 @@
+"""A DataLoader over an indexed data set: every process walks its sampler, and loads only its own micro-batches."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any
+
+from torch.utils import data
+from torch.utils.data import DataLoader, IterableDataset
+
+from powertrain.batches import map_tensors
+from powertrain.compute.devices import is_discrete, pin
+from powertrain.compute.workload import MicroBatch, Step
+from powertrain.heartbeat import beat
+from powertrain.runners.data.feed import Feed
+from powertrain.runners.data.main_module import iterate
+from powertrain.runners.data.probe import half_sizes
+from powertrain.runners.data.reader import Reader
+from powertrain.seeding import derive_seed, has_drawn_since, seed_host
+
+# These draw all their randomness when a pass begins, and carry nothing from one pass to the next.
+_PLAIN_SAMPLERS = (
+    data.SequentialSampler,
+    data.RandomSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+)
+_PLANNED_AHEAD = 32
+
+
+def is_indexed(loader: Any) -> bool:
+    """Whether the loader is no more than its data set, batch sampler and collate function."""
+    kind = type(loader)
+    return (
+        isinstance(loader, DataLoader)
+        and (kind.__iter__, kind._get_iterator) == (DataLoader.__iter__, DataLoader._get_iterator)
+        and not isinstance(loader.dataset, IterableDataset)
+        and loader.batch_sampler is not None
+    )
+
+
+def _cut_indexes(indexes: list[Any], sizes: Sequence[int]) -> list[list[Any]]:
+    return [indexes[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes))]
+
+
+class _Loaded:
+    """A step on its way from a loader's worker. Torch's own pinning would turn tuples into lists."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+
+    def pin_memory(self) -> _Loaded:
+        def pin_any(value: Any) -> Any:
+            return pin(value) if hasattr(value, "is_cpu") else value.pin_memory()
+
+        for micro_batch in self.step.micro_batches:
+            micro_batch.batch = map_tensors(micro_batch.batch, pin_any, methods=("pin_memory",))
+        return self
+
+
+def _init_worker(worker_id: int) -> None:
+    info: Any = data.get_worker_info()
+    reader = info.dataset
+    object.__setattr__(info, "dataset", reader.dataset)  # users expect to find their own there
+    if reader.init_worker is not None:
+        reader.init_worker(worker_id)
+
+
+class _Plans:
+    """The sampler of the loader with workers, which may outlive an epoch."""
+
+    current: Callable[[], Iterator[Step]]
+
+    def __iter__(self) -> Iterator[Step]:
+        return self.current()
+
+
+class IndexedFeed(Feed):
+    _workers: DataLoader[Any] | None = None
+
+    @functools.cached_property
+    def _has_plain_sampler(self) -> bool:
+        batch_sampler = self.loader.batch_sampler
+        return type(batch_sampler) is data.BatchSampler and type(batch_sampler.sampler) in _PLAIN_SAMPLERS
+
+    def close(self) -> None:
+        workers, self._workers = self._workers, None
+        if workers is not None and workers._iterator is not None:
+            workers._iterator._shutdown_workers()  # type: ignore[attr-defined]
+
+    def measure(self, epoch: int) -> None:
+        before = self.length
+        super().measure(epoch)
+        if self.length != before:  # persistent workers hold the old data set
+            self.close()
+
+    def _with_workers(self) -> DataLoader[Any]:
+        loader = self.loader
+        if self._workers is not None:
+            return self._workers
+        self._workers = DataLoader(
+            Reader(loader),  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=_Plans(),
+            collate_fn=_Loaded,  # type: ignore[arg-type]
+            worker_init_fn=_init_worker,
+            pin_memory=is_discrete(self.engine.device),
+            num_workers=loader.num_workers,
+            timeout=loader.timeout,
+            multiprocessing_context=loader.multiprocessing_context,
+            prefetch_factor=loader.prefetch_factor,
+            persistent_workers=loader.persistent_workers,
+        )
+        return self._workers
+
+    def _steps(self, epoch: int, start: int) -> Generator[Step, None, None]:
+        self.set_epoch(epoch)
+        restore_generators = self.reseed_own_generators(epoch)
+        try:
+            batches = itertools.islice(self._index_batches(epoch), start, None)
+            first = list(itertools.islice(batches, 1))
+            self.check_agreement([self.length, *first])
+            plans = self._plans(itertools.chain(first, batches), epoch, start)
+            if self.loader.num_workers:
+                workers = self._with_workers()
+                workers.sampler.current = lambda: plans  # type: ignore[attr-defined]
+                steps: Iterator[Step] = (loaded.step for loaded in iterate(workers))
+            else:
+                steps = map(Reader(self.loader).__getitem__, plans)
+            may_look_ahead = self.loader.num_workers or (self.is_unwatched and self._has_plain_sampler)
+            yield from self._one_ahead(steps) if self.engine.copies_ahead and may_look_ahead else steps
+        finally:
+            restore_generators()
+
+    def _one_ahead(self, steps: Iterator[Step]) -> Iterator[Step]:
+        waiting: list[Step] = []
+
+        def prefetch() -> None:
+            for step in itertools.islice(steps, 0 if waiting else 1):
+                step.micro_batches[0].sent = self.engine.send_ahead(step.micro_batches[0].batch)
+                waiting.append(step)
+
+        while step := waiting.pop() if waiting else next(steps, None):
+            step.prefetch = prefetch
+            yield step
+
+    def draws_for_pieces(self) -> bool:
+        self.set_epoch(1)
+        micro_batch = MicroBatch(next(self._index_batches(1))[:8], size=0, index=0, seed=0, rows=0)
+        Reader(self.loader)[Step([micro_batch], 0, 1)]
+        return has_drawn_since(micro_batch.seed ^ 1)
+
+    def resume(self, epoch: int, state: Any) -> None:
+        if not self._has_plain_sampler:  # it may carry state of its own from one epoch to the next
+            for earlier in range(1, epoch):
+                self.set_epoch(earlier)
+                restore_generators = self.reseed_own_generators(earlier)
+                collections.deque(self._index_batches(earlier), maxlen=0)
+                restore_generators()
+
+    def _index_batches(self, epoch: int) -> Iterator[Any]:
+        place = self.place(epoch)
+        seed_host(derive_seed(*place, "order"))
+        if self._has_plain_sampler:
+            yield from self.loader.batch_sampler
+            return
+        for number, indexes in enumerate(self.loader.batch_sampler):
+            beat()
+            yield list(indexes)
+            seed_host(derive_seed(*place, "order", number))  # training has used the generators meanwhile
+
+    def _plans(self, batches: Iterator[Any], epoch: int, start: int) -> Iterator[Step]:
+        place = self.place(epoch)
+        # Planning many steps at once is several times cheaper. A user's sampler may watch the training.
+        ahead = _PLANNED_AHEAD if self._has_plain_sampler else 1
+        numbered = enumerate(batches, start)
+        while chunk := list(itertools.islice(numbered, ahead)):
+            yield from [self._plan(indexes, place, number) for number, indexes in chunk]
+
+    def _plan(self, indexes: list[Any], place: tuple[Any, ...], number: int) -> Step:
+        step = self.own_share(indexes, len(indexes), _cut_indexes, place, number)
+        if self.is_probed(number, step):
+            # From the batch's two ends, which differ most if it is sorted by length.
+            sizes = self.sizes(len(indexes))
+            first, last = half_sizes(sizes)
+            step.probe = [indexes[:first], indexes[-last:]], derive_seed(*place, number, "probe"), sizes[0] == 1
+        return step

@@ -1,0 +1,242 @@
+"""Runs a task on the engine, and brings its results back from spawned workers to the caller's objects."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from powertrain.batches import leaves
+from powertrain.callbacks.base import by_key, with_wrapped
+from powertrain.checkpoints.plain import load_module, module_state
+from powertrain.compute.oom_advice import add_advice
+from powertrain.compute.workload import Workload
+from powertrain.distributed.launcher import copy_back, module_changes, transport
+from powertrain.errors import WorkerError
+from powertrain.runners.setup import build_optimizers, from_hook, listed, make_workload
+from powertrain.runners.spooled_state import SpooledState
+from powertrain.runners.tasks import Task, Train
+from powertrain.sharding.placeholders import is_placeholder, make_placeholder
+
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
+
+T = TypeVar("T")
+log = logging.getLogger("powertrain")
+_SALVAGE = "_powertrain_parts"  # an attribute of a worker's exception, on its way to the caller
+
+
+@dataclass
+class _Blueprint:
+    """For parts that cannot be pickled, and that the hooks have to build again: their state beside the weights."""
+
+    buffers: list[dict[str, Any]]  # of the model and the criterion, with any extra state
+    trainable: list[bool]
+    schedulers: dict[str, Any]
+
+
+@dataclass
+class _Reply:
+    result: Any
+    registrations: list[module_changes.Change]
+    parts: tuple[nn.Module, nn.Module, dict[str, Optimizer]] | _Blueprint | None = None
+    state: SpooledState | None = None  # the values that the parts lack
+    can_wait: bool = False
+
+
+def launch(runner: Runner, task: Task[T]) -> T:
+    engine = runner.engine
+    runner.model  # noqa: B018  (what an earlier run has left in files is needed now)
+    if not engine.spawns:
+        return engine.launch(functools.partial(_run_here, runner, task))
+    homes = {p.device for part in leaves(runner.model) if isinstance(part, nn.Module) for p in part.parameters()}
+    try:
+        changed = engine.launch(functools.partial(_run_in_worker, runner, task))
+    except Exception as error:
+        _take_salvage(runner, error)
+        raise
+    assert changed is not None
+    reply: _Reply = changed.apply()
+    module_changes.apply(reply.registrations, overwrite=False)
+    put_together = functools.partial(_put_together, runner, reply, homes.pop() if len(homes) == 1 else None)
+    if reply.can_wait:
+        runner._pending = put_together
+    else:
+        put_together()
+    for name in changed.skipped:  # last, since a filter may make it an error
+        warnings.warn(f"{name} could not be brought back from the worker processes.", stacklevel=4)
+    return reply.result
+
+
+@contextlib.contextmanager
+def _performed(runner: Runner, task: Task[T], keep_state: bool) -> Iterator[T]:
+    try:
+        with contextlib.ExitStack() as stack:
+            result = task.run(stack)
+        yield result
+        runner.engine.gather_kept_shards()
+    except BaseException as error:
+        add_advice(error, runner.engine, runner.batch_size if runner.global_batch_size else 0)
+        runner.engine.close(keep_state=False)  # the other processes may be gone
+        raise
+    runner.engine.close(keep_state and not runner.engine.context.is_lazy)
+
+
+def _run_here(runner: Runner, task: Task[T]) -> T:
+    with _performed(runner, task, keep_state=True) as result:
+        state = SpooledState.write_for_all(runner.engine, runner.logdir) if runner.engine.context.is_lazy else None
+    if state is not None:  # under torchrun, every process would else put the whole model together
+        runner._pending = functools.partial(state.load_into, task.work)
+        if _refers_to(_parts_of(runner, task.work), _listeners_of(runner)):
+            runner.model  # noqa: B018
+    return result
+
+
+def _run_in_worker(runner: Runner, task: Task[Any]) -> copy_back.Updates | None:
+    engine = runner.engine
+    given = [*leaves(runner._parts), *_listeners_of(runner)]  # the run may replace them
+    modules = [module for part in given if isinstance(part, nn.Module) for module in part.modules()]
+    if not task.changes_weights:
+        weights = (p for module in modules for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
+        transport.return_by_reference([*weights, *by_key(runner.optimizer).values()])
+    state = None
+    with _salvaging(runner, task), _performed(runner, task, keep_state=not engine.sharded) as result:
+        if engine.sharded and task.changes_weights:  # a tensor at a time, so that no worker holds the model whole
+            state = SpooledState.write(engine, runner.logdir)
+    if engine.local_rank:
+        return None
+    work, listeners = task.work, _listeners_of(runner)
+    transport.return_by_reference([engine])
+    runner._loaders_stayed_behind |= isinstance(task, Train) and "loaders" not in runner._given
+    reply = _Reply(result, _registrations_of(work))
+    if task.changes_weights:
+        is_held = any(map(transport.was_received, work.module.modules()))
+        reply.can_wait = engine.sharded and not is_held and not _refers_to(_parts_of(runner, work), listeners)
+        _add_parts(reply, runner, work, state)
+    owners = [*listeners, *by_key(runner.scheduler).values(), *([] if engine.sharded else given + modules)]
+    return copy_back.pack(reply, owners, runner.logdir, restored=list(work.optimizers.values()) if reply.state else ())
+
+
+@contextlib.contextmanager
+def _salvaging(runner: Runner, task: Task[Any]) -> Iterator[None]:
+    """An error takes the failing rank's replica along, so that the caller has the updates made so far."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(task, Train) and runner.step and hasattr(task, "work") and not isinstance(error, WorkerError):
+            vars(error)[_SALVAGE] = None
+            with contextlib.suppress(Exception):  # its device may be beyond use
+                if not runner.engine.sharded:
+                    transport.return_by_reference([runner.engine, *_listeners_of(runner)])
+                    parts = runner._parts, _registrations_of(task.work)
+                    vars(error)[_SALVAGE] = copy_back.pack(parts, by_key(runner.scheduler).values(), runner.logdir)
+        raise
+
+
+def _take_salvage(runner: Runner, error: Exception) -> None:
+    if _SALVAGE not in vars(error):
+        return
+    if (salvage := vars(error).pop(_SALVAGE)) is not None:
+        with contextlib.suppress(Exception):  # it must not hide the error
+            runner._parts, registrations = salvage.apply()
+            module_changes.apply(registrations, overwrite=False)
+            return
+    if runner.logdir is None:
+        log.warning(
+            "The model in this process still has its weights from before the run. Set logdir to keep the updates "
+            "made before an error."
+        )
+
+
+def _registrations_of(work: Workload) -> list[module_changes.Change]:
+    """The constructors of the layers that were built here will not run in the caller."""
+    found = module_changes.registrations_of({type(m) for m in work.module.modules() if not transport.was_received(m)})
+    return [change for change in found if not copy_back.why_unsendable(change)]
+
+
+def _add_parts(reply: _Reply, runner: Runner, work: Workload, state: SpooledState | None) -> None:
+    if state is not None:
+        _free(work, state)
+    reply.parts, reply.state = (work.model, work.criterion, work.optimizers), state
+    built = {name: part for name, part in runner._parts.items() if not transport.was_received(part)}
+    if copy_back.why_unsendable([reply.parts, built]):
+        reply.parts = _Blueprint(
+            [_without_weights(module_state(module)) for module in (work.model, work.criterion)],
+            [parameter.requires_grad for parameter in work.module.parameters()],
+            {key: one.state_dict() for key, one in by_key(runner.scheduler).items() if work.optimizers},
+        )
+        reply.state = state or SpooledState.write(runner.engine, runner.logdir)
+        for name in built:
+            del runner._parts[name]
+
+
+def _without_weights(state: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value for name, value in state.items() if not (isinstance(value, nn.Parameter) or is_placeholder(value))
+    }
+
+
+def _free(work: Workload, state: SpooledState) -> None:
+    for parameter, _ in state.parameters_in(work):
+        make_placeholder(parameter)
+    for optimizer in work.optimizers.values():
+        optimizer.state.clear()
+
+
+def _listeners_of(runner: Runner) -> list[Any]:
+    return [runner, *with_wrapped(listed(runner.callbacks)), *listed(runner.loggers)]
+
+
+def _parts_of(runner: Runner, work: Workload) -> list[Any]:
+    return [*work.module.modules(), *work.module.parameters(), *work.module.buffers(), *leaves(runner._parts)]
+
+
+def _refers_to(parts: list[Any], owners: list[Any]) -> bool:
+    """Whether the user holds a part of the model by another way than ``runner.model``."""
+    ids = set(map(id, parts))
+    values = [
+        value
+        for owner in owners
+        for name, value in vars(owner).items()
+        if name not in ("_parts", *getattr(owner, "_stays_behind", ()))
+    ]
+    return any(isinstance(leaf, (nn.Module, nn.Parameter, Optimizer)) and id(leaf) in ids for leaf in leaves(values))
+
+
+def _put_together(runner: Runner, reply: _Reply, home: torch.device | None) -> None:
+    if reply.parts is None:
+        return
+    if isinstance(reply.parts, _Blueprint):
+        assert reply.state is not None
+        work = _build_again(runner, reply.parts, reply.state)
+    else:
+        work = Workload(*reply.parts)
+        if reply.state is not None:
+            reply.state.load_into(work)
+    if home is not None and home.type not in ("cpu", "meta"):  # what is new has come to the CPU
+        work.model.to(home)
+        work.move_optimizer_state()
+
+
+def _build_again(runner: Runner, blueprint: _Blueprint, state: SpooledState) -> Workload:
+    for name in ("model", "criterion"):
+        from_hook(runner, name)
+    work = make_workload(runner)
+    if state.outline["optimizers"]:
+        build_optimizers(runner, work)
+    state.load_into(work)
+    for name, module, buffers in zip(("model", "criterion"), (work.model, work.criterion), blueprint.buffers):
+        load_module(module, {**module_state(module), **buffers}, name)
+    for key, saved in blueprint.schedulers.items():
+        by_key(runner.scheduler)[key].load_state_dict(saved)
+    for parameter, is_trained in zip(work.module.parameters(), blueprint.trainable):
+        parameter.requires_grad_(is_trained)
+    return work

@@ -1,0 +1,56 @@
+"""Weighted means of metrics, over a step and over a loader."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from powertrain.engines.engine import Engine
+
+Sums = dict[str, list[float]]  # a metric's name: the weighted sum of its values, and their total weight
+
+
+def add_to(sums: Sums, step: Mapping[str, tuple[float, float]]) -> None:
+    for name, (total, weight) in step.items():
+        entry = sums.setdefault(name, [0.0, 0.0])
+        entry[0] += total
+        entry[1] += weight
+
+
+def means(sums: Mapping[str, Any]) -> dict[str, float]:
+    return {name: total / weight for name, (total, weight) in sums.items()}
+
+
+def is_number(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1
+    return isinstance(value, (int, float, np.number, np.bool_)) or (isinstance(value, np.ndarray) and value.size == 1)
+
+
+def as_float(number: Any) -> float:
+    return float(number.item() if hasattr(number, "item") else number)
+
+
+def agree_on(metrics: Mapping[str, Any], engine: Engine) -> dict[str, float]:
+    """The numbers among ``metrics``, as floats; where the processes' own differ, their mean."""
+    own = {name: as_float(value) for name, value in metrics.items() if is_number(value)}
+    reported: dict[str, list[float]] = {}
+    for numbers in engine.gather_objects(own):
+        for name, value in numbers.items():
+            reported.setdefault(name, []).append(value)
+    return {
+        name: values[0] if len(set(values)) == 1 else sum(values) / len(values) for name, values in reported.items()
+    }
+
+
+def agree_on_epoch(loaders: dict[str, Any], engine: Engine) -> None:
+    """Make floats of what ``on_epoch_end`` has added. A number of no loader goes under ``_epoch_``."""
+    for name in [name for name, value in loaders.items() if not isinstance(value, dict)]:
+        loaders.setdefault("_epoch_", {})[name] = loaders.pop(name)
+    for key in dict.fromkeys(key for keys in engine.gather_objects(list(loaders)) for key in keys):
+        values = agree_on(loaders.setdefault(key, {}), engine)
+        loaders[key].clear()
+        loaders[key].update(values)

@@ -1,0 +1,1 @@
+"""Chooses an engine and a micro-batch size by trials."""

@@ -1,0 +1,1 @@
+"""Checks that an engine gives another's result."""

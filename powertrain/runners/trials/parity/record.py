@@ -1,0 +1,209 @@
+"""The trial for agreement: it records each step's loss and weights, and the first gradients."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.optim import Optimizer
+
+from powertrain.batches import leaves
+from powertrain.checkpoints import plain
+from powertrain.checkpoints.codec import Deferred, fetched
+from powertrain.checkpoints.reader import Checkpoint
+from powertrain.checkpoints.writer import Writing, write_checkpoint
+from powertrain.compute.workload import Forward, Loss, MicroBatch, Step
+from powertrain.distributed.launcher.parent_settings import without_tf32
+from powertrain.loader_names import of_evaluation
+from powertrain.runners.data.feed import Feed
+from powertrain.runners.loop import Loop
+from powertrain.runners.trials.parity.rank_reads import watching_rank_reads
+from powertrain.runners.trials.trial import Trial
+
+Sketches = dict[str, torch.Tensor]
+_BUCKETS = 251  # a prime, so that they do not line up with a weight's rows
+_GRADIENT = "powertrain_gradient"
+
+
+def sketch(tensor: torch.Tensor) -> torch.Tensor:
+    """A few numbers, linear in the tensor, whose norm is near its own. So differences can be taken later."""
+    flat = tensor.detach().cpu().to_dense()
+    flat = (torch.view_as_real(flat) if flat.is_complex() else flat).reshape(-1)
+    if flat.is_floating_point():  # a mask may hold infinities
+        flat = flat.nan_to_num(math.nan, 0, 0)
+    if len(flat) <= _BUCKETS:
+        return flat.to(torch.float64, copy=True)
+    signs = torch.Generator().manual_seed(0)
+    total = torch.zeros(_BUCKETS, dtype=torch.float64)
+    for part in flat.split(4096 * _BUCKETS):
+        rows = torch.nn.functional.pad(part.double(), (0, -len(part) % _BUCKETS)).view(-1, _BUCKETS)
+        total += (torch.randint(2, (len(rows),), generator=signs).double() * 2 - 1) @ rows
+    return total
+
+
+@dataclasses.dataclass
+class TracedStep:
+    samples: int
+    data: float  # a sum over the global batch, which does not depend on how it is cut
+    losses: dict[str, float]
+    norms: dict[str, float]
+    movement: Sketches  # of each weight and buffer, since the start
+
+
+@dataclasses.dataclass
+class Trace:
+    steps: list[TracedStep]
+    start: Sketches
+    gradients: Sketches  # of the first step, as the optimizer gets them
+    parameters: set[str]  # the other names are buffers'
+    valid_losses: dict[str, float]
+    rank_reads: list[str]
+    differences: list[str]  # that the engine knows of
+    had_other_weights: bool
+    has_overflowed: bool
+
+
+@dataclasses.dataclass
+class Traced(Trial[Trace]):
+    steps: int
+    first_weights: Path  # the first trial writes them, and the others start from them
+    last_weights: Path | None = None
+    nudge: float = 0.0  # a relative change of each first weight, up or down at random
+    draws_in_forward: bool = False
+
+    def run(self, stack: contextlib.ExitStack) -> Trace:
+        self._steps: list[TracedStep] = []
+        self._gradients: Sketches = {}
+        self._caught: dict[torch.Tensor, torch.Tensor] = {}
+        self._hooks = stack.enter_context(contextlib.ExitStack())
+        self._is_catching = False
+        self._reads = stack.enter_context(watching_rank_reads(self.engine))
+        stack.enter_context(without_tf32())
+        forward_backward = self.engine.forward_backward
+
+        def catching(step: Step, forward: Forward, train: bool) -> None:
+            def caught(micro_batch: MicroBatch) -> dict[str, Loss]:
+                self._start_catching()  # only now has a library built its optimizer
+                return forward(micro_batch)
+
+            forward_backward(step, caught if train and not self._steps else forward, train)
+
+        stack.enter_context(mock.patch.object(self.engine, "forward_backward", catching))
+        return super().run(stack)
+
+    def built(self, feeds: list[Feed]) -> None:
+        work, engine = self.task.work, self.engine
+        own = {"model": plain.module_state(work.model), "criterion": plain.module_state(work.criterion)}
+        is_first = all(engine.gather_from_all(not self.first_weights.exists()))
+        self._had_other_weights = False
+        if is_first and engine.options.lazy_init:  # no process may read them alone; the others have the same seed
+            pass
+        elif is_first:
+            write_checkpoint(None if engine.rank else self.first_weights, own, Writing(is_scratch=True))
+        elif not any(torch.nn.parameter.is_lazy(parameter) for parameter in work.module.parameters()):
+            before, saved = _sketches(own), Checkpoint(self.first_weights, verify=False)
+            plain.load_module(work.model, saved.read("model", mapped=True), "model")
+            plain.load_module(work.criterion, saved.read("criterion"), "criterion")
+            self._had_other_weights = not all(map(torch.equal, before.values(), _sketches(own).values()))
+        self._nudge()
+
+    @torch.no_grad()
+    def _nudge(self) -> None:
+        signs = torch.Generator().manual_seed(0)
+        for parameter in self.task.work.module.parameters() if self.nudge else ():
+            if not torch.nn.parameter.is_lazy(parameter) and parameter.is_floating_point():
+                sign = torch.randint(2, parameter.shape, generator=signs, dtype=torch.int8) * 2 - 1
+                size = math.copysign(max(abs(self.nudge), torch.finfo(parameter.dtype).eps), self.nudge)
+                parameter.add_(parameter * sign.to(parameter.device), alpha=size)
+
+    def before_step(self, step: Step) -> None:
+        if not self._steps:
+            self._start = _sketches(self.engine.export_state())
+            self._first_scale = self.engine.loss_scale.value
+        real = [leaf for micro_batch in step.micro_batches if micro_batch.size for leaf in leaves(micro_batch.batch)]
+        tensors = [leaf for leaf in real if isinstance(leaf, torch.Tensor) and leaf.ndim and not leaf.is_sparse]
+        own = sum(float((tensor if tensor.is_complex() else tensor.cpu().double()).abs().sum()) for tensor in tensors)
+        self._data = sum(self.engine.gather_objects(own))
+
+    def _start_catching(self) -> None:
+        """Gradients travel as optimizer state, which every engine can put together under plain names."""
+        for optimizer in () if self._is_catching else self.engine.stepped_optimizers():
+            self._hooks.enter_context(optimizer.register_step_pre_hook(self._catch))
+            self._hooks.enter_context(optimizer.register_step_post_hook(self._keep))
+        self._is_catching = True
+
+    def _catch(self, optimizer: Optimizer, *_: Any) -> None:
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            if parameter.grad is not None and parameter not in self._caught:
+                self._caught[parameter] = parameter.grad.detach().clone()
+
+    def _keep(self, optimizer: Optimizer, *_: Any) -> None:
+        self._catch(optimizer)  # an earlier hook may have hidden them during the step
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            if parameter in self._caught:
+                optimizer.state[parameter][_GRADIENT] = self._caught[parameter]
+
+    def after_step(self, loop: Loop, step: Step) -> None:
+        state, metrics = self.engine.export_state(), self.runner.batch_metrics
+        if not self._steps:
+            self._take_gradients(state)
+        now = _sketches(state)
+        losses = {name: metrics[name] for name in self._loss_names(metrics)}
+        norms = {name: value for name, value in metrics.items() if name.startswith("grad_norm")}
+        movement = {name: now[name] - start for name, start in self._start.items() if now[name].shape == start.shape}
+        self._steps.append(TracedStep(step.samples, self._data, losses, norms, movement))
+        if len(self._steps) == self.steps:
+            loop.stepper.requests.add("stop")
+
+    def _loss_names(self, metrics: Mapping[str, Any]) -> list[str]:
+        named = [name for name in self.task.work.objectives if name in metrics]
+        return named or [name for name, value in metrics.items() if "loss" in name and isinstance(value, float)]
+
+    def _take_gradients(self, state: dict[str, Any]) -> None:
+        self._hooks.close()
+        for saved in state["optimizers"].values():
+            for name, own in saved["state"].items():
+                if _GRADIENT in own:
+                    self._gradients[name] = sketch(fetched(own[_GRADIENT]))
+        for optimizer in self.engine.stepped_optimizers():
+            for own in optimizer.state.values():
+                own.pop(_GRADIENT, None)
+        self._caught.clear()
+
+    def findings(self) -> Trace:
+        engine, metrics = self.engine, self.runner.epoch_metrics
+        if self.last_weights is not None:
+            weights = {"model": engine.export_state()["model"]}
+            write_checkpoint(None if engine.rank else self.last_weights, weights, Writing(is_scratch=True))
+        valid = of_evaluation(metrics)
+        return Trace(
+            self._steps,
+            self._start,
+            self._gradients,
+            set(self.task.work.named_parameters()),
+            {f"{key} {name}": values[name] for key, values in valid.items() for name in self._loss_names(values)},
+            list(dict.fromkeys(read for reads in engine.gather_from_all(self._reads[:3]) for read in reads)),
+            engine.differences(self.draws_in_forward),
+            self._had_other_weights,
+            engine.loss_scale.value < self._first_scale,
+        )
+
+
+def _tensors(state: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    seen = set()
+    for section, prefix in (("model", ""), ("criterion", "criterion:")):
+        for name, value in state[section].items():
+            is_lazy = torch.nn.parameter.is_lazy(value)
+            if isinstance(value, (torch.Tensor, Deferred)) and not is_lazy and id(value) not in seen:
+                seen.add(id(value))
+                yield prefix + name, fetched(value)
+
+
+def _sketches(state: Mapping[str, Any]) -> Sketches:
+    return {name: sketch(tensor) for name, tensor in _tensors(state)}

@@ -1,0 +1,1 @@
+"""Helpers that the sharded backends share."""

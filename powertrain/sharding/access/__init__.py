@@ -1,0 +1,1 @@
+"""Lets the user's code work with full tensors while each rank holds shards."""

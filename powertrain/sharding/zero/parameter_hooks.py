@@ -1,0 +1,86 @@
+"""Runs the user's hooks on a parameter once a step, on its whole gradient, where a library shards that."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from powertrain.compute.gradient_hooks import hook_tables
+from powertrain.errors import UnsupportedError
+from powertrain.sharding.placeholders import unguarded
+
+Hook = Callable[[Any], Any]
+
+
+class ParameterHooks:
+    """Within backward a hook would see a scaled part of the gradient, or none, since the library has taken it.
+
+    Torch has no public way to list a tensor's hooks.
+    """
+
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Make it before the library starts, and call ``note_librarys`` afterwards."""
+        self.parameters = parameters
+        self._earlier = self._all_keys()
+        self.librarys: set[int] = set()
+
+    def _all_keys(self) -> set[int]:
+        with unguarded():
+            return {key for parameter in self.parameters for table in hook_tables(parameter) for key in table or ()}
+
+    def note_librarys(self) -> None:
+        self.librarys = self._all_keys() - self._earlier
+
+    def hooked(self) -> list[nn.Parameter]:
+        """Those that have a hook of the user's."""
+        are_librarys = self.librarys.issuperset
+        with unguarded():
+            return [
+                parameter
+                for parameter in self.parameters
+                if not are_librarys(parameter._backward_hooks or ())
+                or not are_librarys(parameter._post_accumulate_grad_hooks or ())
+            ]
+
+    def _users(self, table: dict[int, Hook] | None) -> dict[int, Hook]:
+        return {key: hook for key, hook in (table or {}).items() if key not in self.librarys}
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep torch from calling them."""
+        held = [(table, self._users(table)) for parameter in self.hooked() for table in hook_tables(parameter) if table]
+        for table, hooks in held:
+            table.update(dict.fromkeys(hooks, lambda _: None))
+        try:
+            yield
+        finally:
+            for table, hooks in held:
+                table.update({key: hook for key, hook in hooks.items() if key in table})
+
+    @torch.no_grad()
+    def run(self, parameter: nn.Parameter, gradient: torch.Tensor) -> torch.Tensor:
+        """What the hooks make of ``gradient``. They may change it in place."""
+        before, after = map(self._users, hook_tables(parameter))
+        for hook in before.values():
+            changed = hook(gradient)
+            gradient = gradient if changed is None else changed
+        if not after:
+            return gradient
+        with unguarded():
+            earlier, parameter.grad = parameter.grad, gradient.to(parameter.dtype, copy=True)
+        try:
+            for hook in after.values():
+                hook(parameter)
+            if parameter.grad is None:
+                raise UnsupportedError(
+                    "A hook of register_post_accumulate_grad_hook has dropped the gradient, as one does that steps an "
+                    "optimizer within backward. This engine's library makes the update. Use --engine=ddp."
+                )
+            return parameter.grad.to(gradient.dtype)
+        finally:
+            with unguarded():
+                parameter.grad = earlier

@@ -1,0 +1,166 @@
+"""What the user's ``optimizer.state`` shows while a library holds the state in shards."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from powertrain.distributed import process_groups
+from powertrain.distributed.collectives import GroupCollectives
+from powertrain.errors import ConfigError
+from powertrain.heartbeat import beat
+from powertrain.sharding.placeholders import is_placeholder, placeholder_like
+from powertrain.sharding.zero.flat_shards import COUNTERS, is_cut_like
+
+FIX = (
+    "Read or change it between steps, within `with runner.engine.full_parameters():`, and on every rank: "
+    "call optimizer.state_dict() there on all, and test the rank afterwards."
+)
+STATE = f"optimizer state that is sharded over the ranks. {FIX}"
+State = dict[nn.Parameter, dict[str, Any]]
+
+
+class StatePlaceholders:
+    """Each entry holds placeholders, so that a use of a value raises, and a replaced or removed one is noticed."""
+
+    def __init__(self, optimizer: Optimizer, parameters: Iterable[nn.Parameter]) -> None:
+        self.optimizer = optimizer
+        self._shown: State = {parameter: {} for parameter in parameters}
+        self._unchanged: list[int] | None = None
+
+    def show(self, keys: Callable[[nn.Parameter], Iterable[str]]) -> None:
+        counter, self._unchanged = torch.empty((), device="cpu"), None
+        for parameter in self._shown:
+            self._shown[parameter] = {
+                key: placeholder_like(counter if key in COUNTERS else parameter, stands_for=STATE)
+                for key in keys(parameter)
+            }
+            if self._shown[parameter]:
+                self.optimizer.state[parameter] = dict(self._shown[parameter])
+
+    def remove(self) -> None:
+        for parameter in self._shown:
+            self.optimizer.state.pop(parameter, None)
+
+    @contextlib.contextmanager
+    def hidden(self) -> Iterator[None]:
+        """For the optimizer's own ``state_dict``, which may look at the values."""
+        state = self.optimizer.state
+        entries: dict[Any, Any] = {parameter: state.pop(parameter) for parameter in self._shown if parameter in state}
+        try:
+            yield
+        finally:
+            state.update(entries)
+
+    def are_changed(self) -> bool:
+        """It is asked twice a step, so it first compares the values' identities, which is several times faster."""
+        identities = [id(value) for entry in self.optimizer.state.values() for value in entry.values()]
+        if identities != self._unchanged:
+            if any(map(self._is_changed, self._shown)):
+                return True
+            self._unchanged = identities
+        return False
+
+    def _is_changed(self, parameter: nn.Parameter) -> bool:
+        entry, shown = self.optimizer.state.get(parameter, {}), self._shown[parameter]
+        return len(entry) != len(shown) or any(entry.get(key) is not value for key, value in shown.items())
+
+    def with_changes(self, state: State) -> State:
+        """The library's ``state``, with what the user has since put in or taken out."""
+        for parameter in filter(self._is_changed, self._shown):
+            librarys = state.pop(parameter, {})
+            entry = {
+                key: librarys[key] if is_placeholder(value) else value
+                for key, value in self.optimizer.state.get(parameter, {}).items()
+                if key in librarys or not is_placeholder(value)
+            }
+            state.update({parameter: entry} if entry else {})
+        return state
+
+
+@contextlib.contextmanager
+def filled_on_first_use(optimizer: Optimizer, fill: Callable[[], None]) -> Iterator[None]:
+    """Call ``fill`` before the first use of ``optimizer.state``. It is several times the weights, and seldom used."""
+    state: Any = optimizer.state
+
+    class Waiting(collections.UserDict):
+        def __init__(self) -> None:
+            pass
+
+        @property
+        def data(self) -> Any:  # type: ignore[override]
+            if optimizer.state is self:
+                optimizer.state = state
+                fill()
+            return state
+
+        def __missing__(self, key: Any) -> Any:
+            return self.data[key]
+
+        def __reduce__(self) -> Any:
+            return self.data.__reduce__()
+
+    optimizer.state = waiting = Waiting()  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if optimizer.state is waiting:
+            optimizer.state = state
+
+
+class RollCall:
+    """Finds out whether all ranks want the whole state, before they start a collective that some might never join.
+
+    It goes through the job's store, so a rank that does not want it waits for nobody.
+    """
+
+    def __init__(self, peers: GroupCollectives, seconds: float) -> None:
+        self.peers, self.seconds = peers, seconds
+        self._prefix = f"powertrain/optimizer-state/{peers.all_gather_object(uuid.uuid4().hex)[0]}"
+        self._updates = self._turn = 0
+
+    def note_update(self) -> None:
+        self._updates, self._turn = self._updates + 1, 0
+
+    def decline(self) -> None:
+        self._answer(wants=False)
+
+    def join(self) -> None:
+        asked = self._updates, self._turn
+        self._answer(wants=True)
+        deadline = time.monotonic() + self.seconds
+        for rank in range(self.peers.size):
+            while (answer := self._answer_of(rank))[:2] < asked and time.monotonic() < deadline:
+                beat()
+                time.sleep(0.002)
+            if answer != (*asked, True):
+                raise ConfigError(f"Rank {self.peers.rank} has used {STATE} Rank {rank} has not done so.")
+
+    def _answer(self, wants: bool) -> None:
+        process_groups.store().set(f"{self._prefix}/{self.peers.rank}", f"{self._updates} {self._turn} {wants:d}")
+        self._turn += 1
+
+    def _answer_of(self, rank: int) -> tuple[int, ...]:
+        store, key = process_groups.store(), f"{self._prefix}/{rank}"
+        return tuple(map(int, store.get(key).split())) if store.check([key]) else ()
+
+
+def outline_of(state: Mapping[str, Any], parameter: nn.Parameter) -> dict[str, Any]:
+    """All of a parameter's state but the values of its large tensors, to compare."""
+
+    def outline(key: str, value: Any) -> Any:
+        if is_cut_like(parameter, key, value):
+            return ...
+        if isinstance(value, torch.Tensor) and value.numel() == 1:
+            return value.item()
+        return value if isinstance(value, (int, float, str, type(None))) else object()  # the last equals nothing
+
+    return {key: outline(key, value) for key, value in state.items()}

@@ -1,0 +1,50 @@
+"""Weights each micro-batch's loss so that the accumulated gradient is that of the global batch's mean loss.
+
+The global batch's total loss weight, such as its token count, is known only after all micro-batches have run. So each
+loss is divided by an estimate of it, and the gradients are corrected once the step's all-reduce has given the total.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from powertrain.compute import gradients
+from powertrain.compute.workload import Loss, Scalar, Step
+from powertrain.strategy.context import Context
+
+
+class LossWeighting:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._weight_per_sample: dict[str, float] = {}
+
+    def weighted(self, name: str, loss: Loss, batch: Step) -> torch.Tensor:
+        """What to call backward on."""
+        value, weight = loss
+        factor: Scalar = self._context.loss_scale.value
+        if batch.micro_batch_count > 1 or self._context.data_size > 1:
+            factor = weight * (factor / self._estimated_total(name, batch, weight))
+            if type(weight) is float and not weight:
+                gradients.silence_nan(value)
+        return value if type(factor) is float and factor == 1 else value * factor
+
+    def gradient_factor(self, name: str, total_weight: float, batch: Step) -> float:
+        """What the reduced gradients have to be multiplied by: it corrects the estimate, and undoes the loss scale."""
+        factor = 1 / self._context.loss_scale.value
+        if batch.micro_batch_count > 1 or self._context.data_size > 1:
+            factor *= self._estimated_total(name, batch) * self._context.data_size / total_weight
+        return factor
+
+    def _estimated_total(self, name: str, batch: Step, first_weight: Scalar = 0.0) -> float:
+        context = self._context
+        if name not in self._weight_per_sample:
+            # Measured once, to keep fp16 gradients in range. A power of two changes no rounding.
+            first = context.collectives.all_gather_object((float(first_weight), batch.micro_batches[0].size)).values()
+            ratio = sum(weight for weight, _ in first) / sum(size for _, size in first)
+            self._weight_per_sample[name] = 2.0 ** round(math.log2(ratio)) if 0 < ratio < math.inf else 1.0
+        expected = self._weight_per_sample[name] * batch.samples
+        # Backends average over the ranks. Making up for that here saves a pass over the gradients,
+        # but in fp16 more ranks would then overflow sooner.
+        return expected if context.loss_scale.enabled else expected / context.data_size
