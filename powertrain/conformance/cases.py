@@ -20,7 +20,7 @@ Optimizers = dict[str, Optimizer]
 
 
 class Tools(NamedTuple):
-    """What a job takes from the engine; in the reference, plain stand-ins."""
+    """What a job takes from the engine; in the reference, plain functions."""
 
     gather: Callable[[torch.Tensor], torch.Tensor]
     backward: Callable[[torch.Tensor], None]
@@ -114,7 +114,7 @@ def manual_gan(model: Any, batch: Values, tools: Tools) -> Values:
     return {"critic": critic, "generator": step("generator", F.softplus(-model["critic"](fake)).mean())}
 
 
-def _thaw(model: Any, epoch: int) -> None:
+def _unfreeze(model: Any, epoch: int) -> None:
     if epoch == 2:
         model.frozen.requires_grad_(True)
 
@@ -124,6 +124,11 @@ def _shrink(model: Any, epoch: int) -> None:
     first.data = first.data * 0.5
     for parameter in others:
         parameter.data.clamp_(-0.25, 0.25)
+
+
+def ramp(count: int) -> torch.Tensor:
+    """A different factor for each element, so that a shard with wrong offsets gets wrong values."""
+    return torch.linspace(0.5, 1.0, count)
 
 
 def _cool(model: Any, epoch: int) -> None:
@@ -143,6 +148,7 @@ class Case:
     collate: Callable[[list[Any]], Any] = default_collate
     gradient_hook: Callable[[torch.Tensor], torch.Tensor] | None = None  # on the first weight
     writes_weights: bool = False  # in on_epoch_start, within full_parameters
+    rescales_shards: bool = False  # before the second epoch, weights and momenta are multiplied by `ramp`
     epochs: int = 2
     batch_size: int = 8
     micro_batch_size: int | None = None
@@ -175,7 +181,7 @@ _NOISY = Case(
     is_noisy=True,
 )
 _TOKENS = Case("masked tokens, tied weights", models.TiedModel, models.sentences, forward=predict_tokens, clip=1.0)
-_PATCHY = Case("frozen, unused and thawed parameters", models.PatchyModel, epochs=3, on_epoch_start=_thaw)
+_PATCHY = Case("frozen, unused and thawed parameters", models.PatchyModel, epochs=3, on_epoch_start=_unfreeze)
 
 CASES = (
     Case("SGD, two groups"),
@@ -205,6 +211,7 @@ CASES = (
     # A clamp gives another result on a micro-batch's gradient, or on a scaled one.
     Case("a gradient hook", gradient_hook=lambda gradient: gradient.clamp(-0.02, 0.02), micro_batch_size=3),
     Case("writes to the weights", on_epoch_start=_shrink, writes_weights=True),
+    Case("local shards, read and written", optimizers=adamw, rescales_shards=True),
     _PATCHY,
     dataclasses.replace(_PATCHY, name="unused parameters, AdamW, micro-batches", optimizers=adamw, micro_batch_size=2),
     _NOISY,

@@ -22,6 +22,7 @@ from powertrain.conformance.subject import CaseRunner
 from powertrain.distributed.launcher.parent_settings import without_tf32
 from powertrain.engines.engine import Engine
 from powertrain.engines.registry import get_engine
+from powertrain.engines.subclassing import OverridesStrategy
 from powertrain.errors import ConfigError, UnsupportedError, suggest
 from powertrain.seeding import preserved_generators
 
@@ -48,7 +49,7 @@ class Report:
         return all(result.status != "failed" for result in self.results)
 
     def __str__(self) -> str:
-        width = max(len(result.case) for result in self.results)
+        width = max((len(result.case) for result in self.results), default=0)
         lines = [f"{'case':<{width}}  nproc  status   weights differ by"]
         for case, processes, status, difference, detail in self.results:
             shown = "" if difference is None else f"{difference:.1e}"
@@ -66,7 +67,13 @@ def check_engine(
 ) -> Report:
     """Compare an engine's weights, optimizer state, gradient norms and metrics with a plain loop's.
 
-    ``nproc`` defaults to 1, 2 and 3, as far as there are GPUs for them. ``cases`` picks some by name.
+    Args:
+        engine: An engine, or its name.
+        nproc: The process counts to check. By default 1, 2 and 3, as far as there are GPUs for them.
+        cases: The names of the cases to run. By default, all.
+
+    Returns:
+        A result for each case and process count. ``passed`` is true if none has failed, and ``str`` gives a table.
     """
     engine = engine if isinstance(engine, Engine) else get_engine(engine)
     counts = [nproc] if isinstance(nproc, int) else list(nproc or _default_counts(engine))
@@ -77,8 +84,8 @@ def check_engine(
 def check_together(engines: Sequence[Engine], cases: Collection[str] | None = None) -> list[Report]:
     """Check engines of one device and process count, in the processes that the first one starts."""
     known = {case.name: case for case in CASES}
-    for name in set(cases or ()) - known.keys():
-        raise ConfigError(f"Unknown conformance case {name!r}. {suggest(name, known)}")
+    if unknown := sorted(set(cases or ()) - known.keys()):
+        raise ConfigError(f"Unknown conformance case {unknown[0]!r}. {suggest(unknown[0], known)}")
     chosen = [case for case in CASES if cases is None or case.name in cases]
     device = _plain_device(engines[0])
 
@@ -99,6 +106,8 @@ class _Check:
 
     def __init__(self, engine: Engine, cases: list[Case], folder: Path) -> None:
         self.engine = engine.replace(**{**engine.conformance_options, **engine.given_options})
+        if isinstance(engine.strategy, OverridesStrategy):  # a subclass of Engine has no way to give its shards
+            cases = [case for case in cases if not case.rescales_shards]
         cases = [_in_16_bits(case) for case in cases] if "fp32" in engine.refusals else cases
         self.cases = [_less_differing_layers(case, engine) for case in cases]
         self.logdirs = {case.name: folder / str(number) for number, case in enumerate(cases) if case.resume}

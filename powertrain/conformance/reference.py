@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.data import RandomSampler
 
-from powertrain.conformance.cases import Case, Tools, Values
+from powertrain.conformance.cases import Case, Tools, Values, ramp
 from powertrain.conformance.models import kinds_in
 from powertrain.conformance.observed import Observed, final_state, numbers
 from powertrain.seeding import derive_seed
@@ -44,6 +44,8 @@ class PlainLoop:
         for epoch in range(1, case.epochs + 1):
             if case.on_epoch_start:
                 case.on_epoch_start(self.model, epoch)
+            if case.rescales_shards and epoch == 2:
+                self._rescale()
             for split in ("train", "valid"):
                 self.model.train(split == "train")
                 totals: dict[str, list[float]] = collections.defaultdict(lambda: [0.0, 0.0])
@@ -61,6 +63,12 @@ class PlainLoop:
                 observed |= numbers(f"epoch {epoch} {split}", {name: s / w for name, (s, w) in totals.items()})
         observed |= numbers("alarms", dict.fromkeys(("train", "valid"), case.depends_on_cut))
         return observed | final_state(self.model, self.optimizers)
+
+    @torch.no_grad()
+    def _rescale(self) -> None:
+        for parameter in self.model.parameters():
+            for tensor in (parameter, self.optimizers["main"].state[parameter]["exp_avg"]):
+                tensor.mul_(ramp(tensor.numel()).view(tensor.shape).to(self.device))
 
     def _batches(self, split: str, epoch: int) -> Iterator[list[tuple[Values, int]]]:
         """Each batch whole, or for a noisy case in micro-batches, with the seed of each forward pass."""

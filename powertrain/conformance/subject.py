@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -17,6 +19,12 @@ from powertrain.conformance import cases
 from powertrain.conformance.observed import Observed, final_state, numbers
 from powertrain.conformance.reference import SEED
 from powertrain.runners.runner import Runner
+from powertrain.strategy import Shard
+
+
+def _rescaled(shard: Shard) -> Shard:
+    factors = shard.within(cases.ramp(math.prod(shard.global_shape)))
+    return dataclasses.replace(shard, tensor=shard.tensor * factors.to(shard.tensor.device))
 
 
 class CaseRunner(Runner):
@@ -77,6 +85,10 @@ class CaseRunner(Runner):
         if self.case.on_epoch_start:
             with self.engine.full_parameters() if self.case.writes_weights else contextlib.nullcontext():
                 self.case.on_epoch_start(self.model, self.epoch_step)
+        if self.case.rescales_shards and self.epoch_step == 2:
+            shards = self.engine.local_shards()
+            chosen = [shard for shard in shards if shard.name.startswith("model/") or shard.name.endswith("/exp_avg")]
+            self.engine.load_shards(list(map(_rescaled, chosen)))
 
     def on_step_end(self, runner: Runner) -> None:
         self.steps[self.step] = dict(self.batch_metrics)

@@ -56,7 +56,9 @@ class Engine(Subclassable):
     """
 
     gathers_in_steps = False  # the user's code has called a collective within a micro-batch
+    gathers_gradients = False  # it has passed a tensor that requires grad to `gather`
     has_warned_of_gather = False
+    on_rank_read: Callable[[str], None] | None = None  # a trial's observer; it gets the name of the property
 
     def __init__(self, name: str | None = None, *, strategy: Any = None, **options: Any) -> None:
         if type(self) is not Engine and not isinstance(strategy, type):  # a subclass may have an option of this name
@@ -110,26 +112,36 @@ class Engine(Subclassable):
     @property
     def rank(self) -> int:
         """This process's number in the job, from 0."""
+        if self.on_rank_read:
+            self.on_rank_read("rank")
         return self.runtime.rank
 
     @property
     def local_rank(self) -> int:
         """Its number on its node."""
+        if self.on_rank_read:
+            self.on_rank_read("local_rank")
         return self.runtime.local_rank
 
     @property
     def world_size(self) -> int:
         """The number of processes in the job."""
+        if self.on_rank_read:
+            self.on_rank_read("world_size")
         return self.runtime.world_size
 
     @property
     def data_rank(self) -> int:
         """The data-parallel rank. It differs from ``rank`` under tensor and pipeline parallelism."""
+        if self.on_rank_read:
+            self.on_rank_read("data_rank")
         return self.runtime.data_rank
 
     @property
     def data_size(self) -> int:
         """The data-parallel world size: how many ranks see different samples."""
+        if self.on_rank_read:
+            self.on_rank_read("data_size")
         return self.runtime.data_size
 
     @property
@@ -489,6 +501,7 @@ class Engine(Subclassable):
         Returns:
             Every rank's rows, concatenated in order of rank.
         """
+        self.gathers_gradients |= tensor.requires_grad
         if self.context.micro_batch is not None:
             self.gathers_in_steps = True
             if tensor.requires_grad and len(self.context.step.batch.micro_batches) > 1:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -16,7 +16,8 @@ from torch import nn
 from powertrain.compute.workload import Forward, Loss, MicroBatch, Scalar, Step, Workload
 from powertrain.engine_options import EngineOptions
 from powertrain.engines import work as released
-from powertrain.strategy import ActiveStep, Capabilities, Context, LocalGradients, StepStats, Strategy
+from powertrain.errors import UnsupportedError
+from powertrain.strategy import ActiveStep, Capabilities, Context, LocalGradients, Shard, StepStats, Strategy
 from powertrain.strategy.stats import StepResult
 
 
@@ -43,6 +44,11 @@ class OverridesStrategy(Strategy):
 
     def local_gradients(self, parameters: list[nn.Parameter]) -> LocalGradients:
         return LocalGradients(*self.engine._local_gradients(parameters))
+
+    def load_shards(self, shards: Iterable[Shard]) -> None:
+        raise UnsupportedError(
+            f"The engine {self.context.name!r} subclasses Engine, and so cannot load shards. Write it as a Strategy."
+        )
 
 
 class _Delegated:
@@ -111,6 +117,14 @@ class Subclassable:
     @property
     def _undo(self) -> contextlib.ExitStack:
         return self.context.cleanup
+
+    @property
+    def _step(self) -> released.Step:
+        return released.Step.of(self.context.step.batch)
+
+    @property
+    def _training(self) -> bool:
+        return self.context.step.train
 
     def _place(self) -> None:
         self.context.move_to_device()
