@@ -1,4 +1,4 @@
-"""What a runner and an engine hand to each other."""
+"""What a runner hands to an engine: the model with its optimizers, and each step's micro-batches."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from powertrain.checkpoints.modules import plain_name
 from powertrain.checkpoints.optimizers import move_state
-from powertrain.checkpoints.plain import plain_name
 
 Scalar = float | torch.Tensor  # a tensor stays on its device until the step's one read
 
@@ -48,25 +48,35 @@ class StepModule(nn.Module):
         self.model = model
         self.criterion = criterion
 
-    def forward(self, work: Callable[[], Any]) -> Any:
-        return work()
+    def forward(self, run: Callable[[], Any]) -> Any:
+        return run()
 
 
 @dataclass
 class Workload:
-    """Plain objects to train or evaluate, with any state that they already have."""
+    """The plain objects to train or evaluate, with any state that they already have.
+
+    Attributes:
+        objectives: For each loss's name, the keys of the optimizers that minimise it.
+        micro_batch_sizes: Of a full batch of the first train loader, if its size is known.
+        parallel_plan: Gives the user's plan for tensor parallelism.
+        whole: Gives a context in which tensors that were built under ``lazy_init`` have their values. Every rank has
+            to enter it.
+        seed: The run's.
+        has_changed: Whether the user's code has changed layers or optimizers within this step.
+        refresh: Brings this object up to date after such a change.
+        module: One module around the model and the criterion.
+    """
 
     model: nn.Module
     criterion: nn.Module = field(default_factory=nn.ModuleDict)
     optimizers: dict[str, Optimizer] = field(default_factory=dict)
-    objectives: dict[str, list[str]] = field(default_factory=dict)  # a loss's name: its optimizers' keys
+    objectives: dict[str, list[str]] = field(default_factory=dict)
     grad_clip_norm: float | None = None
-    micro_batch_sizes: tuple[int, ...] = ()  # of a full batch of the first train loader, if its size is known
+    micro_batch_sizes: tuple[int, ...] = ()
     parallel_plan: Callable[[], Mapping[str, Any] | None] = lambda: None
-    # Gives a context in which tensors that were built lazily have their values. Every process enters it.
     whole: Callable[[Sequence[torch.Tensor]], AbstractContextManager[Any]] = contextlib.nullcontext
-    seed: int = 0  # the run's
-    # Whether the user's code has changed the objects within this step; and the call that brings this up to date then.
+    seed: int = 0
     has_changed: Callable[[], bool] = lambda: False
     refresh: Callable[[], None] = lambda: None
 
@@ -130,18 +140,34 @@ class Workload:
 
 @dataclass(slots=True)
 class MicroBatch:
-    """Consecutive samples of a global batch that go through one forward pass."""
+    """Consecutive samples of a global batch that go through one forward pass.
+
+    A rank with too few gets a padding micro-batch, so that the collectives line up: a repeat of a real one, with loss
+    weight zero.
+
+    Attributes:
+        batch: The collated samples.
+        size: How many samples count. It is 0 for a padding micro-batch.
+        index: Its position among the global batch's micro-batches.
+        seed: Of the generators, for its forward pass.
+        rows: How many samples ``batch`` has, also in a padding micro-batch.
+        runs_beside_padding: A padding micro-batch runs at the same time, on this rank or another.
+        weight: Its loss weight.
+        sent: Gives ``batch`` on the device, if the copy has been started already.
+        planned: How many samples were loaded, if collating has left another number of rows.
+        is_empty: Collating has left nothing, so the user's code does not see it.
+    """
 
     batch: Any
-    size: int  # 0 for a filler: a repeat of a real micro-batch, run to keep the collectives in step
-    index: int  # place among the micro-batches of the step
+    size: int
+    index: int
     seed: int
-    rows: int  # in the batch, a filler's too
-    runs_beside_padding: bool = False  # a filler runs at the same time, on this process or another
+    rows: int
+    runs_beside_padding: bool = False
     weight: float = 0.0
-    sent: Callable[[], Any] | None = None  # gives the batch, which is on its way to the device already
-    planned: int = 0  # the samples that were loaded for it, if collating has left another number of rows
-    is_empty: bool = False  # collating has left nothing of it, so the user's code does not see it
+    sent: Callable[[], Any] | None = None
+    planned: int = 0
+    is_empty: bool = False
 
     @property
     def beside_filler(self) -> bool:
@@ -151,15 +177,25 @@ class MicroBatch:
 
 @dataclass(slots=True)
 class Step:
-    """This process's share of one global batch. Every process has the same number of micro-batches."""
+    """This rank's part of one global batch. Every rank has the same number of micro-batches.
+
+    Attributes:
+        micro_batches: This rank's.
+        samples: On all ranks together.
+        micro_batch_count: On all ranks together, without padding.
+        leader: A data-parallel rank that runs no padding micro-batch.
+        is_short: The batch is its loader's last, and smaller than the others.
+        prefetch: Loads the next step, while the device works on this one.
+        probe: A few of its samples, collated together and apart, for the run's self-check.
+    """
 
     micro_batches: list[MicroBatch]
-    samples: int  # on all processes together
-    micro_batch_count: int  # real ones, on all processes together
-    leader: int = 0  # a data rank that runs no filler
-    is_short: bool = False  # the last of a pass, and smaller than the others
-    prefetch: Callable[[], None] | None = None  # loads the next step, while the device works on this one
-    probe: Any = None  # a few of its samples, together and apart, for the check that the cut does not matter
+    samples: int
+    micro_batch_count: int
+    leader: int = 0
+    is_short: bool = False
+    prefetch: Callable[[], None] | None = None
+    probe: Any = None
 
 
 class Loss(NamedTuple):

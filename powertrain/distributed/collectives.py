@@ -1,4 +1,9 @@
-"""Communication between the processes that hold different data."""
+"""The collectives of a process group: on objects, on tensors with gradients, and on a step's numbers.
+
+Ranks do not always make the same calls. One may run a padding micro-batch and so skip the metric callbacks, or take
+another path through a sharded model. Where that can happen they go in *lockstep*: before each collective they all-gather
+what each wants next, and all join in whichever comes first.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +23,9 @@ from powertrain.distributed.sync_batchnorm import is_synchronising
 from powertrain.errors import ConfigError
 
 BUCKET_BYTES = 64 * 2**20
-_FEW_BYTES = 2**20  # of all processes together
+_FEW_BYTES = 2**20  # of all ranks together
 _MOST_FOR_ONE_HOP = 16
-_DONE, _EXCHANGE = -2, -1  # what a process wants next; numbers from 0 are the engine's own requests
+_DONE, _ALL_GATHER = -2, -1  # what a rank wants next in lockstep; numbers from 0 are a strategy's own requests
 
 
 def _is_latency_bound(size_in_bytes: int, group: Any) -> bool:
@@ -29,19 +34,19 @@ def _is_latency_bound(size_in_bytes: int, group: Any) -> bool:
 
 
 def summed(tensor: torch.Tensor, group: Any) -> torch.Tensor:
-    """Gloo's all-reduce takes three times as long as one exchange between all, however few the numbers are."""
+    """The sum over the group. For a few numbers, gloo's all-reduce takes three times as long as one all-to-all."""
     if not _is_latency_bound(tensor.nbytes, group):
         dist.all_reduce(tensor, group=group)
         return tensor
-    # Not by all-gather, as users' collectives go: if a process skipped one, gloo would pair it with this and abort.
+    # Not an all-gather, which users' collectives are: if a rank skipped one, gloo would pair it with this and abort.
     copies = tensor.expand(dist.get_world_size(group), *tensor.shape).contiguous()
     parts = torch.empty_like(copies)
     dist.all_to_all_single(parts, copies, group=group)
     return parts.sum(0)
 
 
-class _Share(NamedTuple):
-    """What a process brings to a gather of tensors."""
+class _TensorSpec(NamedTuple):
+    """What a rank tells the others before an all-gather of tensors."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -60,20 +65,21 @@ class _ForOwnDevice:
 
 
 class Collectives:
-    """The collectives of a lone process."""
+    """The collectives of a job with one rank, which communicate nothing."""
 
     rank = 0
     size = 1
 
     def all_gather_object(self, value: Any, present: bool = True) -> dict[int, Any]:
-        """The value of each process that is present, by rank."""
+        """The ``value`` of each rank that is ``present``, by rank."""
         return {0: value}
 
     def gather(self, tensor: torch.Tensor, present: bool = True) -> torch.Tensor:
+        """The rows of each rank that is ``present``, concatenated. Gradients flow back."""
         return tensor
 
     def sum_by_name(self, values: Mapping[Any, Scalar]) -> dict[Any, float]:
-        """Sum numbers over the processes, with one read of the device. A missing name counts as 0."""
+        """All-reduce numbers, with one read of the device. A missing name counts as 0."""
         sums: dict[Any, Any] = dict(values)
         if set(map(type, sums.values())) - {float}:
             waiting = [name for name, value in sums.items() if type(value) is not float]
@@ -82,11 +88,11 @@ class Collectives:
         return sums
 
     def any_of(self, flags: list[bool]) -> list[bool]:
-        """For each flag, whether any process has set it. On the host, so that no device is waited for."""
+        """For each flag, whether any rank has set it. On the host, so that no device is waited for."""
         return flags
 
     def average_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
-        """Average gradients that no backend reduces. One that no process has stays None."""
+        """All-reduce the parameters' gradients to their mean. One that no rank has stays None."""
 
     def broadcast_tensors(self, tensors: Sequence[torch.Tensor], source: int = 0) -> None:
         """Overwrite the tensors with those of the rank ``source``."""
@@ -94,7 +100,7 @@ class Collectives:
     def are_due_in_backward(self) -> bool:
         """Whether backward has yet to run collectives of ours, which a backend's reductions then have to wait for.
 
-        NCCL may hang unless all processes launch their collectives in one order, across communicators too. A process
+        NCCL may hang unless all ranks launch their collectives in one order, across communicators too. A rank
         that skips a layer starts the backend's later than the others do.
         """
         return False
@@ -107,11 +113,11 @@ class GroupCollectives(Collectives):
         self.host_group, self.device_group, self.device = host_group, device_group, device
         self.rank, self.size = dist.get_rank(host_group), dist.get_world_size(host_group)
         self.in_lockstep = False
-        self.may_be_absent = True  # from an exchange, in lockstep
+        self.may_be_absent = True  # in lockstep, whether a rank may leave out a user's collective
         self.serve: Callable[[int], None] = lambda request: None
         self.loose_ends: list[torch.Tensor] = []  # zeros to add to the loss; see reach_in_backward
         self.open_gathers: weakref.WeakSet[Any] = weakref.WeakSet()  # autograd nodes that backward has yet to reach
-        self._places: dict[Any, int] = {}
+        self._indexes: dict[Any, int] = {}
 
     def are_due_in_backward(self) -> bool:
         return bool(self.open_gathers) or is_synchronising()
@@ -120,27 +126,23 @@ class GroupCollectives(Collectives):
         return self.host_group if tensor.is_cpu else self.device_group
 
     def meet(self, request: int) -> None:
-        """In lockstep, wait for this request's turn, and meanwhile help with the others' requests.
-
-        That lets processes make different calls within a micro-batch: one runs a filler and skips the metric
-        callbacks, or takes another path through a sharded model.
-        """
+        """In lockstep, wait for this request's turn, and meanwhile join in the other ranks' requests."""
         while self.in_lockstep:
             requests = [torch.empty(1, dtype=torch.int64, device="cpu") for _ in range(self.size)]
             dist.all_gather(requests, torch.tensor([request], device="cpu"), self.host_group)
             wanted = [int(other) for other in requests]
             turn = min((other for other in wanted if other >= 0), default=max(wanted))
-            if turn == _EXCHANGE and _DONE in wanted and not self.may_be_absent:
+            if turn == _ALL_GATHER and _DONE in wanted and not self.may_be_absent:
                 raise ConfigError(
                     "Only some processes have called a collective, entered engine.full_parameters(), or called a "
                     "tensor- or pipeline-parallel model. Do that on all of them, and test the rank afterwards."
                 )
             if turn == request:
                 return
-            if turn == _EXCHANGE:
-                shares = self._all_gather_object(None, present=False)
-                if any(isinstance(share, _Share) for share in shares.values()):
-                    self._gather_shares(None, shares)
+            if turn == _ALL_GATHER:
+                specs = self._all_gather_object(None, present=False)
+                if any(isinstance(spec, _TensorSpec) for spec in specs.values()):
+                    self._all_gather_rows(None, specs)
             else:
                 self.serve(turn)
 
@@ -169,7 +171,7 @@ class GroupCollectives(Collectives):
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:
-        """Lockstep between micro-batches, so that one process alone may call a sharded model."""
+        """Lockstep between steps, so that one rank alone may call a sharded model."""
         self.in_lockstep, self.may_be_absent = True, False
         try:
             yield
@@ -185,44 +187,46 @@ class GroupCollectives(Collectives):
         return {rank: box[0] for rank, box in enumerate(boxes) if box}
 
     def all_gather_object(self, value: Any, present: bool = True) -> dict[int, Any]:
-        self.meet(_EXCHANGE)
+        self.meet(_ALL_GATHER)
         return self._all_gather_object(value, present)
 
     def gather(self, tensor: torch.Tensor, present: bool = True) -> torch.Tensor:
         tensor = tensor if present else tensor[:0]
         needs_grad = tensor.requires_grad and torch.is_grad_enabled()
-        shares = self.all_gather_object(_Share(tuple(tensor.shape), tensor.dtype, tensor.is_cpu, needs_grad))
-        return self._gather_shares(tensor, shares)
+        specs = self.all_gather_object(_TensorSpec(tuple(tensor.shape), tensor.dtype, tensor.is_cpu, needs_grad))
+        return self._all_gather_rows(tensor, specs)
 
-    def _gather_shares(self, tensor: torch.Tensor | None, shares: dict[int, Any]) -> torch.Tensor:
-        if not all(isinstance(share, _Share) for share in shares.values()):
+    def _all_gather_rows(self, tensor: torch.Tensor | None, specs: dict[int, Any]) -> torch.Tensor:
+        if not all(isinstance(spec, _TensorSpec) for spec in specs.values()):
             raise ConfigError("The processes called different collectives. Make the same calls on each.")
-        filled = [share for share in shares.values() if share.shape[0]] or list(shares.values())[:1]
-        if len({(share.shape[1:], share.dtype, share.on_cpu) for share in filled}) > 1:
-            found = ", ".join(f"{share.shape} {share.dtype}" for share in filled)
+        filled = [spec for spec in specs.values() if spec.shape[0]] or list(specs.values())[:1]
+        if len({(spec.shape[1:], spec.dtype, spec.on_cpu) for spec in filled}) > 1:
+            found = ", ".join(f"{spec.shape} {spec.dtype}" for spec in filled)
             raise ConfigError(
                 f"gather needs tensors that differ only in their first dimension, and got {found}. "
                 "Pad them, or use gather_objects."
             )
-        like, rows = filled[0], [shares[rank].shape[0] if rank in shares else 0 for rank in range(self.size)]
+        like, rows = filled[0], [specs[rank].shape[0] if rank in specs else 0 for rank in range(self.size)]
         device = torch.device("cpu") if like.on_cpu else self.device
         if tensor is None:
             tensor = torch.empty(0)
         if not rows[self.rank]:
             tensor = tensor.to(device, like.dtype).reshape(0, *like.shape[1:])
-        if not any(share.requires_grad for share in shares.values()):
-            return self._all_rows(tensor.detach(), rows)
+        if not any(spec.requires_grad for spec in specs.values()):
+            return self._padded_all_gather(tensor.detach(), rows)
         with torch.enable_grad():
-            whole = _Gather.apply(tensor if tensor.requires_grad else tensor.detach().requires_grad_(), rows, self)
+            gathered = _AllGather.apply(
+                tensor if tensor.requires_grad else tensor.detach().requires_grad_(), rows, self
+            )
         if self.in_lockstep:
-            self.reach_in_backward(whole)
-        return whole
+            self.reach_in_backward(gathered)
+        return gathered
 
     def reach_in_backward(self, tensor: torch.Tensor) -> None:
-        """Have this micro-batch's backward pass through ``tensor``, as it may on other processes."""
-        self.loose_ends.append(_Nothing.apply(tensor, self.device))
+        """Have this micro-batch's backward pass through ``tensor``, as it may on other ranks."""
+        self.loose_ends.append(_DummyEdge.apply(tensor, self.device))
 
-    def _all_rows(self, tensor: torch.Tensor, rows: list[int]) -> torch.Tensor:
+    def _padded_all_gather(self, tensor: torch.Tensor, rows: list[int]) -> torch.Tensor:
         padded = tensor.new_zeros(max(rows), *tensor.shape[1:])
         padded[: len(tensor)] = tensor
         parts = [torch.empty_like(padded) for _ in rows]
@@ -232,29 +236,31 @@ class GroupCollectives(Collectives):
         return torch.cat([part[:count] for part, count in zip(parts, rows)])
 
     def sum_by_name(self, values: Mapping[Any, Scalar]) -> dict[Any, float]:
-        # One vector in an agreed order of names. Its first entry counts processes with new names.
+        # One vector in an agreed order of names. Its first entry counts the ranks that have new names.
         while True:
-            known = {self._places[name]: value for name, value in values.items() if name in self._places}
-            numbers = [float(len(known) < len(values))] + [0.0] * len(self._places)
-            tensors = {place: value for place, value in known.items() if isinstance(value, torch.Tensor)}
-            for place in known.keys() - tensors.keys():
-                numbers[place] = float(known[place])
-            message = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+            known = {self._indexes[name]: value for name, value in values.items() if name in self._indexes}
+            numbers = [float(len(known) < len(values))] + [0.0] * len(self._indexes)
+            tensors = {index: value for index, value in known.items() if isinstance(value, torch.Tensor)}
+            for index in known.keys() - tensors.keys():
+                numbers[index] = float(known[index])
+            vector = torch.tensor(numbers, dtype=torch.float64, device="cpu")
             if tensors or self.device.type != "cpu":
-                message = message.to(self.device, non_blocking=True)
+                vector = vector.to(self.device, non_blocking=True)
                 parts = [tensor.to(self.device, torch.float64) for tensor in tensors.values()]
-                places = torch.tensor(list(tensors), dtype=torch.int64, device="cpu").to(self.device, non_blocking=True)
-                message = message.index_copy(0, places, torch.stack(parts)) if parts else message
-            has_new_names, *sums = summed(message, self.group_for(message)).tolist()
+                indexes = torch.tensor(list(tensors), dtype=torch.int64, device="cpu").to(
+                    self.device, non_blocking=True
+                )
+                vector = vector.index_copy(0, indexes, torch.stack(parts)) if parts else vector
+            has_new_names, *sums = summed(vector, self.group_for(vector)).tolist()
             if not has_new_names:
-                return dict(zip(self._places, sums))
+                return dict(zip(self._indexes, sums))
             for names in self._all_gather_object(list(values), present=True).values():
                 for name in names:
-                    self._places.setdefault(name, len(self._places) + 1)
+                    self._indexes.setdefault(name, len(self._indexes) + 1)
 
     def any_of(self, flags: list[bool]) -> list[bool]:
-        message = torch.tensor(flags, dtype=torch.int32, device="cpu")
-        return list(map(bool, summed(message, self.host_group).tolist()))
+        vector = torch.tensor(flags, dtype=torch.int32, device="cpu")
+        return list(map(bool, summed(vector, self.host_group).tolist()))
 
     def average_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         if not parameters:
@@ -281,7 +287,7 @@ class GroupCollectives(Collectives):
         return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False).coalesce()
 
     def broadcast_tensors(self, tensors: Sequence[torch.Tensor], source: int = 0) -> None:
-        """Overwrite the tensors with those of the process ``source``."""
+        """Overwrite the tensors with those of the rank ``source``."""
         self.in_buckets(
             tensors,
             lambda flat: dist.broadcast(flat.view(torch.uint8), group=self.group_for(flat), group_src=source),
@@ -289,6 +295,7 @@ class GroupCollectives(Collectives):
 
     @torch.no_grad()
     def in_buckets(self, tensors: Sequence[torch.Tensor], collective: Callable[[torch.Tensor], Any]) -> None:
+        """Run an in-place collective on the tensors, flattened into a few large buffers."""
         buckets: list[list[torch.Tensor]] = []
         filling: dict[torch.dtype, tuple[list[torch.Tensor], int]] = {}
         for tensor in (tensor for tensor in tensors if tensor.numel()):
@@ -305,7 +312,7 @@ class GroupCollectives(Collectives):
                 tensor.copy_(part.view_as(tensor))
 
 
-class _Nothing(torch.autograd.Function):
+class _DummyEdge(torch.autograd.Function):
     """A zero that leads backward to a tensor, and brings it no gradient."""
 
     @staticmethod
@@ -317,18 +324,18 @@ class _Nothing(torch.autograd.Function):
         return None, None
 
 
-class _Gather(torch.autograd.Function):
-    """Each process's loss depends on all rows, so a row's gradient is the sum over the processes."""
+class _AllGather(torch.autograd.Function):
+    """Each rank's loss depends on all rows, so a row's gradient is the sum over the ranks."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, rows: list[int], peers: GroupCollectives) -> torch.Tensor:
-        ctx.rows, ctx.peers = rows, peers
-        peers.open_gathers.add(ctx)
-        return peers._all_rows(tensor, rows)
+    def forward(ctx: Any, tensor: torch.Tensor, rows: list[int], collectives: GroupCollectives) -> torch.Tensor:
+        ctx.rows, ctx.collectives = rows, collectives
+        collectives.open_gathers.add(ctx)
+        return collectives._padded_all_gather(tensor, rows)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         total = gradient.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=ctx.peers.group_for(total))
-        ctx.peers.open_gathers.discard(ctx)
-        return total.split(ctx.rows)[ctx.peers.rank], None, None
+        dist.all_reduce(total, group=ctx.collectives.group_for(total))
+        ctx.collectives.open_gathers.discard(ctx)
+        return total.split(ctx.rows)[ctx.collectives.rank], None, None

@@ -146,8 +146,8 @@ class Subclassable:
         self._forward_backward(step.renamed(), forward, train)  # type: ignore[attr-defined]
 
     def reduce_step(self, sums: dict[Any, Scalar]) -> released.Outcome:
-        totals, status, norms = self._reduce_gradients(StepStats.unflatten(sums))  # type: ignore[attr-defined]
-        return released.Outcome(totals.flatten() | totals.extra, status, norms)
+        totals, status, norms = self._reduce_gradients(released.to_stats(sums))  # type: ignore[attr-defined]
+        return released.Outcome(released.to_sums(totals), status, norms)
 
 
 def _through_run_pieces(engine: Subclassable, step: Step, forward: Forward, train: bool) -> None:
@@ -155,5 +155,5 @@ def _through_run_pieces(engine: Subclassable, step: Step, forward: Forward, trai
 
 
 def _through_reduce_step(engine: Subclassable, reported: StepStats) -> StepResult:
-    sums, status, norms = engine.reduce_step(reported.flatten())
-    return StepResult(StepStats.unflatten(sums), status, norms)
+    sums, status, norms = engine.reduce_step(released.to_sums(reported))
+    return StepResult(released.to_stats(sums), status, norms)

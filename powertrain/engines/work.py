@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from powertrain.compute import workload
 from powertrain.compute.workload import Forward, Loss, Scalar, StepModule, Workload
 from powertrain.compute.workload import MicroBatch as Piece
+from powertrain.strategy.stats import StepStats
 from powertrain.strategy.stats import StepStatus as Verdict
 
 __all__ = ["Forward", "Loss", "Outcome", "Piece", "Scalar", "Step", "StepModule", "Verdict", "Workload"]
@@ -47,3 +48,29 @@ class Outcome(NamedTuple):
     sums: dict[Any, Any]
     verdict: Verdict
     norms: dict[str, float]
+
+
+# The first part of a key of ``sums``, and the field of ``StepStats`` that it stands for.
+_FIELDS = {
+    "sum": "metric_sums",
+    "count": "metric_weights",
+    "loss": "loss_sums",
+    "weight": "loss_weights",
+    "square": "squared_norms",
+    "request": "requests",
+}
+
+
+def to_sums(stats: StepStats) -> dict[Any, Scalar]:
+    known = {(kind, key): value for kind, name in _FIELDS.items() for key, value in getattr(stats, name).items()}
+    return known | stats.extra
+
+
+def to_stats(sums: dict[Any, Scalar]) -> StepStats:
+    stats = StepStats()
+    for key, value in sums.items():
+        if isinstance(key, tuple) and len(key) == 2 and key[0] in _FIELDS:
+            getattr(stats, _FIELDS[key[0]])[key[1]] = value
+        else:
+            stats.extra[key] = value
+    return stats

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from powertrain.checkpoints.plain import module_state, optimizer_state
+from powertrain.checkpoints.modules import module_state
+from powertrain.checkpoints.optimizers import optimizer_state
 from powertrain.compat.module_calls import Call, compiled, routed
 from powertrain.compute import fused_optimizers, tuning
 from powertrain.compute.activation_checkpointing import Recomputation

@@ -12,7 +12,7 @@ from powertrain.compute import devices
 from powertrain.distributed import cluster_env, process_groups
 from powertrain.distributed.collectives import GroupCollectives
 from powertrain.distributed.launcher.spawn import spawn
-from powertrain.distributed.watchdog.guard import guarded_in_job
+from powertrain.distributed.watchdog.guard import guard_rank
 from powertrain.distributed.watchdog.monitor import DEFAULT_SECONDS
 from powertrain.engine_options import DistributedOptions
 from powertrain.errors import ConfigError, UnsupportedError
@@ -50,7 +50,7 @@ class MultiProcessRuntime(Runtime):
         self.plan = self._plan_node() if self.spawns else None
         if self.plan:
             self.rank, self.world_size = self.plan.first_rank, self.plan.world_size
-            self.is_on_one_host = self.plan.is_alone
+            self.is_single_node = self.plan.is_single_node
         else:
             self._read_rank()
 
@@ -66,31 +66,31 @@ class MultiProcessRuntime(Runtime):
             )
         return device
 
-    def _plan_node(self) -> cluster_env.HostPlan:
-        place = process_groups.unjoined_place()
+    def _plan_node(self) -> cluster_env.NodePlan:
+        place = process_groups.pending_rank_info()
         if place is None or self._options_give_node_rank(place):
-            return cluster_env.plan_host(self.nproc, self.options)
-        return cluster_env.plan_node(place, self.nproc)
+            return cluster_env.plan_from_options(self.nproc, self.options)
+        return cluster_env.plan_from_launcher(place, self.nproc)
 
-    def _options_give_node_rank(self, place: cluster_env.Place) -> bool:
+    def _options_give_node_rank(self, place: cluster_env.RankInfo) -> bool:
         """Whether the command line says where this node stands, as in ``--node-rank $RANK``."""
         return place.launcher == "other" and (self.options.node_rank, self.options.dist_rank) != (None, None)
 
-    def _read_rank(self) -> cluster_env.Place:
-        place = process_groups.current_place()
+    def _read_rank(self) -> cluster_env.RankInfo:
+        place = process_groups.current_rank_info()
         self.rank, self.local_rank, self.world_size = place.rank, place.local_rank, place.world_size
-        self.is_on_one_host = place.is_on_one_host
+        self.is_single_node = place.is_single_node
         return place
 
     @property
     def spawns(self) -> bool:
-        place = process_groups.unjoined_place()
+        place = process_groups.pending_rank_info()
         if place is None:
             return not process_groups.is_in_job()
         if self._options_give_node_rank(place):
             return True
         # The one task of a node stands for the node. torchrun is told how many processes to start, and is believed.
-        is_node = place.local_size == 1 and place.launcher != "torchrun"
+        is_node = place.local_world_size == 1 and place.launcher != "torchrun"
         return is_node and (self.options.nproc or devices.count(self.device)) > 1
 
     def spawn(self, job: Callable[[], T]) -> T:
@@ -108,7 +108,7 @@ class MultiProcessRuntime(Runtime):
                     "lacks. Use --engine=de."
                 )
         process_groups.join(self.backend, self.device, self.timeout)
-        with self.on_device(), guarded_in_job(self.options.timeout, place, self._barrier):
+        with self.on_device(), guard_rank(self.options.timeout, place, self._barrier):
             self.connect()
             yield
 
@@ -121,11 +121,11 @@ class MultiProcessRuntime(Runtime):
         self.collectives = self.world = GroupCollectives(host_group, device_group, self.device)
 
     def notes(self) -> list[str]:
-        notes, local_size = [], process_groups.current_place().local_size
-        if local_size and self.options.nproc not in (None, local_size):
+        notes, local_world_size = [], process_groups.current_rank_info().local_world_size
+        if local_world_size and self.options.nproc not in (None, local_world_size):
             notes.append(
-                f"nproc={self.options.nproc} is not used: the run has joined a job with {local_size} on this host. "
-                "Set that in the launcher, such as by srun's --ntasks-per-node."
+                f"nproc={self.options.nproc} is not used: the run has joined a job with {local_world_size} on this "
+                "node. Set that in the launcher, such as by srun's --ntasks-per-node."
             )
         if self.options.nproc is None:
             notes += process_groups.notes_on_gpus()

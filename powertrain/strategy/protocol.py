@@ -48,8 +48,8 @@ class Strategy(Protocol):
     """What differs between backends. Each default is what a plain loop does, so override only what differs.
 
     The engine calls ``setup`` once. For each training step it calls ``before_step``, ``forward_backward``,
-    ``reduce_gradients``, ``local_gradients``, ``optimizer_step`` and ``zero_grad``. The last four methods matter only to
-    a backend that shards.
+    ``reduce_gradients``, ``local_gradients``, ``optimizer_step`` and ``zero_grad``. The last four methods matter only
+    to a backend that shards.
 
     Attributes:
         Options: The dataclass of the engine's options. Their type hints are checked.

@@ -11,9 +11,9 @@ import torch
 from powertrain.compute import devices
 from powertrain.compute.workload import MicroBatch, Workload
 from powertrain.distributed import process_groups
-from powertrain.distributed.cluster_env import job_from_environment
+from powertrain.distributed.cluster_env import rank_info_from_env
 from powertrain.distributed.collectives import Collectives
-from powertrain.distributed.watchdog.guard import guarded_alone
+from powertrain.distributed.watchdog.guard import guard_single_process
 from powertrain.errors import ConfigError
 from powertrain.seeding import preserved_generators, seed_host
 from powertrain.versions import explaining_missing_names
@@ -34,7 +34,7 @@ class Runtime:
 
     rank = local_rank = 0
     world_size = model_size = 1
-    is_on_one_host = True
+    is_single_node = True
     is_distributed = uses_nproc = False
 
     def __init__(self, name: str, options: Any, device_types: tuple[str, ...] | None) -> None:
@@ -73,12 +73,12 @@ class Runtime:
     def running(self) -> Iterator[None]:
         """The context of the job, in the process that runs it."""
         self.refuse_to_join()
-        with self.on_device(), guarded_alone(self.options.timeout):
+        with self.on_device(), guard_single_process(self.options.timeout):
             yield
 
     def refuse_to_join(self) -> None:
-        found = job_from_environment()
-        if found and found.world_size > 1 and not process_groups.is_users_own(found):
+        found = rank_info_from_env()
+        if found and found.world_size > 1 and not process_groups.is_initialized_by_user(found):
             raise ConfigError(
                 f"The engine {self.name!r} runs one process, and this is one of {found.world_size} that "
                 "a launcher such as torchrun or Slurm started. Use --engine=ddp, or start a single process."

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
 from powertrain.compute.workload import Scalar
 from powertrain.distributed.collectives import Collectives
 
-
-def _of_replica(kind: str) -> Any:
-    """Ranks that share a copy of the model compute the same numbers from the same samples, so one of them counts."""
-    return dataclasses.field(default_factory=dict, metadata={"kind": kind, "on_every_rank": False})
-
-
-def _of_rank(kind: str) -> Any:
-    return dataclasses.field(default_factory=dict, metadata={"kind": kind, "on_every_rank": True})
-
+# Ranks that share a copy of the model compute these from the same samples, so only one of them counts.
+_PER_REPLICA = {"metric_sums", "metric_weights", "loss_sums", "loss_weights", "seeds"}
 
 Flag = Literal[
     "objects changed",  # the user's code has changed layers or optimizers within the step
@@ -29,7 +22,7 @@ Flag = Literal[
 ]
 
 
-@dataclasses.dataclass(slots=True)
+@dataclass(slots=True)
 class StepStats:
     """One rank's numbers or, after ``all_reduce``, their sums over the ranks. A missing key counts as 0.
 
@@ -48,18 +41,18 @@ class StepStats:
         extra: For a strategy's own use.
     """
 
-    metric_sums: dict[Any, Scalar] = _of_replica("sum")
-    metric_weights: dict[Any, Scalar] = _of_replica("count")
-    loss_sums: dict[str, Scalar] = _of_replica("loss")
-    loss_weights: dict[str, Scalar] = _of_replica("weight")
-    seeds: dict[Literal["update"], Scalar] = _of_replica("seed")
-    squared_norms: dict[str, Scalar] = _of_rank("square")
-    requests: dict[str, Scalar] = _of_rank("request")
-    flags: dict[Flag, Scalar] = _of_rank("flag")
-    unused: dict[int, Scalar] = _of_rank("unused")
-    hooked: dict[int, Scalar] = _of_rank("hooked")
-    without_gradient: dict[str, Scalar] = _of_rank("no gradient")
-    extra: dict[Any, Scalar] = _of_rank("extra")
+    metric_sums: dict[Any, Scalar] = field(default_factory=dict)
+    metric_weights: dict[Any, Scalar] = field(default_factory=dict)
+    loss_sums: dict[str, Scalar] = field(default_factory=dict)
+    loss_weights: dict[str, Scalar] = field(default_factory=dict)
+    seeds: dict[Literal["update"], Scalar] = field(default_factory=dict)
+    squared_norms: dict[str, Scalar] = field(default_factory=dict)
+    requests: dict[str, Scalar] = field(default_factory=dict)
+    flags: dict[Flag, Scalar] = field(default_factory=dict)
+    unused: dict[int, Scalar] = field(default_factory=dict)
+    hooked: dict[int, Scalar] = field(default_factory=dict)
+    without_gradient: dict[str, Scalar] = field(default_factory=dict)
+    extra: dict[Any, Scalar] = field(default_factory=dict)
 
     def all_reduce(self, world: Collectives, is_replica_leader: bool) -> StepStats:
         """The sums over all ranks, as floats. It takes one collective, and one read of the device."""
@@ -78,26 +71,19 @@ class StepStats:
         return set(map(type, values)) <= {float}
 
     def flatten(self, is_replica_leader: bool = True) -> dict[Any, Scalar]:
-        return {
-            (kind, key): value
-            for name, kind, on_every_rank in _FIELDS
-            if on_every_rank or is_replica_leader
-            for key, value in getattr(self, name).items()
-        }
+        """The numbers under keys ``(field, key)``."""
+        names = _FIELDS if is_replica_leader else [name for name in _FIELDS if name not in _PER_REPLICA]
+        return {(name, key): value for name in names for key, value in getattr(self, name).items()}
 
     @classmethod
     def unflatten(cls, values: Mapping[Any, Scalar]) -> StepStats:
         stats = cls()
-        for key, value in values.items():
-            if type(key) is tuple and len(key) == 2 and key[0] in _FIELD_OF_KIND:
-                getattr(stats, _FIELD_OF_KIND[key[0]])[key[1]] = value
-            else:
-                stats.extra[key] = value
+        for (name, key), value in values.items():
+            getattr(stats, name)[key] = value
         return stats
 
 
-_FIELDS = [(f.name, f.metadata["kind"], f.metadata["on_every_rank"]) for f in dataclasses.fields(StepStats)]
-_FIELD_OF_KIND = {kind: name for name, kind, _ in _FIELDS}
+_FIELDS = [one.name for one in fields(StepStats)]
 
 StepStatus = Literal[
     "update",  # the gradients are ready for the optimizers

@@ -15,10 +15,21 @@ from powertrain.engines.base import Engine
 from powertrain.engines.distributed import DistributedEngine
 from powertrain.engines.work import Loss, Piece
 
-OVERRIDDEN = (
-    "launch prepare _place _adapt_to_trainable run_pieces _forward _backward reduce_step _local_gradients update "
-    "zero_grad export_state close"
-).split()
+OVERRIDDEN = [
+    "launch",
+    "prepare",
+    "_place",
+    "_adapt_to_trainable",
+    "run_pieces",
+    "_forward",
+    "_backward",
+    "reduce_step",
+    "_local_gradients",
+    "update",
+    "zero_grad",
+    "export_state",
+    "close",
+]
 calls = collections.Counter()
 
 
