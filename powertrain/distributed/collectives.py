@@ -1,8 +1,8 @@
 """The collectives of a process group: on objects, on tensors with gradients, and on a step's numbers.
 
 Ranks do not always make the same calls. One may run a padding micro-batch and so skip the metric callbacks, or take
-another path through a sharded model. Where that can happen they go in *lockstep*: before each collective they all-gather
-what each wants next, and all join in whichever comes first.
+another path through a sharded model. Where that can happen they go in *lockstep*: before each collective they
+all-gather what each wants next, and all join in whichever comes first.
 """
 
 from __future__ import annotations
