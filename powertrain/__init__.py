@@ -52,7 +52,7 @@ if TYPE_CHECKING:
     from powertrain.callbacks.time_limit import TimeLimitCallback as TimeLimitCallback
     from powertrain.callbacks.transform import BatchTransformCallback as BatchTransformCallback
     from powertrain.checkpoints.reader import load_weights as load_weights
-    from powertrain.comparison.course import compare as compare
+    from powertrain.comparison.compare import compare as compare
     from powertrain.engines.engine import Engine as Engine
     from powertrain.engines.registry import get_engine as get_engine
     from powertrain.errors import CheckpointError as CheckpointError
@@ -136,7 +136,7 @@ _HOMES = {
     "WandbLogger": "loggers.wandb",
     "WorkerError": "errors",
     "add_arguments": "flags",
-    "compare": "comparison.course",
+    "compare": "comparison.compare",
     "get_engine": "engines.registry",
     "load_weights": "checkpoints.reader",
 }

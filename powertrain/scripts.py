@@ -1,4 +1,4 @@
-"""Runs a user's script in this process, as Python itself would; or the run that a config file describes."""
+"""Runs a user's script or config file in this process, for the commands that take one."""
 
 from __future__ import annotations
 
@@ -14,12 +14,22 @@ from powertrain.folders import as_local
 
 
 class Script:
-    # Ends the process with a result or an error, for one who stops the script half-way: its `finally` must not run.
+    """A Python script or a YAML config, with its command-line arguments.
+
+    Args:
+        path: Relative to the current folder, in which it will also run.
+        arguments: What follows it on the command line.
+    """
+
+    # For a command that stops the script half-way. It ends the process with a result or an error, so that the
+    # script's `finally` blocks do not run.
     leave: Callable[[Any], NoReturn] | None = None
 
     def __init__(self, path: str | os.PathLike[str], arguments: Sequence[object] = ()) -> None:
         path = as_local(path, "The script")
-        self.path, self.arguments, self.folder = os.fspath(path), list(map(str, arguments)), os.getcwd()
+        self.path = os.fspath(path)
+        self.arguments = list(map(str, arguments))
+        self.folder = os.getcwd()
         if not Path(path).is_file():
             raise ConfigError(
                 f"There is no script {path}. The form is: powertrain COMMAND [flags] SCRIPT [its arguments]."
@@ -31,6 +41,7 @@ class Script:
         return {**vars(self), "leave": None}
 
     def run(self) -> None:
+        """Run it as ``__main__``, with ``sys.argv`` and ``sys.path`` as Python itself would set them."""
         os.chdir(self.folder)
         if Path(self.path).suffix.lower() in (".yaml", ".yml"):
             sys.argv[:] = ["powertrain run", self.path, *self.arguments]

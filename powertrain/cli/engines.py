@@ -14,6 +14,7 @@ from powertrain.folders import local_path
 
 
 def show_engines(args: argparse.Namespace) -> None:
+    """The command ``engines``."""
     if args.check:
         _check(args)
     elif args.report:
@@ -26,7 +27,8 @@ def show_engines(args: argparse.Namespace) -> None:
 
 def _listing(rows: list[dict[str, Any]]) -> str:
     libraries = [f"{row['library']} {row['version']}" if row["version"] else "" for row in rows]
-    name_width, library_width = max(len(row["name"]) for row in rows), max(map(len, libraries))
+    name_width = max(len(row["name"]) for row in rows)
+    library_width = max(map(len, libraries))
     lines = []
     for row, library in zip(rows, libraries):
         state, text = ("available", row["summary"]) if row["available"] else ("missing", row["reason"])
@@ -49,24 +51,24 @@ def _check(args: argparse.Namespace) -> None:
     path = local_path(args.report, "--report") if args.report else None
     if path:
         machine_report.check_place(path)
-    verdicts = []
-    for verdict in check_each(variants, counts):
-        verdicts.append(verdict)
+    outcomes = []
+    for outcome in check_each(variants, counts):
+        outcomes.append(outcome)
         if path:  # after each, so that an interrupted check leaves what it has found
-            machine_report.write(path, verdicts, waiting=list(map(str, variants[len(verdicts) :])))
-        if len(variants) == 1 and verdict.report and not args.json:
-            print(verdict.report)
+            machine_report.write(path, outcomes, waiting=list(map(str, variants[len(outcomes) :])))
+        if len(variants) == 1 and outcome.report and not args.json:
+            print(outcome.report)
         elif len(variants) > 1:
-            print(f"{verdict.engine}: {verdict.summary}", file=sys.stderr if args.json else sys.stdout, flush=True)
+            print(f"{outcome.engine}: {outcome.summary}", file=sys.stderr if args.json else sys.stdout, flush=True)
     if args.json:
-        print(json.dumps([row for verdict in verdicts for row in verdict.as_rows()], indent=2))
+        print(json.dumps([row for outcome in outcomes for row in outcome.as_rows()], indent=2))
     if path:
         print(f"Wrote {path}", file=sys.stderr)
 
     # An engine that cannot run here is a failure only if it was asked for by name.
     accepted = ("passed", "not run") if args.check == "all" else ("passed",)
-    failed = [verdict for verdict in verdicts if verdict.status not in accepted]
+    failed = [outcome for outcome in outcomes if outcome.status not in accepted]
     if len(variants) == 1 and failed:
         raise PowertrainError(failed[0].reason or f"The engine {args.check!r} does not conform.")
     if failed:
-        raise PowertrainError(f"These engines have not passed: {', '.join(verdict.engine for verdict in failed)}.")
+        raise PowertrainError(f"These engines have not passed: {', '.join(outcome.engine for outcome in failed)}.")

@@ -23,6 +23,7 @@ from powertrain.scripts import Script
 from powertrain.sizes import parse_bytes
 from powertrain.validation import WorldSize, check_value
 
+# Flags that `compare` lacks, since its trials run on one node and keep no checkpoints. It has a --nproc of its own.
 _NOT_FOR_TRIALS = (
     "nproc",
     "logdir",
@@ -42,23 +43,24 @@ _NOT_FOR_TRIALS = (
 )
 
 
-def compare(args: argparse.Namespace) -> int:
+def _compare(args: argparse.Namespace) -> int:
     def status(report: Any) -> int:
         return 0 if report.passed else 1
 
-    script = _taken_over(args, status)
-    from powertrain.comparison.course import compare
+    script = _script_to_stop(args, status)
+    from powertrain.comparison.compare import compare
 
     names = ("engines", "nproc", "steps", "seconds", "repeats", "whole", "timeout", "memory", "out")
     return status(compare(script, **{name: getattr(args, name) for name in names if getattr(args, name) is not None}))
 
 
-def estimate(args: argparse.Namespace) -> int:
+def _estimate(args: argparse.Namespace) -> int:
     def show(found: Any, output: Any = sys.stdout) -> int:
         print(json.dumps(found.as_dict(), indent=2) if args.json else found, file=output, flush=True)
         return 0
 
-    script, memory = _taken_over(args, show), parse_bytes(args.memory) if args.memory else None
+    script = _script_to_stop(args, show)
+    memory = parse_bytes(args.memory) if args.memory else None
     nproc = check_value("--nproc", args.nproc, WorldSize)
     from powertrain.comparison.estimate import estimate
 
@@ -67,12 +69,19 @@ def estimate(args: argparse.Namespace) -> int:
         return show(estimate(script, nproc, memory))
 
 
-def _taken_over(args: argparse.Namespace, finish: Callable[[Any], int]) -> Script:
-    """A script that ends at its first run. Unwinding it might save an untrained model over a good one."""
+def _script_to_stop(args: argparse.Namespace, finish: Callable[[Any], int]) -> Script:
+    """The script, set to end the process where it would start to train.
+
+    It is not unwound, since a ``finally`` in it might save an untrained model over a good one.
+
+    Args:
+        args: The parsed command line.
+        finish: Given the command's result, it returns the exit status.
+    """
 
     def leave(outcome: Any) -> NoReturn:
         status = _status_of(outcome) if isinstance(outcome, BaseException) else finish(outcome)
-        atexit._run_exitfuncs()
+        atexit._run_exitfuncs()  # os._exit skips them, and Python has no public way to run them
         sys.stdout.flush()
         os._exit(status)
 
@@ -82,48 +91,55 @@ def _taken_over(args: argparse.Namespace, finish: Callable[[Any], int]) -> Scrip
 
 
 def _status_of(error: BaseException) -> int:
-    if isinstance(error, (KeyboardInterrupt, Interrupted)):
-        return 130 if isinstance(error, KeyboardInterrupt) else Interrupted.STATUS
-    words = f"powertrain: error: {error}\n" if isinstance(error, PowertrainError) else traceback.format_exception(error)
-    print("".join(words), end="", file=sys.stderr, flush=True)
+    """Print the error, unless it is an interruption, and return the exit status."""
+    if isinstance(error, KeyboardInterrupt):
+        return 130
+    if isinstance(error, Interrupted):
+        return Interrupted.STATUS
+    if isinstance(error, PowertrainError):
+        print(f"powertrain: error: {error}", file=sys.stderr, flush=True)
+    else:
+        traceback.print_exception(error)
     return 1
 
 
 def counts(text: str) -> list[int]:
+    """Parse "1,2,4". argparse shows this function's name in its error."""
     return [int(count) for count in text.split(",")]
 
 
-def export(args: argparse.Namespace) -> None:
+def _export(args: argparse.Namespace) -> None:
     from powertrain.checkpoints.export import export_weights
 
     count = export_weights(args.checkpoint, local_path(args.file, "The file"), args.overwrite, args.averaged)
     print(f"Wrote {count} tensors to {args.file}")
 
 
-def add_compare(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(command=compare)
-    text = "such as de,ddp,fsdp:4,ddp:compile=true, or all; the others are held to the first (default: de,ddp)"
+def _add_compare(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=_compare)
+    text = "such as de,ddp,fsdp:4,ddp:compile=true, or all; the first is the reference (default: de,ddp)"
     parser.add_argument("--engines", "--engine", metavar="A,B,...", help=text)
     parser.add_argument("--out", metavar="DIR", default="report", help="folder for the report (default: report)")
     parser.add_argument("--nproc", type=counts, metavar="N,...", help="process counts; several make a scaling table")
-    parser.add_argument("--steps", type=int, help="to check agreement on, and the fewest to time (default: 10)")
+    parser.add_argument("--steps", type=int, help="steps to check agreement on, and the fewest to time (default: 10)")
     parser.add_argument("--seconds", type=float, help="the least time to measure speed for (default: 3)")
     parser.add_argument("--repeats", type=int, help="rounds of timing, each in fresh processes (default: 1)")
     parser.add_argument("--whole", action="store_true", help="train to the end, and show the validation metrics")
-    parser.add_argument("--timeout", type=float, help="seconds for one pass (default: 600; none for a whole run)")
+    parser.add_argument("--timeout", type=float, help="seconds for one trial (default: 600; none with --whole)")
     parser.add_argument("--memory", metavar="SIZE", help="the most that a process may use, such as 40GB")
     add_arguments_except(parser, _NOT_FOR_TRIALS)
     parser.add_argument("script", metavar="SCRIPT")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own arguments")
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """The parser of ``powertrain``. Each command sets ``command`` to the function that runs it."""
     parser = argparse.ArgumentParser(prog="powertrain", description=powertrain.__doc__)
     parser.add_argument("--version", action="version", version=powertrain.__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     engines = commands.add_parser("engines", help="list what runs here, and how to get the rest")
-    engines.add_argument("--json", action="store_true", help="print the engines, or a check's results, as data")
+    engines.add_argument("--json", action="store_true", help="print the engines, or a check's results, as JSON")
     engines.add_argument("--check", metavar="A,B,...", help="run the conformance suite on these engines, or on all")
     engines.add_argument(
         "--report", metavar="FILE", help="write the check's results, hardware and versions as Markdown"
@@ -135,31 +151,41 @@ def build_parser() -> argparse.ArgumentParser:
     run.set_defaults(command=run_script)
     add_arguments(run)
     run.add_argument("script", metavar="SCRIPT_OR_CONFIG")
-    run.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own, or KEY=VALUE for a config")
+    run.add_argument(
+        "arguments", nargs=argparse.REMAINDER, help="the script's own arguments, or KEY=VALUE for a config"
+    )
 
-    add_compare(commands.add_parser("compare", help="run a script on several engines: speed, memory and agreement"))
+    _add_compare(commands.add_parser("compare", help="run a script on several engines: speed, memory and agreement"))
 
     text = "work out the memory of a script's model state on each engine, without allocating it"
     estimator = commands.add_parser(
         "estimate", help=text, allow_abbrev=False, epilog="Other arguments are the script's."
     )
-    estimator.set_defaults(command=estimate, takes_rest=True)
+    estimator.set_defaults(command=_estimate, takes_rest=True)
     estimator.add_argument("script", metavar="SCRIPT")
-    estimator.add_argument("--nproc", type=int, default=1, help="processes, on all hosts together (default: 1)")
-    estimator.add_argument("--memory", metavar="SIZE", help="of one device, such as 40GB")
+    estimator.add_argument("--nproc", type=int, default=1, help="processes, on all nodes together (default: 1)")
+    estimator.add_argument("--memory", metavar="SIZE", help="the memory of one device, such as 40GB")
     estimator.add_argument("--precision", choices=["fp32", "bf16", "fp16", "amp"], help="default: the script's")
-    estimator.add_argument("--json", action="store_true")
+    estimator.add_argument("--json", action="store_true", help="print the estimates as JSON")
 
     exporter = commands.add_parser("export", help="write a checkpoint's plain weights to one file")
     exporter.add_argument("checkpoint", metavar="CHECKPOINT", help="such as LOGDIR/checkpoints/best")
     exporter.add_argument("file", metavar="FILE", help="ending in .safetensors or .pth")
     exporter.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
     exporter.add_argument("--averaged", action="store_true", help="take the weights of EMA or SWA")
-    exporter.set_defaults(command=export)
+    exporter.set_defaults(command=_export)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command.
+
+    Args:
+        argv: By default the process's own, and then ``compare`` and ``estimate`` end the process themselves.
+
+    Returns:
+        The exit status.
+    """
     parser = build_parser()
     args, rest = parser.parse_known_args(argv)
     args.owns_process = argv is None

@@ -1,4 +1,4 @@
-"""A report's pictures, as SVG."""
+"""The charts on a report's page, drawn with matplotlib as SVG."""
 
 from __future__ import annotations
 
@@ -41,7 +41,8 @@ class Chart(NamedTuple):
     svg: bytes
 
 
-def colour(report: Report, row: Row) -> str:
+def color(report: Report, row: Row) -> str:
+    """The row's color in the table and in every chart, in hex."""
     number = report.timed.index(row)
     return to_hex(matplotlib.colormaps["tab20" if number < 20 else "tab20b"]((2 * number + number // 10) % 20))
 
@@ -65,9 +66,12 @@ def _legend(axes: Any, entries: list[tuple[Any, str]]) -> None:
 
 
 def _speed(axes: Any, report: Report) -> None:
-    is_crowded, entries = len(report.timed) > _MOST_IN_LEGEND, []
+    is_crowded = len(report.timed) > _MOST_IN_LEGEND
+    entries = []
     for row in report.timed:
-        (low, rate, high), memory, shade = row.rates, (row.timing.peak_memory or 0) / 1e6, colour(report, row)
+        low, rate, high = row.rates
+        memory = (row.timing.peak_memory or 0) / 1e6
+        shade = color(report, row)
         axes.plot([memory, memory], [low, high], color=shade, linewidth=1.5)
         (dot,) = axes.plot(memory, rate, "o" if row.agrees else "X", color=shade, markersize=8, markeredgecolor="white")
         entries.append((dot, row.label))
@@ -92,18 +96,19 @@ def _losses(axes: Any, report: Report) -> None:
     entries = []
     for row in report.timed:
         if row.agreement:
-            wide = {"linewidth": 6, "alpha": 0.35} if row is report.first else {"linewidth": 1.2}
-            entries.append((_curve(axes, row.agreement.losses, color=colour(report, row), **wide), row.label))
+            wide = {"linewidth": 6, "alpha": 0.35} if row is report.reference else {"linewidth": 1.2}
+            entries.append((_curve(axes, row.agreement.losses, color=color(report, row), **wide), row.label))
     axes.set_ylabel("loss")
     _legend(axes, entries)
 
 
 def _differences(axes: Any, report: Report) -> None:
-    entries, limits = [], {}
+    entries = []
+    limits = {}
     for row in report.timed:
-        if row.agreement and row is not report.first:
+        if row.agreement and row is not report.reference:
             values = [max(value, _FLOOR) for value in row.agreement.weight_differences]
-            entries.append((_curve(axes, values, color=colour(report, row), linewidth=1.2), row.label))
+            entries.append((_curve(axes, values, color=color(report, row), linewidth=1.2), row.label))
             limits[row.agreement.precision] = row.agreement.allowed_weight_differences
     for (precision, values), dashes in zip(limits.items(), ("--", ":", "-.")):
         line = _curve(axes, values, color="#444", linestyle=dashes, markersize=0, linewidth=1)
@@ -115,11 +120,12 @@ def _differences(axes: Any, report: Report) -> None:
 
 
 def _phases(axes: Any, report: Report) -> None:
-    rows, entries = report.timed, []
+    rows = report.timed
+    entries = []
     left = [0.0] * len(rows)
-    for phase, words, shade in zip(PHASES, ("data", "forward and backward", "update"), ("#e69f00", "#0072b2", "#999")):
+    for phase, label, shade in zip(PHASES, ("data", "forward and backward", "update"), ("#e69f00", "#0072b2", "#999")):
         widths = [1000 * row.step_seconds[phase] for row in rows]
-        entries.append((axes.barh(range(len(rows)), widths, 0.65, left, color=shade), words))
+        entries.append((axes.barh(range(len(rows)), widths, 0.65, left, color=shade), label))
         left = [start + width for start, width in zip(left, widths)]
     axes.set_yticks(range(len(rows)), [_short(row.label) for row in rows], fontsize=9)
     axes.set(xlabel="milliseconds a step", ylim=(len(rows) - 0.4, -0.6))
@@ -128,19 +134,20 @@ def _phases(axes: Any, report: Report) -> None:
 
 
 def draw_charts(report: Report) -> list[Chart]:
+    """Those of the four charts for which the report has data."""
     if not report.timed:
         return []
-    words = "Up and to the left is better. Bars span the quartiles; a cross has not been shown to agree."
-    words += " Numbers are the table's." * (len(report.timed) > _MOST_IN_LEGEND)
-    charts = [Chart("Speed against memory", words, _draw(_speed, report))]
-    if report.first is not None:
-        words = f"The same batches on each engine. Those that agree lie on the wide line of {report.first.label}."
-        charts.append(Chart("Loss", words, _draw(_losses, report)))
-    if report.first is not None and sum(row.agreement is not None for row in report.rows) > 1:
-        words = f"From the weights of {report.first.label}, against how far those have moved. Zero is drawn at 1e-09."
-        charts.append(Chart("Difference", words, _draw(_differences, report)))
-    words = "Forward and backward includes the communication within them; the update, the rest."
-    return [
-        *charts,
-        Chart("Where a step's time goes", words, _draw(_phases, report, max(3.4, 0.21 * len(report.timed)))),
-    ]
+    caption = "Up and to the left is better. Bars span the quartiles; a cross has not been shown to agree."
+    if len(report.timed) > _MOST_IN_LEGEND:
+        caption += " Numbers are the table's."
+    charts = [Chart("Speed against memory", caption, _draw(_speed, report))]
+    if report.reference is not None:
+        label = report.reference.label
+        caption = f"The same batches on each engine. Those that agree lie on the wide line of {label}."
+        charts.append(Chart("Loss", caption, _draw(_losses, report)))
+        if sum(row.agreement is not None for row in report.rows) > 1:
+            caption = f"From the weights of {label}, relative to how far those have moved. Zero is drawn at 1e-09."
+            charts.append(Chart("Difference", caption, _draw(_differences, report)))
+    caption = "Forward and backward includes the communication within them; the update includes the rest."
+    height = max(3.4, 0.21 * len(report.timed))
+    return [*charts, Chart("Where a step's time goes", caption, _draw(_phases, report, height))]

@@ -1,4 +1,4 @@
-"""The memory that a model's state needs on each engine, worked out without allocating it."""
+"""``powertrain estimate``: the memory of a model's state on each engine, worked out without allocating it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import nn
 
 from powertrain import flags
 from powertrain.backends.mesh.memory_estimate import shares_on_mesh
-from powertrain.comparison.subject import with_scripts_runner
+from powertrain.comparison.capture import with_scripts_runner
 from powertrain.compute.workload import Workload
 from powertrain.engines.registry import PRESETS, Preset, check_name
 from powertrain.errors import ConfigError, PowertrainError
@@ -32,7 +32,7 @@ LEFT_OUT = (
 
 @dataclasses.dataclass(frozen=True)
 class Need:
-    """Bytes on the process that needs the most. Master weights count as the optimizer's."""
+    """An engine's bytes on the rank that needs the most. Master weights count as the optimizer's."""
 
     name: str
     parameters: int = 0
@@ -47,17 +47,21 @@ class Need:
 
 @dataclasses.dataclass
 class Estimate:
+    """Every engine's need for one model. It prints as a table."""
+
     parameter_count: int
     trained_count: int
     nproc: int
     precision: str
-    memory: int | None
+    memory: int | None  # bytes of one device
     needs: list[Need]
 
     def fits(self, need: Need) -> bool | None:
+        """None if no memory was given, or if the engine cannot take the model."""
         return None if self.memory is None or need.reason else need.total <= self.memory
 
     def as_dict(self) -> dict[str, Any]:
+        """What ``--json`` prints."""
         parts = ("parameters", "gradients", "optimizer", "total")
         engines = [
             {"name": need.name, "fits": self.fits(need), "reason": need.reason}
@@ -69,15 +73,18 @@ class Estimate:
 
     def __str__(self) -> str:
         able = [need for need in self.needs if not need.reason]
-        heads = ["engine", "parameters", "gradients", "optimizer", "a process", *["fits"] * bool(self.memory)]
+        heads = ["engine", "parameters", "gradients", "optimizer", "a process"]
         table = [
             [need.name, *map(show_bytes, (need.parameters, need.gradients, need.optimizer, need.total))]
-            + ["yes" if self.fits(need) else "no"] * bool(self.memory)
             for need in able
         ]
+        if self.memory:
+            heads.append("fits")
+            for line, need in zip(table, able):
+                line.append("yes" if self.fits(need) else "no")
         lines = [
             f"{self.parameter_count:,} parameters, {self.trained_count:,} of them trained, in {self.precision} on "
-            f"{self.nproc} process{'es' * (self.nproc > 1)}. These are estimates.\n",
+            f"{self.nproc} process{'es' if self.nproc > 1 else ''}. These are estimates.\n",
             tabulate(table, heads, disable_numparse=True, colalign=["left", *["right"] * (len(heads) - 1)]) + "\n",
             *(f"{need.name}: {need.reason}" for need in self.needs if need.reason),
             LEFT_OUT,
@@ -89,7 +96,7 @@ class Estimate:
 
 
 def _precision_of(runner: Runner) -> str:
-    """An engine that is given by name need not run on this machine."""
+    """An engine that is given by name is not built, since it need not run on this machine."""
     engine = runner._scripted_engine()
     if isinstance(engine, str):
         preset = PRESETS.get(check_name(engine))
@@ -100,6 +107,8 @@ def _precision_of(runner: Runner) -> str:
 
 
 def estimate(script: Script, nproc: int, memory: int | None) -> Estimate:
+    """Run a script up to its training, with weights that have shapes but no values, and estimate for its model."""
+
     def use(runner: Runner) -> Estimate:
         precision = _precision_of(runner)
         if precision not in ("fp32", "bf16", "fp16", "amp"):
@@ -110,28 +119,37 @@ def estimate(script: Script, nproc: int, memory: int | None) -> Estimate:
         return with_scripts_runner(script, use)
 
 
-def estimate_for(work: Workload, nproc: int, memory: int | None = None, precision: str = "fp32") -> Estimate:
-    states = _state_counts(work)
+def estimate_for(workload: Workload, nproc: int, memory: int | None = None, precision: str = "fp32") -> Estimate:
+    """Estimate each engine's memory for weights, gradients and optimizer state.
+
+    Args:
+        workload: The model and its optimizers. Only the weights' shapes and types are read.
+        nproc: The world size.
+        memory: Bytes of one device, to say which engines fit.
+        precision: "fp32", or a mixed one.
+    """
+    states = _state_counts(workload)
     needs = []
     for name, preset in PRESETS.items():
         if preset.footprint is not None and (precision != "fp32" or not preset.needs_cuda):
             try:
-                needs.append(_need(name, preset, work, states, nproc, is_mixed=precision != "fp32"))
+                needs.append(_need(name, preset, workload, states, nproc, is_mixed=precision != "fp32"))
             except PowertrainError as error:
                 needs.append(Need(name, reason=str(error)))
-    counts = [sum(parameter.numel() for parameter in some) for some in (work.module.parameters(), states)]
-    return Estimate(counts[0], counts[1], nproc, precision, memory, needs)
+    parameter_count = sum(parameter.numel() for parameter in workload.module.parameters())
+    trained_count = sum(parameter.numel() for parameter in states)
+    return Estimate(parameter_count, trained_count, nproc, precision, memory, needs)
 
 
-def _state_counts(work: Workload) -> dict[nn.Parameter, float]:
-    """For each trained parameter, the values of state for each of its own, as a step on a small one shows."""
+def _state_counts(workload: Workload) -> dict[nn.Parameter, float]:
+    """For each trained parameter, its optimizer state as a multiple of its size, found by a step on a small tensor."""
     counts = {}
-    for optimizer in work.optimizers.values():
+    for optimizer in workload.optimizers.values():
         for group in optimizer.param_groups:
             small = nn.Parameter(torch.ones(32, 32))
-            small.grad = (
-                torch.ones_like(small).to_sparse(1) if "Sparse" in type(optimizer).__name__ else small.detach() * 1
-            )
+            small.grad = torch.ones_like(small)
+            if "Sparse" in type(optimizer).__name__:
+                small.grad = small.grad.to_sparse(1)
             trial = shadow_of(optimizer, [{**settings_of(group), "params": [small]}])
             try:
                 trial.step()
@@ -146,23 +164,28 @@ def _state_counts(work: Workload) -> dict[nn.Parameter, float]:
 
 
 def _need(
-    name: str, preset: Preset, work: Workload, states: dict[nn.Parameter, float], nproc: int, is_mixed: bool
+    name: str, preset: Preset, workload: Workload, states: dict[nn.Parameter, float], nproc: int, is_mixed: bool
 ) -> Need:
     footprint = preset.footprint
     assert footprint is not None
-    parameters = list(work.module.parameters())
-    processes = shares_on_mesh(work, footprint.mesh, nproc) if footprint.mesh else [dict.fromkeys(parameters, 1.0)]
-    is_narrow = is_mixed and footprint.narrows
-    parts = [1 / nproc if footprint.stage >= level else 1.0 for level in (3, 2, 1)]
+    parameters = list(workload.module.parameters())
+    ranks = shares_on_mesh(workload, footprint.mesh, nproc) if footprint.mesh else [dict.fromkeys(parameters, 1.0)]
+    has_16_bit_weights = is_mixed and footprint.narrows
+    has_16_bit_gradients = has_16_bit_weights and not footprint.wide_gradients
+    master_copies = 1 if footprint.has_masters or has_16_bit_weights else 0
+    # What a rank keeps of each: ZeRO shards the optimizer state from stage 1, gradients from 2 and weights at 3.
+    state_shard, gradient_shard, weight_shard = (1 / nproc if footprint.stage >= stage else 1.0 for stage in (1, 2, 3))
     needs = []
-    for shares in processes:
+    for fractions in ranks:
         weights = gradients = state = 0.0
-        for parameter, share in shares.items():
-            count, is_trained = parameter.numel() * share, parameter in states
-            width = max(parameter.element_size(), 4 if is_mixed and is_trained else 0)
-            weights += count * (2 if is_narrow and is_trained else width) * parts[0]
-            if is_trained:
-                gradients += count * (2 if is_narrow and not footprint.wide_gradients else width) * parts[1]
-                state += count * width * (states[parameter] + (footprint.has_masters or is_narrow)) * parts[2]
+        for parameter, fraction in fractions.items():
+            count = parameter.numel() * fraction
+            if parameter not in states:  # frozen
+                weights += count * parameter.element_size() * weight_shard
+                continue
+            width = max(parameter.element_size(), 4) if is_mixed else parameter.element_size()
+            weights += count * (2 if has_16_bit_weights else width) * weight_shard
+            gradients += count * (2 if has_16_bit_gradients else width) * gradient_shard
+            state += count * width * (states[parameter] + master_copies) * state_shard
         needs.append(Need(name, math.ceil(weights), math.ceil(gradients), math.ceil(state)))
     return max(needs, key=lambda need: need.total)

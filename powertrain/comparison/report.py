@@ -1,4 +1,4 @@
-"""The result of a comparison, and what follows from it."""
+"""The result of a comparison: a row for each engine, a summary of their agreement, and a recommendation."""
 
 from __future__ import annotations
 
@@ -12,20 +12,23 @@ from powertrain.runners.trials.parity.tolerances import DRIFT_FACTOR, TOLERANCES
 from powertrain.sizes import show_bytes
 from powertrain.strict_json import as_json
 
-_LEAST_NOISE = 0.05
-_FEWEST_STEPS = 5
+_MIN_NOISE = 0.05  # a smaller difference in speed never counts
+_MIN_TIMED_STEPS = 5  # with fewer, no engine is ranked above another
 
 
 @dataclasses.dataclass(repr=False)
 class Report:
-    """``engines``, ``passed``, ``recommendation`` and ``as_dict()`` are for users. It prints as its table."""
+    """What ``compare`` returns. It prints as its table.
+
+    ``engines``, ``passed``, ``recommendation`` and ``as_dict()`` are public; the rest may change.
+    """
 
     title: str
     rows: list[Row]
     steps: int
     is_whole: bool
-    first: Row | None = None  # the one that the others are held to
-    micro_batch_size: int | None = None  # of the pass for agreement
+    reference: Row | None = None  # the engine that the others are compared with
+    micro_batch_size: int | None = None  # with which agreement was checked
     notes: list[str] = dataclasses.field(default_factory=list)
 
     def __repr__(self) -> str:
@@ -35,12 +38,13 @@ class Report:
 
     @property
     def engines(self) -> list[dict[str, Any]]:
+        """An entry for each engine, as in ``report.json``."""
         return [as_json(row.as_dict(self.is_whole)) for row in self.rows]
 
     @property
     def passed(self) -> bool:
         """Whether an engine has run, and none has crashed, timed out, or failed to show that it agrees."""
-        return self.first is not None and not any(row.is_faulty or _is_undecided(row) for row in self.rows)
+        return self.reference is not None and not any(row.is_faulty or _is_undecided(row) for row in self.rows)
 
     @property
     def timed(self) -> list[Row]:
@@ -48,85 +52,93 @@ class Report:
 
     @property
     def noise(self) -> float:
-        """By how much an engine's speed has changed from one start to another, as a share of it."""
+        """The largest relative difference in speed between two runs of the same engine."""
         medians = ([timing.rate for timing in row.timings] for row in self.timed)
-        return max([_LEAST_NOISE, *(max(rates) / min(rates) - 1 for rates in medians)])
+        return max([_MIN_NOISE, *(max(rates) / min(rates) - 1 for rates in medians)])
 
-    def leaders(self) -> list[Row]:
-        """The fastest of those that agree, and then all that it does not beat by more than the noise."""
-        rows = sorted((row for row in self.timed if row.agrees and not row.failure), key=lambda row: -row.rate)
-        is_brief = any(row.timing.timed_steps < _FEWEST_STEPS for row in rows)
-        return [
-            row
-            for row in rows
-            if is_brief or row.rates[2] >= rows[0].rates[0] or row.rate * (1 + self.noise) >= rows[0].rate
-        ]
+    @property
+    def _agreeing(self) -> list[Row]:
+        return [row for row in self.timed if row.agrees and not row.failure]
+
+    def fastest(self) -> list[Row]:
+        """The fastest engine of those that agree, followed by all that it does not beat by more than the noise."""
+        rows = sorted(self._agreeing, key=lambda row: -row.rate)
+        if not rows or _is_too_short(rows):
+            return rows
+        lower_quartile, best, _ = rows[0].rates
+        return [row for row in rows if row.rates[2] >= lower_quartile or row.rate * (1 + self.noise) >= best]
 
     @property
     def recommended(self) -> Row | None:
-        """Among equals the first engine, or else the one that needs the least memory."""
-        leaders = self.leaders()
-        return min(leaders, key=lambda row: (row is not self.first, row.timing.job_memory or 0), default=None)
+        """Among the fastest, the reference; or else the one that needs the least memory."""
+        return min(
+            self.fastest(), key=lambda row: (row is not self.reference, row.timing.job_memory or 0), default=None
+        )
 
     @property
-    def verdict(self) -> str:
-        if self.first is None:
+    def summary(self) -> str:
+        """One sentence on which engines agree with the reference, or on what went wrong."""
+        if self.reference is None:
             return "No engine has run to the end."
-        others = [row for row in self.rows if row is not self.first]
-        kinds = [
-            ([row for row in others if row.agrees is False], "disagrees", "disagree", f" with {self.first.label}"),
-            ([row for row in others if row.status == "crashed"], "has crashed", "have crashed", ""),
-            ([row for row in others if row.status == "timed out"], "has timed out", "have timed out", ""),
-            ([row for row in others if _is_undecided(row)], "could not be judged", "could not be judged", ""),
+        label = self.reference.label
+        others = [row for row in self.rows if row is not self.reference]
+        problems = [
+            _clause(
+                [row for row in others if row.agrees is False], f"disagrees with {label}", f"disagree with {label}"
+            ),
+            _clause([row for row in others if row.status == "crashed"], "has crashed", "have crashed"),
+            _clause([row for row in others if row.status == "timed out"], "has timed out", "have timed out"),
+            _clause([row for row in others if _is_undecided(row)], "could not be judged", "could not be judged"),
         ]
-        faults = [f"{_listed(rows)} {one if len(rows) == 1 else more}{end}" for rows, one, more, end in kinds if rows]
+        if any(problems):
+            return "; ".join(filter(None, problems)) + "."
         agreeing = [row for row in others if row.agrees]
-        if faults:
-            return "; ".join(faults) + "."
         if len(agreeing) > 3:
-            return f"All {len(agreeing)} other engines that ran agree with {self.first.label}."
+            return f"All {len(agreeing)} other engines that ran agree with {label}."
         if agreeing:
-            return f"{_listed(agreeing)} agree{'s' * (len(agreeing) == 1)} with {self.first.label}."
-        return f"Only {self.first.label} has run, so there is nothing to compare."
+            return f"{_clause(agreeing, 'agrees', 'agree')} with {label}."
+        return f"Only {label} has run, so there is nothing to compare."
 
     @property
     def recommendation(self) -> str:
-        chosen, leaders, first = self.recommended, self.leaders(), self.first
-        if chosen is None or first is None:
+        """The flags of the engine to use, and why."""
+        chosen, fastest, reference = self.recommended, self.fastest(), self.reference
+        if chosen is None or reference is None:
             return "There is no engine to recommend."
-        sound = [row for row in self.timed if row.agrees and not row.failure]
-        gain = "" if chosen is first else f", at {chosen.rate / first.rate:.2f}x the speed of {first.label}"
-        if len(sound) == 1:
+        gain = "" if chosen is reference else f", at {chosen.rate / reference.rate:.2f}x the speed of {reference.label}"
+        if len(self._agreeing) == 1:
             why = "it is the only one that has run and is not in doubt"
-        elif len(leaders) == 1:
+        elif len(fastest) == 1:
             why = f"it is the fastest{gain}, by more than the noise of {self.noise:.0%}"
         else:
-            is_brief = any(row.timing.timed_steps < _FEWEST_STEPS for row in leaders)
-            tie = "the run is too short to rank them" if is_brief else f"{_listed(leaders)} are level within the noise"
-            why = f"no engine wins, since {tie}; " + (
-                "it is the first" if chosen is first else f"it needs the least memory of them{gain}"
-            )
-        words = f"Use {shlex.join(chosen.variant.flags())}: {why}."
-        lean = min(sound, key=lambda row: row.timing.peak_memory or 0)
-        least, own = lean.timing.peak_memory or 0, chosen.timing.peak_memory or 0
+            tie = f"{_listed(fastest)} are level within the noise"
+            if _is_too_short(fastest):
+                tie = "the run is too short to rank them"
+            choice = "it is the first" if chosen is reference else f"it needs the least memory of them{gain}"
+            why = f"no engine wins, since {tie}; {choice}"
+        text = f"Use {shlex.join(chosen.variant.flags())}: {why}."
+        smallest = min(self._agreeing, key=lambda row: row.timing.peak_memory or 0)
+        least, own = smallest.timing.peak_memory or 0, chosen.timing.peak_memory or 0
         if least < 0.9 * own:
-            words += f" If memory is short, {lean.label} needs {show_bytes(least)} a process, not {show_bytes(own)}."
-        return words
+            text += f" If memory is short, {smallest.label} needs {show_bytes(least)} a process, not {show_bytes(own)}."
+        return text
 
     def all_notes(self) -> list[str]:
-        notes, first = list(self.notes), self.first
-        if first is None or first.agreement is None:
+        """``notes``, and those on how agreement was checked."""
+        notes = list(self.notes)
+        reference = self.reference
+        if reference is None or reference.agreement is None:
             return notes
-        traits = first.timing.traits
+        traits = reference.timing.traits
         if self.micro_batch_size and not traits.micro_batch_size and len(self.timed) > 1:
             kinds = {"BatchNorm": traits.has_batchnorm, "dropout": traits.draws_in_forward}
             found = [name for name, has in {**kinds, "augmentation": traits.draws_in_loading}.items() if has]
-            why = (
-                f" The script has {' and '.join(found)}: set that size to get the same result on each." if found else ""
-            )
-            notes.append(f"Agreement was checked with --micro-batch-size={self.micro_batch_size}.{why}")
-        if (steps := len(first.agreement.losses)) < self.steps:
-            notes.append(f"The run ends after {steps} step{'s' * (steps > 1)}, so only those were compared.")
+            note = f"Agreement was checked with --micro-batch-size={self.micro_batch_size}."
+            if found:
+                note += f" The script has {' and '.join(found)}: set that size to get the same result on each."
+            notes.append(note)
+        if (steps := len(reference.agreement.losses)) < self.steps:
+            notes.append(f"The run ends after {steps} step{'s' if steps > 1 else ''}, so only those were compared.")
         return notes
 
     def as_dict(self) -> dict[str, Any]:
@@ -137,12 +149,12 @@ class Report:
             "version": 1,
             "job": self.title,
             "passed": self.passed,
-            "verdict": self.verdict,
+            "verdict": self.summary,
             "recommendation": self.recommendation,
             "recommended": chosen and chosen.label,
-            "fastest": [row.label for row in self.leaders()],
+            "fastest": [row.label for row in self.fastest()],
             "noise": self.noise,
-            "reference": self.first and self.first.label,
+            "reference": self.reference and self.reference.label,
             "steps": self.steps,
             "micro_batch_size": self.micro_batch_size,
             "tolerances": {name: tolerance._asdict() for name, tolerance in TOLERANCES.items()},
@@ -156,6 +168,17 @@ class Report:
 
 def _is_undecided(row: Row) -> bool:
     return bool(row.timings) and row.agrees is None and not row.is_faulty
+
+
+def _is_too_short(rows: list[Row]) -> bool:
+    return any(row.timing.timed_steps < _MIN_TIMED_STEPS for row in rows)
+
+
+def _clause(rows: list[Row], singular: str, plural: str) -> str:
+    """Such as "ddp and fsdp have crashed". Empty without rows."""
+    if not rows:
+        return ""
+    return f"{_listed(rows)} {singular if len(rows) == 1 else plural}"
 
 
 def _listed(rows: list[Row]) -> str:

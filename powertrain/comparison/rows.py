@@ -1,4 +1,4 @@
-"""What is known of one engine in a comparison."""
+"""A row of a comparison's report: one engine's timings, its agreement with the reference, or its failure."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from powertrain.runners.trials.timing import PHASES, Timing
 
 @dataclasses.dataclass(eq=False)
 class Row:
+    """Is filled in as the trials run."""
+
     variant: Variant
     label: str
     log: Path | None = None
@@ -33,15 +35,17 @@ class Row:
 
     @property
     def is_faulty(self) -> bool:
+        """Whether it fails the comparison. One that is missing, refuses the job or lacks memory does not."""
         return self.status in ("crashed", "timed out") or self.agrees is False
 
     @property
     def timing(self) -> Timing:
+        """That of the first round."""
         return self.timings[0]
 
     @property
     def rates(self) -> tuple[float, float, float]:
-        """The lower quartile, median and upper quartile of the samples a second."""
+        """The lower quartile, median and upper quartile of the samples a second, over all rounds."""
         low, median, high = np.percentile([rate for timing in self.timings for rate in timing.rates], [25, 50, 75])
         return float(low), float(median), float(high)
 
@@ -54,7 +58,9 @@ class Row:
         return {phase: float(np.mean([timing.step_seconds[phase] for timing in self.timings])) for phase in PHASES}
 
     def as_dict(self, is_whole: bool) -> dict[str, Any]:
-        timing, agreement = self.timings[0] if self.timings else None, self.agreement
+        """Its entry in ``report.json``. Only a run to the end, ``is_whole``, has validation metrics."""
+        timing = self.timings[0] if self.timings else None
+        agreement = self.agreement
         return {
             "name": self.variant.name,
             "label": self.label,

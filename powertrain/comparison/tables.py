@@ -19,60 +19,76 @@ if TYPE_CHECKING:
 _LONGEST_REASON = 600
 
 
-def agreement_word(row: Row, report: Report) -> str:
+def result_of(row: Row, report: Report) -> str:
+    """The row's entry in the column "result"."""
     if row.failure:
         return row.status
-    if row is report.first:
+    if row is report.reference:
         return "reference"
     return {True: "agrees", False: "DISAGREES", None: "not judged"}[row.agrees]
 
 
-def metric_columns(report: Report) -> list[tuple[str, str]]:
-    found = (row.timing.valid_metrics for row in report.timed if report.is_whole)
+def _metric_columns(report: Report) -> list[tuple[str, str]]:
+    """The loader and the name of each validation metric."""
+    if not report.is_whole:
+        return []
+    found = (row.timing.valid_metrics for row in report.timed)
     return list(dict.fromkeys((key, name) for metrics in found for key in metrics for name in metrics[key]))
 
 
 def cells(report: Report) -> tuple[list[str], list[list[str]]]:
-    """The heads and the rows, as text."""
-    columns = metric_columns(report)
+    """The table's column headings and its rows, as text."""
+    columns = _metric_columns(report)
     has_loaders = len({key for key, _ in columns}) > 1
     heads = ["engine", "result", "processes", *(f"{key} {name}" if has_loaders else name for key, name in columns)]
     heads += ["samples/s", "start-up", "peak memory", "whole job", "weights differ"]
     table = []
     for row in report.rows:
-        line = [row.label, agreement_word(row, report)]
+        line = [row.label, result_of(row, report)]
         if row.timings:
-            timing, (low, rate, high) = row.timing, row.rates
-            values = (timing.valid_metrics.get(key, {}).get(name) for key, name in columns)
-            line += [str(timing.engine["world_size"]), *("" if value is None else f"{value:.4f}" for value in values)]
-            line += [f"{rate:,.{0 if rate >= 100 else 1}f} ±{(high - low) / 2 / rate:.0%}"]
-            line += [f"{timing.startup_seconds:.1f} s"]
-            line += [show_bytes(size) if size else "" for size in (timing.peak_memory, timing.job_memory)]
-            line += [f"{row.agreement.weight_difference:.1e}" if row.agreement and row is not report.first else ""]
+            line += _measurements(row, columns)
+            if row.agreement and row is not report.reference:
+                line.append(f"{row.agreement.weight_difference:.1e}")
         table.append(line + [""] * (len(heads) - len(line)))
     return heads, table
 
 
+def _measurements(row: Row, metric_columns: list[tuple[str, str]]) -> list[str]:
+    timing = row.timing
+    low, rate, high = row.rates
+    metrics = (timing.valid_metrics.get(key, {}).get(name) for key, name in metric_columns)
+    return [
+        str(timing.engine["world_size"]),
+        *("" if value is None else f"{value:.4f}" for value in metrics),
+        f"{rate:,.{0 if rate >= 100 else 1}f} ±{(high - low) / 2 / rate:.0%}",
+        f"{timing.startup_seconds:.1f} s",
+        *(show_bytes(size) if size else "" for size in (timing.peak_memory, timing.job_memory)),
+    ]
+
+
 def remark(row: Row) -> str:
+    """Why the engine has failed or disagrees, or what else is to be noted of it. May be empty."""
     if row.failure:
         return row.failure.reason
     return f"{row.agreement.finding} {row.agreement.cause}".strip() if row.agreement else ""
 
 
-def remarks(report: Report) -> list[str]:
-    """Rows with the same words share a line."""
-    grouped: dict[str, list[str]] = {}
+def _footnotes(report: Report) -> list[str]:
+    """The lines below the table. Rows with the same remark share one."""
+    labels_of: dict[str, list[str]] = {}
     for row in report.rows:
-        if words := remark(row):
-            words = textwrap.shorten(words[: 2 * _LONGEST_REASON], _LONGEST_REASON, placeholder=" ...")
-            has_log = row.status in ("crashed", "timed out") and row.log is not None
-            log = f" See {row.log.parent.name}/{row.log.name}" if has_log and row.log else ""
-            grouped.setdefault(words + log, []).append(row.label)
-    return [f"{', '.join(labels)}: {words}" for words, labels in grouped.items()] + report.all_notes()
+        if text := remark(row):
+            text = textwrap.shorten(text[: 2 * _LONGEST_REASON], _LONGEST_REASON, placeholder=" ...")
+            if row.log and row.status in ("crashed", "timed out"):
+                text += f" See {row.log.parent.name}/{row.log.name}"
+            labels_of.setdefault(text, []).append(row.label)
+    remarks = [f"{', '.join(labels)}: {text}" for text, labels in labels_of.items()]
+    return remarks + report.all_notes() + tolerance_notes(report)
 
 
-def tolerance_words(report: Report) -> list[str]:
-    used = {row.agreement.precision for row in report.rows if row.agreement and row is not report.first}
+def tolerance_notes(report: Report) -> list[str]:
+    """A sentence on the tolerances of each precision that was compared."""
+    used = {row.agreement.precision for row in report.rows if row.agreement and row is not report.reference}
     lines = [
         f"In {name}, the loss may differ by {tolerance.loss:g} of its size, the first gradient by "
         f"{tolerance.gradient:g} and the weights' change by {tolerance.movement:g}"
@@ -93,29 +109,30 @@ def _printable(text: str) -> str:
 
 
 def for_terminal(report: Report) -> str:
+    """The table, its footnotes and the recommendation, wrapped to the terminal's width."""
     heads, table = cells(report)
     width = min(shutil.get_terminal_size((120, 0)).columns, 120)
 
     def wrapped(text: str, **indents: str) -> str:
         return textwrap.fill(_printable(text), width, break_on_hyphens=False, break_long_words=False, **indents)  # type: ignore[arg-type]
 
-    lines = [
-        wrapped(line, initial_indent="- ", subsequent_indent="  ") for line in remarks(report) + tolerance_words(report)
-    ]
+    lines = [wrapped(line, initial_indent="- ", subsequent_indent="  ") for line in _footnotes(report)]
     shown = _table(list(map(_printable, heads)), [list(map(_printable, line)) for line in table], "simple")
-    ending = f"{wrapped(report.verdict)}\n{wrapped('Recommendation: ' + report.recommendation)}"
+    ending = f"{wrapped(report.summary)}\n{wrapped('Recommendation: ' + report.recommendation)}"
     return "\n\n".join(filter(None, [shown.replace("±", "+-"), "\n".join(lines), ending]))
 
 
 def for_markdown(report: Report) -> str:
+    """The text of ``report.md``."""
+
     def escaped(text: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", _printable(text))
 
     heads, table = cells(report)
     parts = [
         f"# {escaped(report.title)}",
-        escaped(f"{report.verdict} {report.recommendation}"),
+        escaped(f"{report.summary} {report.recommendation}"),
         _table(list(map(escaped, heads)), [list(map(escaped, line)) for line in table], "pipe"),
-        "\n".join(f"- {escaped(line)}" for line in remarks(report) + tolerance_words(report)),
+        "\n".join(f"- {escaped(line)}" for line in _footnotes(report)),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -242,6 +242,6 @@ def measured(name, *rounds, memory=100, agrees=True):
     ],
 )
 def test_a_winner_needs_more_than_the_noise(rows, chosen, words):
-    report = Report("job", rows, 10, False, first=rows[0])
+    report = Report("job", rows, 10, False, reference=rows[0])
     assert report.recommended.label == chosen
     assert words in report.recommendation

@@ -22,7 +22,7 @@ from jobs import ROOT, Classifier, alarms_in, import_peft, on
 import powertrain as pt
 from powertrain import flags
 from powertrain.cli.main import build_parser, main
-from powertrain.comparison.lineup import read_variants
+from powertrain.comparison.engine_list import read_variants
 from powertrain.conformance.sweep import choose_variants
 from powertrain.engine_options import BlockOptions
 from powertrain.engines.registry import ALIASES, PRESETS

@@ -1,4 +1,4 @@
-"""Gets hold of the runner of a script or a function, at the moment when it would start to train."""
+"""Runs a script or a function until it would start to train, and captures its runner."""
 
 from __future__ import annotations
 
@@ -26,11 +26,20 @@ T = TypeVar("T")
 
 
 class _Done(BaseException):
-    """Ends the script, whose first run has been taken from it."""
+    """Ends the script once its runner has been used. No ``except Exception`` of the script's catches it."""
 
 
 def with_runner(start: Callable[[], Any], use: Callable[[Runner], T], leave: Callable[[Any], Any] | None = None) -> T:
-    """Call ``start`` until it trains, and ``use`` in place of that: so its temporary files are still there."""
+    """Call ``start``, and ``use`` in place of its first training, while the script's temporary files still exist.
+
+    Args:
+        start: Calls a runner's ``run`` or ``train``, sooner or later. It is ended there.
+        use: Gets that runner.
+        leave: If given, ends the process with what ``use`` has returned or raised, so that ``start`` is not unwound.
+
+    Returns:
+        What ``use`` returns.
+    """
     execute = Runner._execute
     results: list[T] = []
     errors: list[BaseException] = []
@@ -43,7 +52,7 @@ def with_runner(start: Callable[[], Any], use: Callable[[Runner], T], leave: Cal
                 with mock.patch.object(Runner, "_execute", execute):
                     runner._read_flags()
                     results.append(use(runner))
-            except BaseException as error:  # past the script's own handlers
+            except BaseException as error:  # raised below, past the script's own handlers
                 errors.append(error)
         if leave:
             leave([*results, *errors][0])
@@ -65,25 +74,29 @@ def with_runner(start: Callable[[], Any], use: Callable[[Runner], T], leave: Cal
 
 
 @contextlib.contextmanager
-def _as_it_was() -> Iterator[None]:
-    argv, path, folder, hook = list(sys.argv), list(sys.path), os.getcwd(), sys.excepthook
+def _restoring_process_state() -> Iterator[None]:
+    argv, path = list(sys.argv), list(sys.path)
+    folder = os.getcwd()
+    hook = sys.excepthook
     try:
         with flags.overridden({}, {}):
             yield
     finally:
-        sys.argv[:], sys.path[:], sys.excepthook = argv, path, hook
+        sys.argv[:], sys.path[:] = argv, path
+        sys.excepthook = hook
         os.chdir(folder)
 
 
 def with_scripts_runner(script: Script, use: Callable[[Runner], T]) -> T:
-    with _as_it_was():
-        seed_host(0)  # so that what it draws at its top is the same each time
+    """As ``with_runner``, for a script. Its changes to the flags, the paths and the working folder are undone."""
+    with _restoring_process_state():
+        seed_host(0)  # so that random data and weights made at the script's top are the same each time
         return with_runner(script.run, use, script.leave)
 
 
 def rerun(script: Script, settings: Mapping[str, Any], engine: Engine, trial: Trial[T], folder: Path) -> T:
-    """In a fresh process: the script from its top, as under ``powertrain run``, and then the trial."""
-    process_groups.assign_place(None)
+    """In a fresh process: run the script with these flags and this engine, and the trial in place of its training."""
+    process_groups.set_rank_info(None)
     script.leave = worker.leave_with
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]

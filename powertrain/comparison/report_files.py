@@ -1,4 +1,4 @@
-"""Writes a report's folder: JSON, Markdown, the page, and the engines' logs."""
+"""Writes a report's folder: JSON, Markdown, HTML, and the engines' logs."""
 
 from __future__ import annotations
 
@@ -18,16 +18,18 @@ if TYPE_CHECKING:
     from powertrain.comparison.rows import Row
 
 _LOGS = "report-logs"
-_SHOWN_OF_LOG = 20_000  # bytes from its end
+_LOG_TAIL_BYTES = 20_000  # shown on the page for an engine that has failed
 
 
 def check_folder(out: str | os.PathLike[str]) -> Path:
+    """``out`` as an absolute path. Raises now, before any trial, if it cannot be written."""
     folder = local_path(out, "The report's folder").absolute()
     check_writable(folder / _LOGS, f"write the report to {out}")
     return folder
 
 
 def fresh_logs(folder: Path) -> Path:
+    """Create the folder for the engines' logs, without those of an earlier comparison, and return it."""
     logs = folder / _LOGS
     logs.mkdir(parents=True, exist_ok=True)
     for path in logs.glob("[0-9][0-9]*-*.log"):
@@ -36,7 +38,8 @@ def fresh_logs(folder: Path) -> Path:
 
 
 def write_all(report: Report, folder: Path) -> None:
-    for name, render in (("json", _json), ("md", tables.for_markdown), ("html", _page)):
+    """Write ``report.json``, ``report.md`` and ``report.html``."""
+    for name, render in (("json", _json), ("md", tables.for_markdown), ("html", _html)):
         (folder / f"report.{name}").write_text(render(report), encoding="utf-8", errors="replace")
 
 
@@ -48,11 +51,11 @@ def _end_of_log(row: Row) -> str:
     if row.status not in ("crashed", "timed out", "out of memory") or row.log is None or not row.log.exists():
         return ""
     with row.log.open("rb") as file:
-        file.seek(max(row.log.stat().st_size - _SHOWN_OF_LOG, 0))
+        file.seek(max(row.log.stat().st_size - _LOG_TAIL_BYTES, 0))
         return file.read().decode(errors="replace")
 
 
-def _page(report: Report) -> str:
+def _html(report: Report) -> str:
     import jinja2
 
     from powertrain.comparison import charts
@@ -65,10 +68,10 @@ def _page(report: Report) -> str:
         facts=report.as_dict(),
         heads=heads,
         lines=list(zip(report.rows, table)),
-        colours={row: charts.colour(report, row) for row in report.timed},
+        colors={row: charts.color(report, row) for row in report.timed},
         charts=[(chart, base64.b64encode(chart.svg).decode()) for chart in charts.draw_charts(report)],
         remark=tables.remark,
         end_of_log=_end_of_log,
-        tolerances=tables.tolerance_words(report),
+        tolerances=tables.tolerance_notes(report),
         show_bytes=show_bytes,
     )
