@@ -57,4 +57,7 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=2, help="rounds of timing")
     parser.add_argument("--seeds", type=int, default=10)
     args = parser.parse_args()
-    against_the_best(args.jobs, args.engines, args.repeats) if args.what == "auto" else false_alarms(args.seeds)
+    if args.what == "auto":
+        against_the_best(args.jobs, args.engines, args.repeats)
+    else:
+        false_alarms(args.seeds)

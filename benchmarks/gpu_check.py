@@ -25,7 +25,9 @@ def tests(markers: str, *words: str) -> list[str]:
 
 
 def backends(*engines: str) -> list[str]:
-    jobs = ["ResNet", "transformer", *["GPT-2"] * has("transformers")]
+    jobs = ["ResNet", "transformer"]
+    if has("transformers"):
+        jobs.append("GPT-2")
     return ["benchmarks/speed/backends.py", "--engines", *engines, "--jobs", *jobs]
 
 

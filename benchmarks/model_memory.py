@@ -39,7 +39,8 @@ class Measured(pt.Runner):
         kind = transformers.GPT2LMHeadModel  # imported before the idle size is read, as is the backend
         torch.optim.AdamW([torch.zeros(1, requires_grad=True)])
         if self.engine.name.startswith("ds-"):
-            self.engine._import_library()
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")
+            import deepspeed  # noqa: F401
         gc.collect()
         self.idle, self.state = psutil.Process().memory_info().rss, 0
         return kind(transformers.GPT2Config(use_cache=False))
@@ -59,8 +60,8 @@ class Measured(pt.Runner):
         self.state = max(self.state, psutil.Process().memory_info().rss - self.idle)
 
     def on_experiment_end(self, runner: pt.Runner) -> None:
-        shares = self.engine.gather_from_all((peak_memory(torch.device("cpu")) - self.idle, self.state))
-        self.peak, self.state = map(max, zip(*shares))
+        of_ranks = self.engine.gather_from_all((peak_memory(torch.device("cpu")) - self.idle, self.state))
+        self.peak, self.state = map(max, zip(*of_ranks))
 
 
 def print_estimates() -> None:
@@ -69,9 +70,9 @@ def print_estimates() -> None:
     for width, layers in ((1600, 48), (4096, 34), (8192, 30), (8192, 87)):
         with weightless():
             model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=width, n_layer=layers, n_head=32))
-        work = Workload(model, optimizers={"default": torch.optim.AdamW(model.parameters())})
+        workload = Workload(model, optimizers={"default": torch.optim.AdamW(model.parameters())})
         for count in (8, 64, 512):
-            found = estimate_for(work, count, precision="bf16")
+            found = estimate_for(workload, count, precision="bf16")
             needs = {need.name: f"{need.total / 1e9:,.1f}" for need in found.needs}
             print(f"{found.parameter_count / 1e9:.1f}B", count, *(needs[name] for name in names), sep=" | ")
 
@@ -92,12 +93,14 @@ def main() -> None:
     for variant in map(Variant.parse, args.engines.split(",")):
         runs = []
         with tempfile.TemporaryDirectory() as logdir:
-            for steps in (2, 3)[: 1 + bool(variant.options.get("lazy_init"))]:
+            for steps in (2, 3) if variant.options.get("lazy_init") else (2,):  # the second run resumes the first
                 engine = pt.get_engine(variant.name, nproc=args.nproc, device="cpu", **variant.options)
                 runs.append(Measured(engine=engine, logdir=logdir, resume="auto", max_steps=steps))
                 runs[-1].run()
                 runs[-1]._pending = None  # the model is not needed here
-        run, need, first = runs[0], needs[variant.name], first or runs[0].peak
+        run = runs[0]
+        need = needs[variant.name]
+        first = first or run.peak
         resumed = f"{runs[1].peak / 1e6:.0f}" if runs[1:] else ""
         print(
             f"{variant!s:<28}{run.peak / 1e6:6.0f}{run.peak / first:10.2f}{resumed:>9}{run.state / 1e6:7.0f}"

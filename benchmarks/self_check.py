@@ -1,4 +1,4 @@
-"""What a run's check of the cut adds to 1,000 steps: its time against the steps', within one run."""
+"""The time that the self-check of micro-batching adds to 1,000 steps, measured within one run."""
 
 import argparse
 import time

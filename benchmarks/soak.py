@@ -86,7 +86,8 @@ def kill_once(attempt: Attempt, draft: Path, chance: random.Random, endings: lis
     if number == signal.SIGKILL:
         began = time.monotonic()
         attempt.finish((-number,) if is_launcher else (1,))
-        endings += [] if is_launcher else [time.monotonic() - began]
+        if not is_launcher:
+            endings.append(time.monotonic() - began)
     else:
         attempt.finish((pt.Interrupted.STATUS, -number) if moment == "starting" else (pt.Interrupted.STATUS,))
     return [f"while {moment}", number.name, "to the launcher" if is_launcher else "to a worker"]
@@ -129,7 +130,9 @@ def main() -> None:
         Attempt(folder, "unbroken", [epochs]).finish((0,))
         for kill in range(1, args.kills + 1):
             engine, nproc = chance.choice(args.engines.split(",")), chance.randint(1, 3)
-            flags = [epochs, f"--engine={engine}", "--pause=0.05"] + [f"--nproc={nproc}"] * (engine != "de")
+            flags = [epochs, f"--engine={engine}", "--pause=0.05"]
+            if engine != "de":
+                flags.append(f"--nproc={nproc}")
             facts = kill_once(
                 Attempt(folder, "killed", flags), folder / "killed/checkpoints/.last.new", chance, endings
             )

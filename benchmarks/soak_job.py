@@ -70,8 +70,9 @@ class Job(pt.Runner):
         (Path(self.args.signs) / f"{os.getpid()}.pid").touch()
 
     def on_step_end(self, runner: pt.Runner) -> None:
-        shares, self.own = self.engine.gather_objects(self.own), []
-        self.used.setdefault(self.epoch_step, []).extend(sorted(index for share in shares for index in share))
+        of_ranks = self.engine.gather_objects(self.own)
+        self.own = []
+        self.used.setdefault(self.epoch_step, []).extend(sorted(index for own in of_ranks for index in own))
         if self.engine.rank == 0:
             (Path(self.args.signs) / f"{self.step}.step").touch()
         time.sleep(self.args.pause)

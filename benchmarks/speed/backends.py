@@ -27,12 +27,15 @@ def _sharded_by_hand(model: torch.nn.Module, engine: pt.Engine) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    narrow = torch.bfloat16 if engine.precision == "bf16" else None
-    options = {"mesh": init_device_mesh(DEVICE.type, (engine.world_size,)), "mp_policy": MixedPrecisionPolicy(narrow)}
+    param_dtype = torch.bfloat16 if engine.precision == "bf16" else None
+    options = {
+        "mesh": init_device_mesh(DEVICE.type, (engine.world_size,)),
+        "mp_policy": MixedPrecisionPolicy(param_dtype),
+    }
     for block in model.modules():
         if type(block).__name__ in ("TransformerEncoderLayer", "GPT2Block"):
             fully_shard(block, **options)
-        elif narrow and isinstance(block, torch.nn.BatchNorm2d):  # its kernels want fp32 weights
+        elif param_dtype and isinstance(block, torch.nn.BatchNorm2d):  # its kernels want fp32 weights
             fully_shard(block, mesh=options["mesh"])
     fully_shard(model, **options)
 
@@ -71,7 +74,10 @@ def by_hand(job: Job, engine: pt.Engine) -> Iterator[None]:
             x = x.bfloat16()  # DeepSpeed turns autocast off
         with torch.autocast(device.type, torch.bfloat16, enabled=engine.precision == "bf16"):
             loss = loss_of(model(x.to(device, non_blocking=True)), y.to(device, non_blocking=True))
-        model.backward(loss) if engine.name == "ds-zero2" else loss.backward()
+        if engine.name == "ds-zero2":
+            model.backward(loss)
+        else:
+            loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         yield
@@ -115,8 +121,8 @@ if __name__ == "__main__":
     on_gpu = DEVICE.type == "cuda"
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--engines", nargs="+", default=["de", "ddp", "fsdp", "ds-zero2"])
-    parser.add_argument("--jobs", nargs="+", default=["ResNet", "transformer", *["GPT-2"] * on_gpu])
-    parser.add_argument("--precisions", nargs="+", default=["fp32", *["bf16"] * on_gpu])
+    parser.add_argument("--jobs", nargs="+", default=["ResNet", "transformer", *(["GPT-2"] if on_gpu else [])])
+    parser.add_argument("--precisions", nargs="+", default=["fp32", "bf16"] if on_gpu else ["fp32"])
     parser.add_argument("--steps", type=int, default=60)
     args = parser.parse_args()
     os.environ.setdefault("DS_ACCELERATOR", DEVICE.type)

@@ -1,4 +1,4 @@
-"""One job, trained by a plain loop, by powertrain and by its peers, each set up as its own manual advises.
+"""One job, trained by a plain loop, by powertrain and by other trainers, each set up as its own manual advises.
 
 With ``logdir``, each also keeps the accuracy, writes a CSV log and shows a progress bar.
 """
@@ -16,7 +16,7 @@ from workloads import DEVICE, Job, loss_of
 
 
 def loader_of(job: Job, processes: int = 1) -> DataLoader:
-    """The peers count the batch for each process."""
+    """The other trainers count the batch for each process."""
     return DataLoader(job.data, job.batch_size // processes, shuffle=True, pin_memory=DEVICE.type == "cuda")
 
 

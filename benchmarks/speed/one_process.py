@@ -47,7 +47,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     calls = {
-        name + " with logs" * has_logs: functools.partial(seconds_a_step, name, args.steps, has_logs)
+        (f"{name} with logs" if has_logs else name): functools.partial(seconds_a_step, name, args.steps, has_logs)
         for has_logs in (False, True)
         for name in args.contenders
         if not has_logs or "tuned" not in name

@@ -1,1 +1,1 @@
-"""Runs that a YAML file describes."""
+"""Training from a YAML config file. Only this package imports Hydra, OmegaConf and PyYAML for it."""

@@ -1,4 +1,4 @@
-"""What stands for the script when a command is given a config file: its arguments are flags and overrides."""
+"""The script that a command runs when it is given a config file. Its arguments are flags and overrides."""
 
 import argparse
 

@@ -18,7 +18,7 @@ from powertrain import flags
 from powertrain.config import catalyst
 from powertrain.config.read import read_config
 from powertrain.config.targets import check_targets, find
-from powertrain.config.tree import PARTS, TOTAL_STEPS, Config, as_switch, escaped, members, walk
+from powertrain.config.tree import PARTS, TOTAL_STEPS, Config, as_bool, escaped, members, walk
 from powertrain.engines.registry import get_engine
 from powertrain.errors import ConfigError, suggest
 from powertrain.loggers.base import Logger
@@ -30,18 +30,29 @@ from powertrain.runners.setup import listed
 from powertrain.validation import field_types
 
 SAVED_NAME = "resolved-config.yaml"
-_OWNERS = {"optimizer": "params", "scheduler": "optimizer"}  # the key that names what each works on
-# These say how one start went, not what the run is.
+# The run supplies the first argument of these. The config names it under this key.
+_FIRST_ARGUMENT = {"optimizer": "params", "scheduler": "optimizer"}
+# These belong to one launch of the run, so the saved config leaves them out.
 _NOT_SAVED = ("resume", "restart_epoch", "overwrite", "master_addr", "master_port", "node_rank", "dist_rank")
 
 
 def run_config(file: str, overrides: Sequence[str] = ()) -> Runner:
+    """Check a config, build its runner, and train.
+
+    Args:
+        file: The YAML file.
+        overrides: Such as ``"optimizer.lr=3e-4"``.
+
+    Returns:
+        The runner, after its run.
+    """
     config = read_config(file, overrides)
-    values, switches = config.values, catalyst.switches(config)
+    values = config.values
+    switches = catalyst.switches(config)
     values["runner"] = values.get("runner") or {"_target_": "powertrain.SupervisedRunner"}
     for section in ("runner", *PARTS):
         for key, entry in _entries(config, section).items():
-            check_targets(config, key, entry, takes_owner=section in _OWNERS)
+            check_targets(config, key, entry, gets_first_argument=section in _FIRST_ARGUMENT)
     settings = _settings(config)
     runner = _runner(config)
     described = flat({part: values[part] for part in PARTS if values.get(part) and part != "loggers"})
@@ -49,8 +60,8 @@ def run_config(file: str, overrides: Sequence[str] = ()) -> Runner:
     if catalyst.is_catalysts_runner(type(runner)):
         runner.train(loaders=None, **settings, **switches)
         return runner
-    for name in switches:
-        raise config.error(f"run.0.{name}", "only a subclass of powertrain.dl.Runner takes this.")
+    if switches:
+        raise config.error(f"run.0.{next(iter(switches))}", "only a subclass of powertrain.dl.Runner takes this.")
     for name, value in settings.items():
         setattr(runner, name, value)
     runner.run()
@@ -58,7 +69,7 @@ def run_config(file: str, overrides: Sequence[str] = ()) -> Runner:
 
 
 def _entries(config: Config, section: str) -> dict[str, Any]:
-    """A section is one entry, or a list or mapping of them, of which null ones are left out."""
+    """A section's entries by dotted key. It is one entry, or a list or mapping of them; null ones are left out."""
     node = config.values.get(section)
     is_group = isinstance(node, list) or (
         isinstance(node, dict) and "_target_" not in node and all(isinstance(m, dict | None) for m in node.values())
@@ -68,24 +79,26 @@ def _entries(config: Config, section: str) -> dict[str, Any]:
     for key, entry in entries.items():
         if isinstance(entry, dict) and "_target_" in entry:
             continue
-        for slip in difflib.get_close_matches("_target_", [str(name) for name, _ in members(entry)], 1, 0.7):
-            raise config.error(f"{key}.{slip}", "this entry has no _target_. Did you mean '_target_'?")
+        if typos := difflib.get_close_matches("_target_", [str(name) for name, _ in members(entry)], 1, 0.7):
+            raise config.error(f"{key}.{typos[0]}", "this entry has no _target_. Did you mean '_target_'?")
         raise config.error(key, "it has no _target_. Write `_target_: module.Name`, with its arguments beside it.")
     return entries
 
 
 @contextlib.contextmanager
 def _blamed_on(config: Config, key: str) -> Iterator[None]:
+    """Turn an error in building an entry into a ConfigError that names its key."""
     try:
         yield
     except InstantiationException as error:
-        inner, cause = str(error).partition("full_key: ")[2].split("\n")[0], error.__cause__ or error
-        raise config.error(f"{key}.{inner}" if inner else key, _words(cause)) from cause
+        inner = str(error).partition("full_key: ")[2].split("\n")[0]
+        cause = error.__cause__ or error
+        raise config.error(f"{key}.{inner}" if inner else key, _message(cause)) from cause
     except (TypeError, ValueError) as error:
-        raise config.error(key, _words(error)) from error
+        raise config.error(key, _message(error)) from error
 
 
-def _words(error: BaseException) -> str:
+def _message(error: BaseException) -> str:
     return str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
 
 
@@ -95,10 +108,12 @@ def _instance(entry: Mapping[str, Any], total_steps: int | None = None, **change
 
 def _settings(config: Config) -> dict[str, Any]:
     settings = {}
-    for name in (name for name in NAMES if config.values.get(name) is not None and name != "engine"):
+    for name in NAMES:
+        if name == "engine" or config.values.get(name) is None:
+            continue
         hint = field_types(Settings)[name]
         if bool in (hint, *typing.get_args(hint)):
-            config.values[name] = as_switch(config.values[name])
+            config.values[name] = as_bool(config.values[name])
         with _blamed_on(config, name):
             settings.update(check_settings({name: config.values[name]}))
     if config.values.get("engine") is not None:
@@ -111,7 +126,7 @@ def _settings(config: Config) -> dict[str, Any]:
 
 
 def _engine_entry(given: Any) -> dict[str, Any]:
-    """The engine as the flags leave it. With ``--engine``, the file's own need not run on this machine."""
+    """The engine's entry, with the flags applied. With ``--engine``, the file's own need not run on this machine."""
     entry = given if isinstance(given, dict) else {"name": given or "de"}
     chosen = flags.given_settings().get("engine")
     if chosen not in (None, entry.get("name")):
@@ -120,12 +135,13 @@ def _engine_entry(given: Any) -> dict[str, Any]:
 
 
 def _runner(config: Config) -> Runner:
+    """An instance of a new subclass of the config's runner, with a ``get_*`` hook for each section."""
     values = config.values
     _, base = find(config, "runner._target_", values["runner"]["_target_"])
     if not isinstance(base, type) or not issubclass(base, Runner):
         raise config.error("runner._target_", "it has to be a subclass of powertrain.Runner.")
     hooks = {f"get_{part}": _hook(config, part, base) for part in PARTS if _entries(config, part)}
-    hooks["get_loggers"] = _with_keeper(hooks.get("get_loggers", base.get_loggers), _resolved_text(config))
+    hooks["get_loggers"] = _with_config_keeper(hooks.get("get_loggers", base.get_loggers), _resolved_text(config))
     with _blamed_on(config, "runner"):
         call = _instance(values["runner"], _partial_=True)
         runner = type(base.__name__, (base,), {"__module__": __name__, **hooks})(*call.args, **call.keywords)
@@ -155,27 +171,30 @@ def _hook(config: Config, section: str, base: type[Runner]) -> Callable[..., Any
 
 def _build(config: Config, runner: Runner, key: str, entry: dict[str, Any]) -> Any:
     section, _, name = key.partition(".")
-    for place, node in walk(entry, key):
+    for node_key, node in walk(entry, key):
         if node == TOTAL_STEPS and runner.total_steps is None:
-            raise config.error(place, "${total_steps} is known only after the model, and needs max_steps for a stream.")
+            raise config.error(
+                node_key, "${total_steps} is known only after the model, and needs max_steps for a stream."
+            )
     with _blamed_on(config, key):
-        if section not in _OWNERS:
+        if section not in _FIRST_ARGUMENT:
             return _instance(entry, runner.total_steps)
         call = _instance(entry, runner.total_steps, _partial_=True)
-        owner = call.keywords.pop(_OWNERS[section], name)
+        owner = call.keywords.pop(_FIRST_ARGUMENT[section], name)
         return call(_parameters(runner.model, owner) if section == "optimizer" else _optimizer(runner.optimizer, owner))
 
 
 def _parameters(model: Any, names: Any) -> list[Any]:
-    """Of the parts of the model with these names, where "" is all of it; or torch's groups of them."""
+    """The parameters of the named submodules, where "" is the model. A list of dicts gives parameter groups."""
     if isinstance(names, list) and all(isinstance(group, dict) for group in names):
         return [{**group, "params": _parameters(model, group.get("params"))} for group in names]
-    whole = nn.ModuleDict(model) if isinstance(model, Mapping) else model
-    parts = dict(whole.named_modules(remove_duplicate=False))
+    root = nn.ModuleDict(model) if isinstance(model, Mapping) else model
+    parts = dict(root.named_modules(remove_duplicate=False))
     names = [str(name) for name in (names if isinstance(names, list) else [names])]
-    for name in (name for name in names if name not in parts):
-        known = [part for part in parts if part and part.count(".") <= name.count(".")]
-        raise ConfigError(f"the model has no part {name!r} to train; `params` names one. {suggest(name, known)}")
+    for name in names:
+        if name not in parts:
+            known = [part for part in parts if part and part.count(".") <= name.count(".")]
+            raise ConfigError(f"the model has no part {name!r} to train; `params` names one. {suggest(name, known)}")
     return list(dict.fromkeys(parameter for name in names for parameter in parts[name].parameters()))
 
 
@@ -199,7 +218,7 @@ def _resolved_text(config: Config) -> str:
     return OmegaConf.to_yaml(escaped(kept, "${total_steps}"))
 
 
-def _with_keeper(get_loggers: Callable[..., Any], text: str) -> Callable[..., Any]:
+def _with_config_keeper(get_loggers: Callable[..., Any], text: str) -> Callable[..., Any]:
     def hook(runner: Runner) -> Any:
         loggers = get_loggers(runner)
         if isinstance(loggers, Mapping):
@@ -210,7 +229,7 @@ def _with_keeper(get_loggers: Callable[..., Any], text: str) -> Callable[..., An
 
 
 class _ConfigKeeper(Logger):
-    """A logger starts in one process, and only once the run has been let into its folder."""
+    """Saves the resolved config. It is a logger, since those start on rank 0 only, once the logdir is locked."""
 
     def __init__(self, text: str) -> None:
         self.text = text

@@ -17,7 +17,7 @@ from powertrain.config import catalyst, limits
 from powertrain.config.tree import SECTIONS, TOTAL_STEPS, Config
 from powertrain.engine_options import EngineOptions
 from powertrain.errors import suggest
-from powertrain.foreign_names import instead_of_setting
+from powertrain.other_trainers import instead_of_setting
 from powertrain.runners.settings import NAMES
 from powertrain.validation import field_types
 
@@ -25,7 +25,15 @@ _KNOWN = (*SECTIONS, *NAMES)
 
 
 def read_config(file: str, overrides: Sequence[str] = ()) -> Config:
-    """Afterwards, what lies beside the file can be imported."""
+    """Read a config, and put its folder or its ``search_path`` on ``sys.path``.
+
+    Args:
+        file: The YAML file, in our layout or in Catalyst's.
+        overrides: Such as ``"optimizer.lr=3e-4"``.
+
+    Returns:
+        Its sections and settings, in our layout, with every ``${...}`` resolved.
+    """
     try:
         return _read(file, overrides)
     except limits.TooLargeError as error:
@@ -79,7 +87,7 @@ def _override(config: Config, tree: DictConfig, text: str) -> None:
         raise config.error("", f"an override is KEY=VALUE, such as optimizer.lr=3e-4, not {text!r}.")
     if path[0] == "engine" and len(path) > 1 and not isinstance(tree.get("engine"), DictConfig):
         tree.engine = {"name": tree.get("engine") or "de"}
-    # A wrong argument of a target shows later. A wrong name anywhere above would change nothing.
+    # A misspelt argument of a target is found later. Any other misspelt name would silently change nothing.
     node: Any = OmegaConf.to_container(tree)
     for depth, name in enumerate(path):
         known = {*map(str, node), *(_KNOWN if depth == 0 else ())} if isinstance(node, dict) else {name}
@@ -100,6 +108,7 @@ def _override(config: Config, tree: DictConfig, text: str) -> None:
 
 
 def _misplaced(name: str) -> str:
+    """Advice for a top-level key that is an engine's option or another trainer's setting. Empty for any other."""
     if name in field_types(EngineOptions):
         return f"this is an option of the engine: engine.{name}."
     instead = re.sub(r"engine=pt.get_engine\(NAME, (\w+)=.*\)", r"engine.\1", instead_of_setting(name))
@@ -107,24 +116,25 @@ def _misplaced(name: str) -> str:
 
 
 def _explained(error: OmegaConfBaseException, key: str, node: Any) -> str:
-    words = str(error).splitlines()[0]
+    message = str(error).splitlines()[0]
     if isinstance(error, MissingMandatoryValue):
         return f"it has no value yet. Give {key}=VALUE after the file."
-    if "RecursionError" in words:
+    if "RecursionError" in message:
         return "its ${...} references go round in a circle, or too deep."
-    if not (missing := re.search(r"Interpolation key '(.+)' not found", words)):
-        return words
+    if not (missing := re.search(r"Interpolation key '(.+)' not found", message)):
+        return message
     node = {**node, "total_steps": None}
     for name in missing[1].split("."):
         if isinstance(node, dict) and name not in node:
             return f"${{{missing[1]}}} names nothing. {suggest(name, map(str, node))}"
         node = node[name] if isinstance(node, dict) else None
-    return words
+    return message
 
 
 def _set_variables_aside(config: Config, used: set[str]) -> None:
     """Leave only sections and settings. The file's own variables join ``hparams``."""
-    values, variables = config.values, {}
+    values = config.values
+    variables = {}
     if "defaults" in values:
         raise config.error("defaults", "a config is one file. Merge the others into it, or use overrides.")
     for key in [key for key in values if key not in (*_KNOWN, "run")]:
@@ -132,14 +142,15 @@ def _set_variables_aside(config: Config, used: set[str]) -> None:
         if key in used:
             variables[key] = value
         elif not str(key).startswith("_"):
-            words = f"this is no section or setting, and no ${{{key}}} uses it. {suggest(key, set(_KNOWN))}"
-            raise config.error(str(key), _misplaced(key) or words)
+            message = f"this is no section or setting, and no ${{{key}}} uses it. {suggest(key, set(_KNOWN))}"
+            raise config.error(str(key), _misplaced(key) or message)
     if variables and isinstance(values.get("hparams") or {}, dict):
         values["hparams"] = {**variables, **(values.get("hparams") or {})}
 
 
 def _extend_path(config: Config) -> None:
-    folder, given = Path(config.file).resolve().parent, config.values.get("search_path") or "."
+    folder = Path(config.file).resolve().parent
+    given = config.values.get("search_path") or "."
     paths = [os.fspath((folder / str(path)).resolve()) for path in (given if isinstance(given, list) else [given])]
     config.values["search_path"] = paths
     sys.path[:0] = [*paths, os.getcwd()]

@@ -14,49 +14,57 @@ from typing import Any
 
 import torch
 
-from powertrain.config.tree import TOTAL_STEPS, Config, as_switch, nearest, walk
+from powertrain.config.tree import TOTAL_STEPS, Config, as_bool, nearest, walk
 from powertrain.errors import ConfigError, PowertrainError, suggest
-from powertrain.foreign_names import instead_of_setting
+from powertrain.other_trainers import instead_of_setting
 from powertrain.runners.runner import Runner
 from powertrain.runners.settings import NAMES
 from powertrain.validation import check_value
 
 # A name without a dot, as Catalyst's configs have them, is looked for in these.
-_HOMES = ("powertrain", "torch.nn", "torch.optim", "torch.optim.lr_scheduler", "torch.utils.data", "powertrain.dl")
+_MODULES = ("powertrain", "torch.nn", "torch.optim", "torch.optim.lr_scheduler", "torch.utils.data", "powertrain.dl")
 _RESERVED = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_", "_mode_")
 _PLAIN = (bool, int, float, str)
 
 
-def check_targets(config: Config, key: str, entry: Any, takes_owner: bool = False) -> None:
-    """Also rewrites each entry as Hydra spells it. ``takes_owner``: the run will supply the first argument."""
-    for place, node in walk(entry, key):
+def check_targets(config: Config, key: str, entry: Any, gets_first_argument: bool = False) -> None:
+    """Check every ``_target_`` within an entry, and rewrite the entry in node_key as Hydra spells it.
+
+    Args:
+        config: For messages, and for its layout.
+        key: The entry's dotted key.
+        entry: Its value.
+        gets_first_argument: The run will supply the first argument, as an optimizer's parameters.
+    """
+    for node_key, node in walk(entry, key):
         if not isinstance(node, dict):
             continue
         for name in node:
             if re.fullmatch(r"_\w+_|_+target|target_+", str(name)) and name not in _RESERVED:
-                raise config.error(f"{place}.{name}", f"this key means nothing here. {suggest(name, _RESERVED)}")
+                raise config.error(f"{node_key}.{name}", f"this key means nothing here. {suggest(name, _RESERVED)}")
         if "_target_" not in node:
             continue
-        node["_target_"], target = find(config, f"{place}._target_", node["_target_"])
+        node["_target_"], target = find(config, f"{node_key}._target_", node["_target_"])
         mode = node.pop("_mode_", "auto" if config.has_catalysts_layout else None)
         if mode not in (None, "auto", "call", "partial"):
             raise config.error(
-                f"{place}._mode_", f"it cannot be {mode!r}. {suggest(mode, ['auto', 'call', 'partial'])}"
+                f"{node_key}._mode_", f"it cannot be {mode!r}. {suggest(mode, ['auto', 'call', 'partial'])}"
             )
         if mode == "partial" or (mode and not isinstance(target, type)):
-            node.setdefault("_partial_", mode != "call")  # Catalyst calls a class, and hands a function on
-        _check_arguments(config, place, node, target, supplied=int(takes_owner and node is entry))
+            node.setdefault("_partial_", mode != "call")  # Catalyst calls a class, but passes a function as it is
+        _check_arguments(config, node_key, node, target, supplied=int(gets_first_argument and node is entry))
 
 
 def find(config: Config, key: str, name: Any) -> tuple[str, Any]:
-    """A target's whole name, and what it names."""
+    """Import a target. Returns its fully qualified name and the class or function."""
     if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
         raise config.error(key, f"it is a name such as torch.optim.AdamW, not {name!r}.")
     name = re.sub(r"^catalyst\.(dl|core|runners|callbacks|loggers|engines)(\.\w+)*\.(?=\w+$)", "catalyst.dl.", name)
     name = re.sub(r"^catalyst\.", "powertrain.", name)
     if "." not in name:
-        name = f"{_home_of(config, key, name)}.{name}"
-    parts, found = name.split("."), None
+        name = f"{_module_of(config, key, name)}.{name}"
+    parts = name.split(".")
+    found = None
     for depth, part in enumerate(parts, 1):
         path = ".".join(parts[:depth])
         try:
@@ -73,16 +81,16 @@ def find(config: Config, key: str, name: Any) -> tuple[str, Any]:
     return name, found
 
 
-def _public(home: Any) -> list[str]:
-    return [name for name in dir(home) if not name.startswith("_")]
+def _public(module: Any) -> list[str]:
+    return [name for name in dir(module) if not name.startswith("_")]
 
 
-def _home_of(config: Config, key: str, name: str) -> str:
+def _module_of(config: Config, key: str, name: str) -> str:
     known: set[str] = set()
-    for home in ("powertrain.dl", *_HOMES) if config.has_catalysts_layout else _HOMES:
-        known.update(_public(importlib.import_module(home)))
+    for module in ("powertrain.dl", *_MODULES) if config.has_catalysts_layout else _MODULES:
+        known.update(_public(importlib.import_module(module)))
         if name in known:
-            return home
+            return module
     raise config.error(key, f"nothing is named {name!r}. {nearest(name, known)}A name of your own needs its module.")
 
 
@@ -103,7 +111,8 @@ def _check_arguments(config: Config, key: str, node: dict[str, Any], target: Cal
     takes_any = next((p.name for p in (*parameters, *outer) if p.kind is p.VAR_KEYWORD), None)
     known = set(named)
     if takes_any == "settings" and isinstance(target, type) and issubclass(target, Runner):
-        takes_any, known = None, {*named, *NAMES}
+        takes_any = None
+        known.update(NAMES)
     for name in [name for name in node if name not in _RESERVED]:
         if name in named:
             node[name] = _checked(
@@ -112,9 +121,9 @@ def _check_arguments(config: Config, key: str, node: dict[str, Any], target: Cal
         elif not takes_any and name not in known:
             advice = (instead_of_setting(name) if known >= set(NAMES) else "") or suggest(name, known)
             raise config.error(f"{key}.{name}", f"{node['_target_']} takes no such argument. {advice}")
-        elif slips := difflib.get_close_matches(str(name), known - node.keys(), n=1, cutoff=0.85):
-            words = f"{node['_target_']} takes any argument, and does not list this one. Did you mean {slips[0]!r}?"
-            warnings.warn(str(config.error(f"{key}.{name}", words)), stacklevel=1)
+        elif typos := difflib.get_close_matches(str(name), known - node.keys(), n=1, cutoff=0.85):
+            message = f"{node['_target_']} takes any argument, and does not list this one. Did you mean {typos[0]!r}?"
+            warnings.warn(str(config.error(f"{key}.{name}", message)), stacklevel=1)
     for name in list(named)[supplied + len(node.get("_args_") or ()) :]:
         is_missing = name not in node and named[name].default is inspect.Parameter.empty
         if is_missing and (supplied or not node.get("_partial_")):
@@ -122,7 +131,7 @@ def _check_arguments(config: Config, key: str, node: dict[str, Any], target: Cal
 
 
 def _hint(function: Any, parameter: inspect.Parameter) -> Any:
-    """Each is read alone, since another may name what only a type checker imports."""
+    """One parameter's type. It is resolved alone, since another's may name what only a type checker imports."""
     holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
     try:
         return typing.get_type_hints(holder, getattr(inspect.unwrap(function), "__globals__", {}))["it"]
@@ -131,7 +140,7 @@ def _hint(function: Any, parameter: inspect.Parameter) -> Any:
 
 
 def _checked(config: Config, key: str, value: Any, hint: Any, default: Any) -> Any:
-    """Only where a plain value is given for a plain type: hints are often narrower than what a function takes."""
+    """Check a scalar against a scalar type hint. Nothing else is checked: hints are often too narrow."""
     if hint is inspect.Parameter.empty:
         hint = type(default) if type(default) in (bool, float) else Any
     kinds = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
@@ -139,12 +148,12 @@ def _checked(config: Config, key: str, value: Any, hint: Any, default: Any) -> A
     is_open = any((typing.get_origin(k) or k) not in (*_PLAIN, type(None), torch.Tensor, tuple, list) for k in kinds)
     if not plain or is_open or not isinstance(value, _PLAIN) or value == TOTAL_STEPS or type(value) is type(default):
         return value
-    if bool in plain and str not in plain and as_switch(value) in (0, 1):
-        return as_switch(value)
-    faults = []
+    if bool in plain and str not in plain and as_bool(value) in (0, 1):
+        return as_bool(value)
+    errors = []
     for kind in plain:
         try:
             return check_value("it", value, kind)
         except ConfigError as error:
-            faults.append(str(error))
-    raise config.error(key, faults[0] + (" Put it in quotes." if plain == [str] else ""))
+            errors.append(str(error))
+    raise config.error(key, errors[0] + (" Put it in quotes." if plain == [str] else ""))

@@ -1,4 +1,4 @@
-"""A config as plain values, and ways to walk them."""
+"""A config as a tree of plain dicts and lists, and functions that walk it."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from powertrain.errors import ConfigError, did_you_mean
 
 PARTS = ("loaders", "model", "criterion", "optimizer", "scheduler", "callbacks", "loggers")
 SECTIONS = ("runner", "engine", *PARTS, "search_path")
-TOTAL_STEPS = "<total_steps>"  # what ${total_steps} stays until the loaders are built
+TOTAL_STEPS = "<total_steps>"  # the placeholder for ${total_steps}, until the loaders are built
 
 
 class Config(NamedTuple):
+    """A file's name, for messages, and its values."""
+
     file: str
     values: dict[str, Any]
 
@@ -21,12 +23,14 @@ class Config(NamedTuple):
     def has_catalysts_layout(self) -> bool:
         return "run" in self.values
 
-    def error(self, key: str, words: str) -> ConfigError:
-        return ConfigError(f"{self.file}, {key}: {words}".strip() if key else f"{self.file}: {words}".strip())
+    def error(self, key: str, message: str) -> ConfigError:
+        """An error that names the file and, unless it is empty, the dotted key."""
+        where = f"{self.file}, {key}" if key else self.file
+        return ConfigError(f"{where}: {message}".strip())
 
 
 def nearest(name: str, known: Collection[str]) -> str:
-    """For where the known names are too many to list."""
+    """A "Did you mean" for a misspelt name, or nothing. Unlike ``suggest``, it never lists the known names."""
     same_letters = [choice for choice in known if choice.lower() == name.lower()]
     if same_letters:
         return f"Did you mean {min(same_letters)!r}? "
@@ -34,7 +38,10 @@ def nearest(name: str, known: Collection[str]) -> str:
 
 
 def members(node: Any) -> Iterable[tuple[Any, Any]]:
-    return node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
+    """A dict's keys or a list's indexes, each with its value. Anything else has none."""
+    if isinstance(node, dict):
+        return node.items()
+    return enumerate(node) if isinstance(node, list) else ()
 
 
 def walk(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
@@ -45,6 +52,7 @@ def walk(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def map_text(node: Any, function: Callable[[str], Any]) -> Any:
+    """A copy of the tree, with ``function`` applied to each string."""
     if isinstance(node, dict):
         return {name: map_text(member, function) for name, member in node.items()}
     if isinstance(node, list):
@@ -53,10 +61,10 @@ def map_text(node: Any, function: Callable[[str], Any]) -> Any:
 
 
 def escaped(node: Any, total_steps: Any) -> Any:
-    """Resolved values for OmegaConf to read again, so a ``${`` that is left is plain text."""
+    """Prepare resolved values for OmegaConf to read again: fill in ``total_steps``, and escape each ``${`` left."""
     return map_text(node, lambda text: total_steps if text == TOTAL_STEPS else re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
 
 
-def as_switch(value: Any) -> Any:
+def as_bool(value: Any) -> Any:
     """YAML 1.1 has ``y`` and ``n`` for true and false, and PyYAML leaves them text."""
     return {"y": True, "n": False}.get(value.lower(), value) if isinstance(value, str) else value
