@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import powertrain as pt
-from powertrain.backends.fairscale.pipe_devices import FollowWeights
+from powertrain.backends.fairscale.pipe_devices import CrossDeviceMode
 from powertrain.conformance import check_engine
 from powertrain.conformance.cases import CASES
 from powertrain.conformance.models import TiedModel, convnet
@@ -27,7 +27,7 @@ def pipe(**options):
 
 def stage_names(engine, model):
     names = {module: name for name, module in model.named_modules()}
-    return [[names[layer] for layer in stage.layers] for stage in engine.pipes[model]]
+    return [[names[layer] for layer in stage.layers] for stage in engine.strategy.pipes[model]]
 
 
 def test_pipe_schedules_the_stages_and_carries_the_activations(monkeypatch):
@@ -124,7 +124,7 @@ def test_tensors_follow_the_weights_to_another_device():
     first, later = torch.ones(2, 4), nn.Linear(4, 4, device="meta")
     with pytest.raises(RuntimeError):
         torch.cat([first, later(first.to("meta"))])
-    with FollowWeights([torch.device("cpu"), torch.device("meta")]):
+    with CrossDeviceMode([torch.device("cpu"), torch.device("meta")]):
         assert torch.cat([first, first + later(first)]).is_meta
         assert (first * first).is_cpu
 

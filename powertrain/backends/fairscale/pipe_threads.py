@@ -1,4 +1,4 @@
-"""Runs a model's own forward a stage at a time, so that any model can pose as a Sequential of stages."""
+"""Pauses a model's own forward at each stage boundary, so that Pipe can drive any model as a Sequential of stages."""
 
 from __future__ import annotations
 
@@ -14,59 +14,66 @@ Tensors = tuple[torch.Tensor, ...]
 _local = threading.local()
 
 
-class _Abandoned(BaseException):
-    """Another micro-batch has failed."""
+class _Cancelled(BaseException):
+    """Another chunk has failed."""
 
 
-def current_passage() -> Passage | None:
-    return getattr(_local, "passage", None)
+def current_chunk() -> ChunkForward | None:
+    """The chunk whose forward this thread is running, if any."""
+    return getattr(_local, "chunk", None)
 
 
-class Passage:
-    """One micro-batch. Its forward has a thread, and runs only while a stage waits for it."""
+class ChunkForward:
+    """The model's forward on one chunk, as a coroutine: it has a thread, and runs only while a stage waits for it.
+
+    Attributes:
+        stage: The stage that the forward is in, or is waiting for.
+    """
 
     def __init__(self, forward: Callable[[], Any], threads: Executor) -> None:
-        self.forward, self.threads = forward, threads
-        self.stage = 0  # the one that it is in, or waits for
-        self._outcome: Future[Any] | None = None
-        self._to_stage: queue.SimpleQueue[Tensors | None] = queue.SimpleQueue()
+        self.stage = 0
+        self._forward = forward
+        self._threads = threads
+        self._future: Future[Any] | None = None
+        self._to_pipe: queue.SimpleQueue[Tensors | None] = queue.SimpleQueue()
         self._to_model: queue.SimpleQueue[Tensors | None] = queue.SimpleQueue()
 
-    def advance(self, stage: int, tensors: Tensors) -> Tensors | None:
-        """For the pipeline: run this stage's part. Gives what the next stage needs, or None at the end."""
-        if self._outcome is None:
-            self._outcome = self.threads.submit(self._run)
-            self._outcome.add_done_callback(lambda _: self._to_stage.put(None))
-        elif self._outcome.done():
+    def run_stage(self, stage: int, tensors: Tensors) -> Tensors | None:
+        """Called by Pipe: resume the forward. Returns the next stage's inputs, or None once the forward has ended."""
+        if self._future is None:
+            self._future = self._threads.submit(self._run)
+            self._future.add_done_callback(lambda _: self._to_pipe.put(None))
+        elif self._future.done():
             return None
-        elif stage < self.stage:  # it calls no layer of this stage
+        elif stage < self.stage:  # the model calls no layer of this stage
             return tensors
         else:
             self._to_model.put(tensors)
-        passed = self._to_stage.get()
-        if passed is None:
-            self._outcome.result()
-        return passed
+        outputs = self._to_pipe.get()
+        if outputs is None:
+            self._future.result()  # raises the forward's error, if it has failed
+        return outputs
 
-    def cross(self, stage: int, tensors: Tensors) -> Tensors:
-        """For the model: hand tensors to the pipeline, and wait until it has brought them to a later stage."""
+    def send_to_stage(self, stage: int, tensors: Tensors) -> Tensors:
+        """Called by the model: hand tensors to Pipe, and wait until it has copied them to a later stage."""
         self.stage = stage
-        self._to_stage.put(tensors)
+        self._to_pipe.put(tensors)
         arrived = self._to_model.get()
         if arrived is None:
-            raise _Abandoned
+            raise _Cancelled
         return arrived
 
-    def abandon(self) -> None:
+    def cancel(self) -> None:
+        """End the forward, if it is still waiting for a stage."""
         self._to_model.put(None)
 
     def result(self) -> Any:
-        assert self._outcome is not None
-        return self._outcome.result()
+        assert self._future is not None
+        return self._future.result()
 
     def _run(self) -> Any:
-        _local.passage = self
+        _local.chunk = self
         try:
-            return self.forward()
+            return self._forward()
         finally:
-            _local.passage = None
+            _local.chunk = None
