@@ -33,16 +33,7 @@ class DDP(Strategy):
 
     def setup(self) -> None:
         super().setup()
-        self.reducer = DDPReducer(self.context, self._wrap)
-
-    def _wrap(self, module: nn.Module) -> DistributedDataParallel:
-        options: DDPOptions = self.context.options
-        return DistributedDataParallel(
-            module,
-            init_sync=False,
-            bucket_cap_mb=options.bucket_cap_mb,
-            gradient_as_bucket_view=options.gradient_as_bucket_view,
-        )
+        self.reducer = DDPReducer(self.context)
 
     def before_step(self, trainable_changed: bool) -> None:
         super().before_step(trainable_changed)
@@ -61,22 +52,31 @@ class DDPReducer:
 
     Args:
         context: The strategy's.
-        wrap: Wraps a module in DDP. It may return None if there is no other rank.
+        wrap: Wraps a module in DDP, in place of torch's constructor. It may return None if there is no other rank.
         backward: Called in place of ``loss.backward``.
     """
 
     def __init__(
         self,
         context: Context,
-        wrap: Callable[[nn.Module], DistributedDataParallel | None],
+        wrap: Callable[[nn.Module], DistributedDataParallel | None] | None = None,
         backward: Backward = plain_backward,
     ) -> None:
-        self._context, self._wrap, self._backward = context, wrap, backward
+        self._context, self._wrap, self._backward = context, wrap or self._plain_ddp, backward
         self.ddp: DistributedDataParallel | None = None
         self._hooks = context.cleanup.enter_context(contextlib.ExitStack())
         self._served: list[nn.Parameter] = []  # by DDP
         self._left_out: list[nn.Parameter] = []
         self._reached: set[int] = set()  # by the last backward: indexes into _served
+
+    def _plain_ddp(self, module: nn.Module) -> DistributedDataParallel:
+        options: DDPOptions = self._context.options
+        return DistributedDataParallel(
+            module,
+            init_sync=False,
+            bucket_cap_mb=options.bucket_cap_mb,
+            gradient_as_bucket_view=options.gradient_as_bucket_view,
+        )
 
     def rebuild(self) -> None:
         """DDP serves the parameters that were trainable when it was built, so each change needs a new one."""
