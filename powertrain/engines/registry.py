@@ -73,7 +73,7 @@ PRESETS = {
     "tp": _row(
         "mesh.strategy:Mesh", "tensor parallel; with the options tp and pp, any hybrid", keeps=Footprint(mesh="tp")
     ),
-    "pp": _row("mesh.strategy:Mesh", "pipeline parallel across processes, 1F1B", keeps=Footprint(mesh="pp")),
+    "pp": _row("mesh.strategy:PipelineMesh", "pipeline parallel across processes, 1F1B", keeps=Footprint(mesh="pp")),
     "ds-ddp": _row("deepspeed.zero12:DeepSpeed", "DeepSpeed without ZeRO", DEEPSPEED, stage=0),
     "ds-zero1": _row(
         "deepspeed.zero12:DeepSpeed",
