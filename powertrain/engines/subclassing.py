@@ -88,6 +88,8 @@ class Subclassable:
     nonfinite_hint: str = _capability("")
     conformance_options: Mapping[str, Any] = _capability({})
     collectives: Any = _of_runtime()
+    nproc: int = _of_runtime()
+    backend: str = _of_runtime()
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         """The runner calls two methods by their present names, so lead those to the subclass's overrides."""
