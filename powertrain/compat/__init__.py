@@ -1,1 +1,4 @@
-"""Whatever has to use another library's private names, each with its reason and versions."""
+"""Other libraries' private names and our workarounds for them, each with its reason and versions.
+
+Those that only one backend needs are in that backend's folder.
+"""

@@ -1,7 +1,14 @@
-"""Torch's pytrees and dispatch modes, which have no public module in torch 2.9 to 2.16."""
+"""Torch's pytrees, dispatch modes and ``__torch_function__`` switches, which are private in torch 2.9 to 2.16."""
 
+from __future__ import annotations
+
+from typing import Any
+
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as dispatch_modes_disabled
+
+# These see an operator's arguments as torch does, with the classes that other libraries have registered there.
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 __all__ = [
@@ -12,3 +19,12 @@ __all__ = [
     "tree_map_only",
     "tree_unflatten",
 ]
+
+is_torch_function_enabled = torch._C._is_torch_function_enabled
+torch_function_enabled = torch._C._EnableTorchFunction  # a context that undoes DisableTorchFunctionSubclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl  # for a subclass whose results are plain tensors
+
+
+def is_mutating(operator: Any) -> bool:
+    """Whether an operator that a dispatch mode has been given writes to one of its arguments."""
+    return operator._schema.is_mutable

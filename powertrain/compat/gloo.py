@@ -1,7 +1,7 @@
-"""Keeps DTensor's gathers off a gloo collective that can crash the process.
+"""Keeps DTensor's all-gathers off a gloo collective that can crash the process.
 
-A group's two threads note the name of each finished collective in one C++ string, without a lock (torch 2.9, 2.13).
-The coalesced all-gather's name is long enough to lie on the heap, which two such notes at once corrupt.
+A group's two threads write the name of each finished collective to one C++ string, without a lock (torch 2.9, 2.13).
+The coalesced all-gather's name is long enough to lie on the heap, which two such writes at once corrupt.
 Torch 2.16 keeps no such string.
 """
 
@@ -18,15 +18,16 @@ CAN_CRASH = series(torch.__version__) < (2, 16)
 _kernels: dict[str, torch.library.Library] = {}  # a kernel lasts as long as its library
 
 
-def _all_gather(part: torch.Tensor, size: int, group: Any) -> torch.Tensor:
-    whole = part.new_empty(size * (len(part) if part.ndim else 1), *part.shape[1:])
-    if part.numel():
+def _all_gather(shard: torch.Tensor, size: int, group: Any) -> torch.Tensor:
+    full = shard.new_empty(size * (len(shard) if shard.ndim else 1), *shard.shape[1:])
+    if shard.numel():
         group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
-        dist.all_gather(list(whole.view(size, *part.shape)), part.contiguous(), group)
-    return whole
+        dist.all_gather(list(full.view(size, *shard.shape)), shard.contiguous(), group)
+    return full
 
 
 def avoid_coalesced_gathers(device: torch.device) -> None:
+    """Replace the functional all-gather's kernel for this type of device, for the life of the process."""
     if CAN_CRASH and device.type not in _kernels:
         _kernels[device.type] = library = torch.library.Library("_c10d_functional", "IMPL")
         library.impl("all_gather_into_tensor", _all_gather, device.type.upper())

@@ -1,6 +1,6 @@
-"""Torch guards a kernel's build with a file that outlives a killed job, and every later job would wait for it.
+"""Keeps a job that was killed while it built a C++ extension from blocking every later job.
 
-That is so up to torch 2.13. Later ones take a lock that ends with its process, and need nothing from here.
+Up to 2.13, torch guards the build with a lock file that outlives its process. Later versions need nothing from here.
 """
 
 from __future__ import annotations
@@ -12,46 +12,53 @@ import logging
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from filelock import FileLock
 
+from powertrain.compat.patching import replaced
+
 
 class _Baton:
-    """Builds under a lock that ends with its process. A mark tells a dead holder's file from another program's."""
+    """Torch's ``FileBaton`` within an OS lock, which ends with its process.
 
-    def __init__(self, torchs: Any, path: str) -> None:
-        self._baton, self._path = torchs(path), Path(path)
-        self._turn, self._mark = FileLock(f"{path}.turn"), Path(f"{path}.powertrain")
+    If the marker file exists when we get that lock, torch's lock file is that of a dead job of ours, and is removed.
+    """
+
+    def __init__(self, baton_class: Any, path: str) -> None:
+        self._baton = baton_class(path)
+        self._path = Path(path)
+        self._lock = FileLock(f"{path}.turn")
+        self._marker = Path(f"{path}.powertrain")
         self.wait = self._baton.wait
 
     def try_acquire(self) -> bool:
-        self._turn.acquire()
-        if self._mark.exists():
+        self._lock.acquire()
+        if self._marker.exists():
             self._path.unlink(missing_ok=True)
-        self._mark.touch()
+        self._marker.touch()
         if not (is_ours := bool(self._baton.try_acquire())):
-            self._leave()
+            self._unlock()
         return is_ours
 
     def release(self) -> None:
         self._baton.release()
-        self._leave()
+        self._unlock()
 
-    def _leave(self) -> None:
-        self._mark.unlink()
-        self._turn.release()
+    def _unlock(self) -> None:
+        self._marker.unlink()
+        self._lock.release()
 
 
 def _import_quietly() -> Any:
     """On a machine without a GPU, torch's CUDA build says so at this import, though nothing is to be compiled."""
     log = logging.getLogger("torch.utils.cpp_extension")
-    with mock.patch.object(log, "disabled", True):
+    with replaced(log, "disabled", True):
         return importlib.import_module(log.name)
 
 
 def surviving_kills() -> AbstractContextManager[Any]:
+    """The context in which to let a library build its extensions."""
     cpp_extension = _import_quietly()
     if not hasattr(cpp_extension, "FileBaton"):
         return contextlib.nullcontext()
-    return mock.patch.object(cpp_extension, "FileBaton", functools.partial(_Baton, cpp_extension.FileBaton))
+    return replaced(cpp_extension, "FileBaton", functools.partial(_Baton, cpp_extension.FileBaton))

@@ -1,4 +1,4 @@
-"""Routes a module's calls through an engine, leaving its class, attributes and names alone."""
+"""Wraps a module's ``__call__``, and leaves its class, attributes and parameter names as they are."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ Call = Callable[..., Any]
 def routed(module: nn.Module, wrap: Callable[[Call], Call] | None) -> Iterator[None]:
     """Replace ``module(...)`` by ``wrap(its present call)``; with None, by torch's own call.
 
-    This is the slot that ``nn.Module.compile`` fills. Copies and pickles of a module leave it out.
+    A hook cannot replace a call, so this sets the private attribute that ``nn.Module.compile`` does (torch 2.9 to
+    2.16). Copies and pickles of a module leave that out.
     """
     before = module._compiled_call_impl
     module._compiled_call_impl = wrap(before or module._call_impl) if wrap else None

@@ -1,4 +1,4 @@
-"""What Hugging Face's models need from an engine."""
+"""Workarounds for the models of Hugging Face transformers 5."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ import functools
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 from torch import nn
 
 from powertrain.compat.module_calls import Call, routed
+from powertrain.compat.patching import replaced
 from powertrain.errors import UnsupportedError
 
 
 @contextlib.contextmanager
 def without_caches(root: nn.Module) -> Iterator[None]:
-    """A key-value cache is filled as a side effect: twice by a recomputed layer, and never by another stage's."""
+    """Turn ``use_cache`` off. A recomputed layer would fill the cache twice, and another stage's layer never."""
     found = (vars(part).get(name) for part in root.modules() for name in ("config", "generation_config"))
     configs = {id(config): config for config in found if getattr(config, "use_cache", None) is True}
     with contextlib.ExitStack() as undo:
@@ -28,11 +28,11 @@ def without_caches(root: nn.Module) -> Iterator[None]:
 
 
 def generating_alone() -> contextlib.AbstractContextManager[Any]:
-    """Under FSDP ``generate`` asks all processes at each token whether they are done, and waits for those not in it."""
+    """Let one rank call ``generate`` alone. Under FSDP it would all-reduce at each token whether all ranks are done."""
     generation = sys.modules.get("transformers.generation.utils")
     if not hasattr(generation, "is_fsdp_managed_module"):
         return contextlib.nullcontext()
-    return mock.patch.object(generation, "is_fsdp_managed_module", lambda _: False)
+    return replaced(generation, "is_fsdp_managed_module", lambda _: False)
 
 
 def is_hugging_face(module: nn.Module) -> bool:
@@ -41,7 +41,7 @@ def is_hugging_face(module: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def refusing_outputs(root: nn.Module, flags: Sequence[str]) -> Iterator[None]:
-    """The models collect these with hooks, which see only this process's layers or heads."""
+    """Refuse ``flags`` such as ``output_attentions``: their hooks would see only this rank's layers or heads."""
 
     def checked(model: nn.Module, call: Call) -> Call:
         def refusing(*args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,35 @@
+"""Private state of optimizers and schedulers. It is the same in torch 2.9 to 2.16."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.optim import Optimizer
+
+LAST_LR = "_last_lr"  # a key of a scheduler's state dict
+STEP_COUNT = "_step_count"  # an attribute of torch's schedulers
+
+
+def step_hook_tables(optimizer: Optimizer) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The pre-hooks and the post-hooks of ``step``, by the handle's id. Torch has no public way to list them."""
+    return getattr(optimizer, "_optimizer_step_pre_hooks", {}), getattr(optimizer, "_optimizer_step_post_hooks", {})
+
+
+def supports_hooks(optimizer: Optimizer) -> bool:
+    """False for a wrapper that has skipped ``Optimizer.__init__``. Torch's ``state_dict`` fails on that too."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+def enable_step_hooks(optimizer: Optimizer) -> None:
+    """Wrap the class's ``step`` so that it runs hooks, as ``__init__`` does, for an instance that was built without."""
+    optimizer._patch_step_function()
+
+
+def mark_as_stepped(optimizer: Optimizer) -> None:
+    """Otherwise a scheduler warns that it is stepped before its optimizer."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def has_replaced_step(optimizer: Optimizer) -> bool:
+    """Whether ``step`` is set on the instance, other than by a scheduler, which only notes the call."""
+    return "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
