@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from powertrain.callbacks.averaging import SWACallback as SWACallback
     from powertrain.callbacks.base import Callback as Callback
     from powertrain.callbacks.base import CallbackKind as CallbackKind
+    from powertrain.callbacks.base import rank_invariant as rank_invariant
     from powertrain.callbacks.checkpoint import CheckpointCallback as CheckpointCallback
     from powertrain.callbacks.control_flow import ControlFlowCallback as ControlFlowCallback
     from powertrain.callbacks.criterion import CriterionCallback as CriterionCallback
@@ -75,7 +76,7 @@ if TYPE_CHECKING:
     from powertrain.runners.supervised import SupervisedRunner as SupervisedRunner
 
 # Imported on first use, so that the command line starts without torch.
-_HOMES = {
+_MODULES = {
     "AUCCallback": "callbacks.metrics.gathered",
     "AccuracyCallback": "callbacks.metrics.accuracy",
     "BatchTransformCallback": "callbacks.transform",
@@ -139,8 +140,9 @@ _HOMES = {
     "compare": "comparison.compare",
     "get_engine": "engines.registry",
     "load_weights": "checkpoints.reader",
+    "rank_invariant": "callbacks.base",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
 def __dir__() -> list[str]:
@@ -150,9 +152,9 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'powertrain' has no attribute {name!r}")
         with importlib.import_module("powertrain.versions").explaining_missing_names():
-            home = importlib.import_module(f"powertrain.{_HOMES[name]}")
-        value = globals()[name] = getattr(home, name)
+            module = importlib.import_module(f"powertrain.{_MODULES[name]}")
+        value = globals()[name] = getattr(module, name)
         return value

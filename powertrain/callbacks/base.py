@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import enum
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from powertrain.batches import open_container
+from powertrain.callbacks.runner_protocol import RunnerLike
+from powertrain.compute.workload import MicroBatch
 from powertrain.errors import ConfigError, suggest
 from powertrain.folders import local_path
 
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
-
+T = TypeVar("T")
 Handler = Callable[[Any], None]
+_RANK_INVARIANT = "powertrain_rank_invariant"
 
 
 class CallbackKind(enum.IntEnum):
@@ -31,75 +33,117 @@ class CallbackKind(enum.IntEnum):
     SAVING = 70
 
 
+def rank_invariant(target: T) -> T:
+    """Declares that an event method or ``state_dict`` needs none of the run's precautions, as the built-in ones do.
+
+    Around an event between steps, the run seeds all ranks identically and lets a sharded model be read. After it, the
+    run looks for replaced objects and all-reduces calls of ``runner.stop()``. It also compares the ranks' state dicts.
+    Declare this for a method that draws no random numbers, makes the same collectives on every rank, reaches the
+    weights only through the engine, and replaces none of the run's objects or settings.
+
+    Args:
+        target: A method, or a class for all the methods in its body. A subclass's overrides are not covered.
+
+    Returns:
+        ``target`` itself.
+    """
+    members = vars(target).values() if isinstance(target, type) else [target]
+    for function in filter(inspect.isfunction, members):
+        vars(function)[_RANK_INVARIANT] = True
+    return target
+
+
+def is_rank_invariant(method: Any) -> bool:
+    return getattr(method, _RANK_INVARIANT, False) is True
+
+
 class Callback:
-    """Override the events that you need. They fire in every process."""
+    """Override the events that you need. They fire on every rank, and each is given the ``pt.Runner``."""
 
     kind: CallbackKind = CallbackKind.USER
-    _stays_behind: tuple[str, ...] = ("_engine_in_use",)  # attributes that a worker process does not send back
 
-    def on_experiment_start(self, runner: Runner) -> None:
+    # The runner is typed as Any here, so that an override may name pt.Runner or a subclass of it.
+
+    def on_experiment_start(self, runner: Any) -> None:
         """Once the model is placed. A resumed run fires the start events again."""
 
-    def on_epoch_start(self, runner: Runner) -> None:
+    def on_epoch_start(self, runner: Any) -> None:
         """``runner.epoch_step`` counts from 1."""
 
-    def on_loader_start(self, runner: Runner) -> None:
-        """Before a pass over the loader ``runner.loader_key``."""
+    def on_loader_start(self, runner: Any) -> None:
+        """Before an epoch of the loader ``runner.loader_key``."""
 
-    def on_batch_start(self, runner: Runner) -> None:
+    def on_batch_start(self, runner: Any) -> None:
         """Before ``handle_batch``, for each micro-batch."""
 
-    def on_batch_end(self, runner: Runner) -> None:
+    def on_batch_end(self, runner: Any) -> None:
         """After ``handle_batch`` and before backward, for each micro-batch."""
 
-    def on_step_end(self, runner: Runner) -> None:
+    def on_global_batch_end(self, runner: Any) -> None:
+        """After each global batch, in evaluation too, with its means in ``runner.batch_metrics``.
+
+        The step counters do not count it yet. A training batch whose loss is not finite is left out.
+        """
+
+    def on_step_end(self, runner: Any) -> None:
         """After each update. ``runner.batch_metrics`` holds the values of the global batch."""
 
-    def on_loader_end(self, runner: Runner) -> None:
-        """What is put in ``runner.loader_metrics`` here is logged with the pass's other metrics."""
+    def on_loader_end(self, runner: Any) -> None:
+        """What is put in ``runner.loader_metrics`` here is logged with the loader's other metrics."""
 
-    def on_validation_end(self, runner: Runner) -> None:
+    def on_loader_closed(self, runner: Any) -> None:
+        """After all callbacks' ``on_loader_end``: the place to undo what ``on_loader_start`` has done to the model."""
+
+    def on_epoch_trained(self, runner: Any) -> None:
+        """When all train loaders of an epoch have run out, before its validation."""
+
+    def on_validation_end(self, runner: Any) -> None:
         """After all the evaluation loaders, whose metrics are in ``runner.epoch_metrics``."""
 
-    def on_epoch_end(self, runner: Runner) -> None:
+    def on_epoch_end(self, runner: Any) -> None:
         """Also when a stop cuts the epoch short; ``runner.is_epoch_finished`` tells."""
 
-    def on_experiment_end(self, runner: Runner) -> None:
+    def on_experiment_end(self, runner: Any) -> None:
         """After the last checkpoint is on the disk; not after an error or a signal."""
 
-    def on_exception(self, runner: Runner) -> None:
+    def on_run_return(self, runner: Any) -> None:
+        """In the process that has called ``run()``, just before that returns. The model is plain again."""
+
+    def on_exception(self, runner: Any) -> None:
         """In the process that raised ``runner.exception``. Call no collective here."""
 
+    @rank_invariant
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint should keep. Called in every process; what differs between ranks is saved for each."""
+        """What a checkpoint should keep. Called on every rank; what differs between ranks is saved for each."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Called in every process of a resumed run, after the start events."""
+        """Called on every rank of a resumed run, after the start events."""
 
-    def _on_global_batch(self, runner: Runner) -> None:
-        """After each batch of any loader, with its means in ``runner.batch_metrics``."""
+    def counts_micro_batches(self) -> bool:
+        """Whether a micro-batch may change ``state_dict`` before its step has ended.
 
-    def _on_loader_closed(self, runner: Runner) -> None:
-        """After every ``on_loader_end``."""
+        If so, what is saved after an error within a step goes to ``rescued``, since it may not resume exactly.
+        """
+        has_state = type(self).state_dict is not Callback.state_dict and self.get_wrapped_callback() is None
+        return has_state and any(map(self.get_event_handler, ("on_batch_start", "on_batch_end")))
 
-    def _on_epoch_trained(self, runner: Runner) -> None:
-        """When all train loaders of an epoch have run out, before its validation."""
+    # For a callback that wraps another, as ControlFlowCallback does.
 
-    def _on_return(self, runner: Runner) -> None:
-        """In the process that has called ``run()``, just before that returns."""
+    def get_event_handler(self, event: str) -> Handler | None:
+        """Asked when the callback joins a run. Override it to filter or forward events.
 
-    def _handler(self, event: str) -> Handler | None:
-        """What to call for an event, or None if this callback does not listen to it."""
+        Args:
+            event: Such as ``"on_step_end"``.
+
+        Returns:
+            What to call with the runner, or None if this callback does not listen to the event.
+        """
         handler = getattr(self, event)
         return None if getattr(handler, "__func__", handler) is getattr(Callback, event) else handler
 
-    def _counts_micro_batches(self) -> bool:
-        """Whether a micro-batch may change what ``state_dict`` returns, before its step has ended."""
-        has_state = type(self).state_dict is not Callback.state_dict and self._wrapped_callback() is None
-        return has_state and any(map(self._handler, ("on_batch_start", "on_batch_end")))
-
-    def _wrapped_callback(self) -> Callback | None:
+    def get_wrapped_callback(self) -> Callback | None:
+        """The callback within this one, so that the run knows it for a checkpoint, scheduler or criterion callback."""
         return None
 
 
@@ -107,11 +151,18 @@ def with_wrapped(callbacks: Iterable[Callback]) -> Iterator[Callback]:
     """The callbacks, and those within any that wraps another."""
     for callback in callbacks:
         yield callback
-        if (inner := callback._wrapped_callback()) is not None:
+        if (inner := callback.get_wrapped_callback()) is not None:
             yield from with_wrapped([inner])
 
 
-def read_batch(runner: Runner, key: Any, reader: Callback) -> Any:
+def current_micro_batch(runner: RunnerLike) -> MicroBatch:
+    """``runner.engine.micro_batch``, in ``on_batch_start`` and ``on_batch_end``, where there is one."""
+    micro_batch = runner.engine.micro_batch
+    assert micro_batch is not None
+    return micro_batch
+
+
+def read_batch(runner: RunnerLike, key: Any, reader: Callback) -> Any:
     batch = runner.batch
     try:
         return batch[key]
@@ -123,7 +174,7 @@ def read_batch(runner: Runner, key: Any, reader: Callback) -> Any:
         ) from None
 
 
-def write_batch(runner: Runner, entries: Mapping[Any, Any]) -> None:
+def write_batch(runner: RunnerLike, entries: Mapping[Any, Any]) -> None:
     """Replace ``runner.batch`` by a changed copy: the loader may give the same object again."""
     batch = runner.batch
     if isinstance(batch, Mapping) and not entries.keys() <= batch.keys():
@@ -134,6 +185,15 @@ def write_batch(runner: Runner, entries: Mapping[Any, Any]) -> None:
     for key in (key for key in entries if key not in keys):
         raise ConfigError(f"A batch that is a {type(batch).__name__} has no place {key!r}. Use a position in it.")
     runner.batch = rebuild([entries.get(key, member) for key, member in zip(keys, members)])
+
+
+def listed(given: Any) -> list[Any]:
+    """Callbacks, loggers or models as a list, though they may be a dict, or only one or none."""
+    if isinstance(given, Mapping):
+        return list(given.values())
+    if isinstance(given, (list, tuple)):
+        return list(given)
+    return [] if given is None else [given]
 
 
 def by_key(objects: Any) -> dict[str, Any]:
@@ -151,8 +211,8 @@ def choose(objects: Any, key: str | None, what: str) -> dict[str, Any]:
     return {key: named[key]}
 
 
-def output_folder(callback: Callback, runner: Runner, given: str | os.PathLike[str] | None, name: str) -> Path:
+def output_folder(callback: Callback, runner: RunnerLike, given: str | os.PathLike[str] | None, name: str) -> Path:
     """The folder given to a callback, or else ``name`` in the logdir."""
     if not given and runner.logdir is None:
         raise ConfigError(f"{type(callback).__name__} has nowhere to write. Give it a folder, or the runner a logdir.")
-    return local_path(given or Path(runner.logdir) / name, f"{type(callback).__name__}'s folder")
+    return local_path(given or Path(runner.logdir or "") / name, f"{type(callback).__name__}'s folder")

@@ -5,18 +5,15 @@ import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from powertrain.callbacks.base import CallbackKind
+from powertrain.callbacks.base import CallbackKind, rank_invariant
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.callbacks.watch import MetricWatcher
 from powertrain.checkpoints.layout import locate, series
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.rotation import own_files, repair, set_aside
 from powertrain.errors import ConfigError, DamagedCheckpointError
 from powertrain.validation import Count, check_value
-
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
 
 log = logging.getLogger("powertrain")
 
@@ -32,6 +29,7 @@ def _set_aside_if_damaged(place: Path) -> bool:
     return False
 
 
+@rank_invariant
 class CheckpointCallback(MetricWatcher):
     """Keeps the best checkpoints by one metric in ``logdir/checkpoints``, as ``<name>``, ``<name>-2``...
 
@@ -59,12 +57,12 @@ class CheckpointCallback(MetricWatcher):
         self.best: float | None = None
         self._kept: list[tuple[float, int] | None] = []  # the score and the step of each, the best first
 
-    def _places(self, runner: Runner) -> Sequence[Path]:
+    def _places(self, runner: RunnerLike) -> Sequence[Path]:
         if runner.logdir is None:
             raise ConfigError("CheckpointCallback has nowhere to write. Set logdir.")
         return series(Path(runner.logdir) / "checkpoints" / self.name, self.keep or runner.keep_best)
 
-    def on_experiment_start(self, runner: Runner) -> None:
+    def on_experiment_start(self, runner: RunnerLike) -> None:
         # The scores to beat are those on the disk, which may be newer than the checkpoint resumed.
         places = self._places(runner)
         kept = []
@@ -75,13 +73,13 @@ class CheckpointCallback(MetricWatcher):
         self._kept = runner.engine.broadcast(kept)
         self.best = self._kept[0][0] if self._kept and self._kept[0] else None
 
-    def _read(self, place: Path, runner: Runner) -> tuple[float, int] | None:
+    def _read(self, place: Path, runner: RunnerLike) -> tuple[float, int] | None:
         progress = Checkpoint(place, verify=False).position
         loader, metric, _ = self.watched(runner)
         score = progress["last_metrics"].get(loader, {}).get(metric)
         return None if score is None else (score, progress["step"])
 
-    def on_validation_end(self, runner: Runner) -> None:
+    def on_validation_end(self, runner: RunnerLike) -> None:
         loader, metric, _ = self.watched(runner)
         is_asked_for = self.metric_key or runner.valid_metric
         if not is_asked_for and metric not in runner.epoch_metrics.get(loader, {}):
@@ -99,4 +97,4 @@ class CheckpointCallback(MetricWatcher):
         kept[rank : last + 1] = [(self.score(runner), runner.step), *kept[rank:last]]
         self.best = kept[0][0] if kept[0] else None
         places = self._places(runner)[rank : last + 1]
-        runner._running_loop("CheckpointCallback").milestones.save_to(places, wait=False)
+        runner.callback_context.save_with_rotation(places)

@@ -2,21 +2,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from powertrain.callbacks.base import Callback, Handler
+from powertrain.callbacks.base import Callback, Handler, rank_invariant
 from powertrain.callbacks.optimizer import OptimizerCallback
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.errors import ConfigError, suggest
 from powertrain.validation import Count, check_value
 
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
-
 _OF_THE_RUN = ("on_experiment_start", "on_experiment_end", "on_exception")
-_OF_AN_EPOCH = ("on_epoch_start", "_on_epoch_trained", "on_validation_end", "on_epoch_end")
-_OF_A_LOADER = ("on_loader_end", "_on_loader_closed")
+_OF_AN_EPOCH = ("on_epoch_start", "on_epoch_trained", "on_validation_end", "on_epoch_end")
+_OF_A_LOADER = ("on_loader_end", "on_loader_closed")
 
 
+@rank_invariant
 class ControlFlowCallback(Callback):
     """Lets ``callback`` hear only some events: all conditions given have to hold. It always hears the experiment's.
 
@@ -32,7 +31,7 @@ class ControlFlowCallback(Callback):
         epochs: int | Collection[int] | None = None,
         every_epochs: int = 1,
         every_steps: int = 1,
-        when: Callable[[Runner], bool] | None = None,
+        when: Callable[[RunnerLike], bool] | None = None,
     ) -> None:
         if not isinstance(callback, Callback):
             raise ConfigError(f"ControlFlowCallback wraps a pt.Callback, not {callback!r}.")
@@ -47,29 +46,30 @@ class ControlFlowCallback(Callback):
         self.every_steps = check_value("every_steps", every_steps, Count)
         self._is_on: dict[str, bool] = {}  # by loader
 
-    def _wrapped_callback(self) -> Callback:
+    def get_wrapped_callback(self) -> Callback:
         return self.callback
 
-    def _handler(self, event: str) -> Handler | None:
-        inner = self.callback._handler(event)
+    def get_event_handler(self, event: str) -> Handler | None:
+        inner = self.callback.get_event_handler(event)
         if event == "on_loader_start":
             return functools.wraps(inner or self._start_loader)(lambda runner: self._start_loader(runner, inner))
         if inner is None or event in _OF_THE_RUN:
             return inner
         return functools.wraps(inner)(lambda runner: inner(runner) if self._lets(event, runner) else None)
 
-    def _start_loader(self, runner: Runner, inner: Handler | None) -> None:
-        for key in (key for key in self.loaders or () if runner._loop and key not in runner.loaders):
-            raise ConfigError(f"ControlFlowCallback names the loader {key!r}. {suggest(key, runner.loaders)}")
+    def _start_loader(self, runner: RunnerLike, inner: Handler | None) -> None:
+        for key in self.loaders or ():
+            if runner.callback_context.is_training_run and key not in runner.loaders:
+                raise ConfigError(f"ControlFlowCallback names the loader {key!r}. {suggest(key, runner.loaders)}")
         is_on = self._is_its_epoch(runner) and (self.loaders is None or runner.loader_key in self.loaders)
         self._is_on[runner.loader_key] = is_on = is_on and (self.when is None or bool(self.when(runner)))
         if is_on and inner:
             inner(runner)
 
-    def _is_its_epoch(self, runner: Runner) -> bool:
+    def _is_its_epoch(self, runner: RunnerLike) -> bool:
         return (self.epochs is None or runner.epoch_step in self.epochs) and runner.epoch_step % self.every_epochs == 0
 
-    def _lets(self, event: str, runner: Runner) -> bool:
+    def _lets(self, event: str, runner: RunnerLike) -> bool:
         if event in _OF_AN_EPOCH:
             return self._is_its_epoch(runner)
         done = runner.step if runner.is_train_loader else runner.loader_batch_step

@@ -1,21 +1,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
-from powertrain.callbacks.base import Callback, CallbackKind, choose, read_batch
+from powertrain.callbacks.base import Callback, CallbackKind, choose, rank_invariant, read_batch
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.compute.workload import Scalar, as_scalar
 from powertrain.errors import ConfigError
-
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
 
 _ELEMENTWISE = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
 
 
+@rank_invariant
 class CriterionCallback(Callback):
     """Sets ``batch_metrics[metric_key]`` to ``criterion(batch[input_key], batch[target_key])``.
 
@@ -36,7 +35,7 @@ class CriterionCallback(Callback):
         self.input_key, self.target_key = input_key, target_key
         self.metric_key, self.criterion_key = metric_key, criterion_key
 
-    def on_loader_start(self, runner: Runner) -> None:
+    def on_loader_start(self, runner: RunnerLike) -> None:
         criteria = choose(runner.criterion, self.criterion_key, "criterion")
         if len(criteria) != 1:
             fix = f"Choose one of {', '.join(criteria)} with criterion_key." if criteria else ""
@@ -49,7 +48,7 @@ class CriterionCallback(Callback):
         class_weights = getattr(criteria[self._name], "weight", None)
         self._may_weigh_nothing = isinstance(class_weights, torch.Tensor) and not bool(class_weights.all())
 
-    def on_batch_end(self, runner: Runner) -> None:
+    def on_batch_end(self, runner: RunnerLike) -> None:
         if self.metric_key in runner.batch_metrics:
             if self._is_default:
                 return
@@ -65,10 +64,11 @@ class CriterionCallback(Callback):
             rows = (runner.engine.micro_batch and runner.engine.micro_batch.planned) or runner.batch_size
             runner.log_metric(self.metric_key, loss * (runner.global_batch_size / rows), weight=rows)
             return
-        weight = None if runner._has_own_batch_weight else _denominator(criterion, targets)
+        context = runner.callback_context
+        weight = None if "get_batch_weight" in context.overridden_hooks else _denominator(criterion, targets)
         runner.log_metric(self.metric_key, loss, weight=weight if self._may_weigh_nothing else None)
         if weight is not None:  # with no class weight of zero there is no NaN to fear, so it need not be read
-            runner._metric_weights.setdefault(self.metric_key, weight)
+            context.metric_weights.setdefault(self.metric_key, weight)
 
 
 class DefaultCriterionCallback(CriterionCallback):

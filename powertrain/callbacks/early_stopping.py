@@ -1,16 +1,15 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from powertrain.callbacks.base import CallbackKind
+from powertrain.callbacks.base import CallbackKind, rank_invariant
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.callbacks.watch import MetricWatcher
 from powertrain.loader_names import is_trained_on
 from powertrain.validation import Count, check_value
 
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
 
-
+@rank_invariant
 class EarlyStoppingCallback(MetricWatcher):
     """Ends the run for good after ``patience`` validations that gain no more than ``min_delta``."""
 
@@ -33,13 +32,13 @@ class EarlyStoppingCallback(MetricWatcher):
         self._loader: str | None = None
         self._loader_of_format_1: str | None = None
 
-    def on_experiment_start(self, runner: Runner) -> None:
+    def on_experiment_start(self, runner: RunnerLike) -> None:
         self.best, self.waited = None, 0
         self._loader = self._loader_of_format_1 = self.watched(runner)[0]
         if not (self.loader_key or runner.valid_loader or "valid" in runner.loaders):  # it was the first evaluated
             self._loader_of_format_1 = next((key for key in runner.loaders if not is_trained_on(key)), self._loader)
 
-    def on_validation_end(self, runner: Runner) -> None:
+    def on_validation_end(self, runner: RunnerLike) -> None:
         improved = self.improves(runner, self.best, self.min_delta)
         if not runner.is_scheduled_validation:  # an unbroken run would not have made it
             return

@@ -6,19 +6,17 @@ import copy
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from powertrain.batches import map_tensors
-from powertrain.callbacks.base import Callback, CallbackKind, choose
+from powertrain.callbacks.base import Callback, CallbackKind, choose, rank_invariant
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.errors import CheckpointError, ConfigError
 from powertrain.extras import require
 from powertrain.folders import check_writable, local_path
-
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
 
 
 def export_model(model: nn.Module, example: Any, path: Path, dynamic_batch: bool = True, **options: Any) -> None:
@@ -40,6 +38,7 @@ def export_model(model: nn.Module, example: Any, path: Path, dynamic_batch: bool
         torch.export.save(torch.export.export(model, args, kwargs, **options), path)
 
 
+@rank_invariant
 class ExportCallback(Callback):
     """When the run has ended, exports the model to ``path``: as ONNX for ``.onnx``, by ``torch.export`` for ``.pt2``.
 
@@ -66,7 +65,7 @@ class ExportCallback(Callback):
             require("onnxscript", "onnx", "Export to ONNX")
         self.example, self.model_key, self.dynamic_batch, self.options = example, model_key, dynamic_batch, options
 
-    def on_experiment_start(self, runner: Runner) -> None:
+    def on_experiment_start(self, runner: RunnerLike) -> None:
         if len(models := choose(runner.model, self.model_key, "model")) > 1:
             raise ConfigError(f"ExportCallback exports one model. Choose among {', '.join(models)} with model_key.")
         if runner.engine.rank == 0:
@@ -74,7 +73,7 @@ class ExportCallback(Callback):
             if self.path.is_dir():
                 raise ConfigError(f"Cannot export to {self.path}: it is a folder. Name a file.")
 
-    def on_batch_start(self, runner: Runner) -> None:
+    def on_batch_start(self, runner: RunnerLike) -> None:
         if self.example is None:
             batch = runner.batch
             if isinstance(batch, Mapping):
@@ -92,7 +91,7 @@ class ExportCallback(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.example = state["example"] if self.example is None else self.example
 
-    def _on_return(self, runner: Runner) -> None:
+    def on_run_return(self, runner: RunnerLike) -> None:
         """Here the model is plain again, whatever the engine was."""
         if runner.engine.rank:
             return

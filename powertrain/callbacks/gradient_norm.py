@@ -1,15 +1,13 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
-from powertrain.callbacks.base import Callback, CallbackKind
+from powertrain.callbacks.base import Callback, CallbackKind, rank_invariant
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.validation import Count, check_value
 
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
 
-
+@rank_invariant
 class GradientNormCallback(Callback):
     """Logs ``grad_norm/NAME`` after every ``every_steps`` updates, before clipping. ``grad_norm`` needs no callback.
 
@@ -22,11 +20,11 @@ class GradientNormCallback(Callback):
         self.every_steps = check_value("every_steps", every_steps, Count)
         self.depth = check_value("depth", depth, Count | None)
 
-    def on_batch_start(self, runner: Runner) -> None:
+    def on_batch_start(self, runner: RunnerLike) -> None:
         if runner.is_train_loader and (runner.step + 1) % self.every_steps == 0:
             runner.engine.measure_gradients()
 
-    def on_step_end(self, runner: Runner) -> None:
+    def on_step_end(self, runner: RunnerLike) -> None:
         if runner.step % self.every_steps == 0:
             groups: dict[str, list[float]] = {}
             for name, norm in runner.engine.gradient_norms().items():

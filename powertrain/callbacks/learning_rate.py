@@ -1,13 +1,10 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-from powertrain.callbacks.base import Callback, CallbackKind, by_key
-
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
+from powertrain.callbacks.base import Callback, CallbackKind, by_key, rank_invariant
+from powertrain.callbacks.runner_protocol import RunnerLike
 
 
+@rank_invariant
 class LearningRateCallback(Callback):
     """Logs the rate and momentum that each update has used, for every parameter group.
 
@@ -20,7 +17,7 @@ class LearningRateCallback(Callback):
     def __init__(self) -> None:
         self._latest: dict[str, float] = {}
 
-    def on_step_end(self, runner: Runner) -> None:
+    def on_step_end(self, runner: RunnerLike) -> None:
         optimizers, self._latest = by_key(runner.optimizer), {}
         for key, optimizer in optimizers.items():
             for number, group in enumerate(optimizer.param_groups):
@@ -29,6 +26,6 @@ class LearningRateCallback(Callback):
                 self._latest.update({f"{what}/{name}": float(v) for what, v in values.items() if v is not None})
         runner.batch_metrics.update(self._latest)
 
-    def on_loader_end(self, runner: Runner) -> None:
+    def on_loader_end(self, runner: RunnerLike) -> None:
         if runner.is_train_loader:
             runner.loader_metrics.update(self._latest)

@@ -2,22 +2,21 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from powertrain.callbacks.base import Callback, CallbackKind
+from powertrain.callbacks.base import Callback, CallbackKind, current_micro_batch, rank_invariant
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.compute.gradients import silence_nan
 from powertrain.errors import ConfigError, suggest
 from powertrain.validation import check_value
-
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
 
 log = logging.getLogger("powertrain")
 _PIECES_CHECKED = 16  # on an accelerator each look is a wait
 
 
+@rank_invariant
 class LossSumCallback(Callback):
     """Sets ``batch_metrics[metric_key]`` to a weighted sum of others, such as ``{"task": 1, "aux": 0.3}``.
 
@@ -36,22 +35,23 @@ class LossSumCallback(Callback):
         self.metric_key = metric_key
         self._proportions: list[list[float]] = []
 
-    def on_batch_end(self, runner: Runner) -> None:
+    def on_batch_end(self, runner: RunnerLike) -> None:
         logged, engine = runner.batch_metrics, runner.engine
         for name in (name for name in self.weights if name not in logged):
             raise ConfigError(f"LossSumCallback adds {name!r}, which is not in batch_metrics. {suggest(name, logged)}")
         terms = [factor * logged[name] for name, factor in self.weights.items()]
-        counts = [runner._metric_weights.get(name) for name in self.weights]
+        metric_weights = runner.callback_context.metric_weights
+        counts = [metric_weights.get(name) for name in self.weights]
         for name in self.weights:  # so that the logged terms add up to the logged sum
-            runner._metric_weights.setdefault(name, engine.micro_batch.weight)
+            metric_weights.setdefault(name, current_micro_batch(runner).weight)
         if all(count is None for count in counts):
             logged[self.metric_key] = sum(terms)
             return
-        counts = [engine.micro_batch.weight if count is None else count for count in counts]
+        counts = [current_micro_batch(runner).weight if count is None else count for count in counts]
         terms = _without_nan_of_empty(terms, counts)
         if runner.micro_batch_size is not None or len(terms) == 1:
             self._warn_if_inexact(runner, counts)
-            logged[self.metric_key], runner._metric_weights[self.metric_key] = sum(terms), counts[0]
+            logged[self.metric_key], metric_weights[self.metric_key] = sum(terms), counts[0]
             return
         if engine.data_size > 1:
             own = torch.stack([torch.as_tensor(count, dtype=torch.float32).to(engine.device) for count in counts])
@@ -60,7 +60,7 @@ class LossSumCallback(Callback):
             terms = [term * share for term, share in zip(terms, shares)]
         runner.log_metric(self.metric_key, sum(terms), weight=runner.batch_size)
 
-    def _warn_if_inexact(self, runner: Runner, counts: list[Any]) -> None:
+    def _warn_if_inexact(self, runner: RunnerLike, counts: list[Any]) -> None:
         """The sum is exact as long as the terms' counts stay in proportion."""
         if len(self._proportions) == _PIECES_CHECKED or runner.engine.data_rank or not runner.is_train_loader:
             return

@@ -1,18 +1,15 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import psutil
 import torch
 
-from powertrain.callbacks.base import Callback, CallbackKind
+from powertrain.callbacks.base import Callback, CallbackKind, rank_invariant
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.compute import devices
 from powertrain.validation import Count, check_value
 
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
 
-
+@rank_invariant
 class MemoryCallback(Callback):
     """Logs the largest process's memory in MB, now and at its peak: ``host_memory`` and ``device_memory``.
 
@@ -24,14 +21,14 @@ class MemoryCallback(Callback):
     def __init__(self, every_steps: int = 10) -> None:
         self.every_steps = check_value("every_steps", every_steps, Count)
 
-    def on_step_end(self, runner: Runner) -> None:
+    def on_step_end(self, runner: RunnerLike) -> None:
         if runner.step % self.every_steps == 0:
             runner.batch_metrics.update(self._measure(runner))
 
-    def on_loader_end(self, runner: Runner) -> None:
+    def on_loader_end(self, runner: RunnerLike) -> None:
         runner.loader_metrics.update(self._measure(runner))
 
-    def _measure(self, runner: Runner) -> dict[str, float]:
+    def _measure(self, runner: RunnerLike) -> dict[str, float]:
         engine, now = runner.engine, psutil.Process().memory_info().rss
         own = {"host_memory": now, "peak_host_memory": max(devices.peak_memory(torch.device("cpu")) or 0, now)}
         if devices.is_discrete(engine.device):

@@ -3,19 +3,17 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from powertrain.callbacks.base import CallbackKind, read_batch, write_batch
+from powertrain.callbacks.base import CallbackKind, rank_invariant, read_batch, write_batch
 from powertrain.callbacks.metrics.layout import one_hot
 from powertrain.callbacks.range_check import RangeCheckingCallback
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.compute.devices import move_batch
 from powertrain.errors import ConfigError
 from powertrain.validation import Count, Fraction, Positive, check_value
-
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
 
 
 def _blend(samples: torch.Tensor, share: float) -> torch.Tensor:
@@ -26,6 +24,7 @@ def _blend(samples: torch.Tensor, share: float) -> torch.Tensor:
     return wide.roll(1, 0).lerp(wide, weight).to(samples.dtype)
 
 
+@rank_invariant
 class MixupCallback(RangeCheckingCallback):
     """In training, blends each sample and its target with the one before in the micro-batch, by Beta(alpha, alpha).
 
@@ -50,7 +49,7 @@ class MixupCallback(RangeCheckingCallback):
         self.probability = check_value("probability", probability, Fraction)
         self.input_key, self.target_key = input_key, target_key
 
-    def on_batch_start(self, runner: Runner) -> None:
+    def on_batch_start(self, runner: RunnerLike) -> None:
         if not runner.is_train_loader:
             return
         defaults = ("features", "targets") if isinstance(runner.batch, Mapping) else (0, 1)
@@ -62,7 +61,7 @@ class MixupCallback(RangeCheckingCallback):
             targets = _blend(targets, share)
         write_batch(runner, dict(zip(keys, (inputs, targets))))
 
-    def on_batch_end(self, runner: Runner) -> None:
+    def on_batch_end(self, runner: RunnerLike) -> None:
         self._flag_strays(runner)
 
     def _soft(self, targets: torch.Tensor) -> torch.Tensor:

@@ -1,19 +1,18 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from powertrain.callbacks.base import Callback, CallbackKind, output_folder
-from powertrain.checkpoints.plain import module_state
+from powertrain.callbacks.base import Callback, CallbackKind, output_folder, rank_invariant
+from powertrain.callbacks.runner_protocol import RunnerLike
+from powertrain.checkpoints.modules import module_state
 from powertrain.errors import ConfigError
 from powertrain.folders import check_writable
 
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
 
-
+@rank_invariant
 class SavePretrainedCallback(Callback):
     """When the run ends, saves a Hugging Face or PEFT model so that ``from_pretrained`` opens it.
 
@@ -29,7 +28,7 @@ class SavePretrainedCallback(Callback):
     ) -> None:
         self.folder, self.tokenizer, self.module = folder, tokenizer, module
 
-    def _model(self, runner: Runner) -> Any:
+    def _model(self, runner: RunnerLike) -> Any:
         modules = dict(runner.engine.workload.model.named_modules())
         model = modules.get(self.module)
         if not hasattr(model, "save_pretrained"):
@@ -38,14 +37,14 @@ class SavePretrainedCallback(Callback):
             raise ConfigError(f"SavePretrainedCallback finds no save_pretrained on {self.module or 'the model'}. {fix}")
         return model
 
-    def on_experiment_start(self, runner: Runner) -> None:
+    def on_experiment_start(self, runner: RunnerLike) -> None:
         folder = output_folder(self, runner, self.folder, "pretrained")
         if runner.engine.rank == 0:
             check_writable(folder, f"save the model to {folder}")
         self._model(runner)
 
-    def on_experiment_end(self, runner: Runner) -> None:
-        if runner._is_trial:
+    def on_experiment_end(self, runner: RunnerLike) -> None:
+        if runner.callback_context.is_trial:
             return
         engine, prefix = runner.engine, f"{self.module}." if self.module else ""
         live = module_state(engine.workload.model)

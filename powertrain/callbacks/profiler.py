@@ -1,18 +1,17 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from powertrain.callbacks.base import Callback, CallbackKind, output_folder
+from powertrain.callbacks.base import Callback, CallbackKind, output_folder, rank_invariant
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.folders import check_writable
 from powertrain.validation import Count, Natural, check_value
 
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
 
-
+@rank_invariant
 class ProfilerCallback(Callback):
     """Runs ``torch.profiler`` over ``steps`` updates after the first ``skip`` of each start.
 
@@ -29,32 +28,32 @@ class ProfilerCallback(Callback):
         self.folder, self.options = folder, options
         self._profile: Any = None
 
-    def on_experiment_start(self, runner: Runner) -> None:
+    def on_experiment_start(self, runner: RunnerLike) -> None:
         folder = output_folder(self, runner, self.folder, "profile")
         check_writable(folder, f"write the profile to {folder}")
         left = (runner.total_steps or float("inf")) - runner.step
         self._first = runner.step + int(max(0, min(self.skip, left - self.steps)))
         self._start_if_due(runner)
 
-    def _start_if_due(self, runner: Runner) -> None:
-        if runner.step == self._first and not runner._is_trial:
+    def _start_if_due(self, runner: RunnerLike) -> None:
+        if runner.step == self._first and not runner.callback_context.is_trial:
             self._profile = torch.profiler.profile(**self.options)
             self._profile.start()
 
-    def on_step_end(self, runner: Runner) -> None:
+    def on_step_end(self, runner: RunnerLike) -> None:
         if runner.step == self._first + self.steps:
             self._finish(runner)
         self._start_if_due(runner)
 
-    def on_experiment_end(self, runner: Runner) -> None:
+    def on_experiment_end(self, runner: RunnerLike) -> None:
         self._finish(runner)
 
-    def on_exception(self, runner: Runner) -> None:
+    def on_exception(self, runner: RunnerLike) -> None:
         profile, self._profile = self._profile, None
         if profile is not None:
             profile.stop()
 
-    def _finish(self, runner: Runner) -> None:
+    def _finish(self, runner: RunnerLike) -> None:
         profile, self._profile = self._profile, None
         if profile is None:
             return

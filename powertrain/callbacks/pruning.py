@@ -1,16 +1,15 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from powertrain.callbacks.base import CallbackKind
+from powertrain.callbacks.base import CallbackKind, rank_invariant
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.callbacks.watch import MetricWatcher
 from powertrain.distributed.launcher import transport
 
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
 
-
+@rank_invariant
 class OptunaPruningCallback(MetricWatcher):
     """Reports each scheduled validation to an Optuna ``trial``. Once pruned, ``run()`` raises ``TrialPruned``.
 
@@ -28,11 +27,11 @@ class OptunaPruningCallback(MetricWatcher):
         self._reports: dict[int, float] = {}
         self._is_pruned = False
 
-    def on_experiment_start(self, runner: Runner) -> None:
+    def on_experiment_start(self, runner: RunnerLike) -> None:
         self.best, self._reports, self._is_pruned = None, {}, False
         transport.return_by_reference([self.trial])
 
-    def on_validation_end(self, runner: Runner) -> None:
+    def on_validation_end(self, runner: RunnerLike) -> None:
         if not runner.is_scheduled_validation:
             return
         step, score = runner.step if runner.valid_every_steps else runner.epoch_step, self.score(runner)
@@ -44,7 +43,7 @@ class OptunaPruningCallback(MetricWatcher):
         if self._is_pruned:
             runner.stop(final=True)
 
-    def _on_return(self, runner: Runner) -> None:
+    def on_run_return(self, runner: RunnerLike) -> None:
         import optuna
 
         with warnings.catch_warnings():  # a worker has reported only to its copy of the study

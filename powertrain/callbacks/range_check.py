@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 
-from powertrain.callbacks.base import Callback
+from powertrain.callbacks.base import Callback, rank_invariant
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.errors import ConfigError
-
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
 
 _FLAG = "_out_of_range"
 
 
+@rank_invariant
 class RangeCheckingCallback(Callback):
     """On the CPU it raises at once. On a device it raises after the training step, or when an evaluation ends."""
 
@@ -48,25 +45,25 @@ class RangeCheckingCallback(Callback):
         if message := self._read_strays():
             raise ConfigError(message)
 
-    def _flag_strays(self, runner: Runner) -> None:
+    def _flag_strays(self, runner: RunnerLike) -> None:
         """Have a training step's one read tell of a stray: a metric of weight 0 is left out of the step's metrics."""
         if not runner.is_train_loader:  # an evaluation may have no read until it ends
             return
         for stray in self._strays.values():
-            count, others = (stray != 0).float(), runner._metric_weights.get(_FLAG)
+            count, others = (stray != 0).float(), runner.callback_context.metric_weights.get(_FLAG)
             if isinstance(others, torch.Tensor):
                 count = count + others.to(count.device)  # a pipeline's inputs and outputs lie on different ones
             runner.log_metric(_FLAG, 0.0, weight=count)
 
-    def on_loader_start(self, runner: Runner) -> None:
+    def on_loader_start(self, runner: RunnerLike) -> None:
         self._strays.clear()
 
-    def _on_global_batch(self, runner: Runner) -> None:
+    def on_global_batch_end(self, runner: RunnerLike) -> None:
         if _FLAG in runner.batch_metrics:  # in every process, so that none goes on to log or save this step
             if message := next(filter(None, runner.engine.gather_from_all(self._read_strays())), None):
                 raise ConfigError(message)
         elif runner.is_train_loader:  # so that the next step is the same program as this one
             self._strays.clear()
 
-    def on_loader_end(self, runner: Runner) -> None:
+    def on_loader_end(self, runner: RunnerLike) -> None:
         self._raise_for_strays()

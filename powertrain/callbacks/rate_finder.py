@@ -2,22 +2,21 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from powertrain import output
-from powertrain.callbacks.base import Callback, CallbackKind, choose
+from powertrain.callbacks.base import Callback, CallbackKind, choose, rank_invariant
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.errors import ConfigError, suggest
 from powertrain.validation import Count, Positive, check_value
-
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
 
 _SMOOTHING = 0.9
 _DIVERGED = 3.0  # a rise above the lowest loss by this many times the first
 
 
+@rank_invariant
 class LearningRateFinderCallback(Callback):
     """Makes the run a sweep: the rate grows by one factor a step, from ``start`` to ``end``, until the loss explodes.
 
@@ -43,14 +42,14 @@ class LearningRateFinderCallback(Callback):
         self.losses: list[float] = []
         self.suggestion: float | None = None
 
-    def on_experiment_start(self, runner: Runner) -> None:
+    def on_experiment_start(self, runner: RunnerLike) -> None:
         self.rates, self.losses, self.suggestion = [], [], None
         self._steps = min(self.steps, runner.total_steps or self.steps)
 
     def _rate(self, step: int) -> float:
         return self.start * (self.end / self.start) ** min(1.0, step / max(1, self._steps - 1))
 
-    def on_batch_start(self, runner: Runner) -> None:
+    def on_batch_start(self, runner: RunnerLike) -> None:
         if not runner.is_train_loader:
             return
         for optimizer in choose(runner.optimizer, self.optimizer_key, "optimizer").values():
@@ -59,7 +58,7 @@ class LearningRateFinderCallback(Callback):
         if runner.step + 1 >= self._steps or self._has_diverged():
             runner.stop(final=True)
 
-    def on_step_end(self, runner: Runner) -> None:
+    def on_step_end(self, runner: RunnerLike) -> None:
         if self.metric_key not in runner.batch_metrics:
             known = suggest(self.metric_key, runner.batch_metrics)
             raise ConfigError(f"LearningRateFinderCallback follows {self.metric_key!r}, which is not logged. {known}")
@@ -77,7 +76,7 @@ class LearningRateFinderCallback(Callback):
         curve = self._smoothed()
         return len(curve) > 1 and bool(curve[-1] > curve.min() + _DIVERGED * abs(curve[0]))
 
-    def on_experiment_end(self, runner: Runner) -> None:
+    def on_experiment_end(self, runner: RunnerLike) -> None:
         curve = self._smoothed()
         # The first means are over too few batches to tell a slope from noise.
         first, lowest = len(curve) // 10, int(curve.argmin()) if len(curve) else 0
@@ -86,7 +85,7 @@ class LearningRateFinderCallback(Callback):
         if runner.verbose and runner.engine.rank == 0:
             found = f"The loss fell fastest at the rate {self.suggestion or 0:.2g}."
             output.show(found if self.suggestion else "The loss did not fall. Sweep other rates, or more steps.")
-        if runner._active_loggers:
+        if runner.callback_context.loggers:
             runner.log_image("learning_rate_sweep", self._figure(curve))
 
     def _figure(self, curve: np.ndarray) -> Any:

@@ -6,17 +6,15 @@ import inspect
 import logging
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
-from powertrain.callbacks.base import CallbackKind, by_key, choose
+from powertrain.callbacks.base import CallbackKind, by_key, choose, rank_invariant
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.callbacks.watch import MetricWatcher, direction
 from powertrain.errors import ConfigError
 from powertrain.validation import check_value
-
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
 
 log = logging.getLogger("powertrain")
 
@@ -65,6 +63,7 @@ class _Count:
     has_warned: bool = False
 
 
+@rank_invariant
 class SchedulerCallback(MetricWatcher):
     """Steps the scheduler ``scheduler_key`` (all of them, if None) once a finished epoch or once an update.
 
@@ -72,9 +71,8 @@ class SchedulerCallback(MetricWatcher):
     """
 
     kind = CallbackKind.SCHEDULE
-    _stays_behind = (*MetricWatcher._stays_behind, "_counts")
-    _is_implied = False  # then it leaves a scheduler to the user's code, once that has stepped it
-    _is_alone = True  # no other callback steps the same scheduler
+    is_implied = False  # then it leaves a scheduler to the user's code, once that has stepped it
+    is_only_stepper = True  # no other callback steps the same scheduler
 
     def __init__(
         self,
@@ -90,47 +88,54 @@ class SchedulerCallback(MetricWatcher):
         self._counts: dict[int, _Count] = {}  # by the scheduler's id
         self._left_to_user: set[str] = set()  # keys, from a checkpoint
 
-    def _schedulers(self, runner: Runner, plateau: bool = False) -> list[Any]:
+    def __getstate__(self) -> dict[str, Any]:
+        """The counts are of this process's schedulers, so they do not travel to a worker or back."""
+        return {name: value for name, value in vars(self).items() if name != "_counts"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _counts={})
+
+    def chosen_schedulers(self, runner: RunnerLike, plateau: bool = False) -> list[Any]:
         """A callback may have taken one away since the start."""
         chosen = (value for key, value in by_key(runner.scheduler).items() if self.scheduler_key in (None, key))
         return [scheduler for scheduler in chosen if isinstance(scheduler, ReduceLROnPlateau) == plateau]
 
-    def _watch(self, runner: Runner, anew: bool = False) -> None:
+    def watch_schedulers(self, runner: RunnerLike, anew: bool = False) -> None:
         """Note where the schedulers that are new to this stand; ``anew``, where all do."""
         known, self._counts = {} if anew else self._counts, {}
         for key, scheduler in by_key(runner.scheduler).items():
             fresh = _Count(scheduler, _count_of(scheduler), key, is_users=anew and key in self._left_to_user)
             self._counts[id(scheduler)] = known.get(id(scheduler), fresh)
 
-    def _is_stepped_by_user(self, scheduler: Any) -> bool:
+    def is_stepped_by_user(self, scheduler: Any) -> bool:
         count = self._counts.setdefault(id(scheduler), _Count(scheduler, _count_of(scheduler)))
-        if self._is_alone and (now := _count_of(scheduler)) != count.value:
+        if self.is_only_stepper and (now := _count_of(scheduler)) != count.value:
             if _takes_the_count(scheduler):  # stepping it twice does no harm
                 return True
             count.is_users |= now > count.value
         return count.is_users
 
-    def _step(self, runner: Runner, scheduler: Any, step: Callable[[], None]) -> None:
-        is_users, count = self._is_stepped_by_user(scheduler), self._counts[id(scheduler)]
+    def _step(self, runner: RunnerLike, scheduler: Any, step: Callable[[], None]) -> None:
+        is_users, count = self.is_stepped_by_user(scheduler), self._counts[id(scheduler)]
         is_users &= not _takes_the_count(scheduler)
-        if is_users and (count.has_stepped or not self._is_implied) and not count.has_warned:
+        if is_users and (count.has_stepped or not self.is_implied) and not count.has_warned:
             count.has_warned = True
             if runner.engine.rank == 0:
-                then = "has done so too until now" if self._is_implied else "does so too"
+                then = "has done so too until now" if self.is_implied else "does so too"
                 log.warning(
                     "Your code steps the scheduler %s, and the run %s. Take your own call out, and say when it steps "
                     "with pt.SchedulerCallback; or keep the scheduler under another name than runner.scheduler.",
                     *(type(scheduler).__name__, then),
                 )
-        if not (is_users and self._is_implied):
+        if not (is_users and self.is_implied):
             step()
             count.value, count.has_stepped = _count_of(scheduler), True
 
-    def _advance(self, runner: Runner, done: int) -> None:
-        for scheduler in self._schedulers(runner):
+    def _advance(self, runner: RunnerLike, done: int) -> None:
+        for scheduler in self.chosen_schedulers(runner):
             self._step(runner, scheduler, functools.partial(self._step_once, runner, scheduler, done))
 
-    def _step_once(self, runner: Runner, scheduler: Any, done: int) -> None:
+    def _step_once(self, runner: RunnerLike, scheduler: Any, done: int) -> None:
         if _takes_the_count(scheduler):
             if self.mode == "batch" and timm_counts_updates(scheduler):
                 scheduler.step_update(done)
@@ -146,15 +151,15 @@ class SchedulerCallback(MetricWatcher):
                 return
         step_scheduler(scheduler)
 
-    def on_experiment_start(self, runner: Runner) -> None:
+    def on_experiment_start(self, runner: RunnerLike) -> None:
         if runner.scheduler is None:
             raise ConfigError(
                 "SchedulerCallback has no scheduler. Pass scheduler= to train(), or override get_scheduler."
             )
         choose(runner.scheduler, self.scheduler_key, "scheduler")
         self._left_to_user = set()
-        self._watch(runner, anew=True)
-        for scheduler in self._schedulers(runner, plateau=True):
+        self.watch_schedulers(runner, anew=True)
+        for scheduler in self.chosen_schedulers(runner, plateau=True):
             _, metric, minimize = self.watched(runner)
             if minimize != (scheduler.mode == "min") and (self.metric_key is None or direction(metric) is not None):
                 raise ConfigError(
@@ -162,21 +167,21 @@ class SchedulerCallback(MetricWatcher):
                     "or choose its metric with SchedulerCallback(metric_key=...)."
                 )
 
-    def on_step_end(self, runner: Runner) -> None:
+    def on_step_end(self, runner: RunnerLike) -> None:
         if self.mode == "batch":
             self._advance(runner, runner.step)
 
-    def on_epoch_end(self, runner: Runner) -> None:
+    def on_epoch_end(self, runner: RunnerLike) -> None:
         if self.mode == "epoch" and runner.is_epoch_finished:
             self._advance(runner, runner.epoch_step)
 
-    def on_validation_end(self, runner: Runner) -> None:
+    def on_validation_end(self, runner: RunnerLike) -> None:
         if runner.is_scheduled_validation:
-            for scheduler in self._schedulers(runner, plateau=True):
+            for scheduler in self.chosen_schedulers(runner, plateau=True):
                 self._step(runner, scheduler, lambda scheduler=scheduler: scheduler.step(self.score(runner)))  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
-        keys = sorted(count.key for count in self._counts.values() if count.is_users and self._is_implied)
+        keys = sorted(count.key for count in self._counts.values() if count.is_users and self.is_implied)
         return {"left_to_user": keys} if keys else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -1,20 +1,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from powertrain.callbacks.base import Callback, CallbackKind, read_batch, write_batch
+from powertrain.callbacks.base import Callback, CallbackKind, rank_invariant, read_batch, write_batch
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.errors import ConfigError
 from powertrain.validation import check_value
-
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
 
 
 def _as_keys(given: Any) -> list[Any]:
     return list(given) if isinstance(given, (list, tuple)) else [given]
 
 
+@rank_invariant
 class BatchTransformCallback(Callback):
     """Sets ``batch[output_key]`` to ``transform(batch[input_key])``, on the device, before or after ``handle_batch``.
 
@@ -38,15 +37,15 @@ class BatchTransformCallback(Callback):
         self.transform, self.input_key = transform, input_key
         self.output_key = input_key if output_key is None else output_key
 
-    def on_batch_start(self, runner: Runner) -> None:
+    def on_batch_start(self, runner: RunnerLike) -> None:
         if self.scope == "on_batch_start":
             self._apply(runner)
 
-    def on_batch_end(self, runner: Runner) -> None:
+    def on_batch_end(self, runner: RunnerLike) -> None:
         if self.scope == "on_batch_end":
             self._apply(runner)
 
-    def _apply(self, runner: Runner) -> None:
+    def _apply(self, runner: RunnerLike) -> None:
         if self.input_key is None:
             runner.batch = self.transform(runner.batch)
             return

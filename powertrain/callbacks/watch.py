@@ -5,14 +5,11 @@ from __future__ import annotations
 import functools
 import math
 import re
-from typing import TYPE_CHECKING
 
 from powertrain.callbacks.base import Callback, Handler
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.errors import ConfigError, UnloggedMetricError, suggest
 from powertrain.loader_names import for_validation
-
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
 
 _SCORES = {"acc", "accuracy", "auc", "auroc", "ap", "map", "f", "precision", "recall", "iou", "miou", "dice"}
 _SCORES |= {"r", "mrr", "ndcg", "hitrate", "bleu", "rouge", "psnr", "ssim", "mcc", "reward", "score"}
@@ -34,33 +31,33 @@ class MetricWatcher(Callback):
     ) -> None:
         self.loader_key, self.metric_key, self.minimize = loader_key, metric_key, minimize
 
-    def _handler(self, event: str) -> Handler | None:
-        handler = super()._handler(event)
+    def get_event_handler(self, event: str) -> Handler | None:
+        handler = super().get_event_handler(event)
         if handler is None or event != "on_validation_end":
             return handler
 
         @functools.wraps(handler)
-        def unless_left_out(runner: Runner) -> None:
+        def unless_left_out(runner: RunnerLike) -> None:
             loader = self.watched(runner)[0]
-            if runner._is_loader_due(loader) or loader in runner.epoch_metrics:
+            if runner.callback_context.is_loader_due(loader, runner.epoch_step) or loader in runner.epoch_metrics:
                 handler(runner)
 
         return unless_left_out
 
-    def given_direction(self, runner: Runner) -> bool | None:
+    def given_direction(self, runner: RunnerLike) -> bool | None:
         metric = self.metric_key or runner.valid_metric or "loss"
         follows_runner = self.minimize is None and metric == (runner.valid_metric or "loss")
         minimize = runner.minimize_valid_metric if follows_runner else self.minimize
         return direction(metric) if minimize is None else minimize
 
-    def watched(self, runner: Runner) -> tuple[str, str, bool]:
+    def watched(self, runner: RunnerLike) -> tuple[str, str, bool]:
         """The loader, the metric, and whether lower is better."""
         loader = self.loader_key or runner.valid_loader or for_validation(runner.loaders)
         if loader not in runner.loaders:
             raise ConfigError(f"There is no loader named {loader!r} to watch. {suggest(loader, runner.loaders)}")
         return loader, self.metric_key or runner.valid_metric or "loss", self.given_direction(runner) is not False
 
-    def score(self, runner: Runner) -> float:
+    def score(self, runner: RunnerLike) -> float:
         """The watched value, the same in every process."""
         loader, metric, _ = self.watched(runner)
         logged = runner.epoch_metrics.get(loader, {})
@@ -71,7 +68,7 @@ class MetricWatcher(Callback):
             )
         return logged[metric]
 
-    def improves(self, runner: Runner, best: float | None, min_delta: float = 0.0) -> bool:
+    def improves(self, runner: RunnerLike, best: float | None, min_delta: float = 0.0) -> bool:
         score = self.score(runner)
         if best is None or math.isnan(score):
             return not math.isnan(score)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from powertrain.callbacks.base import Callback
+from powertrain.callbacks.base import Callback, rank_invariant
 from powertrain.callbacks.criterion import CriterionCallback
 from powertrain.callbacks.metrics.accuracy import AccuracyCallback
 from powertrain.callbacks.optimizer import OptimizerCallback
@@ -27,6 +27,7 @@ def _rescaled(shard: Shard) -> Shard:
     return dataclasses.replace(shard, tensor=shard.tensor * factors.to(shard.tensor.device))
 
 
+@rank_invariant
 class CaseRunner(Runner):
     verbose = False
 
@@ -96,8 +97,8 @@ class CaseRunner(Runner):
             self.stop()
 
     def on_experiment_end(self, runner: Runner) -> None:
-        assert self._loop is not None
-        self.findings = self._loop.progress.checks.get("cut", {})
+        assert self._run_state.loop is not None
+        self.findings = self._run_state.loop.progress.checks.get("cut", {})
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps}

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from powertrain.callbacks.base import Callback, CallbackKind, with_wrapped
+from powertrain.callbacks.base import Callback, CallbackKind, listed, rank_invariant, with_wrapped
 from powertrain.callbacks.metrics.accuracy import MultilabelAccuracyCallback
 from powertrain.callbacks.metrics.base import MeanMetric, Tally
 from powertrain.callbacks.watch import MetricWatcher
@@ -13,17 +13,21 @@ from powertrain.dl import meters
 from powertrain.dl.metric_callbacks import FunctionalMetricCallback, SklearnBatchCallback
 from powertrain.dl.training import CriterionCallback
 from powertrain.runners.data.feed import known_length
-from powertrain.runners.setup import listed
 
 _OF_A_LOADER = ("is_valid_loader", "is_infer_loader", "loader_batch_size", "loader_sample_len", "loader_sample_step")
 
 
+@rank_invariant
 class Bookkeeper(Callback):
     """It comes before all other callbacks."""
 
     kind = CallbackKind.TRANSFORM
 
-    def __init__(self, callbacks: Sequence[Callback]) -> None:
+    def __init__(
+        self, callbacks: Sequence[Callback], current_loader: Callable[[], Any], process_batch: Callable[[Any], Any]
+    ) -> None:
+        self._current_loader = current_loader
+        self._process_batch = process_batch
         functional = (CriterionCallback, FunctionalMetricCallback, SklearnBatchCallback)
         self._with_mean = {callback.metric_key for callback in callbacks if isinstance(callback, functional)}
         self._with_std = set(self._with_mean)
@@ -44,7 +48,7 @@ class Bookkeeper(Callback):
 
     def on_loader_start(self, runner: Any) -> None:
         self._runner, key = runner, runner.loader_key
-        loader = runner._loader_in_use()
+        loader = self._current_loader()
         self._outer = {name: getattr(runner, name) for name in _OF_A_LOADER} if runner.is_mid_epoch_validation else {}
         runner.is_valid_loader, runner.is_infer_loader = key.startswith("valid"), key.startswith("infer")
         runner.loader_batch_size = getattr(loader, "batch_size", None) or 0
@@ -52,14 +56,14 @@ class Bookkeeper(Callback):
         self._spreads[key] = {}
         meters.running.set(runner)
 
-    def _on_loader_closed(self, runner: Any) -> None:
+    def on_loader_closed(self, runner: Any) -> None:
         vars(runner).update(self._outer)
         self._outer = {}
 
     def on_batch_start(self, runner: Any) -> None:
-        runner.batch = runner._process_batch(runner.batch)
+        runner.batch = self._process_batch(runner.batch)
 
-    def _on_global_batch(self, runner: Any) -> None:
+    def on_global_batch_end(self, runner: Any) -> None:
         samples, logged = runner.global_batch_size, runner.batch_metrics
         runner.batch_step += 1
         runner.sample_step += samples
@@ -79,7 +83,7 @@ class Bookkeeper(Callback):
             path: meter for number, owner in enumerate(owners) for path, meter in meters.find_meters(owner, str(number))
         }
 
-    def _counts_micro_batches(self) -> bool:
+    def counts_micro_batches(self) -> bool:
         return bool(self._meters())
 
     def on_loader_end(self, runner: Any) -> None:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from powertrain import utils
-from powertrain.callbacks.base import CallbackKind
+from powertrain.callbacks.base import CallbackKind, rank_invariant
 from powertrain.callbacks.watch import MetricWatcher
-from powertrain.checkpoints.plain import load_module
+from powertrain.checkpoints.modules import load_module
 from powertrain.errors import ConfigError, suggest
 from powertrain.folders import as_local
 
@@ -28,6 +28,7 @@ def load_into(runner: Any, path: str | os.PathLike[str]) -> None:
         load_module(runner.engine.workload.model, utils._weights_in(saved), "model")
 
 
+@rank_invariant
 class CheckpointCallback(MetricWatcher):
     """Writes ``model.last.pth``, ``model.best.pth`` and the ``topk`` best as ``model.EPOCH.pth``: plain state dicts."""
 
@@ -83,7 +84,7 @@ class CheckpointCallback(MetricWatcher):
         return (logged or {}).get(metric)
 
     def on_epoch_end(self, runner: Any) -> None:
-        if runner._is_trial:
+        if runner.callback_context.is_trial:
             return
         score, epoch, before = self._score(runner), runner.epoch_step, self._kept
         if score is not None and not math.isnan(score) and runner.is_epoch_finished:  # a resume makes the epoch whole

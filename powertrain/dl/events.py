@@ -33,9 +33,9 @@ class ICallback(base.Callback):
 
     def on_stage_end(self, runner: Any) -> None: ...
 
-    def _handler(self, event: str) -> Handler | None:
+    def get_event_handler(self, event: str) -> Handler | None:
         if event not in _STAGE_EVENTS:
-            return super()._handler(event)
+            return super().get_event_handler(event)
         own = [
             handler
             for name in _STAGE_EVENTS[event]
@@ -43,7 +43,7 @@ class ICallback(base.Callback):
         ]
         if len(own) < 2:
             return next(iter(own), None)
-        users = next((handler for handler in own if not handler.__module__.startswith("powertrain.")), own[0])
+        users = next((handler for handler in own if not base.is_rank_invariant(handler)), own[0])
         return functools.wraps(users)(lambda runner: [handler(runner) for handler in own])  # type: ignore[return-value]
 
 

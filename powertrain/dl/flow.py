@@ -14,7 +14,7 @@ from typing import Any
 
 from powertrain import utils
 from powertrain.callbacks import profiler, transform
-from powertrain.callbacks.base import Callback, CallbackKind, read_batch, write_batch
+from powertrain.callbacks.base import Callback, CallbackKind, rank_invariant, read_batch, write_batch
 from powertrain.callbacks.control_flow import ControlFlowCallback
 from powertrain.dl.training import BackwardCallback
 from powertrain.errors import ConfigError, suggest
@@ -40,6 +40,7 @@ class BatchTransformCallback(transform.BatchTransformCallback):
         super().__init__(function, scope, input_key, output_key)
 
 
+@rank_invariant
 class MixupCallback(Callback):
     kind = CallbackKind.TRANSFORM
 
@@ -106,12 +107,14 @@ class _FirstBatches:
         return itertools.islice(itertools.cycle(self.kept), len(self))
 
 
+@rank_invariant
 class Reshaping(Callback):
     """Changes the run's loaders or settings before it starts, and for that run only."""
 
     _loaders: Any = None
 
-    def reshape(self, runner: Any) -> None:
+    def reshape(self, runner: Any) -> dict[str, Any]:
+        """Replace ``runner.loaders``, and return the settings that hold for this run."""
         raise NotImplementedError
 
     def _cut(self, runner: Any, count: Callable[[str, Any], int], again: bool) -> None:
@@ -119,10 +122,6 @@ class Reshaping(Callback):
         runner.loaders = {
             key: _FirstBatches(loader, count(key, loader), again) for key, loader in runner.loaders.items()
         }
-
-    def _pin(self, runner: Any, **settings: Any) -> None:
-        runner._sources.pinned.update(settings)
-        runner.loaders = dict(runner.loaders)  # so that the run reads them again
 
     def on_experiment_end(self, runner: Any) -> None:
         if self._loaders is not None:
@@ -138,9 +137,9 @@ class CheckRunCallback(Reshaping):
     def __init__(self, num_batch_steps: int = 3, num_epoch_steps: int = 3) -> None:
         self.num_batch_steps, self.num_epoch_steps = num_batch_steps, num_epoch_steps
 
-    def reshape(self, runner: Any) -> None:
+    def reshape(self, runner: Any) -> dict[str, Any]:
         self._cut(runner, lambda *_: self.num_batch_steps, again=False)
-        self._pin(runner, num_epochs=min(runner.num_epochs or self.num_epoch_steps, self.num_epoch_steps))
+        return {"num_epochs": min(runner.num_epochs or self.num_epoch_steps, self.num_epoch_steps)}
 
 
 class BatchOverfitCallback(Reshaping):
@@ -149,12 +148,13 @@ class BatchOverfitCallback(Reshaping):
     def __init__(self, **counts: float) -> None:
         self.counts = counts
 
-    def reshape(self, runner: Any) -> None:
+    def reshape(self, runner: Any) -> dict[str, Any]:
         def count(key: str, loader: Any) -> int:
             given = self.counts.get(key, 1)
             return max(1, int(len(loader) * given)) if isinstance(given, float) else given
 
         self._cut(runner, count, again=True)
+        return {}
 
 
 class PeriodicLoaderCallback(Reshaping):
@@ -168,21 +168,17 @@ class PeriodicLoaderCallback(Reshaping):
             for key, period in periods.items()
         }
 
-    def reshape(self, runner: Any) -> None:
+    def reshape(self, runner: Any) -> dict[str, Any]:
         for key in self.periods.keys() - runner.loaders.keys() if runner.engine.rank == 0 else ():
             log.warning("PeriodicLoaderCallback's %r is no loader. %s", key, suggest(key, runner.loaders))
         periods = {key: period for key in runner.loaders if (period := self.periods.get(key, 1))}
         if any(map(is_trained_on, periods)) and 1 not in periods.values():
             raise ConfigError("PeriodicLoaderCallback leaves epoch 1 without a loader. Give one of them the period 1.")
         self._loaders, runner.loaders = runner.loaders, {key: runner.loaders[key] for key in periods}
-        runner._periods = periods
-        self._pin(runner, valid_every_epochs=math.gcd(*of_evaluation(periods).values()) or 1)
-
-    def on_epoch_start(self, runner: Any) -> None:
-        if not any(is_trained_on(key) and runner._is_loader_due(key) for key in runner.loaders):
-            runner._loop.progress.validated_step = -1  # or the same weights would not be evaluated again
+        return {"valid_every_epochs": math.gcd(*of_evaluation(periods).values()) or 1}
 
 
+@rank_invariant
 class TimerCallback(Callback):
     """Unlike in Catalyst, backward and the update count as the model's time."""
 
@@ -194,7 +190,7 @@ class TimerCallback(Callback):
     def on_batch_start(self, runner: Any) -> None:
         self._times.append(time.perf_counter())
 
-    def _on_global_batch(self, runner: Any) -> None:
+    def on_global_batch_end(self, runner: Any) -> None:
         (began, loaded, *_), now = self._times, time.perf_counter()
         seconds = {"data_time": loaded - began, "model_time": now - loaded, "batch_time": now - began}
         seconds["_fps"] = runner.global_batch_size / (now - began)
@@ -206,6 +202,7 @@ class TqdmCallback(Callback):
     """Turns the progress bar on."""
 
 
+@rank_invariant
 class ProfilerCallback(profiler.ProfilerCallback):
     def __init__(
         self,

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from powertrain.callbacks.base import Callback, CallbackKind, read_batch
+from powertrain.callbacks.base import Callback, CallbackKind, rank_invariant, read_batch
 from powertrain.callbacks.metrics import accuracy, classification, foreign, gathered, overlap, ranking
 from powertrain.callbacks.metrics.base import Tally, ratio
 from powertrain.callbacks.metrics.layout import holds_classes
@@ -263,6 +263,7 @@ def _call(function: Callable[..., Any], runner: Any, reader: Any, *first: Any) -
     return function(*first, **keywords(runner, reader.input_key, reader.target_key))
 
 
+@rank_invariant
 class FunctionalMetricCallback(IMetricCallback):
     """The mean of a function of each micro-batch, which may be a loss."""
 
@@ -290,6 +291,7 @@ def _from_sklearn(function: Any, options: Mapping[str, Any]) -> Callable[..., An
     return functools.partial(found, **options)
 
 
+@rank_invariant
 class SklearnBatchCallback(Callback):
     kind = CallbackKind.METRIC
 
@@ -308,6 +310,7 @@ class SklearnLoaderCallback(gathered.FunctionMetricCallback):
         super().__init__(_from_sklearn(metric_fn, options), metric_key, keys=keys)
 
 
+@rank_invariant
 class LoaderMetricCallback(Callback):
     """For an object of ``powertrain.metrics``, or one of your own, whose values are averaged over the processes."""
 
@@ -326,6 +329,7 @@ class LoaderMetricCallback(Callback):
         runner.loader_metrics.update(self.metric.compute_key_value())
 
 
+@rank_invariant
 class BatchMetricCallback(LoaderMetricCallback):
     def __init__(self, metric: Any, input_key: Any, target_key: Any, log_on_batch: bool = True) -> None:
         super().__init__(metric, input_key, target_key)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn.utils import clip_grad_norm_
 
-from powertrain.callbacks.base import Callback, with_wrapped
+from powertrain.callbacks.base import Callback, listed, with_wrapped
 from powertrain.callbacks.criterion import CriterionCallback as AnyCriterionCallback
 from powertrain.callbacks.loss_sum import LossSumCallback
 from powertrain.callbacks.scheduler import SchedulerCallback as AnySchedulerCallback
@@ -28,13 +28,13 @@ from powertrain.loggers.console import ConsoleLogger as AnyConsoleLogger
 from powertrain.loggers.tensorboard import TensorBoardLogger
 from powertrain.runners import runner as core
 from powertrain.runners.checkpointing.earlier_runs import move_aside
-from powertrain.runners.setup import listed
+from powertrain.runners.engine_choice import EngineSetting
 
 IRunnerError = PowertrainError
 _PARTS = ("loaders", "model", "criterion", "optimizer", "scheduler")
 
 
-class _Engine(core._EngineSetting):
+class _Engine(EngineSetting):
     def __get__(self, runner: Any, owner: type | None = None) -> Any:
         return self if runner is None else with_catalysts_calls(super().__get__(runner, owner))
 
@@ -54,9 +54,8 @@ class IRunner(ICallback, core.Runner):
     stages: Any = ("train",)
     batch_step = sample_step = loader_sample_step = loader_sample_len = loader_batch_size = 0
     is_valid_loader = is_infer_loader = False
-    _keeps_best = _verbose = _shows_bar = False
+    _keeps_best = _verbose = shows_progress_bar = False
     _lone_loader: Any = None
-    _periods: Mapping[str, int] = {}  # in epochs, by loader
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -71,7 +70,7 @@ class IRunner(ICallback, core.Runner):
 
     def __getattr__(self, name: str) -> Any:
         if name == "device":
-            return self.engine.device if self._is_running else _home(self.model)
+            return self.engine.device if self._run_state.is_running else _home(self.model)
         if name == "stage_key":
             return stages.only_stage(self)
         if name == "loader":
@@ -83,15 +82,12 @@ class IRunner(ICallback, core.Runner):
     def _loader_in_use(self) -> Any:
         return (self.loaders or {}).get(self.loader_key) if self._lone_loader is None else self._lone_loader
 
-    def _loader_period(self, key: str) -> int:
-        return self._periods.get(key) or 1
-
     def _process_batch(self, batch: Any) -> Any:
         return batch
 
     @property
     def need_early_stop(self) -> bool:
-        return "stop" in self._requests
+        return "stop" in self._run_state.requests
 
     @need_early_stop.setter
     def need_early_stop(self, is_needed: bool) -> None:
@@ -124,7 +120,7 @@ class IRunner(ICallback, core.Runner):
         self.log_file(path_to_artifact)
 
     def log_hparams(self, hparams: Mapping[str, Any], scope: Any = None) -> None:
-        for logger in self._active_loggers:
+        for logger in self._run_state.loggers:
             logger.log_hparams(hparams, self)
 
     def log_metrics(self, metrics: Mapping[str, Any], scope: Any) -> None:
@@ -132,11 +128,13 @@ class IRunner(ICallback, core.Runner):
         getattr(self, f"{scope}_metrics").update(metrics)
 
     def _implied_callbacks(self, given: Sequence[Callback]) -> list[Callback]:
-        self._shows_bar = self._verbose or _has(given, flow.TqdmCallback)
+        self.shows_progress_bar = self._verbose or _has(given, flow.TqdmCallback)
         for callback in given if self._lone_loader is None else ():
             if isinstance(callback, flow.Reshaping):
-                callback.reshape(self)
-        return [Bookkeeper(given)]
+                self._run_state.sources.pinned.update(callback.reshape(self))
+            if isinstance(callback, flow.PeriodicLoaderCallback):
+                self._run_state.loader_periods = {key: period for key, period in callback.periods.items() if period}
+        return [Bookkeeper(given, self._loader_in_use, self._process_batch)]
 
     def _closing_callbacks(self, given: Sequence[Callback]) -> list[Callback]:
         """Pairs the losses that go backward with the optimizers."""
@@ -157,7 +155,7 @@ class IRunner(ICallback, core.Runner):
         return closing + [training.ManualUpdates(steppers)] * bool(steppers)
 
     def _before_training(self) -> None:
-        self._periods = {}
+        self._run_state.loader_periods = {}
         if self.logdir is not None and self.resume is None and not self.overwrite and self.engine.rank == 0:
             move_aside(as_local(self.logdir, "The setting 'logdir'"))
 
@@ -265,7 +263,7 @@ class Runner(IRunner):
         self._valid_loader, self._valid_metric = valid_loader, valid_metric
         self._minimize_valid_metric, self._verbose = minimize_valid_metric, verbose
         self._timeit, self._check, self._overfit, self._profile = timeit, check, overfit, profile
-        self._given.clear()
+        self._run_state.passed_in.clear()
         unhooked = [part for part in _PARTS if getattr(type(self), f"get_{part}") is getattr(Runner, f"get_{part}")]
         super().train(
             **{part: getattr(self, f"_{part}") for part in unhooked},
@@ -280,7 +278,7 @@ class Runner(IRunner):
 
     def _chosen(self, engine: Any, cpu: bool, fp16: bool, ddp: bool) -> Any:
         """None leaves it to the constructor or the hook."""
-        has_own = "engine" in self._sources.assigned or type(self).get_engine is not core.Runner.get_engine
+        has_own = "engine" in self._run_state.sources.assigned or type(self).get_engine is not core.Runner.get_engine
         return engine or (None if has_own else get_available_engine(cpu, fp16, ddp))
 
     def evaluate_loader(  # type: ignore[override]

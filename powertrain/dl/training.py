@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from powertrain.callbacks import criterion, early_stopping, optimizer, pruning, scheduler
-from powertrain.callbacks.base import Callback, CallbackKind, choose
+from powertrain.callbacks.base import Callback, CallbackKind, choose, rank_invariant
 from powertrain.callbacks.loss_sum import LossSumCallback
 from powertrain.callbacks.rate_finder import LearningRateFinderCallback
 from powertrain.errors import ConfigError
 
 
+@rank_invariant
 class CriterionCallback(criterion.CriterionCallback):
     """Keys may be lists, or mappings to the criterion's own keywords."""
 
@@ -45,6 +46,7 @@ def keywords(runner: Any, *keys: Any) -> dict[str, Any]:
     return {name: runner.batch[key] for mapping in names for key, name in mapping.items()}
 
 
+@rank_invariant
 class MetricAggregationCallback(Callback):
     kind = CallbackKind.LOSS_SUM
 
@@ -78,7 +80,7 @@ class MetricAggregationCallback(Callback):
         elif (weights := self._weights(logged)).keys() <= logged.keys():  # else it is of metrics, which come later
             LossSumCallback(weights, self.metric_key).on_batch_end(runner)
 
-    def _on_loader_closed(self, runner: Any) -> None:
+    def on_loader_closed(self, runner: Any) -> None:
         logged = runner.loader_metrics
         if callable(self.mode) and self.metric_key not in logged:
             logged[self.metric_key] = self.mode(logged, runner) * self.multiplier
@@ -100,6 +102,7 @@ class _Clipping:
         self.clip = None if is_by_norm or function is None else functools.partial(function, **(parameters or {}))
 
 
+@rank_invariant
 class BackwardCallback(Callback, _Clipping):
     """Names a loss. The runner makes the backward pass."""
 
@@ -113,12 +116,13 @@ class BackwardCallback(Callback, _Clipping):
         self.metric_key, self.log_gradient = metric_key, log_gradient
         self._read_clipping(grad_clip_fn, grad_clip_params)
 
-    def _on_global_batch(self, runner: Any) -> None:
+    def on_global_batch_end(self, runner: Any) -> None:
         norm = runner.batch_metrics.get(f"grad_norm/{self.metric_key}", runner.batch_metrics.get("grad_norm"))
         if self.log_gradient and norm is not None:
             runner.batch_metrics[f"gradient/{self.metric_key}/norm"] = norm
 
 
+@rank_invariant
 class OptimizerCallback(optimizer.OptimizerCallback, _Clipping):
     kind = CallbackKind.LOSS_SUM
 
@@ -171,6 +175,7 @@ def _rates(stepped: Any, key: str | None) -> dict[str, float]:
     return {name: float(value) for name, value in values.items() if value is not None}
 
 
+@rank_invariant
 class ManualUpdates(Callback):
     """Lets the optimizers' callbacks step after every loss and sum of losses is there."""
 
@@ -184,6 +189,7 @@ class ManualUpdates(Callback):
             callback._on_pieces_loss(runner)
 
 
+@rank_invariant
 class SchedulerCallback(scheduler.SchedulerCallback):
     def __init__(
         self,
@@ -210,15 +216,17 @@ class EarlyStoppingCallback(early_stopping.EarlyStoppingCallback):
         super().__init__(patience, loader_key, metric_key, minimize, min_delta=min_delta)
 
 
+@rank_invariant
 class OptunaPruningCallback(pruning.OptunaPruningCallback):
     def __init__(self, trial: Any, loader_key: str, metric_key: str, minimize: bool, min_delta: float = 1e-6) -> None:
         super().__init__(trial, loader_key, metric_key, minimize)
 
-    def _on_return(self, runner: Any) -> None:
+    def on_run_return(self, runner: Any) -> None:
         self.trial.best_score = self.best
-        super()._on_return(runner)
+        super().on_run_return(runner)
 
 
+@rank_invariant
 class LRFinder(LearningRateFinderCallback):
     """From the optimizer's rate to ``final_lr``."""
 

@@ -7,27 +7,25 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     import numpy as np
 
-    from powertrain.runners.runner import Runner
-
 Scope = Literal["batch", "loader", "epoch"]
 
 
 class Logger:
     """Receives metrics that all processes have agreed on."""
 
-    def start(self, runner: Runner) -> None:
+    def start(self, runner: Any) -> None:
         """Before the first step. After a resume, ``runner.step`` is where the run goes on."""
 
-    def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: Runner) -> None:
+    def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: Any) -> None:
         """Floats by name after each global batch and each loader; by loader and name after each epoch."""
 
-    def log_hparams(self, hparams: Mapping[str, Any], runner: Runner) -> None:
+    def log_hparams(self, hparams: Mapping[str, Any], runner: Any) -> None:
         """The runner's ``hparams``, after ``start``."""
 
-    def log_image(self, name: str, image: np.ndarray, runner: Runner) -> None:
+    def log_image(self, name: str, image: np.ndarray, runner: Any) -> None:
         """What ``runner.log_image`` was given, as bytes of the shape (height, width, 3)."""
 
-    def log_file(self, path: Path, runner: Runner) -> None:
+    def log_file(self, path: Path, runner: Any) -> None:
         """What ``runner.log_file`` was given. It may be gone once this returns."""
 
     def state_dict(self) -> dict[str, Any]:

@@ -3,14 +3,12 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from powertrain import output
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.loggers.base import Logger, Scope
-from powertrain.notebooks import in_notebook
-
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
+from powertrain.output import in_notebook
 
 _BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}, {remaining} left"
 _COUNT_FORMAT = "{desc} {n_fmt} batches{postfix}, {elapsed}"
@@ -25,11 +23,11 @@ class ConsoleLogger(Logger):
         self._bar: Any = None
         self._loader, self._samples, self._began, self._next_refresh = "", 0, 0.0, 0.0
 
-    def start(self, runner: Runner) -> None:
+    def start(self, runner: RunnerLike) -> None:
         self._shows_bar = (_is_terminal() or in_notebook()) if self.progress_bar is None else self.progress_bar
         self._epoch_began = time.monotonic()
 
-    def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: Runner) -> None:
+    def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: RunnerLike) -> None:
         if scope == "batch":
             if self._shows_bar:
                 self._advance(metrics, runner)
@@ -41,13 +39,13 @@ class ConsoleLogger(Logger):
         elif not runner.is_train_loader and runner.is_mid_epoch_validation:
             self._print(runner, {runner.loader_key: metrics})
 
-    def _print(self, runner: Runner, loaders: Mapping[str, Mapping[str, float]], end: str = "") -> None:
+    def _print(self, runner: RunnerLike, loaders: Mapping[str, Mapping[str, float]], end: str = "") -> None:
         parts = [f"{_epoch(runner)}, step {runner.step}"]
         for loader, metrics in (item for item in loaders.items() if item[1]):
             parts.append(f"{loader}: " + ", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
         output.show(" | ".join(parts) + end)
 
-    def _advance(self, metrics: Mapping[str, float], runner: Runner) -> None:
+    def _advance(self, metrics: Mapping[str, float], runner: RunnerLike) -> None:
         now = time.monotonic()
         if self._bar is None or self._loader != runner.loader_key:
             self._open(runner, now)
@@ -61,7 +59,7 @@ class ConsoleLogger(Logger):
             self._bar.n = runner.loader_batch_step
             self._bar.set_postfix_str(", ".join(facts))
 
-    def _open(self, runner: Runner, now: float) -> None:
+    def _open(self, runner: RunnerLike, now: float) -> None:
         from tqdm import tqdm
 
         self.close()
@@ -76,7 +74,7 @@ class ConsoleLogger(Logger):
             total=total,
             initial=done,
             bar_format=_BAR_FORMAT if total else _COUNT_FORMAT,
-            file=output.Unfailing(sys.stdout),
+            file=output.SafeStream(sys.stdout),
             leave=False,
             dynamic_ncols=True,
         )
@@ -94,5 +92,5 @@ def _is_terminal() -> bool:
         return False
 
 
-def _epoch(runner: Runner) -> str:
+def _epoch(runner: RunnerLike) -> str:
     return f"epoch {runner.epoch_step}" + (f"/{runner.num_epochs}" if runner.num_epochs else "")

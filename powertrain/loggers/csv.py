@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.errors import ConfigError
 from powertrain.folders import as_local
 from powertrain.loggers.base import Logger, Scope
@@ -19,7 +20,6 @@ from powertrain.loggers.table import Table, as_line, as_text, move_aside
 if TYPE_CHECKING:
     import numpy as np
 
-    from powertrain.runners.runner import Runner
 
 log = logging.getLogger("powertrain")
 
@@ -74,7 +74,7 @@ class CSVLogger(Logger):
         self.logdir = as_local(logdir, "CSVLogger's logdir")
         self._tables: dict[str, Table] = {}
 
-    def start(self, runner: Runner) -> None:
+    def start(self, runner: RunnerLike) -> None:
         logdir = self.logdir or runner.logdir
         if logdir is None:
             raise ConfigError("CSVLogger has nowhere to write. Give it or the runner a logdir.")
@@ -90,19 +90,19 @@ class CSVLogger(Logger):
         self._attachments = _Attachments(self._folder, runner.step if runner.is_resumed else None)
         self._next_flush = 0.0
 
-    def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: Runner) -> None:
+    def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: RunnerLike) -> None:
         if scope == "loader" or (scope == "batch" and runner.is_train_loader):
             self._tables[scope].add(runner.epoch_step, runner.step, runner.loader_key, metrics)
         if scope != "batch" or time.monotonic() > self._next_flush:
             self._flush()
 
-    def log_hparams(self, hparams: Mapping[str, Any], runner: Runner) -> None:
+    def log_hparams(self, hparams: Mapping[str, Any], runner: RunnerLike) -> None:
         self._settings.update(settings_of(hparams, runner))
         rows = [[as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in self._settings.items()]
         with self._writing("settings.csv") as path:
             path.write_text("".join(map(as_line, [["name", "value"], *rows])), encoding="utf-8", newline="")
 
-    def log_image(self, name: str, image: np.ndarray, runner: Runner) -> None:
+    def log_image(self, name: str, image: np.ndarray, runner: RunnerLike) -> None:
         from PIL import Image
 
         place = f"images/{as_path(name)}-{runner.step}.png"
@@ -110,7 +110,7 @@ class CSVLogger(Logger):
             self._attachments.add(place, runner.step)
             Image.fromarray(image).save(path)
 
-    def log_file(self, path: Path, runner: Runner) -> None:
+    def log_file(self, path: Path, runner: RunnerLike) -> None:
         if self._folder.resolve() not in path.resolve().parents:
             with self._writing(f"files/{path.name}") as copy:
                 self._attachments.add(f"files/{path.name}", runner.step)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.extras import require
 from powertrain.loggers.courier import Row
 from powertrain.loggers.naming import as_path
@@ -13,7 +14,6 @@ from powertrain.loggers.tracker import Run, Tracker
 if TYPE_CHECKING:
     import numpy as np
 
-    from powertrain.runners.runner import Runner
 
 _TAG = "powertrain.run_id"
 _LONGEST_VALUE = 6000
@@ -43,7 +43,7 @@ class MLflowLogger(Tracker):
         require("mlflow", "mlflow", "MLflowLogger")
         self.experiment, self.run_name, self.tracking_uri, self.tags = experiment, run_name, tracking_uri, tags
 
-    def start(self, runner: Runner) -> None:
+    def start(self, runner: RunnerLike) -> None:
         import mlflow.tracking  # noqa: F401  (an import in another thread could race with a fork)
 
         super().start(runner)

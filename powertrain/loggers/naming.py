@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
+from powertrain.callbacks.runner_protocol import RunnerLike
 
 _DECIDING = ("num_epochs", "max_steps", "seed", "micro_batch_size", "grad_clip_norm")
 
@@ -24,7 +23,7 @@ def flat(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return found
 
 
-def settings_of(hparams: Mapping[str, Any], runner: Runner) -> dict[str, Any]:
+def settings_of(hparams: Mapping[str, Any], runner: RunnerLike) -> dict[str, Any]:
     """The user's ``hparams``, and the settings that decide what is learned."""
     own = {name: value for name in _DECIDING if (value := getattr(runner, name)) is not None}
     own.update(engine=runner.engine.name, precision=runner.engine.precision)

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.errors import ConfigError
 from powertrain.extras import require
 from powertrain.folders import as_local
@@ -14,7 +15,6 @@ from powertrain.loggers.tracker import Run, Tracker
 if TYPE_CHECKING:
     import numpy as np
 
-    from powertrain.runners.runner import Runner
 
 log = logging.getLogger("powertrain")
 
@@ -29,7 +29,7 @@ class TensorBoardLogger(Tracker):
         require("tensorboard", "tensorboard", "TensorBoardLogger")
         self.logdir = as_local(logdir, "TensorBoardLogger's logdir")
 
-    def start(self, runner: Runner) -> None:
+    def start(self, runner: RunnerLike) -> None:
         if self.logdir is None and runner.logdir is None:
             raise ConfigError("TensorBoardLogger has nowhere to write. Give it or the runner a logdir.")
         from torch.utils import tensorboard  # noqa: F401  (an import in another thread could race with a fork)

@@ -7,17 +7,15 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.loggers.base import Logger, Scope
 from powertrain.loggers.courier import STEP_METRICS, Courier, Row
 from powertrain.loggers.naming import settings_of
 from powertrain.validation import Count, Positive, check_value
-
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
 
 _PICTURES_IN_MEMORY = 100  # more of them wait on the disk
 
@@ -40,7 +38,7 @@ class Tracker(Logger):
         self.every_steps = check_value("every_steps", every_steps, Count)
         self.timeout = check_value("timeout", timeout, Positive)
         self._courier: Courier | None = None
-        self._runner: Runner | None = None
+        self._runner: RunnerLike | None = None
 
     # These run in the tracker's thread. What `_open` returns is the others' first argument.
 
@@ -68,7 +66,7 @@ class Tracker(Logger):
     def _finish(self, client: Any, error: BaseException | None) -> None:
         raise NotImplementedError
 
-    def start(self, runner: Runner) -> None:
+    def start(self, runner: RunnerLike) -> None:
         logdir = None if runner.logdir is None else Path(runner.logdir).absolute()
         run = Run(runner.run_id, logdir, runner.step, runner.is_resumed)
         self._courier = Courier(type(self).__name__, lambda: self._open(run), self._write_rows, self._batch_size)
@@ -78,7 +76,7 @@ class Tracker(Logger):
         if self._courier is not None:
             self._courier.send(kind, lambda client: write(client, *arguments))
 
-    def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: Runner) -> None:
+    def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: RunnerLike) -> None:
         if scope == "batch" and (not runner.is_train_loader or runner.step % self.every_steps):
             return
         group = {"batch": f"{runner.loader_key}_step", "loader": runner.loader_key, "epoch": "_epoch_"}[scope]
@@ -89,10 +87,10 @@ class Tracker(Logger):
         if self._courier is not None:
             self._courier.send(STEP_METRICS if scope == "batch" else "results", Row(scalars, runner.step, time.time()))
 
-    def log_hparams(self, hparams: Mapping[str, Any], runner: Runner) -> None:
+    def log_hparams(self, hparams: Mapping[str, Any], runner: RunnerLike) -> None:
         self._send("settings", self._write_settings, settings_of(hparams, runner), runner.step)
 
-    def log_image(self, name: str, image: np.ndarray, runner: Runner) -> None:
+    def log_image(self, name: str, image: np.ndarray, runner: RunnerLike) -> None:
         if self._courier is None or self._courier.waiting("pictures") < _PICTURES_IN_MEMORY:
             self._send("pictures", self._write_image, name, image, runner.step)
             return
@@ -103,7 +101,7 @@ class Tracker(Logger):
             runner.step,
         )
 
-    def log_file(self, path: Path, runner: Runner) -> None:
+    def log_file(self, path: Path, runner: RunnerLike) -> None:
         self._send_from_disk("files", lambda folder: Path(shutil.copy(path, folder)), self._write_file, runner.step)
 
     def _send_from_disk(self, kind: str, store: Callable[[Path], Path], write: Callable[..., None], step: int) -> None:

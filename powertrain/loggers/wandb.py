@@ -4,14 +4,13 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.extras import require
 from powertrain.folders import as_local
 from powertrain.loggers.tracker import Run, Tracker
 
 if TYPE_CHECKING:
     import numpy as np
-
-    from powertrain.runners.runner import Runner
 
 
 class WandbLogger(Tracker):
@@ -32,7 +31,7 @@ class WandbLogger(Tracker):
         if "dir" in options:
             self.options["dir"] = as_local(options["dir"], "WandbLogger's dir")
 
-    def start(self, runner: Runner) -> None:
+    def start(self, runner: RunnerLike) -> None:
         import wandb  # noqa: F401  (an import in another thread could race with a fork)
 
         super().start(runner)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from powertrain.batches import map_tensors
-from powertrain.callbacks.base import Callback, by_key, with_wrapped
+from powertrain.callbacks.base import Callback, by_key, listed, with_wrapped
 from powertrain.callbacks.scheduler import SchedulerCallback
 from powertrain.compute.model_structure import Members, Structure, refusal
 from powertrain.compute.workload import Workload
@@ -20,7 +20,7 @@ from powertrain.loggers.base import Logger
 from powertrain.runners import setup
 from powertrain.runners.checks.replicas import ReplicaCheck, first_difference
 from powertrain.runners.events import Events
-from powertrain.runners.settings import NAMES, Settings, read_settings
+from powertrain.runners.settings import NAMES, Settings, is_property, read_settings
 
 if TYPE_CHECKING:
     from powertrain.runners.checkpointing.save import Saver
@@ -50,7 +50,7 @@ class Follower:
         self.on_new_listeners: list[Callable[[], None]] = []  # called once handlers or loggers have been listed anew
         self._callbacks, self._loggers, self._stack = dict(callbacks), dict(loggers), stack
         self._first_settings = dataclasses.replace(settings)
-        self._has_clip_property = hasattr(type(type(self.runner).grad_clip_norm.declared), "__get__")
+        self._has_clip_property = is_property(self.runner, "grad_clip_norm")
         self._once_known = set(self.work.optimized_parameters())
         self._is_engine_behind = False  # the workload has been changed within a step
         self._may_have_stale_scheduler = self._is_suspended = False
@@ -65,23 +65,23 @@ class Follower:
     # Looking
 
     def _note_work(self) -> None:
-        parts = self.runner._parts
+        parts = self.runner._run_state.parts
         self._parts = Members([parts, *_containers(parts.values())])
         self._structure = Structure(self.work, self.engine.sharded, self.engine.shards_weights)
 
     def _read_listeners(self) -> list[Any]:
         runner = self.runner
-        return [*setup.listed(runner.callbacks), *by_key(runner.scheduler), runner.criterion is None]
+        return [*listed(runner.callbacks), *by_key(runner.scheduler), runner.criterion is None]
 
     def _note_listeners(self) -> None:
         runner = self.runner
         self._given = runner.callbacks, runner.loggers
         self._listeners, self._listed = Members(_containers(self._given)), self._read_listeners()
-        self._given_loggers = setup.listed(runner.loggers)
+        self._given_loggers = listed(runner.loggers)
 
     def _note_settings(self) -> None:
-        self._sources = Members([self.runner._sources.assigned, self.runner._sources.call])
-        self._assigned = dict(self.runner._sources.assigned)
+        self._sources = Members([self.runner._run_state.sources.assigned, self.runner._run_state.sources.call])
+        self._assigned = dict(self.runner._run_state.sources.assigned)
 
     def _has_work_changed(self, within_step: bool = False) -> bool:
         return self._parts.has_changed() or self._structure.has_changed(within_step)
@@ -103,19 +103,19 @@ class Follower:
     def look(self) -> None:
         """After the user's code has run between steps."""
         if not self._is_suspended and self._has_changed(within_step=False):
-            self.runner._requests.add("follow")
+            self.runner._run_state.requests.add("follow")
 
     def look_at_properties(self) -> None:
         """A setting that is a property may be costly to read, so this is done once an epoch."""
         now = read_settings(self.runner)
         if any(getattr(now, name) != getattr(self.settings, name) for name in _followed(with_own=False)):
-            self.runner._requests.add("follow")
+            self.runner._run_state.requests.add("follow")
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         """Around extra runs of the user's code. What that adds or replaces is not followed, but taken back."""
         runner, engine = self.runner, self.engine
-        given, parts, sources = (runner.callbacks, runner.loggers), runner._parts, runner._sources
+        given, parts, sources = (runner.callbacks, runner.loggers), runner._run_state.parts, runner._run_state.sources
         members = Members([parts, sources.assigned, sources.call, *_containers([*parts.values(), *given])])
         structure = Structure(self.work, engine.sharded, engine.shards_weights)
         outer, self._is_suspended = self._is_suspended, True
@@ -132,7 +132,7 @@ class Follower:
 
     def _new_work(self) -> Workload | None:
         """None while ``runner.model`` is one that no optimizer trains, such as an average put there to be evaluated."""
-        runner, shifted = self.runner, self.runner._shifts_labels
+        runner, shifted = self.runner, self.runner._run_state.shifts_labels
         new = setup.make_workload(runner)
         if not self.work.optimizers:
             return new
@@ -141,7 +141,7 @@ class Follower:
         if held.isdisjoint(new.model.parameters()) and not held.isdisjoint(self._structure.parameters.values()):
             was_trained = not self._once_known.isdisjoint(self.work.model.parameters())
             if was_trained and new.called_models() != self.work.called_models():
-                runner._shifts_labels = shifted
+                runner._run_state.shifts_labels = shifted
                 return None
         setup.refuse_strangers(new, known=self._once_known | set(self._structure.parameters.values()))
         setup.assign_losses(runner, new, self._callbacks.values())
@@ -234,7 +234,7 @@ class Follower:
 
     def _take_settings(self) -> None:
         now, settings = read_settings(self.runner), self.settings
-        assigned, before = self.runner._sources.assigned, self._assigned
+        assigned, before = self.runner._run_state.sources.assigned, self._assigned
         for name in _OF_THE_START:
             if name in assigned and assigned[name] not in (before.get(name), getattr(settings, name)):
                 log.warning("The setting %s holds for a whole run, so its new value counts only in the next.", name)
@@ -248,7 +248,7 @@ class Follower:
         """So that steps which the user's code makes from here on are noticed."""
         for callback in with_wrapped(self._callbacks.values()):
             if isinstance(callback, SchedulerCallback):
-                callback._watch(self.runner, anew)
+                callback.watch_schedulers(self.runner, anew)
 
     def warn_of_stale_scheduler(self) -> None:
         """After an update, since the code that has replaced an optimizer may replace its scheduler a little later."""
@@ -265,8 +265,8 @@ class Follower:
 
     def _take_callbacks(self) -> list[Callback]:
         """Returns those that are new."""
-        runner, before, listed = self.runner, self._callbacks, self._read_listeners()
-        if list(map(id, listed)) == list(map(id, self._listed)):
+        runner, before, now = self.runner, self._callbacks, self._read_listeners()
+        if list(map(id, now)) == list(map(id, self._listed)):
             return []
         loaders = runner.loaders  # Catalyst's callbacks would cut them again
         named = setup.with_implied(runner, runner.callbacks, train=bool(self.work.optimizers))
@@ -284,7 +284,7 @@ class Follower:
 
     def _take_loggers(self) -> None:
         runner, before = self.runner, self._loggers
-        if self.engine.rank or list(map(id, setup.listed(runner.loggers))) == list(map(id, self._given_loggers)):
+        if self.engine.rank or list(map(id, listed(runner.loggers))) == list(map(id, self._given_loggers)):
             return
         implied = {name: logger for name, logger in before.items() if name.startswith("implied ")}
         self._loggers = {**setup.by_name(runner.loggers, Logger), **implied}
@@ -292,7 +292,7 @@ class Follower:
         for logger in (logger for logger in self._loggers.values() if id(logger) not in known):
             setup.start_logger(runner, logger, self._stack)
         self.saver.loggers = dict(self._loggers)
-        self.passes.loggers[:] = runner._active_loggers = list(self._loggers.values())
+        self.passes.loggers[:] = runner._run_state.loggers = list(self._loggers.values())
         self._tell_of_listeners()
 
     def _tell_of_listeners(self) -> None:

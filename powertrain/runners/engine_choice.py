@@ -9,7 +9,36 @@ from powertrain import flags
 from powertrain.engine_options import DistributedOptions, EngineOptions
 from powertrain.engines.engine import Engine
 from powertrain.engines.registry import get_engine
+from powertrain.runners.settings import Setting, given_setting
 from powertrain.validation import field_types
+
+
+class EngineSetting(Setting):
+    """Reads as the engine itself, though it may be given as a name."""
+
+    def __get__(self, runner: Any, owner: type | None = None) -> Any:
+        if runner is None:
+            return self
+        state = runner._run_state
+        if state.engine is None:
+            state.engine = choose_engine(scripted_engine(runner))
+        return state.engine
+
+    def __set__(self, runner: Any, value: Any) -> None:
+        super().__set__(runner, value)
+        runner._run_state.engine = None
+
+
+def scripted_engine(runner: Any) -> str | Engine:
+    """What the script asks for, whatever the flags say."""
+    sources = runner._run_state.sources
+    is_given = any("engine" in source for source in (sources.pinned, sources.call, sources.assigned))
+    return (given_setting(runner, "engine") if is_given else runner.get_engine()) or "de"
+
+
+def has_built_engine(runner: Any) -> bool:
+    """Whether the script has read ``runner.engine``, and so may have derived something from it."""
+    return runner._run_state.engine is not None
 
 
 def choose_engine(scripted: Any, name: str | None = None, **overrides: Any) -> Engine:

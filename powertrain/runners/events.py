@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from powertrain.callbacks.base import Callback, CallbackKind, Handler
+from powertrain.callbacks.base import Callback, CallbackKind, Handler, is_rank_invariant
 
-EVENTS = tuple(name for name in vars(Callback) if name.startswith(("on_", "_on_")))
+EVENTS = tuple(name for name in vars(Callback) if name.startswith("on_"))
 
 
 class Events:
@@ -30,12 +30,11 @@ class Events:
 
     @staticmethod
     def _handlers(event: str, listeners: list[Callback]) -> list[Handler]:
-        return [handler for listener in listeners if (handler := listener._handler(event))]
+        return [handler for listener in listeners if (handler := listener.get_event_handler(event))]
 
     def runs_user_code(self, event: str) -> bool:
-        """Our own callbacks decide alike in every process, and draw no random numbers."""
-        modules = (getattr(handler, "__module__", None) or "" for handler in self.handlers[event])
-        return not all(module.startswith("powertrain.") for module in modules)
+        """Whether a handler of the event is not declared ``rank_invariant``, as all built-in ones are."""
+        return not all(map(is_rank_invariant, self.handlers[event]))
 
 
 def kind_of(listener: Callback) -> int:

@@ -15,16 +15,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from powertrain.batches import leaves
-from powertrain.callbacks.base import by_key, with_wrapped
-from powertrain.checkpoints.plain import load_module, module_state
+from powertrain.callbacks.base import by_key, listed, with_wrapped
+from powertrain.checkpoints.modules import load_module, module_state
 from powertrain.compute.oom_advice import add_advice
+from powertrain.compute.placeholders import is_placeholder, make_placeholder
 from powertrain.compute.workload import Workload
 from powertrain.distributed.launcher import copy_back, module_changes, transport
 from powertrain.errors import WorkerError
-from powertrain.runners.setup import build_optimizers, from_hook, listed, make_workload
+from powertrain.runners.setup import build_optimizers, from_hook, make_workload
 from powertrain.runners.spooled_state import SpooledState
 from powertrain.runners.tasks import Task, Train
-from powertrain.sharding.placeholders import is_placeholder, make_placeholder
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -68,7 +68,7 @@ def launch(runner: Runner, task: Task[T]) -> T:
     module_changes.apply(reply.registrations, overwrite=False)
     put_together = functools.partial(_put_together, runner, reply, homes.pop() if len(homes) == 1 else None)
     if reply.can_wait:
-        runner._pending = put_together
+        runner._run_state.load_parts = put_together
     else:
         put_together()
     for name in changed.skipped:  # last, since a filter may make it an error
@@ -94,7 +94,7 @@ def _run_here(runner: Runner, task: Task[T]) -> T:
     with _performed(runner, task, keep_state=True) as result:
         state = SpooledState.write_for_all(runner.engine, runner.logdir) if runner.engine.context.is_lazy else None
     if state is not None:  # under torchrun, every process would else put the whole model together
-        runner._pending = functools.partial(state.load_into, task.work)
+        runner._run_state.load_parts = functools.partial(state.load_into, task.work)
         if _refers_to(_parts_of(runner, task.work), _listeners_of(runner)):
             runner.model  # noqa: B018
     return result
@@ -102,7 +102,7 @@ def _run_here(runner: Runner, task: Task[T]) -> T:
 
 def _run_in_worker(runner: Runner, task: Task[Any]) -> copy_back.Updates | None:
     engine = runner.engine
-    given = [*leaves(runner._parts), *_listeners_of(runner)]  # the run may replace them
+    given = [*leaves(runner._run_state.parts), *_listeners_of(runner)]  # the run may replace them
     modules = [module for part in given if isinstance(part, nn.Module) for module in part.modules()]
     if not task.changes_weights:
         weights = (p for module in modules for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
@@ -115,7 +115,7 @@ def _run_in_worker(runner: Runner, task: Task[Any]) -> copy_back.Updates | None:
         return None
     work, listeners = task.work, _listeners_of(runner)
     transport.return_by_reference([engine])
-    runner._loaders_stayed_behind |= isinstance(task, Train) and "loaders" not in runner._given
+    runner._run_state.must_rebuild_loaders |= isinstance(task, Train) and "loaders" not in runner._run_state.passed_in
     reply = _Reply(result, _registrations_of(work))
     if task.changes_weights:
         is_held = any(map(transport.was_received, work.module.modules()))
@@ -136,7 +136,7 @@ def _salvaging(runner: Runner, task: Task[Any]) -> Iterator[None]:
             with contextlib.suppress(Exception):  # its device may be beyond use
                 if not runner.engine.sharded:
                     transport.return_by_reference([runner.engine, *_listeners_of(runner)])
-                    parts = runner._parts, _registrations_of(task.work)
+                    parts = runner._run_state.parts, _registrations_of(task.work)
                     vars(error)[_SALVAGE] = copy_back.pack(parts, by_key(runner.scheduler).values(), runner.logdir)
         raise
 
@@ -146,7 +146,7 @@ def _take_salvage(runner: Runner, error: Exception) -> None:
         return
     if (salvage := vars(error).pop(_SALVAGE)) is not None:
         with contextlib.suppress(Exception):  # it must not hide the error
-            runner._parts, registrations = salvage.apply()
+            runner._run_state.parts, registrations = salvage.apply()
             module_changes.apply(registrations, overwrite=False)
             return
     if runner.logdir is None:
@@ -166,7 +166,7 @@ def _add_parts(reply: _Reply, runner: Runner, work: Workload, state: SpooledStat
     if state is not None:
         _free(work, state)
     reply.parts, reply.state = (work.model, work.criterion, work.optimizers), state
-    built = {name: part for name, part in runner._parts.items() if not transport.was_received(part)}
+    built = {name: part for name, part in runner._run_state.parts.items() if not transport.was_received(part)}
     if copy_back.why_unsendable([reply.parts, built]):
         reply.parts = _Blueprint(
             [_without_weights(module_state(module)) for module in (work.model, work.criterion)],
@@ -175,7 +175,7 @@ def _add_parts(reply: _Reply, runner: Runner, work: Workload, state: SpooledStat
         )
         reply.state = state or SpooledState.write(runner.engine, runner.logdir)
         for name in built:
-            del runner._parts[name]
+            del runner._run_state.parts[name]
 
 
 def _without_weights(state: dict[str, Any]) -> dict[str, Any]:
@@ -196,7 +196,7 @@ def _listeners_of(runner: Runner) -> list[Any]:
 
 
 def _parts_of(runner: Runner, work: Workload) -> list[Any]:
-    return [*work.module.modules(), *work.module.parameters(), *work.module.buffers(), *leaves(runner._parts)]
+    return [*work.module.modules(), *work.module.parameters(), *work.module.buffers(), *leaves(runner._run_state.parts)]
 
 
 def _refers_to(parts: list[Any], owners: list[Any]) -> bool:
@@ -206,7 +206,7 @@ def _refers_to(parts: list[Any], owners: list[Any]) -> bool:
         value
         for owner in owners
         for name, value in vars(owner).items()
-        if name not in ("_parts", *getattr(owner, "_stays_behind", ()))
+        if name not in ("_run_state", *getattr(owner, "_stays_behind", ()))
     ]
     return any(isinstance(leaf, (nn.Module, nn.Parameter, Optimizer)) and id(leaf) in ids for leaf in leaves(values))
 

@@ -12,8 +12,8 @@ from powertrain.runners import setup
 from powertrain.runners.checks.schedule_notes import note_on_other_length
 from powertrain.runners.data.factory import check_loader, make_feed
 from powertrain.runners.data.feed import Feed
-from powertrain.runners.progress import Progress
 from powertrain.runners.settings import Settings
+from powertrain.runners.state import Progress
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
+from pathlib import Path
 
 from powertrain.compute.workload import Step
 from powertrain.runners.checkpointing.save import Saver
@@ -20,7 +22,7 @@ from powertrain.runners.validator import Validator
 class Loop:
     def __init__(self, passes: Passes, feeds: list[Feed], settings: Settings, saver: Saver) -> None:
         self.passes, self.stepper, self.saver, self.progress = passes, passes.stepper, saver, saver.progress
-        self.feeds = feeds
+        self.feeds, self.engine, self.state = feeds, passes.engine, passes.runner._run_state
         self.stopping = Stopping(self.stepper, settings, saver)
         self.milestones = Milestones(passes, settings, saver, self.stopping)
         self.validator = Validator(passes, feeds, settings, saver, self.stopping)
@@ -30,6 +32,13 @@ class Loop:
     @property
     def train_feeds(self) -> list[Feed]:
         return [feed for feed in self.feeds if feed.train]
+
+    def stop_now(self) -> None:
+        """Make no further step. Every rank calls this."""
+        self.stepper.requests.add("stop")
+
+    def save_to(self, folders: Sequence[Path], wait: bool) -> None:
+        self.milestones.save_to(folders, wait)
 
     def run(self) -> None:
         with self.stopping.catching_signals(), self.stopping.raising_first_error():
@@ -47,7 +56,7 @@ class Loop:
         progress = self.progress
         self.milestones.start_epoch()
         for feed in self.train_feeds:
-            if feed.key not in progress.finished and not self.passes.runner._is_loader_due(feed.key):
+            if feed.key not in progress.finished and not self.state.is_loader_due(feed.key, progress.epoch):
                 progress.finished.append(feed.key)
         for feed in self.train_feeds:
             is_open = feed.key not in progress.finished or feed.key == progress.unclosed
@@ -61,6 +70,8 @@ class Loop:
 
     def _train_on(self, feed: Feed) -> None:
         progress, key = self.progress, feed.key
+        if self.state.observer:
+            self.state.observer.pause()
         feed = self.milestones.start_pass(feed)
         if progress.positions[key]:  # a resumed run may have been saved just before a validation
             self.validator.after_step(key)
@@ -82,6 +93,9 @@ class Loop:
                 self._train_step(step, key, progress.sums[key])
 
     def _train_step(self, step: Step, key: str, sums: Sums) -> None:
+        observer, validated = self.state.observer, self.progress.validated_step
+        if observer:
+            observer.before_step(step)
         self.milestones.start_step()
         self.rescue.train(step, sums)
         try:
@@ -96,3 +110,7 @@ class Loop:
         self.stopping.suspend_if_asked()
         if self.validation_trial.is_pending:
             self.validation_trial.after_step()
+        if observer:
+            if self.progress.validated_step != validated:
+                observer.pause()
+            observer.after_step(self, step)

@@ -85,7 +85,7 @@ class MicroBatches:
         return {name: Loss(self._zero(), 0.0) for name in self.work.objectives}
 
     def _weigh(self, batch: Any) -> float:
-        if batch is None and self.runner._has_own_batch_weight:
+        if batch is None and "get_batch_weight" in self.runner._run_state.overridden_hooks:
             try:
                 weight = self.runner.get_batch_weight(batch)
             except (TypeError, AttributeError):  # it need not know of the batches that handle_batch skips
@@ -100,7 +100,7 @@ class MicroBatches:
         """Whether the user's code has skipped the micro-batch."""
         runner = self.runner
         runner.batch = self.engine.to_device(micro_batch.batch if micro_batch.sent is None else micro_batch.sent())
-        runner.batch_metrics, runner._metric_weights = {}, {}
+        runner.batch_metrics, runner._run_state.metric_weights = {}, {}
         self.engine.seed(micro_batch.seed)
         for handler in self._on_batch_start:
             handler(runner)
@@ -138,7 +138,7 @@ class MicroBatches:
 
     def _batch_end_handlers(self, first: CallbackKind, last: CallbackKind) -> list[Any]:
         chosen = [listener for listener in self.events.listeners if first <= kind_of(listener) <= last]
-        return [handler for listener in chosen if (handler := listener._handler("on_batch_end"))]
+        return [handler for listener in chosen if (handler := listener.get_event_handler("on_batch_end"))]
 
     def _skip(self, micro_batch: MicroBatch) -> dict[str, Loss]:
         if collective := self._others_wait_in():
@@ -168,7 +168,7 @@ class MicroBatches:
         return "a collective of handle_batch" if engine.gathers_in_steps else ""
 
     def _weight_of(self, name: str, micro_batch: MicroBatch) -> Scalar:
-        weight = self.runner._metric_weights.get(name)
+        weight = self.runner._run_state.metric_weights.get(name)
         if weight is None:
             is_loss = name in self.work.objectives or "loss" in str(name).lower()
             return micro_batch.weight if is_loss else float(micro_batch.size)

@@ -98,7 +98,9 @@ class Milestones:
             self.replicas.warn()
         if self.settings.load_best_on_end:
             self.saver.load_best()
-        self.passes.fire("on_experiment_end")
+        observer = self.runner._run_state.observer
+        if observer is None or observer.is_full_run:  # it may export or upload the result, or read a checkpoint
+            self.passes.fire("on_experiment_end")
         self.saver.write_summary()
         self.stopping.hear_requests()
         self.stopping.suspend_if_asked()  # else a signal would be lost on whatever the script does next
@@ -109,6 +111,9 @@ class Milestones:
         runner, progress = self.runner, self.progress
         runner.epoch_step, runner.is_epoch_finished = progress.epoch, False
         runner.epoch_metrics = progress.experiment_metrics.setdefault(progress.epoch, {})
+        state = runner._run_state
+        if state.loader_periods and not any(state.is_loader_due(feed.key, progress.epoch) for feed in self.saver.feeds):
+            progress.validated_step = -1  # or the same weights would not be evaluated again
         with self._starting("on_epoch_start", _IN_EPOCH):
             self.passes.fire("on_epoch_start")
         self.loaders.follow_keys(with_train=True)
@@ -118,7 +123,7 @@ class Milestones:
         self.loaders.follow_keys(with_train=False)
         self.runner.is_epoch_finished = len(self.progress.finished) == len(self.saver.feeds)
         if self.runner.is_epoch_finished:
-            self.passes.fire("_on_epoch_trained")
+            self.passes.fire("on_epoch_trained")
         else:
             self.saver.save_last(unless_saved=True)
 

@@ -11,7 +11,7 @@ from powertrain.compute.workload import Workload
 from powertrain.runners.checks.snapshot import Snapshot
 
 _LARGEST_ARRAY = 1_000_000
-_OF_THE_MICRO_BATCH = ("batch", "batch_metrics", "_metric_weights", "_requests")
+_OF_THE_MICRO_BATCH = ("batch", "batch_metrics")
 
 
 def snapshot_for_filler(listeners: Iterable[Any], work: Workload) -> Snapshot:

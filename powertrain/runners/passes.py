@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
 
 LOADER_STATE = ("loader_key", "is_train_loader", "loader_metrics", "loader_batch_step", "loader_batch_len")
+# An event's name enters its seed, and released results rest on these spellings.
+_SEED_NAMES = {"on_loader_closed": "_on_loader_closed", "on_epoch_trained": "_on_epoch_trained"}
 
 
 class Passes:
@@ -38,6 +40,7 @@ class Passes:
         self._listeners = [runner, *callbacks]
         self.events = Events(self._listeners)
         self.stepper = Stepper(runner, work, self.events, self._listeners)
+        self.stepper.fire = self.fire
         self._seed = runner.seed
 
     def listen(self, callbacks: Iterable[Callback]) -> None:
@@ -49,16 +52,16 @@ class Passes:
         runner, events = self.runner, events or self.events
         if not (handlers := events.handlers[event]):
             return
-        self.engine.seed(derive_seed(self._seed, event, runner.epoch_step, runner.step))
+        self.engine.seed(derive_seed(self._seed, _SEED_NAMES.get(event, event), runner.epoch_step, runner.step))
         is_users = events.runs_user_code(event)
         around = self.engine.lone_user_code if event == "on_exception" else self.engine.user_code
-        outer, runner._event = runner._event, event
+        outer, runner._run_state.event = runner._run_state.event, event
         try:
             with around() if is_users else contextlib.nullcontext():
                 for handler in handlers:
                     handler(runner)
         finally:
-            runner._event = outer
+            runner._run_state.event = outer
         if is_users and self.follower and event not in ("on_experiment_end", "on_exception"):
             self.follower.look()
 
@@ -93,7 +96,7 @@ class Passes:
         runner = self.runner
         runner.loader_metrics.update(values)
         self.fire("on_loader_end")
-        self.fire("_on_loader_closed")
+        self.fire("on_loader_closed")
         runner.loader_metrics = metric_reduction.agree_on(runner.loader_metrics, self.engine)
         with self.engine.user_code():
             self.log(runner.loader_metrics, "loader")

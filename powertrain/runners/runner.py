@@ -8,32 +8,32 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
 
-from powertrain import batches, flags, rows
-from powertrain.callbacks.base import Callback, with_wrapped
+from powertrain import batch_splitting, batches, flags
+from powertrain.callbacks.base import Callback, listed, with_wrapped
+from powertrain.callbacks.runner_protocol import CallbackContext
 from powertrain.engines.engine import Engine
 from powertrain.errors import ConfigError, Interrupted
 from powertrain.folders import as_local, local_path
-from powertrain.loggers.base import Logger
 from powertrain.loggers.pictures import as_pixels
-from powertrain.notebooks import in_notebook
+from powertrain.output import in_notebook
 from powertrain.runners import launch, tasks
 from powertrain.runners.data.main_module import refuse_while_imported_again
-from powertrain.runners.engine_choice import choose_engine
+from powertrain.runners.engine_choice import EngineSetting
 from powertrain.runners.metric_reduction import as_float, is_number
-from powertrain.runners.settings import NAMES, Setting, Sources, check_settings
-from powertrain.runners.setup import listed
+from powertrain.runners.observer import offer_run
+from powertrain.runners.settings import NAMES, MicroBatchSizeSetting, Setting, Sources, check_settings, given_setting
+from powertrain.runners.state import RunState, SubclassHooks
 from powertrain.seeding import preserved_generators, seed_host
-
-if TYPE_CHECKING:
-    from powertrain.runners.loop import Loop
 
 T = TypeVar("T")
 
 log = logging.getLogger("powertrain")
+_BATCH_HOOKS = ("get_batch_weight", "get_batch_size", "split_batch")
+_SPECIAL_SETTINGS: dict[str, type[Setting]] = {"engine": EngineSetting, "micro_batch_size": MicroBatchSizeSetting}
 
 
 def _flag_settings() -> dict[str, Any]:
@@ -49,44 +49,15 @@ def _why_not_logged(name: str, value: Any) -> str:
     return f"log_metric takes one number, and {name!r} is {what}, so it is not logged. {fix}"
 
 
-class _Seen:
-    """Not a plain set, which would be put back with the user's state after a filler or a trial."""
+class _Computed(Generic[T]):
+    """A property that gives way to a subclass's own attribute of the same name, which a newer name has to."""
 
-    __slots__ = ("_names",)
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read = read
+        self.__doc__ = read.__doc__
 
-    def __init__(self) -> None:
-        self._names: set[str] = set()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Seen, ()
-
-    def is_first(self, name: str) -> bool:
-        is_first = name not in self._names
-        self._names.add(name)
-        return is_first
-
-
-class _EngineSetting(Setting[Engine]):
-    """Reads as the engine itself, though it may be given as a name."""
-
-    def __get__(self, runner: Any, owner: type | None = None) -> Engine:
-        if runner is None:
-            return self  # type: ignore[return-value]
-        if runner._engine_in_use is None:
-            runner._engine_in_use = choose_engine(runner._scripted_engine())
-        return runner._engine_in_use
-
-    def __set__(self, runner: Any, value: Any) -> None:
-        super().__set__(runner, value)
-        runner._engine_in_use = None
-
-
-class _PieceSetting(Setting[Any]):
-    """Reads as the size that trials have found, where it was left to them."""
-
-    def __get__(self, runner: Any, owner: type | None = None) -> Any:
-        value = super().__get__(runner, owner)
-        return runner._found_piece if runner is not None and value in (None, "auto") else value
+    def __get__(self, runner: Any, owner: type | None = None) -> T:
+        return self if runner is None else self._read(runner)  # type: ignore[return-value]
 
 
 class _Part:
@@ -98,13 +69,13 @@ class _Part:
     def __get__(self, runner: Any, owner: type | None = None) -> Any:
         if runner is None:
             return self
-        if (put_together := runner._pending) is not None:
-            runner._pending = None
+        if (put_together := runner._run_state.load_parts) is not None:
+            runner._run_state.load_parts = None
             put_together()
-        return runner._parts.get(self.name)
+        return runner._run_state.parts.get(self.name)
 
     def __set__(self, runner: Any, value: Any) -> None:
-        runner._parts[self.name] = value
+        runner._run_state.parts[self.name] = value
 
 
 class _Loaders:
@@ -113,15 +84,16 @@ class _Loaders:
     def __get__(self, runner: Any, owner: type | None = None) -> Any:
         if runner is None:
             return self
-        if runner._loaders_stayed_behind:
-            runner._loaders_stayed_behind = False
+        if runner._run_state.must_rebuild_loaders:
+            runner._run_state.must_rebuild_loaders = False
             with preserved_generators(torch.device("cpu")):
                 seed_host(runner.seed % 2**32)
                 runner.loaders = runner.get_loaders()
         return vars(runner).get("loaders")
 
     def __set__(self, runner: Any, value: Any) -> None:
-        vars(runner).update(loaders=value, _loaders_stayed_behind=False)
+        vars(runner)["loaders"] = value
+        runner._run_state.must_rebuild_loaders = False
 
 
 class Runner(Callback):
@@ -131,34 +103,35 @@ class Runner(Callback):
     A flag of ``pt.add_arguments`` beats them all.
     """
 
-    engine: Any = _EngineSetting("engine")
-    num_epochs: Any = Setting("num_epochs")
-    max_steps: Any = Setting("max_steps")
-    seed: Any = Setting("seed")
-    micro_batch_size: Any = _PieceSetting("micro_batch_size")
-    grad_clip_norm: Any = Setting("grad_clip_norm")
-    on_nonfinite: Any = Setting("on_nonfinite")
-    self_check: Any = Setting("self_check")
-    valid_every_epochs: Any = Setting("valid_every_epochs")
-    valid_every_steps: Any = Setting("valid_every_steps")
-    max_valid_batches: Any = Setting("max_valid_batches")
-    logdir: Any = Setting("logdir")
-    checkpoint_every: Any = Setting("checkpoint_every")
-    checkpoint_every_minutes: Any = Setting("checkpoint_every_minutes")
-    keep_last: Any = Setting("keep_last")
-    keep_best: Any = Setting("keep_best")
-    background_save: Any = Setting("background_save")
-    save_frozen: Any = Setting("save_frozen")
-    load_best_on_end: Any = Setting("load_best_on_end")
-    resume: Any = Setting("resume")
-    strict_resume: Any = Setting("strict_resume")
-    restart_epoch: Any = Setting("restart_epoch")
-    overwrite: Any = Setting("overwrite")
-    valid_loader: Any = Setting("valid_loader")
-    valid_metric: Any = Setting("valid_metric")
-    minimize_valid_metric: Any = Setting("minimize_valid_metric")
-    hparams: Any = Setting("hparams")
-    verbose: Any = Setting("verbose")
+    # The settings. At run time each is a Setting, which looks its value up in the order above.
+    engine: Engine | Any  # may be set to a name
+    num_epochs: int | None
+    max_steps: int | None
+    seed: int
+    micro_batch_size: int | Any | None  # may be set to "auto"
+    grad_clip_norm: float | None
+    on_nonfinite: Literal["skip", "raise"]
+    self_check: bool
+    valid_every_epochs: int
+    valid_every_steps: int | None
+    max_valid_batches: int | None
+    logdir: str | os.PathLike[str] | None
+    checkpoint_every: int | None
+    checkpoint_every_minutes: float | None
+    keep_last: int
+    keep_best: int
+    background_save: bool
+    save_frozen: bool
+    load_best_on_end: bool
+    resume: str | os.PathLike[str] | None
+    strict_resume: bool
+    restart_epoch: bool
+    overwrite: bool
+    valid_loader: str | None
+    valid_metric: str | None
+    minimize_valid_metric: bool | None
+    hparams: Mapping[str, Any] | None
+    verbose: bool
 
     model: Any = _Part()
     criterion: Any = _Part()
@@ -171,7 +144,7 @@ class Runner(Callback):
     batch: Any = None
     batch_size: int = 0  # samples in this micro-batch
     global_batch_size: int = 0
-    is_filler: bool = False  # this micro-batch is a repeat that counts for nothing: a filler, or part of a self-check
+    is_filler: bool = False  # the older name of is_padding
     loader_key: str = ""
     is_train_loader: bool = False
     loader_batch_step: int = 0  # global batches done in this pass
@@ -190,37 +163,19 @@ class Runner(Callback):
     epoch_metrics: dict[str, dict[str, float]]
     experiment_metrics: dict[int, dict[str, dict[str, float]]]
 
-    _sources: Sources
-    _parts: dict[str, Any]
-    _given: set[str]  # objects passed to a call, which beat the hooks
-    _metric_weights: dict[str, Any]
-    _requests: set[str]
-    _warned: _Seen
-    _engine_in_use: Engine | None = None
-    _found_engine: Engine | None = None
-    _found_piece: int | None = None
-    _pending: Callable[[], None] | None = None
-    _loop: Loop | None = None
-    _loaders_stayed_behind = False
-    _is_running = False
-    _has_run = False
-    _is_batch_counted = True  # a global batch whose loss is not finite is left out of all metrics
-    _active_loggers: Sequence[Logger] = ()
-    _keeps_best = True
-    _is_trial = False  # which should leave no file outside its logdir
-    _shifts_labels = False
-    _event = ""  # the one being fired, outside a micro-batch
-    _stays_behind = (
-        "_active_loggers",
-        "_engine_in_use",
-        "_found_engine",
-        "_pending",
-        "_loop",
-        "_is_running",
-        "_metric_weights",
-        "_requests",
-        "loaders",
-    )
+    _run_state: RunState
+    _keeps_best = True  # with a logdir, there is a CheckpointCallback without being asked for
+    _stays_behind = ("loaders",)  # the launcher does not copy them back from a worker process
+
+    @_Computed
+    def is_padding(self) -> bool:
+        """True in a micro-batch that counts for nothing: one that keeps an idle rank in step, or a self-check's."""
+        return self.is_filler
+
+    @_Computed
+    def callback_context(self) -> CallbackContext:
+        """The facts about the run that few callbacks need."""
+        return self._run_state
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -237,20 +192,20 @@ class Runner(Callback):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Here, so that a subclass may set a setting before it calls super().__init__(), or never call it.
         self = super().__new__(cls)
-        self._sources = Sources(flags=_flag_settings())
-        self._parts, self._given, self._metric_weights, self._requests = {}, set(), {}, set()
+        subclass = SubclassHooks(cls._implied_callbacks, cls._closing_callbacks, cls._before_training, cls._keeps_best)
+        overridden = frozenset(name for name in _BATCH_HOOKS if getattr(cls, name) is not getattr(Runner, name))
+        self._run_state = RunState(Sources(flags=_flag_settings()), subclass, overridden)
         self.batch_metrics, self.loader_metrics, self.epoch_metrics, self.experiment_metrics = {}, {}, {}, {}
-        self._warned = _Seen()
         return self
 
     def __init__(self, **settings: Any) -> None:
-        self._sources.assigned.update(check_settings(settings))
+        self._run_state.sources.assigned.update(check_settings(settings))
 
     # Hooks. All but get_engine run in every process.
 
     def get_engine(self) -> str | Engine:
         """Used unless ``engine=`` is passed. Runs in the calling process."""
-        return type(self).engine.given(self) or "de"
+        return given_setting(self, "engine") or "de"
 
     def get_loaders(self) -> Mapping[str, Iterable[Any]]:
         """Loaders by name. Those whose name starts with ``train`` are trained on; the others are evaluated."""
@@ -294,18 +249,18 @@ class Runner(Callback):
 
     def get_batch_weight(self, batch: Any) -> float:
         """How much a micro-batch's loss counts: the tokens of ``batch["labels"]``, or else its rows."""
-        targets = batches.count_targets(batch, self._shifts_labels)
+        targets = batches.count_targets(batch, self._run_state.shifts_labels)
         if targets is not None:
             return targets
         return self.engine.micro_batch.size if self.engine.micro_batch else self.batch_size
 
     def get_batch_size(self, batch: Any) -> int:
         """The samples in a batch of a stream. Indexed data is counted by its indexes."""
-        return rows.count_samples(batch)
+        return batch_splitting.count_samples(batch)
 
     def split_batch(self, batch: Any, sizes: Sequence[int]) -> Sequence[Any]:
         """Cut a batch of a stream into consecutive micro-batches with these numbers of samples."""
-        return rows.split_batch(batch, sizes)
+        return batch_splitting.split_batch(batch, sizes)
 
     def get_parallel_plan(self) -> Mapping[str, Any] | None:
         """For tensor parallel: how to cut the layers of ``self.model``, such as ``{"blocks.*.fc1": "colwise"}``."""
@@ -319,13 +274,6 @@ class Runner(Callback):
         """Those that come last among their kind."""
         return []
 
-    def _loader_period(self, key: str) -> int:
-        """The loader runs in the epochs that this divides."""
-        return 1
-
-    def _is_loader_due(self, key: str) -> bool:
-        return self.epoch_step % self._loader_period(key) == 0
-
     def _before_training(self) -> None:
         """In the calling process, before the run's folder is looked at."""
 
@@ -334,9 +282,12 @@ class Runner(Callback):
     def run(self) -> None:
         """Train with what the hooks return. Comes back with the trained model and the metrics."""
         refuse_while_imported_again()
+        self._run_state.sources.flags = _flag_settings()
+        if offer_run(self):
+            return
         self._execute(tasks.Train(self))
-        for callback in with_wrapped(listed(self.callbacks)):
-            callback._on_return(self)
+        for callback in (self, *with_wrapped(listed(self.callbacks))):
+            callback.on_run_return(self)
 
     def train(
         self,
@@ -351,11 +302,11 @@ class Runner(Callback):
         **settings: Any,
     ) -> None:
         """``run()`` with objects in place of hooks. The settings hold until the next ``train``."""
-        self._sources.call = check_settings(settings)
+        self._run_state.sources.call = check_settings(settings)
         replaced = {"scheduler", "callbacks", "loggers"} | ({"optimizer"} if model is not None else set())
-        for name in replaced & self._given:
+        for name in replaced & self._run_state.passed_in:
             setattr(self, name, None)
-        self._given -= replaced
+        self._run_state.passed_in -= replaced
         self._give(model=model, optimizer=optimizer, loaders=loaders, criterion=criterion)
         self._give(scheduler=scheduler, callbacks=callbacks, loggers=loggers)
         self.run()
@@ -397,24 +348,16 @@ class Runner(Callback):
         for name, value in objects.items():
             if value is not None:
                 setattr(self, name, value)
-                self._given.add(name)
-
-    def _scripted_engine(self) -> Any:
-        sources = self._sources
-        is_given = any("engine" in source for source in (sources.pinned, sources.call, sources.assigned))
-        return (type(self).engine.given(self) if is_given else self.get_engine()) or "de"
-
-    def _read_flags(self) -> None:
-        self._sources.flags = _flag_settings()
+                self._run_state.passed_in.add(name)
 
     def _execute(self, task: tasks.Task[T]) -> T:
-        if self._is_running:
+        if self._run_state.is_running:
             raise ConfigError("This runner is running already. Add the loader to get_loaders, or use a second runner.")
-        sources = self._sources
-        self._read_flags()
+        sources = self._run_state.sources
+        sources.flags = _flag_settings()
         sources.pinned = {name: value for name, value in task.settings.items() if name not in sources.flags}
-        self._engine_in_use, self._requests, self.exception = None, set(), None
-        self._is_running = True
+        self._run_state.engine, self._run_state.requests, self.exception = None, set(), None
+        self._run_state.is_running = True
         own_batch_size = self.batch_size  # many a runner keeps its loaders' under this name
         try:
             from powertrain.runners.trials.autotune.resolve import (
@@ -434,7 +377,7 @@ class Runner(Callback):
                 raise KeyboardInterrupt from None
             raise
         finally:
-            self._is_running, sources.pinned, self.batch_size = False, {}, own_batch_size
+            self._run_state.is_running, sources.pinned, self.batch_size = False, {}, own_batch_size
 
     # For use during a run
 
@@ -447,62 +390,55 @@ class Runner(Callback):
         if type(value) is not float and not is_number(value):
             if value is not None:
                 self._warn_once(name, _why_not_logged(name, value))
-        elif self._event in ("on_loader_start", "on_loader_end"):
+        elif self._run_state.event in ("on_loader_start", "on_loader_end", "on_loader_closed"):
             self.loader_metrics[name] = value
-        elif self._event in ("on_epoch_start", "on_validation_end", "on_epoch_end"):
+        elif self._run_state.event in ("on_epoch_start", "on_epoch_trained", "on_validation_end", "on_epoch_end"):
             self.epoch_metrics.setdefault("_epoch_", {})[name] = as_float(value)
-        elif self._event in ("on_experiment_start", "on_experiment_end"):
-            self._warn_once(name, f"log_metric cannot log {name!r} in {self._event}. Log it in on_epoch_end.")
+        elif self._run_state.event in ("on_experiment_start", "on_experiment_end"):
+            self._warn_once(name, f"log_metric cannot log {name!r} in {self._run_state.event}. Log it in on_epoch_end.")
         if weight is not None:
             # A loss's weight is read now: at zero, its gradient has to be kept from being NaN.
             can_wait = isinstance(weight, torch.Tensor) and not getattr(value, "requires_grad", False)
-            self._metric_weights[name] = weight if can_wait else float(weight)
+            self._run_state.metric_weights[name] = weight if can_wait else float(weight)
 
     def log_image(self, name: str, image: Any) -> None:
         """Give the loggers a picture: a tensor or array of floats from 0 to 1 or of bytes, a PIL image or a figure."""
-        if self._active_loggers:
+        if self._run_state.loggers:
             advice = "Rescale it, as by (image + 1) / 2 or (image - image.min()) / (image.max() - image.min())."
             pixels = as_pixels(image, lambda words: self._warn_once(name, f"The image {name!r} has {words}. {advice}"))
-            for logger in self._active_loggers:
+            for logger in self._run_state.loggers:
                 logger.log_image(name, pixels, self)
 
     def log_file(self, path: str | os.PathLike[str]) -> None:
         """Give the loggers a file to keep with the run."""
         path = as_local(path, "log_file's file")
-        if self._active_loggers and not Path(path).is_file():
+        if self._run_state.loggers and not Path(path).is_file():
             raise ConfigError(f"log_file has no file {path}. Write it first.")
-        for logger in self._active_loggers:
+        for logger in self._run_state.loggers:
             logger.log_file(Path(path), self)
 
     def _warn_once(self, name: str, words: str) -> None:
-        engine = self._engine_in_use
-        if (engine is None or engine.rank == 0) and self._warned.is_first(name):
+        engine = self._run_state.engine
+        if (engine is None or engine.rank == 0) and name not in self._run_state.warned:
+            self._run_state.warned.add(name)
             log.warning("%s", words)
-
-    @property
-    def _has_own_batch_weight(self) -> bool:
-        return type(self).get_batch_weight is not Runner.get_batch_weight
 
     def stop(self, final: bool = False) -> None:
         """Have all processes validate, save and end after this update. A ``final`` stop outlasts a resume."""
-        self._requests.update(("stop", "end") if final else ("stop",))
+        self._run_state.requests.update(("stop", "end") if final else ("stop",))
 
     def request_checkpoint(self) -> None:
         """Have all processes write ``last`` after this update."""
-        self._requests.add("save")
+        self._run_state.requests.add("save")
 
     def save_checkpoint(self, folder: str | os.PathLike[str]) -> None:
         """Write a checkpoint; from ``on_step_end``, once that event is over. Every process has to call this."""
-        self._running_loop("save_checkpoint").milestones.save_to([local_path(folder, "The checkpoint")], wait=True)
+        self._run_state.loop_between_steps("save_checkpoint").save_to([local_path(folder, "The checkpoint")], wait=True)
 
     def wait_for_checkpoints(self) -> None:
         """Until those that are being written in the background are on the disk. Every process has to call this."""
-        self._running_loop("wait_for_checkpoints").saver.wait()
+        self._run_state.loop_between_steps("wait_for_checkpoints").saver.wait()
 
-    def _running_loop(self, call: str) -> Loop:
-        if self._loop is None or self.engine.micro_batch is not None:
-            raise ConfigError(
-                f"{call} works while a run trains, in on_step_end and the epoch's events. "
-                "Within a batch, use request_checkpoint()."
-            )
-        return self._loop
+
+for _name in NAMES:
+    setattr(Runner, _name, _SPECIAL_SETTINGS.get(_name, Setting)(_name))

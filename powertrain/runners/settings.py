@@ -6,14 +6,12 @@ import dataclasses
 import inspect
 import os
 from collections.abc import Mapping
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Literal
 
 from powertrain.engine_options import EngineOptions
 from powertrain.engines.engine import Engine
 from powertrain.errors import ConfigError
 from powertrain.validation import Count, Natural, Positive, check_fields, field_types
-
-T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +71,7 @@ class Sources:
     assigned: dict[str, Any] = dataclasses.field(default_factory=dict)  # the constructor's too
 
 
-class Setting(Generic[T]):
+class Setting:
     """A runner's attribute that reads as the setting in force, however a subclass has declared it."""
 
     def __init__(self, name: str, declared: Any = None) -> None:
@@ -81,7 +79,7 @@ class Setting(Generic[T]):
 
     def given(self, runner: Any) -> Any:
         """The value from any source but the defaults, or None."""
-        sources, name = runner._sources, self.name
+        sources, name = runner._run_state.sources, self.name
         for source in (sources.pinned, sources.flags, sources.call, sources.assigned):
             if name in source:
                 return source[name]
@@ -89,25 +87,45 @@ class Setting(Generic[T]):
             return self.declared.__get__(runner, type(runner))
         return self.declared
 
-    def __get__(self, runner: Any, owner: type | None = None) -> T:
+    def __get__(self, runner: Any, owner: type | None = None) -> Any:
         if runner is None:
-            return self  # type: ignore[return-value]
+            return self
         value = self.given(runner)
         if value is None and self.name == "num_epochs" and runner.max_steps is None:
             value = 1
         return getattr(Settings, self.name) if value is None else value
 
-    def __set__(self, runner: Any, value: T) -> None:
+    def __set__(self, runner: Any, value: Any) -> None:
         if isinstance(value, Setting):  # a dataclass passes on what it found in the class
             return
         if isinstance(self.declared, property) and self.declared.fset is not None:
             self.declared.fset(runner, value)
             return
-        sources = runner._sources
+        sources = runner._run_state.sources
         checked = check_settings({self.name: value})
         sources.call.pop(self.name, None)
         sources.assigned.pop(self.name, None)
         sources.assigned.update(checked)
+
+
+class MicroBatchSizeSetting(Setting):
+    """Reads as the size that trials have found, where it was left to them."""
+
+    def __get__(self, runner: Any, owner: type | None = None) -> Any:
+        value = super().__get__(runner, owner)
+        if runner is not None and value in (None, "auto"):
+            return runner._run_state.tuned_micro_batch_size
+        return value
+
+
+def given_setting(runner: Any, name: str) -> Any:
+    """A setting's value from any source but the defaults, or None."""
+    return getattr(type(runner), name).given(runner)
+
+
+def is_property(runner: Any, name: str) -> bool:
+    """Whether the runner's class computes the setting."""
+    return hasattr(type(getattr(type(runner), name).declared), "__get__")
 
 
 def read_settings(runner: Any, with_properties: bool = True) -> Settings:
@@ -115,6 +133,6 @@ def read_settings(runner: Any, with_properties: bool = True) -> Settings:
     methods = [name for name in _NEWER if inspect.isfunction(getattr(type(runner), name).declared)]
     names = [name for name in NAMES if name not in ("engine", *methods)]
     if not with_properties:
-        names = [name for name in names if not hasattr(type(getattr(type(runner), name).declared), "__get__")]
-        return Settings(**check_settings({name: getattr(type(runner), name).given(runner) for name in names}))
+        names = [name for name in names if not is_property(runner, name)]
+        return Settings(**check_settings({name: given_setting(runner, name) for name in names}))
     return Settings(**check_settings({name: getattr(runner, name) for name in names}))

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from powertrain.batches import shifts_labels
 from powertrain.callbacks.averaging import AveragingCallback
-from powertrain.callbacks.base import Callback, by_key, choose, with_wrapped
+from powertrain.callbacks.base import Callback, by_key, choose, listed, with_wrapped
 from powertrain.callbacks.checkpoint import CheckpointCallback
 from powertrain.callbacks.optimizer import OptimizerCallback
 from powertrain.callbacks.scheduler import SchedulerCallback
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 def from_hook(runner: Runner, name: str, *arguments: Any) -> Any:
     """Set ``runner.<name>`` from its hook, unless the object was passed in."""
-    if name not in runner._given:
+    if name not in runner._run_state.passed_in:
         setattr(runner, name, getattr(runner, f"get_{name}")(*arguments))
     return getattr(runner, name)
 
@@ -85,7 +85,7 @@ def make_workload(runner: Runner) -> Workload:
     except (KeyError, TypeError) as error:
         raise ConfigError(f"A key of the models or criteria cannot name a module: {error}. Rename it.") from None
     work.parallel_plan, work.seed = runner.get_parallel_plan, runner.seed
-    runner._shifts_labels = shifts_labels(work.model)
+    runner._run_state.shifts_labels = shifts_labels(work.model)
     return work
 
 
@@ -108,13 +108,13 @@ def make_dealing(runner: Runner, work: Workload, is_checked: bool = True) -> Dea
         has_batchnorm,
         runner.get_batch_size,
         runner.split_batch,
-        is_checked and runner.self_check and not runner._is_trial,
+        is_checked and runner.self_check and not runner._run_state.is_trial,
     )
 
 
 def count_steps(runner: Runner, feeds: list[Feed], first_epoch: int, last_epoch: int) -> int:
     """The updates of those epochs, with the lengths that the loaders have now."""
-    periods = {feed: runner._loader_period(feed.key) for feed in feeds if feed.train}
+    periods = {feed: runner._run_state.loader_periods.get(feed.key, 1) for feed in feeds if feed.train}
     return sum((last_epoch // n - (first_epoch - 1) // n) * (feed.length or 0) for feed, n in periods.items())
 
 
@@ -212,7 +212,8 @@ def with_implied(runner: Runner, given: Any, train: bool) -> dict[str, Callback]
     averages = [callback for callback in world if isinstance(callback, AveragingCallback)]
     if sum(one.evaluate for one in averages) > 1 or sum(one.apply_on_end for one in averages) > 1:
         raise ConfigError("The model has room for one average. Give the others evaluate=False and apply_on_end=False.")
-    implied = runner._implied_callbacks(world)
+    subclass = runner._run_state.subclass
+    implied = subclass.implied_callbacks(runner, world)
     if train:
         stepped = collections.Counter(
             key
@@ -226,11 +227,11 @@ def with_implied(runner: Runner, given: Any, train: bool) -> dict[str, Callback]
         folders = [callback.name for callback in world if isinstance(callback, CheckpointCallback)]
         if len(set(folders)) < len(folders):
             raise ConfigError("Two CheckpointCallbacks write to one folder. Give each its name.")
-        if runner.logdir is not None and runner._keeps_best and "best" not in folders:
+        if runner.logdir is not None and subclass.keeps_best and "best" not in folders:
             implied.append(CheckpointCallback())
         if runner.load_best_on_end and runner.logdir is None:
             raise ConfigError("load_best_on_end takes the weights from the checkpoint `best`. Set logdir.")
-    groups = implied, runner._closing_callbacks(world)
+    groups = implied, subclass.closing_callbacks(runner, world)
     first, last = ({f"implied {key}": value for key, value in by_name(group, Callback).items()} for group in groups)
     return {**first, **named, **last}
 
@@ -239,10 +240,10 @@ def _implied_schedulers(runner: Runner, given: list[SchedulerCallback]) -> list[
     keys = [list(choose(runner.scheduler, callback.scheduler_key, "scheduler")) for callback in given]
     counts = collections.Counter(key for own in keys for key in own)
     for callback, own in zip(given, keys):
-        callback._is_alone = all(counts[key] == 1 for key in own)
+        callback.is_only_stepper = all(counts[key] == 1 for key in own)
     implied = [SchedulerCallback(scheduler_key=key) for key in by_key(runner.scheduler) if key not in counts]
     for callback in implied:
-        callback._is_implied = True
+        callback.is_implied = True
     return list(implied)
 
 
@@ -253,19 +254,13 @@ def start_logger(runner: Runner, logger: Logger, stack: contextlib.ExitStack) ->
 
 
 def build_loggers(runner: Runner) -> dict[str, Logger]:
-    if runner.engine.rank:
+    if runner.engine.rank or runner._run_state.is_trial:
         return {}
     named = by_name(from_hook(runner, "loggers"), Logger)
     for kind, is_wanted in ((ConsoleLogger, runner.verbose), (CSVLogger, runner.logdir is not None)):
         if is_wanted and not any(isinstance(logger, kind) for logger in named.values()):
             named[f"implied {kind.__name__}"] = kind()
     return named
-
-
-def listed(given: Any) -> list[Any]:
-    if isinstance(given, Mapping):
-        return list(given.values())
-    return list(given) if isinstance(given, (list, tuple)) else [] if given is None else [given]
 
 
 def by_name(given: Any, base: type) -> dict[str, Any]:

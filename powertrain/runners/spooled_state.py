@@ -13,14 +13,14 @@ import torch
 from torch import nn
 
 from powertrain.checkpoints.codec import Deferred, fetched
+from powertrain.checkpoints.modules import plain_name
 from powertrain.checkpoints.pages import drop_file_pages
-from powertrain.checkpoints.plain import plain_name
+from powertrain.compute.placeholders import restore, unguarded
 from powertrain.compute.workload import Workload
+from powertrain.distributed.launcher.ipc import SharedFile
 from powertrain.distributed.launcher.pickling import is_dense
-from powertrain.distributed.launcher.spool import Spool
 from powertrain.engines.engine import Engine
 from powertrain.runners.checkpointing.save import load_optimizers_into
-from powertrain.sharding.placeholders import restore, unguarded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +55,7 @@ def _parameters_as_state(module: nn.Module) -> Iterator[None]:
 
 @dataclasses.dataclass
 class SpooledState:
-    spool: Spool
+    spool: SharedFile
     outline: dict[str, Any]  # of the engine's export, with each tensor's place in the spool
 
     @classmethod
@@ -63,7 +63,7 @@ class SpooledState:
         """Every rank calls this, and each host's first one writes, a tensor at a time."""
         with _parameters_as_state(engine.workload.model), _parameters_as_state(engine.workload.criterion):
             state = engine.export_state()
-        spool = None if engine.local_rank else Spool(spare=spare)
+        spool = None if engine.local_rank else SharedFile(fallback=spare)
         stored: dict[int, Any] = {}  # a tied weight is written once
 
         def write(tensor: torch.Tensor) -> Any:
@@ -93,7 +93,7 @@ class SpooledState:
         offer = own and (host, f"/proc/{os.getpid()}/fd/{own.spool.descriptor}", own.outline)
         offers = {found[0]: found[1:] for found in engine.gather_from_all(offer) if found}
         if own is None:
-            own = cls(Spool(os.open(offers[host][0], os.O_RDONLY)), offers[host][1])
+            own = cls(SharedFile(os.open(offers[host][0], os.O_RDONLY)), offers[host][1])
         engine.barrier()
         return own
 

@@ -27,6 +27,8 @@ _MOST_STEPS_WITHOUT_LOSS = 10
 
 
 class Stepper:
+    fire: Any
+
     def __init__(self, runner: Runner, work: Workload, events: Events, listeners: list[Any]) -> None:
         self.runner, self.engine, self.work, self.listeners = runner, runner.engine, work, listeners
         self.requests: set[str] = set()  # those that all processes have heard
@@ -34,7 +36,7 @@ class Stepper:
         self.skipped = 0
         self.was_manual = False  # the last step
         self.has_updated = True  # or may have begun to, in the step in progress
-        self._on_global_batch = events.handlers["_on_global_batch"]
+        self._on_global_batch_end = events.handlers["on_global_batch_end"]
         self.micro_batches = MicroBatches(runner, work, events, listeners)
         self._cut_check = CutCheck(runner, work, events, listeners)
         self._warnings = 0
@@ -51,8 +53,8 @@ class Stepper:
     def evaluate(self, step: Step, sums: metric_reduction.Sums) -> None:
         values = self._publish(self._compute(step, train=False))
         metric_reduction.add_to(sums, values)
-        for handler in self._on_global_batch:
-            handler(self.runner)
+        if self._on_global_batch_end:
+            self._end_global_batch()
         if step.probe is not None and values:
             self._cut_check.check(step.probe, train=False, is_manual=False)
 
@@ -81,7 +83,7 @@ class Stepper:
             self.engine.update(self._closure(step, result) if self._searches else None)
         elif status not in ("manual", "empty"):
             self._skip(result)
-        self.runner._is_batch_counted = status != "nonfinite loss"
+        self.runner._run_state.is_batch_counted = status != "nonfinite loss"
         if status != "nonfinite loss":
             shown = self.runner.batch_metrics
             for name, norm in result.norms.items() if status in ("update", "manual") else ():
@@ -89,7 +91,14 @@ class Stepper:
                 shown[key] = norm
                 values[key] = norm, 1.0
             metric_reduction.add_to(sums, values)
-            for handler in self._on_global_batch:
+            if self._on_global_batch_end:
+                self._end_global_batch()
+
+    def _end_global_batch(self) -> None:
+        if self.micro_batches.events.runs_user_code("on_global_batch_end"):
+            self.fire("on_global_batch_end")
+        else:
+            for handler in self._on_global_batch_end:
                 handler(self.runner)
 
     def check_cut(self, step: Step) -> None:
@@ -119,15 +128,18 @@ class Stepper:
         forward: Forward = micro_batches.forward
         if step.probe is not None and train:
             forward = self._cut_check.watching_draws(forward)
-        self.engine.forward_backward(step, forward, train)
+        observer = self.runner._run_state.observer
+        self.engine.forward_backward(step, observer.wrap_forward(forward, train) if observer else forward, train)
+        if observer:
+            observer.after_forward_backward()
         if step.prefetch is not None:
             step.prefetch()
         self.was_manual = self.engine.is_manual_step
         if self.is_signalled:
-            self.runner._requests.add("suspend")
-        if self.runner._requests:
-            micro_batches.stats.requests.update(dict.fromkeys(self.runner._requests, 1.0))
-            self.runner._requests.clear()
+            self.runner._run_state.requests.add("suspend")
+        if self.runner._run_state.requests:
+            micro_batches.stats.requests.update(dict.fromkeys(self.runner._run_state.requests, 1.0))
+            self.runner._run_state.requests.clear()
         return self.engine.reduce_gradients(micro_batches.stats)
 
     def _publish(self, result: StepResult) -> dict[str, tuple[float, float]]:
@@ -141,7 +153,7 @@ class Stepper:
 
     def agree(self) -> None:
         """Tell the others what this process has asked for since the step's message."""
-        own = self.runner._requests
+        own = self.runner._run_state.requests
         own.update(["suspend"] * self.is_signalled)
         heard = self.engine.runtime.world.any_of([name in own for name in _REQUESTS])
         self.requests.update(itertools.compress(_REQUESTS, heard))

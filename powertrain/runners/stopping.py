@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from powertrain.distributed.launcher import signals
 from powertrain.distributed.watchdog import monitor
-from powertrain.distributed.watchdog.failed_ranks import PeerError
+from powertrain.distributed.watchdog.failed_ranks import OtherRankError
 from powertrain.errors import Interrupted
 from powertrain.runners.checkpointing.save import Saver
 from powertrain.runners.settings import Settings
@@ -78,7 +78,7 @@ class Stopping:
         own = self._own_error
         for rank, summary in enumerate(self.saver.engine.gather_from_all(own and _summary(own))):
             if summary and self._error is None:
-                self._error = own or PeerError(f"The process of rank {rank} failed: {summary}")
+                self._error = own or OtherRankError(f"The process of rank {rank} failed: {summary}")
         monitor.hold_error(None)
         return self._error is not None
 

@@ -43,7 +43,9 @@ class SupervisedRunner(Runner):
         output = self._call_model(named, with_labels=self.criterion is None)
         if self.target_key not in named and "labels" in named:
             named[self.target_key] = labels = named["labels"]
-            if self._shifts_labels and self.criterion is None:  # each position's scores are for the next label
+            if (
+                self._run_state.shifts_labels and self.criterion is None
+            ):  # each position's scores are for the next label
                 named[self.target_key] = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED_LABEL)
         self.batch = {**named, **self._named_output(output)}
         return output.get("loss") if isinstance(output, Mapping) and self.criterion is None else None

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 
+from powertrain.batch_splitting import join_batches
 from powertrain.batches import map_tensors
 from powertrain.callbacks.averaging import AveragingCallback
 from powertrain.callbacks.base import Callback, CallbackKind, with_wrapped
 from powertrain.callbacks.watch import MetricWatcher
-from powertrain.checkpoints.plain import load_module
+from powertrain.checkpoints.modules import load_module
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.compute.workload import Loss, MicroBatch, Step, Workload
 from powertrain.errors import CheckpointError, ConfigError
 from powertrain.loader_names import is_trained_on
 from powertrain.loggers.base import Logger
-from powertrain.rows import join_batches
 from powertrain.runners import setup
 from powertrain.runners.changes import Follower
 from powertrain.runners.checkpointing.earlier_runs import move_failed_run_aside, note_failure
@@ -34,8 +34,8 @@ from powertrain.runners.loader_changes import LoaderFollower
 from powertrain.runners.loop import Loop
 from powertrain.runners.modes import evaluating
 from powertrain.runners.passes import Passes
-from powertrain.runners.progress import Progress
 from powertrain.runners.settings import Settings, read_settings
+from powertrain.runners.state import Progress
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -65,7 +65,6 @@ class Task(Generic[T]):
 
 class Train(Task[None]):
     changes_weights = True
-    saver_class = Saver
 
     def __init__(self, runner: Runner) -> None:
         super().__init__(runner, {})
@@ -73,16 +72,16 @@ class Train(Task[None]):
     def check(self) -> None:
         super().check()
         runner = self.runner
-        if "loaders" in runner._given:
+        if "loaders" in runner._run_state.passed_in:
             setup.check_loaders(runner.loaders)
-        runner._before_training()
+        runner._run_state.subclass.before_training(runner)
         self.wish = Wish.of(runner)
-        runner._sources.pinned.update(seed=self.wish.seed, logdir=self.wish.logdir)
+        runner._run_state.sources.pinned.update(seed=self.wish.seed, logdir=self.wish.logdir)
         if self.wish.logdir is not None and runner.engine.rank == 0:
             move_failed_run_aside(self.wish.logdir, starts_anew=self.wish.resume is None and not self.wish.overwrite)
         self._found_no_run = self.wish.logdir is not None and not RunFolder(self.wish.logdir).checkpoints()
         if (
-            runner.engine.spawns and runner.engine.runtime.is_on_one_host
+            runner.engine.spawns and runner.engine.runtime.is_single_node
         ):  # other hosts would wait for one that has given up
             with contextlib.ExitStack() as stack:
                 choose_start(self.wish, stack, check_only=True)
@@ -94,7 +93,7 @@ class Train(Task[None]):
     def run(self, stack: contextlib.ExitStack) -> None:
         runner, engine = self.runner, self.runner.engine
         start, checkpoint = agree_on_start(runner, self.wish, stack)
-        runner._sources.pinned.update(seed=start.seed, logdir=start.logdir)
+        runner._run_state.sources.pinned.update(seed=start.seed, logdir=start.logdir)
         progress = Progress(**checkpoint.read("progress")) if checkpoint else Progress(start.run_id)
         self.resumed = start.resumed
         runner.step, runner.experiment_metrics = progress.step, progress.experiment_metrics
@@ -103,10 +102,10 @@ class Train(Task[None]):
         runner.epoch_metrics = progress.experiment_metrics.get(runner.epoch_step, {})
         setup.build_loaders(runner)
         with self._building():
-            settings, feeds, callbacks = self._build()
-        loggers = self._build_loggers()
+            settings, feeds, callbacks = self.build()
+        loggers = setup.build_loggers(runner)
         with self._building():
-            saver = self.saver_class(runner, self.work, feeds, callbacks, loggers, progress)
+            saver = Saver(runner, self.work, feeds, callbacks, loggers, progress)
             if checkpoint:
                 saver.restore(checkpoint)
         setup.prepare_engine(runner, self.work)
@@ -122,29 +121,26 @@ class Train(Task[None]):
         stack.callback(_close_all, feeds)
         passes.follower = Follower(passes, settings, saver, callbacks, loggers, stack)
         passes.loaders = LoaderFollower(runner, self.work, feeds, settings, progress)
-        runner._has_run = True
-        runner._loop = self._make_loop(passes, feeds, settings, saver)
-        stack.callback(setattr, runner, "_loop", None)
+        runner._run_state.has_trained = True
+        runner._run_state.loop = Loop(passes, feeds, settings, saver)
+        stack.callback(setattr, runner._run_state, "loop", None)
         with passes.reporting_errors(), saver.finishing(), torch.enable_grad():
-            runner._loop.run()
+            runner._run_state.loop.run()
 
     def _building(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if "model" in self.runner._given else self.runner.engine.building()
-
-    def _build_loggers(self) -> dict[str, Logger]:
-        return setup.build_loggers(self.runner)
+        return (
+            contextlib.nullcontext() if "model" in self.runner._run_state.passed_in else self.runner.engine.building()
+        )
 
     def _start_loggers(self, loggers: list[Logger], stack: contextlib.ExitStack) -> None:
         runner = self.runner
         for logger in loggers:
             setup.start_logger(runner, logger, stack)
-        runner._active_loggers = loggers
-        stack.callback(setattr, runner, "_active_loggers", ())
+        runner._run_state.loggers = loggers
+        stack.callback(setattr, runner._run_state, "loggers", ())
 
-    def _make_loop(self, passes: Passes, feeds: list[Feed], settings: Settings, saver: Saver) -> Loop:
-        return Loop(passes, feeds, settings, saver)
-
-    def _build(self) -> tuple[Settings, list[Feed], dict[str, Any]]:
+    def build(self) -> tuple[Settings, list[Feed], dict[str, Any]]:
+        """Call the hooks that follow ``get_loaders``. Returns the settings, the loaders and the callbacks by name."""
         runner = self.runner
         setup.build_model(runner)
         settings = read_settings(runner)
@@ -166,6 +162,10 @@ class Train(Task[None]):
         for watcher in (MetricWatcher(), *callbacks.values()):
             if isinstance(watcher, MetricWatcher):
                 watcher.watched(runner)  # raises for a loader that does not exist
+        if observer := runner._run_state.observer:
+            if not trains:
+                raise ConfigError("No loader's name starts with 'train', so there is no step to measure.")
+            observer.built(feeds)
         return settings, feeds, callbacks
 
     def _make_feeds(self, settings: Settings) -> list[Feed]:
@@ -197,7 +197,7 @@ class _Pass(Task[T]):
         super().check()
         runner = self.runner
         check_loader("valid", self.loader)
-        resume = self.settings.get("resume", None if runner._has_run else runner.resume)
+        resume = self.settings.get("resume", None if runner._run_state.has_trained else runner.resume)
         checkpoint = find_resumed(resume, runner.logdir, verify=True)
         self.resumed = checkpoint.folder if checkpoint else None
         if "resume" in self.settings and self.resumed is None:
@@ -239,7 +239,7 @@ class Evaluate(_Pass[dict[str, float]]):
     def run(self, stack: contextlib.ExitStack) -> dict[str, float]:
         runner = self.runner
         feed = self._prepare(self.loader)
-        is_first_use = not runner._has_run
+        is_first_use = not runner._run_state.has_trained
         callbacks = self._without_stale_averages(setup.build_callbacks(runner, train=False, keep=True).values())
         passes = Passes(runner, self.work, [c for c in callbacks if c.kind <= CallbackKind.USER])
         with passes.reporting_errors():

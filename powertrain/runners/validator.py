@@ -51,7 +51,11 @@ class Validator:
         progress = self.progress
         if progress.validated_step == progress.step and self._trains:
             return
-        feeds = [feed for feed in self._feeds if not only_due or self.runner._is_loader_due(feed.key)]
+        feeds = [
+            feed
+            for feed in self._feeds
+            if not only_due or self.runner._run_state.is_loader_due(feed.key, self.runner.epoch_step)
+        ]
         if self._feeds and not feeds:
             return
         self.runner.is_scheduled_validation = is_scheduled

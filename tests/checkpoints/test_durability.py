@@ -244,7 +244,7 @@ def test_only_an_unsharded_engine_copies_its_whole_state(engine, folder):
     copies = []
 
     def watch(runner):
-        background = runner._loop.saver.background
+        background = runner._run_state.loop.saver.background
         background.start = lambda *args, start=background.start: copies.append(1) or start(*args)
 
     train(engine, classify, mlp(), DataLoader(points(4), 4), logdir=folder, callbacks=[on(experiment_start=watch)])
@@ -307,7 +307,7 @@ def test_a_resume_at_batch_100000_loads_no_earlier_batch(tmp_path):
             return torch.ones(4), 0
 
     def skip_ahead(runner):
-        progress = runner._loop.progress
+        progress = runner._run_state.loop.progress
         progress.step = progress.positions["train"] = 100_000
         runner.stop()
 
@@ -320,7 +320,7 @@ def test_a_resume_at_batch_100000_loads_no_earlier_batch(tmp_path):
 
 def test_the_limits_of_a_manifest(tmp_path, monkeypatch):
     writer.write_checkpoint(tmp_path / "c", {"model": mlp().state_dict()})
-    monkeypatch.setattr(reader, "MOST_FILES", 0)
+    monkeypatch.setattr(reader, "MAX_FILES", 0)
     with pytest.raises(pt.CheckpointError, match="lists 1 files, over 0"):
         pt.load_weights(tmp_path / "c")
     (tmp_path / "c/manifest.json").write_text("[" * 100_000)

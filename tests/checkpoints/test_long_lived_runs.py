@@ -13,7 +13,7 @@ from jobs import Classifier, assert_same, classify, files_of, mlp, on, points, t
 from torch.utils.data import DataLoader
 
 import powertrain as pt
-from powertrain.checkpoints import history, writer
+from powertrain.checkpoints import metric_history, writer
 from powertrain.checkpoints.reader import Checkpoint
 
 
@@ -66,7 +66,7 @@ def test_damage_to_the_shared_history_costs_no_checkpoint(tmp_path, caplog):
 @settings(max_examples=25, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 400), st.booleans()), max_size=25))
 def test_the_history_holds_what_the_run_holds(tmp_path_factory, epochs):
-    kept, metrics, folder = history.History(), {}, tmp_path_factory.mktemp("history") / "c"
+    kept, metrics, folder = metric_history.History(), {}, tmp_path_factory.mktemp("history") / "c"
     for epoch, (count, drops_oldest) in enumerate(epochs):
         metrics[epoch] = {"train": {str(n): float("inf") if n == 3 else n / 3 for n in range(count)}}
         if drops_oldest and epoch % 5 == 4:
@@ -74,7 +74,7 @@ def test_the_history_holds_what_the_run_holds(tmp_path_factory, epochs):
         kept.split_off(metrics)
     progress = dict.fromkeys(("run_id", "epoch", "step", "positions", "last_metrics"))
     state = {"model": {}, "progress": {**progress, "experiment_metrics": kept.split_off(metrics)}}
-    writer.write_checkpoint(folder, state, writer.Writing(history=kept.segments))
+    writer.write_checkpoint(folder, state, writer.WriteOptions(history=kept.segments))
     assert list(Checkpoint(folder).read("progress")["experiment_metrics"].items()) == list(metrics.items())
     assert len(kept.segments) <= 5
 
@@ -82,8 +82,8 @@ def test_the_history_holds_what_the_run_holds(tmp_path_factory, epochs):
 def test_a_full_disk_in_the_history_leaves_the_checkpoints(tmp_path, monkeypatch):
     many_metrics(tmp_path, 8)
     before = files_of(tmp_path / "checkpoints")
-    monkeypatch.setattr(history, "link", lambda *_: False)
-    monkeypatch.setattr(history, "sync", lambda path: (_ for _ in ()).throw(OSError(28, os.strerror(28))))
+    monkeypatch.setattr(metric_history, "link", lambda *_: False)
+    monkeypatch.setattr(metric_history, "sync", lambda path: (_ for _ in ()).throw(OSError(28, os.strerror(28))))
     with pytest.raises(pt.CheckpointError, match="No space"):
         many_metrics(tmp_path, 9)
     assert files_of(tmp_path / "checkpoints") == before
@@ -104,7 +104,7 @@ def test_the_save_after_a_provisional_one_writes_only_what_has_changed(tmp_path,
     )
 
     def end(runner):
-        runner._loop.saver.save_provisional()
+        runner._run_state.loop.saver.save_provisional()
         if changes_weights:
             torch.nn.init.ones_(runner.model[0].bias)
 

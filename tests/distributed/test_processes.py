@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import powertrain as pt
-from powertrain.distributed.cluster_env import first_host, job_from_environment
+from powertrain.distributed.cluster_env import first_node, rank_info_from_env
 
 LOADER = DataLoader(points(13), 6)
 
@@ -73,7 +73,7 @@ def test_a_sharded_model_is_put_together_when_asked_for():
     runner, expected = Classifier(engine=cpu("fsdp", min_block_parameters=1)), Classifier()
     runner.run()
     expected.run()
-    assert runner._pending is not None
+    assert runner._run_state.load_parts is not None
     assert_same(runner.model, expected.model)
     assert type(runner.model[0]) is nn.Linear
     assert runner.optimizer.state[runner.model[0].weight]["step"] == 3
@@ -337,12 +337,12 @@ def test_slurms_variables_make_the_tasks_one_job(script):
 
 @pytest.mark.parametrize(("nodes", "first"), [("gpu[07-09,12],cpu3", "gpu07"), ("a,b", "a"), ("r[1-2]n[3,5]", "r1n3")])
 def test_the_first_host_of_slurms_list(nodes, first):
-    assert first_host(nodes) == first
+    assert first_node(nodes) == first
 
 
 def test_one_device_refuses_to_be_one_of_many(monkeypatch):
     monkeypatch.setenv("SLURM_PROCID", "0")
-    assert job_from_environment() is None
+    assert rank_info_from_env() is None
     for name, value in {
         "RANK": 0,
         "LOCAL_RANK": 0,

@@ -44,7 +44,7 @@ def checked(engine, handle, model, loader, **arguments):
     found = {}
     callbacks = [
         *arguments.pop("callbacks", []),
-        on(epoch_end=lambda runner: found.update(runner._loop.progress.checks)),
+        on(epoch_end=lambda runner: found.update(runner._run_state.loop.progress.checks)),
     ]
     with notes() as heard:
         runner = train(engine, handle, model, loader, callbacks=callbacks, **{"micro_batch_size": 4, **arguments})

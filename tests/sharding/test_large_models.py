@@ -23,7 +23,7 @@ from powertrain.checkpoints.writer import write_checkpoint
 from powertrain.cli.main import main
 from powertrain.compat import kernel_builds
 from powertrain.compute import devices
-from powertrain.sharding.placeholders import is_placeholder
+from powertrain.compute.placeholders import is_placeholder
 
 lazily = pytest.mark.engines("fsdp:2", "tp:2", "pp:2", *in_full("ds-zero3:2", "fsdp:3", "ds-zero3:3"))
 LOADER = DataLoader(points(), 8)
@@ -71,7 +71,7 @@ def test_the_first_weights_are_those_of_an_ordinary_build(engine):
     runner = type("Job", (Built,), {"get_model": lambda _: Fussy()})(engine=engine.replace(lazy_init=True))
     runner.run()
     assert runner.engine.context.is_lazy
-    assert is_placeholder(runner._parts["model"].layers[0].weight)  # until it is asked for
+    assert is_placeholder(runner._run_state.parts["model"].layers[0].weight)  # until it is asked for
     assert_same(runner.model, plain_loop(Fussy(), LOADER))
 
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from powertrain.batches import map_tensors
-from powertrain.callbacks.base import CallbackKind, read_batch
+from powertrain.callbacks.base import CallbackKind, current_micro_batch, rank_invariant, read_batch
 from powertrain.callbacks.range_check import RangeCheckingCallback
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.compute.devices import has_float64
 from powertrain.compute.workload import Scalar
 from powertrain.loader_names import is_trained_on
 
 if TYPE_CHECKING:
     from powertrain.engines.engine import Engine
-    from powertrain.runners.runner import Runner
 
 Tally = dict[str, Any]  # of tensors, and of lists that only grow
 
@@ -48,10 +48,11 @@ class MetricCallback(RangeCheckingCallback):
     def _name(self, name: str) -> str:
         return f"{self.prefix}{name}{self.suffix}"
 
-    def _inputs(self, runner: Runner) -> list[Any]:
+    def _inputs(self, runner: RunnerLike) -> list[Any]:
         return [detached(read_batch(runner, key, self)) for key in (self.input_key, self.target_key) if key is not None]
 
 
+@rank_invariant
 class MeanMetric(MetricCallback):
     """It rides on the step's one message, so it is known for each batch too."""
 
@@ -59,13 +60,14 @@ class MeanMetric(MetricCallback):
         """A micro-batch's means by name, and the count that they are over."""
         raise NotImplementedError
 
-    def on_batch_end(self, runner: Runner) -> None:
+    def on_batch_end(self, runner: RunnerLike) -> None:
         means, count = self._means(*self._inputs(runner))
         for name, mean in means.items():
             runner.log_metric(name, mean, weight=count)
         self._flag_strays(runner)
 
 
+@rank_invariant
 class SetMetric(MetricCallback):
     """Each process keeps a tally for each loader. A checkpoint has them all, and a resumed run adds its own."""
 
@@ -85,19 +87,19 @@ class SetMetric(MetricCallback):
     def _values(self, tallies: list[Tally]) -> Mapping[str, Any]:
         raise NotImplementedError
 
-    def _publish(self, tallies: list[Tally], runner: Runner) -> None:
+    def _publish(self, tallies: list[Tally], runner: RunnerLike) -> None:
         runner.loader_metrics.update(self._values(tallies))
 
-    def on_epoch_start(self, runner: Runner) -> None:
+    def on_epoch_start(self, runner: RunnerLike) -> None:
         self._tallies, self._earlier, self._before_step = {}, {}, None
 
-    def on_loader_start(self, runner: Runner) -> None:
+    def on_loader_start(self, runner: RunnerLike) -> None:
         super().on_loader_start(runner)
-        self._engine_in_use: Engine = runner.engine
+        self._engine: Engine = runner.engine
         self._tallies[runner.loader_key], self._earlier[runner.loader_key] = {}, []
 
-    def on_batch_end(self, runner: Runner) -> None:
-        tally, micro_batch = self._tallies[runner.loader_key], runner.engine.micro_batch
+    def on_batch_end(self, runner: RunnerLike) -> None:
+        tally, micro_batch = self._tallies[runner.loader_key], current_micro_batch(runner)
         if runner.is_train_loader and self._before_step is None:
             self._before_step = {
                 name: len(part) if isinstance(part, list) else part.clone() for name, part in tally.items()
@@ -107,35 +109,35 @@ class SetMetric(MetricCallback):
             self._add(tally, *self._inputs(runner))
         self._flag_strays(runner)
 
-    def on_step_end(self, runner: Runner) -> None:
+    def on_step_end(self, runner: RunnerLike) -> None:
         before, self._before_step = self._before_step, None
-        if before is not None and not runner._is_batch_counted:
+        if before is not None and not runner.callback_context.is_batch_counted:
             tally = self._tallies[runner.loader_key]
             self._tallies[runner.loader_key] = {
                 name: tally[name][:part] if isinstance(part, int) else part for name, part in before.items()
             }
 
-    def on_loader_end(self, runner: Runner) -> None:
+    def on_loader_end(self, runner: RunnerLike) -> None:
         super().on_loader_end(runner)
         if tallies := self._joined(runner.loader_key):
             self._publish(tallies, runner)
         if not runner.is_train_loader or runner.loader_batch_step == runner.loader_batch_len:  # else a stop has cut it
             del self._tallies[runner.loader_key], self._earlier[runner.loader_key]
 
-    def on_epoch_end(self, runner: Runner) -> None:
+    def on_epoch_end(self, runner: RunnerLike) -> None:
         if runner.is_epoch_finished:
             self._tallies, self._earlier = {}, {}
 
     def _joined(self, key: str) -> list[Tally]:
         own = map_tensors([*self._earlier[key], self._tallies[key]], torch.Tensor.cpu)
-        return [tally for share in self._engine_in_use.gather_objects(own) for tally in share if tally]
+        return [tally for share in self._engine.gather_objects(own) for tally in share if tally]
 
     def state_dict(self) -> dict[str, Any]:
         return {key: self._joined(key) for key in self._tallies if is_trained_on(key)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for key in self._tallies.keys() & state.keys():
-            self._earlier[key] = state[key] if self._engine_in_use.data_rank == 0 else []
+            self._earlier[key] = state[key] if self._engine.data_rank == 0 else []
 
 
 class SummedMetric(SetMetric):

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from powertrain.batches import IGNORED_LABEL
 from powertrain.callbacks.metrics.base import SummedMetric, Tally, class_labels, ratio, total
 from powertrain.callbacks.metrics.layout import as_labels, as_rows, holds_classes
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.errors import ConfigError
 from powertrain.validation import Count, check_value
-
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
 
 _MOST_NUMBERED = 20  # classes whose counts still fit into the picture
 
@@ -150,9 +148,9 @@ class ConfusionMatrixCallback(SummedMetric):
         counts = total(tallies)
         return ratio(counts, counts.sum(1, keepdim=True), 0.0) if self.normalize else counts.long()
 
-    def _publish(self, tallies: list[Tally], runner: Runner) -> None:
+    def _publish(self, tallies: list[Tally], runner: RunnerLike) -> None:
         matrix = self.matrices[runner.loader_key] = self._matrix(tallies)
-        if runner._active_loggers:
+        if runner.callback_context.loggers:
             runner.log_image(f"{runner.loader_key}/{self.name}", self._figure(matrix))
 
     def _figure(self, matrix: torch.Tensor) -> Any:

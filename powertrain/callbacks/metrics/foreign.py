@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from powertrain.batches import leaves, map_tensors
+from powertrain.callbacks.base import rank_invariant
 from powertrain.callbacks.metrics.base import SetMetric, Tally, widest
 from powertrain.callbacks.metrics.gathered import as_numbers
 from powertrain.callbacks.metrics.layout import mismatch
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.errors import ConfigError
-
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
 
 
 def _states(root: nn.Module) -> Iterator[tuple[str, Any, str]]:
@@ -35,6 +34,7 @@ def _merged(parts: list[Any], reduce: Any) -> Any:
     return (reduce or (lambda stacked: stacked))(torch.stack(parts)) if len(parts) > 1 else parts[0]
 
 
+@rank_invariant
 class TorchMetricsCallback(SetMetric):
     """Logs a ``torchmetrics.Metric`` under ``name`` or else its class's, or each member of a ``MetricCollection``.
 
@@ -90,7 +90,7 @@ class TorchMetricsCallback(SetMetric):
         self._take({}, device)
         return values
 
-    def on_experiment_end(self, runner: Runner) -> None:
+    def on_experiment_end(self, runner: RunnerLike) -> None:
         self._take({}, torch.device("cpu"))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,10 +13,8 @@ from powertrain.batches import map_tensors
 from powertrain.callbacks.base import read_batch
 from powertrain.callbacks.metrics.base import SetMetric, Tally, class_labels, detached
 from powertrain.callbacks.metrics.layout import as_labels
+from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.errors import ConfigError
-
-if TYPE_CHECKING:
-    from powertrain.runners.runner import Runner
 
 
 def _joined(micro_batches: Sequence[Any]) -> Any:
@@ -96,7 +94,7 @@ class FunctionMetricCallback(GatheredMetric):
             )
         self.function, self.name, self.keys = function, inner.__name__ if name is None else name, keys
 
-    def _inputs(self, runner: Runner) -> list[Any]:
+    def _inputs(self, runner: RunnerLike) -> list[Any]:
         if self.keys is None:
             return super()._inputs(runner)
         return [detached(read_batch(runner, key, self)) for key in self.keys.values()]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from powertrain.checkpoints.plain import module_state
+from powertrain.checkpoints.modules import module_state
 from powertrain.checkpoints.quantized import inner_tensors
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.compute.workload import Workload

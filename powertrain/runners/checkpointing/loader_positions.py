@@ -8,7 +8,7 @@ from typing import Any
 
 from powertrain.errors import CheckpointError
 from powertrain.runners.data.feed import Feed
-from powertrain.runners.progress import Progress
+from powertrain.runners.state import Progress
 
 log = logging.getLogger("powertrain")
 

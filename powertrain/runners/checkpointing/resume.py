@@ -12,8 +12,8 @@ import torch
 
 from powertrain.batches import leaves
 from powertrain.checkpoints import modules, optimizers
-from powertrain.checkpoints.objects import with_objects, without_objects
-from powertrain.checkpoints.ranks import RankStates
+from powertrain.checkpoints.python_objects import with_objects, without_objects
+from powertrain.checkpoints.rank_state import RankStates
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.compute.workload import Workload
 from powertrain.errors import CheckpointError

@@ -17,7 +17,7 @@ from powertrain.checkpoints.rotation import repair, set_aside
 from powertrain.errors import CheckpointError, ConfigError, DamagedCheckpointError, PowertrainError
 from powertrain.runners.checkpointing.lock import locked
 from powertrain.runners.checkpointing.run_folder import RunFolder
-from powertrain.runners.settings import check_settings
+from powertrain.runners.settings import check_settings, given_setting
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -40,7 +40,7 @@ class Wish(NamedTuple):
         logdir = early.get("logdir")
         if logdir is not None:  # text stays text, since the user's code may add to it
             logdir = os.path.expanduser(logdir) if isinstance(logdir, str) else Path(logdir).expanduser()
-        is_seed_given = type(runner).seed.given(runner) is not None
+        is_seed_given = given_setting(runner, "seed") is not None
         return cls(logdir, early.get("resume"), early["seed"], is_seed_given, runner.overwrite)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from powertrain.checkpoints.layout import draft_of, locate, place_in_series
+from powertrain.checkpoints.layout import draft_of, locate, position_in_series
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.rotation import own_files, remove_checkpoint
 from powertrain.errors import CheckpointError
@@ -34,7 +34,7 @@ class RunFolder:
         """All that are here, damaged or not: ``last`` and those before it, then the others. A draft is not one."""
 
         def order(path: Path) -> tuple[bool, str, int]:
-            name, place = place_in_series(path)
+            name, place = position_in_series(path)
             return name != "last", name, place
 
         folders = (path for path in self.last.parent.glob("[!.]*") if not path.name.endswith(".damaged"))

@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 import powertrain
 from powertrain.batches import map_tensors
-from powertrain.callbacks.base import Callback, by_key, with_wrapped
+from powertrain.callbacks.base import Callback, by_key, is_rank_invariant, with_wrapped
 from powertrain.checkpoints.background import BackgroundWriter
 from powertrain.checkpoints.codec import encode
-from powertrain.checkpoints.history import History
 from powertrain.checkpoints.layout import AVERAGE, is_marked, locate, series
+from powertrain.checkpoints.metric_history import History
 from powertrain.checkpoints.modules import omitted_names, read_entries, untrained_entries
-from powertrain.checkpoints.ranks import differing_states
+from powertrain.checkpoints.rank_state import differing_states
 from powertrain.checkpoints.reader import Checkpoint
-from powertrain.checkpoints.rotation import bring_to_front, refuse_foreign, remove_checkpoint
-from powertrain.checkpoints.writer import Writing, write_checkpoint
+from powertrain.checkpoints.rotation import bring_to_front, check_replaceable, remove_checkpoint
+from powertrain.checkpoints.writer import WriteOptions, write_checkpoint
 from powertrain.compute.workload import Workload
 from powertrain.errors import CheckpointError
 from powertrain.loggers.base import Logger
@@ -34,8 +34,8 @@ from powertrain.runners.checkpointing.resume import load_optimizers_into as load
 from powertrain.runners.checkpointing.run_folder import RunFolder
 from powertrain.runners.checkpointing.schedules import scheduler_states
 from powertrain.runners.data.feed import Feed
-from powertrain.runners.progress import Progress
 from powertrain.runners.settings import NAMES
+from powertrain.runners.state import Progress
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -45,9 +45,8 @@ _SECONDS_AFTER_ERROR = 2.0
 
 
 def _is_joint(listener: Callback) -> bool:
-    """Our own callbacks put the ranks' parts together themselves."""
-    modules = (getattr(member.state_dict, "__module__", None) or "" for member in with_wrapped([listener]))
-    return all(module.startswith("powertrain.") for module in modules)
+    """Whether its state dict is declared to be the same on every rank."""
+    return all(is_rank_invariant(member.state_dict) for member in with_wrapped([listener]))
 
 
 class Saver:
@@ -121,7 +120,7 @@ class Saver:
         if self._copies:
             state = self._frozen.without(self.engine.export_state())
             if self.engine.rank == 0:
-                self.background.make_room(state)
+                self.background.preallocate(state)
 
     def save_last(self, unless_saved: bool = False) -> None:
         # While the start events are replayed there is nothing new, and the objects may be half restored.
@@ -149,9 +148,12 @@ class Saver:
 
     def save(self, places: Sequence[Path], wait: bool = False) -> None:
         """Write a checkpoint to the first of ``places``, and move what is there on through the others."""
+        observer = self.runner._run_state.observer
+        if observer and not observer.is_full_run:
+            return
         folder = places[0]
         if self.engine.rank == 0 and (self.folder is None or folder.parent != self.folder.last.parent):
-            refuse_foreign(folder)
+            check_replaceable(folder)
         if not self.engine.sharded:
             self._frozen.keep_changed()
         trainable = self._note_switched()
@@ -161,7 +163,7 @@ class Saver:
         step, is_writer = self.progress.step, self.engine.rank == 0
 
         self._neighbours = list(dict.fromkeys([folder, *self._neighbours]))[:4]
-        how = Writing(
+        how = WriteOptions(
             must_be_finite,
             None if wait else places[1:],
             is_copy,
@@ -199,7 +201,7 @@ class Saver:
             "run": {
                 "seed": runner.seed,
                 "total_steps": self.planned_steps,
-                "found_micro_batch_size": runner._found_piece,
+                "found_micro_batch_size": runner._run_state.tuned_micro_batch_size,
                 "loss_scale": engine.loss_scale.state_dict(),
                 "left_out": self._frozen.samples(),
                 "trainable": {name: now for name, now in trainable.items() if name in self._switched},

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import traceback
 import uuid
@@ -15,7 +14,7 @@ import torch
 from torch import nn
 from torch.utils.data import BatchSampler
 
-from powertrain.callbacks.base import Callback, with_wrapped
+from powertrain.callbacks.base import Callback, is_rank_invariant, rank_invariant, with_wrapped
 from powertrain.callbacks.metrics.base import SetMetric
 from powertrain.checkpoints.layout import draft_of
 from powertrain.compute.workload import Step
@@ -49,7 +48,7 @@ class Rescue:
         self.runner, self.engine, self.stepper = passes.runner, passes.engine, passes.stepper
         self.passes, self.events, self.stopping = passes, passes.events, stopping
         self.saver, self.progress = saver, saver.progress
-        self._is_on = saver.folder is not None and not self.runner._is_trial
+        self._is_on = saver.folder is not None and not self.runner._run_state.is_trial
 
     def start(self) -> None:
         """Once the run's start events are over. Every rank calls this."""
@@ -73,7 +72,6 @@ class Rescue:
         self.saver.loggers, self.passes.loggers[:] = loggers, loggers.values()
 
     def _failing_later(self, call: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(call, assigned=["__module__"], updated=[])  # by which the user's code is told from ours
         def guarded(*arguments: Any) -> None:
             try:
                 call(*arguments)
@@ -81,7 +79,7 @@ class Rescue:
                 self.stopping.fail_later(error)
 
         guarded.fails_later = True  # type: ignore[attr-defined]
-        return guarded
+        return rank_invariant(guarded) if is_rank_invariant(call) else guarded
 
     def end(self) -> None:
         """A logger's error in the last epoch has no next update to be heard in."""
@@ -151,7 +149,7 @@ class Rescue:
 
     def _discard_step(self, error: Exception) -> None:
         self.stopping.fail_later(error)
-        self.runner._requests.add("discard")
+        self.runner._run_state.requests.add("discard")
 
     def train(self, step: Step, sums: Sums) -> None:
         """Make one update, or else save those before it."""
@@ -202,7 +200,7 @@ class Rescue:
             return
         with _reporting_failure():
             self.engine.discard_step(step)
-            self.runner._is_batch_counted = False
+            self.runner._run_state.is_batch_counted = False
             for listener in with_wrapped(self.events.listeners):
                 if isinstance(listener, SetMetric):
                     listener.on_step_end(self.runner)  # which leaves out a batch that does not count
@@ -249,7 +247,7 @@ class Rescue:
     def _doubt_about_step(self) -> str | None:
         for listener in with_wrapped(self.events.listeners):
             is_stateful_runner = listener is self.runner and type(listener).state_dict is not Callback.state_dict
-            if is_stateful_runner or (listener._counts_micro_batches() and not isinstance(listener, SetMetric)):
+            if is_stateful_runner or (listener.counts_micro_batches() and not isinstance(listener, SetMetric)):
                 return f"the state of {type(listener).__name__} may hold a part of the next batch"
         for module in self.passes.work.module.modules():
             if type(module).get_extra_state is not nn.Module.get_extra_state:

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from powertrain.callbacks.scheduler import step_scheduler
-from powertrain.checkpoints.objects import is_function, with_objects, without_objects
-from powertrain.checkpoints.plain import group_settings
+from powertrain.checkpoints.optimizers import group_settings
+from powertrain.checkpoints.python_objects import is_function, with_objects, without_objects
 from powertrain.errors import CheckpointError
 
 log = logging.getLogger("powertrain")

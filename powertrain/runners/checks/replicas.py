@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from powertrain.callbacks.base import by_key
-from powertrain.checkpoints.plain import group_settings
+from powertrain.checkpoints.optimizers import group_settings
 from powertrain.compute.workload import Workload
 from powertrain.distributed.buffers import buffer_at, persistent_buffers
 from powertrain.distributed.fingerprint import differing_copies
@@ -85,7 +85,7 @@ class ReplicaCheck:
         if self.engine.world_size == 1:
             return None
         own = {f"the setting {name}": getattr(self.runner, name) for name in _SETTINGS}
-        if self.runner._loop and not any(feed.is_per_process for feed in self.runner._loop.feeds):
+        if self.runner._run_state.loop and not any(feed.is_per_process for feed in self.runner._run_state.loop.feeds):
             own["the setting micro_batch_size"] = self.runner.micro_batch_size  # all cut the same batch
         for key, optimizer in self.work.optimizers.items():
             title = "the optimizer" if key == "default" else f"the optimizer {key!r}"

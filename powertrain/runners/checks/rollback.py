@@ -17,9 +17,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from powertrain.compute import gradients
+from powertrain.compute.backend_flags import backend_flags_kept
 from powertrain.compute.workload import Workload
 from powertrain.distributed import ENGINE_PACKAGES
-from powertrain.distributed.launcher.parent_settings import backend_flags_kept
 from powertrain.engines.registry import PRESETS
 from powertrain.runners.checks.index_bounds import check_bounds
 from powertrain.runners.checks.snapshot import Snapshot
@@ -189,22 +189,21 @@ def leaving_no_trace(runner: Runner, work: Workload, listeners: Iterable[Any]) -
     iterators and open files that the code holds are out of its reach; what else it sends away cannot be taken back.
     """
     engine = runner.engine
-    snapshot = Snapshot(_COPIED_AT_ONCE, with_code=True, left_alone=[engine, *runner._active_loggers])
+    snapshot = Snapshot(_COPIED_AT_ONCE, with_code=True, left_alone=[engine, *runner._run_state.loggers])
     for loader in (vars(runner).get("loaders") or {}).values():
         snapshot.add_data(getattr(loader, "dataset", None), getattr(loader, "collate_fn", None))
     for listener in (runner, *listeners):
         snapshot.add(listener)
     snapshot.note([work.module, *work.optimizers.values(), runner.criterion, runner.scheduler])
     with contextlib.ExitStack() as undo:
-        if runner._loop is not None and (follower := runner._loop.passes.follower):
+        if runner._run_state.loop is not None and (follower := runner._run_state.loop.passes.follower):
             undo.enter_context(follower.suspended())
         watch = Watch(snapshot, undo)
         undo.callback(lambda: setattr(watch, "has_drawn", snapshot.rewind_generators()))
         undo.callback(snapshot.restore)
         undo.enter_context(preserved_generators(engine.device))
         undo.enter_context(_silenced())
-        undo.callback(setattr, runner, "_active_loggers", runner._active_loggers)
-        runner._active_loggers = ()
+        undo.enter_context(runner._run_state.dry_run())
         undo.enter_context(_flags_kept(work))
         # Such as the centres of a loss, which an optimizer of the user's own steps.
         outside = set(snapshot.leaves).difference(work.module.parameters())

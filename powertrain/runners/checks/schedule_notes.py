@@ -108,11 +108,13 @@ def _why_for_updates(scheduler: Any, epochs: int, steps: int | None, epoch_lengt
 
 def _stepped(runner: Runner, mode: str) -> list[Any]:
     """The schedulers that the run steps in this mode, and the user's code does not."""
-    listeners = with_wrapped(runner._running_loop("A note").passes.events.listeners)
+    listeners = with_wrapped(runner._run_state.loop_between_steps("A note").passes.events.listeners)
     callbacks = [
         listener for listener in listeners if isinstance(listener, SchedulerCallback) and listener.mode == mode
     ]
-    return [s for callback in callbacks for s in callback._schedulers(runner) if not callback._is_stepped_by_user(s)]
+    return [
+        s for callback in callbacks for s in callback.chosen_schedulers(runner) if not callback.is_stepped_by_user(s)
+    ]
 
 
 def notes_on_schedules(runner: Runner, feeds: list[Feed]) -> list[str]:

@@ -15,7 +15,7 @@ from powertrain.runners.checks.self_check_step import Measurement, measure
 from powertrain.runners.checks.startup_report import random_layer_notes
 from powertrain.runners.data.probe import Probe
 from powertrain.runners.events import Events
-from powertrain.seeding import has_drawn_since, preserved_generators
+from powertrain.seeding import has_used_rng_since, preserved_generators
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -58,7 +58,7 @@ class CutCheck:
             losses, device = forward(micro_batch), self.engine.device
             if not micro_batch.is_empty:
                 with preserved_generators(device):
-                    self._has_drawn |= has_drawn_since(micro_batch.seed) or devices.has_drawn_since(
+                    self._has_drawn |= has_used_rng_since(micro_batch.seed) or devices.has_used_rng_since(
                         device, micro_batch.seed
                     )
             return losses
@@ -123,7 +123,7 @@ class CutCheck:
             self._warn_once(("random draws", ""), words)
 
     def _findings(self) -> dict[str, Any]:
-        return self.runner._loop.progress.checks if self.runner._loop else {}
+        return self.runner._run_state.loop.progress.checks if self.runner._run_state.loop else {}
 
     def _report(self, found: list[Difference], probe: Probe, apart: Measurement, together: Measurement) -> str:
         runner, first = self.runner, found[0]
@@ -153,7 +153,7 @@ class CutCheck:
             return "engine.gather sees only the micro-batches that run together. Unset micro_batch_size."
         assert probe.whole is not None
         weight = "its rows"
-        if self.runner._has_own_batch_weight:
+        if "get_batch_weight" in self.runner._run_state.overridden_hooks:
             weight = "your get_batch_weight"
         elif count_targets(probe.whole.batch) is not None:
             weight = "the tokens of batch['labels']"

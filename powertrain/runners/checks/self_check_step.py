@@ -26,7 +26,7 @@ from powertrain.runners.data.assignment import deal
 from powertrain.runners.data.probe import Collated, Probe, copy_batch
 from powertrain.runners.events import Events
 from powertrain.runners.micro_batches import MicroBatches
-from powertrain.seeding import next_draws
+from powertrain.seeding import next_random_numbers
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -80,7 +80,7 @@ def measure(
             own.obstacle = own.obstacle or f"handle_batch raised {error!r}"
             return micro_batches.no_losses()
         if micro_batch.size and not micro_batch.is_empty:
-            own.draws.add(None if devices.has_drawn_since(engine.device, _SEED) else next_draws())
+            own.draws.add(None if devices.has_used_rng_since(engine.device, _SEED) else next_random_numbers())
         return losses
 
     if train:

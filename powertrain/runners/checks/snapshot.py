@@ -25,7 +25,7 @@ from powertrain.callbacks.base import Callback
 from powertrain.engines.engine import Engine
 
 # Attributes of a runner that lead to the run's machinery, or to all of its data.
-RUNNERS_OWN = ("_sources", "_parts", "_engine_in_use", "_loop", "_active_loggers", "loaders", "experiment_metrics")
+RUNNERS_OWN = ("_run_state", "loaders", "experiment_metrics")
 
 _DEPTH = 6
 _WIDEST = 256  # members of a container that are looked into

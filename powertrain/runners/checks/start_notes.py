@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from powertrain.callbacks.base import listed
 from powertrain.callbacks.checkpoint import CheckpointCallback
 from powertrain.callbacks.early_stopping import EarlyStoppingCallback
 from powertrain.callbacks.watch import MetricWatcher
@@ -15,7 +16,6 @@ from powertrain.loader_names import is_trained_on
 from powertrain.runners.checks.unused_names import notes_on_unused_names
 from powertrain.runners.events import EVENTS
 from powertrain.runners.modes import overruled_parts
-from powertrain.runners.setup import listed
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner

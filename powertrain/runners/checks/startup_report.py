@@ -122,7 +122,9 @@ def _piece_notes(runner: Runner, work: Workload, feed: Feed, callbacks: list[obj
             f"{processes} processes without one{' in its last round' * (micro_batches > processes)}. "
             "Change the batch size, micro_batch_size or nproc."
         )
-    is_counted = runner._has_own_batch_weight or any(isinstance(c, CriterionCallback) for c in callbacks)
+    is_counted = "get_batch_weight" in runner._run_state.overridden_hooks or any(
+        isinstance(c, CriterionCallback) for c in callbacks
+    )
     if (processes > 1 or micro) and not is_counted and any(map(_has_own_mean, work.criterion.modules())):
         notes.append(
             "The criterion has class weights, an ignore_index or a sum, but each micro-batch's loss counts by its "

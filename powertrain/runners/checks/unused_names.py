@@ -16,7 +16,7 @@ from typing import Any
 
 from torch import nn
 
-from powertrain import foreign_names
+from powertrain import other_trainers
 from powertrain.callbacks.base import Callback
 from powertrain.engine_options import EngineOptions
 from powertrain.loggers.base import Logger
@@ -81,13 +81,13 @@ def _package(definition: Any) -> str:
 
 def _instead_of_method(name: str, owner: object, hooks: list[str]) -> str | None:
     if not isinstance(owner, Callback):
-        if name.startswith("on_") and (name in foreign_names.HOOKS or name in _EVENTS):
+        if name.startswith("on_") and (name in other_trainers.HOOKS or name in _EVENTS):
             what = "model" if isinstance(owner, nn.Module) else "logger"
-            return f"A {what} hears no events. In the runner, use {foreign_names.HOOKS.get(name, name)}."
+            return f"A {what} hears no events. In the runner, use {other_trainers.HOOKS.get(name, name)}."
         if not isinstance(owner, Logger):
             return None
-    elif name in foreign_names.HOOKS:
-        return f"In its place, use {foreign_names.HOOKS[name]}."
+    elif name in other_trainers.HOOKS:
+        return f"In its place, use {other_trainers.HOOKS[name]}."
     elif name.startswith("on_"):
         return _near(name, _EVENTS, 0.8) or f"The events are {', '.join(_EVENTS)}."
     return _near(name, hooks)
@@ -96,7 +96,7 @@ def _instead_of_method(name: str, owner: object, hooks: list[str]) -> str | None
 def _instead_of_attribute(name: str) -> str | None:
     if name in field_types(EngineOptions):
         return f"It is an option of the engine: engine=pt.get_engine(NAME, {name}=...)."
-    return foreign_names.instead_of_setting(name) or _near(name, NAMES)
+    return other_trainers.instead_of_setting(name) or _near(name, NAMES)
 
 
 def _near(name: str, known: Sequence[str], cutoff: float = _NEAR) -> str | None:

@@ -66,7 +66,7 @@ class ValidationTrial:
         self.runner, self.engine, self.stepper = passes.runner, passes.engine, passes.stepper
         self.passes, self.feeds, self.settings = passes, feeds, settings
         self.saver, self.progress = saver, saver.progress
-        self.is_pending = settings.self_check and not self.runner._is_trial
+        self.is_pending = settings.self_check and not self.runner._run_state.is_trial
         self._steps, self._warm_at = 0, 0.0
 
     def _tried_feeds(self) -> list[Feed]:
@@ -83,7 +83,7 @@ class ValidationTrial:
         elif self._steps == _WARM_STEPS:
             self._warm_at, self.is_pending = time.monotonic(), bool(self._tried_feeds())
         elif self._steps % _STEPS_A_LOOK == _WARM_STEPS + 2 and self.engine.rank == 0 and self._is_far():
-            self.runner._requests.add(_REQUEST)
+            self.runner._run_state.requests.add(_REQUEST)
 
     def _is_far(self) -> bool:
         """Whether the first validation is far off. A stream of unknown length is taken to be half read."""
@@ -191,7 +191,7 @@ class ValidationTrial:
         with self.engine.user_code():
             for listener in self.passes.events.listeners:
                 swaps_weights = any(isinstance(one, AveragingCallback) for one in with_wrapped([listener]))
-                if not swaps_weights and (handler := listener._handler(event)):
+                if not swaps_weights and (handler := listener.get_event_handler(event)):
                     handler(self.runner)
 
     def _can_go_on(self, stage: str, error: Exception) -> bool:

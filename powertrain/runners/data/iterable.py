@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate
 
-from powertrain import rows
+from powertrain import batch_splitting
 from powertrain.compute.workload import Step
 from powertrain.errors import ConfigError
 from powertrain.heartbeat import beat
@@ -109,7 +109,7 @@ class StreamFeed(Feed):
         if not _is_default(self.dealing.get_batch_size):
             return self.dealing.get_batch_size(batch)
         expected = self.batch_size()
-        samples = rows.count_samples(batch, expected)
+        samples = batch_splitting.count_samples(batch, expected)
         if number == 0 and (self.dealing.micro_batch_size or self.engine.data_size > 1):
             self._check_layout(batch, samples, expected)
         return samples
@@ -120,7 +120,7 @@ class StreamFeed(Feed):
         if self.is_per_process and not self.dealing.micro_batch_size:
             return
         fix = "Override the runner's get_batch_size(batch) and split_batch(batch, sizes)"
-        if reason := rows.why_ambiguous(batch, samples, expected):
+        if reason := batch_splitting.why_ambiguous(batch, samples, expected):
             raise ConfigError(f"Cannot tell the samples in a batch of the loader {self.key!r}. {reason}. {fix}.")
         is_uncut = samples == 1 and expected and len(self.sizes(expected)) > 1
         if is_uncut and self.length != 1 and self.engine.rank == 0:

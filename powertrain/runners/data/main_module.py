@@ -17,7 +17,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from powertrain.distributed.launcher import transport
+from powertrain.distributed.launcher import loader_workers
 from powertrain.errors import ConfigError
 
 
@@ -62,7 +62,7 @@ class _ByValue:
 
     def __reduce__(self) -> tuple[Any, ...]:
         reducers = ForkingPickler(io.BytesIO()).dispatch_table
-        return transport.unpack_in_loader, (transport.pack_for_loader(self.value, reducers),)
+        return loader_workers.unpack_in_loader, (loader_workers.pack_for_loader(self.value, reducers),)
 
 
 @contextlib.contextmanager

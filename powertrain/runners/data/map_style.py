@@ -19,7 +19,7 @@ from powertrain.runners.data.feed import Feed
 from powertrain.runners.data.main_module import iterate
 from powertrain.runners.data.probe import half_sizes
 from powertrain.runners.data.reader import Reader
-from powertrain.seeding import derive_seed, has_drawn_since, seed_host
+from powertrain.seeding import derive_seed, has_used_rng_since, seed_host
 
 # These draw all their randomness when a pass begins, and carry nothing from one pass to the next.
 _PLAIN_SAMPLERS = (
@@ -151,7 +151,7 @@ class IndexedFeed(Feed):
         self.set_epoch(1)
         micro_batch = MicroBatch(next(self._index_batches(1))[:8], size=0, index=0, seed=0, rows=0)
         Reader(self.loader)[Step([micro_batch], 0, 1)]
-        return has_drawn_since(micro_batch.seed ^ 1)
+        return has_used_rng_since(micro_batch.seed ^ 1)
 
     def resume(self, epoch: int, state: Any) -> None:
         if not self._has_plain_sampler:  # it may carry state of its own from one epoch to the next

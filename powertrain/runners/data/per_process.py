@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from torch.utils.data import DistributedSampler
 
 from powertrain.compute.workload import MicroBatch, Step
-from powertrain.distributed.watchdog.failed_ranks import PeerError
+from powertrain.distributed.watchdog.failed_ranks import OtherRankError
 from powertrain.errors import ConfigError
 from powertrain.runners.data.feed import Dealing
 from powertrain.runners.data.iterable import StreamFeed
@@ -138,7 +138,7 @@ class PerProcessFeed(StreamFeed):
         gathered = self.engine.gather_objects((report, error and f"{type(error).__name__}: {error}"))
         for rank, (_, summary) in enumerate(gathered):
             if summary:
-                raise error or PeerError(f"The loader {self.key!r} failed on data rank {rank}: {summary}")
+                raise error or OtherRankError(f"The loader {self.key!r} failed on data rank {rank}: {summary}")
         return [report for report, _ in gathered]
 
     def _probe(self) -> Probe:

@@ -10,11 +10,11 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 from powertrain.compute.workload import Step
-from powertrain.distributed.launcher import transport
+from powertrain.distributed.launcher import loader_workers
 from powertrain.runners.checks.snapshot import Snapshot
 from powertrain.runners.data.collated import collated_rows
 from powertrain.runners.data.probe import Collated, Probe, copy_batch
-from powertrain.seeding import next_draws, seed_host
+from powertrain.seeding import next_random_numbers, seed_host
 
 
 def _at_once(dataset: Any, rows: list[Any]) -> list[torch.Tensor] | None:
@@ -39,7 +39,7 @@ class Reader:
         self.is_unbatched = loader.batch_size == 1  # its collate_fn may hand the sample on, whose rows are no samples
 
     def __reduce__(self) -> tuple[Any, ...]:  # where workers are not forked, local classes have to travel
-        return _rebuild_reader, (transport.pack_for_loader(vars(self)),)
+        return _rebuild_reader, (loader_workers.pack_for_loader(vars(self)),)
 
     def __getitem__(self, step: Step) -> Step:
         is_plain = self.collate is data.default_collate
@@ -93,10 +93,10 @@ class Reader:
     def _load_apart_and_together(self, halves: Sequence[list[Any]], seed: int, snapshot: Snapshot) -> Probe:
         groups = [*halves, [*halves[0], *halves[1]]]
         seed_host(seed)
-        untouched = next_draws()
+        untouched = next_random_numbers()
         seed_host(seed)
         samples = self._load(groups[2])
-        draws_in_loading = next_draws() != untouched
+        draws_in_loading = next_random_numbers() != untouched
         cut, collated, draws = len(halves[0]), [], set()
         for indexes, span in zip(groups, (slice(cut), slice(cut, None), slice(None))):
             seed_host(seed)
@@ -104,7 +104,7 @@ class Reader:
             # Loaded once, so that both sides have the same augmentation. __getitems__ may give a whole batch, though.
             loaded = copy_batch(samples[span]) if type(samples) is list else self._load(indexes)
             collated.append(self._collate(loaded, len(indexes)))
-            draws.add(None if snapshot.rewind_generators() else next_draws())
+            draws.add(None if snapshot.rewind_generators() else next_random_numbers())
         # One choice for the whole batch, such as an image size, is the same on both sides. Torch draws for samples.
         is_alike = len(draws) == 1 and all(found and found[0] == untouched[0] for found in draws)
         obstacle = "" if is_alike else "collating draws random numbers"
@@ -114,5 +114,5 @@ class Reader:
 
 def _rebuild_reader(attributes: bytes) -> Reader:
     reader = Reader.__new__(Reader)
-    vars(reader).update(transport.unpack_in_loader(attributes))
+    vars(reader).update(loader_workers.unpack_in_loader(attributes))
     return reader

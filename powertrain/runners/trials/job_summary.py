@@ -38,7 +38,7 @@ class Survey(Trial[Outline]):
     def _build(self, has_weights: bool) -> list[Feed]:
         build_loaders(self.runner)
         with contextlib.nullcontext() if has_weights else weightless():
-            return self.task._build()[1]
+            return self.task.build()[1]
 
     def build_here(self, runner: Runner) -> Workload:
         """The plain objects, with weights that have no values. The runner is of no use afterwards."""

@@ -7,7 +7,6 @@ import dataclasses
 import itertools
 import time
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 import psutil
@@ -55,23 +54,22 @@ class Timed(Trial[Timing]):
 
     steps: int = 10
     seconds: float = 3.0
-    is_whole: bool = False
+    is_full_run: bool = False
 
     def run(self, stack: contextlib.ExitStack) -> Timing:
         self._began = self.launched_at or time.time()
         self._moments: list[_Moments] = []
         self._marks: list[Any] = []
-        forward_backward = self.engine.forward_backward
-
-        def timed(step: Step, forward: Forward, train: bool) -> None:
-            forward_backward(step, self._watch.around(forward) if train and not self._moments else forward, train)
-            self._marks.append(self._mark())
-
-        stack.enter_context(mock.patch.object(self.engine, "forward_backward", timed))
         return super().run(stack)
 
     def built(self, feeds: list[Feed]) -> None:
         self._watch = TraitWatch(self.runner, self.task.work, [feed for feed in feeds if feed.train])
+
+    def wrap_forward(self, forward: Forward, train: bool) -> Forward:
+        return self._watch.around(forward) if train and not self._moments else forward
+
+    def after_forward_backward(self) -> None:
+        self._marks.append(self._mark())
 
     def _mark(self) -> Any:
         if not devices.is_discrete(self.engine.device):
@@ -98,7 +96,7 @@ class Timed(Trial[Timing]):
         if len(marks) > len(PHASES) or not self._moments:  # else a validation has come between
             self._moments.append(_Moments(step.samples, [*(marks * 3)[:3], marks[-1]]))
         is_enough = runner.step + 1 >= _WARM_UP + self.steps and time.monotonic() - self._warm_at >= self.seconds
-        if is_enough and not self.is_whole and self.engine.rank == 0:
+        if is_enough and not self.is_full_run and self.engine.rank == 0:
             runner.stop()  # the others hear of it with the next step's message
         self.pause()
 

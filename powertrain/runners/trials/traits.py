@@ -15,7 +15,7 @@ from powertrain.compute.workload import Forward, Loss, MicroBatch, Workload
 from powertrain.distributed.batchnorm import batchnorm_layers
 from powertrain.runners.checks.startup_report import drops_out
 from powertrain.runners.data.feed import Feed
-from powertrain.seeding import has_drawn_since, preserved_generators
+from powertrain.seeding import has_used_rng_since, preserved_generators
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -68,7 +68,7 @@ class TraitWatch:
         with mock.patch.object(self.engine, "gather", noted):
             losses = forward(micro_batch)
         with preserved_generators(device):
-            self.draws |= has_drawn_since(micro_batch.seed) or devices.has_drawn_since(device, micro_batch.seed)
+            self.draws |= has_used_rng_since(micro_batch.seed) or devices.has_used_rng_since(device, micro_batch.seed)
         return losses
 
     def traits(self, batch_size: int) -> Traits:

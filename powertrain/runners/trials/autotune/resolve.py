@@ -14,6 +14,7 @@ from powertrain import output
 from powertrain.engines.candidates import Candidates
 from powertrain.errors import ConfigError, UnsendableError
 from powertrain.runners.checkpointing.resume_source import find_resumed
+from powertrain.runners.settings import given_setting
 from powertrain.runners.tasks import Task, Train
 from powertrain.runners.trials.autotune.cache import Memo
 from powertrain.runners.trials.autotune.micro_batch_size import largest_piece
@@ -31,20 +32,22 @@ def settle(runner: Runner, task: Task[Any]) -> None:
     candidates = runner.engine.candidates()
     if not isinstance(task, Train):  # as the last training ran, or else in the plainest way
         if candidates:
-            runner._engine_in_use = runner._found_engine or build(candidates.plain[0], candidates)
+            runner._run_state.engine = runner._run_state.tuned_engine or build(candidates.plain[0], candidates)
         return
     given = given_piece(runner)
-    runner._found_piece = None
+    runner._run_state.tuned_micro_batch_size = None
     if given == "auto" or (candidates and given is None):
         checkpoint = find_resumed(task.wish.resume, task.wish.logdir, verify=False)
-        runner._found_piece = checkpoint.read("run").get("found_micro_batch_size") if checkpoint else None
-    wants_piece = given == "auto" and runner._found_piece is None
+        runner._run_state.tuned_micro_batch_size = (
+            checkpoint.read("run").get("found_micro_batch_size") if checkpoint else None
+        )
+    wants_piece = given == "auto" and runner._run_state.tuned_micro_batch_size is None
     if not candidates and not wants_piece:
         return
     what = "The engine 'auto'" if candidates else "micro_batch_size='auto'"
     instead = "Run it once on one host, and give the job what it has found."
     refuse_within_job(what, instead)
-    if not runner.engine.runtime.is_on_one_host:
+    if not runner.engine.runtime.is_single_node:
         raise ConfigError(f"{what} works on one host. {instead}")
     say = functools.partial(_say, runner)
     with tempfile.TemporaryDirectory(prefix="powertrain-") as scratch:
@@ -53,12 +56,14 @@ def settle(runner: Runner, task: Task[Any]) -> None:
             outline = _survey(bench, runner, candidates)
             if candidates:
                 _choose_engine(bench, candidates, outline, given, say)
-            if given == "auto" and runner._found_piece is None:
-                runner._found_piece = largest_piece(bench, runner.engine, outline.batch_size, say)[0]
-                say(f"chose --micro-batch-size={runner._found_piece}, the largest that fits")
+            if given == "auto" and runner._run_state.tuned_micro_batch_size is None:
+                runner._run_state.tuned_micro_batch_size = largest_piece(bench, runner.engine, outline.batch_size, say)[
+                    0
+                ]
+                say(f"chose --micro-batch-size={runner._run_state.tuned_micro_batch_size}, the largest that fits")
         except Failure as failure:
             if isinstance(failure.__cause__, UnsendableError) and candidates and given != "auto":
-                runner._engine_in_use = runner._found_engine = build(candidates.plain[0], candidates)
+                runner._run_state.engine = runner._run_state.tuned_engine = build(candidates.plain[0], candidates)
                 say(f"chose {candidates.plain[0]} without trials. {failure.reason}")
             elif failure.status == "out of memory" or failure.__cause__ is None:
                 raise ConfigError(f"{what} has found nothing that runs. {failure.reason}") from None
@@ -68,7 +73,7 @@ def settle(runner: Runner, task: Task[Any]) -> None:
 
 def given_piece(runner: Runner) -> int | str | None:
     with contextlib.suppress(AttributeError, TypeError):  # a property that needs the loaders
-        return type(runner).micro_batch_size.given(runner)
+        return given_setting(runner, "micro_batch_size")
     return _NOT_KNOWN_YET
 
 
@@ -89,10 +94,12 @@ def _choose_engine(
     choice: Choice | None = memo.read(outline.total_steps) if candidates.remembers else None
     source = f" Remembered in {memo.path}; -o remember=false measures again."
     if choice is None:
-        may_cut = given in (None, "auto") and runner._found_piece is None
+        may_cut = given in (None, "auto") and runner._run_state.tuned_micro_batch_size is None
         choice, source = Search(bench, candidates, outline, may_cut, say).run(), ""
         if candidates.remembers and not memo.write(choice):
             source = f" Cannot remember that in {memo.path.parent}; set POWERTRAIN_CACHE."
-    runner._engine_in_use = runner._found_engine = build(choice.variant, candidates)
-    runner._found_piece = runner._found_piece or choice.variant.micro_batch_size
+    runner._run_state.engine = runner._run_state.tuned_engine = build(choice.variant, candidates)
+    runner._run_state.tuned_micro_batch_size = (
+        runner._run_state.tuned_micro_batch_size or choice.variant.micro_batch_size
+    )
     say(f"chose {shlex.join(choice.variant.flags())}: {choice.reason}.{source}")

@@ -8,18 +8,17 @@ import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.optim import Optimizer
 
 from powertrain.batches import leaves
-from powertrain.checkpoints import plain
 from powertrain.checkpoints.codec import Deferred, fetched
+from powertrain.checkpoints.modules import load_module, module_state
 from powertrain.checkpoints.reader import Checkpoint
-from powertrain.checkpoints.writer import Writing, write_checkpoint
+from powertrain.checkpoints.writer import WriteOptions, write_checkpoint
+from powertrain.compute.backend_flags import without_tf32
 from powertrain.compute.workload import Forward, Loss, MicroBatch, Step
-from powertrain.distributed.launcher.parent_settings import without_tf32
 from powertrain.loader_names import of_evaluation
 from powertrain.runners.data.feed import Feed
 from powertrain.runners.loop import Loop
@@ -85,31 +84,28 @@ class Traced(Trial[Trace]):
         self._is_catching = False
         self._reads = stack.enter_context(watching_rank_reads(self.engine))
         stack.enter_context(without_tf32())
-        forward_backward = self.engine.forward_backward
-
-        def catching(step: Step, forward: Forward, train: bool) -> None:
-            def caught(micro_batch: MicroBatch) -> dict[str, Loss]:
-                self._start_catching()  # only now has a library built its optimizer
-                return forward(micro_batch)
-
-            forward_backward(step, caught if train and not self._steps else forward, train)
-
-        stack.enter_context(mock.patch.object(self.engine, "forward_backward", catching))
         return super().run(stack)
+
+    def wrap_forward(self, forward: Forward, train: bool) -> Forward:
+        def caught(micro_batch: MicroBatch) -> dict[str, Loss]:
+            self._start_catching()  # only now has a library built its optimizer
+            return forward(micro_batch)
+
+        return caught if train and not self._steps else forward
 
     def built(self, feeds: list[Feed]) -> None:
         work, engine = self.task.work, self.engine
-        own = {"model": plain.module_state(work.model), "criterion": plain.module_state(work.criterion)}
+        own = {"model": module_state(work.model), "criterion": module_state(work.criterion)}
         is_first = all(engine.gather_from_all(not self.first_weights.exists()))
         self._had_other_weights = False
         if is_first and engine.options.lazy_init:  # no process may read them alone; the others have the same seed
             pass
         elif is_first:
-            write_checkpoint(None if engine.rank else self.first_weights, own, Writing(is_scratch=True))
+            write_checkpoint(None if engine.rank else self.first_weights, own, WriteOptions(is_scratch=True))
         elif not any(torch.nn.parameter.is_lazy(parameter) for parameter in work.module.parameters()):
             before, saved = _sketches(own), Checkpoint(self.first_weights, verify=False)
-            plain.load_module(work.model, saved.read("model", mapped=True), "model")
-            plain.load_module(work.criterion, saved.read("criterion"), "criterion")
+            load_module(work.model, saved.read("model", mapped=True), "model")
+            load_module(work.criterion, saved.read("criterion"), "criterion")
             self._had_other_weights = not all(map(torch.equal, before.values(), _sketches(own).values()))
         self._nudge()
 
@@ -159,7 +155,7 @@ class Traced(Trial[Trace]):
         movement = {name: now[name] - start for name, start in self._start.items() if now[name].shape == start.shape}
         self._steps.append(TracedStep(step.samples, self._data, losses, norms, movement))
         if len(self._steps) == self.steps:
-            loop.stepper.requests.add("stop")
+            loop.stop_now()
 
     def _loss_names(self, metrics: Mapping[str, Any]) -> list[str]:
         named = [name for name in self.task.work.objectives if name in metrics]
@@ -180,7 +176,7 @@ class Traced(Trial[Trace]):
         engine, metrics = self.engine, self.runner.epoch_metrics
         if self.last_weights is not None:
             weights = {"model": engine.export_state()["model"]}
-            write_checkpoint(None if engine.rank else self.last_weights, weights, Writing(is_scratch=True))
+            write_checkpoint(None if engine.rank else self.last_weights, weights, WriteOptions(is_scratch=True))
         valid = of_evaluation(metrics)
         return Trace(
             self._steps,

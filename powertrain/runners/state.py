@@ -1,0 +1,149 @@
+"""All that a runner keeps beside its public attributes: ``RunState``, and the ``Progress`` that checkpoints hold."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from powertrain.errors import ConfigError
+from powertrain.runners.metric_reduction import Sums, means
+
+if TYPE_CHECKING:
+    from powertrain.callbacks.base import Callback
+    from powertrain.engines.engine import Engine
+    from powertrain.loggers.base import Logger
+    from powertrain.runners.loop import Loop
+    from powertrain.runners.observer import RunObserver
+    from powertrain.runners.settings import Sources
+
+LoaderMetrics = dict[str, dict[str, float]]
+
+
+@dataclass
+class Progress:
+    """Where a training run stands. The fields' names are keys of the checkpoint format."""
+
+    run_id: str
+    epoch: int = 1  # the one in progress, or else the next
+    step: int = 0
+    validated_step: int = -1
+    is_ended: bool = False  # by early stopping
+    experiment_metrics: dict[int, LoaderMetrics] = field(default_factory=dict)
+    last_metrics: LoaderMetrics = field(default_factory=dict)
+    checks: dict[str, Any] = field(default_factory=dict)  # what the self-check has found
+
+    # Of the epoch in progress, by train loader.
+    positions: dict[str, int] = field(default_factory=dict)  # global batches done
+    finished: list[str] = field(default_factory=list)
+    unclosed: str = ""  # the one that has run out, and whose on_loader_end is still to come
+    sums: dict[str, Sums] = field(default_factory=dict)
+    skipped: dict[str, int] = field(default_factory=dict)  # updates, for a loss or gradient that was not finite
+
+    @property
+    def is_mid_epoch(self) -> bool:
+        return any(self.positions.values())
+
+    def clear_epoch(self) -> None:
+        self.positions = {}
+        self.finished = []
+        self.unclosed = ""
+        self.sums = {}
+        self.skipped = {}
+
+    def train_metrics(self, key: str) -> dict[str, float]:
+        """The means of the train loader ``key`` so far in this epoch."""
+        skipped = self.skipped.get(key)
+        return means(self.sums[key]) | ({"skipped_steps": float(skipped)} if skipped else {})
+
+
+class SubclassHooks(NamedTuple):
+    """The protected methods of a runner's class, by which the library's own subclasses extend a run."""
+
+    implied_callbacks: Callable[[Any, Sequence[Callback]], list[Callback]]
+    closing_callbacks: Callable[[Any, Sequence[Callback]], list[Callback]]
+    before_training: Callable[[Any], None]
+    keeps_best: bool
+
+
+@dataclass(eq=False)
+class RunState:
+    """``runner._run_state``. Callbacks see the part of it that ``CallbackContext`` declares."""
+
+    sources: Sources
+    subclass: SubclassHooks
+    overridden_hooks: frozenset[str]
+
+    # What outlasts a call of run(), evaluate_loader() or predict_loader()
+    parts: dict[str, Any] = field(default_factory=dict)  # the model, criterion, optimizer and scheduler
+    passed_in: set[str] = field(default_factory=set)  # names of the objects given to train(), which beat the hooks
+    load_parts: Callable[[], None] | None = None  # after a sharded run, reads the full weights on first use
+    must_rebuild_loaders: bool = False  # get_loaders has run in worker processes only
+    has_trained: bool = False
+    tuned_engine: Engine | None = None  # chosen by the trials of "auto"
+    tuned_micro_batch_size: int | None = None
+    warned: set[str] = field(default_factory=set)
+
+    # Of the call in progress
+    is_running: bool = False
+    engine: Engine | None = None  # None until runner.engine is first read
+    loop: Loop | None = None
+    observer: RunObserver | None = None
+    loggers: Sequence[Logger] = ()
+    loader_periods: Mapping[str, int] = field(default_factory=dict)  # in epochs, for those that skip some
+    shifts_labels: bool = False  # the model is a causal language model
+    event: str = ""  # the one being fired, outside a micro-batch
+    requests: set[str] = field(default_factory=set)  # such as "stop", of this rank, not yet all-reduced
+    metric_weights: dict[str, Any] = field(default_factory=dict)
+    is_batch_counted: bool = True
+
+    # The launcher does not copy these back from a worker process.
+    _stays_behind = (
+        "subclass",
+        "load_parts",
+        "tuned_engine",
+        "warned",
+        "is_running",
+        "engine",
+        "loop",
+        "loggers",
+        "requests",
+        "metric_weights",
+    )
+
+    @property
+    def is_training_run(self) -> bool:
+        return self.loop is not None
+
+    @property
+    def is_trial(self) -> bool:
+        return self.observer is not None
+
+    def is_loader_due(self, key: str, epoch: int) -> bool:
+        return epoch % self.loader_periods.get(key, 1) == 0
+
+    def save_with_rotation(self, folders: Sequence[Path]) -> None:
+        self.loop_between_steps("Saving a checkpoint").save_to(folders, wait=False)
+
+    def loop_between_steps(self, call: str) -> Loop:
+        """The training loop. Raises, naming ``call``, outside a training run and within a micro-batch."""
+        if self.loop is None or self.loop.engine.micro_batch is not None:
+            raise ConfigError(
+                f"{call} works while a run trains, in on_step_end and the epoch's events. "
+                "Within a batch, use request_checkpoint()."
+            )
+        return self.loop
+
+    @contextlib.contextmanager
+    def dry_run(self) -> Iterator[None]:
+        """Around extra runs of the user's code: they reach no logger, and their requests are dropped."""
+        before = dict(vars(self))
+        self.loggers = ()
+        self.requests = set(self.requests)
+        self.metric_weights = dict(self.metric_weights)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
