@@ -1,0 +1,161 @@
+"""EMACallback and SWACallback, against plain loops and values worked out by hand."""
+
+import pytest
+import torch
+from callback_jobs import BOTH, LOADER, VALID, history, resumed, valid_loss
+from jobs import Classifier, assert_same, classify, each_family, mlp, on, plain_loop, points, train
+from torch import nn
+from torch.utils.data import DataLoader
+
+import powertrain as pt
+
+
+def ones():
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.ReLU(), nn.Linear(2, 2, bias=False))
+    nn.init.ones_(model[0].weight).requires_grad_(False)
+    nn.init.zeros_(model[2].weight)
+    return model
+
+
+@pytest.mark.portable
+@each_family
+@pytest.mark.parametrize("stop_at", [None, 1])
+def test_ema_of_a_weight_going_0_1_2_is_1_25(engine, stop_at, folder):
+    def run(**settings):
+        batches = [torch.full((4, 2), 0.5)]  # the loss is minus the sum of the four weights
+        settings |= {"callbacks": [pt.EMACallback(0.5)], "num_epochs": 2, "lr": 1.0}
+        loaders = {"train": batches, "valid": batches}
+        return train(engine, lambda runner, x: -runner.model(x).sum(1).mean(), ones(), loaders, **settings)
+
+    runner = resumed(run, folder, stop_at) if stop_at else run(logdir=folder)
+    assert history(runner, "valid", "loss") == [-4 * 0.5, -4 * 1.25]
+    assert history(runner, "train", "loss") == [0, -4]
+    last = folder / "checkpoints/last"
+    for weights, value in (runner.model.state_dict(), 2), (pt.load_weights(last), 2):
+        assert weights["2.weight"].eq(value).all()
+    assert_same(
+        pt.load_weights(last, averaged=True), {"0.weight": torch.ones(2, 2), "2.weight": torch.full((2, 2), 1.25)}
+    )
+    assert runner.evaluate_loader(runner.loaders["valid"]) == {"loss": -4 * 1.25}
+    assert runner.model[2].weight.eq(2).all()
+
+
+def tied():
+    torch.manual_seed(1)
+    model = nn.Sequential(nn.Embedding(3, 4), nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4), nn.Linear(4, 3, bias=False))
+    model[4].weight = model[0].weight
+    return model
+
+
+@pytest.mark.portable
+@each_family
+def test_ema_keeps_tied_weights_tied(engine, folder):
+    batches = [(y.roll(1), y) for _, y in LOADER]
+
+    def run(**settings):
+        callbacks = [pt.EMACallback(0.9, every_steps=2, warmup=True, apply_on_end=True)]
+        return train(engine, classify, tied(), {"train": batches, "valid": batches}, callbacks=callbacks, **settings)
+
+    model, average = tied(), tied()
+    for count, pair in enumerate(zip((batches * 2)[::2], (batches * 2)[1::2]), 1):
+        decay = (1 + count) / (10 + count)
+        for mean, weight in zip(average.parameters(), plain_loop(model, pair).parameters()):
+            mean.data = decay * mean.data + (1 - decay) * weight.data
+    runner = resumed(run, folder, 5, num_epochs=2)
+    assert_same(runner.model, average)
+    assert runner.model[4].weight is runner.model[0].weight
+    assert_same(pt.load_weights(folder / "checkpoints/last", averaged=True), average)
+    assert_same(pt.load_weights(folder / "checkpoints/last"), model)
+
+
+@pytest.mark.portable
+@each_family
+@pytest.mark.parametrize("every_steps", [None, 2])
+def test_swa_equals_torchs(engine, every_steps, folder):
+    def run(**settings):
+        callbacks = [pt.SWACallback(start_epoch=2, every_steps=every_steps)]
+        return train(engine, classify, mlp(), BOTH, callbacks=callbacks, num_epochs=3, **settings)
+
+    model, average = mlp(), torch.optim.swa_utils.AveragedModel(mlp())
+    for step, batch in enumerate([*LOADER] * 3, 1):
+        plain_loop(model, [batch])
+        if step > 3 and step % (every_steps or 3) == 0:
+            average.update_parameters(model)
+    runner = resumed(run, folder, 7)
+    assert_same(runner.model, average.module)
+    expected = [valid_loss(plain_loop(mlp(), LOADER)), valid_loss(average)]
+    assert history(runner, "valid", "loss")[::2] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.portable
+@pytest.mark.engines("de", "fsdp:2", "ds-zero2:2")
+def test_an_average_follows_an_unfrozen_layer_and_the_best_checkpoint(engine, folder):
+    worsening = on(loader_end=lambda runner: runner.loader_metrics.update(error=runner.step))
+    callbacks = [pt.EMACallback(0.5, apply_on_end=True), pt.FreezeCallback("0", thaw_step=1), worsening]
+    settings = {"valid_metric": "error", "minimize_valid_metric": True, "load_best_on_end": True, "logdir": folder}
+    runner = train(engine, classify, mlp(), BOTH, callbacks=callbacks, num_epochs=2, **settings)
+    model, average = mlp(), mlp()
+    for step, batch in enumerate(LOADER):
+        model[0].requires_grad_(step > 0)
+        for mean, weight in zip(average.parameters(), plain_loop(model, [batch]).parameters()):
+            mean.data = (mean.data + weight.data) / 2
+    assert_same(runner.model, average)
+
+
+@pytest.mark.portable
+@pytest.mark.full
+@pytest.mark.once
+def test_an_average_comes_back_from_sharded_workers():
+    ema = pt.EMACallback(0.5)
+    runner = train(pt.get_engine("fsdp", device="cpu", nproc=2), classify, mlp(), BOTH, callbacks=[ema])
+    assert_same(runner.model, plain_loop(mlp(), LOADER))
+    average = mlp()
+    average.load_state_dict(ema.weights)
+    assert runner.epoch_metrics["valid"]["loss"] == pytest.approx(valid_loss(average), abs=1e-5)
+    assert runner.evaluate_loader(VALID) == runner.epoch_metrics["valid"]
+    assert_same(runner.model, plain_loop(mlp(), LOADER))
+
+
+@pytest.mark.portable
+@pytest.mark.engines("de", "ddp:2")
+def test_ema_averages_batchnorms_statistics(engine):
+    def handle(runner, batch):
+        return runner.model(batch).mean()
+
+    ema, batch = pt.EMACallback(0.5), torch.tensor([[0.0], [2], [10], [12]])
+    runner = train(
+        engine.replace(sync_bn=True), handle, nn.BatchNorm1d(1), {"train": [batch], "valid": [batch]}, callbacks=[ema]
+    )
+    assert (runner.model.running_mean.item(), ema.weights["running_mean"].item()) == pytest.approx((0.6, 0.3))
+
+
+@pytest.mark.once
+def test_two_averages_cannot_both_be_in_the_model():
+    with pytest.raises(pt.ConfigError, match="room for one average"):
+        Classifier().train(callbacks=[pt.EMACallback(), pt.SWACallback()])
+
+
+class Averaged(Classifier):
+    def get_callbacks(self):
+        return [pt.EMACallback(0.9)]
+
+
+@pytest.mark.once
+def test_an_average_stands_only_for_its_own_weights(tmp_path):
+    runner, loader = Averaged(logdir=tmp_path, num_epochs=2), DataLoader(points(7, 1), 4)
+    runner.run()
+    averaged = runner.epoch_metrics["valid"]["loss"]
+    assert runner.evaluate_loader(loader, model=mlp())["loss"] == Classifier().evaluate_loader(loader)["loss"]
+    assert runner.evaluate_loader(loader)["loss"] == averaged
+    assert Averaged().evaluate_loader(loader, resume=tmp_path / "checkpoints/last")["loss"] == averaged
+    first = runner.evaluate_loader(loader, resume=tmp_path / "checkpoints/last-2")["loss"]
+    assert first == runner.experiment_metrics[1]["valid"]["loss"] != averaged
+
+
+@pytest.mark.once
+def test_an_average_starts_from_loaded_weights_and_keeps_an_infinite_mask():
+    model = mlp()
+    model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    load = on(experiment_start=lambda runner: runner.model[2].bias.data.fill_(5))
+    train("cpu", classify, model, DataLoader(points(), 8), lr=0, callbacks=[pt.EMACallback(apply_on_end=True), load])
+    assert (model[2].bias.tolist(), model.mask.tolist()) == ([5] * 3, [0, -torch.inf])
