@@ -38,7 +38,7 @@ def test_accelerate_wraps_goes_backward_and_steps_and_leaves_no_state(engine):
     calls, environment = [], dict(os.environ)
 
     def watch(runner):
-        accelerator = runner.engine.accelerator
+        accelerator = runner.engine.strategy.accelerator
         assert (accelerator.distributed_type, accelerator.num_processes) == ("MULTI_CPU", 2)
         for owner, name in ((accelerator, "backward"), (accelerator._optimizers[0], "step")):
             method = getattr(owner, name)
@@ -60,16 +60,16 @@ def test_accelerate_wraps_goes_backward_and_steps_and_leaves_no_state(engine):
         ('{\n\t"distributed_type": "MULTI_CPU", "mixed_precision": "bf16", "num_processes": 3}', "c.json", "utf-8-sig"),
     ],
 )
-def test_a_config_as_people_save_it(tmp_path, text, name, encoding):
+def test_a_config_is_read_in_any_encoding_and_format(tmp_path, text, name, encoding):
     engine = pt.get_engine("accelerate", config=written(tmp_path, text, name, encoding))
-    assert (engine.nproc, engine.precision, engine.device.type) == (3, "bf16", "cpu")
-    assert engine.replace(nproc=2).nproc == 2
+    assert (engine.runtime.nproc, engine.precision, engine.device.type) == (3, "bf16", "cpu")
+    assert engine.replace(nproc=2).runtime.nproc == 2
 
 
 def test_no_without_quotes_and_a_compiler(tmp_path):
     text = "distributed_type: NO\nmixed_precision: no\nuse_cpu: true\ndynamo_config: {dynamo_backend: EAGER}\n"
     engine = pt.get_engine("accelerate", config=written(tmp_path, text))
-    assert (engine.nproc, engine.precision, engine.options.compile) == (1, "fp32", {"backend": "eager"})
+    assert (engine.runtime.nproc, engine.precision, engine.options.compile) == (1, "fp32", {"backend": "eager"})
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_a_config_that_cannot_be_followed(tmp_path, text, options, words):
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_on_rtx_40_cards_nccl_is_set_as_by_accelerates_launcher(tmp_path, monkeypatch, capfd):
-    from powertrain.backends.accelerate.strategy import AccelerateEngine
+    from powertrain.backends.accelerate.strategy import Accelerate, AccelerateRuntime
 
     card = "2, NVIDIA GeForce RTX 4090"
     answers = f'#!/bin/sh\ncase "$1" in *driver*) echo 535.104.05;; *) echo {card}; echo {card};; esac\n'
@@ -104,16 +104,19 @@ def test_on_rtx_40_cards_nccl_is_set_as_by_accelerates_launcher(tmp_path, monkey
     monkeypatch.delenv("NCCL_P2P_DISABLE", raising=False)
     monkeypatch.setenv("NCCL_IB_DISABLE", "0")
 
-    class Watched(AccelerateEngine):
-        def _connect(self):
+    class WatchedRuntime(AccelerateRuntime):
+        def connect(self):
             def start(*args, real=torch.distributed.init_process_group, **named):
                 assert (os.environ.get("NCCL_P2P_DISABLE"), os.environ["NCCL_IB_DISABLE"]) == ("1", "0")
                 real(*args, **named)
 
             torch.distributed.init_process_group = start
-            super()._connect()
+            super().connect()
 
-    assert train(Watched("accelerate", nproc=2), classify, mlp(), LOADER).step == 2
+    class Watched(Accelerate):
+        Runtime = WatchedRuntime
+
+    assert train(pt.Engine("accelerate", strategy=Watched, nproc=2), classify, mlp(), LOADER).step == 2
     assert "Accelerate needs NCCL_P2P_DISABLE=1 on RTX 40" in capfd.readouterr().err
 
 

@@ -1,16 +1,16 @@
-"""Our side of the APEX engines, against STAND-INS for APEX (see stand_ins.py). test_gpu.py has the real one."""
+"""Our side of the APEX engines, against STAND-INS for APEX (see apex_stand_ins.py). test_gpu.py has the real one."""
 
 import copy
 
 import pytest
 import torch
+from apex_stand_ins import StandInApex, StandInApexDDP, StandInApexDP, StandInFusedAdam, apex_engine
 from jobs import assert_same, classify, mlp, plain_loop, points, train
-from stand_ins import StandInApex, StandInApexDDP, StandInApexDP, StandInFusedAdam
 from torch import nn
 from torch.utils.data import DataLoader
 
 import powertrain as pt
-from powertrain.backends.apex.strategy import ApexEngine
+from powertrain.backends.apex.strategy import Apex
 from powertrain.conformance import check_engine
 from powertrain.engines.registry import list_engines
 
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.once
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [StandInApex, StandInApexDP, pytest.param(StandInApexDDP, marks=pytest.mark.full)])
 def test_the_swap_conforms_with_a_stand_in(kind):
-    report = check_engine(kind(), 2)
+    report = check_engine(apex_engine(kind), 2)
     assert report.passed, str(report)
     assert {result.case for result in report.results if result.status == "refused"} == {"LBFGS", "sparse gradients"}
 
@@ -43,12 +43,12 @@ def test_optimizers_and_norms_are_swapped_announced_and_put_back(optimizer, capl
         return model, optimizer(model.parameters())
 
     (model, own), (expected, plain), calls = build(), build(), StandInFusedAdam.calls
-    engine = train(StandInApex(opt_level="O0"), classify, model, LOADER, optimizer=own).engine
+    engine = train(apex_engine(opt_level="O0"), classify, model, LOADER, optimizer=own).engine
     assert_same(model, plain_loop(expected, LOADER, optimizer=plain))
     torch.testing.assert_close(own.state_dict()["state"], plain.state_dict()["state"])
     name = type(own).__name__
     assert StandInFusedAdam.calls - calls == (3 if name == "Adam" else 0)
-    assert len(engine.modules["apex.normalization.fused_layer_norm"].method_calls) == 5 * 3
+    assert len(engine.strategy.modules["apex.normalization.fused_layer_norm"].method_calls) == 5 * 3
     assert f"Fused{name} steps for {name} and 5 norm layers are fused" in caplog.text
     assert list(map(type, model)) == list(map(type, expected))
     assert_same(plain_loop(copy.deepcopy(model), LOADER), plain_loop(expected, LOADER))
@@ -65,7 +65,7 @@ def test_torch_steps_the_weights_that_the_kernels_cannot_take(odd):
         return model(batch[0]).square().mean() + model[2].odd.sum()
 
     (model, own), (expected, plain), calls = build(), build(), StandInFusedAdam.calls
-    train(StandInApex(opt_level="O0"), lambda runner, batch: loss(runner.model, batch), model, LOADER, optimizer=own)
+    train(apex_engine(opt_level="O0"), lambda runner, batch: loss(runner.model, batch), model, LOADER, optimizer=own)
     assert_same(model, plain_loop(expected, LOADER, loss, plain))
     assert StandInFusedAdam.calls - calls == 3
 
@@ -77,19 +77,19 @@ def test_torch_steps_the_weights_that_the_kernels_cannot_take(odd):
 def test_an_optimizer_that_apex_lacks_is_refused(optimizer, words):
     model = mlp()
     with pytest.raises(pt.UnsupportedError, match=f"{words}.*--engine=amp"):
-        train(StandInApex(), classify, model, LOADER, optimizer=optimizer(model.parameters()))
+        train(apex_engine(), classify, model, LOADER, optimizer=optimizer(model.parameters()))
 
 
 def test_opt_level_names_a_precision():
     levels = [None, "O0", "O1", "O2"]
-    assert [StandInApex(opt_level=level).precision for level in levels] == ["bf16", "fp32", "fp16", "fp16"]
+    assert [apex_engine(opt_level=level).precision for level in levels] == ["bf16", "fp32", "fp16", "fp16"]
     with pytest.raises(pt.ConfigError, match="opt_level='O1' means fp16, and the run has precision='bf16'"):
-        StandInApex(opt_level="O1", precision="bf16")
+        apex_engine(opt_level="O1", precision="bf16")
 
 
 def test_without_cuda_it_refuses_at_once():
     with pytest.raises(pt.UnsupportedError, match="needs CUDA"):
-        ApexEngine(device="cpu")
+        apex_engine(Apex, device="cpu")
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import powertrain as pt
 from powertrain.backends import dp
-from powertrain.compute import cuda_graphs
+from powertrain.compat.compiler import CUDA_GRAPHS_MODULE
 from powertrain.compute.devices import move_batch, pin
 from powertrain.distributed import process_groups
 
@@ -95,7 +95,7 @@ def test_gradients_accumulate_under_cuda_graphs(engine):
         def forward(self, x):
             return nn.functional.linear(x, Replayed.apply(self.weight, self.memory.to(x.device)), self.bias)
 
-    importlib.import_module(cuda_graphs.MODULE)  # as torch does for its first graph
+    importlib.import_module(CUDA_GRAPHS_MODULE)  # as torch does for its first graph
     torch.manual_seed(0)
     model, loader = nn.Sequential(Graphed(4, 3)), DataLoader(points(), 8)
     model.unused = nn.Parameter(torch.ones(2))

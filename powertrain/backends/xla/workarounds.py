@@ -1,4 +1,4 @@
-"""Where torch-xla's habits differ from torch's own: moving a model, BatchNorm's variance, and dropout."""
+"""Makes torch-xla 2.9 behave as torch's other devices do: in moving a model, BatchNorm's variance, and dropout."""
 
 from __future__ import annotations
 
@@ -12,25 +12,27 @@ from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from powertrain.compat.autograd import swap_tensor_impl
+from powertrain.compat.modules import own_buffers
+
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 
 
 def move_in_place(module: nn.Module, device: torch.device) -> None:
-    """``module.to`` would make new parameters, which unties weights and leaves the optimizers behind."""
+    """``module.to`` would make new parameters, which unties weights and leaves the optimizers with the old ones."""
     for parameter in module.parameters():
         if parameter.device != device:
             parameter.grad = None
             moved = nn.Parameter(parameter.detach().to(device), parameter.requires_grad)
-            torch._C._swap_tensor_impl(parameter, moved)
-            for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-                if (hooks := getattr(parameter, name)) is not None:
-                    setattr(parameter, name, hooks)  # which attaches them to the new autograd state
-    buffers = {buffer: buffer.to(device) for buffer in module.buffers()}
-    for part in module.modules():
-        part._buffers.update({name: buffers[buffer] for name, buffer in part._buffers.items() if buffer is not None})
+            swap_tensor_impl(parameter, moved)
+    copies = {buffer: buffer.to(device) for buffer in module.buffers()}
+    for buffers in map(own_buffers, module.modules()):
+        buffers.update({name: copies[buffer] for name, buffer in buffers.items() if buffer is not None})
 
 
-class AsOnOtherDevices(TorchFunctionMode):
+class MatchOtherDevices(TorchFunctionMode):
+    """Corrects BatchNorm's running variance. With ``host_dropout``, it also draws dropout masks on the CPU."""
+
     def __init__(self, host_dropout: bool) -> None:
         super().__init__()
         self.host_dropout = host_dropout
