@@ -24,7 +24,7 @@ def accelerator() -> str | None:
 
 
 def all_kinds() -> tuple[str, ...]:
-    """The kinds of device that torch serves by itself or through a plug-in, the best first."""
+    """The kinds of device that torch supports by itself or through a plug-in, the best first."""
     return tuple(dict.fromkeys(filter(None, [accelerator(), "cuda", "xpu", "mps", "cpu"])))
 
 
@@ -40,7 +40,7 @@ def count(device: torch.device) -> int:
 
 @functools.cache
 def has_float64(device: torch.device) -> bool:
-    """MPS and some of Intel's GPUs have not. Torch 2.9 has no way to ask, so this tries."""
+    """False for MPS and some of Intel's GPUs. Torch 2.9 has no way to ask, so this tries it."""
     try:
         torch.ones(1, device=device).double().add(1)
     except (TypeError, RuntimeError):
@@ -49,7 +49,15 @@ def has_float64(device: torch.device) -> bool:
 
 
 def choose_device(wanted: str | torch.device | None, kinds: tuple[str, ...] | None = None) -> torch.device:
-    """The device asked for, or else the first of ``kinds`` that this machine has."""
+    """Check or choose a device.
+
+    Args:
+        wanted: The option ``device``.
+        kinds: The device types that the engine supports, best first. By default, all.
+
+    Returns:
+        The device wanted; or with None, the first of ``kinds`` that this machine has.
+    """
     kinds = kinds or all_kinds()
     if wanted is None:
         return torch.device(next(kind for kind in kinds if torch.get_device_module(kind).is_available()))
@@ -90,7 +98,7 @@ def move_batch(batch: Any, device: torch.device) -> Any:
             return value.to(device)
         if is_discrete(device):
             return pin(value).to(device, non_blocking=True)
-        if device.type == "mps" and value.dtype == torch.float64:  # it has no such type, which Python's floats become
+        if device.type == "mps" and value.dtype == torch.float64:  # MPS lacks it, and Python's floats become it
             value = value.float()
         return value.to(device)
 
@@ -103,24 +111,30 @@ def _copying_stream(device: torch.device) -> torch.Stream:
 
 
 def move_beside(batch: Any, device: torch.device) -> Callable[[], Any]:
-    """Copy on a stream of its own, which does not queue behind the step in progress."""
+    """Start to copy a batch on a side stream, so that the copy overlaps with the step in progress.
+
+    Returns:
+        A function that makes the current stream wait for the copy, and returns the batch.
+    """
     movable = [leaf for leaf in leaves(batch) if hasattr(leaf, "to")]
     if not all(isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided for leaf in movable):
-        return lambda: batch  # what such an object holds cannot be told to the allocator
-    module, copying = torch.get_device_module(device), _copying_stream(device)
+        return lambda: batch  # we could not call record_stream on what such an object holds
+    module = torch.get_device_module(device)
+    copying = _copying_stream(device)
     if not all(tensor.is_cpu for tensor in movable):  # the computing stream may still be writing it
         copying.wait_stream(module.current_stream(device))
     with module.stream(copying):
         moved = move_batch(batch, device)
 
-    def arrive() -> Any:
+    def wait() -> Any:
         computing = module.current_stream(device)
         computing.wait_stream(copying)
-        for tensor in (leaf for leaf in leaves(moved) if isinstance(leaf, torch.Tensor) and not leaf.is_cpu):
-            tensor.record_stream(computing)  # or its memory could go to the next copy while it is being read
+        for leaf in leaves(moved):
+            if isinstance(leaf, torch.Tensor) and not leaf.is_cpu:
+                leaf.record_stream(computing)  # or its memory could go to the next copy while it is being read
         return moved
 
-    return arrive
+    return wait
 
 
 def generator_of(device: torch.device) -> torch.Generator:
@@ -133,8 +147,8 @@ def seed_device(device: torch.device, seed: int) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
-def has_drawn_since(device: torch.device, seed: int) -> bool:
-    """Whether the accelerator has drawn a number since ``seed_device``. It is left freshly seeded."""
+def has_used_rng_since(device: torch.device, seed: int) -> bool:
+    """Whether the accelerator has drawn a random number since ``seed_device``. It is left freshly seeded."""
     if not has_own_generator(device):
         return False
     module = torch.get_device_module(device)
@@ -145,6 +159,7 @@ def has_drawn_since(device: torch.device, seed: int) -> bool:
 
 @contextlib.contextmanager
 def cudnn_settings(**wanted: bool | None) -> Iterator[None]:
+    """A context with these attributes of ``torch.backends.cudnn``. None leaves one as it is."""
     before = {name: getattr(torch.backends.cudnn, name) for name, value in wanted.items() if value is not None}
     for name in before:
         setattr(torch.backends.cudnn, name, wanted[name])

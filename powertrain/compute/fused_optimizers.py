@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from powertrain.compute.placeholders import is_placeholder
 from powertrain.compute.workload import Workload
-from powertrain.sharding.placeholders import is_placeholder
 
 
-def can_fuse(optimizer: Optimizer, work: Workload, is_sharded: bool) -> bool:
-    """The kernel reads each tensor as flat memory, so all must be dense, contiguous and of one kind."""
+def can_fuse(optimizer: Optimizer, workload: Workload, is_sharded: bool) -> bool:
+    """Whether a fused kernel gives the same update. It needs all tensors dense, contiguous and in fp32."""
     is_sgd = type(optimizer) is torch.optim.SGD
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) and not is_sgd:
         return False
-    if is_sgd and (is_sharded or work.sparse_parameters()):
+    if is_sgd and (is_sharded or workload.sparse_parameters()):
         return False
     for group in optimizer.param_groups:
         if group["fused"] is not None or group["foreach"] is not None or group["differentiable"]:
@@ -46,6 +46,7 @@ def _is_flat(tensor: Any) -> bool:
 
 @contextlib.contextmanager
 def fused(optimizer: Optimizer) -> Iterator[None]:
+    """A context in which the optimizer's present parameter groups use the fused kernel."""
     count = len(optimizer.param_groups)
 
     def switch(is_on: bool) -> None:
@@ -56,11 +57,13 @@ def fused(optimizer: Optimizer) -> Iterator[None]:
                     state["step"] = state["step"].to(parameter.device if is_on else "cpu")
 
     def before_sgd(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Its kernel takes no sparse gradient, and wants all momenta to start in one step. Zero is as good a start."""
+        """SGD's kernel takes no sparse gradient, and needs all momentum buffers or none. Zeros equal none."""
         for group in optimizer.param_groups[:count]:
             if len(args) > 1 or kwargs:  # a closure makes the gradients only later
                 group["fused"] = None
-            for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
                 if parameter.grad.is_sparse or not parameter.grad.is_contiguous():
                     group["fused"] = None
                 elif group["momentum"] and optimizer.state[parameter].get("momentum_buffer") is None:

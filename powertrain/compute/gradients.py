@@ -1,20 +1,21 @@
-"""Arithmetic on lists of gradients."""
+"""Operations on the gradients that one rank holds: their norm, scaling, and keeping NaN out of them."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from powertrain.compat.autograd import hooks_suspended, is_in_backward  # noqa: F401
+from powertrain.compat.tensors import flatten_dense, foreach_mul_, foreach_norm
 from powertrain.compute.workload import Scalar
 
-_WORTH_JOINING = 100_000  # elements; up to here one copy costs less than a call for each tensor
-# FairScale's Pipe hands gradients between streams in these. They compute nothing, and a hook on them would work on a
-# stream that the next node does not wait for.
-_STREAM_HANDOVERS = {"WaitBackward", "CopyBackward"}
+_MAX_FLATTENED = 100_000  # elements; up to here, one copy on the CPU costs less than a call for each tensor
+# FairScale's Pipe passes gradients between CUDA streams in these autograd nodes. They compute nothing, and a hook on
+# them would run on a stream that the next node does not wait for.
+_PIPE_COPY_NODES = {"WaitBackward", "CopyBackward"}
 
 
 def dense_gradients(parameters: Iterable[nn.Parameter]) -> list[torch.Tensor]:
@@ -32,7 +33,7 @@ def dense_gradients(parameters: Iterable[nn.Parameter]) -> list[torch.Tensor]:
 
 
 def squared_norm(tensors: Sequence[torch.Tensor]) -> Scalar:
-    """The sum of all squares: a float on the CPU, and elsewhere a tensor that has not been waited for."""
+    """The sum of all squares: a float on the CPU, and elsewhere a tensor, so that nothing waits for the device."""
     if not tensors:
         return 0.0
     on_host = [tensor for tensor in tensors if tensor.is_cpu]
@@ -40,10 +41,10 @@ def squared_norm(tensors: Sequence[torch.Tensor]) -> Scalar:
         return squared_norm(on_host) + squared_norm([tensor for tensor in tensors if not tensor.is_cpu])
     if not on_host:
         if tensors[0].dtype in (torch.float16, torch.bfloat16):  # a norm in 16 bits is coarse, or overflows
-            tensors = torch._foreach_norm(list(tensors), 2, dtype=torch.float32)
+            tensors = foreach_norm(list(tensors), 2, dtype=torch.float32)
         return torch.nn.utils.get_total_norm(tensors).float().square()
-    if len(tensors) > 1 and sum(map(torch.numel, tensors)) <= _WORTH_JOINING:
-        tensors = [torch._utils._flatten_dense_tensors(tensors)]
+    if len(tensors) > 1 and sum(map(torch.numel, tensors)) <= _MAX_FLATTENED:
+        tensors = [flatten_dense(tensors)]
     total = 0.0
     for tensor in tensors:
         if tensor.dtype == torch.float32:  # BLAS is several times faster than torch's norm on a CPU
@@ -55,61 +56,64 @@ def squared_norm(tensors: Sequence[torch.Tensor]) -> Scalar:
 
 
 def clip_factor(norm: float, limit: float | None) -> float:
-    """As ``torch.nn.utils.clip_grad_norm_`` computes it."""
+    """What ``torch.nn.utils.clip_grad_norm_`` would multiply gradients of this norm by."""
     return 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))
 
 
 def scale(tensors: list[torch.Tensor], factor: float) -> None:
+    """Multiply in place."""
     if factor != 1.0 and tensors:
         with torch.no_grad():
-            torch._foreach_mul_(tensors, factor)
+            foreach_mul_(tensors, factor)
 
 
 def set_aside(parameters: Iterable[nn.Parameter]) -> dict[nn.Parameter, torch.Tensor | None]:
-    """Take the gradients off the parameters, and return them."""
+    """Set the parameters' gradients to None, and return what they were."""
     held = {parameter: parameter.grad for parameter in parameters}
     for parameter in held:
         parameter.grad = None
     return held
 
 
-@contextlib.contextmanager
-def hooks_suspended(parameters: Iterable[nn.Parameter], after_accumulation: bool = False) -> Iterator[None]:
-    """For a backward of our own: its gradients have been through the user's hooks already, or are made-up zeros."""
-    names = ["_backward_hooks", *["_post_accumulate_grad_hooks"] * after_accumulation]  # torch has no public way
-    held = [(hooks, hooks.copy()) for parameter in parameters for name in names if (hooks := getattr(parameter, name))]
-    for hooks, _ in held:
-        hooks.clear()
-    try:
-        yield
-    finally:
-        for hooks, before in held:
-            hooks.update(before)
+def copy_new_gradients(parameters: Iterable[nn.Parameter], copied: set[nn.Parameter]) -> None:
+    """Let gradients accumulate under CUDA graphs, whose next replay overwrites the memory of a first gradient.
 
+    Starting from zeros would avoid that too, but then an unused parameter would decay.
 
-def is_in_backward() -> bool:
-    """A forward that runs now is a recomputation. Torch has no public way to ask."""
-    return torch._C._current_graph_task_id() != -1
+    Args:
+        parameters: Those whose gradients to clone.
+        copied: Those that this step has done already. The others are added.
+    """
+    for parameter in parameters:
+        if parameter not in copied and type(parameter.grad) is torch.Tensor:
+            parameter.grad = parameter.grad.clone()
+            copied.add(parameter)
 
 
 def silence_nan(*losses: Any, spared: Iterable[Any] = ()) -> None:
-    """Make backward from ``losses`` pass on zeros in place of NaN, but not within the graphs of ``spared``.
+    """Make backward from ``losses`` pass on zeros in place of NaN.
 
-    A wholly masked micro-batch has the loss 0/0, which stays NaN at weight zero. Its backward must still run,
-    because other processes wait in its collectives.
+    A fully masked micro-batch has the loss 0/0, which stays NaN at loss weight zero. Its backward must still run,
+    because other ranks wait in its collectives.
+
+    Args:
+        *losses: Those of the masked micro-batch.
+        spared: Losses in whose graphs a NaN is a real fault, and is left as it is.
     """
     for node in _inner_nodes(losses) - _inner_nodes(spared):
-        if node.name() not in _STREAM_HANDOVERS:
+        if node.name() not in _PIPE_COPY_NODES:
             node.register_hook(_finite)
 
 
 def _finite(gradients: tuple[torch.Tensor | None, ...], _: object) -> tuple[torch.Tensor | None, ...]:
-    # Only plain tensors: on a DTensor this could start a collective that no other process joins.
+    # Only plain tensors: on a DTensor this could start a collective that no other rank joins.
     return tuple(g.nan_to_num(0, 0, 0) if type(g) is torch.Tensor and not g.is_sparse else g for g in gradients)
 
 
 def _inner_nodes(losses: Iterable[Any]) -> set[Any]:
-    found, waiting = set(), [getattr(loss, "grad_fn", None) for loss in losses]
+    """The autograd nodes behind the losses, without those that accumulate a leaf's gradient."""
+    found = set()
+    waiting = [getattr(loss, "grad_fn", None) for loss in losses]
     while waiting:
         node = waiting.pop()
         if node is not None and node not in found and node.next_functions:

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from powertrain.compat.modules import BatchNormBase, own_buffers, own_children, own_parameters, set_own_children
 from powertrain.compute.workload import Workload
-from powertrain.distributed.batchnorm import batchnorm_layers
 from powertrain.errors import UnsupportedError
 
 
 class Members:
-    """What some dicts and lists hold, by identity."""
+    """A snapshot of the objects that some dicts and lists hold, to compare by identity or to put back."""
 
     def __init__(self, containers: Iterable[Any]) -> None:
         self._containers = list(containers)
@@ -46,11 +46,12 @@ class Members:
 
 
 def layout_of(tensor: torch.Tensor) -> tuple[torch.Size | None, torch.dtype]:
+    """The shape and the dtype. A lazy tensor has no shape yet."""
     return None if is_lazy(tensor) else tensor.shape, tensor.dtype
 
 
 def refusal(conflict: str, engine_name: str, saved_in: object = None) -> UnsupportedError:
-    """For what ``Structure.conflict_with`` has found."""
+    """The error for what ``Structure.conflict_with`` has found. ``saved_in`` is where the run was saved, if it was."""
     saved = "" if saved_in is None else f" The run up to that change is saved in {saved_in}."
     is_weight = conflict.startswith("the parameter") and conflict.endswith("replaced")
     other_way = " To change only its values, copy_ into it within engine.full_parameters()." if is_weight else ""
@@ -62,23 +63,27 @@ def refusal(conflict: str, engine_name: str, saved_in: object = None) -> Unsuppo
 
 
 class Structure:
-    """A prepared workload as it is now. ``has_changed`` runs at every step, so it walks no tree."""
+    """A snapshot of a prepared workload's layers, parameters and parameter groups.
 
-    def __init__(self, work: Workload, is_sharded: bool, shards_weights: bool) -> None:
-        self._is_sharded, self._shards_weights = is_sharded, shards_weights
-        modules = [module for module in work.module.modules() if not isinstance(module, torch.jit.ScriptModule)]
-        self._children = {module: module._modules for module in modules}
-        self._layers = Members(self._children.values())
-        self._weights = Members(module._parameters for module in modules)
-        self._buffers = Members(module._buffers for module in modules)
-        self._optimizers = dict(work.optimizers)
+    ``has_changed`` runs at every step, so it compares the modules' own tables instead of walking the model.
+    """
+
+    def __init__(self, workload: Workload, is_sharded: bool, shards_weights: bool) -> None:
+        self._is_sharded = is_sharded
+        self._shards_weights = shards_weights
+        modules = [module for module in workload.module.modules() if not isinstance(module, torch.jit.ScriptModule)]
+        self._children = {module: own_children(module) for module in modules}
+        self._child_tables = Members(self._children.values())
+        self._parameter_tables = Members(map(own_parameters, modules))
+        self._buffer_tables = Members(map(own_buffers, modules))
+        self._optimizers = dict(workload.optimizers)
         self._groups = [(optimizer, list(optimizer.param_groups)) for optimizer in self._optimizers.values()]
         self._group_sizes = self._count_groups()
-        self._grouped = Members(group["params"] for _, groups in self._groups for group in groups)
-        self.parameters = work.named_parameters()
-        self._lazy = [tensor for tensor in (*self.parameters.values(), *work.module.buffers()) if is_lazy(tensor)]
+        self._group_lists = Members(group["params"] for _, groups in self._groups for group in groups)
+        self.parameters = workload.named_parameters()
+        self._lazy = [tensor for tensor in (*self.parameters.values(), *workload.module.buffers()) if is_lazy(tensor)]
         self._layouts = self._read_layouts()
-        self._norms = set(batchnorm_layers(work.module))
+        self._batchnorms = {module for module in modules if isinstance(module, BatchNormBase)}
 
     def _count_groups(self) -> list[int]:
         return [len(group["params"]) for optimizer, _ in self._groups for group in optimizer.param_groups]
@@ -90,11 +95,11 @@ class Structure:
         return list(map(layout_of, self.parameters.values()))
 
     def has_changed(self, within_step: bool = False) -> bool:
-        may_be_gathered = within_step and self._shards_weights  # other tensors stand in for the shards then
+        may_be_gathered = within_step and self._shards_weights  # the tables then hold all-gathered tensors
         return (
-            self._layers.has_changed()
-            or (self._weights.has_other_count() if may_be_gathered else self._weights.has_changed())
-            or self._buffers.has_other_count()
+            self._child_tables.has_changed()
+            or (self._parameter_tables.has_other_count() if may_be_gathered else self._parameter_tables.has_changed())
+            or self._buffer_tables.has_other_count()
             or self._count_groups() != self._group_sizes
             or not all(map(is_lazy, self._lazy))
             or (not within_step and self.is_resized())
@@ -103,29 +108,30 @@ class Structure:
     def is_resized(self) -> bool:
         return self._read_layouts() != self._layouts
 
-    def conflict_with(self, work: Workload) -> str | None:
-        """What of ``work`` an engine that has sharded this structure cannot serve. A new frozen layer is no matter."""
-        if work.optimizers != self._optimizers:
+    def conflict_with(self, workload: Workload) -> str | None:
+        """The first change that a sharded engine cannot follow, in words. A new frozen layer is fine."""
+        if workload.optimizers != self._optimizers:
             return "the optimizer has been replaced"
-        now = work.named_parameters()
+        now = workload.named_parameters()
         for name, parameter in self.parameters.items():
             if now.get(name) is not parameter:
                 return f"the parameter {name} has been {'replaced' if name in now else 'removed or renamed'}"
-        held = work.optimized_parameters()
+        held = workload.optimized_parameters()
         for name, parameter in now.items():
             if name not in self.parameters and parameter in held:
                 return f"the parameter {name} has been added"
-        if any(layer.training and layer not in self._norms for layer in batchnorm_layers(work.module)):
-            return "a BatchNorm layer has been added"
+        for module in workload.module.modules():
+            if isinstance(module, BatchNormBase) and module.training and module not in self._batchnorms:
+                return "a BatchNorm layer has been added"
         return "a parameter has been resized" if self.is_resized() else None
 
     def restore(self) -> None:
         """Put the layers, parameters and parameter groups back, and take new buffers away."""
         for module, children in self._children.items():
-            vars(module)["_modules"] = children  # a container that loses a layer numbers the others in a new dict
-        self._layers.restore()
-        self._weights.restore()
-        self._buffers.drop_new_keys()
-        self._grouped.restore()
+            set_own_children(module, children)  # a container that loses a layer renumbers the others in a new dict
+        self._child_tables.restore()
+        self._parameter_tables.restore()
+        self._buffer_tables.drop_new_keys()
+        self._group_lists.restore()
         for optimizer, groups in self._groups:
             del optimizer.param_groups[len(groups) :]

@@ -2,32 +2,45 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 
-if TYPE_CHECKING:
-    from powertrain.engines.engine import Engine
+_MESSAGES = ("can't allocate memory", "out of memory", "RESOURCE_EXHAUSTED")
+_HEADING = "What would need less memory:"
+ANY_RUN = f"{_HEADING} a lower --micro-batch-size, --precision=bf16, --engine=fsdp, or a lower --nproc on a CPU."
 
-_SIGNS = ("can't allocate memory", "out of memory", "RESOURCE_EXHAUSTED")
-_LEAD = "What would need less memory:"
-ANY_RUN = f"{_LEAD} a lower --micro-batch-size, --precision=bf16, --engine=fsdp, or a lower --nproc on a CPU."
+
+class _Engine(Protocol):
+    precision: str
+    sharded: bool
+    shards_weights: bool
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def world_size(self) -> int: ...
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    is_named = isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
-    return is_named or isinstance(error, (MemoryError, torch.OutOfMemoryError))
+    has_message = isinstance(error, RuntimeError) and any(text in str(error) for text in _MESSAGES)
+    return has_message or isinstance(error, (MemoryError, torch.OutOfMemoryError))
 
 
-def add_advice(error: BaseException, engine: Engine, piece_size: int) -> None:
-    """The error keeps its type, so that code which catches it still does."""
-    if not is_out_of_memory(error) or _LEAD in str(error):
+def add_advice(error: BaseException, engine: _Engine, samples: int) -> None:
+    """Append the advice to an out-of-memory error's message. It keeps its type, so the user's code can catch it.
+
+    Args:
+        error: Any other kind is left as it is.
+        engine: The run's.
+        samples: The size of the micro-batch that was running, or 0.
+    """
+    if not is_out_of_memory(error) or _HEADING in str(error):
         return
     steps = []
-    if piece_size > 1:
-        steps.append(
-            f"--micro-batch-size={piece_size // 2} (a micro-batch has {piece_size} samples), at the same batch size"
-        )
+    if samples > 1:
+        steps.append(f"--micro-batch-size={samples // 2} (a micro-batch has {samples} samples), at the same batch size")
     if engine.precision == "fp32":
         steps.append("--precision=bf16 or fp16, for half the activations")
     if engine.world_size > 1 and engine.device.type == "cpu":
@@ -37,4 +50,4 @@ def add_advice(error: BaseException, engine: Engine, piece_size: int) -> None:
     if not engine.shards_weights:
         steps.append("--engine=fsdp or ds-zero3 on several devices, which shard the weights and the optimizer's state")
     steps.append("background_save=False, if the host's memory ran out while saving")
-    error.args = ("\n  ".join([f"{error}\n{_LEAD}".lstrip(), *steps]),)
+    error.args = ("\n  ".join([f"{error}\n{_HEADING}".lstrip(), *steps]),)

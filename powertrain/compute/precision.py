@@ -1,4 +1,4 @@
-"""Mixed precision: which type to compute in, and the loss scale that fp16 needs."""
+"""Mixed precision: which dtype to compute in, and the loss scale that fp16 needs."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from powertrain.compat.modules import NormBase
+from powertrain.compat.tensors import cpu_has_bf16
 from powertrain.errors import UnsupportedError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -22,15 +24,14 @@ def has_native_bf16(device: torch.device) -> bool:
         return True
     if device.type == "mps":
         return torch.backends.mps.is_macos_or_newer(14, 0)
-    if device.type != "cpu":
-        module = torch.get_device_module(device)
-        return hasattr(module, "is_bf16_supported") and module.is_bf16_supported()
-    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        return torch.cpu._is_avx512_bf16_supported()
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if device.type == "cpu":
+        return cpu_has_bf16()
+    module = torch.get_device_module(device)
+    return hasattr(module, "is_bf16_supported") and module.is_bf16_supported()
 
 
 def choose_precision(wanted: str, device: torch.device) -> str:
+    """A key of ``DTYPES`` for the option ``precision``. "amp" is bf16, or fp16 on an accelerator that lacks it."""
     if wanted in ("fp32", "fp16"):
         return wanted
     if device.type == "cpu" or has_native_bf16(device):
@@ -45,20 +46,20 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any
 
 
 def widen_trainable(module: nn.Module) -> None:
-    """Hold trainable 16-bit weights in fp32, where small updates are not rounded away."""
+    """Cast trainable 16-bit weights to fp32, where small updates are not rounded away."""
     for parameter in module.parameters():
         if parameter.requires_grad and parameter.dtype in (torch.float16, torch.bfloat16):
             parameter.data = parameter.data.float()
-    for layer in module.modules():  # BatchNorm's kernels need statistics of their weight's type
-        if isinstance(layer, nn.modules.batchnorm._NormBase) and layer.affine and layer.weight.requires_grad:
+    for layer in module.modules():  # BatchNorm's kernels need statistics of their weight's dtype
+        if isinstance(layer, NormBase) and layer.affine and layer.weight.requires_grad:
             layer.to(layer.weight.dtype)
 
 
 class LossScale:
     """The dynamic loss scale of fp16, on the schedule of ``torch.amp.GradScaler``.
 
-    That class finds overflows by itself, in each process. Here they are found from the joint gradient
-    norm, which is read anyway and is the same for all processes and shards.
+    That class looks for overflows on each rank. Here they show in the global gradient norm, which the step reads
+    anyway, and which is the same on all ranks.
     """
 
     GROWTH_INTERVAL = 2000
@@ -75,7 +76,8 @@ class LossScale:
         if overflowed:
             self.value /= 2
         elif self.good_steps == self.GROWTH_INTERVAL:
-            self.value, self.good_steps = self.value * 2, 0
+            self.value *= 2
+            self.good_steps = 0
 
     def explains_overflow(self) -> bool:
         """Below 1 the scale shrinks gradients, so it is no longer what makes them infinite."""

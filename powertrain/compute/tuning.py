@@ -1,4 +1,4 @@
-"""Tunings that are asked for, or tried by ``auto``, and never assumed."""
+"""The options ``channels_last`` and ``keep_freed_memory``, which the user or the engine ``auto`` turns on."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch import nn
 from powertrain.errors import UnsupportedError
 
 _LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # of mallopt
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # parameters of mallopt
 
 
 def convolutions(root: nn.Module) -> list[Any]:
@@ -22,7 +22,7 @@ def convolutions(root: nn.Module) -> list[Any]:
     return [module for module in root.modules() if isinstance(module, kinds)]
 
 
-def _lay_out(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def _input_to_channels_last(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     if not args or not isinstance(args[0], torch.Tensor) or args[0].ndim != len(layer.kernel_size) + 2:
         return args
     return args[0].contiguous(memory_format=_LAYOUTS[args[0].ndim]), *args[1:]
@@ -30,10 +30,13 @@ def _lay_out(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 @contextlib.contextmanager
 def channels_last(root: nn.Module) -> Iterator[None]:
-    """The activations decide which kernels run. So the weights stay as shards, fused optimizers and files need them."""
+    """A context in which convolutions get their inputs in channels-last format, which decides their kernels.
+
+    The weights stay contiguous, as sharding, fused optimizers and checkpoints need them.
+    """
     with contextlib.ExitStack() as undo:
         for layer in convolutions(root):
-            undo.enter_context(layer.register_forward_pre_hook(_lay_out))
+            undo.enter_context(layer.register_forward_pre_hook(_input_to_channels_last))
         yield
 
 
@@ -43,7 +46,7 @@ def has_glibc() -> bool:
 
 @contextlib.contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    """glibc gives large tensors back to the system when they are freed, and the next step pays for each page again."""
+    """A context in which glibc keeps freed memory. Otherwise each step takes page faults for its large tensors."""
     if not has_glibc():
         raise UnsupportedError("keep_freed_memory sets glibc's allocator, which this system lacks. Unset it.")
     libc = ctypes.CDLL(None)
@@ -51,7 +54,7 @@ def keeping_freed_memory() -> Iterator[None]:
     libc.mallopt(_TRIM_THRESHOLD, -1)
     try:
         yield
-    finally:  # it no longer adapts these by itself, so they get the values at which it would end up
+    finally:  # mallopt has ended glibc's own tuning of the thresholds, so set them to where that would end up
         libc.mallopt(_MMAP_MAX, 65536)
         libc.mallopt(_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_TRIM_THRESHOLD, 2**26)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from powertrain.compat.compiler import may_use_cuda_graphs
 from powertrain.compute import gradients
-from powertrain.compute.cuda_graphs import copy_new_gradients, may_use_cuda_graphs
 from powertrain.compute.gradient_hooks import HeldHooks
 from powertrain.compute.workload import Forward, Loss, MicroBatch, Step, weighted_value
 from powertrain.heartbeat import beat
@@ -69,7 +69,7 @@ class ActiveStep:
                     with around(micro_batch) if around else _NO_CONTEXT:
                         yield micro_batch
                     if self.train and not self.is_last(micro_batch) and may_use_cuda_graphs():
-                        copy_new_gradients(context.parameters, copied)
+                        gradients.copy_new_gradients(context.parameters, copied)
         finally:
             context.micro_batch = None
 

@@ -18,6 +18,7 @@ from powertrain.versions import installed
 
 
 def describe_machine() -> dict[str, Any]:
+    """The system, CPU, thread count, memory and GPUs, for a report or a cache key."""
     cpu = platform.processor() or platform.machine()
     with contextlib.suppress(OSError, IndexError):
         cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
@@ -36,6 +37,7 @@ def _accelerator_names() -> list[str]:
 
 
 def installed_versions() -> dict[str, str]:
+    """Of powertrain, Python, torch and each backend's library that is installed."""
     versions = {
         "powertrain": powertrain.__version__,
         "python": platform.python_version(),
