@@ -1,4 +1,10 @@
-"""Makes a sharded model's units whole whenever a module inside one is called, on whichever processes."""
+"""Has a sharded model's blocks all-gathered when they are called, also if the ranks call different ones.
+
+A *unit* is a set of parameters that are all-gathered together: one for each block, and a root for the rest. Every rank
+has to join a unit's collectives. So in *lockstep* a rank announces each call of a block first, and a rank that is not
+making that call runs the unit on a dummy input. With the option ``static_blocks`` the ranks do so only at first, to
+learn the usual calls.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +18,19 @@ import torch
 from torch import nn
 
 from powertrain.batches import leaves, map_tensors
+from powertrain.compat.autograd import is_in_backward, is_in_func_transform
 from powertrain.compat.module_calls import Call, routed
-from powertrain.compute.gradients import is_in_backward
+from powertrain.compat.tensors import base_of
 from powertrain.distributed.collectives import GroupCollectives
 from powertrain.errors import UnsupportedError
 
+# The call of a block is announced as one number: _PER_BLOCK * its index, plus these flags.
+_INPUT_NEEDS_GRAD, _GRAD_ENABLED, _PER_BLOCK = 1, 2, 4
+
 
 def refuse_transforms() -> None:
-    if torch._C._are_functorch_transforms_active():
+    """Raise within a transform of ``torch.func``, which cannot pass through a collective."""
+    if is_in_func_transform():
         raise UnsupportedError(
             "A transform of torch.func, such as vmap or jacrev, cannot pass through a layer that the ranks share. "
             "Use --engine=ddp."
@@ -27,10 +38,15 @@ def refuse_transforms() -> None:
 
 
 class Unit(nn.Module):
-    """Holds the modules that are gathered together. FSDP wraps this, so the user's stay plain."""
+    """Holds the modules that are all-gathered together. A backend wraps this, so that the user's modules stay plain.
+
+    Attributes:
+        is_open: Its forward is running.
+        around: Gives a context that is entered while the weights are all-gathered.
+    """
 
     is_open = False
-    around: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext  # entered while the weights are whole
+    around: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
 
     def __init__(self, *members: nn.Module) -> None:
         super().__init__()
@@ -44,40 +60,56 @@ class Unit(nn.Module):
         finally:
             self.is_open = False
         # FSDP hooks the outputs, and a later in-place change of a view would drop that hook.
-        return map_tensors(output, lambda t: t.clone() if t.requires_grad and t._base is not None else t)
+        return map_tensors(output, lambda t: t.clone() if t.requires_grad and base_of(t) is not None else t)
 
 
 class Router:
-    """Sends each call of a user's module through the unit that holds its weights."""
+    """Sends each call of a user's module through the unit that holds its weights.
+
+    Args:
+        root: Like the blocks, a ``Unit`` that has ``reshard()``, or anything that acts as one.
+        blocks: The first of each one's ``members`` is the user's block.
+        collectives: Among the data-parallel ranks.
+        lockstep: False for ``static_blocks``.
+        autocast: Gives the context for a call of the model outside a micro-batch.
+
+    Attributes:
+        is_bypassed: All weights are all-gathered already, so calls go straight to the modules.
+    """
 
     def __init__(
-        self, root: Any, blocks: list[Any], peers: GroupCollectives, lockstep: bool, autocast: Callable[[], Any]
+        self, root: Any, blocks: list[Any], collectives: GroupCollectives, lockstep: bool, autocast: Callable[[], Any]
     ) -> None:
-        self.root, self.blocks, self.peers, self.autocast = root, blocks, peers, autocast
-        self._root_request = 4 * len(blocks)
-        self.lockstep = lockstep and bool(blocks) and peers.size > 1
-        self.is_bypassed = False  # all weights are whole already
-        self._is_static = not lockstep and bool(blocks) and peers.size > 1
-        self._calls: list[int] | None = None  # with static blocks, the requests of this micro-batch so far
-        self._usual: dict[bool, list[int]] = {True: [], False: []}  # in training, and in evaluation
-        self._settled: set[bool] = set()
+        self.root, self.blocks, self.collectives, self.autocast = root, blocks, collectives, autocast
+        self._root_request = _PER_BLOCK * len(blocks)
+        can_diverge = bool(blocks) and collectives.size > 1
+        self.lockstep = lockstep and can_diverge
+        self.is_bypassed = False
+        self._is_static = not lockstep and can_diverge
         self._is_training = False
+        # For static blocks: this micro-batch's calls so far, and the usual ones in training and in evaluation.
+        self._calls: list[int] | None = None
+        self._usual: dict[bool, list[int]] = {True: [], False: []}
+        self._settled: set[bool] = set()
 
     @contextlib.contextmanager
     def installed(self, module: nn.Module) -> Iterator[None]:
-        homes: dict[nn.Module, int | None] = dict.fromkeys(module.modules())
+        """A context in which the calls of ``module``, and of each module in it that has parameters, are routed."""
+        block_of: dict[nn.Module, int | None] = dict.fromkeys(module.modules())
         for index, block in enumerate(self.blocks):
-            homes.update(dict.fromkeys(block.members[0].modules(), index))
-        with contextlib.ExitStack() as undo:
-            for part, home in homes.items():
-                if next(part.parameters(), None) is not None:
-                    undo.enter_context(routed(part, functools.partial(self._route, home)))
-            self.peers.serve = self._serve
+            block_of.update(dict.fromkeys(block.members[0].modules(), index))
+        with contextlib.ExitStack() as stack:
+            for layer, number in block_of.items():
+                if next(layer.parameters(), None) is not None:
+                    stack.enter_context(routed(layer, functools.partial(self._route, number)))
+            self.collectives.serve = self._serve
             yield
 
     @contextlib.contextmanager
     def bypassed(self) -> Iterator[None]:
-        before, self.is_bypassed = self.is_bypassed, True
+        """A context in which calls go straight to the modules."""
+        before = self.is_bypassed
+        self.is_bypassed = True
         try:
             yield
         finally:
@@ -85,29 +117,37 @@ class Router:
 
     @contextlib.contextmanager
     def micro_batch(self, is_training: bool) -> Iterator[bool]:
-        """Gives whether it runs in lockstep. With static blocks the first ones do, to learn the usual calls."""
+        """The context of a micro-batch's forward. It gives whether that has to run in lockstep."""
         if not self._is_static:
             yield self.lockstep
             return
-        self._is_training, self._calls, self.lockstep = is_training, [], is_training not in self._settled
+        self._is_training = is_training
+        self._calls = []
+        self.lockstep = is_training not in self._settled
         try:
             yield self.lockstep
             if self._calls != self._usual[is_training][: len(self._calls)]:
                 self._usual[is_training] = self._calls
         finally:
-            self._calls, self.lockstep = None, False
+            self._calls = None
+            self.lockstep = False
 
     def catch_up(self) -> None:
-        """With static blocks, go through the calls that a skipped or failed micro-batch has left out."""
+        """With static blocks, make the usual calls that a skipped or failed micro-batch has left out."""
         usual = self._usual[self._is_training]
         if self._calls is not None and not self.lockstep and self._calls == usual[: len(self._calls)]:
             for request in usual[len(self._calls) :]:
                 self._serve(request)
 
     def settle(self, is_training: bool) -> None:
-        """A step has run to its end, so the usual calls are known, if it has made any."""
+        """A step has run to its end. If it has called any block, static blocks need no more lockstep in this mode."""
         if self._usual[is_training]:
             self._settled.add(is_training)
+
+    def reshard(self) -> None:
+        """Free all full weights. A backend keeps some for backward, which never comes after an evaluation."""
+        for unit in (self.root, *self.blocks):
+            unit.reshard()
 
     def _route(self, index: int | None, call: Call) -> Call:
         unit = self.root if index is None else self.blocks[index]
@@ -115,66 +155,69 @@ class Router:
         def through_unit(*args: Any, **kwargs: Any) -> Any:
             if unit.is_open or self.is_bypassed:
                 return call(*args, **kwargs)
-            if is_in_backward():  # backward is recomputing a forward
+            if is_in_backward():  # activation checkpointing is recomputing it
                 return call(*args, **kwargs) if index is None else unit(call, *args, **kwargs)
             if index is None or not self.root.is_open:
-                self.peers.meet(self._root_request)
+                self.collectives.meet(self._root_request)
                 return self._through_root(lambda: through_unit(*args, **kwargs))
             if self.lockstep or self._calls is not None:
-                refuse_transforms()
-                has_grad = torch.is_grad_enabled()
-                inputs = leaves([args, kwargs])
-                input_grad = has_grad and any(isinstance(t, torch.Tensor) and t.requires_grad for t in inputs)
-                request = 4 * index + 2 * has_grad + input_grad
-                if self.lockstep:
-                    self.peers.meet(request)
-                if self._calls is not None:
-                    self._calls.append(request)
+                self._announce(index, args, kwargs)
             return self._call_block(unit, call, args, kwargs)
 
         return through_unit
+
+    def _announce(self, index: int, args: Any, kwargs: Any) -> None:
+        refuse_transforms()
+        request = _PER_BLOCK * index
+        if torch.is_grad_enabled():
+            request |= _GRAD_ENABLED
+            if any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves([args, kwargs])):
+                request |= _INPUT_NEEDS_GRAD
+        if self.lockstep:
+            self.collectives.meet(request)
+        if self._calls is not None:
+            self._calls.append(request)
 
     def _call_block(self, block: Any, call: Call, args: Any, kwargs: Any) -> Any:
         return self._keep_in_backward(block(call, *args, **kwargs))
 
     def _serve(self, request: int) -> None:
-        """Go through a block's collectives, forward and backward, for a process that is calling it."""
+        """Join a unit's collectives, in forward and later in backward, for another rank that is calling it."""
         if request == self._root_request:
             self._through_root(lambda: None)
             return
         if self._calls is not None:
             self._calls.append(request)
-        block, has_grad, input_grad = self.blocks[request // 4], bool(request & 2), bool(request & 1)
+        block, device = self.blocks[request // _PER_BLOCK], self.collectives.device
         is_trained = any(parameter.requires_grad for parameter in block.parameters())
-        device = self.peers.device
-        with torch.set_grad_enabled(has_grad):
+        with torch.set_grad_enabled(bool(request & _GRAD_ENABLED)):
             weight = torch.zeros(1, device=device, requires_grad=is_trained)
-            self._keep_in_backward(block(weight.add, torch.zeros(1, device=device, requires_grad=input_grad)))
+            dummy_input = torch.zeros(1, device=device, requires_grad=bool(request & _INPUT_NEEDS_GRAD))
+            self._keep_in_backward(block(weight.add, dummy_input))
 
     def _keep_in_backward(self, output: Any) -> Any:
+        """Have backward reach the block even if this rank's loss does not use it, since another rank's may."""
         if (self.lockstep or self._calls is not None) and torch.is_grad_enabled():
             for leaf in leaves(output):
                 if isinstance(leaf, torch.Tensor) and leaf.requires_grad:
-                    self.peers.reach_in_backward(leaf)
+                    self.collectives.reach_in_backward(leaf)
         return output
 
-    def _through_root(self, work: Callable[[], Any]) -> Any:
+    def _through_root(self, run: Callable[[], Any]) -> Any:
         """For a call outside a micro-batch, such as from a callback."""
-        outer = self.peers.in_lockstep, self.peers.may_be_absent
+        collectives = self.collectives
+        outer = collectives.in_lockstep, collectives.may_be_absent
 
         def in_lockstep() -> Any:
-            self.peers.in_lockstep, self.peers.may_be_absent = self.lockstep, True
+            collectives.in_lockstep = self.lockstep
+            collectives.may_be_absent = True
             with self.autocast():
-                output = work()
-            self.peers.finish_lockstep()
+                output = run()
+            collectives.finish_lockstep()
             return output
 
         output = self.root(in_lockstep)
-        (self.peers.in_lockstep, self.peers.may_be_absent), self.peers.loose_ends = outer, []
+        collectives.in_lockstep, collectives.may_be_absent = outer
+        collectives.loose_ends = []
         self.reshard()
         return output
-
-    def reshard(self) -> None:
-        """Backends keep weights whole for a backward, which after evaluation never comes."""
-        for unit in (self.root, *self.blocks):
-            unit.reshard()

@@ -1,4 +1,4 @@
-"""The places in a model that hold parameters, and other tensors put there for a while."""
+"""Puts other tensors in the places of a model's parameters. A *slot* is such a place: a module and a name in it."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from powertrain.compat.modules import own_parameters
+
 
 class Slot(NamedTuple):
-    """A place in a module, and the parameter that the user put there."""
+    """``original`` is the parameter that the module had under ``name`` when the slot was listed."""
 
     module: nn.Module
     name: str
@@ -19,23 +21,30 @@ class Slot(NamedTuple):
 
     @property
     def current(self) -> Any:
-        return self.module._parameters[self.name]
+        return own_parameters(self.module)[self.name]
+
+    def holds(self, tensor: Any) -> bool:
+        """``current is tensor``, and False if the parameter has been deleted."""
+        return own_parameters(self.module).get(self.name) is tensor
 
     def set(self, tensor: Any) -> None:
-        self.module._parameters[self.name] = tensor
+        """Unlike ``setattr``, this takes a plain tensor too, and runs no hooks."""
+        own_parameters(self.module)[self.name] = tensor
 
 
 def slots_of(root: nn.Module) -> list[Slot]:
+    """All of a model's. A tied parameter has several."""
     return [
         Slot(module, name, parameter)
         for module in root.modules()
-        for name, parameter in module._parameters.items()
+        for name, parameter in own_parameters(module).items()
         if parameter is not None
     ]
 
 
 @contextlib.contextmanager
 def substituted(slots: Iterable[Slot], tensors: Mapping[nn.Parameter, torch.Tensor]) -> Iterator[None]:
+    """A context in which each slot whose ``original`` is a key of ``tensors`` holds that key's value."""
     before = [(slot, slot.current) for slot in slots if slot.original in tensors]
     for slot, _ in before:
         slot.set(tensors[slot.original])

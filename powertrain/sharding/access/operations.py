@@ -1,4 +1,4 @@
-"""What kind of operation one of torch's functions is, by its name."""
+"""Classifies a torch function by its name: whether it is elementwise, needs only metadata, or writes to a tensor."""
 
 # ruff: noqa: SIM905
 
@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from powertrain.sharding.placeholders import METADATA
+from powertrain.compute.placeholders import METADATA
 
+# These need only the full shape.
 OF_SHAPE = frozenset(
     """
     __len__ nbytes nelement new new_empty new_full new_ones new_zeros numel rand_like randint_like randn_like shape size
@@ -19,11 +20,12 @@ OF_SHAPE = frozenset(
 )
 _FILLED_LIKE = frozenset("empty_like full_like ones_like zeros_like".split())
 NEED_SHAPE = OF_SHAPE | _FILLED_LIKE
+# These give out the address of the values.
 OF_MEMORY = frozenset("__dlpack__ _typed_storage data_ptr storage untyped_storage".split())
 _VALUE_ATTRIBUTES = frozenset("H T __cuda_array_interface__ _grad data grad imag mH mT real".split())
-# They may give the tensor itself.
+# These may return the tensor itself.
 CONVERSIONS = frozenset("bfloat16 bool contiguous cpu cuda double float half int long to type type_as".split())
-# They need no values of the tensor that they fill.
+# These need no values of the tensor that they fill.
 OVERWRITING = frozenset("constant_ copy_ fill_ kaiming_uniform_ normal_ uniform_ zero_".split())
 
 _ARITHMETIC = "add sub mul div truediv floordiv mod pow and or xor".split()
@@ -32,7 +34,9 @@ _OPERATORS = frozenset(
     [f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r", "i")]
     + [f"__{name}__" for name in "abs neg pos invert eq ne lt le gt ge".split()]
 )
+# Elementwise, though torch has not tagged them as pointwise.
 _UNTAGGED = frozenset("clone constant copy fill masked_fill multiply divide subtract zero".split())
+# Tagged as pointwise, though some of their overloads reduce or draw random numbers.
 _NOT_ALWAYS = frozenset("equal max min rrelu".split())
 
 
@@ -44,6 +48,7 @@ def _is_tagged(name: str) -> bool:
 
 
 def is_elementwise(name: str, args: Any) -> bool:
+    """Whether the operation gives a shard of its result when it is run on shards."""
     if name in _OPERATORS or name in CONVERSIONS or name in _FILLED_LIKE:
         return True
     name = name.removesuffix("_")
@@ -53,7 +58,7 @@ def is_elementwise(name: str, args: Any) -> bool:
 
 
 def is_metadata(func: Any, name: str) -> bool:
-    """Of a tensor's attributes, to which each torch adds some, few have its values."""
+    """Whether it needs no values. An unknown attribute counts as metadata, since each release of torch adds some."""
     is_attribute = getattr(func, "__name__", "") in ("__get__", "__set__")
     return name in METADATA or (is_attribute and name not in _VALUE_ATTRIBUTES)
 
@@ -67,12 +72,8 @@ def target_of(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     return kwargs.get("out")
 
 
-def shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
-
-
 def each(args: Any, kwargs: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """The arguments of a ``_foreach_`` function, with lists of one member each."""
+    """Split the arguments of a ``_foreach_`` call into those of one call for each tensor."""
 
     def member(value: Any, index: int) -> Any:
         return [value[index]] if isinstance(value, (list, tuple)) else value

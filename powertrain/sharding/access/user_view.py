@@ -1,458 +1,322 @@
-"""What ``fsdp``, ``tp`` and ``pp`` share: the user's code and hooks see whole tensors, while a rank holds shards."""
+"""Shows the user's code full weights and gradients, while each rank holds shards."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import itertools
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
-from powertrain.checkpoints.optimizers import with_inner
-from powertrain.compute.gradient_hooks import HOOK_TABLES, HeldHooks
-from powertrain.compute.workload import Outcome, Scalar, Workload
+from powertrain.compat.autograd import HOOK_TABLES
+from powertrain.compat.tensors import is_alias_of
+from powertrain.compute.placeholders import blank_like, unguarded
 from powertrain.distributed.collective_requests import Requests
-from powertrain.engines.distributed import DistributedEngine
 from powertrain.errors import UnsupportedError
-from powertrain.sharding.access.operations import shares_memory
-from powertrain.sharding.access.optimizer_view import StateView
-from powertrain.sharding.access.sharded_tensors import Alias, Label, Layout, Sharded, ShardGuard, checksum, shard_of
-from powertrain.sharding.parameter_slots import slots_of
-from powertrain.sharding.placeholders import blank_like, unguarded
+from powertrain.sharding.access.guard import FullySharded, ShardGuard
+from powertrain.sharding.access.layout import Label, Layout
+from powertrain.sharding.access.optimizer_view import OptimizerView
+from powertrain.sharding.access.sharded_tensors import Alias, Sharded, held_label
+from powertrain.sharding.access.writes import checksum
+from powertrain.sharding.parameter_slots import Slot, slots_of
 from powertrain.sharding.shared_writes import writes_shared
-from powertrain.sharding.zero.flat_shards import is_cut
+from powertrain.strategy import ActiveStep, Context, StepStats
 
-_WRITTEN, _HOOKED = ("written", None), ("hooked", None)
+# Takes a weight's name, the user's parameter and the one now in the model. None if every rank holds it in full.
+LayoutOf = Callable[[str, nn.Parameter, nn.Parameter], Layout | None]
 
 
-class GuardingEngine(DistributedEngine):
-    """Weights are known by their names, since FSDP puts other parameters in the places of the user's."""
+class OtherStages(Protocol):
+    """What has to be known of a pipeline, whose other stages hold tensors that this rank lacks."""
 
-    _guard: ShardGuard | None = None
+    def guard_tensors(self) -> None:
+        """The user's code is about to run. Guard the buffers and, within a micro-batch, the absent weights."""
 
-    def _layout_of(self, name: str, original: nn.Parameter, present: nn.Parameter) -> Layout | None:
-        """None for a weight that every rank has whole."""
-        raise NotImplementedError
+    def find(self, label: Label) -> Any:
+        """A buffer, or a guarded placeholder for an absent weight's gradient. None if there is none."""
 
-    def _copies_of(self, present: nn.Parameter) -> list[nn.Parameter]:
-        """The backend's other tensors that a module may hold for a weight."""
-        return []
+    def optimizer_state(self, number: int, name: str) -> Any:
+        """What stands for an absent weight's state in the optimizer with this number. None for a weight held here."""
 
-    def prepare(self, work: Workload) -> None:
-        self._guard, self._originals = None, work.named_parameters()
-        self._refuse_loose_state(work)
-        super().prepare(work)
-        self._present = work.named_parameters()
-        found = {name: self._layout_of(name, self._originals[name], p) for name, p in self._present.items()}
-        self._layouts = {name: layout for name, layout in found.items() if layout is not None}
-        self._requests = Requests(self.world)
-        self._undo.enter_context(self._requests.installed())
-        self._guard = ShardGuard(self._requests, dict(self._layouts))
-        self._guard.find = self._find
-        self._optimizers = [inner for outer in work.optimizers.values() for inner in with_inner(outer)]
-        self._views: list[StateView] = []
-        self._slots = slots_of(work.module)
-        self._undo.callback(self._hand_hooks_back)
-        self._places = {(slot.module, slot.name): slot for slot in self._slots}
-        self._undo.enter_context(register_module_parameter_registration_hook(self._refuse_assignment))
+    def parameters_with_state(self, number: int) -> list[nn.Parameter]:
+        """Those that have state in this optimizer, on whichever stage."""
 
-    def _refuse_assignment(self, module: nn.Module, key: str, parameter: nn.Parameter) -> None:
-        slot = self._places.get((module, key))
-        if slot is None or self._guard is None or not self._guard.is_active:
-            return
-        if self._parameter_of(parameter) is not slot.original and not is_same_weight(parameter, slot.current):
-            raise self._replaced(next(name for name, present in self._present.items() if present is slot.original))
 
-    def _refuse_loose_state(self, work: Workload) -> None:
-        shapes = {parameter.shape for parameter in work.optimized_parameters() if parameter.numel() > 1}
-        for optimizer in (inner for outer in work.optimizers.values() for inner in with_inner(outer)):
-            for name, value in vars(optimizer).items():
-                found = () if name in ("state", "param_groups", "defaults") else tree_leaves(value)
-                is_shared = any(value is getattr(inner, "state", None) for inner in with_inner(optimizer))
-                if not is_shared and any(type(leaf) is torch.Tensor and leaf.shape in shapes for leaf in found):
-                    raise UnsupportedError(
-                        f"The engine {self.name!r} cannot serve {type(optimizer).__name__}: it keeps tensors of the "
-                        f"weights' shapes in `{name}`, and only its `state` can be sharded. Use --engine=ddp."
-                    )
+class UserView:
+    """A strategy makes one before it shards the model, and calls ``install`` afterwards.
 
-    def gather_kept_shards(self) -> None:
-        if self._guard is not None:
-            self._guard.make_kept_whole(self._home_device)
+    Weights are known by name, since FSDP puts other parameters in the places of the user's.
 
-    def close(self, keep_state: bool = True) -> None:
-        self._guard = None
-        super().close(keep_state)
+    Attributes:
+        originals: The user's parameters.
+        parameters: Those that the model and the optimizers hold during the run.
+        layouts: Of the weights that not every rank holds in full.
+        requests: Lets one rank ask all the others to join a collective.
+        guard: Changes the tensors' classes.
+        optimizers: Does for optimizer state what this does for weights.
+    """
 
-    # The user's code
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.originals: dict[str, nn.Parameter] = {}
+        self.parameters: dict[str, nn.Parameter] = {}
+        self.layouts: dict[str, Layout] = {}
+        self.requests = Requests(context.world)
+        self.guard = ShardGuard(self.requests, self._find)
+        self.optimizers = OptimizerView(self)
+        self.stages: OtherStages | None = None
+        self._slots: dict[tuple[nn.Module, str], Slot] = {}
+        self._is_installed = False
 
-    @contextlib.contextmanager
-    def user_code(self) -> Iterator[None]:
-        if self._guard is None:
-            with self.world.serving():
-                yield
-        elif self._guard.is_active:  # a log from within an event
-            yield
-        else:
-            with self._guarded(None), self.world.serving():
-                yield
-                self._guard.written = {label: _as_number(mark) for label, mark in self._guard.written.items()}
-                self._count_versions(self._guard.written)
-                self._guard.compare_writes()
+    def install(
+        self,
+        originals: Mapping[str, nn.Parameter],
+        layout_of: LayoutOf,
+        fsdp: FullySharded | None = None,
+        stages: OtherStages | None = None,
+    ) -> None:
+        """Guard the sharded model until the engine closes.
 
-    def _count_versions(self, written: Iterable[Label]) -> None:
-        """A write through ``data`` counts none, and a resume tells by them what its start events have changed."""
-        with unguarded():
-            weights = [self._present[name] for name, *rest in written if not rest and name in self._present]
-            torch.autograd.graph.increment_version(weights)
+        Args:
+            originals: ``workload.named_parameters()`` from before the sharding.
+            layout_of: Says how each weight is sharded.
+            fsdp: Needed if any weight is a DTensor.
+            stages: Needed if any layout ``is_absent``.
+        """
+        context, workload = self._context, self._context.workload
+        self.originals.update(originals)
+        self.parameters.update(workload.named_parameters())
+        for name, parameter in self.parameters.items():
+            if (layout := layout_of(name, originals[name], parameter)) is not None:
+                self.layouts[name] = self.guard.layouts[name] = layout
+        self.guard.fsdp = fsdp
+        self.stages = stages
+        self.optimizers.add(workload.optimizers.values())
+        self._slots = {(slot.module, slot.name): slot for slot in slots_of(workload.module)}
+        self._is_installed = True
+        context.placement.gather_kept_shards = self._gather_kept_shards
+        context.cleanup.enter_context(self.requests.installed())
+        context.cleanup.enter_context(register_module_parameter_registration_hook(self._refuse_assignment))
+        context.cleanup.callback(self._uninstall)
 
-    @contextlib.contextmanager
-    def lone_user_code(self) -> Iterator[None]:
-        with (
-            self._guarded("where the other ranks cannot join in")
-            if self._guard is not None
-            else contextlib.nullcontext()
-        ):
-            yield
+    def _gather_kept_shards(self) -> None:
+        if self._is_installed:
+            self.guard.gather_kept_shards(self._context.home_device)
 
-    @contextlib.contextmanager
-    def _guarded(self, why_no_gather: str | None) -> Iterator[None]:
-        guard = self._guard
-        assert guard is not None
-        if guard.is_active:
-            yield
-            return
-        is_in_micro_batch = self.micro_batch is not None
-        with guard.active(is_in_micro_batch, why_no_gather), self._viewing_state():
-            self._hold_all(guard)
-            try:
-                yield
-            finally:
-                guard.wholes.clear()
+    def _uninstall(self) -> None:
+        self._is_installed = False
+        for name, original in self.originals.items():
+            for tensor in self.tensors_for(name)[1:]:
+                _move_hooks(tensor, original)
 
-    def _hold_all(self, guard: ShardGuard) -> None:
-        for name in self._layouts:
-            self._hold(guard, name)
+    # The tensors that stand for a weight
 
-    def _hold(self, guard: ShardGuard, name: str) -> None:
-        present, original = self._present[name], self._originals[name]
-        guard.hold(present, (name,))
-        stale = [original] * (original is not present) + ([] if guard.is_in_micro_batch else self._copies_of(present))
-        for tensor in stale:
-            guard.swap(tensor, Alias, "_target", functools.partial(self._in_its_slot, name))
+    def unsharded_copies(self, parameter: nn.Parameter) -> list[nn.Parameter]:
+        """FSDP's all-gathered tensors for a parameter."""
+        return self.guard.fsdp.unsharded_copies(parameter) if self.guard.fsdp else []
 
-    def _in_its_slot(self, name: str) -> torch.Tensor:
-        present = self._present[name]
-        current = next(slot.current for slot in self._slots if slot.original is present)
-        return present if isinstance(current, Alias) else current
+    def tensors_for(self, name: str) -> list[nn.Parameter]:
+        """All that the user's code may hold for a weight, with the original first."""
+        parameter = self.parameters[name]
+        return list(dict.fromkeys([self.originals[name], parameter, *self.unsharded_copies(parameter)]))
 
-    def _find(self, label: Label) -> Any:
-        """A weight, its gradient or its optimizer state, guarded."""
-        guard, (name, *rest) = self._guard, label
-        assert guard is not None
-        present = self._present[name]
-        if rest == ["grad"]:
-            with unguarded():
-                gradient = present.grad
-            return gradient if gradient is None or gradient.is_sparse else guard.hold(gradient, label)
-        return self._find_state(name, *rest) if len(rest) == 2 else present
-
-    def _find_state(self, name: str, number: int, key: Any) -> Any:
-        assert self._guard is not None
-        value = self._views[number].state.get(self._present[name], {}).get(key)
-        return self._guard.hold(value, (name, number, key)) if isinstance(value, torch.Tensor) else None
-
-    @contextlib.contextmanager
-    def _viewing_state(self) -> Iterator[None]:
-        owners = [vars(optimizer) for optimizer in self._optimizers]
-        self._views = [
-            StateView(
-                owner.get("state", {}),
-                self._parameter_of,
-                functools.partial(self._guarded_state, number),
-                functools.partial(self._state_elsewhere, number),
-            )
-            for number, owner in enumerate(owners)
-        ]
-        swapped = [(owner, view) for owner, view in zip(owners, self._views) if isinstance(owner.get("state"), dict)]
-        for owner, view in swapped:
-            owner["state"] = view
-        try:
-            yield
-        finally:
-            for owner, view in swapped:
-                if not isinstance(owner["state"], StateView):  # load_state_dict has made a new one
-                    loaded = {self._parameter_of(key): own for key, own in owner["state"].items()}
-                    view.clear()
-                    view.update(loaded)
-                owner["state"] = view.state
-                if view.is_used:
-                    self._shard_new_state(view.state)
-
-    def _parameter_of(self, tensor: Any) -> Any:
-        """The parameter that the optimizers hold, for any tensor that stands for it."""
-        assert self._guard is not None
-        if isinstance(tensor, Sharded) and len(label := vars(tensor).get("_held", (0, ()))[1]) == 1:
-            return self._present[label[0]]
-        for name in self._layouts:
-            present = self._present[name]
-            others = (self._originals[name], self._guard.wholes.get((name,)), *self._copies_of(present))
+    def parameter_of(self, tensor: Any) -> Any:
+        """The parameter that the optimizers hold, for any tensor that stands for it. Anything else comes back as is."""
+        label = held_label(tensor)
+        if label is not None and len(label) == 1:
+            return self.parameters[label[0]]
+        for name in self.layouts:
+            parameter = self.parameters[name]
+            others = (self.originals[name], self.guard.full_weights.get(name), *self.unsharded_copies(parameter))
             if any(tensor is other for other in others):
-                return present
+                return parameter
         return tensor
 
-    def _name_of(self, parameter: Any) -> str | None:
-        if isinstance(parameter, Sharded) and "_held" in vars(parameter):
-            return vars(parameter)["_held"][1][0]
-        return next((name for name in self._layouts if self._present[name] is parameter), None)
-
-    def _guarded_state(self, number: int, parameter: Any, state: dict[Any, Any]) -> Any:
-        own, name = state[parameter], self._name_of(parameter)
-        assert self._guard is not None
-        for key, value in own.items() if name is not None and isinstance(own, Mapping) else ():
-            if not isinstance(value, Sharded) and self._is_shard(name, key, value):
-                self._guard.hold(value, (name, number, key))
-        return own
-
-    def _is_shard(self, name: Any, key: Any, value: Any) -> bool:
-        if not is_cut(key, value) or value.layout != torch.strided:
-            return False
+    def _find(self, label: Label) -> Any:
+        name, *rest = label
+        if self.stages and name not in self.parameters:
+            return self.stages.find(label)
+        if not rest or rest == ["unsharded"]:
+            return self.parameters[name]
+        if self.stages and name in self.layouts and self.layouts[name].is_absent:
+            return self.stages.find(label) if rest == ["grad"] else None
+        if rest != ["grad"]:
+            return self.optimizers.find(name, *rest)
         with unguarded():
-            present = self._present[name]
-            is_alike = value.shape == present.shape and isinstance(value, DTensor) == isinstance(present, DTensor)
-        return is_alike or self._layouts[name].is_whole
+            gradient = self.parameters[name].grad
+        return gradient if gradient is None or gradient.is_sparse else self.guard.hold(gradient, label)
 
-    def _state_elsewhere(self, number: int) -> list[nn.Parameter]:
-        return []
+    # Contexts for the user's code
 
-    def _shard_new_state(self, state: dict[Any, Any]) -> None:
-        """Shard what the user's code has put in an optimizer's state."""
-        guard = self._guard
-        assert guard is not None
-        for parameter, own in list(state.items()):
-            if (name := self._name_of(parameter)) is None or not isinstance(own, dict):
-                continue
-            layout = self._layouts[name]
-            if layout.is_absent or not own:
-                del state[parameter]
-                continue
-            with unguarded():
-                shape = layout.shape or parameter.shape
-                for key, value in own.items():
-                    if isinstance(value, Sharded) and "_held" not in vars(value):
-                        shard = shard_of(value)
-                        own[key] = guard.own_part(value, shard) if shard.layout.kind == layout.kind else value
-                    elif is_cut(key, value) and not self._is_shard(name, key, value) and value.shape == shape:
-                        own[key] = layout.take(value)
+    def user_code(self, on_all_ranks: bool) -> AbstractContextManager[Any]:
+        """What ``Strategy.user_code`` returns."""
+        if not self._is_installed:
+            return self._context.world.serving() if on_all_ranks else contextlib.nullcontext()
+        return self._event() if on_all_ranks else self.guarded("where the other ranks cannot join in")
 
     @contextlib.contextmanager
-    def _engines_own(self) -> Iterator[None]:
-        """For what the engine does with its shards, within an event."""
-        if self._guard is None or not self._guard.is_active:
+    def _event(self) -> Iterator[None]:
+        if self.guard.is_active:  # a logger that is called from within an event
             yield
             return
-        owners = map(vars, self._optimizers)
-        views = [(owner, view) for owner in owners if isinstance(view := owner.get("state"), StateView)]
-        for owner, view in views:
-            self._shard_new_state(view.state)
-            owner["state"] = view.state
-        try:
-            with self._guard.paused():
-                yield
-        finally:
-            for owner, view in views:
-                owner["state"] = view
-
-    def export_state(self) -> dict[str, Any]:
-        with self._engines_own():
-            return self._export_state()
-
-    def _export_state(self) -> dict[str, Any]:
-        return super().export_state()
+        with self.guarded(None), self._context.world.serving():
+            yield
+            # A resumed run tells by version counters what its start events have written, and `p.data` raises none.
+            written = [name for name, *rest in self.guard.writes.marks if not rest and name in self.parameters]
+            with unguarded():
+                torch.autograd.graph.increment_version([self.parameters[name] for name in written])
+            self.guard.writes.compare_if_any()
 
     @contextlib.contextmanager
-    def _with_wholes(self) -> Iterator[None]:
-        """Within ``full_parameters()``: what stands for a weight, such as an optimizer's, leads to the whole one."""
-        guard = self._guard
-        assert guard is not None
-        in_slots = [(slot, slot.current) for slot in self._slots]
-        names = {parameter: name for name, parameter in self._present.items()}
-        wholes = {names[slot.original]: whole for slot, whole in in_slots if whole is not slot.original}
-        layouts = {name: (whole.shape, whole.dtype) for name, whole in wholes.items()}
-        before = dict(guard.wholes)
-        guard.wholes.update({(name,): whole for name, whole in wholes.items()})
-        kept = [self._lend_gradient(name, whole) for name, whole in wholes.items() if guard.is_active]
-        try:
-            with writes_shared(wholes, self.world) if self.micro_batch is None and wholes else contextlib.nullcontext():
-                yield
-                for slot, whole in in_slots:
-                    name = names[slot.original]
-                    is_same = slot.module._parameters.get(slot.name) is whole
-                    if not is_same or (name in layouts and layouts[name] != (whole.shape, whole.dtype)):
-                        raise self._replaced(name)
-        finally:
-            guard.wholes, kept[:] = before, []
-        for name, whole in wholes.items():
-            if all(whole is not copy for copy in self._copies_of(self._present[name])):
-                _carry_hooks(whole, self._present[name])
+    def guarded(self, why_no_gather: str | None) -> Iterator[None]:
+        """A context in which shards act as full tensors. Within another, it does nothing.
 
-    def _replaced(self, name: str) -> UnsupportedError:
-        return UnsupportedError(
-            f"{name} has been replaced, or given another shape or type, and the engine {self.name!r} cannot shard it "
-            "anew. Change its values in place, such as by copy_ within engine.full_parameters(); or use --engine=ddp."
-        )
+        Args:
+            why_no_gather: If the other ranks cannot join an all-gather here, it ends the sentence "x is used ...".
+        """
+        if self.guard.is_active:
+            yield
+            return
+        is_in_micro_batch = self._context.micro_batch is not None
+        with self.guard.active(is_in_micro_batch, why_no_gather), self.optimizers.installed():
+            for name, layout in self.layouts.items():
+                # Within a micro-batch a pipeline's stages cannot wait for each other.
+                if not (is_in_micro_batch and (layout.is_absent or layout.is_full)):
+                    self._hold(name)
+            if self.stages:
+                self.stages.guard_tensors()
+            yield
+
+    def _hold(self, name: str) -> None:
+        guard, parameter = self.guard, self.parameters[name]
+        guard.hold(parameter, (name,))
+        freed = [] if guard.is_in_micro_batch else self.unsharded_copies(parameter)
+        for tensor in (self.originals[name], *freed):
+            if tensor is not parameter:
+                guard.swap(tensor, Alias, "_target", functools.partial(self._in_module, name))
+
+    def _in_module(self, name: str) -> torch.Tensor:
+        parameter = self.parameters[name]
+        current = next(slot.current for slot in self._slots.values() if slot.original is parameter)
+        return parameter if isinstance(current, Alias) else current
 
     @contextlib.contextmanager
-    def _keeping_writes(self, wholes: Mapping[str, torch.Tensor], store: Callable[[str], None]) -> Iterator[None]:
-        """For weights that are whole within a micro-batch. The step's message has the ranks compare what they wrote."""
-        assert self._guard is not None
-        before = list(map(checksum, wholes.values()))
+    def paused(self) -> Iterator[None]:
+        """A context in which a strategy sees its own shards, also if the user's code has called it."""
+        if not self.guard.is_active:
+            yield
+            return
+        with self.optimizers.paused(), self.guard.paused():
+            yield
+
+    def check_writes(self, step: ActiveStep) -> None:
+        """After a step's micro-batches: have the ranks compare what they wrote to weights, if any of them did."""
+        if self.guard.writes.marks:
+            step.stats.flags["weights written"] = 1.0
+        step.after_all_reduce(self._compare_writes)
+
+    def _compare_writes(self, totals: StepStats) -> None:
+        if totals.flags.get("weights written"):
+            self.guard.writes.compare()
+
+    # Within engine.full_parameters()
+
+    @contextlib.contextmanager
+    def full_weights(self) -> Iterator[None]:
+        """Enter this once the modules hold full weights. Other references to a weight then lead to the full one too."""
+        context = self._context
+        names = {parameter: name for name, parameter in self.parameters.items()}
+        in_modules = [(slot, slot.current) for slot in self._slots.values()]
+        weights = {names[slot.original]: full for slot, full in in_modules if full is not slot.original}
+        outlines = {name: (full.shape, full.dtype) for name, full in weights.items()}
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.guard.with_full_weights(weights))
+            if self.guard.is_active and context.micro_batch is None:
+                for name, full in weights.items():
+                    self._attach_gradient(name, full, stack)
+            if context.micro_batch is None and weights:
+                stack.enter_context(writes_shared(weights, context.world))
+            yield
+            for slot, full in in_modules:
+                name = names[slot.original]
+                if not slot.holds(full) or (name in outlines and outlines[name] != (full.shape, full.dtype)):
+                    raise self.replaced_error(name)
+        for name, full in weights.items():
+            if all(full is not copy for copy in self.unsharded_copies(self.parameters[name])):
+                _move_hooks(full, self.parameters[name])
+
+    def _attach_gradient(self, name: str, full: torch.Tensor, stack: contextlib.ExitStack) -> None:
+        """Give a full weight a gradient that is all-gathered only if it is used."""
+        gradient = self._find((name, "grad")) if full.requires_grad else None
+        if gradient is None:
+            return
+        if name not in self.layouts or not isinstance(gradient, Sharded):
+            full.grad = gradient
+            return
+        alias: Any = blank_like(full, full.device)
+        full.grad = alias
+        alias.__class__ = Alias
+        alias._target = lambda: gradient
+
+        def before_accumulation(_: Any) -> None:
+            if full.grad is alias:
+                full.grad = gradient.full_tensor()
+
+        node = torch.autograd.graph.get_gradient_edge(full).node
+        node.register_prehook(before_accumulation)
+        stack.callback([node].clear)  # a node that nobody holds is dropped, with its hooks
+
+    @contextlib.contextmanager
+    def keeping_writes(self, weights: Mapping[str, torch.Tensor], store: Callable[[str], None]) -> Iterator[None]:
+        """A context within a micro-batch, at whose end ``store(name)`` is called for each weight that has changed.
+
+        Args:
+            weights: Full tensors, by name. ``check_writes`` has the ranks compare their new values.
+            store: Copies this rank's part of one into its shard.
+        """
+        before = list(map(checksum, weights.values()))
         yield
-        after = list(map(checksum, wholes.values()))
-        changed = (torch.stack(before) != torch.stack(after)).tolist() if wholes else []
-        for name, mark in itertools.compress(zip(wholes, after), changed):
-            self._guard.written[name,] = mark
+        after = list(map(checksum, weights.values()))
+        changed = (torch.stack(before) != torch.stack(after)).tolist() if weights else []
+        for name, mark in itertools.compress(zip(weights, after), changed):
+            self.guard.writes.marks[name,] = mark
             with torch.no_grad(), unguarded():
                 store(name)
 
-    def _lend_gradient(self, name: str, whole: torch.Tensor) -> Any:
-        """It is all-gathered only when it is used. Gives the autograd node that has to be kept meanwhile."""
-        if self.micro_batch is not None or not whole.requires_grad or (gradient := self._find((name, "grad"))) is None:
-            return None
-        if name not in self._layouts or not isinstance(gradient, Sharded):
-            whole.grad = gradient
-            return None
-        alias: Any = blank_like(whole, whole.device)
-        whole.grad = alias
-        alias.__class__, alias._target = Alias, lambda: gradient
+    # Weights cannot be replaced
 
-        def before_accumulation(_: Any) -> None:
-            if whole.grad is alias:
-                whole.grad = gradient.full_tensor()
-
-        node = torch.autograd.graph.get_gradient_edge(whole).node
-        node.register_prehook(before_accumulation)
-        return node
-
-    # One step
-
-    def _hook_holders(self, name: str) -> list[nn.Parameter]:
-        present = self._present[name]
-        return list(dict.fromkeys([self._originals[name], present, *self._copies_of(present)]))
-
-    def _hooks(self) -> HeldHooks:
-        holders = [*self._originals.values(), *self._present.values()]
-        holders += [copy for present in self._present.values() for copy in self._copies_of(present)]
-        with unguarded():
-            return HeldHooks(holders)
-
-    def _backward_each(self, losses: Any) -> None:
-        hooks = self._hooks()
-        if hooks:
-            self._sums[_HOOKED] = 1.0
-        with hooks.held() if hooks else contextlib.nullcontext():
-            super()._backward_each(losses)
-
-    def reduce_step(self, sums: dict[Any, Scalar]) -> Outcome:
-        guard = self._guard
-        assert guard is not None
-        outcome = super().reduce_step({**sums, _WRITTEN: 1.0} if guard.written else sums)
-        if outcome.sums.get(_WRITTEN):
-            guard.written = {label: _as_number(mark) for label, mark in guard.written.items()}
-            guard.refuse_uneven_writes(self.world)
-        return outcome
-
-    def _after_reduction(self, totals: dict[Any, float]) -> None:
-        super()._after_reduction(totals)
-        if not totals.get(_HOOKED):
+    def _refuse_assignment(self, module: nn.Module, key: str, parameter: nn.Parameter) -> None:
+        slot = self._slots.get((module, key))
+        if slot is None or not self.guard.is_active:
             return
-        squares = {}
-        for objective in self.work.objectives:
-            weight, parameters = totals.get(("weight", objective)), self.work.parameters_of(objective)
-            if not weight or (not math.isfinite(totals["square", objective]) and self.loss_scale.explains_overflow()):
-                continue
-            factor = self._gradient_factor(objective, weight)
-            tensors, _ = self._local_gradients(parameters)
-            self._scale(tensors, factor)
-            self._run_hooks(set(parameters))
-            self._scale(tensors, 1 / factor)
-            squares["square", objective] = self._local_gradients(parameters)[1]
-        reduced = self.collectives.sum_by_name(squares)
-        totals.update({key: reduced[key] for key in squares})
+        if self.parameter_of(parameter) is not slot.original and not is_same_weight(parameter, slot.current):
+            raise self.replaced_error(next(name for name, own in self.parameters.items() if own is slot.original))
 
-    def _run_hooks(self, parameters: set[nn.Parameter]) -> None:
-        """Once a step, on the gradient of the global batch, as a plain loop's one backward does."""
-        self.seed(
-            int(self.world.all_gather_object(self._step.micro_batches[0].seed)[0]) + 1
-        )  # all ranks draw the same noise
-        with unguarded():
-            gradients = {name: p.grad for name, p in self._present.items() if p in parameters and p.grad is not None}
-        with self.user_code(), torch.no_grad():
-            for name, before in gradients.items():
-                present = self._present[name]
-                with unguarded():
-                    holders = self._hook_holders(name)
-                    tables = [[getattr(holder, table) or {} for holder in holders] for table in HOOK_TABLES]
-                is_whole = name not in self._layouts or self._layouts[name].is_whole
-                with unguarded() if is_whole else contextlib.nullcontext():
-                    for hook in [hook for table in tables[0] for hook in table.values()]:
-                        if (changed := hook(present.grad)) is not None:
-                            present.grad = changed
-                    for hook in [hook for table in tables[1] for hook in table.values()]:
-                        hook(present)
-                with unguarded():  # the step goes on with the tensors that it has listed
-                    if present.grad is not None and present.grad is not before and not before.is_sparse:
-                        present.grad = before.copy_(present.grad)
-
-    def _hand_hooks_back(self) -> None:
-        for name, original in self._originals.items():
-            for holder in self._hook_holders(name)[1:]:
-                _carry_hooks(holder, original)
-
-    def _step_optimizer(self, optimizer: Optimizer, closure: Any) -> None:
-        """The user's hooks on the step see whole tensors too."""
-        tables = [getattr(optimizer, f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")]
-        users = [
-            (table, key, hook)
-            for table in tables
-            for key, hook in table.items()
-            if not getattr(getattr(hook, "func", hook), "__module__", "").startswith("powertrain.")
-        ]
-        for table, key, hook in users:
-            table[key] = functools.partial(self._as_user_code, hook)
-        try:
-            super()._step_optimizer(optimizer, closure)
-        finally:
-            for table, key, hook in users:
-                if key in table:
-                    table[key] = hook
-
-    def _as_user_code(self, hook: Any, *args: Any) -> Any:
-        with self.user_code():
-            return hook(*args)
+    def replaced_error(self, name: str) -> UnsupportedError:
+        """The error for a weight that the user's code has replaced."""
+        return UnsupportedError(
+            f"{name} has been replaced, or given another shape or type, and the engine {self._context.name!r} cannot "
+            "shard it anew. Change its values in place, such as by copy_ within engine.full_parameters(); or use "
+            "--engine=ddp."
+        )
 
 
 def is_same_weight(new: Any, old: Any) -> bool:
-    """Or another frozen parameter on its memory, as bitsandbytes makes of a weight that FSDP has all-gathered."""
+    """Whether ``new`` is ``old``, or a frozen parameter on its memory, as bitsandbytes makes in each forward."""
     if new is old or new is None or old is None:
         return new is old
     with unguarded():
-        return not new.requires_grad and not isinstance(old, DTensor) and shares_memory(new, old)
+        return not new.requires_grad and not isinstance(old, DTensor) and is_alias_of(new, old)
 
 
-def _as_number(mark: Any) -> Any:
-    return repr(mark.item()) if isinstance(mark, torch.Tensor) else mark
-
-
-def _carry_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
-    """The table itself goes over where it can, so that the hooks' handles still remove them."""
+def _move_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Where it can, this moves the table of hooks itself, so that the user's handles still remove them."""
     with unguarded():
         for name in HOOK_TABLES:
             if table := getattr(source, name):

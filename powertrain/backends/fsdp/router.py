@@ -1,4 +1,4 @@
-"""Keeps FSDP's collectives in step when a block raises, or the forward pass itself takes gradients."""
+"""Keeps FSDP's collectives in the same order on all ranks when a block raises, or a forward computes gradients."""
 
 from __future__ import annotations
 
@@ -8,38 +8,43 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import fully_shard
 
+from powertrain.backends.fsdp.torch_internals import UnitState
 from powertrain.batches import leaves
 from powertrain.compat.module_calls import Call
+from powertrain.distributed.collectives import GroupCollectives
 from powertrain.sharding.block_hooks import Router, Unit
 
 
 class FSDPRouter(Router):
-    """FSDP takes any backward for the step's own. But the graph that ``torch.autograd.grad(create_graph=True)``
-    leaves uses a block's weights past FSDP's hooks, so such a block is pinned: whole until the real backward ends.
+    """A ``Router`` for units that ``fully_shard`` has been applied to.
+
+    A forward may call ``torch.autograd.grad(create_graph=True)``, as for a gradient penalty. FSDP would take that for
+    the step's backward, and free weights that the new graph uses without passing FSDP's hooks. So a block that such a
+    call reaches is *pinned*: it stays all-gathered until the real backward has ended.
+
+    Attributes:
+        states: Of the root and the blocks.
+        pinned: The blocks that this micro-batch has pinned, in order.
+        on_pin: Called with each, once it is all-gathered.
     """
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        states = {unit: fully_shard.state(unit) for unit in (self.root, *self.blocks)}  # type: ignore[attr-defined]
-        self.groups: dict[Unit, Any] = {unit: s._fsdp_param_group for unit, s in states.items() if s._fsdp_param_group}
+    def __init__(
+        self, root: Unit, blocks: list[Unit], collectives: GroupCollectives, lockstep: bool, autocast: Callable[[], Any]
+    ) -> None:
+        super().__init__(root, blocks, collectives, lockstep, autocast)
+        self.states = {unit: UnitState(unit) for unit in (root, *blocks)}
         self.pinned: dict[Unit, None] = {}
         self.on_pin: Callable[[Unit], None] = lambda unit: None
         self._is_in_forward = self._holds_pins = False
-        for index, block in enumerate(self.blocks):
-            if block in self.groups:
-                state, group = states[block], self.groups[block]
-                state._pre_backward = functools.partial(self._before_backward, index, state._pre_backward)
-                group.post_backward = functools.partial(self._unless_pinned, block, group.post_backward)
-                group.reshard = functools.partial(self._unless_pinned, block, group.reshard)
-        root = states[self.root]
-        at_the_end = functools.partial(self._end_backward, root._root_post_backward_final_callback)
-        for state in states.values():  # whichever is reached first queues its own
-            state._root_post_backward_final_callback = at_the_end
+        for index, block in enumerate(blocks):
+            if (state := self.states[block]).parameters:
+                state.wrap_pre_backward(functools.partial(self._before_backward, index))
+                state.wrap_reshard(functools.partial(self._reshard_unless_held, block))
+        self.states[root].wrap_end_of_backward(self._end_backward, list(self.states.values()))
 
     def _call_block(self, block: Any, call: Call, args: Any, kwargs: Any) -> Any:
-        """A block that raises still has to leave through FSDP, and to take part in backward as on the other ranks."""
+        """A block that raises still has to run FSDP's post-forward hook, and to join backward as on the other ranks."""
         errors: list[Exception] = []
 
         def caught(*args: Any, **kwargs: Any) -> Any:
@@ -49,8 +54,8 @@ class FSDPRouter(Router):
                 errors.append(error)
                 is_trained = any(parameter.requires_grad for parameter in block.parameters())
                 inputs = [t for t in leaves([args, kwargs]) if isinstance(t, torch.Tensor) and t.requires_grad]
-                weight = torch.zeros(1, device=self.peers.device, requires_grad=is_trained)
-                return _Reaching.apply(weight, *inputs)
+                weight = torch.zeros(1, device=self.collectives.device, requires_grad=is_trained)
+                return _DummyOutput.apply(weight, *inputs)
 
         output = super()._call_block(block, caught, args, kwargs)
         if errors:
@@ -59,28 +64,30 @@ class FSDPRouter(Router):
 
     @contextlib.contextmanager
     def micro_batch(self, is_training: bool) -> Iterator[bool]:
-        self.pinned, self._is_in_forward, self._holds_pins = {}, True, True
+        self.pinned = {}
+        self._is_in_forward = self._holds_pins = True
         try:
             with super().micro_batch(is_training) as lockstep:
                 yield lockstep
         finally:
             self._is_in_forward = self._holds_pins = False
 
-    def is_pinned(self, group: Any) -> bool:
-        return any(self.groups[block] is group for block in self.pinned)
-
     def hold_pins(self) -> None:
-        """Before each backward of a micro-batch. The one before it has resharded them."""
+        """Call this before each backward of a micro-batch, since the one before it has resharded the pinned blocks."""
         self._holds_pins = True
         for block in self.pinned:
             block.unshard()  # type: ignore[operator]
+
+    def is_held(self, unit: Unit) -> bool:
+        """Whether the unit has to stay all-gathered, with its gradients unreduced, for now."""
+        return self._holds_pins and unit in self.pinned
 
     def _before_backward(self, index: int, pre_backward: Call, gradient: Any) -> Any:
         if not self._is_in_forward:
             return pre_backward(gradient)
         if self.blocks[index] not in self.pinned:
             if self.lockstep:
-                self.peers.meet(self._root_request + 1 + index)
+                self.collectives.meet(self._root_request + 1 + index)
             self._pin(self.blocks[index])
         return gradient
 
@@ -96,17 +103,17 @@ class FSDPRouter(Router):
             block.unshard()
         self.on_pin(block)
 
-    def _unless_pinned(self, block: Unit, call: Call, *args: Any) -> None:
-        if not (self._holds_pins and block in self.pinned):
-            call(*args)
+    def _reshard_unless_held(self, block: Unit, reshard: Call) -> None:
+        if not self.is_held(block):
+            reshard()
 
     def _end_backward(self, final_callback: Call) -> None:
         self._holds_pins = False
         final_callback()
 
 
-class _Reaching(torch.autograd.Function):
-    """A zero that leads backward to its inputs, and brings them no gradient."""
+class _DummyOutput(torch.autograd.Function):
+    """A zero through which backward reaches the inputs, without giving them a gradient."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: torch.Tensor) -> torch.Tensor:
