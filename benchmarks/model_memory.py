@@ -21,7 +21,7 @@ from powertrain.comparison.estimate import estimate_for
 from powertrain.compute.devices import peak_memory
 from powertrain.compute.workload import Workload
 from powertrain.engines.candidates import Variant
-from powertrain.runners.trials.job_summary import Survey
+from powertrain.runners.trials.job_summary import SummaryTrial
 from powertrain.sharding.shape_only_init import weightless
 
 ENGINES = "ddp,fsdp,fsdp:lazy_init=true,ds-zero2,ds-zero3:lazy_init=true"
@@ -87,7 +87,7 @@ def main() -> None:
         print_estimates()
         return
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # else glibc keeps what sharding frees
-    needs = {need.name: need.total for need in estimate_for(Survey().build_here(Measured()), args.nproc).needs}
+    needs = {need.name: need.total for need in estimate_for(SummaryTrial().build_here(Measured()), args.nproc).needs}
     print(f"{'MB above an idle process':<28}{'peak':>6}{'of first':>10}{'resumed':>9}{'state':>7}{'estimate':>10}")
     first = None
     for variant in map(Variant.parse, args.engines.split(",")):

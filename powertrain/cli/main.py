@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import atexit
 import contextlib
 import json
 import os
@@ -16,6 +15,7 @@ import powertrain
 from powertrain import flags
 from powertrain.cli.engines import show_engines
 from powertrain.cli.run import run_script
+from powertrain.compat.python import run_exit_handlers
 from powertrain.errors import Interrupted, PowertrainError
 from powertrain.flags import add_arguments, add_arguments_except
 from powertrain.folders import local_path
@@ -81,7 +81,7 @@ def _script_to_stop(args: argparse.Namespace, finish: Callable[[Any], int]) -> S
 
     def leave(outcome: Any) -> NoReturn:
         status = _status_of(outcome) if isinstance(outcome, BaseException) else finish(outcome)
-        atexit._run_exitfuncs()  # os._exit skips them, and Python has no public way to run them
+        run_exit_handlers()  # os._exit skips them
         sys.stdout.flush()
         os._exit(status)
 

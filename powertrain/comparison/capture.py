@@ -8,15 +8,14 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
-from unittest import mock
 
 from powertrain import flags
 from powertrain.distributed import process_groups
 from powertrain.distributed.launcher import worker
 from powertrain.engines.engine import Engine
 from powertrain.errors import ConfigError
+from powertrain.runners.observer import capturing_runs
 from powertrain.runners.runner import Runner
-from powertrain.runners.tasks import Task, Train
 from powertrain.runners.trials.launcher import launch
 from powertrain.runners.trials.trial import Trial
 from powertrain.scripts import Script
@@ -40,18 +39,13 @@ def with_runner(start: Callable[[], Any], use: Callable[[Runner], T], leave: Cal
     Returns:
         What ``use`` returns.
     """
-    execute = Runner._execute
     results: list[T] = []
     errors: list[BaseException] = []
 
-    def instead(runner: Runner, task: Task[Any]) -> Any:
-        if not isinstance(task, Train):
-            return execute(runner, task)
+    def capture(runner: Runner) -> None:
         if not results and not errors:
             try:
-                with mock.patch.object(Runner, "_execute", execute):
-                    runner._read_flags()
-                    results.append(use(runner))
+                results.append(use(runner))
             except BaseException as error:  # raised below, past the script's own handlers
                 errors.append(error)
         if leave:
@@ -59,7 +53,7 @@ def with_runner(start: Callable[[], Any], use: Callable[[Runner], T], leave: Cal
         raise _Done
 
     try:
-        with mock.patch.object(Runner, "_execute", instead), contextlib.suppress(_Done):
+        with capturing_runs(capture), contextlib.suppress(_Done):
             start()
     except SystemExit as end:
         if end.code and not results and not errors:

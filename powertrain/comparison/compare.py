@@ -25,13 +25,14 @@ from powertrain.engine_options import check_nproc
 from powertrain.engines.candidates import Variant
 from powertrain.engines.engine import Engine
 from powertrain.errors import ConfigError, Interrupted
+from powertrain.runners.engine_choice import has_built_engine, scripted_engine
 from powertrain.runners.runner import Runner
 from powertrain.runners.settings import read_settings
-from powertrain.runners.trials.autotune.resolve import given_piece
-from powertrain.runners.trials.launcher import Bench, Failure, refuse_within_job
-from powertrain.runners.trials.parity.check import Referee, common_piece
+from powertrain.runners.trials.autotune.resolve import given_micro_batch_size
+from powertrain.runners.trials.launcher import Failure, TrialLauncher, refuse_within_job
+from powertrain.runners.trials.parity.check import ParityCheck, common_micro_batch_size
 from powertrain.runners.trials.parity.diagnose import unexplained_gap
-from powertrain.runners.trials.timing import Timed
+from powertrain.runners.trials.timing import TimingTrial
 from powertrain.scripts import Script
 from powertrain.seeding import preserved_generators
 from powertrain.sizes import parse_bytes
@@ -49,7 +50,7 @@ class _Plan:
     steps: int
     seconds: float
     repeats: int
-    is_whole: bool
+    is_full_run: bool
     timeout: float | None
     memory: int | None
     out: Path | None
@@ -100,7 +101,7 @@ def compare(
         steps=check_value("steps", steps, Count),
         seconds=check_value("seconds", seconds, Seconds),
         repeats=check_value("repeats", repeats, Count),
-        is_whole=whole,
+        is_full_run=whole,
         timeout=check_value("timeout", timeout, Positive | None),
         memory=None if memory is None else parse_bytes(memory),
         out=None if out is None else report_files.check_folder(out),
@@ -127,10 +128,10 @@ class _Comparison:
         self.script = script
         read_settings(runner, with_properties=False)  # so that a bad setting fails before any trial
         options = {"memory": plan.memory} if plan.memory else {}
-        self.engines = build_engines(plan.variants, plan.process_counts, runner._scripted_engine(), options)
+        self.engines = build_engines(plan.variants, plan.process_counts, scripted_engine(runner), options)
         title = shlex.join([script.path, *script.arguments]) if script else type(runner).__name__
-        self.report = Report(title, list(self.engines), plan.steps, plan.is_whole)
-        if given_piece(runner) == "auto":
+        self.report = Report(title, list(self.engines), plan.steps, plan.is_full_run)
+        if given_micro_batch_size(runner) == "auto":
             self.report.notes.append("micro_batch_size='auto' counts as unset here. Give a size to compare with it.")
 
     def run(self) -> Report:
@@ -141,7 +142,9 @@ class _Comparison:
                 row.log = logs / f"{number:02d}-{re.sub(r'[^A-Za-z0-9=-]+', '_', row.label)[:80]}.log"
             rebuild = functools.partial(capture.rerun, script, flags.given_settings()) if script else None
             # A script that has read its engine, say to scale the learning rate, has to run again for every engine.
-            self.bench = Bench(self.runner, Path(scratch), rebuild, bool(script and self.runner._engine_in_use))
+            self.launcher = TrialLauncher(
+                self.runner, Path(scratch), rebuild, bool(script and has_built_engine(self.runner))
+            )
             try:
                 self._time_all()
                 self._check_all()
@@ -162,31 +165,31 @@ class _Comparison:
         for number in range(1, plan.repeats + 1):
             remark = f"round {number}" if plan.repeats > 1 else ""
             for row, engine in self._not_failed():
-                self._time(row, engine, is_whole=plan.is_whole and number == 1, remark=remark)
+                self._time(row, engine, is_full_run=plan.is_full_run and number == 1, remark=remark)
         remaining = self._not_failed()
         if plan.repeats == 1 and len(remaining) > 1:  # to measure the noise between two runs of one engine
-            self._time(*remaining[0], is_whole=False, remark="again")
+            self._time(*remaining[0], is_full_run=False, remark="again")
 
-    def _time(self, row: Row, engine: Engine, is_whole: bool, remark: str) -> None:
+    def _time(self, row: Row, engine: Engine, is_full_run: bool, remark: str) -> None:
         plan = self.plan
-        trial = Timed(plan.steps, plan.seconds, is_whole, micro_batch_size=row.variant.micro_batch_size)
-        timeout = plan.timeout or (None if is_whole else _DEFAULT_TIMEOUT)
-        with self._recording_failure(row, f"{'training' if is_whole else 'timing'} {remark}".strip()):
-            row.timings.append(self.bench.run(engine, trial, timeout, row.log))
+        trial = TimingTrial(plan.steps, plan.seconds, is_full_run, micro_batch_size=row.variant.micro_batch_size)
+        timeout = plan.timeout or (None if is_full_run else _DEFAULT_TIMEOUT)
+        with self._recording_failure(row, f"{'training' if is_full_run else 'timing'} {remark}".strip()):
+            row.timings.append(self.launcher.run(engine, trial, timeout, row.log))
             self._say(f"{row.timings[-1].rate:,.0f} samples/s")
 
     def _check_all(self) -> None:
         """The first engine that gets through its trial is the reference."""
         report = self.report
         timed = self._not_failed()
-        parity: Referee | None = None
+        parity: ParityCheck | None = None
         for row, engine in timed:
             with self._recording_failure(row, "checking agreement"):
                 if parity is None:
                     parity = self._record_reference(row, engine, timed)
                     report.reference = row
                     report.micro_batch_size = parity.micro_batch_size
-                    row.agreement = parity.of_first()
+                    row.agreement = parity.of_reference()
                 else:
                     assert report.reference is not None
                     row.agreement = agreement = parity.check(engine, row.log)
@@ -194,13 +197,17 @@ class _Comparison:
                         agreement.finding = f"{agreement.finding} {doubt}".strip()
                 self._say(tables.result_of(row, report))
 
-    def _record_reference(self, row: Row, engine: Engine, timed: list[tuple[Row, Engine]]) -> Referee:
-        traits = row.timing.traits
-        traits.is_synced |= any(other.timing.traits.is_synced for other, _ in timed)
+    def _record_reference(self, row: Row, engine: Engine, timed: list[tuple[Row, Engine]]) -> ParityCheck:
+        properties = row.timing.properties
+        properties.has_sync_bn |= any(other.timing.properties.has_sync_bn for other, _ in timed)
         data_sizes = [other.data_size for _, other in timed]
-        micro_batch_size = common_piece(traits, data_sizes, [other.variant.micro_batch_size for other, _ in timed])
+        micro_batch_size = common_micro_batch_size(
+            properties, data_sizes, [other.variant.micro_batch_size for other, _ in timed]
+        )
         timeout = self.plan.timeout or _DEFAULT_TIMEOUT
-        return Referee(self.bench, engine, traits, micro_batch_size, self.plan.steps, lambda: timeout, row.log)
+        return ParityCheck(
+            self.launcher, engine, properties, micro_batch_size, self.plan.steps, lambda: timeout, row.log
+        )
 
     @contextlib.contextmanager
     def _recording_failure(self, row: Row, activity: str) -> Iterator[None]:

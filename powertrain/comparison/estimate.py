@@ -11,13 +11,14 @@ from tabulate import tabulate
 from torch import nn
 
 from powertrain import flags
-from powertrain.backends.mesh.memory_estimate import shares_on_mesh
+from powertrain.backends.mesh.memory_estimate import fractions_on_mesh
 from powertrain.comparison.capture import with_scripts_runner
 from powertrain.compute.workload import Workload
 from powertrain.engines.registry import PRESETS, Preset, check_name
 from powertrain.errors import ConfigError, PowertrainError
+from powertrain.runners.engine_choice import scripted_engine
 from powertrain.runners.runner import Runner
-from powertrain.runners.trials.job_summary import Survey
+from powertrain.runners.trials.job_summary import SummaryTrial
 from powertrain.scripts import Script
 from powertrain.sharding.shape_only_init import weightless
 from powertrain.sharding.zero.flat_shards import is_cut, settings_of, shadow_of
@@ -97,7 +98,7 @@ class Estimate:
 
 def _precision_of(runner: Runner) -> str:
     """An engine that is given by name is not built, since it need not run on this machine."""
-    engine = runner._scripted_engine()
+    engine = scripted_engine(runner)
     if isinstance(engine, str):
         preset = PRESETS.get(check_name(engine))
         scripted = preset.options.get("precision", "fp32") if preset else "fp32"
@@ -113,7 +114,7 @@ def estimate(script: Script, nproc: int, memory: int | None) -> Estimate:
         precision = _precision_of(runner)
         if precision not in ("fp32", "bf16", "fp16", "amp"):
             raise ConfigError(f"precision must be fp32, bf16, fp16 or amp, not {precision!r}.")
-        return estimate_for(Survey().build_here(runner), nproc, memory, precision)
+        return estimate_for(SummaryTrial().build_here(runner), nproc, memory, precision)
 
     with weightless():  # around the whole script, which may build its model at the top
         return with_scripts_runner(script, use)
@@ -169,7 +170,7 @@ def _need(
     footprint = preset.footprint
     assert footprint is not None
     parameters = list(workload.module.parameters())
-    ranks = shares_on_mesh(workload, footprint.mesh, nproc) if footprint.mesh else [dict.fromkeys(parameters, 1.0)]
+    ranks = fractions_on_mesh(workload, footprint.mesh, nproc) if footprint.mesh else [dict.fromkeys(parameters, 1.0)]
     has_16_bit_weights = is_mixed and footprint.narrows
     has_16_bit_gradients = has_16_bit_weights and not footprint.wide_gradients
     master_copies = 1 if footprint.has_masters or has_16_bit_weights else 0

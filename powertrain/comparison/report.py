@@ -7,7 +7,7 @@ import shlex
 from typing import Any
 
 from powertrain.comparison.rows import Row
-from powertrain.compute.machine import describe_machine, installed_versions
+from powertrain.engines.machine import describe_machine, installed_versions
 from powertrain.runners.trials.parity.tolerances import DRIFT_FACTOR, TOLERANCES
 from powertrain.sizes import show_bytes
 from powertrain.strict_json import as_json
@@ -26,7 +26,7 @@ class Report:
     title: str
     rows: list[Row]
     steps: int
-    is_whole: bool
+    is_full_run: bool
     reference: Row | None = None  # the engine that the others are compared with
     micro_batch_size: int | None = None  # with which agreement was checked
     notes: list[str] = dataclasses.field(default_factory=list)
@@ -39,7 +39,7 @@ class Report:
     @property
     def engines(self) -> list[dict[str, Any]]:
         """An entry for each engine, as in ``report.json``."""
-        return [as_json(row.as_dict(self.is_whole)) for row in self.rows]
+        return [as_json(row.as_dict(self.is_full_run)) for row in self.rows]
 
     @property
     def passed(self) -> bool:
@@ -129,10 +129,10 @@ class Report:
         reference = self.reference
         if reference is None or reference.agreement is None:
             return notes
-        traits = reference.timing.traits
-        if self.micro_batch_size and not traits.micro_batch_size and len(self.timed) > 1:
-            kinds = {"BatchNorm": traits.has_batchnorm, "dropout": traits.draws_in_forward}
-            found = [name for name, has in {**kinds, "augmentation": traits.draws_in_loading}.items() if has]
+        properties = reference.timing.properties
+        if self.micro_batch_size and not properties.micro_batch_size and len(self.timed) > 1:
+            kinds = {"BatchNorm": properties.has_batchnorm, "dropout": properties.uses_rng_in_forward}
+            found = [name for name, has in {**kinds, "augmentation": properties.uses_rng_in_loading}.items() if has]
             note = f"Agreement was checked with --micro-batch-size={self.micro_batch_size}."
             if found:
                 note += f" The script has {' and '.join(found)}: set that size to get the same result on each."

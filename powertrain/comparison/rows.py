@@ -57,8 +57,8 @@ class Row:
     def step_seconds(self) -> dict[str, float]:
         return {phase: float(np.mean([timing.step_seconds[phase] for timing in self.timings])) for phase in PHASES}
 
-    def as_dict(self, is_whole: bool) -> dict[str, Any]:
-        """Its entry in ``report.json``. Only a run to the end, ``is_whole``, has validation metrics."""
+    def as_dict(self, is_full_run: bool) -> dict[str, Any]:
+        """Its entry in ``report.json``. Only a run to the end, ``is_full_run``, has validation metrics."""
         timing = self.timings[0] if self.timings else None
         agreement = self.agreement
         return {
@@ -82,5 +82,5 @@ class Row:
             "agrees": self.agrees,
             "weight_difference": agreement and agreement.weight_difference,
             "agreement": agreement and dataclasses.asdict(agreement),
-            "metrics": timing.valid_metrics if timing and is_whole else None,
+            "metrics": timing.valid_metrics if timing and is_full_run else None,
         }

@@ -30,7 +30,7 @@ def result_of(row: Row, report: Report) -> str:
 
 def _metric_columns(report: Report) -> list[tuple[str, str]]:
     """The loader and the name of each validation metric."""
-    if not report.is_whole:
+    if not report.is_full_run:
         return []
     found = (row.timing.valid_metrics for row in report.timed)
     return list(dict.fromkeys((key, name) for metrics in found for key in metrics for name in metrics[key]))

@@ -361,12 +361,12 @@ class Runner(Callback):
         own_batch_size = self.batch_size  # many a runner keeps its loaders' under this name
         try:
             from powertrain.runners.trials.autotune.resolve import (
-                settle,  # a third of what importing this class would take
+                resolve_auto,  # a third of what importing this class would take
             )
 
             task.check()
             flags.tell_of_run(self.engine.name)
-            settle(self, task)
+            resolve_auto(self, task)
             try:
                 return launch.launch(self, task)
             except Exception:

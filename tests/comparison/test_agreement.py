@@ -17,15 +17,15 @@ from torch.utils.data import DataLoader, TensorDataset
 import powertrain as pt
 from powertrain.engines.candidates import Variant
 from powertrain.runners.trials.launcher import launch
-from powertrain.runners.trials.parity.check import Referee, common_piece
-from powertrain.runners.trials.parity.record import Traced, sketch
-from powertrain.runners.trials.timing import Timed
+from powertrain.runners.trials.parity.check import ParityCheck, common_micro_batch_size
+from powertrain.runners.trials.parity.record import RecordingTrial, sketch
+from powertrain.runners.trials.timing import TimingTrial
 from powertrain.sizes import parse_bytes
 
 
 @dataclasses.dataclass
-class HereAndNow:
-    """In place of the bench: a new runner for each trial, in this process."""
+class InProcessLauncher:
+    """In place of TrialLauncher: a new runner for each trial, in this process."""
 
     build: object
     scratch: object
@@ -34,9 +34,11 @@ class HereAndNow:
         return launch(self.build(), engine.replace(), trial, self.scratch)
 
 
-def referee_of(build, folder, steps=6, micro_batch=None):
-    bench, first = HereAndNow(build, folder), pt.get_engine("cpu")
-    return Referee(bench, first, bench.run(first, Timed(0, 0)).traits, micro_batch, steps, lambda: None)
+def parity_check_of(build, folder, steps=6, micro_batch=None):
+    launcher, first = InProcessLauncher(build, folder), pt.get_engine("cpu")
+    return ParityCheck(
+        launcher, first, launcher.run(first, TimingTrial(0, 0)).properties, micro_batch, steps, lambda: None
+    )
 
 
 UNSEEDED = itertools.count()
@@ -82,7 +84,7 @@ class Faulty(Classifier):
     ],
 )
 def test_a_fault_is_found_where_it_begins(fault, step, quantity, optimizer, precision, tmp_path):
-    found = referee_of(lambda: Faulty(fault, optimizer), tmp_path).check(SUSPECT(precision=precision))
+    found = parity_check_of(lambda: Faulty(fault, optimizer), tmp_path).check(SUSPECT(precision=precision))
     assert found.agrees is (fault is None), found
     if fault:
         assert (found.mismatch.step, found.mismatch.quantity) == (step, quantity)
@@ -93,7 +95,7 @@ def test_a_fault_is_found_where_it_begins(fault, step, quantity, optimizer, prec
 
 
 def test_a_script_that_does_not_repeat_itself_is_not_judged(tmp_path):
-    found = referee_of(lambda: Faulty("unseeded"), tmp_path).check(SUSPECT())
+    found = parity_check_of(lambda: Faulty("unseeded"), tmp_path).check(SUSPECT())
     assert found.agrees is None
     assert "does not repeat its own first step" in found.cause
 
@@ -121,7 +123,7 @@ class Deep(pt.Runner):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_amplified_rounding_is_no_alarm(seed, tmp_path):
-    found = referee_of(lambda: Deep(seed=seed), tmp_path, steps=12).check(SUSPECT())
+    found = parity_check_of(lambda: Deep(seed=seed), tmp_path, steps=12).check(SUSPECT())
     assert found.weight_difference > 1e-3
     assert found.agrees, found
 
@@ -132,7 +134,7 @@ def test_every_engine_gives_its_first_gradients(engine, folder):
         def get_loaders(self):
             return {"train": DataLoader(points(9), 9)}
 
-    trace = launch(Whole(num_epochs=2), engine.replace(), Traced(2, folder / "start"), folder)
+    trace = launch(Whole(num_epochs=2), engine.replace(), RecordingTrial(2, folder / "start"), folder)
     model = mlp()
     F.cross_entropy(model(points(9).tensors[0]), points(9).tensors[1]).backward()
     expected = {name: parameter.grad.flatten().double() for name, parameter in model.named_parameters()}
@@ -140,10 +142,12 @@ def test_every_engine_gives_its_first_gradients(engine, folder):
     assert len(trace.steps) == 2
 
 
-def test_pieces_are_fixed_only_for_a_script_that_needs_it(tmp_path):
+def test_micro_batches_are_fixed_only_for_a_script_that_needs_it(tmp_path):
     def micro_batch(**hooks):
         runner = type("Job", (Classifier,), hooks)
-        return common_piece(HereAndNow(runner, tmp_path).run(pt.get_engine("cpu"), Timed(0, 0)).traits, [1, 2], [])
+        return common_micro_batch_size(
+            InProcessLauncher(runner, tmp_path).run(pt.get_engine("cpu"), TimingTrial(0, 0)).properties, [1, 2], []
+        )
 
     class Noisy(TensorDataset):
         def __getitem__(self, index):

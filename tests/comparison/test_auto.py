@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import powertrain as pt
-from powertrain.runners.trials.launcher import Bench
+from powertrain.runners.trials.launcher import TrialLauncher
 
 pytestmark = pytest.mark.once
 
@@ -23,8 +23,8 @@ def own_cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def trials(monkeypatch):
-    kinds, run = [], Bench.run
-    monkeypatch.setattr(Bench, "run", lambda *args: kinds.append(type(args[2]).__name__) or run(*args))
+    kinds, run = [], TrialLauncher.run
+    monkeypatch.setattr(TrialLauncher, "run", lambda *args: kinds.append(type(args[2]).__name__) or run(*args))
     return kinds
 
 
@@ -59,7 +59,7 @@ def test_it_chooses_remembers_and_leaves_no_mark(tmp_path, capfd, trials):
 
     trials.clear()
     Slow(engine=auto(engines="de,ddp:2"), micro_batch_size=4, max_steps=1).run()
-    assert trials == ["Survey"]
+    assert trials == ["SummaryTrial"]
     assert "Remembered in" in capfd.readouterr().out
 
 
@@ -70,7 +70,7 @@ def test_another_model_is_measured_again(trials):
         runner.width = width
         trials.clear()
         runner.run()
-        assert trials[:2] == ["Survey", "Timed"]
+        assert trials[:2] == ["SummaryTrial", "TimingTrial"]
 
 
 @pytest.mark.full
@@ -119,7 +119,7 @@ class Limited(Classifier):
 
 
 @pytest.mark.full
-def test_the_largest_piece_is_found_and_kept(tmp_path, trials):
+def test_the_largest_micro_batch_is_found_and_kept(tmp_path, trials):
     runner = Limited(engine="cpu", micro_batch_size="auto", logdir=tmp_path, max_steps=2)
     runner.run()
     assert runner.micro_batch_size == 3
@@ -130,7 +130,7 @@ def test_the_largest_piece_is_found_and_kept(tmp_path, trials):
 
 
 @pytest.mark.full
-def test_when_no_piece_fits():
+def test_when_no_micro_batch_fits():
     runner = Limited(engine="cpu", micro_batch_size="auto")
     runner.most = 0
     with pytest.raises(pt.ConfigError, match="has found nothing that runs"):

@@ -166,7 +166,7 @@ def test_a_script_that_cannot_be_sent_or_that_reads_its_engine_is_run_for_each(t
 
 
 @pytest.mark.full
-def test_what_does_not_reach_the_workers_and_what_fixed_pieces_hide(tmp_path):
+def test_what_does_not_reach_the_workers_and_what_fixed_micro_batches_hide(tmp_path):
     (tmp_path / "config.py").write_text("RATE = 0.1")
     (tmp_path / "job.py").write_text(
         "import sys, config, jobs, torch\nconfig.RATE = float(sys.argv[1])\nclass Job(jobs.Classifier):\n"

@@ -1,1 +1,1 @@
-"""Short runs of a runner in fresh processes: to time it, to check its agreement, and to choose settings."""
+"""Trials: short training runs in fresh processes, with which ``compare`` and ``auto`` time and check engines."""

@@ -1,4 +1,4 @@
-"""What a runner's job looks like, found by building it."""
+"""The trial that builds a job without training it, and sums it up for ``auto`` and ``estimate``."""
 
 from __future__ import annotations
 
@@ -26,36 +26,41 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass
-class Outline:
+class JobSummary:
+    """What ``auto`` needs to know of a job before it times anything."""
+
     batch_size: int  # of the first global batch
-    digest: str  # of all that is known to bear on speed and memory
+    digest: str  # a hash of all that is known to bear on speed and memory, for the cache's key
     total_steps: int | None
     has_convolutions: bool = False
 
 
 @dataclasses.dataclass
-class Survey(Trial[Outline]):
+class SummaryTrial(Trial[JobSummary]):
+    """Builds the model, optimizers and loaders, and loads one batch."""
+
     def _build(self, has_weights: bool) -> list[Feed]:
         build_loaders(self.runner)
         with contextlib.nullcontext() if has_weights else weightless():
             return self.task.build()[1]
 
     def build_here(self, runner: Runner) -> Workload:
-        """The plain objects, with weights that have no values. The runner is of no use afterwards."""
+        """Build in this process, with weights that have shapes but no values. The runner is of no use afterwards."""
         with tempfile.TemporaryDirectory(prefix="powertrain-") as folder:
-            self._take(runner, get_engine("cpu"), Path(folder))
+            self._attach(runner, get_engine("cpu"), Path(folder))
             self._build(has_weights=False)
         return self.task.work
 
-    def run(self, stack: contextlib.ExitStack) -> Outline:
+    def run(self, stack: contextlib.ExitStack) -> JobSummary:
         # With real weights where they fit, since a hook may cache what it builds.
-        runner, feeds = self.runner, self._build(has_weights=not self.engine.options.lazy_init)
-        work, feed = self.task.work, next(feed for feed in feeds if feed.train)
+        feeds = self._build(has_weights=not self.engine.options.lazy_init)
+        runner, workload = self.runner, self.task.work
+        feed = next(feed for feed in feeds if feed.train)
         with contextlib.closing(feed.steps(1)) as steps:
             step = next(steps, None)
         facts = [
-            [(name, p.shape, p.dtype, p.requires_grad) for name, p in work.module.named_parameters()],
-            [type(part).__name__ for part in (*work.module.modules(), *work.optimizers.values())],
+            [(name, p.shape, p.dtype, p.requires_grad) for name, p in workload.module.named_parameters()],
+            [type(part).__name__ for part in (*workload.module.modules(), *workload.optimizers.values())],
             [
                 _code(value)
                 for kind in type(runner).__mro__
@@ -67,7 +72,7 @@ class Survey(Trial[Outline]):
         ]
         digest = hashlib.sha256(repr(facts).encode()).hexdigest()
         size = max(feed.batch_size() or 1, step.samples if step else 1)
-        return Outline(size, digest, runner.total_steps, bool(convolutions(work.module)))
+        return JobSummary(size, digest, runner.total_steps, bool(convolutions(workload.module)))
 
 
 def _loading(feed: Feed) -> tuple[object, ...]:
@@ -75,6 +80,6 @@ def _loading(feed: Feed) -> tuple[object, ...]:
 
 
 def _code(function: Any) -> tuple[object, ...]:
-    """A notebook has no script to tell a change by."""
+    """The bytecode, since a notebook has no script whose text would show a change."""
     code = function.__code__
     return code.co_code, code.co_names, [value for value in code.co_consts if isinstance(value, (int, float, str))]

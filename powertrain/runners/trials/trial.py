@@ -1,4 +1,4 @@
-"""A training run that is watched step by step, and leaves no mark outside a scratch folder."""
+"""The base of trials: a training run that is observed step by step, and writes only to a scratch folder."""
 
 from __future__ import annotations
 
@@ -20,19 +20,24 @@ if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
 
 T = TypeVar("T")
-VALID_BATCHES = 2
+_VALID_BATCHES = 2  # in a trial that does not run to the end
 
 
 @dataclasses.dataclass
 class Trial(RunObserver, Generic[T]):
-    """Is sent to the processes. A subclass looks at the steps, and says what it has found."""
+    """Is pickled and sent to every rank. A subclass overrides ``RunObserver``'s hooks, and ``findings``.
+
+    Args:
+        micro_batch_size: In place of the script's own.
+    """
 
     micro_batch_size: int | None = dataclasses.field(default=None, kw_only=True)
-    launched_at = None  # by time.time(), where the user would have waited for the processes too
+    launched_at = None  # time.time() before the processes were spawned, if a real run would spawn them too
 
     def perform(self, runner: Runner, engine: Engine, folder: Path) -> T:
-        faulthandler.register(signal.SIGURG)  # for a supervisor that has lost patience
-        self._take(runner, engine, folder)
+        """On every rank: run the trial with ``folder`` as its scratch folder, and return its findings."""
+        faulthandler.register(signal.SIGURG)  # sent on a timeout, to write the stacks into the log
+        self._attach(runner, engine, folder)
         try:
             with contextlib.ExitStack() as stack:
                 return self.run(stack)
@@ -42,23 +47,30 @@ class Trial(RunObserver, Generic[T]):
         finally:
             engine.close(keep_state=False)
 
-    def _take(self, runner: Runner, engine: Engine, folder: Path) -> None:
-        self.runner, self.engine, self.folder = runner, engine, folder
-        runner._run_state.engine, runner._run_state.is_running, runner._run_state.observer = engine, True, self
-        pinned = runner._run_state.sources.pinned = {"resume": None, "overwrite": True, "verbose": False}
+    def _attach(self, runner: Runner, engine: Engine, folder: Path) -> None:
+        self.runner = runner
+        self.engine = engine
+        state = runner._run_state
+        state.engine = engine
+        state.is_running = True
+        state.observer = self
+        pinned = state.sources.pinned = {"resume": None, "overwrite": True, "verbose": False}
         if runner.logdir is not None:
-            pinned["logdir"] = (str if isinstance(runner.logdir, str) else Path)(folder / "logs")
+            logdir = folder / "logs"
+            pinned["logdir"] = str(logdir) if isinstance(runner.logdir, str) else logdir
         if self.micro_batch_size:
             pinned["micro_batch_size"] = self.micro_batch_size
         if not self.is_full_run:
-            limit = read_settings(runner, with_properties=False).max_valid_batches or VALID_BATCHES
-            pinned.update(max_valid_batches=min(limit, VALID_BATCHES), valid_every_steps=None, load_best_on_end=False)
+            limit = read_settings(runner, with_properties=False).max_valid_batches or _VALID_BATCHES
+            pinned.update(max_valid_batches=min(limit, _VALID_BATCHES), valid_every_steps=None, load_best_on_end=False)
         self.task = Train(runner)
         self.task.wish = Wish.of(runner)
 
     def run(self, stack: contextlib.ExitStack) -> T:
+        """Train, and return the findings. ``stack`` is unwound afterwards."""
         self.task.run(stack)
         return self.findings()
 
     def findings(self) -> T:
+        """The result, once the training has ended. It has to be picklable."""
         raise NotImplementedError

@@ -1,1 +1,1 @@
-"""Checks that an engine gives another's result."""
+"""Checks that an engine gives the same losses, gradients and weights as a reference engine."""

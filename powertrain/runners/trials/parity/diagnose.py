@@ -1,11 +1,11 @@
-"""Words for a mismatch: where it shows, its likely cause, and what mends it."""
+"""Explains a mismatch to the user: where it shows, its likely cause, and the fix."""
 
 from __future__ import annotations
 
+from powertrain.runners.trials.job_properties import JobProperties
 from powertrain.runners.trials.parity.record import Trace
 from powertrain.runners.trials.parity.tolerances import Mismatch, relative
 from powertrain.runners.trials.timing import Timing
-from powertrain.runners.trials.traits import Traits
 
 _NOT_SENT = "What the script sets in other modules does not reach worker processes; set it in a hook."
 _SUBJECTS = {
@@ -19,15 +19,19 @@ _SUBJECTS = {
 
 
 def describe(mismatch: Mismatch) -> str:
-    words = f"At step {mismatch.step} {_SUBJECTS[mismatch.quantity]}"
+    """A sentence on what differs, at which step and by how much."""
+    text = f"At step {mismatch.step} {_SUBJECTS[mismatch.quantity]}"
     if mismatch.quantity != "samples":
-        words += f" by {mismatch.difference:.1e} of its size, where {mismatch.allowed:.1e} is allowed"
-    return words + (f"; it shows most in {mismatch.parameter}." if mismatch.parameter else ".")
+        text += f" by {mismatch.difference:.1e} of its size, where {mismatch.allowed:.1e} is allowed"
+    return text + (f"; it shows most in {mismatch.parameter}." if mismatch.parameter else ".")
 
 
-def unexplained_gap(timing: Timing, first: Timing) -> str | None:
-    """Fixed micro-batches hide a loss that depends on the micro-batches. With the script's own, it is off by more than noise."""
-    ours, theirs = timing.first_step.get("loss"), first.first_step.get("loss")
+def unexplained_gap(timing: Timing, reference: Timing) -> str | None:
+    """A warning if the first losses of two timing trials are far apart, or else None.
+
+    The parity check may fix the micro-batch size, which hides a loss that depends on it. Timing trials do not.
+    """
+    ours, theirs = timing.first_step.get("loss"), reference.first_step.get("loss")
     if ours is None or theirs is None or relative(ours, theirs) < 0.1:
         return None
     return (
@@ -36,15 +40,29 @@ def unexplained_gap(timing: Timing, first: Timing) -> str | None:
     )
 
 
-def has_other_data(trace: Trace, first: Trace, steps: int) -> bool:
-    return any(relative(ours.data, theirs.data) > 1e-6 for ours, theirs in zip(trace.steps[:steps], first.steps))
+def has_other_data(trace: Trace, reference: Trace, steps: int) -> bool:
+    """Whether the global batches differ within the first ``steps``."""
+    return any(relative(ours.data, theirs.data) > 1e-6 for ours, theirs in zip(trace.steps[:steps], reference.steps))
 
 
-def likely_cause(mismatch: Mismatch, trace: Trace, first: Trace, traits: Traits, has_same_pieces: bool) -> str:
-    reads = list(dict.fromkeys(trace.rank_reads + first.rank_reads))
+def likely_cause(
+    mismatch: Mismatch, trace: Trace, reference: Trace, properties: JobProperties, has_same_micro_batches: bool
+) -> str:
+    """The most likely cause of a mismatch, with its fix.
+
+    Args:
+        mismatch: The first one of ``trace``.
+        trace: Of the engine under test.
+        reference: The reference's.
+        properties: Of the job.
+        has_same_micro_batches: Whether both engines ran the same micro-batches.
+    """
+    reads = list(dict.fromkeys(trace.rank_reads + reference.rank_reads))
     clue = f" ({'; '.join(reads[:3])})" if reads else ""
-    if mismatch.quantity == "samples" or (traits.is_per_process and has_other_data(trace, first, mismatch.step)):
-        if traits.is_per_process:
+    if mismatch.quantity == "samples" or (
+        properties.is_per_process and has_other_data(trace, reference, mismatch.step)
+    ):
+        if properties.is_per_process:
             return (
                 "The loader splits the data by itself, so its batches change with the process count. "
                 "Give every process one plain loader, whose batch is the global batch."
@@ -58,23 +76,25 @@ def likely_cause(mismatch: Mismatch, trace: Trace, first: Trace, traits: Traits,
             )
         return (
             f"The gradient is {mismatch.factor:.3g} times the first engine's{clue}. Return the plain mean loss: "
-            "the runner weighs the micro-batches and processes itself. If it is a mean over something other than samples, "
-            "such as boxes or pairs, return their number from get_batch_weight."
+            "the runner weights the micro-batches and ranks itself. If it is a mean over something other than "
+            "samples, such as boxes or pairs, return their number from get_batch_weight."
         )
-    if traits.spans_pieces and (traits.micro_batch_size or traits.draws):
-        return _spanning_cause(traits)
+    if properties.couples_ranks and (properties.micro_batch_size or properties.uses_rng):
+        return _cause_across_ranks(properties)
     if reads:
-        return f"The script asks for its place in the job{clue}. What is learned must not depend on that."
-    if has_other_data(trace, first, mismatch.step) and has_same_pieces:
+        return f"The script reads its rank or the world size{clue}. What is learned must not depend on that."
+    if has_other_data(trace, reference, mismatch.step) and has_same_micro_batches:
         return "The batches differ. Loading must not depend on the rank, or draw from a generator of its own."
-    if trace.differences and (mismatch.quantity == "weights" or traits.draws_in_forward or traits.has_batchnorm):
+    if trace.differences and (
+        mismatch.quantity == "weights" or properties.uses_rng_in_forward or properties.has_batchnorm
+    ):
         return " ".join(trace.differences)
     if mismatch.quantity == "buffers":
-        return "A buffer follows the data that one process sees. Update it from engine.gather's values."
-    if not has_same_pieces:
+        return "A buffer follows the data that one rank sees. Update it from engine.gather's values."
+    if not has_same_micro_batches:
         return (
             "The loss is no plain mean over samples: it couples them, or divides by something else, so it depends "
-            "on how the batch is cut. Use engine.gather or get_batch_weight, or fix --micro-batch-size. If the "
+            "on the micro-batch size. Use engine.gather or get_batch_weight, or fix --micro-batch-size. If the "
             "script reads RANK or WORLD_SIZE from the environment, look there first."
         )
     return (
@@ -83,12 +103,12 @@ def likely_cause(mismatch: Mismatch, trace: Trace, first: Trace, traits: Traits,
     )
 
 
-def _spanning_cause(traits: Traits) -> str:
-    what = (
-        "The loss couples samples through engine.gather, which sees" if traits.gathers else "--sync-bn normalises over"
-    )
-    words = f"{what} the micro-batches that run together, and those depend on the process count."
-    if not traits.draws:
-        return f"{words} Unset --micro-batch-size, so that they make up the whole batch, as on one device."
-    words += " Without --micro-batch-size they make up the whole batch, but augmentation and dropout then differ."
-    return words if traits.gathers else f"{words} For the same result, drop --sync-bn and set --micro-batch-size."
+def _cause_across_ranks(properties: JobProperties) -> str:
+    what = "--sync-bn normalizes over"
+    if properties.gathers:
+        what = "The loss couples samples through engine.gather, which sees"
+    text = f"{what} the micro-batches that run together, and those depend on the process count."
+    if not properties.uses_rng:
+        return f"{text} Unset --micro-batch-size, so that they make up the global batch, as on one device."
+    text += " Without --micro-batch-size they make up the global batch, but augmentation and dropout then differ."
+    return text if properties.gathers else f"{text} For the same result, drop --sync-bn and set --micro-batch-size."

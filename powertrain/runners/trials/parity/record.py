@@ -1,4 +1,4 @@
-"""The trial for agreement: it records each step's loss and weights, and the first gradients."""
+"""The trial for the parity check. It records each step's loss and weights, and the first step's gradients."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ _GRADIENT = "powertrain_gradient"
 
 
 def sketch(tensor: torch.Tensor) -> torch.Tensor:
-    """A few numbers, linear in the tensor, whose norm is near its own. So differences can be taken later."""
+    """A random projection of the tensor to at most 251 numbers, which keeps its norm to about 10%.
+
+    It is linear, so the difference of two sketches is the sketch of the difference.
+    """
     flat = tensor.detach().cpu().to_dense()
     flat = (torch.view_as_real(flat) if flat.is_complex() else flat).reshape(-1)
     if flat.is_floating_point():  # a mask may hold infinities
@@ -48,71 +51,86 @@ def sketch(tensor: torch.Tensor) -> torch.Tensor:
 
 @dataclasses.dataclass
 class TracedStep:
+    """What is recorded after one step."""
+
     samples: int
-    data: float  # a sum over the global batch, which does not depend on how it is cut
+    data: float  # a checksum of the global batch, whatever its micro-batches
     losses: dict[str, float]
-    norms: dict[str, float]
-    movement: Sketches  # of each weight and buffer, since the start
+    norms: dict[str, float]  # of the gradients
+    movement: Sketches  # the change of each weight and buffer since the start
 
 
 @dataclasses.dataclass
 class Trace:
+    """The record of one engine's run."""
+
     steps: list[TracedStep]
-    start: Sketches
+    start: Sketches  # the initial weights and buffers
     gradients: Sketches  # of the first step, as the optimizer gets them
     parameters: set[str]  # the other names are buffers'
     valid_losses: dict[str, float]
     rank_reads: list[str]
-    differences: list[str]  # that the engine knows of
+    differences: list[str]  # known reasons why this engine may learn otherwise
     had_other_weights: bool
     has_overflowed: bool
 
 
 @dataclasses.dataclass
-class Traced(Trial[Trace]):
+class RecordingTrial(Trial[Trace]):
+    """Records a ``Trace``.
+
+    Args:
+        steps: How many to record.
+        initial_weights: A checkpoint of the initial weights. The first trial writes it, and the others load it.
+        final_weights: Where to write the final weights, if at all.
+        nudge: For a control run: the relative size of a perturbation, with random signs, of each initial weight.
+        uses_rng_in_forward: Whether the model uses random numbers.
+    """
+
     steps: int
-    first_weights: Path  # the first trial writes them, and the others start from them
-    last_weights: Path | None = None
-    nudge: float = 0.0  # a relative change of each first weight, up or down at random
-    draws_in_forward: bool = False
+    initial_weights: Path
+    final_weights: Path | None = None
+    nudge: float = 0.0
+    uses_rng_in_forward: bool = False
 
     def run(self, stack: contextlib.ExitStack) -> Trace:
         self._steps: list[TracedStep] = []
         self._gradients: Sketches = {}
-        self._caught: dict[torch.Tensor, torch.Tensor] = {}
+        self._captured: dict[torch.Tensor, torch.Tensor] = {}
         self._hooks = stack.enter_context(contextlib.ExitStack())
-        self._is_catching = False
+        self._has_hooks = False
         self._reads = stack.enter_context(watching_rank_reads(self.engine))
         stack.enter_context(without_tf32())
         return super().run(stack)
 
     def wrap_forward(self, forward: Forward, train: bool) -> Forward:
-        def caught(micro_batch: MicroBatch) -> dict[str, Loss]:
-            self._start_catching()  # only now has a library built its optimizer
+        def with_hooks(micro_batch: MicroBatch) -> dict[str, Loss]:
+            self._register_hooks()  # only now has a library built its optimizer
             return forward(micro_batch)
 
-        return caught if train and not self._steps else forward
+        return with_hooks if train and not self._steps else forward
 
     def built(self, feeds: list[Feed]) -> None:
-        work, engine = self.task.work, self.engine
-        own = {"model": module_state(work.model), "criterion": module_state(work.criterion)}
-        is_first = all(engine.gather_from_all(not self.first_weights.exists()))
+        workload, engine = self.task.work, self.engine
+        own = {"model": module_state(workload.model), "criterion": module_state(workload.criterion)}
+        is_first = all(engine.gather_from_all(not self.initial_weights.exists()))
         self._had_other_weights = False
-        if is_first and engine.options.lazy_init:  # no process may read them alone; the others have the same seed
-            pass
-        elif is_first:
-            write_checkpoint(None if engine.rank else self.first_weights, own, WriteOptions(is_scratch=True))
-        elif not any(torch.nn.parameter.is_lazy(parameter) for parameter in work.module.parameters()):
-            before, saved = _sketches(own), Checkpoint(self.first_weights, verify=False)
-            load_module(work.model, saved.read("model", mapped=True), "model")
-            load_module(work.criterion, saved.read("criterion"), "criterion")
+        if is_first:
+            if not engine.options.lazy_init:  # or no rank could read them alone. The other trials have the same seed.
+                write_checkpoint(None if engine.rank else self.initial_weights, own, WriteOptions(is_scratch=True))
+        elif not any(torch.nn.parameter.is_lazy(parameter) for parameter in workload.module.parameters()):
+            before = _sketches(own)
+            saved = Checkpoint(self.initial_weights, verify=False)
+            load_module(workload.model, saved.read("model", mapped=True), "model")
+            load_module(workload.criterion, saved.read("criterion"), "criterion")
             self._had_other_weights = not all(map(torch.equal, before.values(), _sketches(own).values()))
-        self._nudge()
+        if self.nudge:
+            self._perturb_weights()
 
     @torch.no_grad()
-    def _nudge(self) -> None:
+    def _perturb_weights(self) -> None:
         signs = torch.Generator().manual_seed(0)
-        for parameter in self.task.work.module.parameters() if self.nudge else ():
+        for parameter in self.task.work.module.parameters():
             if not torch.nn.parameter.is_lazy(parameter) and parameter.is_floating_point():
                 sign = torch.randint(2, parameter.shape, generator=signs, dtype=torch.int8) * 2 - 1
                 size = math.copysign(max(abs(self.nudge), torch.finfo(parameter.dtype).eps), self.nudge)
@@ -127,26 +145,29 @@ class Traced(Trial[Trace]):
         own = sum(float((tensor if tensor.is_complex() else tensor.cpu().double()).abs().sum()) for tensor in tensors)
         self._data = sum(self.engine.gather_objects(own))
 
-    def _start_catching(self) -> None:
-        """Gradients travel as optimizer state, which every engine can put together under plain names."""
-        for optimizer in () if self._is_catching else self.engine.stepped_optimizers():
-            self._hooks.enter_context(optimizer.register_step_pre_hook(self._catch))
-            self._hooks.enter_context(optimizer.register_step_post_hook(self._keep))
-        self._is_catching = True
+    def _register_hooks(self) -> None:
+        """Keep the gradients as optimizer state, which every engine can all-gather under plain names."""
+        if self._has_hooks:
+            return
+        for optimizer in self.engine.stepped_optimizers():
+            self._hooks.enter_context(optimizer.register_step_pre_hook(self._capture_gradients))
+            self._hooks.enter_context(optimizer.register_step_post_hook(self._store_in_state))
+        self._has_hooks = True
 
-    def _catch(self, optimizer: Optimizer, *_: Any) -> None:
+    def _capture_gradients(self, optimizer: Optimizer, *_: Any) -> None:
         for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
-            if parameter.grad is not None and parameter not in self._caught:
-                self._caught[parameter] = parameter.grad.detach().clone()
+            if parameter.grad is not None and parameter not in self._captured:
+                self._captured[parameter] = parameter.grad.detach().clone()
 
-    def _keep(self, optimizer: Optimizer, *_: Any) -> None:
-        self._catch(optimizer)  # an earlier hook may have hidden them during the step
+    def _store_in_state(self, optimizer: Optimizer, *_: Any) -> None:
+        self._capture_gradients(optimizer)  # an earlier hook may have hidden them during the step
         for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
-            if parameter in self._caught:
-                optimizer.state[parameter][_GRADIENT] = self._caught[parameter]
+            if parameter in self._captured:
+                optimizer.state[parameter][_GRADIENT] = self._captured[parameter]
 
     def after_step(self, loop: Loop, step: Step) -> None:
-        state, metrics = self.engine.export_state(), self.runner.batch_metrics
+        state = self.engine.export_state()
+        metrics = self.runner.batch_metrics
         if not self._steps:
             self._take_gradients(state)
         now = _sketches(state)
@@ -170,24 +191,26 @@ class Traced(Trial[Trace]):
         for optimizer in self.engine.stepped_optimizers():
             for own in optimizer.state.values():
                 own.pop(_GRADIENT, None)
-        self._caught.clear()
+        self._captured.clear()
 
     def findings(self) -> Trace:
         engine, metrics = self.engine, self.runner.epoch_metrics
-        if self.last_weights is not None:
+        if self.final_weights is not None:
             weights = {"model": engine.export_state()["model"]}
-            write_checkpoint(None if engine.rank else self.last_weights, weights, WriteOptions(is_scratch=True))
+            write_checkpoint(None if engine.rank else self.final_weights, weights, WriteOptions(is_scratch=True))
         valid = of_evaluation(metrics)
         return Trace(
-            self._steps,
-            self._start,
-            self._gradients,
-            set(self.task.work.named_parameters()),
-            {f"{key} {name}": values[name] for key, values in valid.items() for name in self._loss_names(values)},
-            list(dict.fromkeys(read for reads in engine.gather_from_all(self._reads[:3]) for read in reads)),
-            engine.differences(self.draws_in_forward),
-            self._had_other_weights,
-            engine.loss_scale.value < self._first_scale,
+            steps=self._steps,
+            start=self._start,
+            gradients=self._gradients,
+            parameters=set(self.task.work.named_parameters()),
+            valid_losses={
+                f"{key} {name}": values[name] for key, values in valid.items() for name in self._loss_names(values)
+            },
+            rank_reads=list(dict.fromkeys(read for reads in engine.gather_from_all(self._reads[:3]) for read in reads)),
+            differences=engine.differences(self.uses_rng_in_forward),
+            had_other_weights=self._had_other_weights,
+            has_overflowed=engine.loss_scale.value < self._first_scale,
         )
 
 
