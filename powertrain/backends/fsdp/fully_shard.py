@@ -1,4 +1,4 @@
-"""Applies ``fully_shard`` to a workload, and runs its steps. ``fsdp`` holds this, as do ``tp`` and ``pp`` with shard."""
+"""Applies ``fully_shard`` to a workload, and runs its steps: for ``fsdp``, and for the mesh with ``shard=true``."""
 
 from __future__ import annotations
 
@@ -154,9 +154,8 @@ class FullyShard:
             return
         context = self._context
         with unguarded():
-            if context.precision != "fp32" and any(
-                p.requires_grad and p.element_size() == 2 for p in context.parameters
-            ):
+            trains_16_bits = any(p.requires_grad and p.element_size() == 2 for p in context.parameters)
+            if trains_16_bits and context.precision != "fp32":
                 raise UnsupportedError(
                     "A 16-bit weight has been unfrozen, and its shards cannot be cast to fp32 for the updates. "
                     "Load the layers that you will unfreeze in fp32."

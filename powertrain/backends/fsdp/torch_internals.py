@@ -1,4 +1,4 @@
-"""The private names of FSDP and DTensor that this backend uses. Unless noted, each is needed in all of torch 2.9 to 2.16."""
+"""The private names of FSDP and DTensor that this backend uses. Unless noted, torch 2.9 to 2.16 all need each."""
 
 from __future__ import annotations
 
