@@ -1,6 +1,5 @@
-"""Only says what to use for Catalyst's ``contrib``."""
+"""Catalyst's ``contrib`` is not here. Importing it says what to use instead."""
 
-raise ImportError(
-    "powertrain has no contrib. Take data sets from torchvision or datasets, layers and schedulers from torch, and "
-    "losses and samplers from a library of their field, such as segmentation-models-pytorch or pytorch-metric-learning."
-)
+from powertrain.dl.missing import NO_CONTRIB
+
+raise ImportError(NO_CONTRIB)

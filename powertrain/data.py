@@ -1,3 +1,5 @@
-"""Only says what to use for Catalyst's ``data``."""
+"""Catalyst's ``data`` is not here. Importing it says what to use instead."""
 
-raise ImportError("powertrain has no data. Take samplers from torch.utils.data or pytorch-metric-learning.")
+from powertrain.dl.missing import NO_DATA
+
+raise ImportError(NO_DATA)

@@ -1,4 +1,7 @@
-"""Catalyst's ``dl``, as of 22.04 and for one stage of 21.12: a thin layer that the core never imports."""
+"""Catalyst's API, as of 22.04 and for one stage of 21.12: a thin layer that the core never imports.
+
+This module is ``catalyst.dl``. ``powertrain.metrics`` and ``powertrain.utils`` re-export two others of this package.
+"""
 
 from typing import Any
 

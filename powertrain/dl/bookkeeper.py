@@ -1,4 +1,4 @@
-"""Keeps the counters and the extra figures that Catalyst's runner has."""
+"""The callback that keeps Catalyst's counters, such as ``sample_step``, and its ``/mean`` and ``/std`` metrics."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from powertrain.dl.metric_callbacks import FunctionalMetricCallback, SklearnBatc
 from powertrain.dl.training import CriterionCallback
 from powertrain.runners.data.feed import known_length
 
-_OF_A_LOADER = ("is_valid_loader", "is_infer_loader", "loader_batch_size", "loader_sample_len", "loader_sample_step")
+_PER_LOADER = ("is_valid_loader", "is_infer_loader", "loader_batch_size", "loader_sample_len", "loader_sample_step")
 
 
 @rank_invariant
 class Bookkeeper(Callback):
-    """It comes before all other callbacks."""
+    """Comes before all other callbacks, and also all-gathers and saves meters. Its name is a checkpoint key."""
 
     kind = CallbackKind.TRANSFORM
 
@@ -31,11 +31,11 @@ class Bookkeeper(Callback):
         functional = (CriterionCallback, FunctionalMetricCallback, SklearnBatchCallback)
         self._with_mean = {callback.metric_key for callback in callbacks if isinstance(callback, functional)}
         self._with_std = set(self._with_mean)
-        for callback in (callback for callback in callbacks if isinstance(callback, MeanMetric)):
-            is_single = isinstance(callback, MultilabelAccuracyCallback)
-            self._with_std.update(
-                [callback._name("accuracy")] if is_single else getattr(callback, "names", {}).values()
-            )
+        for callback in callbacks:
+            if isinstance(callback, MultilabelAccuracyCallback):
+                self._with_std.add(callback._name("accuracy"))
+            elif isinstance(callback, MeanMetric):
+                self._with_std.update(getattr(callback, "names", {}).values())
         self._watched = {callback.metric_key for callback in callbacks if isinstance(callback, MetricWatcher)}
         self._spreads: dict[str, Tally] = {}
 
@@ -47,12 +47,16 @@ class Bookkeeper(Callback):
         runner.epoch_metrics.setdefault("_epoch_", {})
 
     def on_loader_start(self, runner: Any) -> None:
-        self._runner, key = runner, runner.loader_key
+        self._runner = runner
+        key = runner.loader_key
         loader = self._current_loader()
-        self._outer = {name: getattr(runner, name) for name in _OF_A_LOADER} if runner.is_mid_epoch_validation else {}
-        runner.is_valid_loader, runner.is_infer_loader = key.startswith("valid"), key.startswith("infer")
+        # A validation within an epoch interrupts the train loader, whose attributes are restored afterwards.
+        self._outer = {name: getattr(runner, name) for name in _PER_LOADER} if runner.is_mid_epoch_validation else {}
+        runner.is_valid_loader = key.startswith("valid")
+        runner.is_infer_loader = key.startswith("infer")
         runner.loader_batch_size = getattr(loader, "batch_size", None) or 0
-        runner.loader_sample_len, runner.loader_sample_step = known_length(getattr(loader, "dataset", None)) or 0, 0
+        runner.loader_sample_len = known_length(getattr(loader, "dataset", None)) or 0
+        runner.loader_sample_step = 0
         self._spreads[key] = {}
         meters.running.set(runner)
 
@@ -64,7 +68,8 @@ class Bookkeeper(Callback):
         runner.batch = self._process_batch(runner.batch)
 
     def on_global_batch_end(self, runner: Any) -> None:
-        samples, logged = runner.global_batch_size, runner.batch_metrics
+        samples = runner.global_batch_size
+        logged = runner.batch_metrics
         runner.batch_step += 1
         runner.sample_step += samples
         runner.loader_sample_step += samples
@@ -74,8 +79,9 @@ class Bookkeeper(Callback):
 
     def _add_old_names(self, logged: dict[str, Any]) -> None:
         """Until 21.12, ``accuracy01`` was logged as ``accuracy`` too. Here it is if something watches that."""
-        for name in (name for name in self._watched if f"{name}01" in logged):
-            logged.setdefault(str(name), logged[f"{name}01"])
+        for name in self._watched:
+            if f"{name}01" in logged:
+                logged.setdefault(str(name), logged[f"{name}01"])
 
     def _meters(self) -> dict[str, meters.Meter]:
         owners = [self._runner, *with_wrapped(listed(self._runner.callbacks))]
@@ -87,12 +93,14 @@ class Bookkeeper(Callback):
         return bool(self._meters())
 
     def on_loader_end(self, runner: Any) -> None:
-        found, logged = self._meters(), runner.loader_metrics
+        found = self._meters()
+        logged = runner.loader_metrics
         for path, tallies in meters.joint_tallies(found, runner.engine).items():
             if path in found:
                 found[path].joint = tallies
         for name in self._spreads[runner.loader_key]:
-            logged.update({f"{name}/mean": logged[name]} if name in self._with_mean else {})
+            if name in self._with_mean:
+                logged[f"{name}/mean"] = logged[name]
             logged[f"{name}/std"] = meters.mean_and_std([self._spreads[runner.loader_key]], name)[1]
         self._add_old_names(logged)
 
@@ -114,4 +122,6 @@ class Bookkeeper(Callback):
         vars(self._runner).update(state["counts"])
         self._spreads = dict(state["spreads"])
         for path, meter in self._meters().items():
-            meter.own, meter.earlier = {}, state["meters"].get(path, []) if self._runner.engine.data_rank == 0 else []
+            meter.own = {}
+            # One rank takes all that was saved, so that the next all-gather counts it once.
+            meter.earlier = state["meters"].get(path, []) if self._runner.engine.data_rank == 0 else []

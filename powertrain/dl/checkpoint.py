@@ -1,4 +1,4 @@
-"""Catalyst's files of weights, which its scripts go on to load. Resuming rests on the run's own checkpoints."""
+"""Catalyst's ``model.*.pth`` files, which its scripts load afterwards. Resuming uses the run's own checkpoints."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ from typing import Any
 
 import torch
 
-from powertrain import utils
 from powertrain.callbacks.base import CallbackKind, rank_invariant
 from powertrain.callbacks.watch import MetricWatcher
 from powertrain.checkpoints.modules import load_module
+from powertrain.dl import utils
 from powertrain.errors import ConfigError, suggest
 from powertrain.folders import as_local
 
 log = logging.getLogger("powertrain")
 
 
-def load_into(runner: Any, path: str | os.PathLike[str]) -> None:
+def _load_into(runner: Any, path: str | os.PathLike[str]) -> None:
     saved = utils.load_checkpoint(path)
     with runner.engine.full_parameters():
-        load_module(runner.engine.workload.model, utils._weights_in(saved), "model")
+        load_module(runner.engine.workload.model, utils._model_weights(saved), "model")
 
 
 @rank_invariant
@@ -52,9 +52,12 @@ class CheckpointCallback(MetricWatcher):
         if resume_runner is not None:
             raise ConfigError("In place of resume_runner, give the runner a logdir and resume='auto'.")
         super().__init__(loader_key, metric_key, minimize)
-        self.logdir, self.topk, self.mode = as_local(logdir, "CheckpointCallback's logdir"), save_n_best or topk, mode
+        self.logdir = as_local(logdir, "CheckpointCallback's logdir")
+        self.topk = save_n_best or topk
+        self.mode = mode
         self.save_last, self.save_best = save_last, save_best
-        self.resume_model, self.load_best_on_end = as_local(resume_model, "resume_model"), load_best_on_end
+        self.resume_model = as_local(resume_model, "resume_model")
+        self.load_best_on_end = load_best_on_end
         self._kept: list[tuple[float, int]] = []  # scores and epochs, the best first
 
     def _path(self, runner: Any, label: str | int) -> Path:
@@ -62,13 +65,14 @@ class CheckpointCallback(MetricWatcher):
         return Path(self.logdir or Path(runner.logdir or ".") / "checkpoints").expanduser() / name
 
     def on_experiment_start(self, runner: Any) -> None:
-        self._kept, self._has_warned = [], False
+        self._kept = []
+        self._has_warned = False
         if self.mode == "runner" and runner.logdir is None:
             raise ConfigError(
                 "In place of mode='runner', give the runner a logdir: it then saves all, to resume='auto'."
             )
         if self.resume_model is not None and not runner.is_resumed:
-            load_into(runner, self.resume_model)
+            _load_into(runner, self.resume_model)
 
     def _score(self, runner: Any) -> float | None:
         """Without a metric the latest is the best."""
@@ -86,19 +90,24 @@ class CheckpointCallback(MetricWatcher):
     def on_epoch_end(self, runner: Any) -> None:
         if runner.callback_context.is_trial:
             return
-        score, epoch, before = self._score(runner), runner.epoch_step, self._kept
-        if score is not None and not math.isnan(score) and runner.is_epoch_finished:  # a resume makes the epoch whole
+        score = self._score(runner)
+        epoch = runner.epoch_step
+        before = self._kept
+        if score is not None and not math.isnan(score) and runner.is_epoch_finished:  # else a resume will finish it
             entries = [*(entry for entry in before if entry[1] != epoch), (score, epoch)]
             sign = 1 if self.metric_key is not None and self.watched(runner)[2] else -1
             self._kept = sorted(entries, key=lambda entry: sign * entry[0])[: self.topk]
-        is_kept = (score, epoch) in self._kept
-        labels: list[Any] = ["last"] * self.save_last + [epoch] * is_kept
-        labels += ["best"] * (is_kept and self.save_best and self._kept[0][1] == epoch)
+        labels: list[str | int] = ["last"] if self.save_last else []
+        if (score, epoch) in self._kept:
+            labels.append(epoch)
+            if self.save_best and self._kept[0][1] == epoch:
+                labels.append("best")
         if labels:
             self._write(runner, [self._path(runner, label) for label in labels], before)
 
     def _write(self, runner: Any, paths: list[Path], before: list[tuple[float, int]]) -> None:
-        is_writer, weights = runner.engine.rank == 0, runner.engine.whole_weights()
+        is_writer = runner.engine.rank == 0
+        weights = runner.engine.whole_weights()
         state = {name: w.detach().cpu() if isinstance(w, torch.Tensor) else w for name, w in weights if is_writer}
         if is_writer:
             utils.save_checkpoint(state, paths[0])
@@ -112,7 +121,7 @@ class CheckpointCallback(MetricWatcher):
 
     def on_experiment_end(self, runner: Any) -> None:
         if self.load_best_on_end and self._kept:
-            load_into(runner, self._path(runner, self._kept[0][1]))
+            _load_into(runner, self._path(runner, self._kept[0][1]))
 
     def state_dict(self) -> dict[str, Any]:
         return {"kept": self._kept}

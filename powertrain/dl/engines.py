@@ -1,4 +1,4 @@
-"""Catalyst's engine classes, each of which gives the engine of that meaning, and its names for an engine's calls."""
+"""Catalyst's engine classes, each of which builds the matching engine of ours, and its engines' methods."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _RENAMED = {
     "num_node_workers": "nproc",
     "init_scale": "initial_loss_scale",
 }
-_BUNDLES = ("process_group_kwargs", "ddp_kwargs", "scaler_kwargs", "apex_kwargs", "pipe_kwargs")
+_OPTION_GROUPS = ("process_group_kwargs", "ddp_kwargs", "scaler_kwargs", "apex_kwargs", "pipe_kwargs")
 
 
 def half_precision(cpu: bool = False) -> str:
@@ -29,9 +29,10 @@ def half_precision(cpu: bool = False) -> str:
 
 
 def _options(given: dict[str, Any]) -> dict[str, Any]:
+    """Catalyst's arguments as an engine's options."""
     given = {key: value for key, value in given.items() if value is not None}
-    for bundle in _BUNDLES:
-        given.update(given.pop(bundle, {}))
+    for group in _OPTION_GROUPS:
+        given.update(given.pop(group, {}))
     options = {_RENAMED.get(key, key): value for key, value in given.items()}
     if options.pop("cpu", False):
         options["device"] = "cpu"
@@ -46,7 +47,7 @@ def _options(given: dict[str, Any]) -> dict[str, Any]:
         options.setdefault("nproc", options["world_size"])
     if config := options.pop("deepspeed_kwargs", {}).get("config"):
         options["config"] = config
-    options.pop("train_batch_size", None)  # the loader's is
+    options.pop("train_batch_size", None)  # the loader's batch size counts
     return options
 
 
@@ -102,7 +103,12 @@ XLAEngine = _named("XLAEngine", "xla")
 
 
 def get_available_engine(cpu: bool = False, fp16: bool = False, ddp: bool = False) -> base.Engine:
-    name = "ddp" if ddp else "dp" if torch.cuda.device_count() > 1 and not cpu else "de"
+    """The engine for the flags of Catalyst's ``train``."""
+    name = "de"
+    if ddp:
+        name = "ddp"
+    elif torch.cuda.device_count() > 1 and not cpu:
+        name = "dp"
     return get_engine(name, **_options({"cpu": cpu, "fp16": fp16}))
 
 
@@ -112,8 +118,8 @@ else:
     _Mixin = object  # so that it comes before any engine, the plain one too
 
 
-class _Calls(_Mixin):
-    """Mixed into the engine of a Catalyst runner."""
+class _CatalystMethods(_Mixin):
+    """The methods of Catalyst's engines, mixed into the engine of a Catalyst runner."""
 
     is_in_backward = False
 
@@ -137,7 +143,10 @@ class _Calls(_Mixin):
         return objects[0] if len(objects) == 1 else objects
 
     def zero_grad(self, loss: Any = None, model: Any = None, optimizer: Any = None) -> None:
-        super().zero_grad() if model is None else model.zero_grad()
+        if model is None:
+            super().zero_grad()
+        else:
+            model.zero_grad()
 
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
         self.is_in_backward = True
@@ -185,12 +194,17 @@ class _Calls(_Mixin):
 
 
 @functools.cache
-def _with_calls(kind: type) -> type:
-    return type(kind.__name__, (_Calls, kind), {"__module__": kind.__module__})
+def _with_methods(kind: type) -> type:
+    return type(kind.__name__, (_CatalystMethods, kind), {"__module__": kind.__module__})
 
 
-def with_catalysts_calls(engine: base.Engine) -> base.Engine:
-    if not isinstance(engine, _Calls):
+def with_catalyst_methods(engine: base.Engine) -> base.Engine:
+    """Give this very engine Catalyst's methods.
+
+    A script may keep the engine that it passes to a runner, and call ``backward`` or ``is_main_process`` on it. A
+    copy would never be prepared, and a wrapper would leave that reference without the methods.
+    """
+    if not isinstance(engine, _CatalystMethods):
         kind: Any = type(engine)
-        engine.__class__ = _with_calls(kind)
+        engine.__class__ = _with_methods(kind)
     return engine

@@ -1,4 +1,4 @@
-"""Catalyst's callback classes, whose ``order`` becomes a kind."""
+"""Catalyst's base classes of callbacks. Their ``order`` becomes a ``CallbackKind``."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _STAGE_EVENTS = {
 
 
 class CallbackOrder(enum.IntEnum):
+    """Callbacks with a lower order run first."""
+
     Internal = internal = 0
     Metric = metric = 10
     MetricAggregation = metric_aggregation = 20
@@ -27,7 +29,7 @@ class CallbackOrder(enum.IntEnum):
 
 
 class ICallback(base.Callback):
-    """With the two events of a stage, which a run has one of."""
+    """Adds the two events of a stage. A run has one stage, so they fire with the experiment's."""
 
     def on_stage_start(self, runner: Any) -> None: ...
 
@@ -48,6 +50,8 @@ class ICallback(base.Callback):
 
 
 class Callback(ICallback):
+    """The base of a script's own callbacks. ``node`` and ``scope`` are accepted, and ignored."""
+
     order: int = CallbackOrder.External
 
     def __init__(self, order: int = CallbackOrder.External, node: Any = None, scope: Any = None) -> None:
@@ -55,7 +59,7 @@ class Callback(ICallback):
 
     @property
     def kind(self) -> CallbackKind:  # type: ignore[override]
-        """One of the metrics' order may compute a loss, so it comes before their sum."""
+        """A callback with the order of a metric may compute a loss, so it comes before the sum of losses."""
         if self.order < CallbackOrder.MetricAggregation:
             return CallbackKind.TRANSFORM if self.order < CallbackOrder.Metric else CallbackKind.LOSS
         return CallbackKind.LOSS_SUM if self.order < CallbackOrder.Backward else CallbackKind.USER

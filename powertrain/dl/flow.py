@@ -12,10 +12,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from powertrain import utils
 from powertrain.callbacks import profiler, transform
 from powertrain.callbacks.base import Callback, CallbackKind, rank_invariant, read_batch, write_batch
 from powertrain.callbacks.control_flow import ControlFlowCallback
+from powertrain.dl import utils
 from powertrain.dl.training import BackwardCallback
 from powertrain.errors import ConfigError, suggest
 from powertrain.loader_names import is_trained_on, of_evaluation
@@ -66,6 +66,8 @@ def _is_among(epoch: int, loader: str, epochs: Any, loaders: Any) -> bool:
 
 
 class ControlFlowCallbackWrapper(ControlFlowCallback):
+    """Runs ``base_callback`` only in some epochs or loaders."""
+
     def __init__(
         self,
         base_callback: Callback,
@@ -81,83 +83,88 @@ class ControlFlowCallbackWrapper(ControlFlowCallback):
             raise ConfigError("ControlFlowCallbackWrapper needs epochs, loaders, those to ignore, or a function.")
 
         def when(runner: Any) -> bool:
-            place = runner.epoch_step, runner.loader_key
+            position = runner.epoch_step, runner.loader_key
             if epochs is not None or (loaders is not None and ignore_epochs is None):
-                return _is_among(*place, epochs, loaders)
+                return _is_among(*position, epochs, loaders)
             if ignore_epochs is not None or ignore_loaders is not None:
-                return not _is_among(*place, ignore_epochs, ignore_loaders)
-            return filter_fn is not None and filter_fn(*place)
+                return not _is_among(*position, ignore_epochs, ignore_loaders)
+            return filter_fn is not None and filter_fn(*position)
 
         super().__init__(base_callback, when=when)
 
 
 class _FirstBatches:
-    """A loader's first batches; ``again`` and again, for the loader's whole length."""
+    """A loader's first ``count`` batches. With ``repeat``, they are repeated to the loader's full length."""
 
-    def __init__(self, loader: Any, count: int, again: bool) -> None:
-        self.loader, self.count, self.again, self.kept = loader, count, again, []  # type: ignore[var-annotated]
+    def __init__(self, loader: Any, count: int, repeat: bool) -> None:
+        self.loader = loader
+        self.count = count
+        self.repeat = repeat
+        self.kept: list[Any] = []
 
     def __len__(self) -> int:
-        return len(self.loader) if self.again else min(self.count, len(self.loader))
+        return len(self.loader) if self.repeat else min(self.count, len(self.loader))
 
     def __iter__(self) -> Iterator[Any]:
-        if not self.again:
+        if not self.repeat:
             return itertools.islice(iterate(self.loader), self.count)
         self.kept = self.kept or list(itertools.islice(iterate(self.loader), self.count))
         return itertools.islice(itertools.cycle(self.kept), len(self))
 
 
 @rank_invariant
-class Reshaping(Callback):
+class LoaderChangingCallback(Callback):
     """Changes the run's loaders or settings before it starts, and for that run only."""
 
     _loaders: Any = None
 
-    def reshape(self, runner: Any) -> dict[str, Any]:
+    def change_loaders(self, runner: Any) -> dict[str, Any]:
         """Replace ``runner.loaders``, and return the settings that hold for this run."""
         raise NotImplementedError
 
-    def _cut(self, runner: Any, count: Callable[[str, Any], int], again: bool) -> None:
+    def _truncate_loaders(self, runner: Any, count: Callable[[str, Any], int], repeat: bool) -> None:
         self._loaders = runner.loaders
         runner.loaders = {
-            key: _FirstBatches(loader, count(key, loader), again) for key, loader in runner.loaders.items()
+            key: _FirstBatches(loader, count(key, loader), repeat) for key, loader in runner.loaders.items()
         }
 
     def on_experiment_end(self, runner: Any) -> None:
         if self._loaders is not None:
-            runner.loaders = {key: _whole(loader) for key, loader in self._loaders.items()}
+            runner.loaders = {key: _unwrapped(loader) for key, loader in self._loaders.items()}
         self._loaders = None
 
 
-def _whole(loader: Any) -> Any:
-    return _whole(loader.loader) if isinstance(loader, _FirstBatches) else loader
+def _unwrapped(loader: Any) -> Any:
+    return _unwrapped(loader.loader) if isinstance(loader, _FirstBatches) else loader
 
 
-class CheckRunCallback(Reshaping):
+class CheckRunCallback(LoaderChangingCallback):
+    """A smoke test: a few batches of each loader, for a few epochs."""
+
     def __init__(self, num_batch_steps: int = 3, num_epoch_steps: int = 3) -> None:
         self.num_batch_steps, self.num_epoch_steps = num_batch_steps, num_epoch_steps
 
-    def reshape(self, runner: Any) -> dict[str, Any]:
-        self._cut(runner, lambda *_: self.num_batch_steps, again=False)
+    def change_loaders(self, runner: Any) -> dict[str, Any]:
+        self._truncate_loaders(runner, lambda *_: self.num_batch_steps, repeat=False)
         return {"num_epochs": min(runner.num_epochs or self.num_epoch_steps, self.num_epoch_steps)}
 
 
-class BatchOverfitCallback(Reshaping):
-    """By loader: a number of batches, or a share of them."""
+class BatchOverfitCallback(LoaderChangingCallback):
+    """By loader: a number of batches, or a fraction of them."""
 
     def __init__(self, **counts: float) -> None:
         self.counts = counts
 
-    def reshape(self, runner: Any) -> dict[str, Any]:
+    def change_loaders(self, runner: Any) -> dict[str, Any]:
         def count(key: str, loader: Any) -> int:
             given = self.counts.get(key, 1)
             return max(1, int(len(loader) * given)) if isinstance(given, float) else given
 
-        self._cut(runner, count, again=True)
+        self._truncate_loaders(runner, count, repeat=True)
         return {}
 
 
-class PeriodicLoaderCallback(Reshaping):
+class PeriodicLoaderCallback(LoaderChangingCallback):
     """By loader: it runs in the epochs that this period divides, and with 0 in none."""
 
     def __init__(
@@ -168,13 +175,15 @@ class PeriodicLoaderCallback(Reshaping):
             for key, period in periods.items()
         }
 
-    def reshape(self, runner: Any) -> dict[str, Any]:
-        for key in self.periods.keys() - runner.loaders.keys() if runner.engine.rank == 0 else ():
-            log.warning("PeriodicLoaderCallback's %r is no loader. %s", key, suggest(key, runner.loaders))
+    def change_loaders(self, runner: Any) -> dict[str, Any]:
+        if runner.engine.rank == 0:
+            for key in self.periods.keys() - runner.loaders.keys():
+                log.warning("PeriodicLoaderCallback's %r is no loader. %s", key, suggest(key, runner.loaders))
         periods = {key: period for key in runner.loaders if (period := self.periods.get(key, 1))}
         if any(map(is_trained_on, periods)) and 1 not in periods.values():
             raise ConfigError("PeriodicLoaderCallback leaves epoch 1 without a loader. Give one of them the period 1.")
-        self._loaders, runner.loaders = runner.loaders, {key: runner.loaders[key] for key in periods}
+        self._loaders = runner.loaders
+        runner.loaders = {key: runner.loaders[key] for key in periods}
         return {"valid_every_epochs": math.gcd(*of_evaluation(periods).values()) or 1}
 
 
@@ -191,7 +200,8 @@ class TimerCallback(Callback):
         self._times.append(time.perf_counter())
 
     def on_global_batch_end(self, runner: Any) -> None:
-        (began, loaded, *_), now = self._times, time.perf_counter()
+        began, loaded, *_ = self._times
+        now = time.perf_counter()
         seconds = {"data_time": loaded - began, "model_time": now - loaded, "batch_time": now - began}
         seconds["_fps"] = runner.global_batch_size / (now - began)
         runner.batch_metrics.update({f"_timer/{name}": value for name, value in seconds.items()})

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from powertrain import output
-from powertrain.dl.switches import logs_batches
+from powertrain.dl.env_defaults import logs_batches
 from powertrain.folders import as_local
 from powertrain.loggers import base, console, csv, mlflow, tensorboard, wandb
 

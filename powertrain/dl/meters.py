@@ -1,4 +1,8 @@
-"""Metric objects that a script updates itself. A run keeps fillers out of them, joins them and saves them."""
+"""The bases of the metric objects that a script updates itself.
+
+A run finds them among the attributes of its runner and callbacks. It keeps padding micro-batches out of them,
+all-gathers their sums at the end of a loader, and saves them in checkpoints.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +16,14 @@ import torch
 from powertrain.batches import map_tensors
 from powertrain.callbacks.metrics.base import Tally
 
+# The runner whose loader is running.
 running: contextvars.ContextVar[Any] = contextvars.ContextVar("running", default=None)
-_DEPTH = 3
+_DEPTH = 3  # of the search for meters
 
 
 class IMetric:
+    """Catalyst's interface of a metric. A call is an ``update``, followed by ``compute`` if ``compute_on_call``."""
+
     def __init__(self, compute_on_call: bool = True) -> None:
         self.compute_on_call = compute_on_call
 
@@ -35,17 +42,19 @@ class IMetric:
 
 
 class ICallbackBatchMetric(IMetric):
+    """For ``BatchMetricCallback``. A subclass adds ``update_key_value`` and ``compute_key_value``."""
+
     def __init__(self, compute_on_call: bool = True, prefix: str | None = None, suffix: str | None = None) -> None:
         super().__init__(compute_on_call)
         self.prefix, self.suffix = prefix or "", suffix or ""
 
 
 class ICallbackLoaderMetric(ICallbackBatchMetric):
-    pass
+    """For ``LoaderMetricCallback``. A subclass adds ``compute_key_value``."""
 
 
 class Meter(ICallbackLoaderMetric):
-    """From the end of a loader until its next update, it has the other processes' tallies too."""
+    """A metric that counts in a tally: a dict of sums. From a loader's end until its next update, it has all ranks'."""
 
     def __init__(self, compute_on_call: bool = True, prefix: str | None = None, suffix: str | None = None) -> None:
         super().__init__(compute_on_call, prefix, suffix)
@@ -53,11 +62,11 @@ class Meter(ICallbackLoaderMetric):
 
     def reset(self, *args: Any, **kwargs: Any) -> None:
         self.own: Tally = {}
-        self.earlier: list[Tally] = []
-        self.joint: list[Tally] | None = None
+        self.earlier: list[Tally] = []  # from a checkpoint
+        self.joint: list[Tally] | None = None  # of all ranks
 
     def tally(self) -> Tally:
-        """The one to count in; for a filler, one to throw away."""
+        """The tally to add an update to. In a padding micro-batch, one that is thrown away."""
         runner = running.get()
         if runner is not None and runner.engine.micro_batch is not None and runner.is_filler:
             return {}
@@ -65,13 +74,15 @@ class Meter(ICallbackLoaderMetric):
         return self.own
 
     def tallies(self) -> list[Tally]:
+        """Those to compute the metric from."""
         return [tally for tally in ([*self.earlier, self.own] if self.joint is None else self.joint) if tally]
 
 
 def add_mean(tally: Tally, name: str, value: Any, weight: float) -> None:
-    """Sums from which ``mean_and_std`` follows."""
+    """Add a value and its weight to the sums that ``mean_and_std`` reads."""
     # On the host first: in one call, a device would do the cast, and MPS has no float64.
-    value, weight = torch.as_tensor(value).detach().cpu().double().squeeze(), map_tensors(weight, torch.Tensor.cpu)
+    value = torch.as_tensor(value).detach().cpu().double().squeeze()
+    weight = map_tensors(weight, torch.Tensor.cpu)
     one = torch.ones_like(value)
     tally[name] = tally.get(name, 0) + torch.stack([one, one * weight, value * weight, value**2 * weight])
 
@@ -87,6 +98,7 @@ def mean_and_std(tallies: Iterable[Tally], name: str) -> tuple[Any, Any]:
 
 
 def find_meters(owner: Any, path: str, depth: int = _DEPTH) -> Iterator[tuple[str, Meter]]:
+    """The meters among ``owner``'s attributes and within their containers, each with a path that starts at ``path``."""
     if isinstance(owner, Meter):
         yield path, owner
     members = vars(owner) if depth == _DEPTH or isinstance(owner, IMetric) else owner
@@ -96,10 +108,10 @@ def find_meters(owner: Any, path: str, depth: int = _DEPTH) -> Iterator[tuple[st
 
 
 def joint_tallies(meters: Mapping[str, Meter], engine: Any) -> dict[str, list[Tally]]:
-    """Every process calls this."""
+    """All-gather each meter's tallies. Every rank calls this."""
     own = {path: [tally for tally in (*meter.earlier, meter.own) if tally] for path, meter in meters.items()}
     joint: dict[str, list[Tally]] = {}
-    for share in engine.gather_objects(map_tensors(own, torch.Tensor.cpu)):
-        for path, tallies in share.items():
+    for of_rank in engine.gather_objects(map_tensors(own, torch.Tensor.cpu)):
+        for path, tallies in of_rank.items():
             joint.setdefault(path, []).extend(tallies)
     return joint

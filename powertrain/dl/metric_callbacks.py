@@ -13,8 +13,8 @@ from powertrain.callbacks.base import Callback, CallbackKind, rank_invariant, re
 from powertrain.callbacks.metrics import accuracy, classification, foreign, gathered, overlap, ranking
 from powertrain.callbacks.metrics.base import Tally, ratio
 from powertrain.callbacks.metrics.layout import holds_classes
+from powertrain.dl.env_defaults import per_class
 from powertrain.dl.events import IMetricCallback
-from powertrain.dl.switches import per_class
 from powertrain.dl.training import keywords
 
 
@@ -99,7 +99,8 @@ class PrecisionRecallF1SupportCallback(classification.PrecisionRecallF1Callback)
         earlier = tally.get("sums")
         self.num_classes = max(0 if earlier is None else len(earlier), *(int(part.max()) + 1 for part in inputs), 1)
         try:
-            tally.update({} if earlier is None else {"sums": _with_rows(earlier, self.num_classes)})
+            if earlier is not None:
+                tally["sums"] = _with_rows(earlier, self.num_classes)
             super()._add(tally, *inputs)
         finally:
             self.num_classes = None
@@ -162,7 +163,7 @@ class R2SquaredCallback(foreign.R2Callback):
 
 class _Overlap(overlap._Overlap):
     eps: float | None = None  # which only the objects and functions of `metrics` take
-    eps_share = 1.0
+    eps_factor = 1.0
 
     def __init__(
         self,
@@ -192,8 +193,9 @@ class _Overlap(overlap._Overlap):
     def _score(self, sums: torch.Tensor) -> torch.Tensor:
         if not self.eps:
             return super()._score(sums)
-        eps, whole = self.eps * self.eps_share, sums[0] + self.costs[0] * sums[1] + self.costs[1] * sums[2]
-        return (sums[0] + eps * (sums.sum(0) == 0)) / (whole + eps)
+        eps = self.eps * self.eps_factor
+        total = sums[0] + self.costs[0] * sums[1] + self.costs[1] * sums[2]
+        return (sums[0] + eps * (sums.sum(0) == 0)) / (total + eps)
 
 
 class IOUCallback(_Overlap):
@@ -202,7 +204,7 @@ class IOUCallback(_Overlap):
 
 class DiceCallback(_Overlap):
     measure, costs = "dice", overlap.DiceCallback.costs
-    eps_share = 0.5  # Catalyst adds it to twice these sums
+    eps_factor = 0.5  # Catalyst adds it to twice these sums
 
 
 class TrevskyCallback(_Overlap):
@@ -312,7 +314,7 @@ class SklearnLoaderCallback(gathered.FunctionMetricCallback):
 
 @rank_invariant
 class LoaderMetricCallback(Callback):
-    """For an object of ``powertrain.metrics``, or one of your own, whose values are averaged over the processes."""
+    """For an object of ``powertrain.metrics``, or one of your own, whose values are averaged over the ranks."""
 
     kind = CallbackKind.METRIC
 
@@ -343,7 +345,8 @@ class BatchMetricCallback(LoaderMetricCallback):
 
     def on_batch_end(self, runner: Any) -> None:
         values = _call(self.metric.update_key_value, runner, self, *self._first(runner))
-        runner.batch_metrics.update(values if self.log_on_batch else {})
+        if self.log_on_batch:
+            runner.batch_metrics.update(values)
 
 
 class FunctionalBatchMetricCallback(BatchMetricCallback):

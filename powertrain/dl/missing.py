@@ -1,14 +1,21 @@
-"""What to use for the names of Catalyst that are not here."""
+"""The errors for those of Catalyst's names that are not here, each of which says what to use instead."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from types import ModuleType
 from typing import NoReturn
 
 from powertrain.errors import UnsupportedError, did_you_mean
 
+NO_CONTRIB = (
+    "powertrain has no contrib. Take data sets from torchvision or datasets, layers and schedulers from torch, and "
+    "losses and samplers from a library of their field, such as segmentation-models-pytorch or pytorch-metric-learning."
+)
+NO_DATA = "powertrain has no data. Take samplers from torch.utils.data or pytorch-metric-learning."
+
 _GATHERED = "powertrain.FunctionMetricCallback, whose function gets the whole set"
-_OWN_RUNNER = "a dl.Runner whose handle_batch computes the loss; engine.gather gives it the whole batch"
+_OWN_RUNNER = "a dl.Runner whose handle_batch computes the loss; engine.gather gives it the global batch"
 _TORCHMETRICS = "its counterpart in torchmetrics, through powertrain.TorchMetricsCallback"
 _EXPORT = "powertrain.ExportCallback"
 _INSTEAD = {
@@ -43,9 +50,19 @@ _INSTEAD = {
 }
 
 
+def defined_in(module: ModuleType) -> list[str]:
+    """The public functions and classes that a module defines itself."""
+    own = (name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__)
+    return [name for name in own if not name.startswith("_")]
+
+
 def explain(module: str, name: str, offered: Iterable[str]) -> NoReturn:
-    """Not an AttributeError for Catalyst's names, whose words `from ... import` would drop."""
-    for advice in (advice for names, advice in _INSTEAD.items() if name in names):
-        raise UnsupportedError(f"Catalyst's {name} is not in {module}. Use {advice}.")
+    """Raise the error for ``module.name``, which is not among the names ``offered``.
+
+    For one of Catalyst's names it is no AttributeError, since ``from ... import`` would drop the message of that.
+    """
+    for names, advice in _INSTEAD.items():
+        if name in names:
+            raise UnsupportedError(f"Catalyst's {name} is not in {module}. Use {advice}.")
     nearest = did_you_mean(name, (known for known in offered if not known.startswith("_")))
     raise AttributeError(f"{module} has no {name!r}. {nearest}See the manual's page on Catalyst.")

@@ -1,4 +1,4 @@
-"""Catalyst's runners."""
+"""Catalyst's runners, as subclasses of ``pt.Runner``."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from powertrain.callbacks.base import Callback, listed, with_wrapped
 from powertrain.callbacks.criterion import CriterionCallback as AnyCriterionCallback
 from powertrain.callbacks.loss_sum import LossSumCallback
 from powertrain.callbacks.scheduler import SchedulerCallback as AnySchedulerCallback
-from powertrain.dl import flow, meters, stages, training
+from powertrain.dl import flow, meters, stages, training, utils
 from powertrain.dl.bookkeeper import Bookkeeper
 from powertrain.dl.checkpoint import CheckpointCallback
-from powertrain.dl.engines import get_available_engine, with_catalysts_calls
+from powertrain.dl.engines import get_available_engine, with_catalyst_methods
 from powertrain.dl.events import ICallback, ICheckpointCallback, ICriterionCallback, ISchedulerCallback
 from powertrain.dl.loggers import ConsoleLogger, TensorboardLogger
 from powertrain.errors import ConfigError, PowertrainError
@@ -36,7 +36,7 @@ _PARTS = ("loaders", "model", "criterion", "optimizer", "scheduler")
 
 class _Engine(EngineSetting):
     def __get__(self, runner: Any, owner: type | None = None) -> Any:
-        return self if runner is None else with_catalysts_calls(super().__get__(runner, owner))
+        return self if runner is None else with_catalyst_methods(super().__get__(runner, owner))
 
 
 def _has(members: Any, *kinds: type) -> bool:
@@ -55,12 +55,12 @@ class IRunner(ICallback, core.Runner):
     batch_step = sample_step = loader_sample_step = loader_sample_len = loader_batch_size = 0
     is_valid_loader = is_infer_loader = False
     _keeps_best = _verbose = shows_progress_bar = False
-    _lone_loader: Any = None
+    _lone_loader: Any = None  # that of evaluate_loader
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         for name in vars(cls).keys() & set(stages.HOOKS):
-            setattr(cls, name, stages.given_its_stage(vars(cls)[name]))
+            setattr(cls, name, stages.supplying_stage(vars(cls)[name]))
         if "handle_batch" in vars(cls):
             cls.handle_batch = stages.with_plain_backward(vars(cls)["handle_batch"])  # type: ignore[method-assign]
 
@@ -70,7 +70,7 @@ class IRunner(ICallback, core.Runner):
 
     def __getattr__(self, name: str) -> Any:
         if name == "device":
-            return self.engine.device if self._run_state.is_running else _home(self.model)
+            return self.engine.device if self._run_state.is_running else _device_of(self.model)
         if name == "stage_key":
             return stages.only_stage(self)
         if name == "loader":
@@ -129,11 +129,12 @@ class IRunner(ICallback, core.Runner):
 
     def _implied_callbacks(self, given: Sequence[Callback]) -> list[Callback]:
         self.shows_progress_bar = self._verbose or _has(given, flow.TqdmCallback)
-        for callback in given if self._lone_loader is None else ():
-            if isinstance(callback, flow.Reshaping):
-                self._run_state.sources.pinned.update(callback.reshape(self))
-            if isinstance(callback, flow.PeriodicLoaderCallback):
-                self._run_state.loader_periods = {key: period for key, period in callback.periods.items() if period}
+        if self._lone_loader is None:
+            for callback in given:
+                if isinstance(callback, flow.LoaderChangingCallback):
+                    self._run_state.sources.pinned.update(callback.change_loaders(self))
+                if isinstance(callback, flow.PeriodicLoaderCallback):
+                    self._run_state.loader_periods = {key: period for key, period in callback.periods.items() if period}
         return [Bookkeeper(given, self._loader_in_use, self._process_batch)]
 
     def _closing_callbacks(self, given: Sequence[Callback]) -> list[Callback]:
@@ -152,7 +153,9 @@ class IRunner(ICallback, core.Runner):
         if len(backwards) > len(steppers) == 1:
             closing.append(LossSumCallback({callback.metric_key: 1 for callback in backwards}, "_loss"))
             steppers[0].metric_key = "_loss"
-        return closing + [training.ManualUpdates(steppers)] * bool(steppers)
+        if steppers:
+            closing.append(training.ManualUpdates(steppers))
+        return closing
 
     def _before_training(self) -> None:
         self._run_state.loader_periods = {}
@@ -167,7 +170,7 @@ class IRunner(ICallback, core.Runner):
         return self
 
 
-def _home(model: Any) -> torch.device:
+def _device_of(model: Any) -> torch.device:
     return next((weight.device for member in listed(model) for weight in member.parameters()), torch.device("cpu"))
 
 
@@ -251,7 +254,21 @@ class Runner(IRunner):
         amp: bool = False,
         **settings: Any,
     ) -> None:
-        """Other keywords are settings of ``pt.Runner``, such as ``num_epochs``, ``seed`` and ``micro_batch_size``."""
+        """Train, with Catalyst's arguments. Those not listed here are as in ``pt.Runner.train``.
+
+        Args:
+            resume: A ``.pth`` or ``.pt`` file of weights to start from, or else as for ``pt.Runner``.
+            verbose: Show a progress bar.
+            timeit: Add a ``TimerCallback``.
+            check: Add a ``CheckRunCallback``.
+            overfit: Add a ``BatchOverfitCallback``.
+            profile: Add a ``ProfilerCallback``.
+            cpu: Train on the CPU. This and the next three count only if no engine is given.
+            fp16: Use mixed precision: fp16 on a GPU, bf16 on a CPU.
+            ddp: Use the engine "ddp".
+            amp: The same as ``fp16``.
+            **settings: Of ``pt.Runner``, such as ``num_epochs``, ``seed`` and ``micro_batch_size``.
+        """
         if load_best_on_end and logdir is None and not _has(listed(callbacks), CheckpointCallback):
             raise ConfigError("load_best_on_end takes the weights from a file in logdir. Set that.")
         logdir, resume = as_local(logdir, "The setting 'logdir'"), as_local(resume, "The setting 'resume'")
@@ -259,15 +276,17 @@ class Runner(IRunner):
         self._model = self.model if model is None else model
         self._loaders, self._criterion, self._optimizer, self._scheduler = loaders, criterion, optimizer, scheduler
         self._callbacks, self._loggers, self._logdir = callbacks, loggers, logdir
-        self._resume, self._load_best_on_end = resume if is_file else None, load_best_on_end
+        self._resume = resume if is_file else None
+        self._load_best_on_end = load_best_on_end
         self._valid_loader, self._valid_metric = valid_loader, valid_metric
-        self._minimize_valid_metric, self._verbose = minimize_valid_metric, verbose
+        self._minimize_valid_metric = minimize_valid_metric
+        self._verbose = verbose
         self._timeit, self._check, self._overfit, self._profile = timeit, check, overfit, profile
         self._run_state.passed_in.clear()
         unhooked = [part for part in _PARTS if getattr(type(self), f"get_{part}") is getattr(Runner, f"get_{part}")]
         super().train(
             **{part: getattr(self, f"_{part}") for part in unhooked},
-            engine=self._chosen(engine, cpu, fp16 or amp, ddp),
+            engine=self._engine_for_train(engine, cpu, fp16 or amp, ddp),
             logdir=logdir,
             resume=None if is_file else resume,
             valid_loader=valid_loader,
@@ -276,8 +295,8 @@ class Runner(IRunner):
             **settings,
         )
 
-    def _chosen(self, engine: Any, cpu: bool, fp16: bool, ddp: bool) -> Any:
-        """None leaves it to the constructor or the hook."""
+    def _engine_for_train(self, engine: Any, cpu: bool, fp16: bool, ddp: bool) -> Any:
+        """None leaves the choice to the constructor's argument or to ``get_engine``."""
         has_own = "engine" in self._run_state.sources.assigned or type(self).get_engine is not core.Runner.get_engine
         return engine or (None if has_own else get_available_engine(cpu, fp16, ddp))
 
@@ -290,6 +309,7 @@ class Runner(IRunner):
         seed: int = 42,
         verbose: bool = False,
     ) -> dict[str, float]:
+        """Run ``callbacks`` over one loader, without training, and return its metrics."""
         self._lone_loader = loader
         try:
             return super().evaluate_loader(loader, model=model, callbacks=_keyed(callbacks), engine=engine, seed=seed)
@@ -308,8 +328,7 @@ class Runner(IRunner):
         cpu: bool = False,
         fp16: bool = False,
     ) -> Iterator[Any]:
-        from powertrain import utils
-
+        """Iterate over ``predict_batch``'s result for each batch. ``resume`` names weights to load first."""
         self.model = self.model if model is None else model
         if resume is not None:
             utils.unpack_checkpoint(utils.load_checkpoint(resume), model=self.model)
@@ -317,7 +336,14 @@ class Runner(IRunner):
 
 
 class SupervisedRunner(Runner):
-    """Callbacks and ``handle_batch`` get each batch as a dict."""
+    """Calls the model on each batch, which callbacks and ``handle_batch`` get as a dict.
+
+    Args:
+        input_key: The batch's entry that the model gets. A list is passed as keywords, and with None all entries are.
+        output_key: The entry for the model's output. A list names several; None takes the model's own dict.
+        target_key: The entry with the targets.
+        loss_key: The name of the loss among the metrics.
+    """
 
     def __init__(
         self,

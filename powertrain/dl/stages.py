@@ -24,6 +24,7 @@ RENAMED = {
 
 
 def only_stage(runner: Any) -> str:
+    """The name of the runner's stage. Raises if it has several."""
     stages = list(runner.stages)
     if len(stages) != 1:
         raise ConfigError(
@@ -34,13 +35,13 @@ def only_stage(runner: Any) -> str:
             "        runner.model = model\n"
             "        runner.run()\n"
             "        model = runner.model\n"
-            "To freeze and thaw within one run, use powertrain.FreezeCallback."
+            "To freeze and unfreeze within one run, use powertrain.FreezeCallback."
         )
     return stages[0]
 
 
-def given_its_stage(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """The runner calls a hook with one argument or none. A subclass's ``super()`` passes the stage itself."""
+def supplying_stage(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a hook that takes ``stage``, to supply it when the runner calls. A call by ``super()`` passes its own."""
     names = list(inspect.signature(hook).parameters)[1:]
     if "stage" not in names:
         return hook
@@ -62,8 +63,9 @@ def with_plain_backward(handle_batch: Callable[..., Any]) -> Callable[..., Any]:
         return handle_batch
 
     @functools.wraps(handle_batch)
-    def routed(runner: Any, *args: Any, **kwargs: Any) -> Any:
-        engine, plain = runner.engine, torch.Tensor.backward
+    def wrapper(runner: Any, *args: Any, **kwargs: Any) -> Any:
+        engine = runner.engine
+        plain = torch.Tensor.backward
 
         def backward(loss: torch.Tensor, *positional: Any, **options: Any) -> Any:
             if engine.is_in_backward or positional or not runner.is_train_loader:
@@ -76,4 +78,4 @@ def with_plain_backward(handle_batch: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             torch.Tensor.backward = plain  # type: ignore[method-assign]
 
-    return routed
+    return wrapper

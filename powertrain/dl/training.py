@@ -40,6 +40,7 @@ class CriterionCallback(criterion.CriterionCallback):
 
 
 def keywords(runner: Any, *keys: Any) -> dict[str, Any]:
+    """The batch's entries as keyword arguments. Each of ``keys`` is a key, a list, or a map from key to keyword."""
     names = [
         key if isinstance(key, Mapping) else {k: k for k in ([key] if isinstance(key, str) else key)} for key in keys
     ]
@@ -48,6 +49,8 @@ def keywords(runner: Any, *keys: Any) -> dict[str, Any]:
 
 @rank_invariant
 class MetricAggregationCallback(Callback):
+    """Logs a sum, a mean or a function of other metrics, which may be losses."""
+
     kind = CallbackKind.LOSS_SUM
 
     def __init__(
@@ -77,7 +80,7 @@ class MetricAggregationCallback(Callback):
             return
         if callable(self.mode):
             logged[self.metric_key] = self.mode(logged, runner) * self.multiplier
-        elif (weights := self._weights(logged)).keys() <= logged.keys():  # else it is of metrics, which come later
+        elif (weights := self._weights(logged)).keys() <= logged.keys():  # else its parts are metrics, which come later
             LossSumCallback(weights, self.metric_key).on_batch_end(runner)
 
     def on_loader_closed(self, runner: Any) -> None:
@@ -86,14 +89,16 @@ class MetricAggregationCallback(Callback):
             logged[self.metric_key] = self.mode(logged, runner) * self.multiplier
         elif self.metric_key not in logged:
             weights = self._weights(logged)
-            for name in weights.keys() - logged.keys():
-                raise ConfigError(f"MetricAggregationCallback adds {name!r}, which is not among {', '.join(logged)}.")
+            if missing := [name for name in weights if name not in logged]:
+                raise ConfigError(
+                    f"MetricAggregationCallback adds {missing[0]!r}, which is not among {', '.join(logged)}."
+                )
             logged[self.metric_key] = sum(weight * logged[name] for name, weight in weights.items())
 
 
 class _Clipping:
     def _read_clipping(self, function: Any, parameters: Mapping[str, Any] | None) -> None:
-        """Clipping by the norm is the run's own, and works on every engine. Any other takes manual steps."""
+        """The engine itself clips by the L2 norm, on every backend. Any other function needs manual steps."""
         function = getattr(torch.nn.utils, function) if isinstance(function, str) else function
         given = {**getattr(function, "keywords", {}), **(parameters or {})}
         is_by_norm = getattr(function, "func", function) is torch.nn.utils.clip_grad_norm_
@@ -124,6 +129,8 @@ class BackwardCallback(Callback, _Clipping):
 
 @rank_invariant
 class OptimizerCallback(optimizer.OptimizerCallback, _Clipping):
+    """Pairs a loss with an optimizer, and logs its learning rate and momentum."""
+
     kind = CallbackKind.LOSS_SUM
 
     def __init__(
@@ -136,22 +143,24 @@ class OptimizerCallback(optimizer.OptimizerCallback, _Clipping):
         model_key: str | None = None,
     ) -> None:
         super().__init__(metric_key, optimizer_key)
-        self.accumulation_steps, self.is_manual = accumulation_steps, False
+        self.accumulation_steps = accumulation_steps
+        self.is_manual = False
         self._read_clipping(grad_clip_fn, grad_clip_params)
 
     def follow(self, backwards: Sequence[BackwardCallback]) -> None:
         """In Catalyst the loss is the one that goes backward, whatever this callback has been told."""
         own = next((one for one in backwards if one.metric_key == self.metric_key), next(iter(backwards), None))
         if own is not None:
-            self.metric_key, self.clip = own.metric_key, self.clip or own.clip
+            self.metric_key = own.metric_key
+            self.clip = self.clip or own.clip
             self.max_norm = self.max_norm or own.max_norm
 
     def on_experiment_start(self, runner: Any) -> None:
-        work = runner.engine.workload
-        work.grad_clip_norm = work.grad_clip_norm or self.max_norm
+        workload = runner.engine.workload
+        workload.grad_clip_norm = workload.grad_clip_norm or self.max_norm
 
-    def _on_pieces_loss(self, runner: Any) -> None:
-        """Where the runner's own update will not do: the user has called backward, or asks for more than it offers."""
+    def _step_manually(self, runner: Any) -> None:
+        """Make the update, if the script has called backward, accumulates over steps, or has its own clipping."""
         is_own = self.is_manual
         if not runner.is_train_loader or not (is_own or runner.engine.is_manual_step):
             return
@@ -170,14 +179,15 @@ class OptimizerCallback(optimizer.OptimizerCallback, _Clipping):
 
 
 def _rates(stepped: Any, key: str | None) -> dict[str, float]:
-    group, end = stepped.param_groups[0], f"/{key}" if key else ""
+    group = stepped.param_groups[0]
+    end = f"/{key}" if key else ""
     values = {f"lr{end}": group.get("lr"), f"momentum{end}": group.get("betas", [group.get("momentum")])[0]}
     return {name: float(value) for name, value in values.items() if value is not None}
 
 
 @rank_invariant
 class ManualUpdates(Callback):
-    """Lets the optimizers' callbacks step after every loss and sum of losses is there."""
+    """Has the OptimizerCallbacks make their manual steps, once all losses and their sums have been computed."""
 
     kind = CallbackKind.LOSS_SUM
 
@@ -186,7 +196,7 @@ class ManualUpdates(Callback):
 
     def on_batch_end(self, runner: Any) -> None:
         for callback in self.callbacks:
-            callback._on_pieces_loss(runner)
+            callback._step_manually(runner)
 
 
 @rank_invariant
@@ -244,5 +254,5 @@ class LRFinder(LearningRateFinderCallback):
             self._steps //= runner.num_epochs
 
     def _rate(self, step: int) -> float:
-        share = min(1.0, step / max(1, self._steps - 1))
-        return self.start + share * (self.end - self.start) if self.scale == "linear" else super()._rate(step)
+        fraction = min(1.0, step / max(1, self._steps - 1))
+        return self.start + fraction * (self.end - self.start) if self.scale == "linear" else super()._rate(step)
