@@ -20,7 +20,7 @@ from powertrain.runners.engine_choice import scripted_engine
 from powertrain.runners.runner import Runner
 from powertrain.runners.trials.job_summary import SummaryTrial
 from powertrain.scripts import Script
-from powertrain.sharding.shape_only_init import weightless
+from powertrain.sharding.shape_only_init import shape_only_init
 from powertrain.sharding.zero.flat_shards import is_cut, settings_of, shadow_of
 from powertrain.sizes import show_bytes
 
@@ -116,7 +116,7 @@ def estimate(script: Script, nproc: int, memory: int | None) -> Estimate:
             raise ConfigError(f"precision must be fp32, bf16, fp16 or amp, not {precision!r}.")
         return estimate_for(SummaryTrial().build_here(runner), nproc, memory, precision)
 
-    with weightless():  # around the whole script, which may build its model at the top
+    with shape_only_init():  # around the whole script, which may build its model at the top
         return with_scripts_runner(script, use)
 
 

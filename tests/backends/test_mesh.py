@@ -15,8 +15,8 @@ from transformer_jobs import Job, build, loader, plainly_trained, trained
 
 import powertrain as pt
 from powertrain.backends.mesh.tensor_parallel.plans import find_plan
+from powertrain.compute.placeholders import unguarded
 from powertrain.sharding.pipeline_stages import even_runs
-from powertrain.sharding.placeholders import unguarded
 
 ON_FOUR = in_full("tp:4:tp=2")
 HYBRIDS = [*ON_FOUR, *in_full("tp:4:tp=2:shard=true", "pp:4:pp=2", "pp:4:pp=2:shard=true", "tp:4:tp=2:pp=2")]
@@ -47,7 +47,7 @@ def test_gpt2_on_a_hybrid(engine, lazy_init):
 
 @pytest.mark.engines(*ON_FOUR)
 @pytest.mark.parametrize("kind", ["vit", "gpt2"])
-def test_each_large_weight_is_cut_both_ways_on_a_grid(engine, kind):
+def test_each_large_weight_is_sharded_both_ways_on_a_grid(engine, kind):
     shapes = {}
 
     def look(runner):
@@ -73,7 +73,7 @@ def test_a_checkpoint_goes_from_one_hybrid_to_another(engine, folder):
 
 @pytest.mark.once
 @pytest.mark.engines("tp:2", *ON_FOUR)
-def test_with_dropout_whole_weights_stay_equal_and_heads_get_masks_of_their_own(engine):
+def test_with_dropout_replicated_weights_stay_equal_and_heads_get_masks_of_their_own(engine):
     seen = {}
 
     def look(runner):
@@ -116,9 +116,9 @@ def test_one_forward_then_one_backward_and_only_what_is_needed(engine):
 
     def watch(runner):
         order.clear(), sent.clear()
-        link = runner.engine._pipeline._links[0]
-        link.send = lambda stage, note, tensors: (
-            sent.append(len(tensors)) or type(link).send(link, stage, note, tensors)
+        channel = runner.engine.strategy.pipeline.stage.activations
+        channel.send = lambda stage, note, tensors: (
+            sent.append(len(tensors)) or type(channel).send(channel, stage, note, tensors)
         )
 
     stages, stage = engine.world_size, engine.world_size - 1 - engine.rank
@@ -148,7 +148,7 @@ class Skipping(nn.Module):
 @pytest.mark.engines("pp:2", *in_full("pp:3", "pp:4:pp=2:shard=true"))
 def test_skip_connections_and_weights_between_the_layers(engine):
     runner = train(engine, classify, Skipping(), LOADER, micro_batch_size=2)
-    assert runner.engine._pipeline.flow.obstacle is None
+    assert runner.engine.strategy.pipeline.trace.why_no_overlap is None
     assert_same(runner.model, plain_loop(Skipping(), LOADER))
 
 
@@ -220,7 +220,7 @@ def test_a_plan_of_the_users(engine, plan):
 
 
 @pytest.mark.engines("tp:2")
-def test_a_shard_that_is_taken_for_the_whole_weight_is_an_error(engine):
+def test_a_shard_that_is_taken_for_the_full_weight_is_an_error(engine):
     def penalised(runner, batch):
         return classify(runner, batch) + (runner.model[0].weight.square().sum() if runner.step == 1 else 0)
 
@@ -229,7 +229,7 @@ def test_a_shard_that_is_taken_for_the_whole_weight_is_an_error(engine):
 
 
 @pytest.mark.engines("tp:2")
-def test_a_plan_that_parts_the_peers_is_an_error(engine):
+def test_a_plan_that_gives_the_ranks_different_gradients_is_an_error(engine):
     class Wrong(Classifier):
         def get_model(self):
             return nn.Sequential(nn.Linear(4, 8), nn.PReLU(), nn.Linear(8, 3))
@@ -237,7 +237,7 @@ def test_a_plan_that_parts_the_peers_is_an_error(engine):
         def get_parallel_plan(self):
             return {"0": "colwise", "2": "rowwise"}
 
-    with pytest.raises(pt.ConfigError, match=r"1\.weight is whole on all tensor peers"):
+    with pytest.raises(pt.ConfigError, match=r"1\.weight is replicated on all tensor-parallel ranks"):
         Wrong(engine=engine.replace()).run()
 
 
@@ -246,7 +246,7 @@ def test_a_plan_that_parts_the_peers_is_an_error(engine):
     [
         ({}, "shards nothing"),
         ({"layers.*.fc": "colwise"}, "which is no layer"),
-        ({"1": "colwise"}, "cuts 1, a Tanh"),
+        ({"1": "colwise"}, "shards 1, a Tanh"),
         ({"0": "columnwise"}, "Did you mean 'colwise'"),
     ],
 )

@@ -1,96 +1,117 @@
-"""Keeps the copies of a weight in step: on tensor peers that hold it whole, and on stages that share it."""
+"""Keeps the copies of a weight equal: on tensor-parallel ranks that replicate it, and on stages that share it."""
 
 from __future__ import annotations
 
 import collections
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from powertrain.backends.mesh.device_mesh import Mesh, average
-from powertrain.backends.mesh.state import Spread
+from powertrain.backends.mesh.device_mesh import STAGE, NamedMesh
+from powertrain.backends.mesh.state import MeshState
 from powertrain.backends.mesh.tensor_parallel.collectives import Axis
 from powertrain.distributed.collectives import GroupCollectives
 from powertrain.errors import ConfigError
 
-_ROUNDING = 0.05  # of the gradients' norm; kernels that add in any order differ far less, even in 16 bits
+_ROUNDING = 0.05  # of the gradients' norm; nondeterministic kernels differ far less, even in 16 bits
 
 
-def _local(gradient: torch.Tensor) -> torch.Tensor:
-    return gradient._local_tensor if isinstance(gradient, DTensor) else gradient
+def _all_reduce(gradients: Sequence[torch.Tensor], group: GroupCollectives, divisor: int) -> None:
+    group.in_buckets(gradients, lambda flat: dist.all_reduce(flat.div_(divisor), group=group.group_for(flat)))
 
 
-class Copies:
-    """Parameters are known by their positions, since FSDP puts others in their places."""
+def _local(gradient: Any) -> torch.Tensor:
+    return gradient.to_local() if isinstance(gradient, DTensor) else gradient
 
-    def __init__(self, mesh: Mesh, spread: Spread, axes: Mapping[str, Axis]) -> None:
-        self._stage, self._holders = spread.stage, list(spread.holders.values())
-        self._names = [name.partition(".")[2] for name, _ in spread.work.module.named_parameters()]
-        cut_along = [spread.cuts[weight].dimensions if weight in spread.cuts else {} for weight in spread.holders]
-        self._whole_on = {
-            mesh.peers(name): [position for position, along in enumerate(cut_along) if axis not in along]
+
+class GradientSync:
+    """It knows parameters by their index in ``context.parameters``, since FSDP puts others in their places.
+
+    Args:
+        mesh: The job's.
+        state: Says where each parameter lies.
+        axes: The tensor-parallel ones, by name.
+    """
+
+    def __init__(self, mesh: NamedMesh, state: MeshState, axes: Mapping[str, Axis]) -> None:
+        self._names = [name.partition(".")[2] for name, _ in state.workload.module.named_parameters()]
+        stages_of = list(state.stages_of.values())
+        sharded_along = [state.specs[weight].dims if weight in state.specs else {} for weight in state.stages_of]
+        self._replicated = {
+            mesh.collectives(name): [index for index, dims in enumerate(sharded_along) if axis not in dims]
             for name, axis in axes.items()
             if axis.size > 1
         }
-        self._counts = [
-            len(stages) * math.prod(axis.size for axis in axes.values() if axis not in along)
-            for stages, along in zip(self._holders, cut_along)
+        self._copy_counts = [
+            len(stages) * math.prod(axis.size for axis in axes.values() if axis not in dims)
+            for stages, dims in zip(stages_of, sharded_along)
         ]
-        self._shared_by: dict[GroupCollectives, list[int]] = {}
-        for stages in sorted({stages for stages in self._holders if len(stages) > 1}):
-            on_host, on_device = (mesh.group("stage", on_host=is_host, places=stages) for is_host in (True, False))
-            if self._stage in stages:
-                peers = GroupCollectives(on_host, on_device, mesh.device)
-                self._shared_by[peers] = [position for position, own in enumerate(self._holders) if own == stages]
+        ranks_per_stage = math.prod(mesh.sizes.values()) // mesh.sizes[STAGE]
+        self._holder_counts = [len(stages) * ranks_per_stage for stages in stages_of]
+        self._tied: dict[GroupCollectives, list[int]] = {}
+        for stages in sorted({stages for stages in stages_of if len(stages) > 1}):
+            host_group = mesh.group(STAGE, on_host=True, coordinates=stages)
+            device_group = mesh.group(STAGE, coordinates=stages)
+            if state.stage in stages:
+                group = GroupCollectives(host_group, device_group, mesh.device)
+                self._tied[group] = [index for index, own in enumerate(stages_of) if own == stages]
         self._has_compared = False
 
-    def stages_of(self, position: int) -> tuple[int, ...]:
-        return self._holders[position]
+    def holder_count(self, index: int) -> int:
+        """How many ranks of the job hold a parameter, or a shard of it."""
+        return self._holder_counts[index]
 
-    def by_count(
+    def by_copy_count(
         self, parameters: Sequence[nn.Parameter], wanted: Sequence[nn.Parameter]
     ) -> dict[int, list[nn.Parameter]]:
-        """``wanted``, by how many copies of each one's gradient a model's processes hold."""
-        counts, groups = dict(zip(parameters, self._counts)), collections.defaultdict(list)
+        """Groups ``wanted``, some of all ``parameters``, by how often one model replica holds each one's values."""
+        counts, groups = dict(zip(parameters, self._copy_counts)), collections.defaultdict(list)
         for parameter in wanted:
             groups[counts[parameter]].append(parameter)
         return groups
 
     @torch.no_grad()
-    def reconcile(self, parameters: Sequence[nn.Parameter]) -> list[nn.Parameter]:
-        """Gives the parameters that have been given made-up zeros here."""
+    def all_reduce(self, parameters: Sequence[nn.Parameter]) -> list[nn.Parameter]:
+        """Sum gradients over the stages that share a weight, and average them over the ranks that replicate one.
+
+        Returns:
+            The parameters that had no gradient on this stage, and took part with zeros.
+        """
         unused = []
-        for peers, positions in self._shared_by.items():
-            trained = [parameters[position] for position in positions if parameters[position].requires_grad]
-            unused += [parameter for parameter in trained if parameter.grad is None]
-            for parameter in trained:
-                gradient = parameter.grad
-                parameter.grad = torch.zeros_like(parameter) if gradient is None else gradient
-            average([_local(parameter.grad) for parameter in trained], peers, 1)  # type: ignore[arg-type]
-        # Equal already, but for kernels that add in any order: by those the copies would drift apart.
-        for peers, positions in self._whole_on.items():
-            found = {place: parameters[place].grad for place in positions}
-            own = {place: _local(g) for place, g in found.items() if g is not None and not g.is_sparse}
-            before = {} if self._has_compared else {place: gradient.clone() for place, gradient in own.items()}
-            average(list(own.values()), peers, peers.size)
+        for group, indexes in self._tied.items():
+            trainable = [parameters[index] for index in indexes if parameters[index].requires_grad]
+            for parameter in trainable:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                    unused.append(parameter)
+            _all_reduce([_local(parameter.grad) for parameter in trainable], group, 1)
+        # These are equal already, but for nondeterministic kernels, by which the copies would drift apart.
+        for group, indexes in self._replicated.items():
+            found = {index: parameters[index].grad for index in indexes}
+            dense = {index: _local(grad) for index, grad in found.items() if grad is not None and not grad.is_sparse}
+            before = {} if self._has_compared else {index: gradient.clone() for index, gradient in dense.items()}
+            _all_reduce(list(dense.values()), group, group.size)
             if before:
-                self._compare(before, own, peers)
+                self._check_equal(before, dense, group)
         self._has_compared |= any(parameter.grad is not None for parameter in parameters)
         return unused
 
-    def _compare(
-        self, before: dict[int, torch.Tensor], means: dict[int, torch.Tensor], peers: GroupCollectives
+    def _check_equal(
+        self, own: dict[int, torch.Tensor], means: dict[int, torch.Tensor], group: GroupCollectives
     ) -> None:
-        gaps = torch.stack([(before[place] - means[place]).abs().float().norm() for place in before]).cpu()
-        sizes = torch.stack([means[place].abs().float().norm() for place in before]).cpu()
-        dist.all_reduce(gaps, dist.ReduceOp.MAX, peers.host_group)
-        for number in (gaps > _ROUNDING * (sizes + 0.01 * sizes.norm())).nonzero()[:1]:
+        """In the first step. A wrong plan shows as replicated weights with different gradients."""
+        gaps = torch.stack([(own[index] - means[index]).abs().float().norm() for index in own]).cpu()
+        norms = torch.stack([means[index].abs().float().norm() for index in own]).cpu()
+        dist.all_reduce(gaps, dist.ReduceOp.MAX, group.host_group)
+        differs = (gaps > _ROUNDING * (norms + 0.01 * norms.norm())).tolist()
+        if any(differs):
             raise ConfigError(
-                f"{self._names[list(before)[number]]} is whole on all tensor peers, and gets other gradients on each. "
-                "In get_parallel_plan, each 'colwise' layer has to lead to a 'rowwise' one, and a layer with weights "
-                "between the two has to be 'replicated_with_grad_allreduce'."
+                f"{self._names[list(own)[differs.index(True)]]} is replicated on all tensor-parallel ranks, and gets "
+                "other gradients on each. In get_parallel_plan, each 'colwise' layer has to lead to a 'rowwise' one, "
+                "and a layer with weights between the two has to be 'replicated_with_grad_allreduce'."
             )

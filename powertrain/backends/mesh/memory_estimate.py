@@ -1,20 +1,20 @@
-"""What part of each weight the processes of a mesh would hold, for estimates."""
+"""What fraction of each parameter the ranks of a mesh would hold, for ``powertrain estimate``."""
 
 from __future__ import annotations
 
 from torch import nn
 
-from powertrain.backends.mesh.pipeline.stage_assignment import assign_stages, holders_of
-from powertrain.backends.mesh.tensor_parallel.plans import cut_dimensions, find_plan
+from powertrain.backends.mesh.pipeline.stage_assignment import assign_stages, stages_of_parameters
+from powertrain.backends.mesh.tensor_parallel.plans import find_plan, sharded_dims
 from powertrain.compute.workload import Workload
 
 
-def shares_on_mesh(work: Workload, axis: str, count: int) -> list[dict[nn.Parameter, float]]:
-    """An entry for each kind of process, with all ``count`` of them along ``axis``: "tp" or "pp"."""
+def fractions_on_mesh(workload: Workload, axis: str, count: int) -> list[dict[nn.Parameter, float]]:
+    """An entry for each kind of rank, with all ``count`` ranks along ``axis``: "tp" or "pp"."""
     if axis == "pp":
-        holders = holders_of(work.module, assign_stages(work, count, None), count)
-        used = {stage for stages in holders.values() for stage in stages}
-        return [{weight: 1.0 for weight, stages in holders.items() if stage in stages} for stage in used]
-    plan = find_plan(work.model, work.parallel_plan(), count)[0]
-    cut = {weight for layer, style in plan.items() for weight in cut_dimensions(layer, style)}
-    return [{weight: 1 / count if weight in cut else 1.0 for weight in work.module.parameters()}]
+        stages_of = stages_of_parameters(workload.module, assign_stages(workload, count, None), count)
+        used = {stage for stages in stages_of.values() for stage in stages}
+        return [{weight: 1.0 for weight, stages in stages_of.items() if stage in stages} for stage in used]
+    plan = find_plan(workload.model, workload.parallel_plan(), count)[0]
+    sharded = {weight for layer, style in plan.items() for weight in sharded_dims(layer, style)}
+    return [{weight: 1 / count if weight in sharded else 1.0 for weight in workload.module.parameters()}]

@@ -1,4 +1,4 @@
-"""Leaves each process its part of the weights and optimizer state, and puts them together again."""
+"""Leaves each rank its shards of the weights and the optimizer state, lists them, and all-gathers them again."""
 
 from __future__ import annotations
 
@@ -13,197 +13,261 @@ from torch import nn
 
 from powertrain.backends.mesh.pipeline.p2p import as_bytes
 from powertrain.backends.mesh.pipeline.pipeline import Pipeline
-from powertrain.backends.mesh.tensor_parallel.collectives import Cut
-from powertrain.checkpoints.codec import Deferred, fetched
+from powertrain.backends.mesh.pipeline.stage_assignment import stages_of_parameters
+from powertrain.backends.mesh.tensor_parallel.collectives import ShardingSpec
+from powertrain.checkpoints.codec import fetched
+from powertrain.checkpoints.modules import module_state, plain_name
 from powertrain.checkpoints.optimizers import with_inner
 from powertrain.checkpoints.pages import drop_file_pages
-from powertrain.checkpoints.plain import module_state, plain_name
+from powertrain.compute.placeholders import make_placeholder, restore, unguarded
 from powertrain.compute.workload import Workload
 from powertrain.sharding.parameter_slots import slots_of, substituted
-from powertrain.sharding.placeholders import make_placeholder, restore, unguarded
 from powertrain.sharding.zero.flat_shards import is_cut
+from powertrain.strategy import Shard, ShardedValue
+
+OptimizerState = dict[str, dict[str, Any]]  # by the parameter's name
 
 
-class Like(NamedTuple):
+class TensorMetadata(NamedTuple):
+    """Of a full tensor."""
+
     shape: torch.Size
     dtype: torch.dtype
 
 
-class Spread:
-    """The user's parameters stay in place. One that is cut holds its shard; another stage's is a placeholder."""
+class MeshState:
+    """The user's parameter objects stay in the model. Each holds this rank's shard, or is a placeholder.
+
+    Every rank has to call the methods that all-gather.
+
+    Args:
+        workload: With its full weights still.
+        specs: Of the weights that tensor parallelism shards.
+        pipeline: If there is more than one stage.
+        device: This rank's.
+
+    Attributes:
+        stage: This rank's.
+        stages_of: The stages that hold each parameter.
+        remote: The parameters that only other stages hold.
+    """
 
     def __init__(
         self,
-        work: Workload,
-        cuts: Mapping[nn.Parameter, Cut],
-        holders: Mapping[nn.Parameter, tuple[int, ...]],
+        workload: Workload,
+        specs: Mapping[nn.Parameter, ShardingSpec],
         pipeline: Pipeline | None,
         device: torch.device,
     ) -> None:
-        self.work, self.cuts, self.holders, self.pipeline, self.device = work, cuts, holders, pipeline, device
-        self.slots = slots_of(work.module)
-        self.stage = pipeline.stage if pipeline else 0
-        self._shapes = {parameter: parameter.shape for parameter in holders}
-        self._home = next((parameter.device for parameter in holders), device)
-        self._named = work.named_parameters()
-        self._entries = {
-            section: {plain_name(n): p for n, p in module.named_parameters(remove_duplicate=False)}
+        self.workload, self.specs, self._pipeline, self._device = workload, specs, pipeline, device
+        self.stage = pipeline.stage.index if pipeline else 0
+        stage_of, stage_count = (pipeline.stage_of, pipeline.stage_count) if pipeline else ({}, 1)
+        self.stages_of = stages_of_parameters(workload.module, stage_of, stage_count)
+        self.remote = {parameter for parameter, stages in self.stages_of.items() if self.stage not in stages}
+        self.slots = slots_of(workload.module)
+        self._shapes = {parameter: parameter.shape for parameter in self.stages_of}
+        self._original_device = workload.device(device)
+        self._named = workload.named_parameters()
+        self._state_dict_entries = {
+            section: {plain_name(name): p for name, p in module.named_parameters(remove_duplicate=False)}
             | module_state(module)
-            for section, module in (("model", work.model), ("criterion", work.criterion))
+            for section, module in (("model", workload.model), ("criterion", workload.criterion))
         }
-        self._optimizers = [inner for outer in work.optimizers.values() for inner in with_inner(outer)]
-        self.foreign = {parameter for parameter, stages in holders.items() if self.stage not in stages}
+        self._optimizers = [inner for outer in workload.optimizers.values() for inner in with_inner(outer)]
 
-    def _states(self) -> list[dict[Any, Any]]:
+    def _optimizer_states(self) -> list[dict[Any, Any]]:
         """A wrapper may share its state with the optimizer that it wraps."""
         states = (getattr(optimizer, "state", None) for optimizer in self._optimizers)
         return list({id(state): state for state in states if state is not None}.values())
 
-    def cut(self) -> None:
-        for parameter in self.holders:
-            with self.work.whole([parameter]):
-                whole = parameter.data
-                if parameter in self.foreign:
-                    make_placeholder(parameter, self.device)
+    def shard(self) -> None:
+        """Free all that other ranks hold."""
+        for parameter in self.stages_of:
+            with self.workload.whole([parameter]):
+                full = parameter.data
+                if parameter in self.remote:
+                    make_placeholder(parameter, self._device)
                 else:
-                    parameter.data = self._take(parameter, whole)
-                drop_file_pages(whole)
-            for states in self._states():
+                    parameter.data = self._take_shard(parameter, full)
+                drop_file_pages(full)
+            for states in self._optimizer_states():
                 state = states.pop(parameter, None)
-                if state and parameter not in self.foreign:
+                if state and parameter not in self.remote:
                     states[parameter] = {
-                        key: self._take(parameter, value) if is_cut(key, value) else value
+                        key: self._take_shard(parameter, value) if is_cut(key, value) else value
                         for key, value in state.items()
                     }
 
-    def _take(self, parameter: nn.Parameter, whole: torch.Tensor) -> torch.Tensor:
-        part = self.cuts[parameter].take(whole) if parameter in self.cuts else whole.clone()
-        drop_file_pages(whole)
-        return part
+    def _take_shard(self, parameter: nn.Parameter, full: torch.Tensor) -> torch.Tensor:
+        local = self.specs[parameter].take_shard(full) if parameter in self.specs else full.clone()
+        drop_file_pages(full)
+        return local
 
-    def _from_stage(self, tensor: torch.Tensor, stage: int) -> torch.Tensor:
-        if self.pipeline is not None and tensor.numel():
-            dist.broadcast(as_bytes(tensor), self.pipeline.ranks[stage], self.pipeline.peers.group_for(tensor))
-        return tensor
-
-    @torch.no_grad()
-    def whole(self, parameter: nn.Parameter, own: Any, like: Like | None = None) -> torch.Tensor:
-        """A weight, or optimizer state ``like`` that, from each process's ``own`` part. All have to call this."""
-        stage = self.holders[parameter][-1]
-        with unguarded():
-            if stage != self.stage:
-                shape, dtype = like or (self._shapes[parameter], parameter.dtype)
-                return self._from_stage(torch.empty(shape, dtype=dtype, device=self.device), stage)
-            part = fetched(own).detach().to(self.device).contiguous()
-            return self._from_stage(self.cuts[parameter].join(part) if parameter in self.cuts else part, stage)
-
-    def buffer_from(self, stage: int, own: Any, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-        is_own = stage == self.stage
-        part = own.to(self.device).contiguous() if is_own else torch.empty(shape, dtype=dtype, device=self.device)
-        return self._from_stage(part, stage)
-
-    def share_buffers(self) -> None:
-        """Only a layer's own stage keeps its buffers up to date."""
-        if self.pipeline is None:
-            return
-        stages = dict.fromkeys(self.work.module.buffers(), self.pipeline.count - 1)
-        stages.update({buffer: stage for layer, stage in self.pipeline.stages.items() for buffer in layer.buffers()})
-        for stage in sorted(set(stages.values())):
-            source = dist.get_group_rank(self.pipeline.peers.host_group, self.pipeline.ranks[stage])
-            self.pipeline.peers.broadcast_tensors([buffer for buffer in stages if stages[buffer] == stage], source)
-
-    def defer(self, state: dict[str, Any]) -> dict[str, Any]:
-        """An export of this process's parts, as one of whole tensors that are put together when written."""
-        self.share_buffers()
-        weights: dict[nn.Parameter, Deferred] = {}
-        for section, entries in self._entries.items():
-            for name, parameter in entries.items():
-                if isinstance(parameter, nn.Parameter) and name in state[section]:
-                    whole = Deferred(functools.partial(self.whole, parameter, state[section][name]))
-                    state[section][name] = weights.setdefault(parameter, whole)
-        waiting = list(state["optimizers"].values())
-        for saved in waiting:
-            saved["state"] = self._deferred_state(saved["state"])
-            waiting += saved.get("inner", {}).values()
-        return state
-
-    def outlines(self, own: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-        """All stages' optimizer state, with a ``Like`` in place of each tensor that is spread. All call this."""
-
-        def outline(parameter: nn.Parameter, key: str, value: Any) -> Any:
-            if isinstance(value, Deferred):
-                return Like(self._shapes[parameter], parameter.dtype)
-            if not is_cut(key, value):
-                return value
-            return Like(self._shapes[parameter] if parameter in self.cuts else value.shape, value.dtype)
-
-        outlines = {
-            name: {key: outline(self._named[name], key, value) for key, value in state.items()}
-            for name, state in own.items()
-            if self.holders[self._named[name]][-1] == self.stage
-        }
-        for others in self.pipeline.peers.all_gather_object(outlines).values() if self.pipeline else ():
-            outlines = {**others, **outlines}
-        return outlines
-
-    def _deferred_state(self, own: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-        outlines = self.outlines(own)
-        return {
-            name: {
-                key: Deferred(functools.partial(self._whole_state, parameter, own.get(name, {}).get(key), value))
-                if isinstance(value, Like)
-                else value
-                for key, value in outlines[name].items()
-            }
-            for name, parameter in self._named.items()
-            if name in outlines
-        }
-
-    def _whole_state(self, parameter: nn.Parameter, own: Any, like: Like) -> torch.Tensor:
-        return self.whole(parameter, own if own is None else fetched(own).to_dense().to(like.dtype), like)
-
-    @contextlib.contextmanager
-    def all_here(self) -> Iterator[None]:
-        """Whole weights in every slot. What is done to them is kept."""
-        parts = {slot.original: slot.current for slot in self.slots}
-        with unguarded():
-            self.share_buffers()
-            wholes: dict[nn.Parameter, torch.Tensor] = {
-                parameter: nn.Parameter(self.whole(parameter, part), part.requires_grad)
-                for parameter, part in parts.items()
-            }
-        with substituted(self.slots, wholes):
-            yield
-        with torch.no_grad(), unguarded():
-            for parameter, part in parts.items():
-                whole = wholes[parameter]
-                part.requires_grad_(whole.requires_grad)
-                if parameter not in self.foreign:
-                    part.copy_(self.cuts[parameter].take(whole) if parameter in self.cuts else whole)
-
-    def undo(self, keep_state: bool) -> None:
-        for buffer in self.work.module.buffers():
-            buffer.data = buffer.data.to(self._home)
+    def unshard(self, keep_state: bool) -> None:
+        """Make the model and the optimizers plain again. Without ``keep_state``, they are left without values."""
+        device = self._original_device
+        for buffer in self.workload.module.buffers():
+            buffer.data = buffer.data.to(device)
         if not keep_state:
             for parameter, shape in self._shapes.items():
-                make_placeholder(parameter, self._home, shape)
-            for states in self._states():
+                make_placeholder(parameter, device, shape)
+            for states in self._optimizer_states():
                 states.clear()
             return
         names: dict[Any, str] = {parameter: name for name, parameter in self._named.items()}
-        for states in self._states():
-            state = self._deferred_state({names[p]: own for p, own in states.items() if own and p in names})
-            for name, own in state.items():
-                states[self._named[name]] = {  # one by one, since a GPU has room for its own part only
-                    key: value.fetch().to(self._home) if isinstance(value, Deferred) else value
-                    for key, value in own.items()
+        for states in self._optimizer_states():
+            own = {names[parameter]: state for parameter, state in states.items() if state and parameter in names}
+            for name, state in self._sharded_optimizer_state(own).items():
+                states[self._named[name]] = {  # one at a time, since a GPU has room for its own shards only
+                    key: value.fetch().to(device) if isinstance(value, ShardedValue) else value
+                    for key, value in state.items()
                 }
-        for parameter in self.holders:
+        for parameter in self.stages_of:
             parameter.grad = None
-            whole = self.whole(parameter, parameter).to(self._home)
-            if whole.shape != parameter.shape and whole.is_floating_point():
-                # A graph that lives on would hold it to the shard's shape. A change of type gives it a new node.
-                other = torch.float32 if whole.dtype == torch.float64 else torch.float64
+            full = self.all_gather(parameter, parameter).to(device)
+            if full.shape != parameter.shape and full.is_floating_point():
+                # A graph that lives on would hold it to the shard's shape. A change of dtype gives it a new node.
+                other = torch.float32 if full.dtype == torch.float64 else torch.float64
                 restore(parameter, torch.empty(0, dtype=other, device="cpu"))
-            restore(parameter, whole)
-        self.work.move_optimizer_state()
+            restore(parameter, full)
+        self.workload.move_optimizer_state()
+
+    # All-gathering
+
+    @torch.no_grad()
+    def all_gather(self, parameter: nn.Parameter, local: Any, metadata: TensorMetadata | None = None) -> torch.Tensor:
+        """A full weight, or a full tensor that is sharded as that is.
+
+        Args:
+            parameter: The user's.
+            local: This rank's part. It is not used on a stage that does not hold the parameter.
+            metadata: Of the result, if it is not the weight itself.
+        """
+        stage = self.stages_of[parameter][-1]
+        with unguarded():
+            if stage != self.stage:
+                return self.broadcast_from(stage, None, *(metadata or (self._shapes[parameter], parameter.dtype)))
+            full = fetched(local).detach().to_dense().to(self._device).contiguous()
+            if parameter in self.specs:
+                full = self.specs[parameter].all_gather(full)
+            return self.broadcast_from(stage, full, full.shape, full.dtype)
+
+    def broadcast_from(self, stage: int, own: Any, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+        """The tensor ``own`` of one stage, on all."""
+        if stage == self.stage:
+            tensor = own.to(self._device).contiguous()
+        else:
+            tensor = torch.empty(shape, dtype=dtype, device=self._device)
+        if self._pipeline is not None and tensor.numel():
+            info = self._pipeline.stage
+            dist.broadcast(as_bytes(tensor), info.ranks[stage], info.collectives.group_for(tensor))
+        return tensor
+
+    def _stages_of_buffers(self, pipeline: Pipeline) -> dict[torch.Tensor, tuple[int, ...]]:
+        """Only a layer's own stage keeps its buffers up to date. Of those outside layers, the last stage's count."""
+        everywhere = dict.fromkeys(self.workload.module.buffers(), tuple(range(pipeline.stage_count)))
+        return everywhere | {b: (stage,) for layer, stage in pipeline.stage_of.items() for b in layer.buffers()}
+
+    def broadcast_buffers(self) -> None:
+        """Bring every stage's buffers up to date."""
+        if self._pipeline is None:
+            return
+        info, stages_of = self._pipeline.stage, self._stages_of_buffers(self._pipeline)
+        for stage in sorted({stages[-1] for stages in stages_of.values()}):
+            source = dist.get_group_rank(info.collectives.host_group, info.ranks[stage])
+            info.collectives.broadcast_tensors([b for b, stages in stages_of.items() if stages[-1] == stage], source)
+
+    @contextlib.contextmanager
+    def all_gathered(self) -> Iterator[None]:
+        """A context in which the model has full weights. What is written to them goes back into the shards."""
+        local = {slot.original: slot.current for slot in self.slots}
+        with unguarded():
+            self.broadcast_buffers()
+            full: dict[nn.Parameter, torch.Tensor] = {
+                parameter: nn.Parameter(self.all_gather(parameter, shard), shard.requires_grad)
+                for parameter, shard in local.items()
+            }
+        with substituted(self.slots, full):
+            yield
+        with torch.no_grad(), unguarded():
+            for parameter, shard in local.items():
+                weight = full[parameter]
+                shard.requires_grad_(weight.requires_grad)
+                if parameter not in self.remote:
+                    shard.copy_(self.specs[parameter].take_shard(weight) if parameter in self.specs else weight)
+
+    # The state dict
+
+    def as_sharded_values(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Turn this rank's state dict into the full model's, with a ``ShardedValue`` for each tensor that is spread.
+
+        Args:
+            state: ``context.state_dict()``. A tensor that FSDP has sharded further is a ``ShardedValue`` already.
+        """
+        stages_of_buffers = self._stages_of_buffers(self._pipeline) if self._pipeline else {}
+        values: dict[torch.Tensor, ShardedValue] = {}  # tied tensors stay tied
+        for section, entries in self._state_dict_entries.items():
+            for name, local in state[section].items():
+                if isinstance(parameter := entries.get(name), nn.Parameter):
+                    metadata = TensorMetadata(self._shapes[parameter], parameter.dtype)
+                    state[section][name] = values.setdefault(parameter, self._sharded(parameter, local, metadata))
+                elif isinstance(local, torch.Tensor) and local in stages_of_buffers:
+                    state[section][name] = values.setdefault(local, self._buffer(local, stages_of_buffers[local]))
+        optimizers = list(state["optimizers"].values())
+        for saved in optimizers:
+            saved["state"] = self._sharded_optimizer_state(saved["state"])
+            optimizers += saved.get("inner", {}).values()
+        return state
+
+    def _sharded(self, parameter: nn.Parameter, local: Any, metadata: TensorMetadata) -> ShardedValue:
+        def shards() -> list[Shard]:
+            if parameter in self.remote or local is None:
+                return []
+            with unguarded():
+                own = local.shards() if isinstance(local, ShardedValue) else [Shard.of_all(local.detach())]
+            if parameter not in self.specs:
+                return own
+            return [located for shard in own for located in self.specs[parameter].locate(shard)]
+
+        fetch = functools.partial(self.all_gather, parameter, local, metadata)
+        return ShardedValue(fetch, tuple(metadata.shape), metadata.dtype, shards)
+
+    def _buffer(self, buffer: torch.Tensor, stages: tuple[int, ...]) -> ShardedValue:
+        own = buffer.detach()
+        fetch = functools.partial(self.broadcast_from, stages[-1], own, own.shape, own.dtype)
+        shards = [Shard.of_all(own)] if self.stage in stages else []
+        return ShardedValue(fetch, tuple(own.shape), own.dtype, shards.copy)
+
+    def all_gather_metadata(self, own: OptimizerState) -> OptimizerState:
+        """An optimizer's state on all stages, with ``TensorMetadata`` in place of each tensor but the counters."""
+
+        def describe(parameter: nn.Parameter, key: str, value: Any) -> Any:
+            if not isinstance(value, ShardedValue) and not is_cut(key, value):
+                return value
+            shape = self._shapes[parameter] if parameter in self.specs else torch.Size(value.shape)
+            return TensorMetadata(shape, value.dtype)
+
+        described = {
+            name: {key: describe(self._named[name], key, value) for key, value in state.items()}
+            for name, state in own.items()
+            if self.stages_of[self._named[name]][-1] == self.stage
+        }
+        if self._pipeline is not None:
+            for of_stage in self._pipeline.stage.collectives.all_gather_object(described).values():
+                described = of_stage | described
+        return described
+
+    def _sharded_optimizer_state(self, own: OptimizerState) -> OptimizerState:
+        described = self.all_gather_metadata(own)
+
+        def entry(name: str, key: str, value: Any) -> Any:
+            local = own.get(name, {})
+            if isinstance(value, TensorMetadata):
+                return self._sharded(self._named[name], local.get(key), value)
+            return local.get(key, value)  # this stage's own counter, so that load_shards writes to it
+
+        return {
+            name: {key: entry(name, key, value) for key, value in described[name].items()}
+            for name in self._named
+            if name in described
+        }

@@ -1,395 +1,370 @@
-"""``tp``, ``pp`` and their hybrids. Each process's part of the model is trained data parallel, whole or sharded."""
+"""``tp``, ``pp`` and their hybrids: tensor, pipeline and data parallelism as transforms on one device mesh."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
-import logging
-import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar, Literal, TypeVar
-from unittest import mock
+from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from powertrain.backends.fsdp import dtensors
-from powertrain.backends.fsdp.strategy import FSDPEngine, FSDPOptions
-from powertrain.backends.mesh.device_mesh import COLUMNS, ROWS, DataPeers, Grid, Mesh, read_tp
-from powertrain.backends.mesh.gradient_sync import Copies
+from powertrain.backends.fsdp.fully_shard import REFUSALS, FullyShard
+from powertrain.backends.mesh.data_parallel import Replicate
+from powertrain.backends.mesh.device_mesh import COLUMNS, DATA, STAGE, NamedMesh
+from powertrain.backends.mesh.gradient_sync import GradientSync
+from powertrain.backends.mesh.pipeline.other_stages import OtherStagesView
 from powertrain.backends.mesh.pipeline.pipeline import Pipeline
-from powertrain.backends.mesh.pipeline.stage_assignment import assign_stages, holders_of
-from powertrain.backends.mesh.state import Spread
-from powertrain.backends.mesh.tensor_parallel.collectives import Axis
-from powertrain.backends.mesh.tensor_parallel.layers import TensorParallel, plain
+from powertrain.backends.mesh.pipeline.stage_assignment import assign_stages
+from powertrain.backends.mesh.runtime import MeshOptions, MeshRuntime, PipelineMeshRuntime
+from powertrain.backends.mesh.state import MeshState, TensorMetadata
+from powertrain.backends.mesh.tensor_parallel.layers import TensorParallel, local_view
 from powertrain.backends.mesh.tensor_parallel.plans import find_plan
-from powertrain.backends.mesh.user_view import MeshGuarding
 from powertrain.checkpoints.optimizers import with_inner
 from powertrain.compat.module_calls import Call, routed
 from powertrain.compat.transformers import refusing_outputs, without_caches
-from powertrain.compute.blocks import blocks_within
-from powertrain.compute.workload import Forward, Loss, MicroBatch, Scalar, Step, Workload
-from powertrain.distributed.collectives import GroupCollectives
+from powertrain.compute.blocks import block_notes, choose_blocks
+from powertrain.compute.placeholders import blank_like, unguarded
+from powertrain.compute.workload import Scalar
 from powertrain.distributed.fingerprint import has_plain_values
-from powertrain.distributed.watchdog.monitor import DEFAULT_SECONDS
 from powertrain.errors import ConfigError, UnsupportedError
+from powertrain.sharding.access.layout import Layout
+from powertrain.sharding.access.optimizer_view import refuse_loose_state
+from powertrain.sharding.access.user_hooks import UserHooks
+from powertrain.sharding.access.user_view import UserView
 from powertrain.sharding.block_hooks import refuse_transforms
 from powertrain.sharding.optimizer_check import why_not_shardable
 from powertrain.sharding.parameter_slots import substituted
-from powertrain.sharding.placeholders import unguarded
-from powertrain.validation import Count, check_value
+from powertrain.strategy import ActiveStep, Capabilities, Context, LocalGradients, Strategy
 
-T = TypeVar("T")
-log = logging.getLogger("powertrain")
+_FSDP_OPTIONS = {"offload", "mp_policy", "reshard_after_forward", "block_classes", "static_blocks"}
+_NEEDS_FULL_MATRICES = "it needs full matrices, and tensor parallel shards them. Use --engine=pp or ddp."
+_NEEDS_ALL_WEIGHTS = "it works on all weights together, and a stage has some. Use --engine=ddp."
 _NAN_IN_STAGES = (
     " In a pipeline, another stage's activations that the first micro-batch did not need read as NaN; "
-    "-o schedule=turns sends them all. Read another stage's weights within engine.full_parameters()."
+    "-o schedule=sequential sends them all. Read another stage's weights within engine.full_parameters()."
 )
-_OF_SHARDING = {"offload", "mp_policy", "reshard_after_forward", "block_classes", "static_blocks"}
-_CUT = "it needs whole matrices, and tensor parallel cuts them. Use --engine=pp or ddp."
 
 
-@dataclasses.dataclass(frozen=True)
-class MeshOptions(FSDPOptions):
-    tp: Count | str | None = None
-    pp: Count | None = None
-    shard: bool = False  # across the processes that are left to data parallel, as fsdp does
-    balance: list | tuple | None = None  # the layers in each stage
-    schedule: Literal["1f1b", "turns"] = "1f1b"
-
-
-class MeshEngine(MeshGuarding):
-    """The axis that the engine is named after takes all processes, unless its size is given."""
+class Mesh(Strategy):
+    """Any combination of the three. Ranks that the options leave over go to tensor parallelism, if ``tp`` is unset."""
 
     Options = MeshOptions
-    options: MeshOptions
-    sharded = shards_weights = builds_lazily = True
-    serves_any_accelerator = False  # the stages pass on the state of CUDA's generator, or the host's
-    conformance_options: ClassVar[dict[str, Any]] = {"min_block_parameters": 1}
-    refusals: Mapping[str, str] = {
-        "manual steps": "a process has only a part of the gradients that your step would clip. Use --engine=ddp.",
-        "LBFGS": "it works on one flat vector of all weights, which no process holds. Use --engine=ddp.",
-    }
+    Runtime = MeshRuntime
+    capabilities = Capabilities(
+        sharded=True,
+        shards_weights=True,
+        runs_gradient_hooks=True,
+        lazy_init=True,
+        device_types=("cuda", "cpu"),  # the stages pass on the state of CUDA's generator, or the host's
+        conformance_options={"min_block_parameters": 1},
+        refusals={
+            "manual steps": "a rank has only a part of the gradients that your step would clip. Use --engine=ddp.",
+            "LBFGS": "it works on one flat vector of all weights, which no rank holds. Use --engine=ddp.",
+        },
+    )
 
-    def __new__(cls, name: str | None = None, **options: Any) -> Any:
-        return super().__new__(ShardedMeshEngine if cls is MeshEngine and options.get("shard") is True else cls)
-
-    def __init__(self, name: str | None = None, **options: Any) -> None:
-        given = self._checked(name, options)
-        balance = [check_value("Each of balance", count, Count) for count in given.get("balance", ())]
-        stages = given.get("pp") or len(balance) or None
-        if balance and stages != len(balance):
-            raise ConfigError(f"balance={balance} is for {len(balance)} stages, and pp={stages}.")
-        rows, columns = read_tp(given.get("tp", 1))
-        self._open = ("stage" if not stages else None) if name == "pp" else (COLUMNS if "tp" not in given else None)
-        self._sizes = {"stage": stages or 1, ROWS: rows, COLUMNS: columns}
-        super().__init__(name, **options)
-        self._lay_out()
-        if self.options.compile and self.grid.sizes[ROWS] * self.grid.sizes[COLUMNS] > 1:
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.options: MeshOptions = context.options
+        if self.options.compile and self.mesh.tp_size > 1:
             raise UnsupportedError("Tensor parallel does not run under torch.compile. Unset compile, or use fsdp.")
-        for option in given.keys() & _OF_SHARDING if not self.options.shard else ():
-            raise ConfigError(f"On the engine {self.name!r}, {option} needs the option shard=true.")
+        if not self.options.shard and (unusable := sorted(context.given_options.keys() & _FSDP_OPTIONS)):
+            raise ConfigError(f"On the engine {context.name!r}, {unusable[0]} needs the option shard=true.")
+        refusals = {**(REFUSALS if self.options.shard else {}), **self.capabilities.refusals}
+        if self.mesh.tp_size > 1:
+            refusals |= dict.fromkeys(("Muon", "Adafactor"), _NEEDS_FULL_MATRICES)
+        hint = _NAN_IN_STAGES if self.mesh.sizes[STAGE] > 1 else ""
+        self.capabilities = dataclasses.replace(self.capabilities, refusals=refusals, nonfinite_hint=hint)
+        self.view = UserView(context)
 
-    def replace(self, **options: Any) -> Any:
-        kind = MeshEngine if type(self) is ShardedMeshEngine else type(self)
-        return kind(self.name, **{**self.given_options, **options})
+    @property
+    def mesh(self) -> NamedMesh:
+        return self.context.runtime.mesh
 
-    def _default_nproc(self) -> int:
-        needed = math.prod(self._sizes.values()) * (2 if self._open else 1)
-        return super()._default_nproc() if self.device.type != "cpu" else max(needed, 2)
+    # Setting up
 
-    def _lay_out(self) -> None:
-        sizes = dict(self._sizes)
-        rest, excess = divmod(self.world_size, needed := math.prod(sizes.values()))
-        if excess:
-            raise ConfigError(
-                f"tp={self.options.tp or 1} and pp={sizes['stage']} need {needed} processes, or a multiple for data "
-                f"parallel, and there are {self.world_size}. Set nproc to {needed * max(rest, 1)}."
+    def setup(self) -> None:
+        context, workload = self.context, self.context.workload
+        self.view = UserView(context)
+        originals = workload.named_parameters()
+        self.tensor_parallel = self._plan_tensor_parallel() if self.mesh.tp_size > 1 else None
+        self._check_optimizers()
+        self.pipeline = self._plan_pipeline() if self.mesh.sizes[STAGE] > 1 else None
+        self._model_parallel = [part for part in (self.tensor_parallel, self.pipeline) if part]
+        specs, axes = (self.tensor_parallel.specs, self.tensor_parallel.axes) if self.tensor_parallel else ({}, {})
+        self.state = MeshState(workload, specs, self.pipeline, context.device)
+        self.gradient_sync = GradientSync(self.mesh, self.state, axes)
+        self._blocks = self._choose_fsdp_blocks() if self.options.shard else []
+        own_layers = self.pipeline.own_layers if self.pipeline else None
+        context.apply_model_options(self._compile_targets(), own_layers, self._recomputing)
+
+        context.cleanup.callback(lambda: self.state.unshard(context.keep_state))
+        self.state.shard()
+        # Each transform wraps the layers' calls, the innermost first: a call goes to its pipeline stage, where FSDP
+        # all-gathers the tensor-parallel shard, with which the layer then computes.
+        for transform in (self._apply_tensor_parallel, self._apply_data_parallel, self._apply_pipeline):
+            transform()
+        self._check_calls()
+
+        self.other_stages = OtherStagesView(context, self.view, self.pipeline, self.state) if self.pipeline else None
+        fsdp = self.data_parallel if isinstance(self.data_parallel, FullyShard) else None
+        self.view.install(originals, self._layout_of, fsdp, self.other_stages)
+        self.hooks = UserHooks(context, self.view, self.local_gradients)
+        context.placement.replica_group = self._replica_group
+        context.cleanup.callback(self._before_close)
+
+    def _plan_tensor_parallel(self) -> TensorParallel:
+        workload, placement = self.context.workload, self.context.placement
+        plan, note = find_plan(workload.model, workload.parallel_plan(), self.mesh.sizes[COLUMNS])
+        if note:
+            placement.notes.append(note)
+        placement.dropout_differences.append(
+            "Between two layers that tensor parallel has sharded, each rank draws dropout masks of its own."
+        )
+        return TensorParallel(workload.module, plan, self.mesh)
+
+    def _plan_pipeline(self) -> Pipeline:
+        context, options, count = self.context, self.options, self.mesh.sizes[STAGE]
+        stage_of = assign_stages(context.workload, count, options.balance)
+        if (used := len(set(stage_of.values()))) < count:
+            context.placement.notes.append(f"The model has layers for only {used} of the pipeline's {count} stages.")
+        elif 0 < len(context.workload.micro_batch_sizes) <= context.data_size:
+            context.placement.notes.append(
+                "With one micro-batch a batch the stages run one at a time. Set micro_batch_size to let them overlap."
             )
-        sizes.update({"data": 1, self._open: rest} if self._open else {"data": rest})
-        self.grid = Grid(sizes, self.rank)
-        if sizes[ROWS] * sizes[COLUMNS] > 1:
-            self.refusals = {**type(self).refusals, "Muon": _CUT, "Adafactor": _CUT}
+        # Under 1F1B a synchronised BatchNorm would be recomputed while another micro-batch is the current one.
+        may_overlap = options.schedule == "1f1b" and not (options.sync_bn and options.activation_checkpointing)
+        return Pipeline(stage_of, self.mesh, may_overlap, replays_hooks=not options.compile)
 
-    @property
-    def data_rank(self) -> int:
-        return self.grid.place("data")
+    def _check_optimizers(self) -> None:
+        context = self.context
+        refuse_loose_state(context)
+        if context.runtime.model_size == 1:
+            return
+        is_split = self.mesh.tp_size > 1
+        for optimizer in (inner for outer in context.workload.optimizers.values() for inner in with_inner(outer)):
+            is_unknown = len(with_inner(optimizer)) == 1 and not type(optimizer).step.__module__.startswith("torch.")
+            if is_unknown and why_not_shardable(optimizer, context.device, is_flat=is_split):
+                why = _NEEDS_FULL_MATRICES if is_split else _NEEDS_ALL_WEIGHTS
+                raise UnsupportedError(f"The engine {context.name!r} cannot serve {type(optimizer).__name__}: {why}")
 
-    @property
-    def data_size(self) -> int:
-        return self.grid.sizes["data"]
-
-    def describe(self) -> dict[str, Any]:
-        return {**super().describe(), "mesh": dict(self.grid.sizes)}
-
-    def layout(self) -> str:
-        stage, rows, columns, data = (self.grid.sizes[axis] for axis in ("stage", ROWS, COLUMNS, "data"))
-        sizes = {
-            "tp": f"{rows}x{columns}" if rows > 1 else columns,
-            "pp": stage,
-            "fsdp" if self.options.shard else "dp": data,
-        }
-        return " x ".join(f"{axis} {size}" for axis, size in sizes.items() if size != 1)
-
-    def notes(self) -> list[str]:
-        notes = super().notes() + self._plan_notes
-        if pipeline := self._pipeline:
-            if (used := len(set(pipeline.stages.values()))) < pipeline.count:
-                notes.append(f"The model has layers for only {used} of the pipeline's {pipeline.count} stages.")
-            elif 0 < len(self.work.micro_batch_sizes) <= self.data_size:
-                notes.append(
-                    "With one micro-batch a batch the stages take turns. Set micro_batch_size to let them overlap."
-                )
-        return notes
-
-    def differences(self, draws_in_forward: bool) -> list[str]:
-        words = "Between two layers that tensor parallel has cut, each process draws dropout masks of its own."
-        return super().differences(draws_in_forward) + ([words] if draws_in_forward and self._tensor else [])
-
-    # Preparing
-
-    def _connect(self) -> None:
-        super()._connect()
-        self._lay_out()
-        self._mesh = Mesh(self.grid, self.backend, self.device, self.options.timeout or DEFAULT_SECONDS)
-        self.collectives = DataPeers(self._mesh, self.world)
-
-    def prepare(self, work: Workload) -> None:
-        sizes, mesh = self.grid.sizes, self._mesh
-        self._tensor: TensorParallel | None = None
-        self._pipeline: Pipeline | None = None
-        self._plan_notes: list[str] = []
-        self._keeps_parts = False
-        axes = {axis: Axis(mesh.along(axis) if sizes[axis] > 1 else None) for axis in (ROWS, COLUMNS)}
-        if sizes[ROWS] * sizes[COLUMNS] > 1:
-            plan, note = find_plan(work.model, work.parallel_plan(), sizes[COLUMNS])
-            self._tensor = TensorParallel(plan, axes[ROWS], axes[COLUMNS], self.device)
-            self._plan_notes = [note] if note else []
-        self._refuse_loose_state(work)
-        if self.grid.model_size > 1:
-            self._check_optimizers(work)
-        stages = assign_stages(work, sizes["stage"], self.options.balance) if sizes["stage"] > 1 else {}
-        if stages:
-            recomputes_sync = (
-                self.options.sync_bn and self.options.activation_checkpointing
-            )  # in another micro-batch's turn
-            self.nonfinite_hint = _NAN_IN_STAGES
-            may_overlap = self.options.schedule == "1f1b" and not recomputes_sync
-            self._pipeline = Pipeline(stages, mesh, may_overlap, repeats_hooks=not self.options.compile)
-        cuts, holders = self._tensor.cuts if self._tensor else {}, holders_of(work.module, stages, sizes["stage"])
-        self._spread = Spread(work, cuts, holders, self._pipeline, self.device)
-        self._copies = Copies(mesh, self._spread, axes)
-        super().prepare(work)
-
-    def replica_group(self, tensor: torch.Tensor) -> Hashable | None:
-        """Data peers hold the same part. A weight that is not cut is the same on all that have it."""
-        if not has_plain_values(tensor):
-            return None
-        if isinstance(tensor, nn.Parameter) and tensor in self._spread.holders and tensor not in self._spread.cuts:
-            return "stages", self._spread.holders[tensor]
-        return "part", self.rank % self.grid.model_size
-
-    def _check_optimizers(self, work: Workload) -> None:
-        is_cut = self._tensor is not None
-        for optimizer in (inner for outer in work.optimizers.values() for inner in with_inner(outer)):
-            is_tried = len(with_inner(optimizer)) == 1 and not type(optimizer).step.__module__.startswith("torch.")
-            if is_tried and why_not_shardable(optimizer, self.device, is_flat=is_cut):
-                why = _CUT if is_cut else "it works on all weights together, and a stage has some. Use --engine=ddp."
-                raise UnsupportedError(f"The engine {self.name!r} cannot serve {type(optimizer).__name__}: {why}")
+    def _choose_fsdp_blocks(self) -> list[nn.Module]:
+        context = self.context
+        blocks = choose_blocks(context.workload.module, self.options)
+        context.placement.notes += block_notes(context.workload, blocks, context.data_size)
+        if self.pipeline and not self.options.static_blocks:
+            # Replicas that take different paths would wait for each other's blocks while their stages wait for them.
+            return []
+        # FSDP turns a missing gradient into zeros. For a block that is empty on some tensor-parallel ranks it would
+        # do so only on the others, and their collectives would no longer match.
+        partly_empty = {weight for weight, spec in self.state.specs.items() if spec.has_empty_shard}
+        return [block for block in blocks if partly_empty.isdisjoint(block.parameters())]
 
     def _compile_targets(self) -> list[nn.Module]:
-        return self._own_layers() if self._pipeline else super()._compile_targets()
+        if self.pipeline:
+            return self.pipeline.own_layers
+        return self._blocks or self.context.workload.called_models()
 
-    def _own_layers(self) -> list[nn.Module]:
-        stages = self._pipeline.stages if self._pipeline else {}
-        return [layer for layer, stage in stages.items() if stage == self._spread.stage]
+    def _apply_tensor_parallel(self) -> None:
+        if self.tensor_parallel:
+            self.context.cleanup.enter_context(self.tensor_parallel.applied())
 
-    def _checkpointed_blocks(self) -> list[nn.Module]:
-        blocks = super()._checkpointed_blocks()
-        return blocks_within(self._own_layers(), blocks) if self._pipeline else blocks
+    def _apply_data_parallel(self) -> None:
+        self.data_parallel: FullyShard | Replicate
+        if self.options.shard:
+            without_values = self.state.remote | {weight for weight in self.state.stages_of if not weight.numel()}
+            submesh = self.mesh.submesh(DATA, "fsdp")
+            self.data_parallel = FullyShard(self.context, self.view, submesh, self._blocks, without_values)
+        else:
+            self.data_parallel = Replicate(self.context)
 
-    def _place(self) -> None:
-        self._undo.callback(lambda: self._spread.undo(self._keeps_parts))
-        self._spread.cut()
-        if self._tensor:
-            self._undo.enter_context(self._tensor.installed(self.work.module))
-        super()._place()
-        if self._pipeline:
-            self._undo.enter_context(self._pipeline.installed())
-            self._undo.enter_context(without_caches(self.work.module))
-        for layer in self._pipeline.stages if self._pipeline else self._tensor.plan if self._tensor else ():
-            self._undo.enter_context(routed(layer, self._with_all))
-        if self._pipeline or self._tensor:
-            flags = ["output_attentions", *["output_hidden_states"] * bool(self._pipeline)]
-            self._undo.enter_context(refusing_outputs(self.work.module, flags))
+    def _apply_pipeline(self) -> None:
+        if self.pipeline:
+            self.context.cleanup.enter_context(self.pipeline.applied())
+            self.context.cleanup.enter_context(without_caches(self.context.workload.module))
 
-    def _move(self, device: torch.device) -> None:
-        if device == self.device:  # the way back is the spread's, and the buffers'
-            super()._move(device)
+    def _check_calls(self) -> None:
+        """Refuse the calls of the model that would hang, or give only this rank's part of a result."""
+        cleanup, flags = self.context.cleanup, ["output_attentions"]
+        if self.pipeline:
+            layers = list(self.pipeline.stage_of)
+            flags.append("output_hidden_states")
+        elif self.tensor_parallel:
+            layers = list(self.tensor_parallel.plan)
+        else:
+            return
+        for layer in layers:
+            cleanup.enter_context(routed(layer, self._on_all_ranks))
+        cleanup.enter_context(refusing_outputs(self.context.workload.module, flags))
 
-    def _export_state(self) -> dict[str, Any]:
-        return self._spread.defer(super()._export_state())
+    def _on_all_ranks(self, call: Call) -> Call:
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            if not self._has_full_parameters:
+                refuse_transforms()
+                if self.context.world.in_lockstep:  # in an event, this raises if some ranks do not make the call
+                    self.context.world.all_gather_object(None)
+            return call(*args, **kwargs)
 
-    def close(self, keep_state: bool = True) -> None:
-        self._keeps_parts = keep_state
-        if keep_state and hasattr(self, "_spread"):
-            self._spread.share_buffers()
-        super().close(keep_state)
-        vars(self).pop("_spread", None)
+        return checked
+
+    def _replica_group(self, tensor: Any) -> Hashable | None:
+        """Data-parallel ranks hold the same shard. A weight that is not sharded is the same on all that hold it."""
+        if not has_plain_values(tensor):
+            return None
+        if tensor in self.state.stages_of and tensor not in self.state.specs:
+            return "stages", self.state.stages_of[tensor]
+        return "shard", self.context.rank % self.context.runtime.model_size
+
+    def _before_close(self) -> None:
+        if self.context.keep_state:
+            self.state.broadcast_buffers()
 
     # One step
 
-    def forward_backward(self, step: Step, forward: Forward, train: bool) -> None:
-        def on_this_part(micro_batch: MicroBatch) -> dict[str, Loss]:
-            if self._tensor:
-                self._tensor.forget_draws()
-            return self._through_stages(micro_batch, forward, train) if self._pipeline else forward(micro_batch)
+    def before_step(self, trainable_changed: bool) -> None:
+        self.data_parallel.before_step(trainable_changed)
 
-        super().forward_backward(step, on_this_part, train)
+    def forward_backward(self, step: ActiveStep) -> None:
+        forward = step.user_forward
+        if self.pipeline:
+            objectives = list(self.context.workload.objectives) if step.train else []
+            forward = functools.partial(self.pipeline.forward, forward, objectives, len(step.batch.micro_batches))
+        for micro_batch in step:
+            self._reset_rng()
+            with self.view.guarded("outside its layer's call"):
+                losses = self.data_parallel.forward(step, micro_batch, forward)
+            self.hooks.backward(step, losses, functools.partial(self._backward, step.is_last(micro_batch)))
+        self.data_parallel.after_micro_batches(step)
+        self.view.check_writes(step)
 
-    def _forward(self, micro_batch: MicroBatch, forward: Forward) -> dict[str, Loss]:
-        with self._guarded("outside its layer's call"):
-            return super()._forward(micro_batch, forward)
+    def _backward(self, is_last: bool, loss: torch.Tensor, retain_graph: bool) -> None:
+        if self.pipeline:
+            self.pipeline.backward(functools.partial(self.data_parallel.backward, loss, retain_graph), is_last)
+        else:
+            self.data_parallel.backward(loss, retain_graph)
 
-    def _adapt_to_trainable(self) -> None:
-        with unguarded():
-            super()._adapt_to_trainable()
-
-    def _through_stages(self, micro_batch: MicroBatch, forward: Forward, train: bool) -> dict[str, Loss]:
-        pipeline = self._pipeline
-        assert pipeline is not None
-        is_first = pipeline.flow is None
-        losses = pipeline.forward(
-            micro_batch, forward, list(self.work.objectives) if train else [], len(self._step.micro_batches)
-        )
-        if is_first and pipeline.flow is not None and pipeline.flow.obstacle and self.rank == 0:
-            log.warning("Note: The pipeline's stages take turns, since %s.", pipeline.flow.obstacle)
-        return losses
-
-    def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
-        run = functools.partial(super()._backward, loss, retain_graph)
-        self._pipeline.backward(
-            run, is_last=self.micro_batch is self._step.micro_batches[-1]
-        ) if self._pipeline else run()
+    def _reset_rng(self) -> None:
+        if self.tensor_parallel:
+            self.tensor_parallel.rng.reset()
 
     def _recomputing(self) -> AbstractContextManager[Any]:
-        if self._tensor:
-            self._tensor.forget_draws()
-        return super()._recomputing()
+        self._reset_rng()
+        return contextlib.nullcontext()
 
-    def _finish_reduction(self) -> None:
-        self._reduce_over_data()
-        self._report_unused(self._copies.reconcile(self._parameters))
-        self._report_gradients()
+    def reduce_gradients(self, step: ActiveStep) -> None:
+        holders = self.gradient_sync.holder_count
+        self.data_parallel.reduce_gradients(step, holders)
+        step.report_unused(self.gradient_sync.all_reduce(self.context.parameters), holders)
+        if self.other_stages:
+            self.other_stages.report_gradients(step)
+        self.hooks.run_after_all_reduce(step)
 
-    def _reduce_over_data(self) -> None:
-        if self.data_size > 1:
-            self.collectives.average_gradients(self._parameters)
-
-    def _holders_of(self, position: int) -> int:
-        return self.world_size // self.grid.sizes["stage"] * len(self._copies.stages_of(position))
-
-    def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
+    def local_gradients(self, parameters: list[nn.Parameter]) -> LocalGradients:
         tensors: list[torch.Tensor] = []
-        square: Scalar = 0.0
-        for count, alike in self._copies.by_count(self._parameters, parameters).items():
-            own, part = super()._local_gradients(alike)
-            tensors, square = tensors + own, square + part / count
-        return tensors, square
+        squared_norm: Scalar = 0.0
+        for copies, group in self.gradient_sync.by_copy_count(self.context.parameters, parameters).items():
+            local = self.data_parallel.local_gradients(group)
+            tensors += local.tensors
+            squared_norm = squared_norm + local.squared_norm / copies
+        return LocalGradients(tensors, squared_norm)
 
-    # For users. Between steps, one process speaks for those that hold the same samples.
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
+        self.data_parallel.before_update()
+        self.hooks.optimizer_step(optimizer, closure)
 
-    def _circle(self) -> tuple[GroupCollectives, bool]:
-        if self.micro_batch is None:
-            return self.world, self.rank % self.grid.model_size == 0
-        return self.collectives, self.micro_batch.size > 0
+    def zero_grad(self) -> None:
+        if self.other_stages:
+            self.other_stages.zero_grad()
+        with unguarded():
+            super().zero_grad()
 
-    def broadcast(self, value: T, source: int = 0) -> T:
-        if self.micro_batch is not None:
-            return super().broadcast(value, source)
-        rank = source * self.grid.model_size
-        return self.world.all_gather_object(value, self.rank == rank)[rank]
+    # State
 
-    def _with_all(self, call: Call) -> Call:
-        def met(*args: Any, **kwargs: Any) -> Any:
-            is_whole = any(part.is_bypassed for part in (self._tensor, self._pipeline) if part)
-            if not is_whole:
-                refuse_transforms()
-                if self.world.in_lockstep:  # in an event: an error, not a hang, if some stay away
-                    self.world.all_gather_object(None)
-            return call(*args, **kwargs)
+    def sharded_state_dict(self) -> dict[str, Any]:
+        with self.view.paused():
+            return self.state.as_sharded_values(self.data_parallel.state_dict())
 
-        return met
+    # The user's code
+
+    def user_code(self, on_all_ranks: bool) -> AbstractContextManager[Any]:
+        return self.view.user_code(on_all_ranks)
+
+    def _layout_of(self, name: str, original: nn.Parameter, present: nn.Parameter) -> Layout | None:
+        """Composes the three ways in which a weight may be spread. ``present`` is a DTensor if FSDP has sharded it."""
+        state = self.state
+        spec, stages, is_absent = state.specs.get(original), state.stages_of[original], original in state.remote
+        is_full = spec is None and not is_absent and not isinstance(present, DTensor)
+        if is_full and len(stages) == self.mesh.sizes[STAGE]:
+            return None
+
+        def take_shard(full: torch.Tensor) -> torch.Tensor:
+            if is_absent:
+                return blank_like(full, full.device)
+            local = full if spec is None else spec.take_shard(full)
+            if isinstance(present, DTensor):
+                return dtensors.shard_like(local, present)
+            return local.to(self.context.device, copy=True)
+
+        def all_gather(shard: Any, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+            local = None if is_absent else dtensors.full_tensor(shard)
+            return state.all_gather(original, local, TensorMetadata(shape, dtype))
+
+        kind = stages if spec is None else (stages, tuple(spec.dims.items()), spec.fused)
+        return Layout(name, kind, take_shard, all_gather, spec.shape if spec else None, is_full, is_absent)
+
+    @property
+    def _has_full_parameters(self) -> bool:
+        return any(part.is_bypassed for part in self._model_parallel)
 
     @contextlib.contextmanager
     def full_parameters(self) -> Iterator[None]:
-        parts = [part for part in (self._tensor, self._pipeline) if part]
-        if any(part.is_bypassed for part in parts):
+        if self._has_full_parameters:
             yield
             return
-        in_graph = self.micro_batch is not None and self._training
-        if in_graph and self._pipeline:
+        context = self.context
+        is_in_graph = context.micro_batch is not None and context.step.train
+        if is_in_graph and self.pipeline:
             raise UnsupportedError(
                 "A pipeline's stages work on different micro-batches, so full_parameters() cannot be entered within a "
                 "training batch. Enter it in on_step_end, or use --engine=fsdp."
             )
-        if self.micro_batch is None:
-            self.barrier()
+        if context.micro_batch is None:
+            context.world.all_gather_object(None)  # raises if some ranks have not entered
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._whole_over_data())
-            stack.enter_context(self._joined_in_graph() if in_graph else self._spread.all_here())
-            stack.enter_context(self._with_wholes())
-            for part in parts:
-                stack.enter_context(mock.patch.object(part, "is_bypassed", True))
+            stack.enter_context(self.data_parallel.all_gathered())
+            stack.enter_context(self._all_gathered_in_graph() if is_in_graph else self.state.all_gathered())
+            if self.other_stages:
+                stack.enter_context(self.other_stages.plain_buffers())
+            stack.enter_context(self.view.full_weights())
+            for part in self._model_parallel:
+                part.is_bypassed = True
+                stack.callback(setattr, part, "is_bypassed", False)
             yield
 
     @contextlib.contextmanager
-    def _whole_over_data(self) -> Iterator[None]:
-        yield
-
-    @contextlib.contextmanager
-    def _joined_in_graph(self) -> Iterator[None]:
-        slots, cuts = self._spread.slots, self._spread.cuts
-        shards = {slot.original: slot.current for slot in slots if slot.original in cuts}
-        joined = {weight: cuts[weight].join(plain(shard)).clone() for weight, shard in shards.items()}
+    def _all_gathered_in_graph(self) -> Iterator[None]:
+        """Full weights within a training micro-batch, whose gradients flow back to the tensor-parallel shards."""
+        view, slots, specs = self.view, self.state.slots, self.state.specs
+        shards = {slot.original: slot.current for slot in slots if slot.original in specs}
+        full = {weight: specs[weight].all_gather(local_view(shard)).clone() for weight, shard in shards.items()}
 
         def store(name: str) -> None:
-            weight = self._originals[name]
-            dtensors.write_back(self._present[name].data, cuts[weight].take(joined[weight]))
+            weight = view.originals[name]
+            dtensors.write_back(view.parameters[name].data, specs[weight].take_shard(full[weight]))
 
-        wholes = {name: joined[weight] for name, weight in self._originals.items() if weight in joined}
-        with self._keeping_writes(wholes, store), substituted(slots, joined):
+        by_name = {name: full[weight] for name, weight in view.originals.items() if weight in full}
+        with view.keeping_writes(by_name, store), substituted(slots, full):
             yield
 
 
-class ShardedMeshEngine(MeshEngine, FSDPEngine):
-    """What ``MeshEngine`` becomes with the option ``shard``."""
+class PipelineMesh(Mesh):
+    """The same, but ranks that the options leave over go to the pipeline, if ``pp`` and ``balance`` are unset."""
 
-    options: MeshOptions
-    refusals: Mapping[str, str] = {**FSDPEngine.refusals, **MeshEngine.refusals}
-
-    def _place(self) -> None:
-        if self._pipeline and not self.options.static_blocks:
-            # Replicas that take different paths would wait for each other's blocks while their stages wait for them.
-            self._blocks = []
-        # FSDP turns a missing gradient into zeros, so a block that only some tensor peers have would part their ways.
-        scant = {weight for weight, cut in self._spread.cuts.items() if cut.leaves_one_empty}
-        self._blocks = [block for block in self._blocks if scant.isdisjoint(block.parameters())]
-        super()._place()
-
-    def _data_mesh(self) -> DeviceMesh:
-        return self._mesh.along("data", "fsdp")
-
-    def _left_alone(self) -> set[nn.Parameter]:
-        return self._spread.foreign | {parameter for parameter in self._spread.holders if not parameter.numel()}
-
-    @contextlib.contextmanager
-    def _whole_over_data(self) -> Iterator[None]:
-        with FSDPEngine._whole_over_data(self):
-            yield
-
-    def _reduce_over_data(self) -> None:
-        FSDPEngine._finish_reduction(self)
+    Runtime = PipelineMeshRuntime

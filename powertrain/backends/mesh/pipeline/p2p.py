@@ -1,4 +1,4 @@
-"""What a layer's call has given, as it travels between stages."""
+"""Point-to-point (P2P) communication between pipeline stages, and the form in which a layer's output is sent."""
 
 from __future__ import annotations
 
@@ -16,106 +16,125 @@ from powertrain.batches import leaves
 from powertrain.errors import UnsupportedError
 
 
-class Blank(NamedTuple):
+class TensorSpec(NamedTuple):
+    """What a receiver needs to allocate a tensor."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     requires_grad: bool
     is_on_host: bool
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> Blank:
+    def of(cls, tensor: torch.Tensor) -> TensorSpec:
         return cls(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, tensor.is_cpu)
 
-    def room(self, device: torch.device) -> torch.Tensor:
+    def empty(self, device: torch.device) -> torch.Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="cpu" if self.is_on_host else device)
 
-    def stand_in(self, device: torch.device) -> torch.Tensor:
-        """For a value that nothing here needs. If something does after all, the loss shows it."""
-        return self.room(device).fill_(math.nan)
+    def placeholder(self, device: torch.device) -> torch.Tensor:
+        """NaNs, for an activation that was not sent. If this stage uses it after all, the loss shows that."""
+        return self.empty(device).fill_(math.nan)
 
 
-class Receipt(NamedTuple):
-    """A call's result without the values of its tensors."""
+class OutputMetadata(NamedTuple):
+    """A layer's output without the values of its tensors."""
 
     layer: int
-    outline: bytes
-    is_opaque: bool  # it has tensors whose use cannot be followed, as inside objects
-    blanks: list[Blank]
-    generator: bytes | None  # its state afterwards, if the call has drawn from it
+    pickled: bytes  # with each tensor replaced by its index in `specs`
+    specs: list[TensorSpec]
+    is_opaque: bool  # it has tensors whose use cannot be traced, such as those inside objects
+    rng_state: bytes | None  # after the layer's call, if that has drawn random numbers
 
-    def filled(self, tensors: Sequence[torch.Tensor]) -> Any:
-        class Filling(pickle.Unpickler):
-            def persistent_load(self, place: int) -> torch.Tensor:
-                return tensors[place]
+    def rebuild(self, tensors: Sequence[torch.Tensor]) -> Any:
+        """The output, given a tensor for each of ``specs``."""
 
-        return Filling(io.BytesIO(self.outline)).load()
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, index: int) -> torch.Tensor:
+                return tensors[index]
+
+        return Unpickler(io.BytesIO(self.pickled)).load()
 
 
-class Failure(NamedTuple):
+def split_output(layer: int, output: Any, rng_state: bytes | None) -> tuple[OutputMetadata, list[torch.Tensor]]:
+    """Separate any picklable output into its metadata and its distinct tensors."""
+    indexes: dict[torch.Tensor, int] = {}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: Any) -> int | None:
+            return indexes.setdefault(value, len(indexes)) if isinstance(value, torch.Tensor) else None
+
+    pickled = io.BytesIO()
+    try:
+        Pickler(pickled, pickle.HIGHEST_PROTOCOL).dump(output)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UnsupportedError(f"A layer's output cannot go to the next stage ({error}). Return tensors.") from None
+    is_opaque = len(indexes) > len({leaf for leaf in leaves(output) if isinstance(leaf, torch.Tensor)})
+    specs = [TensorSpec.of(tensor) for tensor in indexes]
+    return OutputMetadata(layer, pickled.getvalue(), specs, is_opaque, rng_state), list(indexes)
+
+
+class StageError(NamedTuple):
     """An exception on one stage, for the others to raise too."""
 
     pickled: bytes
-    trace: str
+    traceback: str
 
     @classmethod
-    def of(cls, error: Exception) -> Failure:
+    def of(cls, error: Exception) -> StageError:
         try:
             pickle.loads(pickled := pickle.dumps(error))
         except Exception:
             pickled = pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
         return cls(pickled, "".join(traceback.format_exception(error)))
 
-    def raise_again(self) -> NoReturn:
-        raise pickle.loads(self.pickled) from RuntimeError(f"On another stage of the pipeline:\n{self.trace}")
+    def reraise(self) -> NoReturn:
+        raise pickle.loads(self.pickled) from RuntimeError(f"On another stage of the pipeline:\n{self.traceback}")
 
 
-def take_apart(layer: int, output: Any, generator: bytes | None) -> tuple[Receipt, list[torch.Tensor]]:
-    places: dict[torch.Tensor, int] = {}
+class P2PChannel:
+    """Sends and receives in one direction. With NCCL, two directions in one process group would deadlock.
 
-    class Emptying(pickle.Pickler):
-        def persistent_id(self, value: Any) -> int | None:
-            return places.setdefault(value, len(places)) if isinstance(value, torch.Tensor) else None
-
-    try:
-        Emptying(outline := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(output)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise UnsupportedError(f"A layer's output cannot go to the next stage ({error}). Return tensors.") from None
-    is_opaque = len(places) > len({leaf for leaf in leaves(output) if isinstance(leaf, torch.Tensor)})
-    return Receipt(layer, outline.getvalue(), is_opaque, list(map(Blank.of, places)), generator), list(places)
-
-
-class Link:
-    """Messages in one direction. With NCCL, two directions in one group would wait for each other."""
+    Args:
+        ranks: Of each stage.
+        host_group: Their process group for tensors on the host.
+        device_group: That for tensors on ``device``.
+        device: This rank's.
+    """
 
     def __init__(self, ranks: list[int], host_group: Any, device_group: Any, device: torch.device) -> None:
-        self.ranks, self.host_group, self.device_group, self.device = ranks, host_group, device_group, device
-        self._is_on_host = dist.get_backend(device_group) == "gloo"  # which sends from the host only
+        self._ranks, self._device = ranks, device
+        self._on_host = host_group, torch.device("cpu")
+        is_gloo = dist.get_backend(device_group) == "gloo"  # which sends from the host only
+        self._on_device = self._on_host if is_gloo else (device_group, device)
 
-    def _way(self, is_on_host: bool) -> tuple[Any, Any]:
-        return (self.host_group, "cpu") if is_on_host or self._is_on_host else (self.device_group, self.device)
-
-    def send(self, stage: int, note: Any, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        """Does not wait. Keep what it returns, and call ``wait`` on each."""
-        text = torch.frombuffer(bytearray(pickle.dumps((note, list(map(Blank.of, tensors))))), dtype=torch.uint8)
-        sending = []
-        for tensor in (torch.tensor([len(text)], device="cpu"), text, *tensors):
-            group, device = self._way(tensor.is_cpu)
+    def send(self, stage: int, header: Any, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """Start to send a picklable header and tensors. Keep the requests that this returns, and ``wait`` on each."""
+        specs = [TensorSpec.of(tensor) for tensor in tensors]
+        pickled = torch.frombuffer(bytearray(pickle.dumps((header, specs))), dtype=torch.uint8)
+        requests = []
+        for tensor in (torch.tensor([len(pickled)], device="cpu"), pickled, *tensors):
+            group, device = self._on_host if tensor.is_cpu else self._on_device
             if tensor.numel():
-                sending.append(dist.isend(as_bytes(tensor.detach().to(device).contiguous()), self.ranks[stage], group))
-        return sending
+                payload = as_bytes(tensor.detach().to(device).contiguous())
+                requests.append(dist.isend(payload, self._ranks[stage], group))
+        return requests
 
     def receive(self, stage: int) -> tuple[Any, list[torch.Tensor]]:
-        def received(blank: Blank) -> torch.Tensor:
-            group, device = self._way(blank.is_on_host)
-            tensor = blank.room(device)
-            if tensor.numel():
-                dist.recv(as_bytes(tensor), self.ranks[stage], group)
-            return tensor if blank.is_on_host else tensor.to(self.device)
+        """Wait for the header and the tensors that ``stage`` sends next."""
 
-        length = int(received(Blank((1,), torch.int64, False, True)))
-        note, blanks = pickle.loads(received(Blank((length,), torch.uint8, False, True)).numpy().tobytes())
-        return note, list(map(received, blanks))
+        def receive_one(spec: TensorSpec) -> torch.Tensor:
+            group, device = self._on_host if spec.is_on_host else self._on_device
+            tensor = spec.empty(device)
+            if tensor.numel():
+                dist.recv(as_bytes(tensor), self._ranks[stage], group)
+            return tensor if spec.is_on_host else tensor.to(self._device)
+
+        length = int(receive_one(TensorSpec((1,), torch.int64, requires_grad=False, is_on_host=True)))
+        pickled = receive_one(TensorSpec((length,), torch.uint8, requires_grad=False, is_on_host=True))
+        header, specs = pickle.loads(pickled.numpy().tobytes())
+        return header, [receive_one(spec) for spec in specs]
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """No backend takes every dtype."""
     return tensor.view(-1).view(torch.uint8)

@@ -1,10 +1,11 @@
-"""Pipeline parallel for an ordinary ``handle_batch``: routes the layers' calls, and orders forwards and backwards."""
+"""Pipeline parallelism for an ordinary ``handle_batch``: wraps the layers' calls, and orders forward and backward."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import functools
+import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,63 +13,95 @@ from typing import Any
 import torch
 from torch import nn
 
-from powertrain.backends.mesh.device_mesh import Mesh
-from powertrain.backends.mesh.pipeline.p2p import Failure, Link
-from powertrain.backends.mesh.pipeline.remote_tensors import refuse_absent
-from powertrain.backends.mesh.pipeline.schedules import InTurns, Leave, Overlapped, Trip
-from powertrain.backends.mesh.pipeline.side_effects import Leaks, Recording, SideEffects, hooked_modules, repeat
-from powertrain.backends.mesh.pipeline.tracing import Flow
+from powertrain.backends.mesh.device_mesh import STAGE, NamedMesh
+from powertrain.backends.mesh.pipeline.p2p import P2PChannel, StageError
+from powertrain.backends.mesh.pipeline.remote_tensors import refuse_remote
+from powertrain.backends.mesh.pipeline.schedules import (
+    LayerResult,
+    Schedule,
+    Schedule1F1B,
+    ScheduleSequential,
+    StageFinished,
+    StageInfo,
+)
+from powertrain.backends.mesh.pipeline.side_effects import LeakDetector, Recorder, SideEffects, hooked_modules, replay
+from powertrain.backends.mesh.pipeline.tracing import DataflowTrace
 from powertrain.compat.module_calls import Call, routed
 from powertrain.compute.devices import generator_of
 from powertrain.compute.gradients import is_in_backward
+from powertrain.compute.placeholders import unguarded
 from powertrain.compute.workload import Forward, Loss, MicroBatch
 from powertrain.errors import UnsupportedError
-from powertrain.sharding.placeholders import unguarded
 
+log = logging.getLogger("powertrain")
 _NO_CONTEXT = contextlib.nullcontext()
 
 
 class Pipeline:
-    """The first micro-batch goes through in turns, and is followed. If its order allows, the others run 1F1B."""
+    """Runs each layer on its own stage.
 
-    def __init__(self, stages: dict[nn.Module, int], mesh: Mesh, may_overlap: bool, repeats_hooks: bool) -> None:
-        self.stages, self.may_overlap, self.device = stages, may_overlap, mesh.device
-        self.stage, self.count, self.ranks = mesh.grid.place("stage"), mesh.grid.sizes["stage"], mesh.grid.line("stage")
-        self.peers = mesh.peers("stage")
-        # NCCL warns that a group's messages queue up, as those of a link are meant to.
+    The first micro-batch runs through the stages one after another, so that we can trace which outputs each stage
+    needs. If it has visited the stages in order, later ones run 1F1B: one forward, one backward.
+
+    Args:
+        stage_of: The stage of each layer.
+        mesh: The job's.
+        may_overlap: False to keep to the sequential schedule.
+        replays_hooks: Call a layer's forward hooks on the other stages too.
+
+    Attributes:
+        trace: That of the first micro-batch that has run to its end.
+        is_bypassed: While True, this rank has all the weights and runs every layer itself.
+        on_stale_buffer: Called with a module and a name, when another stage has changed that buffer.
+    """
+
+    def __init__(self, stage_of: dict[nn.Module, int], mesh: NamedMesh, may_overlap: bool, replays_hooks: bool) -> None:
+        ranks, collectives = mesh.ranks_along(STAGE), mesh.collectives(STAGE)
+        # NCCL warns that a group's sends queue up, as those of a channel are meant to.
         os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0")
-        self._links = [
-            Link(self.ranks, mesh.group("stage", way, on_host=True), mesh.group("stage", way), mesh.device)
-            for way in ("forward", "backward")
-        ]
-        self._generator, self._repeats_hooks = generator_of(mesh.device), repeats_hooks
-        self._facts = self.stage, self.count, self._generator, mesh.device
+        activations, gradients = (
+            P2PChannel(ranks, mesh.group(STAGE, purpose, on_host=True), mesh.group(STAGE, purpose), mesh.device)
+            for purpose in ("forward", "backward")
+        )
+        generator = generator_of(mesh.device)
+        self.stage = StageInfo(
+            mesh.coordinate(STAGE), ranks, collectives, activations, gradients, generator, mesh.device
+        )
+        self.stage_of, self.stage_count = stage_of, len(ranks)
+        self.trace: DataflowTrace | None = None
+        self.is_bypassed = False
         self.on_stale_buffer: Callable[[nn.Module, str], None] = lambda module, name: None
-        self._hooked: dict[tuple[int, int], bool] = {}  # a layer and a module in it; whether they are this stage's
-        self._unheard: set[tuple[int, int]] = set()  # those that have hooks on their own stage only
-        self._leaks: Leaks | None = None
-        self.flow: Flow | None = None
-        self.is_bypassed = False  # all weights are here
-        self._trip: Trip | None = None
+        self._may_overlap, self._replays_hooks, self._logs = may_overlap, replays_hooks, mesh.rank == 0
+        # Modules with forward hooks, each as the index of a layer and its own index in that layer.
+        self._hooked: dict[tuple[int, int], bool] = {}  # in this micro-batch, and whether the layer is this stage's
+        self._hooked_only_here: set[tuple[int, int]] = set()
+        self._leak_detector: LeakDetector | None = None
+        self._schedule: Schedule | None = None  # while a micro-batch's forward runs
         self._is_in_layer = self._is_overlapped = False
-        self._backwards: collections.deque[Callable[[], None]] = collections.deque()
-        self._sending: collections.deque[list[Any]] = collections.deque()  # of each micro-batch
+        self._pending_backwards: collections.deque[Callable[[], None]] = collections.deque()
+        self._pending_sends: collections.deque[list[Any]] = collections.deque()  # a list for each micro-batch
+
+    @property
+    def own_layers(self) -> list[nn.Module]:
+        return [layer for layer, owner in self.stage_of.items() if owner == self.stage.index]
 
     @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        with contextlib.ExitStack() as undo:
-            for number, (layer, stage) in enumerate(self.stages.items()):
-                undo.enter_context(routed(layer, functools.partial(self._route, layer, number, stage)))
+    def applied(self) -> Iterator[None]:
+        """A context in which each call of a layer goes through the schedule."""
+        with contextlib.ExitStack() as cleanup:
+            for index, (layer, owner) in enumerate(self.stage_of.items()):
+                cleanup.enter_context(routed(layer, functools.partial(self._wrap_call, layer, index, owner)))
             yield
 
-    def _route(self, layer: nn.Module, number: int, stage: int, call: Call) -> Call:
+    def _wrap_call(self, layer: nn.Module, index: int, owner: int, call: Call) -> Call:
         modules = list(layer.modules())
+        is_own = owner == self.stage.index
 
-        def in_its_stage(*args: Any, **kwargs: Any) -> Any:
+        def call_on_its_stage(*args: Any, **kwargs: Any) -> Any:
             if self.is_bypassed or self._is_in_layer:
                 return call(*args, **kwargs)
-            if is_in_backward():  # backward is recomputing a forward
-                if stage != self.stage:
+            if is_in_backward():  # activation checkpointing is recomputing a forward
+                if not is_own:
                     raise UnsupportedError(
                         "The model checkpoints activations across the stages of the pipeline. Turn that off, and "
                         "use the option activation_checkpointing."
@@ -76,33 +109,37 @@ class Pipeline:
                 return call(*args, **kwargs)
             if any(type(value).__name__.endswith("Cache") for value in (*args, *kwargs.values())):
                 raise UnsupportedError("The stages of a pipeline cannot share a key-value cache. Pass use_cache=False.")
-            hooked = hooked_modules(modules) if self._repeats_hooks else []
-            trip = self._trip or InTurns(self.peers, self.ranks, None, *self._facts)
+            hooked = hooked_modules(modules) if self._replays_hooks else []
 
-            def run() -> tuple[Any, SideEffects]:
-                heard = hooked
-                if self._is_overlapped and self._trip is not None:
-                    is_last = stage == self.count - 1
-                    heard = [place for place in hooked if not is_last and (number, place) not in self._unheard]
-                recording, first = Recording(modules, args, kwargs, heard), torch.autograd._get_sequence_nr()
-                # Between steps the stage's own weights are guarded too.
-                with self._in_layer(), recording.listening(), _NO_CONTEXT if self._trip else unguarded():
+            def run() -> LayerResult:
+                recorder = Recorder(modules, args, kwargs, self._hooks_to_record(index, hooked))
+                # Between steps there is no schedule, and the stage's own weights are guarded too.
+                with self._in_layer(), recorder.recording_hooks(), _NO_CONTEXT if self._schedule else unguarded():
                     output = call(*args, **kwargs)
-                refuse_absent(output, "reaches a layer of this one")
-                effects = recording.finish()
-                if self._leaks is not None:
-                    self._leaks.note(layer, first, (output, effects))
+                refuse_remote(output, "reaches a layer of this one")
+                effects = recorder.finish()
+                if self._leak_detector is not None:
+                    self._leak_detector.note_call(layer, recorder.first_node, (output, effects))
                 return output, effects
 
-            output, effects = trip.call(number, stage, run, [args, kwargs])
-            for (place, name), value in effects.attributes.items():
-                vars(modules[place])[name] = value
-            self._hooked.update(((number, place), stage == self.stage) for place in hooked)
-            if stage != self.stage:
-                self._follow(effects, modules, hooked, args, kwargs)
+            schedule = self._schedule or ScheduleSequential(self.stage)
+            output, effects = schedule.call_layer(index, owner, run, [args, kwargs])
+            for (number, name), value in effects.attributes.items():
+                vars(modules[number])[name] = value
+            self._hooked.update(((index, number), is_own) for number in hooked)
+            if not is_own:
+                self._replay(effects, modules, hooked, args, kwargs)
             return output
 
-        return in_its_stage
+        return call_on_its_stage
+
+    def _hooks_to_record(self, layer: int, hooked: list[int]) -> list[int]:
+        """Under 1F1B only later stages replay them, and only those that they have too."""
+        if not isinstance(self._schedule, Schedule1F1B):
+            return hooked
+        if self.stage.is_last:
+            return []
+        return [number for number in hooked if (layer, number) not in self._hooked_only_here]
 
     @contextlib.contextmanager
     def _in_layer(self) -> Iterator[None]:
@@ -112,88 +149,113 @@ class Pipeline:
         finally:
             self._is_in_layer = False
 
-    def _follow(
+    def _replay(
         self, effects: SideEffects, modules: list[nn.Module], hooked: list[int], args: Any, kwargs: Any
     ) -> None:
-        """Do here what another stage's layer has done besides giving its output."""
-        if unheard := sorted(set(hooked) - set(effects.hooked)):
+        """Repeat here what another stage's layer has done besides returning its output."""
+        if unrecorded := sorted(set(hooked) - set(effects.hooked)):
             raise UnsupportedError(
-                f"A {type(modules[unheard[0]]).__name__} has a forward hook on this rank, and none on the stage that "
-                "runs it. Register the hook on every rank, before the first step; or use -o schedule=turns."
+                f"A {type(modules[unrecorded[0]]).__name__} has a forward hook on this rank, and none on the stage "
+                "that runs it. Register the hook on every rank, before the first step; or use -o schedule=sequential."
             )
-        for place, name in effects.buffers:
-            self.on_stale_buffer(modules[place], name)
+        for number, name in effects.buffers:
+            self.on_stale_buffer(modules[number], name)
         if effects.are_untraced:
-            state = self._generator.get_state()
+            rng_state = self.stage.generator.get_state()
             with self._in_layer():
-                repeat(effects, modules, args, kwargs)
-            self._generator.set_state(state)
+                replay(effects, modules, args, kwargs)
+            self.stage.generator.set_state(rng_state)
 
     def forward(
-        self, micro_batch: MicroBatch, forward: Forward, objectives: Sequence[str], micro_batches: int
+        self, user_forward: Forward, objectives: Sequence[str], micro_batch_count: int, micro_batch: MicroBatch
     ) -> dict[str, Loss]:
-        """Without ``objectives`` the micro-batch is only evaluated."""
-        could_overlap = self.may_overlap and micro_batches > 1 and len(objectives) == 1
-        flow = Flow(self.count) if could_overlap and self.flow is None else None
-        self._is_overlapped = could_overlap and self.flow is not None and self.flow.obstacle is None
-        is_last = self.stage == self.count - 1
-        trip: InTurns | Overlapped
-        if self._is_overlapped and self.flow is not None:
-            self._sending.append([])
-            trip = Overlapped(self._links[0], self._links[1], self.flow, self._sending[-1], *self._facts)
+        """Run this stage's part of a micro-batch's forward.
+
+        Args:
+            user_forward: Runs ``handle_batch``.
+            objectives: The names of the losses. There are none in evaluation.
+            micro_batch_count: This rank's, in the step.
+            micro_batch: The one to run.
+
+        Returns:
+            The losses to call ``backward`` on. They are zeros on all stages but the last.
+        """
+        could_overlap = self._may_overlap and micro_batch_count > 1 and len(objectives) == 1
+        new_trace = DataflowTrace(self.stage_count) if could_overlap and self.trace is None else None
+        schedule: Schedule1F1B | ScheduleSequential
+        if could_overlap and self.trace is not None and self.trace.why_no_overlap is None:
+            self._pending_sends.append([])
+            schedule = Schedule1F1B(self.stage, self.trace, self._pending_sends[-1])
         else:
-            trip = InTurns(self.peers, self.ranks, flow, *self._facts)
-        self._trip, trip.is_in_forward, self._hooked = trip, True, {}
-        self._leaks = Leaks() if objectives and not self._is_overlapped and not is_last else None
+            schedule = ScheduleSequential(self.stage, new_trace)
+            if objectives and not self.stage.is_last:
+                self._leak_detector = LeakDetector()
+        self._is_overlapped = isinstance(schedule, Schedule1F1B)
+        self._schedule, self._hooked = schedule, {}
+        schedule.is_in_forward = True
         try:
-            with flow or _NO_CONTEXT:
-                losses = forward(micro_batch)
-            self._check(losses)
-        except Leave:
-            losses = {
-                name: Loss(torch.zeros(()), micro_batch.weight if micro_batch.size else 0.0) for name in objectives
-            }
+            with new_trace or _NO_CONTEXT:
+                losses = user_forward(micro_batch)
+            self._check_losses(losses)
+        except StageFinished:
+            weight = micro_batch.weight if micro_batch.size else 0.0
+            losses = {name: Loss(torch.zeros(()), weight) for name in objectives}
         except Exception as error:
-            if isinstance(trip, InTurns):
-                trip.all_gather_object(Failure.of(error))
+            if isinstance(schedule, ScheduleSequential):
+                schedule.all_gather_status(StageError.of(error))
             raise
         finally:
-            self._trip, self._leaks, trip.is_in_forward = None, None, False
-        if isinstance(trip, Overlapped):
-            trip.finish()
+            self._schedule = self._leak_detector = None
+            schedule.is_in_forward = False
+        if isinstance(schedule, Schedule1F1B):
+            schedule.send_outputs()
         else:
-            self._end_turns(trip, flow, losses)
-        # Only the last stage's loss counts. The others' gradients come from it, through these ends.
-        nothing = sum(trip.ends, torch.zeros((), device=self.device, requires_grad=True) * 1)
-        return {name: Loss(nothing + (value if is_last else 0), weight) for name, (value, weight) in losses.items()}
+            self._finish_sequential(schedule, new_trace, losses)
+        # Only the last stage's loss counts. The others get their gradients from it, through the dummy edges.
+        zero = sum(schedule.dummy_edges, torch.zeros((), device=self.stage.device, requires_grad=True) * 1)
+        counts = self.stage.is_last
+        return {name: Loss(zero + (value if counts else 0), weight) for name, (value, weight) in losses.items()}
 
-    def _check(self, losses: dict[str, Loss]) -> None:
+    def _check_losses(self, losses: dict[str, Loss]) -> None:
         values = [loss.value for loss in losses.values()]
-        if self.stage == self.count - 1:
-            refuse_absent(values, "the loss needs it on the last")
-        elif self._leaks is not None and (layer := self._leaks.find(values)) is not None:
+        if self.stage.is_last:
+            refuse_remote(values, "the loss needs it on the last")
+        elif self._leak_detector is not None and (layer := self._leak_detector.find(values)) is not None:
             raise UnsupportedError(
                 f"A tensor goes from within a {type(layer).__name__} to the loss by a way that the pipeline cannot "
                 "follow, such as a global list or a buffer, so the last stage would lack it. Return it from the layer, "
                 "keep it in an attribute of the layer, or collect it with a forward hook; or use --engine=fsdp."
             )
 
-    def _end_turns(self, trip: InTurns, flow: Flow | None, losses: dict[str, Loss]) -> None:
+    def _finish_sequential(
+        self, schedule: ScheduleSequential, new_trace: DataflowTrace | None, losses: dict[str, Loss]
+    ) -> None:
         is_skipped = all(type(loss.weight) is float and not loss.weight for loss in losses.values())
-        endings = trip.all_gather_object((is_skipped, {key for key, is_own in self._hooked.items() if not is_own}))
-        if flow is None:
+        replayed_hooks = {key for key, is_own in self._hooked.items() if not is_own}
+        reports = schedule.all_gather_status((is_skipped, replayed_hooks))
+        if new_trace is None:
             return
-        flow.forget_tensors()
-        # A micro-batch that was skipped, or has failed, says nothing about the others.
-        if endings and all(type(ending) is tuple and not ending[0] for ending in endings):
-            self.flow, self._unheard = flow, self._hooked.keys() - set().union(*(heard for _, heard in endings))
+        new_trace.release_tensors()
+        # A micro-batch that was skipped, or has failed, says nothing about the later ones.
+        if reports and all(type(report) is tuple and not report[0] for report in reports):
+            self.trace = new_trace
+            self._hooked_only_here = self._hooked.keys() - set().union(*(hooks for _, hooks in reports))
+            if new_trace.why_no_overlap and self._logs:
+                log.warning("Note: The pipeline's stages run one at a time, since %s.", new_trace.why_no_overlap)
 
     def backward(self, run: Callable[[], None], is_last: bool) -> None:
-        """A stage runs as many forwards ahead as there are stages after it, and then one of each in turn."""
-        self._backwards.append(run)
-        ahead = self.count - 1 - self.stage if self._is_overlapped and not is_last else 0
-        while len(self._backwards) > ahead:
-            self._backwards.popleft()()
-        while len(self._sending) > (0 if is_last else 2 * self.count):  # older ones have arrived
-            for message in self._sending.popleft():
-                message.wait()
+        """Queue a micro-batch's backward, and run those that are due.
+
+        Under 1F1B a stage first runs as many forwards ahead as there are stages after it, and then alternates.
+
+        Args:
+            run: Runs that backward.
+            is_last: The micro-batch is the step's last, so all are due.
+        """
+        self._pending_backwards.append(run)
+        ahead = self.stage_count - 1 - self.stage.index if self._is_overlapped and not is_last else 0
+        while len(self._pending_backwards) > ahead:
+            self._pending_backwards.popleft()()
+        while len(self._pending_sends) > (0 if is_last else 2 * self.stage_count):  # older ones have arrived
+            for request in self._pending_sends.popleft():
+                request.wait()

@@ -1,222 +1,281 @@
-"""The two ways in which a micro-batch goes through the stages. In both, each stage runs the user's own code."""
+"""The pipeline's two schedules, sequential and 1F1B. An instance takes one micro-batch through the stages.
+
+Every stage runs the user's ``handle_batch``. A schedule decides what happens when that calls a layer: the layer's own
+stage computes the output, and the others receive it.
+"""
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from powertrain.backends.mesh.pipeline.p2p import Failure, Link, Receipt, as_bytes, take_apart
-from powertrain.backends.mesh.pipeline.tracing import Flow
+from powertrain.backends.mesh.pipeline.p2p import OutputMetadata, P2PChannel, StageError, as_bytes, split_output
+from powertrain.backends.mesh.pipeline.side_effects import SideEffects
+from powertrain.backends.mesh.pipeline.tracing import DataflowTrace
 from powertrain.batches import leaves
 from powertrain.distributed.collectives import GroupCollectives
 from powertrain.errors import UnsupportedError
 
 Gradients = Sequence[torch.Tensor | None]
+LayerResult = tuple[Any, SideEffects]
 _DIFFERENT_CALLS = (
     "The stages of the pipeline have called different layers. Which are called must not depend on the rank, or on a "
     "layer's side effects."
 )
 
 
-class Leave(BaseException):
-    """This stage has done its part of the micro-batch."""
+class StageInfo(NamedTuple):
+    """This rank's stage, and its connections to the others."""
+
+    index: int
+    ranks: list[int]  # of each stage
+    collectives: GroupCollectives  # among those ranks
+    activations: P2PChannel  # towards later stages
+    gradients: P2PChannel  # towards earlier ones
+    generator: torch.Generator
+    device: torch.device
+
+    @property
+    def is_last(self) -> bool:
+        return self.index == len(self.ranks) - 1
 
 
-class _Crossing(torch.autograd.Function):
-    """Where tensors enter or leave this stage's graph. ``back`` maps the outputs' gradients to the inputs'."""
+class StageFinished(BaseException):
+    """Ends ``handle_batch`` on a stage that has run its own layers. The user's ``except Exception`` lets it pass."""
+
+
+class StageBoundary(torch.autograd.Function):
+    """Where tensors enter or leave this stage's graph. ``backward_fn`` maps the outputs' gradients to the inputs'."""
 
     @staticmethod
-    def forward(ctx: Any, back: Any, outputs: list[torch.Tensor], anchor: torch.Tensor, *inputs: torch.Tensor) -> Any:
-        ctx.back = back
+    def forward(ctx: Any, backward_fn: Any, outputs: list[torch.Tensor], dummy: torch.Tensor, *inputs: Any) -> Any:
+        ctx.backward_fn = backward_fn
         ctx.set_materialize_grads(False)
-        return anchor.new_zeros(()), *outputs
+        return dummy.new_zeros(()), *outputs
 
     @staticmethod
     def backward(ctx: Any, _: Any, *gradients: torch.Tensor | None) -> Any:
-        return None, None, None, *ctx.back(gradients)
+        return None, None, None, *ctx.backward_fn(gradients)
 
 
-class Trip:
-    def __init__(self, stage: int, count: int, generator: torch.Generator, device: torch.device) -> None:
-        self.stage, self.count, self.generator, self.device = stage, count, generator, device
-        self.ends: list[torch.Tensor] = []  # zeros, through which backward has to pass on every stage
-        self.is_in_forward = False  # the user's code of a micro-batch is running
+class Schedule:
+    """What both schedules share.
 
-    def call(self, layer: int, stage: int, run: Callable[[], Any], inputs: Any) -> Any:
+    Attributes:
+        dummy_edges: Zeros to add to the loss, so that backward passes every boundary on every stage.
+        is_in_forward: The user's code for a micro-batch is running.
+    """
+
+    def __init__(self, stage: StageInfo) -> None:
+        self.stage = stage
+        self.dummy_edges: list[torch.Tensor] = []
+        self.is_in_forward = False
+
+    def call_layer(self, layer: int, owner: int, run: Callable[[], LayerResult], inputs: Any) -> LayerResult:
+        """Give a layer's output and side effects, on any stage.
+
+        Args:
+            layer: Its index among the pipeline's layers.
+            owner: The stage that holds it.
+            run: Calls the layer. Only the owner does so.
+            inputs: The arguments of that call.
+        """
         raise NotImplementedError
 
-    def _run(self, layer: int, run: Callable[[], Any]) -> tuple[Any, Receipt, list[torch.Tensor]]:
-        before = self.generator.get_state()
-        output = run()
-        after = self.generator.get_state()
-        receipt, tensors = take_apart(layer, output, None if torch.equal(before, after) else after.numpy().tobytes())
-        return output, receipt._replace(is_opaque=receipt.is_opaque or output[1].are_untraced), tensors
+    def _run_and_split(
+        self, layer: int, run: Callable[[], LayerResult]
+    ) -> tuple[LayerResult, OutputMetadata, list[torch.Tensor]]:
+        before = self.stage.generator.get_state()
+        result = run()
+        after = self.stage.generator.get_state()
+        metadata, tensors = split_output(layer, result, None if torch.equal(before, after) else after.numpy().tobytes())
+        return result, metadata._replace(is_opaque=metadata.is_opaque or result[1].are_untraced), tensors
 
-    def _follow(self, receipt: Receipt, layer: int) -> None:
-        """Go on drawing where the other stage's layer has left off, as one device would."""
-        if receipt.layer != layer:
+    def _accept(self, metadata: OutputMetadata, layer: int) -> None:
+        """Take over the RNG state that the layer has left, so that dropout is that of one device."""
+        if metadata.layer != layer:
             raise UnsupportedError(_DIFFERENT_CALLS)
-        if receipt.generator is not None:
-            self.generator.set_state(torch.frombuffer(bytearray(receipt.generator), dtype=torch.uint8))
+        if metadata.rng_state is not None:
+            self.stage.generator.set_state(torch.frombuffer(bytearray(metadata.rng_state), dtype=torch.uint8))
 
-    def _cross(
-        self, back: Callable[[Gradients], Gradients], inputs: Sequence[torch.Tensor], outputs: list[torch.Tensor]
+    def _add_boundary(
+        self, backward_fn: Callable[[Gradients], Gradients], inputs: Sequence[torch.Tensor], outputs: list[torch.Tensor]
     ) -> list[torch.Tensor]:
-        anchor = torch.zeros((), device=self.device, requires_grad=True)
-
-        def in_the_steps_backward(gradients: Gradients) -> Gradients:
+        def unless_in_forward(gradients: Gradients) -> Gradients:
             if self.is_in_forward:
                 raise UnsupportedError(
                     "handle_batch takes a gradient through the model, as by torch.autograd.grad, and that cannot cross "
                     "the stages of a pipeline. Use --engine=fsdp or tp."
                 )
-            return back(gradients)
+            return backward_fn(gradients)
 
-        end, *crossed = _Crossing.apply(in_the_steps_backward, outputs, anchor, *inputs)
-        self.ends.append(end)
-        return crossed
-
-
-def _replaced(tensors: list[torch.Tensor], places: list[int], others: list[torch.Tensor]) -> list[torch.Tensor]:
-    replacements = dict(zip(places, others))
-    return [replacements.get(place, tensor) for place, tensor in enumerate(tensors)]
+        dummy = torch.zeros((), device=self.stage.device, requires_grad=True)
+        edge, *attached = StageBoundary.apply(unless_in_forward, outputs, dummy, *inputs)
+        self.dummy_edges.append(edge)
+        return attached
 
 
-class InTurns(Trip):
-    """Each layer's output goes to all stages, so any code works, and all of it runs everywhere."""
+def _replaced_at(tensors: list[torch.Tensor], indexes: list[int], others: list[torch.Tensor]) -> list[torch.Tensor]:
+    replacements = dict(zip(indexes, others))
+    return [replacements.get(index, tensor) for index, tensor in enumerate(tensors)]
 
-    def __init__(self, peers: GroupCollectives, ranks: list[int], flow: Flow | None, *facts: Any) -> None:
-        super().__init__(*facts)
-        self.peers, self.ranks, self.flow = peers, ranks, flow
-        self._is_over = False  # a stage has failed or ended, and all know
 
-    def all_gather_object(self, own: Any) -> list[Any]:
-        """Each stage's receipt, or what it says as it ends. If one has failed, all do."""
+class ScheduleSequential(Schedule):
+    """One stage works at a time, and broadcasts each layer's output. So any code works, and every stage runs all of it.
+
+    Args:
+        stage: This rank's.
+        trace: Records which stage needs which output, for 1F1B.
+    """
+
+    def __init__(self, stage: StageInfo, trace: DataflowTrace | None = None) -> None:
+        super().__init__(stage)
+        self._trace = trace
+        self._is_over = False  # a stage has failed or left handle_batch, and all stages know
+
+    def all_gather_status(self, own: Any) -> list[Any]:
+        """Each stage's output metadata, or its report at the end of the forward. One stage's error is raised on all."""
         if self._is_over:
             return []
-        boxes: list[Any] = [None] * self.count
-        dist.all_gather_object(boxes, own, self.peers.host_group)
-        self._is_over = not all(box is None or isinstance(box, Receipt) for box in boxes)
-        for failure in boxes:
-            if isinstance(failure, Failure) and not isinstance(own, Failure):
-                failure.raise_again()
-        return boxes
+        statuses: list[Any] = [None] * len(self.stage.ranks)
+        dist.all_gather_object(statuses, own, self.stage.collectives.host_group)
+        self._is_over = not all(status is None or isinstance(status, OutputMetadata) for status in statuses)
+        errors = [status for status in statuses if isinstance(status, StageError)]
+        if errors and not isinstance(own, StageError):
+            errors[0].reraise()
+        return statuses
 
-    def call(self, layer: int, stage: int, run: Callable[[], Any], inputs: Any) -> Any:
-        if self.flow is None:
-            return self._shared(layer, stage, run, inputs)
-        with self.flow.calling(layer, stage, inputs) as outputs:
-            outputs.append(self._shared(layer, stage, run, inputs))
-        return outputs[0]
+    def call_layer(self, layer: int, owner: int, run: Callable[[], LayerResult], inputs: Any) -> LayerResult:
+        if self._trace is None:
+            return self._run_and_broadcast(layer, owner, run, inputs)
+        return self._trace.record_call(layer, owner, inputs, lambda: self._run_and_broadcast(layer, owner, run, inputs))
 
-    def _shared(self, layer: int, stage: int, run: Callable[[], Any], inputs: Any) -> Any:
-        is_own, source = stage == self.stage, self.ranks[stage]
+    def _run_and_broadcast(self, layer: int, owner: int, run: Callable[[], LayerResult], inputs: Any) -> LayerResult:
+        group, device = self.stage.collectives, self.stage.device
+        is_owner = owner == self.stage.index
         try:
-            _, own_receipt, own = self._run(layer, run) if is_own else (None, None, [])
+            _, own_metadata, own_tensors = self._run_and_split(layer, run) if is_owner else (None, None, [])
         except Exception as error:
-            self.all_gather_object(Failure.of(error))
+            self.all_gather_status(StageError.of(error))
             raise
-        receipts = [box for box in self.all_gather_object(own_receipt) if box is not None]
-        if self._is_over or len(receipts) != 1:
+        announced = [status for status in self.all_gather_status(own_metadata) if status is not None]
+        if self._is_over or len(announced) != 1:
             self._is_over = True
             raise UnsupportedError(_DIFFERENT_CALLS)
-        receipt: Receipt = receipts[0]
-        self._follow(receipt, layer)
-        values = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in own]
-        values = values if is_own else [blank.room(self.device) for blank in receipt.blanks]
-        for value in (value for value in values if value.numel()):
-            dist.broadcast(as_bytes(value), source, self.peers.group_for(value))
-        places = [place for place, blank in enumerate(receipt.blanks) if blank.requires_grad]
-        if not places or not torch.is_grad_enabled():
-            return receipt.filled(values)
+        metadata: OutputMetadata = announced[0]
+        self._accept(metadata, layer)
+        if is_owner:
+            values = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in own_tensors]
+        else:
+            values = [spec.empty(device) for spec in metadata.specs]
+        for value in values:
+            if value.numel():
+                dist.broadcast(as_bytes(value), self.stage.ranks[owner], group.group_for(value))
+        with_grad = [index for index, spec in enumerate(metadata.specs) if spec.requires_grad]
+        if not with_grad or not torch.is_grad_enabled():
+            return metadata.rebuild(values)
 
-        def back(gradients: Gradients) -> Gradients:
+        def all_reduce_gradients(gradients: Gradients) -> Gradients:
             exist = torch.tensor([gradient is not None for gradient in gradients], dtype=torch.int32, device="cpu")
-            dist.all_reduce(exist, group=self.peers.host_group)
-            totals: list[torch.Tensor | None] = [None] * len(places)
+            dist.all_reduce(exist, group=group.host_group)
+            totals: list[torch.Tensor | None] = [None] * len(with_grad)
             for number in exist.nonzero().flatten().tolist():
-                total, part = receipt.blanks[places[number]].room(self.device), gradients[number]
-                totals[number] = total.zero_() if part is None else total.copy_(part)
-                dist.all_reduce(total, group=self.peers.group_for(total))
-            return totals if is_own else [None] * len(sources)
+                total, own = metadata.specs[with_grad[number]].empty(device), gradients[number]
+                totals[number] = total.zero_() if own is None else total.copy_(own)
+                dist.all_reduce(total, group=group.group_for(total))
+            return totals if is_owner else [None] * len(sources)
 
-        # On the other stages they only let torch.autograd.grad find this crossing, and be refused.
-        arguments = leaves(inputs) if self.is_in_forward else ()
-        sources = [leaf for leaf in arguments if type(leaf) is torch.Tensor and leaf.requires_grad]
-        sources = [own[place] for place in places] if is_own else sources
-        crossed = self._cross(back, sources, [values[place] for place in places])
-        return receipt.filled(_replaced(values, places, crossed))
+        sources = []
+        if is_owner:
+            sources = [own_tensors[index] for index in with_grad]
+        elif self.is_in_forward:  # only so that torch.autograd.grad finds this boundary here too, and is refused
+            sources = [leaf for leaf in leaves(inputs) if type(leaf) is torch.Tensor and leaf.requires_grad]
+        attached = self._add_boundary(all_reduce_gradients, sources, [values[index] for index in with_grad])
+        return metadata.rebuild(_replaced_at(values, with_grad, attached))
 
 
-class Overlapped(Trip):
-    """A stage gets what it needs from the earlier ones, runs its layers, and leaves. So it can take the next micro-batch."""
+class Schedule1F1B(Schedule):
+    """A stage receives what it needs from the earlier ones, runs its layers, and is free for the next micro-batch.
 
-    def __init__(self, forward: Link, backward: Link, flow: Flow, sending: list[Any], *facts: Any) -> None:
-        super().__init__(*facts)
-        self.forward, self.backward, self.flow, self.sending = forward, backward, flow, sending
+    ``Pipeline.backward`` interleaves the backward passes.
+
+    Args:
+        stage: This rank's.
+        trace: Of an earlier micro-batch. It tells which outputs to send.
+        requests: The sends that this micro-batch starts are added to it. The caller waits for them.
+    """
+
+    def __init__(self, stage: StageInfo, trace: DataflowTrace, requests: list[Any]) -> None:
+        super().__init__(stage)
+        self._trace, self._requests = trace, requests
         self._calls: list[tuple[int, int]] = []
-        self._own: list[tuple[int, Receipt, list[torch.Tensor]]] = []  # with each one's place among the calls
-        self._arrived: collections.deque[tuple[Receipt, list[Any]]] = collections.deque()
-        for stage in range(self.stage):
-            self._receive(stage)
+        self._outputs: list[tuple[int, OutputMetadata, list[torch.Tensor]]] = []  # each with its index in _calls
+        self._received: collections.deque[tuple[OutputMetadata, list[Any]]] = collections.deque()
+        for source in range(stage.index):
+            self._receive_outputs(source)
 
-    def _receive(self, stage: int) -> None:
-        (receipts, are_sent), tensors = self.forward.receive(stage)
-        blanks = [blank for receipt in receipts for blank in receipt.blanks]
-        sent = [blank for blank, is_sent in zip(blanks, are_sent) if is_sent]
-        places = [place for place, blank in enumerate(sent) if blank.requires_grad]
+    def _receive_outputs(self, source: int) -> None:
+        (outputs, are_sent), tensors = self.stage.activations.receive(source)
+        specs = [spec for metadata in outputs for spec in metadata.specs]
+        sent_specs = [spec for spec, is_sent in zip(specs, are_sent) if is_sent]
+        with_grad = [index for index, spec in enumerate(sent_specs) if spec.requires_grad]
 
-        def back(gradients: Gradients) -> Gradients:
+        def send_gradients(gradients: Gradients) -> Gradients:
+            exist = [gradient is not None for gradient in gradients]
             found = [gradient for gradient in gradients if gradient is not None]
-            self.sending += self.backward.send(stage, [gradient is not None for gradient in gradients], found)
+            self._requests += self.stage.gradients.send(source, exist, found)
             return []
 
-        values = iter(_replaced(tensors, places, self._cross(back, [], [tensors[place] for place in places])))
+        attached = self._add_boundary(send_gradients, [], [tensors[index] for index in with_grad])
+        values = iter(_replaced_at(tensors, with_grad, attached))
         flags = iter(are_sent)
-        for receipt in receipts:
-            self._arrived.append((receipt, [next(values) if next(flags) else None for _ in receipt.blanks]))
+        for metadata in outputs:
+            self._received.append((metadata, [next(values) if next(flags) else None for _ in metadata.specs]))
 
-    def call(self, layer: int, stage: int, run: Callable[[], Any], inputs: Any) -> Any:
-        self._calls.append((layer, stage))
-        if stage > self.stage:
-            raise Leave
-        if stage == self.stage == self.count - 1:
-            return run()
-        if stage == self.stage:
-            output, receipt, tensors = self._run(layer, run)
+    def call_layer(self, layer: int, owner: int, run: Callable[[], LayerResult], inputs: Any) -> LayerResult:
+        self._calls.append((layer, owner))
+        if owner > self.stage.index:
+            raise StageFinished
+        if owner == self.stage.index:
+            if self.stage.is_last:
+                return run()
+            result, metadata, tensors = self._run_and_split(layer, run)
             # Copies, since the model may go on to change them in place.
-            self._own.append((len(self._calls) - 1, receipt, [tensor.clone() for tensor in tensors]))
-            return output
-        if not self._arrived:
+            self._outputs.append((len(self._calls) - 1, metadata, [tensor.clone() for tensor in tensors]))
+            return result
+        if not self._received:
             raise UnsupportedError(
                 "The model has gone back to an earlier stage of the pipeline, which its first micro-batch did not. "
-                "Use -o schedule=turns."
+                "Use -o schedule=sequential."
             )
-        receipt, values = self._arrived.popleft()
-        self._follow(receipt, layer)
-        return receipt.filled([b.stand_in(self.device) if v is None else v for b, v in zip(receipt.blanks, values)])
+        metadata, values = self._received.popleft()
+        self._accept(metadata, layer)
+        pairs = zip(metadata.specs, values)
+        return metadata.rebuild([spec.placeholder(self.stage.device) if v is None else v for spec, v in pairs])
 
-    def finish(self) -> None:
-        is_as_planned = self._calls == self.flow.calls[: len(self._calls)]
-        own, self._own = self._own, []
-        outputs = [(place, receipt, tensor) for place, receipt, tensors in own for tensor in tensors]
-        for stage in range(self.stage + 1, self.count):
+    def send_outputs(self) -> None:
+        """Once the forward has ended here, send each later stage the outputs that it needs."""
+        is_as_traced = self._calls == self._trace.calls[: len(self._calls)]
+        outputs, self._outputs = self._outputs, []
+        tensors = [(call, metadata, tensor) for call, metadata, own in outputs for tensor in own]
+        for target in range(self.stage.index + 1, len(self.stage.ranks)):
             are_sent = [
-                place in self.flow.needs[stage]
-                or receipt.is_opaque
-                or not (is_as_planned and tensor.is_floating_point())
-                for place, receipt, tensor in outputs
+                call in self._trace.needed_by[target]
+                or metadata.is_opaque
+                or not (is_as_traced and tensor.is_floating_point())
+                for call, metadata, tensor in tensors
             ]
-            sent = [tensor for (*_, tensor), is_sent in zip(outputs, are_sent) if is_sent]
-            self.sending += self.forward.send(stage, ([receipt for _, receipt, _ in own], are_sent), sent)
+            sent = [tensor for (*_, tensor), is_sent in zip(tensors, are_sent) if is_sent]
+            header = [metadata for _, metadata, _ in outputs], are_sent
+            self._requests += self.stage.activations.send(target, header, sent)
 
-            def back(_: Gradients, stage: int = stage) -> Gradients:
-                exist, found = self.backward.receive(stage)
-                waiting = iter(found)
-                return [next(waiting) if exists else None for exists in exist]
+            def receive_gradients(_: Gradients, target: int = target) -> Gradients:
+                exist, found = self.stage.gradients.receive(target)
+                remaining = iter(found)
+                return [next(remaining) if exists else None for exists in exist]
 
-            self._cross(back, [tensor for tensor in sent if tensor.requires_grad], [])
+            self._add_boundary(receive_gradients, [tensor for tensor in sent if tensor.requires_grad], [])

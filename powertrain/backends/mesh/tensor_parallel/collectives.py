@@ -1,101 +1,159 @@
-"""Cuts tensors along an axis of the mesh and puts them together, with gradients."""
+"""Megatron's four differentiable collectives along one axis of the mesh, and how a weight is sharded over such axes."""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-Move = Callable[[torch.Tensor], torch.Tensor]
+from powertrain.strategy import shards
+
+Operation = Callable[[torch.Tensor], torch.Tensor]
 
 
-def span(size: int, place: int, count: int) -> tuple[int, int]:
-    """The start and length of a part, as DTensor cuts."""
+def chunk_range(size: int, index: int, count: int) -> tuple[int, int]:
+    """The start and length of one of ``count`` chunks. As in DTensor, the last ones may be short or empty."""
     length = -(-size // count)
-    start = min(place * length, size)
+    start = min(index * length, size)
     return start, min(length, size - start)
 
 
-class _Paired(torch.autograd.Function):
-    """A collective, with its dual in backward. DTensor's own fail where there is no gradient (2.13)."""
+class _Collective(torch.autograd.Function):
+    """Runs one operation in forward and its conjugate in backward, which is differentiable in turn."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, there: Move, back: Move) -> torch.Tensor:
-        ctx.back = back
+    def forward(ctx: Any, tensor: torch.Tensor, operation: Operation, conjugate: Operation) -> torch.Tensor:
+        ctx.conjugate = conjugate
         ctx.set_materialize_grads(False)
-        return there(tensor)
+        return operation(tensor)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
-        return None if gradient is None else ctx.back(gradient), None, None
+        return None if gradient is None else ctx.conjugate(gradient), None, None
 
 
 class Axis:
+    """The ranks along one tensor-parallel axis. Without a ``mesh`` there is one, and each method is the identity."""
+
     def __init__(self, mesh: DeviceMesh | None) -> None:
         self.mesh = mesh
-        self.size, self.place = (mesh.size(), mesh.get_local_rank()) if mesh else (1, 0)
+        self.size = mesh.size() if mesh else 1
+        self.rank = mesh.get_local_rank() if mesh else 0
         self._group = mesh.get_group() if mesh else None
 
-    def fan_out(self, whole: torch.Tensor) -> torch.Tensor:
-        """For a tensor that each process uses in its own way, so that its gradient is the sum of theirs."""
-        return whole if self.size == 1 else _Paired.apply(whole, lambda tensor: tensor.view_as(tensor), self.add_up)
+    def copy_to(self, full: torch.Tensor) -> torch.Tensor:
+        """The identity, for a tensor that each rank goes on to use in its own way. Backward all-reduces."""
+        if self.size == 1:
+            return full
+        return _Collective.apply(full, lambda tensor: tensor.view_as(tensor), self.all_reduce)
 
-    def add_up(self, part: torch.Tensor) -> torch.Tensor:
-        def total(tensor: torch.Tensor) -> torch.Tensor:
-            dist.all_reduce(tensor := tensor.clone(memory_format=torch.contiguous_format), group=self._group)
-            return tensor
+    def all_reduce(self, partial: torch.Tensor) -> torch.Tensor:
+        """The sum over the ranks. Backward is the identity."""
+        if self.size == 1:
+            return partial
 
-        return part if self.size == 1 else _Paired.apply(part, total, self.fan_out)
+        def summed(tensor: torch.Tensor) -> torch.Tensor:
+            total = tensor.clone(memory_format=torch.contiguous_format)
+            dist.all_reduce(total, group=self._group)
+            return total
 
-    def split(self, whole: torch.Tensor, dimension: int = -1) -> torch.Tensor:
-        size = whole.shape[dimension]
+        return _Collective.apply(partial, summed, self.copy_to)
 
-        def own(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.narrow(dimension, *span(size, self.place, self.size)).contiguous()
+    def scatter(self, full: torch.Tensor, dim: int = -1) -> torch.Tensor:
+        """This rank's chunk of a tensor that all ranks have. Backward all-gathers."""
+        if self.size == 1:
+            return full
+        size = full.shape[dim]
 
-        return whole if self.size == 1 else _Paired.apply(whole, own, lambda part: self.join(part, size, dimension))
+        def own_chunk(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.narrow(dim, *chunk_range(size, self.rank, self.size)).contiguous()
 
-    def join(self, part: torch.Tensor, size: int, dimension: int = -1) -> torch.Tensor:
-        def whole(tensor: torch.Tensor) -> torch.Tensor:
+        return _Collective.apply(full, own_chunk, lambda gradient: self.all_gather(gradient, size, dim))
+
+    def all_gather(self, chunk: torch.Tensor, size: int, dim: int = -1) -> torch.Tensor:
+        """All ranks' chunks, which together have ``size`` along ``dim``. Backward scatters."""
+        if self.size == 1:
+            return chunk
+
+        def gathered(tensor: torch.Tensor) -> torch.Tensor:
             shape = list(tensor.shape)
-            shape[dimension] = size
-            like, cut = torch.empty(shape, device="meta"), [Shard(dimension % tensor.ndim)]
-            spread = DTensor.from_local(tensor.contiguous(), self.mesh, cut, shape=like.shape, stride=like.stride())
-            return spread.full_tensor().contiguous().detach()
+            shape[dim] = size
+            full, placements = torch.empty(shape, device="meta"), [Shard(dim % tensor.ndim)]
+            sharded = DTensor.from_local(
+                tensor.contiguous(), self.mesh, placements, shape=full.shape, stride=full.stride()
+            )
+            return sharded.full_tensor().contiguous().detach()
 
-        return part if self.size == 1 else _Paired.apply(part, whole, lambda tensor: self.split(tensor, dimension))
+        return _Collective.apply(chunk, gathered, lambda gradient: self.scatter(gradient, dim))
+
+
+class _Run(NamedTuple):
+    """Consecutive indexes along one dimension, in a rank's local tensor and in the full one."""
+
+    local_start: int
+    full_start: int
+    length: int
 
 
 @dataclasses.dataclass(frozen=True)
-class Cut:
-    """How a weight, and state of its shape, is spread over the tensor peers."""
+class ShardingSpec:
+    """How a weight, and optimizer state of its shape, is sharded over the tensor-parallel ranks.
+
+    Attributes:
+        shape: The full one.
+        dims: For each axis, the dimension that is sharded along it.
+        fused: The first of those dimensions holds this many fused outputs, such as query, key and value. A rank's local
+            tensor has a chunk of each.
+    """
 
     shape: torch.Size
-    dimensions: Mapping[Axis, int]
-    parts: int = 1  # fused along the first of those dimensions
+    dims: Mapping[Axis, int]
+    fused: int = 1
+
+    def _splits(self) -> list[tuple[Axis, int, int]]:
+        """Each axis, with its dimension and the number of fused outputs in that."""
+        return [(axis, dim, 1 if number else self.fused) for number, (axis, dim) in enumerate(self.dims.items())]
 
     @property
-    def leaves_one_empty(self) -> bool:
-        return any(not span(self.shape[along], axis.size - 1, axis.size)[1] for axis, along in self.dimensions.items())
+    def has_empty_shard(self) -> bool:
+        return any(not chunk_range(self.shape[dim], axis.size - 1, axis.size)[1] for axis, dim in self.dims.items())
 
-    def take(self, whole: torch.Tensor) -> torch.Tensor:
-        """This process's part, as a copy."""
-        parts = self.parts
-        for axis, dimension in self.dimensions.items():
-            fused = whole.unflatten(dimension, (parts, whole.shape[dimension] // parts))
-            own = fused.narrow(dimension + 1, *span(fused.shape[dimension + 1], axis.place, axis.size))
-            whole, parts = own.flatten(dimension, dimension + 1), 1
-        return whole.clone(memory_format=torch.contiguous_format)
+    def take_shard(self, full: torch.Tensor) -> torch.Tensor:
+        """A copy of this rank's part."""
+        for axis, dim, fused in self._splits():
+            outputs = full.unflatten(dim, (fused, full.shape[dim] // fused))
+            own = outputs.narrow(dim + 1, *chunk_range(outputs.shape[dim + 1], axis.rank, axis.size))
+            full = own.flatten(dim, dim + 1)
+        return full.clone(memory_format=torch.contiguous_format)
 
-    def join(self, part: torch.Tensor) -> torch.Tensor:
-        parts = self.parts
-        for axis, dimension in self.dimensions.items():
-            fused = part.unflatten(dimension, (parts, part.shape[dimension] // parts))
-            whole = axis.join(fused, self.shape[dimension] // parts, dimension + 1)
-            part, parts = whole.flatten(dimension, dimension + 1), 1
-        return part
+    def all_gather(self, local: torch.Tensor) -> torch.Tensor:
+        """The full tensor. Gradients flow back."""
+        for axis, dim, fused in self._splits():
+            outputs = local.unflatten(dim, (fused, local.shape[dim] // fused))
+            local = axis.all_gather(outputs, self.shape[dim] // fused, dim + 1).flatten(dim, dim + 1)
+        return local
+
+    def locate(self, shard: shards.Shard) -> list[shards.Shard]:
+        """Turn a shard of this rank's local tensor, such as FSDP's, into views with offsets in the full tensor."""
+        runs = [[_Run(0, 0, size)] for size in self.shape]
+        for axis, dim, fused in self._splits():
+            size = self.shape[dim] // fused
+            start, length = chunk_range(size, axis.rank, axis.size)
+            runs[dim] = [_Run(output * length, output * size + start, length) for output in range(fused)]
+        located = []
+        for box in itertools.product(*runs):
+            view, offsets = shard.tensor, []
+            for dim, (run, offset) in enumerate(zip(box, shard.offsets)):
+                start = max(run.local_start - offset, 0)
+                stop = max(run.local_start - offset + run.length, 0)
+                view = view[(slice(None),) * dim + (slice(start, stop),)]
+                offsets.append(run.full_start + offset + start - run.local_start)
+            if view.numel():
+                located.append(shards.Shard(view, tuple(offsets), tuple(self.shape)))
+        return located

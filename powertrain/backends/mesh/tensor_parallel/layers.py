@@ -1,4 +1,4 @@
-"""Runs a plan's layers on their shards. The user's modules, and all activations, stay plain."""
+"""Runs a plan's layers on their shards. The user's modules keep their classes, and activations are plain tensors."""
 
 from __future__ import annotations
 
@@ -7,138 +7,225 @@ import functools
 import hashlib
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from powertrain.backends.mesh.tensor_parallel.collectives import Axis, Cut, span
-from powertrain.backends.mesh.tensor_parallel.plans import Plan, Style, cut_dimensions, is_transposed
+from powertrain.backends.mesh.device_mesh import COLUMNS, ROWS, NamedMesh
+from powertrain.backends.mesh.tensor_parallel.collectives import Axis, ShardingSpec, chunk_range
+from powertrain.backends.mesh.tensor_parallel.plans import Plan, Style, is_transposed, sharded_dims
 from powertrain.compat.module_calls import Call, routed
+from powertrain.compat.modules import own_parameters
 from powertrain.compute.devices import generator_of
+from powertrain.compute.placeholders import unguarded
 from powertrain.errors import ConfigError
-from powertrain.sharding.placeholders import unguarded
+
+
+def local_view(shard: torch.Tensor) -> torch.Tensor:
+    """A sharded weight as the plain tensor that it is on this rank. To the user's code it acts as the full weight."""
+    with unguarded():
+        return shard.view_as(shard)
+
+
+class RNGTracker:
+    """Gives each rank its own random numbers between a colwise and a rowwise layer, and all the same ones elsewhere.
+
+    So the shards of an activation get different dropout masks, and the copies of a full one get equal masks.
+    """
+
+    def __init__(self, device: torch.device, axis: Axis) -> None:
+        self._generator, self._axis = generator_of(device), axis
+        self._states: tuple[torch.Tensor, torch.Tensor] | None = None  # the shared one, and this rank's at its start
+
+    def fork(self, layer_index: int) -> None:
+        if self._states is None and self._axis.size > 1:
+            shared = self._generator.get_state()
+            key = shared.numpy().tobytes() + f"{layer_index} {self._axis.rank}".encode()
+            seed = int.from_bytes(hashlib.blake2b(key, digest_size=7).digest(), "little")
+            self._states = shared, self._generator.manual_seed(seed).get_state()
+
+    def join(self) -> None:
+        if self._states is not None:
+            shared, own = self._states
+            was_used = not torch.equal(own, self._generator.get_state())
+            self._generator.set_state(shared)
+            self._states = None
+            if was_used:  # so that a layer which is called again gets a new seed
+                torch.rand(1, generator=self._generator, device=self._generator.device)
+
+    def reset(self) -> None:
+        """Before a forward. An earlier one may have stopped between two layers, as activation checkpointing does."""
+        self._states = None
+
+
+class ParallelLayer:
+    """The tensor-parallel ``forward`` of one of the user's layers.
+
+    Its style shards the weight along ``columns``. On a 2D grid, the weight's other dimension is sharded along ``rows``.
+    """
+
+    def __init__(self, layer: Any, style: Style, index: int, rows: Axis, columns: Axis, rng: RNGTracker) -> None:
+        self.layer, self.style, self.index = layer, style, index
+        self.rows, self.columns, self.rng = rows, columns, rng
+        self.is_transposed = is_transposed(layer)
+        self.full_shape = () if style.shards == "nothing" else tuple(layer.weight.shape)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """For one call only, so that the layer's hooks run as ever and a copy of it is plain."""
+        vars(self.layer)["forward"] = self.forward
+        try:
+            yield
+        finally:
+            del vars(self.layer)["forward"]
+
+    def local(self, name: str) -> torch.Tensor:
+        return local_view(getattr(self.layer, name))
+
+    def matrix(self) -> torch.Tensor:
+        """This rank's shard of a linear layer's weight, as outputs by inputs."""
+        return self.local("weight").T if self.is_transposed else self.local("weight")
+
+    @property
+    def out_features(self) -> int:
+        return self.full_shape[1 if self.is_transposed else 0]
+
+
+class ColwiseLinear(ParallelLayer):
+    """Each rank computes some of the output features."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        output = self.rows.all_reduce(F.linear(self.columns.copy_to(self.rows.scatter(input)), self.matrix()))
+        if self.layer.bias is not None:
+            output = output + self.local("bias").to(output.dtype)
+        if self.style.full_activations:
+            return self.columns.all_gather(output, self.out_features)
+        if self.layer.training:
+            self.rng.fork(self.index)
+        return output
+
+
+class RowwiseLinear(ParallelLayer):
+    """Each rank takes some of the input features, and the partial outputs are summed."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        self.rng.join()
+        if self.style.full_activations:
+            input = self.columns.scatter(input)
+        matrix = self.matrix()
+        if input.shape[-1] != matrix.shape[1]:
+            raise ConfigError(
+                f"A 'rowwise' layer got {input.shape[-1]} features, where its shard takes {matrix.shape[1]}. It has to "
+                "follow a 'colwise' one; else make it 'rowwise_split_input'."
+            )
+        output = self.columns.all_reduce(F.linear(self.rows.copy_to(input), matrix))
+        output = self.rows.all_gather(output, self.out_features)
+        return output if self.layer.bias is None else output + self.layer.bias.to(output.dtype)
+
+
+class VocabParallelEmbedding(ParallelLayer):
+    """Each rank looks up the tokens in its range of the vocabulary, and adds zeros for the others."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        vocabulary, width = self.full_shape
+        start, length = chunk_range(vocabulary, self.columns.rank, self.columns.size)
+        weight = self.local("weight") if length else F.pad(self.local("weight"), (0, 0, 0, 1))
+        # A token outside the vocabulary is not masked, so that it raises as on one device.
+        is_elsewhere = (input >= 0) & (input < vocabulary) & ((input < start) | (input >= start + length))
+        padding = self.layer.padding_idx
+        padding = padding - start if padding is not None and start <= padding < start + length else None
+        found = F.embedding((input - start).masked_fill(is_elsewhere, 0), weight, padding)
+        return self.rows.all_gather(self.columns.all_reduce(found.masked_fill(is_elsewhere.unsqueeze(-1), 0)), width)
+
+
+class ReplicatedLayer(ParallelLayer):
+    """Such as a norm for each head. Every rank has its weights and sees other heads, so the gradients are summed."""
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        slots = own_parameters(self.layer)
+        weights = {name: weight for name, weight in slots.items() if weight is not None}
+        slots.update({name: self.columns.copy_to(weight) for name, weight in weights.items()})
+        try:
+            yield
+        finally:
+            slots.update(weights)
+
+
+_LAYERS = {
+    "outputs": ColwiseLinear,
+    "inputs": RowwiseLinear,
+    "vocabulary": VocabParallelEmbedding,
+    "nothing": ReplicatedLayer,
+}
 
 
 class TensorParallel:
-    """The plan's styles work along ``columns``. In 2D, each weight's other dimension is cut along ``rows``."""
+    """Applies a plan to a model.
 
-    def __init__(self, plan: Plan, rows: Axis, columns: Axis, device: torch.device) -> None:
-        self.plan, self.rows, self.columns = plan, rows, columns
-        self.generator = generator_of(device)
-        self.is_bypassed = False  # the weights are whole
-        self._outer_state: torch.Tensor | None = None
-        self._shapes: dict[nn.Module, Any] = {
-            layer: layer.weight.shape for layer, style in plan.items() if style.cuts != "nothing"
-        }
-        self.cuts: dict[nn.Parameter, Cut] = {
-            weight: Cut(weight.shape, {columns: first} | ({} if second is None else {rows: second}), parts)
-            for layer, style in plan.items()
-            for weight, (first, second, parts) in cut_dimensions(layer, style).items()
-        }
+    Args:
+        model: The user's, with its full weights still.
+        plan: The style of each layer.
+        mesh: The job's.
+
+    Attributes:
+        axes: The mesh's two tensor-parallel axes, by name.
+        specs: How each weight that the plan shards is sharded.
+        is_bypassed: While True, the model has its full weights and runs as it is.
+    """
+
+    def __init__(self, model: nn.Module, plan: Plan, mesh: NamedMesh) -> None:
+        self.plan = plan
+        self.axes = {name: Axis(mesh.submesh(name) if mesh.sizes[name] > 1 else None) for name in (ROWS, COLUMNS)}
+        rows, columns = self.axes.values()
+        self.rng = RNGTracker(mesh.device, columns)
+        self.is_bypassed = False
+        self.specs: dict[nn.Parameter, ShardingSpec] = {}
+        self._layers: dict[nn.Module, ParallelLayer] = {}
+        for index, (layer, style) in enumerate(plan.items()):
+            self._layers[layer] = _LAYERS[style.shards](layer, style, index, rows, columns, self.rng)
+            for weight, dims in sharded_dims(layer, style).items():
+                by_axis = {columns: dims.columns} if dims.rows is None else {columns: dims.columns, rows: dims.rows}
+                self.specs[weight] = ShardingSpec(weight.shape, by_axis, dims.fused)
+        self._gpt2_attentions = [module for module in model.modules() if self._is_gpt2_attention(module)]
+
+    def _is_gpt2_attention(self, module: Any) -> bool:
+        style = self.plan.get(getattr(module, "c_attn", module))
+        return style is not None and style.fused > 1 and "split_size" in vars(module)
 
     @contextlib.contextmanager
-    def installed(self, model: nn.Module) -> Iterator[None]:
-        with contextlib.ExitStack() as undo:
-            for number, (layer, style) in enumerate(self.plan.items()):
-                undo.enter_context(routed(layer, functools.partial(self._route, layer, style, number)))
-            for part in model.modules():
-                if self.plan.get(getattr(part, "c_attn", None), Style("")).parts > 1 and hasattr(part, "split_size"):  # type: ignore[arg-type]
-                    undo.enter_context(routed(part, functools.partial(self._with_own_heads, part)))
-            # Torch's fast path for evaluation reads a Transformer layer's weights past its Linears.
-            undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+    def applied(self) -> Iterator[None]:
+        """A context in which the plan's layers compute with shards."""
+        with contextlib.ExitStack() as cleanup:
+            for module in (*self._layers, *self._gpt2_attentions):
+                cleanup.enter_context(routed(module, functools.partial(self._wrap_call, module)))
+            # Torch's fast path for evaluation reads a Transformer layer's weights without calling its Linears.
+            cleanup.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
             yield
 
-    def _with_own_heads(self, attention: Any, call: Call) -> Call:
-        """GPT-2 parts its fused layer's output by a size that it has stored."""
-
-        def adapted(*args: Any, **kwargs: Any) -> Any:
-            size = attention.split_size // (1 if self.is_bypassed else self.columns.size)
-            with mock.patch.dict(vars(attention), split_size=size):
-                return call(*args, **kwargs)
-
-        return adapted
-
-    def _route(self, layer: nn.Module, style: Style, number: int, call: Call) -> Call:
-        forward = functools.partial(getattr(self, f"_cut_{style.cuts}"), layer, style, number)
-
+    def _wrap_call(self, module: nn.Module, call: Call) -> Call:
         def on_shards(*args: Any, **kwargs: Any) -> Any:
             if self.is_bypassed:
                 return call(*args, **kwargs)
-            vars(layer)["forward"] = forward  # only for this call, so that hooks run and copies stay plain
-            try:
+            with self._installed_in(module):
                 return call(*args, **kwargs)
-            finally:
-                del vars(layer)["forward"]
 
         return on_shards
 
-    def _matrix(self, layer: Any) -> torch.Tensor:
-        return plain(layer.weight).T if is_transposed(layer) else plain(layer.weight)
+    def _installed_in(self, module: nn.Module) -> contextlib.AbstractContextManager[None]:
+        return self._layers[module].installed() if module in self._layers else self._local_split_size(module)
 
-    def _outputs(self, layer: nn.Module) -> int:
-        return self._shapes[layer][is_transposed(layer)]
-
-    def _cut_outputs(self, layer: Any, style: Style, number: int, input: torch.Tensor) -> torch.Tensor:
-        output = self.rows.add_up(F.linear(self.columns.fan_out(self.rows.split(input)), self._matrix(layer)))
-        if layer.bias is not None:
-            output = output + plain(layer.bias).to(output.dtype)
-        if style.is_whole:
-            return self.columns.join(output, self._outputs(layer))
-        if layer.training:
-            self._draw_apart(number)
-        return output
-
-    def _cut_inputs(self, layer: Any, style: Style, number: int, input: torch.Tensor) -> torch.Tensor:
-        self.draw_alike()
-        own, matrix = self.columns.split(input) if style.is_whole else input, self._matrix(layer)
-        if own.shape[-1] != matrix.shape[1]:
-            raise ConfigError(
-                f"A 'rowwise' layer got {own.shape[-1]} features, where its shard takes {matrix.shape[1]}. It has to "
-                "follow a 'colwise' one; else make it 'rowwise_split_input'."
-            )
-        output = self.rows.join(self.columns.add_up(F.linear(self.rows.fan_out(own), matrix)), self._outputs(layer))
-        return output if layer.bias is None else output + layer.bias.to(output.dtype)
-
-    def _cut_vocabulary(self, layer: Any, style: Style, number: int, input: torch.Tensor) -> torch.Tensor:
-        words, width = self._shapes[layer]
-        start, length = span(words, self.columns.place, self.columns.size)
-        weight = plain(layer.weight) if length else F.pad(plain(layer.weight), (0, 0, 0, 1))
-        is_other = (input >= 0) & (input < words) & ((input < start) | (input >= start + length))
-        padding = layer.padding_idx - start if layer.padding_idx in range(start, start + length) else None
-        found = F.embedding((input - start).masked_fill(is_other, 0), weight, padding)
-        return self.rows.join(self.columns.add_up(found.masked_fill(is_other.unsqueeze(-1), 0)), width)
-
-    def _cut_nothing(self, layer: nn.Module, style: Style, number: int, *args: Any, **kwargs: Any) -> Any:
-        """Such as a norm for each head: its weights are whole, and each process sees other heads."""
-        weights = {name: self.columns.fan_out(p) for name, p in layer._parameters.items() if p is not None}
-        with mock.patch.dict(layer._parameters, weights):
-            return type(layer).forward(layer, *args, **kwargs)
-
-    def _draw_apart(self, number: int) -> None:
-        """Shards of an activation need masks of their own, and whole ones the same masks on all peers."""
-        if self._outer_state is None and self.columns.size > 1:
-            self._outer_state = self.generator.get_state()
-            place = f"{number} {self.columns.place}".encode()
-            digest = hashlib.blake2b(self._outer_state.numpy().tobytes() + place, digest_size=7).digest()
-            self._inner_state = self.generator.manual_seed(int.from_bytes(digest, "little")).get_state()
-
-    def draw_alike(self) -> None:
-        if self._outer_state is not None:
-            has_drawn = not torch.equal(self._inner_state, self.generator.get_state())
-            self.generator.set_state(self._outer_state)
-            self._outer_state = None
-            if has_drawn:  # so that a layer which is called again draws anew
-                torch.rand(1, generator=self.generator, device=self.generator.device)
-
-    def forget_draws(self) -> None:
-        """Activation checkpointing may stop between two layers of a pair."""
-        self._outer_state = None
-
-
-def plain(shard: torch.Tensor) -> torch.Tensor:
-    """For the uses of a shard that know it for one."""
-    with unguarded():
-        return shard.view_as(shard)
+    @contextlib.contextmanager
+    def _local_split_size(self, attention: Any) -> Iterator[None]:
+        """GPT-2 splits its fused layer's output by a size that it has stored."""
+        full = attention.split_size
+        attention.split_size = full // self.axes[COLUMNS].size
+        try:
+            yield
+        finally:
+            attention.split_size = full

@@ -1,34 +1,43 @@
-"""Plans for tensor parallel: which layers are cut, and how."""
+"""Plans for tensor parallelism: which layers are sharded, and in which style."""
 
 from __future__ import annotations
 
 import collections
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
+from powertrain.compat.modules import own_parameters
 from powertrain.compat.transformers import is_hugging_face
 from powertrain.compute.blocks import is_compiled
 from powertrain.errors import ConfigError, UnsupportedError, suggest
 
 
 class Style(NamedTuple):
-    cuts: str  # "outputs", "inputs", "vocabulary" or "nothing"
-    is_whole: bool = False  # on its cut side too, the layer takes or gives whole activations
-    parts: int = 1  # fused outputs, each of which is cut by itself
+    shards: Literal["outputs", "inputs", "vocabulary", "nothing"]
+    full_activations: bool = False  # the layer takes and gives full activations, and so needs no partner
+    fused: int = 1  # the number of fused outputs, each of which is sharded by itself
+
+
+class ShardedDims(NamedTuple):
+    """The dimensions of a weight that are sharded along the mesh's columns and rows."""
+
+    columns: int
+    rows: int | None
+    fused: int
 
 
 # Under the names that Hugging Face's own plans use.
 STYLES = {
     "colwise": Style("outputs"),
-    "colwise_gather_output": Style("outputs", is_whole=True),
-    "packed_colwise": Style("outputs", parts=2),
-    "qkv_colwise": Style("outputs", parts=3),
+    "colwise_gather_output": Style("outputs", full_activations=True),
+    "packed_colwise": Style("outputs", fused=2),
+    "qkv_colwise": Style("outputs", fused=3),
     "rowwise": Style("inputs"),
-    "rowwise_split_input": Style("inputs", is_whole=True),
-    "embedding_rowwise": Style("vocabulary", is_whole=True),
+    "rowwise_split_input": Style("inputs", full_activations=True),
+    "embedding_rowwise": Style("vocabulary", full_activations=True),
     "replicated_with_grad_allreduce": Style("nothing"),
 }
 _OLDER_NAMES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
@@ -63,28 +72,37 @@ def is_transposed(layer: nn.Module) -> bool:
 
 
 def _can_take(layer: nn.Module | None, style: Style) -> bool:
-    if layer is None or style.cuts == "nothing":
+    if layer is None or style.shards == "nothing":
         return layer is not None
-    if type(layer._parameters.get("weight")) is not nn.Parameter or "forward" in vars(layer):
+    if type(own_parameters(layer).get("weight")) is not nn.Parameter or "forward" in vars(layer):
         return False
-    if style.cuts == "vocabulary":
+    if style.shards == "vocabulary":
         return type(layer) is nn.Embedding and not (layer.sparse or layer.max_norm or layer.scale_grad_by_freq)
     return type(layer) is nn.Linear or is_transposed(layer)
 
 
-def cut_dimensions(layer: nn.Module, style: Style) -> dict[nn.Parameter, tuple[int, int | None, int]]:
-    """For each weight: the dimension cut along the columns, that cut along the rows, and its fused parts."""
-    if style.cuts == "nothing":
+def sharded_dims(layer: nn.Module, style: Style) -> dict[nn.Parameter, ShardedDims]:
+    """The layer's parameters that ``style`` shards, and how."""
+    if style.shards == "nothing":
         return {}
-    first = int((style.cuts == "inputs") != is_transposed(layer))
-    cuts: dict[Any, tuple[int, int | None, int]] = {layer.weight: (first, 1 - first, style.parts)}
-    if style.cuts == "outputs" and layer.bias is not None:
-        cuts[layer.bias] = 0, None, style.parts
-    return cuts
+    first = int((style.shards == "inputs") != is_transposed(layer))
+    dims: dict[Any, ShardedDims] = {layer.weight: ShardedDims(first, 1 - first, style.fused)}
+    if style.shards == "outputs" and layer.bias is not None:
+        dims[layer.bias] = ShardedDims(0, None, style.fused)
+    return dims
 
 
 def find_plan(model: nn.Module, given: Mapping[str, Any] | None, columns: int) -> tuple[Plan, str | None]:
-    """The plan, and a note if it is only a makeshift."""
+    """Find and check a model's plan: the user's, a known one for Hugging Face, or else one for each layer by itself.
+
+    Args:
+        model: The user's.
+        given: What ``get_parallel_plan`` has returned: styles by patterns of layer names.
+        columns: The number of ranks that share the attention heads.
+
+    Returns:
+        The style of each layer, and a note for the user if the plan is the fallback.
+    """
     note = None
     if given is not None:
         if not isinstance(given, Mapping):
@@ -92,19 +110,19 @@ def find_plan(model: nn.Module, given: Mapping[str, Any] | None, columns: int) -
         plan = _matched(model, given, is_users=True)
     elif not (plan := _of_hugging_face(model)):
         plan = _layer_by_layer(model)
-        note = "No plan is known for this model, so its layers are cut one by one. get_parallel_plan can do better."
+        note = "No plan is known for this model, so each layer is sharded by itself. get_parallel_plan can do better."
     compiled = {layer for part in model.modules() if is_compiled(part) for layer in part.modules()}
     if note is None and not compiled.isdisjoint(plan):
-        raise UnsupportedError("Tensor parallel cannot cut the layers of a compiled module. Leave it uncompiled.")
+        raise UnsupportedError("Tensor parallel cannot shard the layers of a compiled module. Leave it uncompiled.")
     plan = {layer: style for layer, style in plan.items() if layer not in compiled}
-    plan = _without_torn_ties(model, plan, is_users=given is not None)
-    if not any(style.cuts != "nothing" for style in plan.values()):
+    plan = _without_conflicting_ties(model, plan, is_users=given is not None)
+    if not any(style.shards != "nothing" for style in plan.values()):
         kind = UnsupportedError if given is None else ConfigError
         raise kind(
             "The plan for tensor parallel shards nothing. Name Linear or Embedding layers in get_parallel_plan, "
             "or use --engine=fsdp."
         )
-    _check_division(model, plan, columns)
+    _check_divisible(model, plan, columns)
     return plan, note
 
 
@@ -127,14 +145,14 @@ def _matched(model: nn.Module, patterns: Mapping[str, Any], is_users: bool) -> P
         expression = re.compile(re.escape(str(pattern)).replace(r"\*", "[^.]+"))
         names = list(filter(expression.fullmatch, modules))
         if is_users and not names:
-            layers = {re.sub(r"\b\d+\b", "*", name) for name, m in modules.items() if "weight" in m._parameters}
+            layers = {re.sub(r"\b\d+\b", "*", name) for name, m in modules.items() if "weight" in own_parameters(m)}
             raise ConfigError(f"get_parallel_plan names {pattern!r}, which is no layer. {suggest(pattern, layers)}")
         for name in names:
             plan[modules[name]] = style = _style_of(given, modules[name])
             if not _can_take(modules[name], style):
                 raise (ConfigError if is_users else UnsupportedError)(
-                    f"The plan for tensor parallel cuts {name}, a {type(modules[name]).__name__}, as {given!r}. It "
-                    "can cut plain Linear, Conv1D and, by rows, Embedding layers. Give another in get_parallel_plan."
+                    f"The plan for tensor parallel shards {name}, a {type(modules[name]).__name__}, as {given!r}. It "
+                    "can shard plain Linear, Conv1D and, by rows, Embedding layers. Give another in get_parallel_plan."
                 )
     return plan
 
@@ -142,22 +160,26 @@ def _matched(model: nn.Module, patterns: Mapping[str, Any], is_users: bool) -> P
 def _of_hugging_face(model: nn.Module) -> Plan:
     plan: Plan = {}
     for part in model.modules():
-        for layout in _KNOWN.get(type(part).__name__, ()) if type(part).__module__.startswith("transformers.") else ():
+        if not type(part).__module__.startswith("transformers."):
+            continue
+        for layout in _KNOWN.get(type(part).__name__, ()):
             inside = dict(part.named_modules())
             if all(_can_take(inside.get(name), STYLES[style]) for name, style in layout.items()):
                 plan.update({inside[name]: STYLES[style] for name, style in layout.items()})
                 break
     pretrained: list[Any] = list(filter(is_hugging_face, model.modules()))
-    for part in pretrained if not plan else ():
-        plan = {**_matched(part, getattr(part, "_tp_plan", None) or {}, is_users=False), **plan}
-    for part in pretrained[:1] if plan else ():
+    if not plan:
+        for part in pretrained:  # `_tp_plan` is where a model of transformers 5 declares its own
+            plan = _matched(part, getattr(part, "_tp_plan", None) or {}, is_users=False) | plan
+    if plan and pretrained:
+        part = pretrained[0]
         ends = {part.get_input_embeddings(): "embedding_rowwise", part.get_output_embeddings(): "colwise_gather_output"}
         plan.update({layer: STYLES[style] for layer, style in ends.items() if _can_take(layer, STYLES[style])})
     return plan
 
 
 def _layer_by_layer(model: nn.Module) -> Plan:
-    """Right for any model that calls its layers, since all activations stay whole."""
+    """Right for any model that calls its layers, since no activation is left sharded."""
     plan: Plan = {}
     for layer in model.modules():
         for name in ("colwise_gather_output", "embedding_rowwise"):
@@ -166,41 +188,44 @@ def _layer_by_layer(model: nn.Module) -> Plan:
     return plan
 
 
-def _without_torn_ties(model: nn.Module, plan: Plan, is_users: bool) -> Plan:
-    """Layers that share a weight have to cut it alike."""
+def _without_conflicting_ties(model: nn.Module, plan: Plan, is_users: bool) -> Plan:
+    """Layers that share a weight have to shard it in the same way. If they can, those that do not are left out."""
     ways: dict[nn.Parameter, dict[Any, str]] = collections.defaultdict(dict)
     for name, layer in model.named_modules():
-        cuts = cut_dimensions(layer, plan[layer]) if layer in plan else {}
-        for parameter in layer.parameters(recurse=False) if next(layer.children(), None) is None else ():
-            ways[parameter][cuts.get(parameter)] = name
-    torn = {parameter for parameter, found in ways.items() if len(found) > 1}
-    for layer in (layer for layer in plan if not torn.isdisjoint(layer.parameters())):
-        if is_users or not plan[layer].is_whole:
-            names = next(ways[parameter].values() for parameter in layer.parameters() if parameter in torn)
+        dims = sharded_dims(layer, plan[layer]) if layer in plan else {}
+        if next(layer.children(), None) is None:
+            for parameter in layer.parameters():
+                ways[parameter][dims.get(parameter)] = name
+    conflicting = {parameter for parameter, found in ways.items() if len(found) > 1}
+    for layer in (layer for layer in plan if not conflicting.isdisjoint(layer.parameters())):
+        if is_users or not plan[layer].full_activations:
+            names = next(ways[parameter].values() for parameter in layer.parameters() if parameter in conflicting)
             raise ConfigError(
-                f"{' and '.join(names)} share a weight, which the plan cuts in two ways. Leave both out of "
+                f"{' and '.join(names)} share a weight, which the plan shards in two ways. Leave both out of "
                 "get_parallel_plan, or give an embedding 'embedding_rowwise' and its head 'colwise_gather_output'."
             )
-    return {layer: style for layer, style in plan.items() if torn.isdisjoint(layer.parameters())}
+    return {layer: style for layer, style in plan.items() if conflicting.isdisjoint(layer.parameters())}
 
 
-def _check_division(model: nn.Module, plan: Plan, columns: int) -> None:
+def _check_divisible(model: nn.Module, plan: Plan, columns: int) -> None:
     for name, part in model.named_modules():
-        inside = [layer for layer in part.children() if layer in plan and not plan[layer].is_whole]
+        inside = [layer for layer in part.children() if layer in plan and not plan[layer].full_activations]
+        if not inside:
+            continue
         owners = [part, getattr(part, "config", None)] if "Attention" in type(part).__name__ else [part]
-        found = (getattr(owner, key, None) for owner in owners for key in _HEAD_COUNTS) if inside else ()
+        found = (getattr(owner, key, None) for owner in owners for key in _HEAD_COUNTS)
         counts = [count for count in found if type(count) is int]
         if any(count % columns for count in counts):
             fitting = [n for n in range(1, min(counts) + 1) if not any(count % n for count in counts)]
             raise UnsupportedError(
                 f"{name or 'The model'} has {next(count for count in counts if count % columns)} attention heads, "
-                f"which {columns} processes cannot share. tp, or the second number of a grid, could be "
+                f"which {columns} ranks cannot share. tp, or the second number of a grid, could be "
                 f"{', '.join(map(str, fitting))}."
             )
         for layer in inside:
-            for weight, (dimension, _, parts) in cut_dimensions(layer, plan[layer]).items():
-                if parts > 1 and weight.shape[dimension] % (parts * columns):
+            for weight, (dimension, _, fused) in sharded_dims(layer, plan[layer]).items():
+                if fused > 1 and weight.shape[dimension] % (fused * columns):
                     raise UnsupportedError(
                         f"A layer of {name or 'the model'} has {weight.shape[dimension]} outputs, which do not make "
-                        f"{parts} parts for each of {columns} processes. Choose another tp."
+                        f"{fused} parts for each of {columns} ranks. Choose another tp."
                     )
