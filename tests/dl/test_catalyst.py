@@ -405,8 +405,8 @@ def test_a_name_that_is_not_offered_says_what_to_use():
 @once
 def test_the_core_never_imports_the_layer():
     package = ROOT / "powertrain"
-    layer = {*package.glob("dl/*.py"), *(package / f"{name}.py" for name in ("metrics", "utils", "contrib"))}
-    names = r"(dl|metrics|utils|contrib)\b"
+    layer = {*package.glob("dl/*.py"), *(package / f"{name}.py" for name in ("metrics", "utils", "contrib", "data"))}
+    names = r"(dl|metrics|utils|contrib|data)\b"
     imports = re.compile(rf"^\s*((from|import) powertrain\.{names}|from powertrain import .*\b{names})", re.M)
     assert [path for path in set(package.rglob("*.py")) - layer if imports.search(path.read_text())] == []
 
