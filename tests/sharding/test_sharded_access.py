@@ -132,7 +132,7 @@ def through_a_file(value):
 FIRST = build().state_dict()
 WRITES = {
     "assign": each_weight(lambda p: assign(p, p.data * 0.9)),
-    "assign a whole": each_weight(lambda p: assign(p, torch.full(p.shape, 0.1))),
+    "assign a full tensor": each_weight(lambda p: assign(p, torch.full(p.shape, 0.1))),
     "swap and back": each_weight(swap_and_back),
     "data.mul_": each_weight(lambda p: p.data.mul_(0.9)),
     "clamp_": each_weight(lambda p: p.clamp_(-0.2, 0.2)),
@@ -183,7 +183,7 @@ STATE_READS = {
 ALL = WRITES | RANDOM_WRITES | STATE_WRITES | READS | STATE_READS
 
 
-def whole(act):
+def within_full(act):
     def within(runner):
         with runner.engine.full_parameters():
             return act(runner)
@@ -204,7 +204,7 @@ def test_in_an_event_all_is_as_on_one_process(engine, way):
 @mainly_fsdp
 @pytest.mark.parametrize("way", ["assign", "early reference", "optimizer's", "halve", *STATE_READS, "by gradient"])
 def test_within_full_parameters_too(engine, way):
-    assert_as_on_one_process(engine, whole(ALL[way]))
+    assert_as_on_one_process(engine, within_full(ALL[way]))
 
 
 @sharding
@@ -222,7 +222,7 @@ def test_what_one_rank_cannot_do_alone_is_an_error_on_all(engine, way):
 
 @sharding
 def test_a_write_of_one_rank_within_full_parameters_reaches_all(engine):
-    assert_as_on_one_process(engine, whole(alone(load)))
+    assert_as_on_one_process(engine, within_full(alone(load)))
 
 
 @sharding
@@ -233,13 +233,13 @@ def test_within_a_batch_it_is_right_or_refused(engine, way):
 
 @pytest.mark.engines("fsdp:2")
 @pytest.mark.parametrize("way", [*WRITES, "save", "kept", "deepcopy"])
-def test_a_weight_that_is_whole_for_the_batch_keeps_a_write(engine, way):
+def test_a_weight_that_is_all_gathered_for_the_batch_keeps_a_write(engine, way):
     assert_as_on_one_process(engine.replace(min_block_parameters=50), ALL[way], "before")
 
 
 @pytest.mark.engines("fsdp:2", "tp:2")
 def test_a_write_within_full_parameters_in_a_batch_stays(engine):
-    assert_as_on_one_process(engine, whole(ALL["data.mul_"]), "before")
+    assert_as_on_one_process(engine, within_full(ALL["data.mul_"]), "before")
 
 
 @pytest.mark.engines("fsdp:2")
@@ -264,7 +264,7 @@ def test_a_replaced_parameter_is_an_error(engine, where):
         runner.model[5].weight = nn.Parameter(torch.zeros(3, 7))
 
     with pytest.raises(pt.PowertrainError, match="full_parameters"):
-        run(engine, whole(replace) if where == "within" else replace, where.replace("within", "step_end"))
+        run(engine, within_full(replace) if where == "within" else replace, where.replace("within", "step_end"))
 
 
 @pytest.mark.engines("fsdp:2")
@@ -302,7 +302,7 @@ def test_hooks_on_a_weight_see_the_global_batchs_gradient(engine, kind, when):
     HOOKS[kind](expected[0].weight)
     optimizer = torch.optim.SGD(expected.parameters(), 0.1)
     optimizer.register_step_pre_hook(lambda *_: [nn.utils.clip_grad_norm_(expected.parameters(), 0.3), None][1])
-    callbacks = [] if when == "before" else [on(experiment_start=whole(attach) if when == "within" else attach)]
+    callbacks = [] if when == "before" else [on(experiment_start=within_full(attach) if when == "within" else attach)]
     attach() if when == "before" else None
     train(engine.replace(), classify, model, LOADER, callbacks=callbacks, micro_batch_size=2, grad_clip_norm=0.3)
     assert_same(model, plain_loop(expected, LOADER, optimizer=optimizer))
@@ -310,7 +310,7 @@ def test_hooks_on_a_weight_see_the_global_batchs_gradient(engine, kind, when):
 
 
 @sharding
-def test_a_hook_on_the_optimizers_step_sees_whole_gradients(engine):
+def test_a_hook_on_the_optimizers_step_sees_full_gradients(engine):
     def with_hook(model):
         def mask(*_):
             model[0].weight.grad.mul_(MASK)
@@ -353,7 +353,7 @@ def test_from_a_launcher_writes_hooks_and_kept_copies_come_back():
 
 
 @sharding
-def test_a_checkpoint_holds_the_whole_of_what_a_callback_has_kept(engine, folder):
+def test_a_checkpoint_holds_in_full_what_a_callback_has_kept(engine, folder):
     class Mean(pt.Callback):
         total = 0
 
