@@ -11,6 +11,7 @@ import pkgutil
 from pathlib import Path
 
 import powertrain as pt
+from powertrain import strategy
 from powertrain.cli.main import build_parser
 from powertrain.engines.distributed import DistributedEngine
 from powertrain.engines.registry import ALIASES, PRESETS
@@ -25,7 +26,17 @@ FOR_USERS = (
     "gradient_norms is_manual_step local_rank measure_gradients name peak_memory precision rank reduce replace "
     "whole_weights world_size"
 )
-# What the manual's page on writing an engine offers.
+# What the manual's page on writing an engine offers to a strategy, and then to a subclass of Engine.
+FOR_STRATEGIES = {
+    "Strategy": "setup before_step forward_backward reduce_gradients local_gradients optimizer_step zero_grad "
+    "sharded_state_dict load_shards full_parameters user_code Options Runtime capabilities",
+    "Context": "state_dict parameters rank world_size device collectives world",
+    "ActiveStep": "forward backward is_last",
+    "Capabilities": "__init__",
+    "LocalGradients": "tensors squared_norm",
+    "Shard": "__init__ of_all",
+    "ShardedValue": "from_shards",
+}
 BASES = ["distributed:DistributedEngine", "partitioned:PartitionedEngine", "gathering:GatheringEngine"]
 FOR_ENGINES = (
     "Options refusals zeroes_unused differing_layers _place _forward _backward _finish_reduction run_pieces "
@@ -78,6 +89,11 @@ def current():
     for name in FOR_ENGINES.split():
         member = getattr(DistributedEngine, name)
         api[f"DistributedEngine.{name}"] = arguments(member) if inspect.isfunction(member) else set()
+    api["powertrain.strategy"] = set(strategy.__all__)
+    for kind, names in FOR_STRATEGIES.items():
+        for name in names.split():
+            member = getattr(getattr(strategy, kind), name)
+            api[f"powertrain.strategy.{kind}.{name}"] = arguments(member) if inspect.isroutine(member) else set()
     for name, preset in PRESETS.items():
         options = pkgutil.resolve_name(preset.strategy).Options
         api[f"options of {name}"] = {field.name for field in dataclasses.fields(options)}
