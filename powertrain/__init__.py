@@ -15,14 +15,12 @@ if TYPE_CHECKING:
     from powertrain.callbacks.base import rank_invariant as rank_invariant
     from powertrain.callbacks.checkpoint import CheckpointCallback as CheckpointCallback
     from powertrain.callbacks.control_flow import ControlFlowCallback as ControlFlowCallback
-    from powertrain.callbacks.criterion import CriterionCallback as CriterionCallback
-    from powertrain.callbacks.early_stopping import EarlyStoppingCallback as EarlyStoppingCallback
     from powertrain.callbacks.export import ExportCallback as ExportCallback
+    from powertrain.callbacks.export import SavePretrainedCallback as SavePretrainedCallback
     from powertrain.callbacks.freezing import FreezeCallback as FreezeCallback
-    from powertrain.callbacks.gradient_norm import GradientNormCallback as GradientNormCallback
-    from powertrain.callbacks.learning_rate import LearningRateCallback as LearningRateCallback
-    from powertrain.callbacks.loss_sum import LossSumCallback as LossSumCallback
-    from powertrain.callbacks.memory import MemoryCallback as MemoryCallback
+    from powertrain.callbacks.losses import CriterionCallback as CriterionCallback
+    from powertrain.callbacks.losses import LossSumCallback as LossSumCallback
+    from powertrain.callbacks.losses import OptimizerCallback as OptimizerCallback
     from powertrain.callbacks.metrics.accuracy import AccuracyCallback as AccuracyCallback
     from powertrain.callbacks.metrics.accuracy import MultilabelAccuracyCallback as MultilabelAccuracyCallback
     from powertrain.callbacks.metrics.classification import ConfusionMatrixCallback as ConfusionMatrixCallback
@@ -30,8 +28,8 @@ if TYPE_CHECKING:
         MultilabelPrecisionRecallF1Callback as MultilabelPrecisionRecallF1Callback,
     )
     from powertrain.callbacks.metrics.classification import PrecisionRecallF1Callback as PrecisionRecallF1Callback
-    from powertrain.callbacks.metrics.foreign import R2Callback as R2Callback
-    from powertrain.callbacks.metrics.foreign import TorchMetricsCallback as TorchMetricsCallback
+    from powertrain.callbacks.metrics.from_torchmetrics import R2Callback as R2Callback
+    from powertrain.callbacks.metrics.from_torchmetrics import TorchMetricsCallback as TorchMetricsCallback
     from powertrain.callbacks.metrics.gathered import AUCCallback as AUCCallback
     from powertrain.callbacks.metrics.gathered import FunctionMetricCallback as FunctionMetricCallback
     from powertrain.callbacks.metrics.overlap import DiceCallback as DiceCallback
@@ -43,14 +41,16 @@ if TYPE_CHECKING:
     from powertrain.callbacks.metrics.ranking import NDCGCallback as NDCGCallback
     from powertrain.callbacks.mixup import CutMixCallback as CutMixCallback
     from powertrain.callbacks.mixup import MixupCallback as MixupCallback
-    from powertrain.callbacks.optimizer import OptimizerCallback as OptimizerCallback
-    from powertrain.callbacks.pretrained import SavePretrainedCallback as SavePretrainedCallback
+    from powertrain.callbacks.monitoring import GradientNormCallback as GradientNormCallback
+    from powertrain.callbacks.monitoring import LearningRateCallback as LearningRateCallback
+    from powertrain.callbacks.monitoring import MemoryCallback as MemoryCallback
+    from powertrain.callbacks.monitoring import ThroughputCallback as ThroughputCallback
     from powertrain.callbacks.profiler import ProfilerCallback as ProfilerCallback
-    from powertrain.callbacks.pruning import OptunaPruningCallback as OptunaPruningCallback
     from powertrain.callbacks.rate_finder import LearningRateFinderCallback as LearningRateFinderCallback
     from powertrain.callbacks.scheduler import SchedulerCallback as SchedulerCallback
-    from powertrain.callbacks.throughput import ThroughputCallback as ThroughputCallback
-    from powertrain.callbacks.time_limit import TimeLimitCallback as TimeLimitCallback
+    from powertrain.callbacks.stopping import EarlyStoppingCallback as EarlyStoppingCallback
+    from powertrain.callbacks.stopping import OptunaPruningCallback as OptunaPruningCallback
+    from powertrain.callbacks.stopping import TimeLimitCallback as TimeLimitCallback
     from powertrain.callbacks.transform import BatchTransformCallback as BatchTransformCallback
     from powertrain.checkpoints.reader import load_weights as load_weights
     from powertrain.comparison.compare import compare as compare
@@ -89,49 +89,49 @@ _MODULES = {
     "ConfusionMatrixCallback": "callbacks.metrics.classification",
     "ConsoleLogger": "loggers.console",
     "ControlFlowCallback": "callbacks.control_flow",
-    "CriterionCallback": "callbacks.criterion",
+    "CriterionCallback": "callbacks.losses",
     "CutMixCallback": "callbacks.mixup",
     "DiceCallback": "callbacks.metrics.overlap",
     "EMACallback": "callbacks.averaging",
-    "EarlyStoppingCallback": "callbacks.early_stopping",
+    "EarlyStoppingCallback": "callbacks.stopping",
     "Engine": "engines.engine",
     "ExportCallback": "callbacks.export",
     "FreezeCallback": "callbacks.freezing",
     "FunctionMetricCallback": "callbacks.metrics.gathered",
-    "GradientNormCallback": "callbacks.gradient_norm",
+    "GradientNormCallback": "callbacks.monitoring",
     "HangError": "errors",
     "HitRateCallback": "callbacks.metrics.ranking",
     "Interrupted": "errors",
     "IoUCallback": "callbacks.metrics.overlap",
-    "LearningRateCallback": "callbacks.learning_rate",
+    "LearningRateCallback": "callbacks.monitoring",
     "LearningRateFinderCallback": "callbacks.rate_finder",
     "Logger": "loggers.base",
-    "LossSumCallback": "callbacks.loss_sum",
+    "LossSumCallback": "callbacks.losses",
     "MAPCallback": "callbacks.metrics.ranking",
     "MLflowLogger": "loggers.mlflow",
     "MRRCallback": "callbacks.metrics.ranking",
-    "MemoryCallback": "callbacks.memory",
+    "MemoryCallback": "callbacks.monitoring",
     "MixupCallback": "callbacks.mixup",
     "MultilabelAccuracyCallback": "callbacks.metrics.accuracy",
     "MultilabelPrecisionRecallF1Callback": "callbacks.metrics.classification",
     "NDCGCallback": "callbacks.metrics.ranking",
     "NonFiniteError": "errors",
-    "OptimizerCallback": "callbacks.optimizer",
-    "OptunaPruningCallback": "callbacks.pruning",
+    "OptimizerCallback": "callbacks.losses",
+    "OptunaPruningCallback": "callbacks.stopping",
     "PerProcess": "runners.data.per_process",
     "PowertrainError": "errors",
     "PrecisionRecallF1Callback": "callbacks.metrics.classification",
     "ProfilerCallback": "callbacks.profiler",
-    "R2Callback": "callbacks.metrics.foreign",
+    "R2Callback": "callbacks.metrics.from_torchmetrics",
     "Runner": "runners.runner",
     "SWACallback": "callbacks.averaging",
-    "SavePretrainedCallback": "callbacks.pretrained",
+    "SavePretrainedCallback": "callbacks.export",
     "SchedulerCallback": "callbacks.scheduler",
     "SupervisedRunner": "runners.supervised",
     "TensorBoardLogger": "loggers.tensorboard",
-    "ThroughputCallback": "callbacks.throughput",
-    "TimeLimitCallback": "callbacks.time_limit",
-    "TorchMetricsCallback": "callbacks.metrics.foreign",
+    "ThroughputCallback": "callbacks.monitoring",
+    "TimeLimitCallback": "callbacks.stopping",
+    "TorchMetricsCallback": "callbacks.metrics.from_torchmetrics",
     "TverskyCallback": "callbacks.metrics.overlap",
     "UnsupportedError": "errors",
     "WandbLogger": "loggers.wandb",

@@ -1,4 +1,4 @@
-"""Walks batches, keeping their container types."""
+"""Walks and maps nested batches, keeping their container types, and counts the labels in them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _Opened = tuple[list[Any], Callable[[list[Any]], Any]]
 
 
 def open_container(batch: Any) -> _Opened | None:
-    """A container's members, and a function that builds its like from other members."""
+    """A container's members, and a function that builds one of its type from new members. None for a leaf."""
     if isinstance(batch, (torch.Tensor, PackedSequence)):
         return None
     if isinstance(batch, Mapping):
@@ -81,7 +81,7 @@ def count_targets(batch: Any, shifted: bool = False) -> int | None:
 
 
 def shifts_labels(model: torch.nn.Module) -> bool:
-    """These models of Hugging Face predict each label from those before it, so the first is not counted."""
+    """Whether it holds a Hugging Face model that predicts each label from the earlier ones, so never the first."""
     kinds = [kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.")]
     if kinds and getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         return False

@@ -31,7 +31,7 @@ class CheckpointError(PowertrainError, RuntimeError):
 
 
 class DamagedCheckpointError(CheckpointError):
-    """A checkpoint is not as it was written, so an earlier one may serve in its place."""
+    """A checkpoint is not as it was written. A resume may fall back on an earlier one."""
 
     ADVICE = " Copy it again, or use another."
 
@@ -49,7 +49,11 @@ class HangError(PowertrainError, RuntimeError):
 
 
 class Interrupted(SystemExit):
-    """A signal has stopped the run before its end. A script that does not catch this exits with status 75."""
+    """A signal has stopped the run before its end.
+
+    Args:
+        code: The exit status of a script that does not catch this.
+    """
 
     STATUS = 75  # EX_TEMPFAIL: try again
 
@@ -58,9 +62,10 @@ class Interrupted(SystemExit):
 
 
 def did_you_mean(name: object, known: Iterable[str]) -> str:
-    """A question, with a space after it, that offers the known name nearest to ``name``; or nothing."""
+    """``"Did you mean 'x'? "`` for the known name nearest to ``name``, or ``""``."""
     nearest = difflib.get_close_matches(str(name), sorted(known), n=3, cutoff=0.5)
-    nearest.sort(key=lambda choice: len(choice) != len(str(name)) or set(choice) != set(str(name)))  # a slip of keys
+    # The same letters in another order come first.
+    nearest.sort(key=lambda choice: len(choice) != len(str(name)) or set(choice) != set(str(name)))
     return f"Did you mean {nearest[0]!r}? " if nearest else ""
 
 

@@ -1,4 +1,4 @@
-"""Says how to get an optional library, before anything has run."""
+"""Checks that an optional library is installed, and names the extra that brings it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finds out before the work that its result could not be written, or not where the user thinks."""
+"""Checks the paths that a user gives, before the work starts: that they are local, and can be written."""
 
 from __future__ import annotations
 

@@ -10,10 +10,16 @@ import sys
 from typing import Any
 
 _FOR_GOOD = (errno.EPIPE, errno.EIO, errno.EBADF, errno.ECONNRESET)  # the reader or the terminal has gone
+NOTEBOOK_VARIABLE = "POWERTRAIN_IN_NOTEBOOK"  # set for the workers that a notebook starts
+
+
+def in_notebook() -> bool:
+    """Whether output goes to a Jupyter notebook."""
+    return type(sys.stdout).__module__.startswith(("ipykernel", "google.colab")) or NOTEBOOK_VARIABLE in os.environ
 
 
 def fill_closed_descriptors() -> None:
-    """In a process that was started without a standard stream, the next file opened would be taken for that."""
+    """Open /dev/null for each missing standard stream, or the next file to be opened would get its descriptor."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
@@ -65,8 +71,8 @@ def _discard(stream: Any, for_good: bool) -> None:
             os.dup2(before.fileno(), descriptor)
 
 
-class Unfailing:
-    """A stream for a library to write to, such as a progress bar."""
+class SafeStream:
+    """A stream whose writes never raise, for a library such as a progress bar."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -75,7 +81,7 @@ class Unfailing:
         write(self._stream, text)
 
     def flush(self) -> None:
-        """``write`` has."""
+        """``write`` flushes already."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)

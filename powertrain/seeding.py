@@ -14,12 +14,13 @@ import torch
 # This runs twice a step, so it goes past the Python wrapper of random.seed, with the same result.
 _python: Any = random.seed.__self__  # type: ignore[attr-defined]
 _seed_python = super(random.Random, _python).seed
-_seed_torch, _seed_numpy = torch.default_generator.manual_seed, np.random.seed
+_seed_torch = torch.default_generator.manual_seed
+_seed_numpy = np.random.seed
 
 
-def derive_seed(*place: int | str) -> int:
-    """A 32-bit seed for a place in a run. Checkpoints rely on this function never changing."""
-    return int.from_bytes(blake2b(repr(place).encode(), digest_size=4).digest(), "little")
+def derive_seed(*position: int | str) -> int:
+    """A 32-bit seed for a position in a run. Checkpoints rely on this function never changing."""
+    return int.from_bytes(blake2b(repr(position).encode(), digest_size=4).digest(), "little")
 
 
 def seed_host(seed: int) -> None:
@@ -33,27 +34,27 @@ def seed_host(seed: int) -> None:
     _python.gauss_next = None
 
 
-def next_draws() -> tuple[float, ...]:
-    """Tells where the host's generators stand, by drawing from each. Some keep a normal number for the next call."""
+def next_random_numbers() -> tuple[float, ...]:
+    """A sample from each CPU generator, which tells its state. Normal ones too, as some generators cache those."""
     uniform, normal = torch.rand((), device="cpu").item(), torch.randn((), device="cpu").item()
     return uniform, normal, np.random.rand(), np.random.randn(), random.random(), random.gauss(0, 1)
 
 
-def has_drawn_since(seed: int) -> bool:
-    """Whether a number has been drawn since ``seed_host(seed)``. It leaves the generators anywhere."""
-    actual = next_draws()
+def has_used_rng_since(seed: int) -> bool:
+    """Whether a CPU generator has been used since ``seed_host(seed)``. This call advances the generators."""
+    actual = next_random_numbers()
     seed_host(seed)
-    return actual != next_draws()
+    return actual != next_random_numbers()
 
 
 def has_own_generator(device: torch.device) -> bool:
-    """Whether torch keeps a generator for the device, beside the host's. XLA's is torch-xla's own."""
+    """Whether torch keeps a generator for the device, beside the CPU's. XLA's is torch-xla's own."""
     return device.type not in ("cpu", "xla")
 
 
 @contextlib.contextmanager
 def preserved_generators(device: torch.device) -> Iterator[None]:
-    """Give the caller's random state back, as a run in other processes would leave it."""
+    """Restore the caller's random state afterwards, as a run in other processes would leave it."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     devices = [device] if has_own_generator(device) else []
     try:

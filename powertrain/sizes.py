@@ -1,4 +1,4 @@
-"""Amounts of memory, as people write and read them."""
+"""Parses and formats amounts of memory."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import re
 
 from powertrain.errors import ConfigError
 
-_LEAST = 2**20  # a smaller number is one whose unit was forgotten
+_MIN_BYTES = 2**20  # a smaller number is one whose unit was forgotten
 
 
 def parse_bytes(amount: str | float) -> int:
     """``40GB``, ``1.5 GiB``, or a number of bytes."""
     found = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", str(amount).lower())
     size = float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ") if found else 0
-    if not _LEAST <= size < float("inf"):
+    if not _MIN_BYTES <= size < float("inf"):
         raise ConfigError(f"An amount of memory is written as 40GB, 1.5GiB or 800MB, not {amount!r}.")
     return int(size)
 

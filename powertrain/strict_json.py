@@ -1,4 +1,4 @@
-"""Values as any JSON reader takes them."""
+"""Converts values to JSON that any reader takes."""
 
 from __future__ import annotations
 

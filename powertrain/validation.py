@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from powertrain.errors import ConfigError, suggest
 from powertrain.folders import as_local
-from powertrain.foreign_names import instead_of_setting
+from powertrain.other_trainers import instead_of_setting
 
 T = TypeVar("T")
 
@@ -89,5 +89,6 @@ def _describe(hint: Any) -> str:
     if origin in (typing.Union, types.UnionType):
         return " or ".join(_describe(part) for part in parts if part is not type(None))
     if origin is Literal:
-        return "one of " * (len(parts) > 1) + ", ".join(map(repr, parts))
+        choices = ", ".join(map(repr, parts))
+        return f"one of {choices}" if len(parts) > 1 else choices
     return _WORDS.get(hint) or f"a {(origin or hint).__name__}"

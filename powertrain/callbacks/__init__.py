@@ -1,1 +1,1 @@
-"""Callbacks watch a run, and may ask it to stop or save."""
+"""Callbacks listen to a run's events. They compute losses and metrics, step schedulers, save and stop."""

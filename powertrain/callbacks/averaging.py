@@ -1,4 +1,4 @@
-"""Averages of the weights over a run."""
+"""Averages of the weights over a run: EMA and SWA."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.checkpoints.codec import Deferred
 from powertrain.checkpoints.layout import AVERAGE
 from powertrain.checkpoints.modules import module_state, plain_name
+from powertrain.compat.tensors import foreach_lerp_
 from powertrain.validation import Count, Fraction, check_value
 
 if TYPE_CHECKING:
@@ -20,25 +21,29 @@ if TYPE_CHECKING:
 
 @rank_invariant
 class AveragingCallback(Callback):
-    """Where an engine shards, each tensor's average lies with one process. BatchNorm's statistics are averaged too."""
+    """Averages trainable weights and BatchNorm's statistics. On a sharded engine, one rank owns each tensor."""
 
     kind = CallbackKind.TRANSFORM  # so that other callbacks see the average in evaluation, and at the end
 
     def __init__(self, evaluate: bool, apply_on_end: bool) -> None:
-        self.evaluate, self.apply_on_end = evaluate, apply_on_end
-        self.weights: dict[str, torch.Tensor] = {}  # whole, in the first process, once the run has ended
-        self._names: dict[str, int] = {}  # of all processes' averages, with their numbers
+        self.evaluate = evaluate
+        self.apply_on_end = apply_on_end
+        self.weights: dict[str, torch.Tensor] = {}  # this rank's; all of them on rank 0 once the run has ended
+        self._names: dict[str, int] = {}  # of all ranks' averages, each with the number that decides its owner
         self._count = 0
-        self._live: dict[str, torch.Tensor] | None = None
+        self._live: dict[str, torch.Tensor] | None = None  # the trained weights, while the average is in the model
 
     def on_experiment_start(self, runner: RunnerLike) -> None:
         self._engine: Engine = runner.engine
         self._keeps_frozen = runner.save_frozen
         if runner.callback_context.is_training_run:
-            self.weights, self._names, self._count, self._live = {}, {}, 0, None
+            self.weights = {}
+            self._names = {}
+            self._count = 0
+            self._live = None
 
     def let_go(self) -> None:
-        """The model has other weights now, which this is not the average of."""
+        """Stop evaluating with the average, since the model has been given other weights."""
         self._names = {}
 
     def _is_mine(self, name: str) -> bool:
@@ -46,21 +51,22 @@ class AveragingCallback(Callback):
         return not engine.sharded or self._names[name] % engine.world_size == engine.rank
 
     def _names_to_average(self) -> set[str]:
-        """A frozen weight that an optimizer holds may be thawed. Where checkpoints leave those out, so does this."""
-        work = self._engine.workload
-        held = work.optimized_parameters()
-        names = {
-            name for name, p in work.named_parameters().items() if p.requires_grad or (p in held and self._keeps_frozen)
-        }
+        """Frozen weights that an optimizer holds count too, as they may be unfrozen, unless checkpoints omit them."""
+        workload = self._engine.workload
+        held = workload.optimized_parameters() if self._keeps_frozen else set()
+        names = {name for name, p in workload.named_parameters().items() if p.requires_grad or p in held}
         names.update(self._names)
-        buffers = (plain_name(name) for name, _ in work.model.named_buffers())
+        buffers = (plain_name(name) for name, _ in workload.model.named_buffers())
         return names | {name for name in buffers if name.endswith(("running_mean", "running_var"))}
 
     @torch.no_grad()
-    def _blend(self, share: float) -> None:
-        """Move the averages by ``share`` of the way to the weights."""
-        engine, wanted = self._engine, self._names_to_average()
-        averages, weights, present = [], [], set()
+    def _blend(self, fraction: float) -> None:
+        """Move the averages by ``fraction`` of the way to the weights."""
+        engine = self._engine
+        wanted = self._names_to_average()
+        averages = []
+        weights = []
+        present = set()
         for name, weight in engine.whole_weights():
             if name not in wanted or not weight.is_floating_point():
                 continue
@@ -73,14 +79,14 @@ class AveragingCallback(Callback):
             if name not in self.weights or self.weights[name].shape != weight.shape:  # a layer may be resized
                 self.weights[name] = weight.clone()
             elif self.weights[name].device != weight.device:
-                self.weights[name] = self.weights[name].to(weight.device).lerp_(weight, share)
-            elif engine.sharded:  # at once, so that only one tensor is whole
-                self.weights[name].lerp_(weight, share)
+                self.weights[name] = self.weights[name].to(weight.device).lerp_(weight, fraction)
+            elif engine.sharded:  # at once, so that only one full tensor is alive
+                self.weights[name].lerp_(weight, fraction)
             else:
                 averages.append(self.weights[name])
                 weights.append(weight)
         if averages:
-            torch._foreach_lerp_(averages, weights, share)
+            foreach_lerp_(averages, weights, fraction)
         self._keep_only(present)
         self._count += 1
 
@@ -91,16 +97,16 @@ class AveragingCallback(Callback):
             self.weights.pop(name, None)
 
     def _fetch(self, held: dict[str, torch.Tensor], name: str) -> torch.Tensor:
-        """From whichever process has it."""
+        """The tensor ``name``, from whichever rank has it in ``held``."""
         engine = self._engine
         if engine.world_size == 1 or all(engine.gather_from_all(name in held)):
             return held[name]
-        shares = engine.gather_from_all(held[name].cpu() if name in held else None)
-        return next(share for share in shares if share is not None)
+        by_rank = engine.gather_from_all(held[name].cpu() if name in held else None)
+        return next(tensor for tensor in by_rank if tensor is not None)
 
     @torch.no_grad()
-    def _put_in(self, held: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Give the model these values, and return this process's share of those that it had."""
+    def _swap_in(self, held: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Give the model these values, and return its previous ones for the tensors that this rank owns."""
         engine = self._engine
         with engine.full_parameters():
             state = module_state(engine.workload.model)
@@ -114,27 +120,28 @@ class AveragingCallback(Callback):
     def on_loader_start(self, runner: RunnerLike) -> None:
         self._engine = runner.engine
         if self.evaluate and self._names and not runner.is_train_loader:
-            self._live = self._put_in(self.weights)
+            self._live = self._swap_in(self.weights)
 
     def on_loader_closed(self, runner: RunnerLike) -> None:
         live, self._live = self._live, None
         if live is not None:
-            self._put_in(live)
+            self._swap_in(live)
 
     def on_exception(self, runner: RunnerLike) -> None:
-        """The caller keeps this model. The other ranks may not be here, so nothing is communicated."""
+        """Put the trained weights back for the caller. The other ranks may not be here, so nothing is communicated."""
         if runner.engine.world_size == 1:
             self.on_loader_closed(runner)
         elif self._live is not None and not runner.engine.sharded:
-            state, live, self._live = module_state(runner.engine.workload.model), self._live, None
+            state = module_state(runner.engine.workload.model)
+            live, self._live = self._live, None
             for name, weight in live.items():
                 state[name].detach().copy_(weight)
 
     def on_experiment_end(self, runner: RunnerLike) -> None:
         if self.apply_on_end and self._names:
-            self._put_in(self.weights)
-        wholes = ((name, self._fetch(self.weights, name).cpu()) for name in self._names)
-        self.weights = {name: whole for name, whole in wholes if runner.engine.rank == 0 or self._is_mine(name)}
+            self._swap_in(self.weights)
+        fetched = ((name, self._fetch(self.weights, name).cpu()) for name in self._names)
+        self.weights = {name: tensor for name, tensor in fetched if runner.engine.rank == 0 or self._is_mine(name)}
 
     def state_dict(self) -> dict[str, Any]:
         if not self._engine.sharded:
@@ -143,16 +150,23 @@ class AveragingCallback(Callback):
         return {"count": self._count, AVERAGE: later}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._count, self._names = state["count"], {name: number for number, name in enumerate(state[AVERAGE])}
+        self._count = state["count"]
+        self._names = {name: number for number, name in enumerate(state[AVERAGE])}
         self.weights = {name: weight.clone() for name, weight in state[AVERAGE].items() if self._is_mine(name)}
 
 
 @rank_invariant
 class EMACallback(AveragingCallback):
-    """Keeps an exponential moving average of the weights, from the first ones on, and evaluates with it.
+    """Keeps an exponential moving average of the weights, starting from the initial ones.
 
-    It moves by ``1 - decay`` after every ``every_steps`` updates. ``warmup`` holds the decay under (1 + n) / (10 + n)
-    at the n-th of those. ``apply_on_end`` leaves the average in the model.
+    BatchNorm's running statistics are averaged too. After the run, the attribute ``weights`` holds the average.
+
+    Args:
+        decay: Each time, the average moves by ``1 - decay`` of the way to the weights.
+        every_steps: Move the average after every this many updates.
+        warmup: Cap the decay at ``(1 + n) / (10 + n)`` for the n-th move.
+        evaluate: Run the evaluation loaders with the average in place of the weights.
+        apply_on_end: Leave the average in the model when the run ends.
     """
 
     def __init__(
@@ -176,14 +190,21 @@ class EMACallback(AveragingCallback):
 
     def on_step_end(self, runner: RunnerLike) -> None:
         if runner.step % self.every_steps == 0:
-            self._blend(1 - min(self.decay, (1 + self._count) / (10 + self._count) if self.warmup else 1))
+            cap = (1 + self._count) / (10 + self._count) if self.warmup else 1
+            self._blend(1 - min(self.decay, cap))
 
 
 @rank_invariant
 class SWACallback(AveragingCallback):
-    """Keeps the mean of the weights after each epoch from ``start_epoch``, or after every ``every_steps`` updates.
+    """Keeps the equally weighted mean of the weights (stochastic weight averaging).
 
-    From then on it evaluates with that mean, and it leaves it in the model when the run ends.
+    BatchNorm's running statistics are averaged too. After the run, the attribute ``weights`` holds the mean.
+
+    Args:
+        start_epoch: The first epoch that adds to the mean, counted from 1.
+        every_steps: Add the weights after every this many updates. By default, after each epoch.
+        evaluate: Once there is a mean, run the evaluation loaders with it in place of the weights.
+        apply_on_end: Leave the mean in the model when the run ends.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The events of a run, and the order in which callbacks hear them."""
+"""The base class with the events of a run, the order of callbacks, and helpers for writing them."""
 
 from __future__ import annotations
 
@@ -163,6 +163,7 @@ def current_micro_batch(runner: RunnerLike) -> MicroBatch:
 
 
 def read_batch(runner: RunnerLike, key: Any, reader: Callback) -> Any:
+    """``runner.batch[key]``, or an error that names ``reader`` and the keys that there are."""
     batch = runner.batch
     try:
         return batch[key]
@@ -182,8 +183,10 @@ def write_batch(runner: RunnerLike, entries: Mapping[Any, Any]) -> None:
         return
     members, rebuild = open_container(batch) or ([], list)
     keys = list(batch) if isinstance(batch, Mapping) else range(len(members))
-    for key in (key for key in entries if key not in keys):
-        raise ConfigError(f"A batch that is a {type(batch).__name__} has no place {key!r}. Use a position in it.")
+    if missing := [key for key in entries if key not in keys]:
+        raise ConfigError(
+            f"A batch that is a {type(batch).__name__} has no place {missing[0]!r}. Use a position in it."
+        )
     runner.batch = rebuild([entries.get(key, member) for key, member in zip(keys, members)])
 
 
@@ -198,7 +201,9 @@ def listed(given: Any) -> list[Any]:
 
 def by_key(objects: Any) -> dict[str, Any]:
     """Optimizers, schedulers or criteria as a dict, though there may be only one or none."""
-    return dict(objects) if isinstance(objects, Mapping) else {} if objects is None else {"default": objects}
+    if isinstance(objects, Mapping):
+        return dict(objects)
+    return {} if objects is None else {"default": objects}
 
 
 def choose(objects: Any, key: str | None, what: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Writes the trained model as a graph that runs without its code."""
+"""Callbacks that write the trained model for other tools: ONNX, ``torch.export`` and Hugging Face."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 from powertrain.batches import map_tensors
-from powertrain.callbacks.base import Callback, CallbackKind, choose, rank_invariant
+from powertrain.callbacks.base import Callback, CallbackKind, choose, output_folder, rank_invariant
 from powertrain.callbacks.runner_protocol import RunnerLike
+from powertrain.checkpoints.modules import module_state
 from powertrain.errors import CheckpointError, ConfigError
 from powertrain.extras import require
 from powertrain.folders import check_writable, local_path
@@ -24,8 +25,12 @@ def export_model(model: nn.Module, example: Any, path: Path, dynamic_batch: bool
     model = copy.deepcopy(model).cpu().eval()
     # Torch takes a size of 1 for a constant.
     example = map_tensors(example, lambda t: (torch.cat([t, t]) if t.shape[:1] == (1,) and dynamic_batch else t).cpu())
-    args = () if isinstance(example, Mapping) else example if isinstance(example, tuple) else (example,)
-    kwargs = dict(example) if isinstance(example, Mapping) else {}
+    args: tuple[Any, ...] = ()
+    kwargs = {}
+    if isinstance(example, Mapping):
+        kwargs = dict(example)
+    else:
+        args = example if isinstance(example, tuple) else (example,)
     if dynamic_batch and "dynamic_shapes" not in options:
         shapes = torch.export.ShapesCollection()
         map_tensors([args, kwargs], lambda t: shapes.__setitem__(t, {0: torch.export.Dim.AUTO} if t.ndim else {}))
@@ -40,11 +45,15 @@ def export_model(model: nn.Module, example: Any, path: Path, dynamic_batch: bool
 
 @rank_invariant
 class ExportCallback(Callback):
-    """When the run has ended, exports the model to ``path``: as ONNX for ``.onnx``, by ``torch.export`` for ``.pt2``.
+    """Exports the model as a graph that runs without its code, when the run has ended.
 
-    ``example`` is the model's input: one argument, a tuple, or a mapping of keywords. By default it is the first
-    batch's first member, its ``features``, or else all but its ``labels``. The first dimension stays variable.
-    ``model_key`` chooses among several models, and other keywords go to torch's exporter.
+    Args:
+        path: The file. ``.onnx`` is written by ``torch.onnx.export``, and ``.pt2`` by ``torch.export``.
+        example: The model's input: one argument, a tuple of them, or a mapping of keywords. By default it comes from
+            the first batch: a tuple's first member, or a mapping's ``features``, or else its tensors but ``labels``.
+        model_key: Which model to export, if the runner has a dict of several.
+        dynamic_batch: Leave the first dimension of the inputs variable.
+        **options: Passed to torch's exporter.
     """
 
     kind = CallbackKind.SAVING
@@ -63,7 +72,10 @@ class ExportCallback(Callback):
             raise ConfigError(f"Cannot tell the format of {path}: end its name in .onnx or .pt2.")
         if self.path.suffix == ".onnx":
             require("onnxscript", "onnx", "Export to ONNX")
-        self.example, self.model_key, self.dynamic_batch, self.options = example, model_key, dynamic_batch, options
+        self.example = example
+        self.model_key = model_key
+        self.dynamic_batch = dynamic_batch
+        self.options = options
 
     def on_experiment_start(self, runner: RunnerLike) -> None:
         if len(models := choose(runner.model, self.model_key, "model")) > 1:
@@ -103,3 +115,59 @@ class ExportCallback(Callback):
                 f"The run has ended well, and runner.model is trained, but torch cannot export it to {self.path}. "
                 f"Check ExportCallback's example. {type(error).__name__}: {str(error).strip()[:1000]}"
             ) from error
+
+
+@rank_invariant
+class SavePretrainedCallback(Callback):
+    """When the run ends, saves a Hugging Face or PEFT model so that ``from_pretrained`` opens it.
+
+    Rank 0 needs enough CPU memory for the full weights.
+
+    Args:
+        folder: Where to save. By default ``logdir/pretrained``.
+        tokenizer: A tokenizer or processor to save beside the model.
+        module: The name of the Hugging Face model within the runner's, where that is a wrapper or a dict.
+    """
+
+    kind = CallbackKind.SAVING
+
+    def __init__(
+        self, folder: str | os.PathLike[str] | None = None, tokenizer: Any = None, *, module: str = ""
+    ) -> None:
+        self.folder = folder
+        self.tokenizer = tokenizer
+        self.module = module
+
+    def _model(self, runner: RunnerLike) -> Any:
+        modules = dict(runner.engine.workload.model.named_modules())
+        model = modules.get(self.module)
+        if not hasattr(model, "save_pretrained"):
+            inner = next((name for name, part in modules.items() if hasattr(part, "save_pretrained")), None)
+            fix = f"Give it module={inner!r}." if inner else "For other models, use `powertrain export`."
+            raise ConfigError(f"SavePretrainedCallback finds no save_pretrained on {self.module or 'the model'}. {fix}")
+        return model
+
+    def on_experiment_start(self, runner: RunnerLike) -> None:
+        folder = output_folder(self, runner, self.folder, "pretrained")
+        if runner.engine.rank == 0:
+            check_writable(folder, f"save the model to {folder}")
+        self._model(runner)
+
+    def on_experiment_end(self, runner: RunnerLike) -> None:
+        if runner.callback_context.is_trial:
+            return
+        engine = runner.engine
+        prefix = f"{self.module}." if self.module else ""
+        live = module_state(engine.workload.model)
+        copies: dict[int, Any] = {}  # tied weights have to stay one tensor
+        weights = {}
+        for name, weight in engine.whole_weights():
+            if engine.rank == 0 and name.startswith(prefix):
+                on_cpu = weight.detach().cpu() if isinstance(weight, torch.Tensor) else weight
+                weights[name.removeprefix(prefix)] = copies.setdefault(id(live[name]), on_cpu)
+        if engine.rank == 0:
+            folder = output_folder(self, runner, self.folder, "pretrained")
+            self._model(runner).save_pretrained(folder, state_dict=weights)
+            if self.tokenizer is not None:
+                self.tokenizer.save_pretrained(folder)
+        engine.barrier()

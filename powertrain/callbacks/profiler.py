@@ -1,3 +1,5 @@
+"""Profiles a few training steps."""
+
 from __future__ import annotations
 
 import os
@@ -13,10 +15,15 @@ from powertrain.validation import Count, Natural, check_value
 
 @rank_invariant
 class ProfilerCallback(Callback):
-    """Runs ``torch.profiler`` over ``steps`` updates after the first ``skip`` of each start.
+    """Runs ``torch.profiler`` over some updates.
 
-    Each process writes a trace, ``rank-N.json``, and a table, ``rank-N.txt``, to ``folder`` or else ``logdir/profile``.
-    Other keywords go to ``torch.profiler.profile``.
+    Each rank writes a trace, ``rank-N.json``, and a table, ``rank-N.txt``.
+
+    Args:
+        steps: How many updates to profile.
+        skip: How many updates to let pass first, after each start or resume. A short run skips fewer.
+        folder: Where to write. By default ``logdir/profile``.
+        **options: Passed to ``torch.profiler.profile``.
     """
 
     kind = CallbackKind.SAVING
@@ -24,8 +31,10 @@ class ProfilerCallback(Callback):
     def __init__(
         self, steps: int = 3, *, skip: int = 2, folder: str | os.PathLike[str] | None = None, **options: Any
     ) -> None:
-        self.steps, self.skip = check_value("steps", steps, Count), check_value("skip", skip, Natural)
-        self.folder, self.options = folder, options
+        self.steps = check_value("steps", steps, Count)
+        self.skip = check_value("skip", skip, Natural)
+        self.folder = folder
+        self.options = options
         self._profile: Any = None
 
     def on_experiment_start(self, runner: RunnerLike) -> None:

@@ -16,54 +16,55 @@ class RangeCheckingCallback(Callback):
     """On the CPU it raises at once. On a device it raises after the training step, or when an evaluation ends."""
 
     def __init__(self) -> None:
-        self._strays: dict[str, torch.Tensor] = {}  # by the error's words: a value out of range, or else 0
+        self._bad_values: dict[str, torch.Tensor] = {}  # by error message: a value out of range, or else 0
 
-    def _check_range(self, values: torch.Tensor, highest: int, words: str) -> None:
-        """The values have to lie from 0 to ``highest``. In ``words``, ``{}`` stands for one that does not."""
+    def _check_range(self, values: torch.Tensor, highest: int, message: str) -> None:
+        """The values have to lie from 0 to ``highest``. In ``message``, ``{}`` stands for one that does not."""
         if not values.numel():
             return
         least, most = values.min(), values.max()
-        stray = torch.where(most > highest, most, least.clamp(max=0))
-        earlier = self._strays.get(words)
-        self._strays[words] = stray if earlier is None else torch.where(earlier != 0, earlier, stray)
+        bad = torch.where(most > highest, most, least.clamp(max=0))
+        earlier = self._bad_values.get(message)
+        self._bad_values[message] = bad if earlier is None else torch.where(earlier != 0, earlier, bad)
         if values.is_cpu:
-            self._raise_for_strays()
+            self._raise_for_bad_values()
 
     def _check_classes(self, classes: torch.Tensor, count: int, fix: str) -> None:
         self._check_range(classes, count - 1, f"has met the class {{}}, and knows 0 to {count - 1}. {fix}")
 
-    def _read_strays(self) -> str | None:
+    def _read_bad_values(self) -> str | None:
         """The error's message, if there is one. This reads the device, if anything has been checked there."""
-        strays = dict(self._strays)
-        self._strays.clear()
-        for words, stray in strays.items():
-            if value := stray.item():
-                return f"{type(self).__name__} {words.format(value)}"
+        bad_values = dict(self._bad_values)
+        self._bad_values.clear()
+        for message, bad in bad_values.items():
+            if value := bad.item():
+                return f"{type(self).__name__} {message.format(value)}"
         return None
 
-    def _raise_for_strays(self) -> None:
-        if message := self._read_strays():
+    def _raise_for_bad_values(self) -> None:
+        if message := self._read_bad_values():
             raise ConfigError(message)
 
-    def _flag_strays(self, runner: RunnerLike) -> None:
-        """Have a training step's one read tell of a stray: a metric of weight 0 is left out of the step's metrics."""
-        if not runner.is_train_loader:  # an evaluation may have no read until it ends
+    def _flag_bad_values(self, runner: RunnerLike) -> None:
+        """Report bad values through the step's all-reduce, as the weight of a metric. With weight 0 it is left out."""
+        if not runner.is_train_loader:  # an evaluation may have no device sync until it ends
             return
-        for stray in self._strays.values():
-            count, others = (stray != 0).float(), runner.callback_context.metric_weights.get(_FLAG)
+        for bad in self._bad_values.values():
+            count = (bad != 0).float()
+            others = runner.callback_context.metric_weights.get(_FLAG)
             if isinstance(others, torch.Tensor):
-                count = count + others.to(count.device)  # a pipeline's inputs and outputs lie on different ones
+                count = count + others.to(count.device)  # a pipeline's inputs and outputs are on different devices
             runner.log_metric(_FLAG, 0.0, weight=count)
 
     def on_loader_start(self, runner: RunnerLike) -> None:
-        self._strays.clear()
+        self._bad_values.clear()
 
     def on_global_batch_end(self, runner: RunnerLike) -> None:
-        if _FLAG in runner.batch_metrics:  # in every process, so that none goes on to log or save this step
-            if message := next(filter(None, runner.engine.gather_from_all(self._read_strays())), None):
+        if _FLAG in runner.batch_metrics:  # on every rank, so that none goes on to log or save this step
+            if message := next(filter(None, runner.engine.gather_from_all(self._read_bad_values())), None):
                 raise ConfigError(message)
         elif runner.is_train_loader:  # so that the next step is the same program as this one
-            self._strays.clear()
+            self._bad_values.clear()
 
     def on_loader_end(self, runner: RunnerLike) -> None:
-        self._raise_for_strays()
+        self._raise_for_bad_values()

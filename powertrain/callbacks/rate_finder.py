@@ -1,3 +1,5 @@
+"""The learning rate range test."""
+
 from __future__ import annotations
 
 import itertools
@@ -18,10 +20,17 @@ _DIVERGED = 3.0  # a rise above the lowest loss by this many times the first
 
 @rank_invariant
 class LearningRateFinderCallback(Callback):
-    """Makes the run a sweep: the rate grows by one factor a step, from ``start`` to ``end``, until the loss explodes.
+    """Turns the run into a range test: the learning rate grows by a constant factor a step, until the loss explodes.
 
     Afterwards ``rates`` and ``losses`` hold the curve, which the loggers get as a picture, and ``suggestion`` the
-    rate at which the loss fell fastest. The sweep spoils the weights, so build the model anew to train it.
+    rate at which the loss fell fastest. The sweep ruins the weights, so build the model anew to train it.
+
+    Args:
+        start: The first learning rate.
+        end: The last one.
+        steps: The number of updates from ``start`` to ``end``, unless the run is shorter.
+        metric_key: The name of the loss in ``batch_metrics``.
+        optimizer_key: Which optimizer's rate to set, if the runner has a dict of several. By default, all.
     """
 
     kind = CallbackKind.SCHEDULE
@@ -35,15 +44,18 @@ class LearningRateFinderCallback(Callback):
         metric_key: str = "loss",
         optimizer_key: str | None = None,
     ) -> None:
-        self.start, self.end = check_value("start", start, Positive), check_value("end", end, Positive)
+        self.start = check_value("start", start, Positive)
+        self.end = check_value("end", end, Positive)
         self.steps = check_value("steps", steps, Count)
-        self.metric_key, self.optimizer_key = metric_key, optimizer_key
+        self.metric_key = metric_key
+        self.optimizer_key = optimizer_key
         self.rates: list[float] = []
         self.losses: list[float] = []
         self.suggestion: float | None = None
 
     def on_experiment_start(self, runner: RunnerLike) -> None:
-        self.rates, self.losses, self.suggestion = [], [], None
+        self.rates, self.losses = [], []
+        self.suggestion = None
         self._steps = min(self.steps, runner.total_steps or self.steps)
 
     def _rate(self, step: int) -> float:
@@ -79,7 +91,8 @@ class LearningRateFinderCallback(Callback):
     def on_experiment_end(self, runner: RunnerLike) -> None:
         curve = self._smoothed()
         # The first means are over too few batches to tell a slope from noise.
-        first, lowest = len(curve) // 10, int(curve.argmin()) if len(curve) else 0
+        first = len(curve) // 10
+        lowest = int(curve.argmin()) if len(curve) else 0
         if lowest - first >= 2:
             self.suggestion = self.rates[first + int(np.gradient(curve[first : lowest + 1]).argmin())]
         if runner.verbose and runner.engine.rank == 0:

@@ -1,3 +1,5 @@
+"""Steps learning rate schedulers, torch's and timm's, and notices when the user's code steps them too."""
+
 from __future__ import annotations
 
 import dataclasses
@@ -11,8 +13,9 @@ from typing import Any, Literal
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
 from powertrain.callbacks.base import CallbackKind, by_key, choose, rank_invariant
+from powertrain.callbacks.metric_watcher import MetricWatcher, direction
 from powertrain.callbacks.runner_protocol import RunnerLike
-from powertrain.callbacks.watch import MetricWatcher, direction
+from powertrain.compat.optimizers import STEP_COUNT
 from powertrain.errors import ConfigError
 from powertrain.validation import check_value
 
@@ -33,8 +36,8 @@ def timm_counts_updates(scheduler: Any) -> bool:
     return getattr(scheduler, "t_in_epochs", None) is False and hasattr(scheduler, "step_update")
 
 
-def _takes_the_count(scheduler: Any) -> bool:
-    """timm's schedulers keep no count of their own."""
+def _is_timm_style(scheduler: Any) -> bool:
+    """Whether it keeps no count of its own, and takes the epoch as an argument of ``step``."""
     if hasattr(scheduler, "last_epoch"):
         return False
     first = next(iter(inspect.signature(scheduler.step).parameters.values()), None)
@@ -43,9 +46,9 @@ def _takes_the_count(scheduler: Any) -> bool:
 
 def _count_of(scheduler: Any) -> float:
     """A number that grows with each step; for one without a count, the rates that it has set."""
-    if _takes_the_count(scheduler):
+    if _is_timm_style(scheduler):
         return sum(float(group["lr"]) for group in getattr(getattr(scheduler, "optimizer", None), "param_groups", ()))
-    for name in ("_step_count", "last_epoch"):
+    for name in (STEP_COUNT, "last_epoch"):
         if type(count := getattr(scheduler, name, None)) is int and count:
             return count
     return sum(value for value in getattr(scheduler, "__dict__", {}).values() if type(value) is int)
@@ -53,7 +56,7 @@ def _count_of(scheduler: Any) -> float:
 
 @dataclasses.dataclass
 class _Count:
-    """Where a callback has left a scheduler."""
+    """A scheduler's step count after this callback's last step. If it moves otherwise, the user's code steps it."""
 
     scheduler: Any
     value: float
@@ -65,13 +68,19 @@ class _Count:
 
 @rank_invariant
 class SchedulerCallback(MetricWatcher):
-    """Steps the scheduler ``scheduler_key`` (all of them, if None) once a finished epoch or once an update.
+    """Steps a scheduler after each finished epoch or after each update.
 
-    ``ReduceLROnPlateau`` steps after each validation instead, on ``metric_key`` of ``loader_key``.
+    ``ReduceLROnPlateau`` is stepped after each validation instead.
+
+    Args:
+        scheduler_key: Which scheduler, if the runner has a dict of several. By default, all.
+        mode: ``"epoch"``, or ``"batch"`` for each update.
+        loader_key: The loader whose metric a plateau scheduler follows. By default, the runner's validation loader.
+        metric_key: That metric. By default, the runner's ``valid_metric``, or else ``"loss"``.
     """
 
     kind = CallbackKind.SCHEDULE
-    is_implied = False  # then it leaves a scheduler to the user's code, once that has stepped it
+    is_implied = False  # added by the runner, so it leaves a scheduler to the user's code once that has stepped it
     is_only_stepper = True  # no other callback steps the same scheduler
 
     def __init__(
@@ -89,20 +98,21 @@ class SchedulerCallback(MetricWatcher):
         self._left_to_user: set[str] = set()  # keys, from a checkpoint
 
     def __getstate__(self) -> dict[str, Any]:
-        """The counts are of this process's schedulers, so they do not travel to a worker or back."""
+        """The counts refer to this process's schedulers by id, so they are not sent to a worker or back."""
         return {name: value for name, value in vars(self).items() if name != "_counts"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _counts={})
 
     def chosen_schedulers(self, runner: RunnerLike, plateau: bool = False) -> list[Any]:
-        """A callback may have taken one away since the start."""
+        """This callback's plateau schedulers, or its others. The runner's may have changed since the start."""
         chosen = (value for key, value in by_key(runner.scheduler).items() if self.scheduler_key in (None, key))
         return [scheduler for scheduler in chosen if isinstance(scheduler, ReduceLROnPlateau) == plateau]
 
     def watch_schedulers(self, runner: RunnerLike, anew: bool = False) -> None:
-        """Note where the schedulers that are new to this stand; ``anew``, where all do."""
-        known, self._counts = {} if anew else self._counts, {}
+        """Record the step count of each scheduler that is new to this callback; with ``anew``, of all."""
+        known = {} if anew else self._counts
+        self._counts = {}
         for key, scheduler in by_key(runner.scheduler).items():
             fresh = _Count(scheduler, _count_of(scheduler), key, is_users=anew and key in self._left_to_user)
             self._counts[id(scheduler)] = known.get(id(scheduler), fresh)
@@ -110,14 +120,14 @@ class SchedulerCallback(MetricWatcher):
     def is_stepped_by_user(self, scheduler: Any) -> bool:
         count = self._counts.setdefault(id(scheduler), _Count(scheduler, _count_of(scheduler)))
         if self.is_only_stepper and (now := _count_of(scheduler)) != count.value:
-            if _takes_the_count(scheduler):  # stepping it twice does no harm
+            if _is_timm_style(scheduler):  # stepping it twice does no harm
                 return True
             count.is_users |= now > count.value
         return count.is_users
 
     def _step(self, runner: RunnerLike, scheduler: Any, step: Callable[[], None]) -> None:
-        is_users, count = self.is_stepped_by_user(scheduler), self._counts[id(scheduler)]
-        is_users &= not _takes_the_count(scheduler)
+        is_users = self.is_stepped_by_user(scheduler) and not _is_timm_style(scheduler)
+        count = self._counts[id(scheduler)]
         if is_users and (count.has_stepped or not self.is_implied) and not count.has_warned:
             count.has_warned = True
             if runner.engine.rank == 0:
@@ -125,18 +135,20 @@ class SchedulerCallback(MetricWatcher):
                 log.warning(
                     "Your code steps the scheduler %s, and the run %s. Take your own call out, and say when it steps "
                     "with pt.SchedulerCallback; or keep the scheduler under another name than runner.scheduler.",
-                    *(type(scheduler).__name__, then),
+                    type(scheduler).__name__,
+                    then,
                 )
         if not (is_users and self.is_implied):
             step()
-            count.value, count.has_stepped = _count_of(scheduler), True
+            count.value = _count_of(scheduler)
+            count.has_stepped = True
 
     def _advance(self, runner: RunnerLike, done: int) -> None:
         for scheduler in self.chosen_schedulers(runner):
             self._step(runner, scheduler, functools.partial(self._step_once, runner, scheduler, done))
 
     def _step_once(self, runner: RunnerLike, scheduler: Any, done: int) -> None:
-        if _takes_the_count(scheduler):
+        if _is_timm_style(scheduler):
             if self.mode == "batch" and timm_counts_updates(scheduler):
                 scheduler.step_update(done)
             elif isinstance(getattr(scheduler, "lr_scheduler", None), ReduceLROnPlateau):

@@ -1,3 +1,5 @@
+"""Applies a function to entries of each micro-batch."""
+
 from __future__ import annotations
 
 from collections.abc import Callable
@@ -15,9 +17,13 @@ def _as_keys(given: Any) -> list[Any]:
 
 @rank_invariant
 class BatchTransformCallback(Callback):
-    """Sets ``batch[output_key]`` to ``transform(batch[input_key])``, on the device, before or after ``handle_batch``.
+    """Sets ``batch[output_key]`` to ``transform(batch[input_key])``, for each micro-batch, on the device.
 
-    Either key may be a list of several. Without keys, ``transform`` gets the whole batch and returns a new one.
+    Args:
+        transform: The function.
+        scope: ``"on_batch_start"`` to run before ``handle_batch``, or ``"on_batch_end"`` to run after it.
+        input_key: The key of its argument, or a list of several. By default it gets the batch and returns a new one.
+        output_key: The key for its result, or a list of several. By default, ``input_key``.
     """
 
     kind = CallbackKind.TRANSFORM
@@ -34,7 +40,8 @@ class BatchTransformCallback(Callback):
         if input_key is None and output_key is not None:
             raise ConfigError("BatchTransformCallback has an output_key and no input_key. Give both, or neither.")
         self.scope = check_value("The scope", scope, Literal["on_batch_start", "on_batch_end"])
-        self.transform, self.input_key = transform, input_key
+        self.transform = transform
+        self.input_key = input_key
         self.output_key = input_key if output_key is None else output_key
 
     def on_batch_start(self, runner: RunnerLike) -> None:

@@ -1,4 +1,4 @@
-"""Copies a run's state, and writes the copy while training goes on."""
+"""Copies a run's state to the CPU, and writes the copy in a thread while training goes on."""
 
 from __future__ import annotations
 
@@ -18,18 +18,23 @@ Buffers = dict[tuple[Any, ...], torch.Tensor]
 
 
 class _Write(threading.Thread):
+    """Runs ``write`` once the ``earlier`` write has succeeded."""
+
     error: BaseException | None = None
 
     def __init__(self, write: Callable[[], None], buffers: Buffers, earlier: _Write | None) -> None:
         super().__init__(daemon=True)  # so that a second Ctrl-C need not wait
-        self.write, self.buffers, self.earlier = write, buffers, earlier
+        self.write = write
+        self.buffers = buffers
+        self.earlier = earlier
 
     def run(self) -> None:
         try:
             if self.earlier is not None:
                 self.earlier.join()
-                # A `last` without the `best` before it would keep a resumed run from making that again.
-                self.error, self.earlier = self.earlier.error, None
+                # If `last` were written though the `best` before it has failed, a resumed run would never save that.
+                self.error = self.earlier.error
+                self.earlier = None
             if self.error is None:
                 self.write()
         except BaseException as error:
@@ -42,7 +47,7 @@ def _buffer_for(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def wait_for_writes() -> None:
-    """For all of this process's, whichever run began them."""
+    """Wait for all background writes of this process, whichever run began them."""
     for thread in threading.enumerate():
         if isinstance(thread, _Write):
             thread.join()
@@ -51,15 +56,15 @@ def wait_for_writes() -> None:
 class BackgroundWriter:
     def __init__(self) -> None:
         self._writes: collections.deque[_Write] = collections.deque()
-        self._spare: Buffers = {}  # fresh memory would cost several times the copy itself
-        self._room: _Write | None = None
+        self._free_buffers: Buffers = {}  # reused, since fresh memory would cost several times the copy itself
+        self._preallocation: _Write | None = None
 
-    def make_room(self, state: Mapping[str, Any]) -> None:
-        """Touch the memory for a copy of ``state`` in the background, so that the first save is as quick as any."""
-        if self._writes or self._spare:
+    def preallocate(self, state: Mapping[str, Any]) -> None:
+        """Allocate and touch the buffers for ``state`` in the background, so that the first save is as quick as any."""
+        if self._writes or self._free_buffers:
             return
         found: dict[int, Any] = {}
-        encode(state, lambda path, value: found.setdefault(id(value), value) is None)
+        encode(state, lambda path, value: found.update({id(value): value}))
         buffers: Buffers = {}
 
         def touch() -> None:
@@ -68,15 +73,16 @@ class BackgroundWriter:
                     buffers[number, tensor.shape, tensor.dtype] = _buffer_for(tensor).zero_()
             found.clear()
 
-        self._room = _Write(touch, buffers, None)
-        self._writes.append(self._room)
-        self._room.start()
+        self._preallocation = _Write(touch, buffers, None)
+        self._writes.append(self._preallocation)
+        self._preallocation.start()
 
     def start(self, state: Mapping[str, Any], write: Callable[[Mapping[str, Any]], None]) -> None:
         """Copy ``state`` now, and call ``write`` on the copy once the earlier writes have ended."""
-        self.wait(leave=0 if self._room in self._writes else _IN_FLIGHT - 1)
-        self._room = None
-        spare, self._spare = self._spare, {}
+        self.wait(leave=0 if self._preallocation in self._writes else _IN_FLIGHT - 1)
+        self._preallocation = None
+        free = self._free_buffers
+        self._free_buffers = {}
         buffers: Buffers = {}
         copies: dict[int, tuple[Any, torch.Tensor]] = {}
 
@@ -84,9 +90,9 @@ class BackgroundWriter:
             if id(value) not in copies:  # a tied weight stays one
                 tensor = fetched(value).detach()
                 key = len(copies), tensor.shape, tensor.dtype
-                if key not in spare:
-                    spare[key] = _buffer_for(tensor)
-                buffers[key] = spare.pop(key).copy_(tensor)
+                if key not in free:
+                    free[key] = _buffer_for(tensor)
+                buffers[key] = free.pop(key).copy_(tensor)
                 copies[id(value)] = value, buffers[key]
             return id(value)
 
@@ -100,12 +106,12 @@ class BackgroundWriter:
         """Raise the error of a write that has failed."""
         while self._writes and not self._writes[0].is_alive():
             write = self._writes.popleft()
-            self._spare = write.buffers
+            self._free_buffers = write.buffers
             if write.error is not None:
                 raise write.error
 
     def wait(self, leave: int = 0, patience: float | None = None) -> None:
-        """Until at most ``leave`` writes are under way."""
+        """Wait until at most ``leave`` writes are under way, or for ``patience`` seconds."""
         with contextlib.suppress(IndexError):
             self._writes[-1 - leave].join(patience)
         self.check()

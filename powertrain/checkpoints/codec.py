@@ -14,12 +14,13 @@ import numpy as np
 import torch
 
 from powertrain.checkpoints import quantized
+from powertrain.compat.tensors import make_quantized
 from powertrain.errors import CheckpointError
 
 
 @dataclass(eq=False)
 class Deferred:
-    """A tensor that is put together only when its turn to be written comes."""
+    """A tensor that is computed, such as by an all-gather, only when its turn to be written comes."""
 
     fetch: Callable[[], torch.Tensor]
 
@@ -51,7 +52,7 @@ def encode(value: Any, store: Store, path: str = "") -> Any:
     if isinstance(value, torch.Tensor) and (parts := quantized.inner_tensors(value)):
         return encode({quantized.PARTS: parts}, store, path)
     if isinstance(value, torch.Tensor) and value.is_quantized:
-        return {"$quantized": members(quantized.taken_apart(value))}
+        return {"$quantized": members(quantized.to_parts(value))}
     if isinstance(value, torch.Tensor) and value.layout == torch.sparse_csr:
         return {"$csr": members([value.crow_indices(), value.col_indices(), value.values(), list(value.shape)])}
     if isinstance(value, torch.Tensor) and value.is_sparse:
@@ -88,6 +89,7 @@ def encode(value: Any, store: Store, path: str = "") -> Any:
 
 
 def decode(data: Any, fetch: Fetch) -> Any:
+    """The inverse of ``encode``. ``fetch`` returns the tensor for a reference."""
     if isinstance(data, list):
         return [decode(member, fetch) for member in data]
     if not isinstance(data, dict):
@@ -109,7 +111,7 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "$deque": lambda parts: collections.deque(*parts),
     "$sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),
     "$csr": lambda parts: torch.sparse_csr_tensor(*parts, check_invariants=True),
-    "$quantized": quantized.put_together,
+    "$quantized": lambda parts: make_quantized(*parts),
     "$complex": lambda parts: complex(*parts),
     "$device": torch.device,
     "$bytes": base64.b64decode,

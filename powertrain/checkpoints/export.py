@@ -29,12 +29,14 @@ def export_weights(
     if file.exists() and not overwrite:
         raise ConfigError(f"{file} exists. Choose another name, or pass --overwrite.")
     source = Checkpoint(checkpoint)
-    weights, left_out = source.weights(averaged, mapped=True), source.left_out
+    weights = source.weights(averaged, mapped=True)
+    left_out = source.left_out
     draft = file.with_name(f".{file.name}.new")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
-            _write(weights, draft, file.suffix)
+            write = _write_safetensors if file.suffix == ".safetensors" else _write_pth
+            write(weights, draft)
             draft.replace(file)
         finally:
             draft.unlink(missing_ok=True)
@@ -49,11 +51,8 @@ def export_weights(
     return len(weights)
 
 
-def _write(weights: dict[str, Any], file: Path, suffix: str) -> None:
-    """Never more than one tensor is in memory: the others are mapped, and their pages are given back."""
-    if suffix != ".safetensors":
-        _write_pth(weights, file)
-        return
+def _write_safetensors(weights: dict[str, Any], file: Path) -> None:
+    """Only one tensor is in memory at a time: the others are memory-mapped, and their pages are released."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     for name, value in weights.items():
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
@@ -62,12 +61,14 @@ def _write(weights: dict[str, Any], file: Path, suffix: str) -> None:
             _dtype_name(value.dtype)
         except (KeyError, RuntimeError, SafetensorError):
             raise ConfigError(f"{name} is of {value.dtype}, which safetensors cannot hold. Export to .pth.") from None
-    # Its own writer wants all tensors at once. A strict load needs every name of a tied weight.
-    names, end = sorted(weights, key=lambda name: -weights[name].element_size()), 0  # the widest first, to align them
+    # The library's own writer wants all tensors at once, and refuses tied weights, which a strict load needs.
+    names = sorted(weights, key=lambda name: -weights[name].element_size())  # the widest first, to align them
+    start = 0
     for name in names:
         tensor = weights[name]
-        entry = {"dtype": _dtype_name(tensor.dtype), "shape": list(tensor.shape)}
-        header[name] = {**entry, "data_offsets": [end, end := end + tensor.nbytes]}
+        offsets = [start, start + tensor.nbytes]
+        header[name] = {"dtype": _dtype_name(tensor.dtype), "shape": list(tensor.shape), "data_offsets": offsets}
+        start += tensor.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with file.open("wb") as stream:
@@ -96,18 +97,20 @@ def _write_pth(weights: dict[str, Any], file: Path) -> None:
 
     copies = {id(value): own(value) for value in weights.values() if isinstance(value, torch.Tensor)}  # ties stay ties
     with file.open("wb") as stream:
-        dropping: Any = _Dropping(stream, copies)
-        torch.save({name: copies.get(id(value), value) for name, value in weights.items()}, dropping)
+        releasing: Any = _PageReleasingFile(stream, copies)
+        torch.save({name: copies.get(id(value), value) for name, value in weights.items()}, releasing)
 
 
-class _Dropping:
-    """A file that gives back a tensor's pages once torch has written it."""
+class _PageReleasingFile:
+    """Releases a mapped tensor's pages once torch has written it. It knows the tensor by the size of the write."""
 
     def __init__(self, stream: BinaryIO, tensors: dict[int, torch.Tensor]) -> None:
-        self.stream, self.flush = stream, stream.flush
+        self.stream = stream
+        self.flush = stream.flush
         self.by_size: dict[int, list[torch.Tensor]] = {}
-        for tensor in (tensor for tensor in tensors.values() if tensor.layout == torch.strided):
-            self.by_size.setdefault(tensor.nbytes, []).append(tensor)
+        for tensor in tensors.values():
+            if tensor.layout == torch.strided:
+                self.by_size.setdefault(tensor.nbytes, []).append(tensor)
 
     def write(self, data: Any) -> int:
         count = self.stream.write(data)

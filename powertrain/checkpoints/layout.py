@@ -16,7 +16,7 @@ FORMAT = "powertrain-checkpoint"
 VERSION = 2
 MANIFEST = "manifest.json"
 MANIFEST_BYTES = 64 * 2**20
-MOST_FILES = 100_000
+MAX_FILES = 100_000
 HISTORY_FILES = "history-*-*.jsonl"
 AVERAGE = "averaged_weights"  # in the state of a callback
 # What these sections always hold.
@@ -27,7 +27,7 @@ SECTION_KEYS = {
 
 
 def draft_of(folder: Path) -> Path:
-    """Where a checkpoint is written before it takes the place of ``folder``."""
+    """Where a checkpoint is written before it is renamed to ``folder``."""
     return folder.with_name(f".{folder.name}.new")
 
 
@@ -37,17 +37,18 @@ def previous_of(folder: Path) -> Path:
 
 
 class _Series(Sequence[Path]):
-    def __init__(self, first: Path, places: range) -> None:
-        self.first, self.places = first, places
+    def __init__(self, first: Path, positions: range) -> None:
+        self.first = first
+        self.positions = positions
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.positions)
 
     def __getitem__(self, index: Any) -> Any:
-        place = self.places[index]
-        if isinstance(place, range):
-            return _Series(self.first, place)
-        return self.first if place == 1 else self.first.with_name(f"{self.first.name}-{place}")
+        position = self.positions[index]
+        if isinstance(position, range):
+            return _Series(self.first, position)
+        return self.first if position == 1 else self.first.with_name(f"{self.first.name}-{position}")
 
 
 def series(first: Path, count: int = sys.maxsize) -> Sequence[Path]:
@@ -55,19 +56,20 @@ def series(first: Path, count: int = sys.maxsize) -> Sequence[Path]:
     return _Series(first, range(1, min(count, sys.maxsize) + 1))
 
 
-def place_in_series(folder: Path) -> tuple[str, int]:
+def position_in_series(folder: Path) -> tuple[str, int]:
+    """``("last", 3)`` for ``last-3``, and ``("last", 1)`` for ``last``."""
     found = re.fullmatch(r"(.+)-([1-9]\d*)", folder.name)
     return (found[1], int(found[2])) if found else (folder.name, 1)
 
 
 def locate(folder: Path) -> Path | None:
-    """The whole checkpoint that goes by the name ``folder``, if there is one."""
+    """The complete checkpoint that goes by the name ``folder``, if there is one."""
     candidates = (folder, previous_of(folder)) if folder.name else (folder,)
     return next((path for path in candidates if (path / MANIFEST).is_file()), None)
 
 
 def is_marked(folder: Path, mark: str) -> bool:
-    """Whether a manifest says ``in_series`` or ``provisional``, which stand at its head."""
+    """Whether the manifest has the flag ``in_series`` or ``provisional``. Only its first bytes are read."""
     try:
         with (folder / MANIFEST).open("rb") as file:
             return f'"{mark}": true'.encode() in file.read(200)

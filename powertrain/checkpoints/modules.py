@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -13,6 +12,18 @@ import torch
 from torch import nn
 
 from powertrain.checkpoints import quantized
+from powertrain.compat.compiler import original_module, original_name
+from powertrain.compat.modules import (
+    copy_state_dict_metadata,
+    has_load_pre_hooks,
+    keeping_vars,
+    load_method,
+    own_buffers,
+    own_parameters,
+    persistent_buffer_names,
+    save_method,
+    state_dict_hooks,
+)
 from powertrain.errors import CheckpointError
 
 _EXTRA_STATE = "_extra_state"  # torch's key for what get_extra_state returns
@@ -20,13 +31,13 @@ _EXTRA_STATE = "_extra_state"  # torch's key for what get_extra_state returns
 
 def plain_name(name: str) -> str:
     """A name without the level that ``torch.compile`` adds."""
-    return name.replace("_orig_mod.", "")
+    return original_name(name)
 
 
 def _members(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
     """The modules that a plain loop would save, by prefix. Torch calls no child's ``load_state_dict``."""
-    module = getattr(module, "_orig_mod", module) if "_orig_mod" in module._modules else module
-    if type(module) is not nn.ModuleDict or module._parameters or module._buffers or module._state_dict_hooks:
+    module = original_module(module)
+    if type(module) is not nn.ModuleDict or own_parameters(module) or own_buffers(module) or state_dict_hooks(module):
         return {prefix: module}
     found = (_members(child, f"{prefix}{key}.") for key, child in module.items() if child is not None)
     return {name: member for members in found for name, member in members.items()}
@@ -42,19 +53,13 @@ def _call(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
 
 
 def _own_state(module: nn.Module) -> dict[str, Any]:
-    """Engines know a weight by its identity, and an override may not pass ``keep_vars`` on."""
+    """Its state dict with the parameters themselves, even if an override does not pass ``keep_vars`` on."""
     layers = list(module.modules())
-    is_overridden = not all(_is_torchs(layer.state_dict) for layer in layers)
     with contextlib.ExitStack() as undo:
-        for layer in layers if is_overridden else ():
-            if "_save_to_state_dict" not in vars(layer):
-                vars(layer)["_save_to_state_dict"] = functools.partial(_save_keeping_vars, layer._save_to_state_dict)
-                undo.callback(vars(layer).pop, "_save_to_state_dict")
+        if not all(_is_torchs(layer.state_dict) for layer in layers):
+            for layer in layers:
+                undo.enter_context(keeping_vars(layer))
         return _call(module.state_dict, keep_vars=True)
-
-
-def _save_keeping_vars(save: Callable[..., None], destination: Any, prefix: str, keep_vars: bool) -> None:
-    save(destination, prefix, True)
 
 
 def _is_torchs(method: Any) -> bool:
@@ -71,11 +76,11 @@ def module_state(module: nn.Module) -> dict[str, Any]:
 
 
 def load_module(module: nn.Module, saved: Mapping[str, Any], what: str, left_out: Collection[str] = ()) -> None:
-    """The weights named in ``left_out`` keep their values."""
+    """Load ``saved``, or raise an error that calls the module ``what``. Weights in ``left_out`` keep their values."""
     members, layers = _members(module), _layers(module)
-    faults = _faults(module_state(module), saved, layers, what, left_out)
-    # A loader of its own may make the module fit. Any other is left as it was.
-    if not faults or any(map(_loads_its_own_way, layers.values())):
+    mismatches = _mismatches(module_state(module), saved, layers, what, left_out)
+    # A custom loader may make the module fit. Any other module with a mismatch is left as it was.
+    if not mismatches or any(map(_has_custom_loader, layers.values())):
         taken: set[str] = set()
         try:
             quantized.restore_quant_states(layers, saved)
@@ -84,14 +89,14 @@ def load_module(module: nn.Module, saved: Mapping[str, Any], what: str, left_out
                 own = {name.removeprefix(prefix): value for name, value in saved.items() if name.startswith(prefix)}
                 taken.update(prefix + name for name in _load_member(member, own))
         except (RuntimeError, KeyError):
-            if not faults:
+            if not mismatches:
                 raise
         else:
-            faults = faults and _faults(module_state(module), saved, layers, what, left_out, taken)
-    if faults:
-        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+            mismatches = mismatches and _mismatches(module_state(module), saved, layers, what, left_out, taken)
+    if mismatches:
+        more = f"; and {len(mismatches) - 3} more" if len(mismatches) > 3 else ""
         raise CheckpointError(
-            f"The checkpoint is of another {what}: {'; '.join(faults[:3])}{more}. "
+            f"The checkpoint is of another {what}: {'; '.join(mismatches[:3])}{more}. "
             f"Build the {what} that it was saved from, or start a new run without `resume`."
         )
 
@@ -101,7 +106,7 @@ def _owner(layers: Mapping[str, nn.Module], name: str) -> tuple[nn.Module | None
     return layers.get(path + dot), attribute
 
 
-def _faults(
+def _mismatches(
     current: Mapping[str, Any],
     saved: Mapping[str, Any],
     layers: Mapping[str, nn.Module],
@@ -109,41 +114,43 @@ def _faults(
     left_out: Collection[str],
     taken: Collection[str] = (),
 ) -> list[str]:
-    def has_place(name: str) -> bool:
+    def exists(name: str) -> bool:
         layer, attribute = _owner(layers, name)
-        return layer is not None and (attribute in layer._buffers or layer._parameters.get(attribute) is not None)
+        return layer is not None and (
+            attribute in own_buffers(layer) or own_parameters(layer).get(attribute) is not None
+        )
 
     lacking = [name for name in current if name not in saved and name not in left_out]
-    faults = [f"it lacks {name}" for name in lacking if not quantized.describes_weight(name, current)]
-    surplus = [name for name in saved if name not in current and name not in taken and not has_place(name)]
-    faults += [f"it has {name}, which this {what} lacks" for name in surplus]
+    mismatches = [f"it lacks {name}" for name in lacking if not quantized.describes_weight(name, current)]
+    surplus = [name for name in saved if name not in current and name not in taken and not exists(name)]
+    mismatches += [f"it has {name}, which this {what} lacks" for name in surplus]
     for name, mine in current.items():
         theirs = saved.get(name)
         is_comparable = isinstance(mine, nn.Parameter) and isinstance(theirs, torch.Tensor)
         if is_comparable and not nn.parameter.is_lazy(mine) and mine.shape != theirs.shape:  # type: ignore[union-attr]
-            faults.append(f"{name} is {tuple(theirs.shape)} there and {tuple(mine.shape)} here")  # type: ignore[union-attr]
-    return faults
+            mismatches.append(f"{name} is {tuple(theirs.shape)} there and {tuple(mine.shape)} here")  # type: ignore[union-attr]
+    return mismatches
 
 
-def _loads_its_own_way(layer: nn.Module) -> bool:
-    methods = layer.load_state_dict, layer._load_from_state_dict, layer._save_to_state_dict
+def _has_custom_loader(layer: nn.Module) -> bool:
+    methods = layer.load_state_dict, load_method(layer), save_method(layer)
     is_torchs = all(getattr(method, "__module__", "").startswith("torch.nn.modules.") for method in methods)
-    return not is_torchs or bool(layer._load_state_dict_pre_hooks)
+    return not is_torchs or has_load_pre_hooks(layer)
 
 
 def _fit_buffers(layers: Mapping[str, nn.Module], saved: Mapping[str, Any]) -> None:
     """A buffer may have grown in the run, or have been None at its start."""
     for name, value in saved.items():
         layer, attribute = _owner(layers, name)
-        if layer is not None and attribute in layer._buffers and isinstance(value, torch.Tensor):
+        if layer is not None and attribute in own_buffers(layer) and isinstance(value, torch.Tensor):
             _fit_buffer(layer, attribute, value)
 
 
 def _fit_buffer(layer: nn.Module, name: str, value: torch.Tensor) -> torch.Tensor:
-    buffer = layer._buffers[name]
+    buffer = own_buffers(layer)[name]
     if buffer is None or (not nn.parameter.is_lazy(buffer) and buffer.shape != value.shape):
         beside = next(layer.parameters(), value) if buffer is None else buffer
-        buffer = layer._buffers[name] = value.to(beside.device, copy=True)
+        buffer = own_buffers(layer)[name] = value.to(beside.device, copy=True)
     return buffer
 
 
@@ -153,13 +160,13 @@ def _load_member(module: nn.Module, saved: Mapping[str, Any]) -> list[str]:
     current = _own_state(module)
     names = {plain_name(name): name for name in current}
     state: Any = collections.OrderedDict()
-    state._metadata = getattr(current, "_metadata", None)
+    copy_state_dict_metadata(current, state)
     for name, theirs in saved.items():
         mine: Any = current.get(names.get(name, name))
         state[names.get(name, name)] = quantized.like(mine, theirs)
-        is_narrow = isinstance(mine, torch.Tensor) and mine.dtype in (torch.float16, torch.bfloat16)
-        if is_narrow and getattr(theirs, "dtype", None) == torch.float32 and not nn.parameter.is_lazy(mine):
-            mine.data = mine.data.float()  # mixed precision's masters must not be rounded
+        is_half = isinstance(mine, torch.Tensor) and mine.dtype in (torch.float16, torch.bfloat16)
+        if is_half and getattr(theirs, "dtype", None) == torch.float32 and not nn.parameter.is_lazy(mine):
+            mine.data = mine.data.float()  # master weights must not be rounded
     given = dict(state)
     unread = getattr(_call(module.load_state_dict, state, strict=False), "unexpected_keys", None)
     for name in unread or ():  # what it writes into its state dict, and does not read back
@@ -170,16 +177,17 @@ def _load_member(module: nn.Module, saved: Mapping[str, Any]) -> list[str]:
 
 
 def _layers(module: nn.Module) -> dict[str, nn.Module]:
-    """By the prefix of their entries."""
+    """All submodules, by the prefix of their keys in the state dict."""
     return {plain_name(f"{name}.").lstrip("."): layer for name, layer in module.named_modules(remove_duplicate=False)}
 
 
 def untrained_entries(module: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
-    """The buffers and the extra state, which no engine keeps alike on all ranks."""
-    layers, found = _layers(module), {}
+    """The buffers and the extra state among ``state``, which may differ between the ranks."""
+    layers = _layers(module)
+    found = {}
     for name, value in state.items():
         layer, attribute = _owner(layers, name)
-        if layer is not None and (attribute in layer._buffers or attribute == _EXTRA_STATE):
+        if layer is not None and (attribute in own_buffers(layer) or attribute == _EXTRA_STATE):
             found[name] = value
     return found
 
@@ -187,42 +195,40 @@ def untrained_entries(module: nn.Module, state: Mapping[str, Any]) -> dict[str, 
 def running_statistics(module: nn.Module) -> set[str]:
     """The names of the buffers of normalization layers, on which no update depends."""
     layers = {prefix: layer for prefix, layer in _layers(module).items() if hasattr(layer, "track_running_stats")}
-    return {prefix + name for prefix, layer in layers.items() for name in layer._buffers}
+    return {prefix + name for prefix, layer in layers.items() for name in own_buffers(layer)}
 
 
 @torch.no_grad()
 def load_entries(module: nn.Module, entries: Mapping[str, Any]) -> None:
-    """Straight into the layers, so the other weights may be sharded."""
+    """Write entries of a state dict straight into their layers. The other weights may be sharded meanwhile."""
     layers = _layers(module) if entries else {}
     for name, value in entries.items():
         layer, attribute = _owner(layers, name)
         if layer is not None and attribute == _EXTRA_STATE:
             layer.set_extra_state(value)
-        elif layer is not None and attribute in layer._buffers:
+        elif layer is not None and attribute in own_buffers(layer):
             _fit_buffer(layer, attribute, value).copy_(value)
-        elif layer is not None and (parameter := layer._parameters.get(attribute)) is not None:
+        elif layer is not None and (parameter := own_parameters(layer).get(attribute)) is not None:
             parameter.copy_(value)
 
 
 def omitted_names(module: nn.Module, trained: Collection[str]) -> list[str]:
     """The trained weights and the buffers that an overridden state dict leaves out, or holds only converted."""
     layers = _layers(module)
-    if not any(map(_saves_its_own_way, layers.values())):
+    if not any(map(_has_custom_saver, layers.values())):
         return []
     held = {id(value) for value in module_state(module).values()}
     found = [name for name, p in _parameters(module).items() if name in trained and id(p) not in held]
     for prefix, layer in layers.items():
-        kept = {
-            name: buffer for name, buffer in layer._buffers.items() if name not in layer._non_persistent_buffers_set
-        }
+        kept = {name: own_buffers(layer)[name] for name in persistent_buffer_names(layer)}
         found += [prefix + name for name, buffer in kept.items() if buffer is not None and id(buffer) not in held]
     return found
 
 
-def _saves_its_own_way(layer: nn.Module) -> bool:
+def _has_custom_saver(layer: nn.Module) -> bool:
     if isinstance(layer, torch.jit.ScriptModule):  # which wraps its tensors anew each time
         return False
-    methods = layer.state_dict, layer._save_to_state_dict, *layer._state_dict_hooks.values()
+    methods = layer.state_dict, save_method(layer), *state_dict_hooks(layer)
     return not all(map(_is_torchs, methods))
 
 

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from powertrain.checkpoints.objects import with_objects, without_objects
+from powertrain.checkpoints.python_objects import with_objects, without_objects
+from powertrain.compat.optimizers import supports_hooks
 from powertrain.errors import CheckpointError
 
 # These choose a kernel, not a result, so they stay as the resuming script has them.
@@ -33,7 +34,9 @@ def _wrapped(optimizer: Optimizer) -> dict[str, Optimizer]:
     for name, value in vars(optimizer).items():
         if name in ("state", "param_groups"):
             continue
-        members = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
+        members: Any = [value]
+        if isinstance(value, (dict, list, tuple)):
+            members = value.values() if isinstance(value, dict) else value
         for index, member in enumerate(members):
             if isinstance(member, Optimizer) and member is not optimizer:
                 found[name if member is value else f"{name}.{index}"] = member
@@ -58,7 +61,7 @@ def _own_state_dict(optimizer: Any) -> Any:
         optimizer.consolidate_state_dict()
         return {} if optimizer.rank else optimizer.state_dict()
     is_inherited = type(optimizer).state_dict is Optimizer.state_dict
-    if is_inherited and not hasattr(optimizer, "_optimizer_state_dict_pre_hooks"):
+    if is_inherited and not supports_hooks(optimizer):
         return {}  # it has skipped Optimizer.__init__, without which that fails
     try:
         return optimizer.state_dict()
@@ -68,7 +71,7 @@ def _own_state_dict(optimizer: Any) -> Any:
         return {}  # it has state for a parameter that has left its groups
 
 
-def _is_usual(packed: Any, optimizer: Optimizer) -> bool:
+def _has_torch_layout(packed: Any, optimizer: Optimizer) -> bool:
     """Whether a state dict has torch's layout."""
     try:
         sizes = [len(group["params"]) for group in packed["param_groups"]]
@@ -78,20 +81,24 @@ def _is_usual(packed: Any, optimizer: Optimizer) -> bool:
 
 
 def optimizer_state(optimizer: Optimizer, names: Mapping[nn.Parameter, str]) -> dict[str, Any]:
-    """Parameters that have left the model, and so have no name, are left out."""
-    packed, parameters = _own_state_dict(optimizer), _parameters(optimizer)
+    """The optimizer's state, keyed by parameter name. Parameters that have left the model are left out."""
+    packed = _own_state_dict(optimizer)
+    parameters = _parameters(optimizer)
     saved: dict[str, Any] = {"class": type(optimizer).__name__}
-    if _is_usual(packed, optimizer):
+    if _has_torch_layout(packed, optimizer):
         groups = packed["param_groups"]
         numbered = dict(zip((number for group in groups for number in group["params"]), parameters))
         state = {numbered[key]: own for key, own in packed["state"].items() if key in numbered}
         extra = {key: value for key, value in packed.items() if key not in ("state", "param_groups")}
         if shared := {key: value for key, value in packed["state"].items() if key not in numbered}:
             extra["state"] = shared
-        saved |= {"extra": extra} if extra else {}
+        if extra:
+            saved["extra"] = extra
     else:
-        groups, state = optimizer.param_groups, getattr(optimizer, "state", {})
-        saved |= {"state_dict": packed} if packed else {}
+        groups = optimizer.param_groups
+        state = getattr(optimizer, "state", {})
+        if packed:
+            saved["state_dict"] = packed
     parameters = [parameter for parameter in parameters if parameter in names]
     saved["groups"] = [
         {**group_settings(group), "params": [names[parameter] for parameter in live["params"] if parameter in names]}
@@ -124,17 +131,17 @@ def _tensor_ids(value: Any) -> Iterator[int]:
 
 
 def _uncast_keys(parameter: torch.Tensor, state: Any) -> list[Any]:
-    """The state that torch's ``load_state_dict`` would spoil: it casts tensors to the parameter's dtype."""
+    """The keys of the state that torch's ``load_state_dict`` would corrupt, by a cast to the parameter's dtype."""
 
-    def is_spoilt(value: Any) -> bool:
+    def is_corrupted(value: Any) -> bool:
         if isinstance(value, torch.Tensor):
             return value.dtype != parameter.dtype
         if isinstance(value, (Mapping, list, tuple)):
-            return any(map(is_spoilt, value.values() if isinstance(value, Mapping) else value))
+            return any(map(is_corrupted, value.values() if isinstance(value, Mapping) else value))
         return isinstance(value, str)  # which it takes for a sequence
 
     items = state.items() if isinstance(state, Mapping) else ()
-    return [key for key, value in items if key != "step" and is_spoilt(value)]
+    return [key for key, value in items if key != "step" and is_corrupted(value)]
 
 
 def _uncast(loaded: Any, original: Any) -> Any:
@@ -180,7 +187,7 @@ def _refill(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def move_state(optimizer: Optimizer) -> None:
-    """Take each parameter's state to the device that the parameter is on now."""
+    """Move each parameter's state to that parameter's device."""
     for member in reversed(with_inner(optimizer)):
         state = getattr(member, "state", {})
         if _is_sharded(member) or not (packed := _own_state_dict(member)):
@@ -215,7 +222,7 @@ def check_optimizer(optimizer: Optimizer, saved: Mapping[str, Any], parameters: 
 
 
 def regroup(optimizer: Optimizer, saved: Mapping[str, Any], parameters: Mapping[str, nn.Parameter]) -> None:
-    """Give an optimizer of the saved class the groups that the saved one had come to have."""
+    """Give an optimizer of the saved class the parameter groups that the saved one had."""
     is_simple = len(with_inner(optimizer)) == 1 and not saved.keys() & {"extra", "state_dict"}
     if is_simple and saved["class"] == type(optimizer).__name__:
         del optimizer.param_groups[len(saved["groups"]) :]
@@ -242,13 +249,13 @@ def load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any], parameters: M
         parameters[name]: {key: state[parameters[name]][key] for key in keys if key in state[parameters[name]]}
         for name, keys in saved.get("uncast", {}).items()
     }
-    is_usual = "state_dict" not in saved and (_is_sharded(optimizer) or _is_usual(fresh, optimizer))
+    has_torch_layout = "state_dict" not in saved and (_is_sharded(optimizer) or _has_torch_layout(fresh, optimizer))
     with _keeping_containers(optimizer):
-        if is_usual:
+        if has_torch_layout:
             optimizer.load_state_dict(_packed(optimizer, fresh, saved, state))
         elif "state_dict" in saved:
             optimizer.load_state_dict(saved["state_dict"])
-    if not is_usual:
+    if not has_torch_layout:
         _fill_in(optimizer, saved["groups"], state)
     _undo_casts(optimizer, originals)
     for key, member in _wrapped(optimizer).items():
@@ -271,7 +278,7 @@ def _packed(optimizer: Optimizer, fresh: Any, saved: Mapping[str, Any], state: M
 
 
 def _fill_in(optimizer: Optimizer, groups: list[dict[str, Any]], state: Mapping[nn.Parameter, Any]) -> None:
-    """What a state dict of the optimizer's own design has not brought back, such as state keyed by ``id``."""
+    """Restore what a custom state dict has not brought back, such as state keyed by ``id``."""
     for group, theirs in zip(optimizer.param_groups, groups):
         group.update(group_settings(theirs))
     for parameter, own in state.items():
@@ -286,7 +293,7 @@ def _laid_out_like(parameter: torch.Tensor, value: Any) -> Any:
     """Fused kernels read a parameter and its state as flat memory, so channels_last has to be on both."""
     if isinstance(value, dict):
         return {key: _laid_out_like(parameter, member) for key, member in value.items()}
-    is_alike = isinstance(value, torch.Tensor) and value.shape == parameter.shape and not value.is_sparse
-    if not is_alike or parameter.is_contiguous():
+    has_its_shape = isinstance(value, torch.Tensor) and value.shape == parameter.shape and not value.is_sparse
+    if not has_its_shape or parameter.is_contiguous():
         return value
     return torch.empty_like(parameter, dtype=value.dtype).copy_(value)

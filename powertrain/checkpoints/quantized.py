@@ -1,4 +1,4 @@
-"""Quantized weights, which are more than one plain tensor."""
+"""Saves and restores quantized weights (torch, torchao, bitsandbytes), which consist of several plain tensors."""
 
 from __future__ import annotations
 
@@ -9,20 +9,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from powertrain.compat.modules import own_parameters
+
 PARTS = "__tensor_parts__"
 
 
-def taken_apart(tensor: torch.Tensor) -> list[Any]:
-    """One of torch's own quantized tensors, as the arguments of ``put_together``."""
+def to_parts(tensor: torch.Tensor) -> list[Any]:
+    """One of torch's own quantized tensors, as the arguments of ``make_quantized``."""
     if tensor.qscheme() == torch.per_tensor_affine:
         return [tensor.int_repr(), tensor.q_scale(), tensor.q_zero_point()]
     scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
     return [tensor.int_repr(), scales, zero_points, tensor.q_per_channel_axis()]
-
-
-def put_together(parts: list[Any]) -> torch.Tensor:
-    make: Any = torch._make_per_tensor_quantized_tensor if len(parts) == 3 else torch._make_per_channel_quantized_tensor
-    return make(*parts)
 
 
 def inner_tensors(tensor: Any) -> dict[str, torch.Tensor] | None:
@@ -42,20 +39,21 @@ def like(tensor: Any, saved: Any) -> Any:
 
 
 def describes_weight(name: str, state: Mapping[str, Any]) -> bool:
-    """As bitsandbytes' ``weight.absmax`` does. An engine that shards the weight leaves those out."""
+    """Whether an entry is a weight's metadata, as bitsandbytes' ``weight.absmax``. Sharded engines leave those out."""
     return hasattr(state.get(name.partition("weight.")[0] + "weight"), "quant_state") and "weight." in name
 
 
 def restore_quant_states(layers: Mapping[str, nn.Module], saved: Mapping[str, Any]) -> None:
     """bitsandbytes' 4-bit layers write their scales into the state dict, and do not read them back."""
     for prefix, layer in layers.items():
-        weight: Any = layer._parameters.get("weight")
+        weight: Any = own_parameters(layer).get("weight")
         name = f"{prefix}weight"
         if not hasattr(weight, "bnb_quantized") or not {name, f"{name}.absmax"} <= saved.keys():
             continue
         entries = {key: value.clone() for key, value in saved.items() if key.startswith(f"{name}.")}
         quant_state = sys.modules["bitsandbytes.functional"].QuantState.from_dict(entries, weight.device)
-        if not weight.bnb_quantized and weight.shape == quant_state.shape:  # it would be on its way to the device
-            weight.data, weight.bnb_quantized = torch.empty_like(saved[name], device=weight.device), True
+        if not weight.bnb_quantized and weight.shape == quant_state.shape:  # it is only quantized by a move to a GPU
+            weight.data = torch.empty_like(saved[name], device=weight.device)
+            weight.bnb_quantized = True
         if weight.shape == saved[name].shape:
             weight.quant_state = layer.quant_state = quant_state

@@ -16,13 +16,12 @@ from safetensors import SafetensorError, safe_open
 
 from powertrain.checkpoints.background import wait_for_writes
 from powertrain.checkpoints.codec import decode
-from powertrain.checkpoints.history import read_segment
 from powertrain.checkpoints.layout import (
     AVERAGE,
     FORMAT,
     MANIFEST,
     MANIFEST_BYTES,
-    MOST_FILES,
+    MAX_FILES,
     SECTION_KEYS,
     VERSION,
     file_checksum,
@@ -30,6 +29,7 @@ from powertrain.checkpoints.layout import (
     manifest_checksum,
     series,
 )
+from powertrain.checkpoints.metric_history import read_segment
 from powertrain.checkpoints.rotation import own_files
 from powertrain.errors import CheckpointError, DamagedCheckpointError
 from powertrain.folders import local_path
@@ -39,7 +39,7 @@ _FILE_NAME = re.compile(r"\w[\w.-]{0,200}")
 
 
 class Checkpoint:
-    """A checkpoint whose manifest is whole, and whose files are there at their full size.
+    """A checkpoint whose manifest is intact, and whose files are there at their full size.
 
     With ``verify``, a file's checksum is checked before it is first read.
     """
@@ -50,8 +50,8 @@ class Checkpoint:
         manifest = _read_manifest(self.folder / MANIFEST)
         self._state: dict[str, Any] = manifest["state"]
         self._files: dict[str, Any] = manifest["files"]
-        for name, facts in self._files.items():
-            self._check_file(name, facts)
+        for name, entry in self._files.items():
+            self._check_file(name, entry)
         self.checksum = manifest_checksum(manifest)
         if self.checksum != manifest.get("crc32"):
             raise self._damaged(f"{MANIFEST} does not match its checksum")
@@ -60,10 +60,10 @@ class Checkpoint:
     def verify(self, names: Iterable[str] | None = None) -> None:
         for name in sorted(self._unverified.intersection(self._files if names is None else names)):
             try:
-                is_whole = file_checksum(self.folder / name) == self._files[name].get("crc32")
+                is_intact = file_checksum(self.folder / name) == self._files[name].get("crc32")
             except OSError as error:
                 raise _unreadable(self.folder / name, error) from None
-            if not is_whole:
+            if not is_intact:
                 raise self._damaged(f"{name} does not match its checksum")
             self._unverified.remove(name)
 
@@ -73,15 +73,15 @@ class Checkpoint:
                 f"{file} is a link out of its checkpoint's folder, which is not followed. Copy the folder with cp -rL."
             )
 
-    def _check_file(self, name: str, facts: Any) -> None:
+    def _check_file(self, name: str, entry: Any) -> None:
         file = self.folder / name
-        if not _FILE_NAME.fullmatch(name) or not isinstance(facts, dict):
+        if not _FILE_NAME.fullmatch(name) or not isinstance(entry, dict):
             raise self._damaged(f"its manifest has a bad entry for the file {name!r}")
         self._refuse_link(file)
         if not file.is_file():
             raise self._damaged(f"{name} is missing")
-        if file.stat().st_size != facts.get("bytes"):
-            raise self._damaged(f"{name} has {file.stat().st_size} bytes, not {facts.get('bytes')}")
+        if file.stat().st_size != entry.get("bytes"):
+            raise self._damaged(f"{name} has {file.stat().st_size} bytes, not {entry.get('bytes')}")
 
     def _damaged(self, cause: str) -> CheckpointError:
         return _damaged(self.folder, cause)
@@ -103,7 +103,8 @@ class Checkpoint:
 
     def _earlier_epochs(self) -> dict[Any, Any]:
         """Checkpoints share these files, and damage to one should not keep them all from resuming."""
-        entries, epochs = self._read("history"), {}
+        entries = self._read("history")
+        epochs: dict[Any, Any] = {}
         if not isinstance(entries, dict) or not all(map(_FILE_NAME.fullmatch, entries)):
             raise self._damaged("the part 'history' of its manifest is malformed")
         for name, entry in entries.items():
@@ -134,8 +135,8 @@ class Checkpoint:
             return tensors[name, key]
 
         try:
-            for key in SECTION_KEYS.get(section, set()) - set(self._state[section]):
-                raise KeyError(key)
+            if missing := SECTION_KEYS.get(section, set()) - set(self._state[section]):
+                raise KeyError(min(missing))
             return decode(self._state[section], fetch)
         except CheckpointError:
             raise
@@ -178,7 +179,7 @@ def _find(path: Path) -> Path:
     if (found := locate(path)) is not None:
         return found
     if not path.exists():
-        if found := locate(series(path, 2)[1]):  # a save was cut off after it had moved the one before on
+        if found := locate(series(path, 2)[1]):  # a save was killed after it had renamed the previous checkpoint
             return found
         raise CheckpointError(f"There is no checkpoint at {path}: the path does not exist.")
     if own_files(path):
@@ -210,20 +211,27 @@ def _read_manifest(path: Path) -> dict[str, Any]:
             f"{path.parent} has checkpoint format {version}, and this powertrain reads up to {VERSION}. "
             "Upgrade powertrain to open it."
         )
-    if version not in range(1, VERSION + 1) or not all(
-        isinstance(manifest.get(key), dict) for key in ("state", "files")
-    ):
+    has_sections = all(isinstance(manifest.get(key), dict) for key in ("state", "files"))
+    if version not in range(1, VERSION + 1) or not has_sections:
         raise _damaged(path.parent, f"{MANIFEST} lacks its version, state or files")
-    if len(manifest["files"]) > MOST_FILES:
-        raise _damaged(path.parent, f"{MANIFEST} lists {len(manifest['files']):,} files, over {MOST_FILES:,}")
+    if len(manifest["files"]) > MAX_FILES:
+        raise _damaged(path.parent, f"{MANIFEST} lists {len(manifest['files']):,} files, over {MAX_FILES:,}")
     return manifest
 
 
 def load_weights(path: str | os.PathLike[str], averaged: bool = False) -> dict[str, Any]:
-    """A checkpoint's weights, as a state dict that loads strictly into the plain model.
+    """Read a checkpoint's weights, whichever engine has written it.
 
-    The names of a dict of models start with their keys, as in an ``nn.ModuleDict``. ``averaged`` takes those of the
-    run's ``EMACallback`` or ``SWACallback``. After ``save_frozen=False`` the frozen ones are missing.
+    Args:
+        path: The checkpoint's folder, such as ``LOGDIR/checkpoints/best``.
+        averaged: Return the weights that the run's ``EMACallback`` or ``SWACallback`` has averaged.
+
+    Returns:
+        A state dict on the CPU that loads strictly into the plain model. The names of a dict of models start with
+        their keys, as in an ``nn.ModuleDict``. After ``save_frozen=False`` the frozen weights are missing.
+
+    Raises:
+        CheckpointError: The checkpoint is missing or damaged, or has no averaged weights.
     """
     wait_for_writes()
     return Checkpoint(path).weights(averaged)

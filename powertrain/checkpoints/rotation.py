@@ -1,4 +1,4 @@
-"""Moves whole checkpoints between their names, so that a kill at any moment leaves one to go on from."""
+"""Rotates checkpoints (``last``, ``last-2``, ...) by renames, so that a kill at any moment leaves one to resume."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from powertrain.checkpoints.layout import (
     MANIFEST,
     draft_of,
     is_marked,
-    place_in_series,
+    position_in_series,
     previous_of,
     series,
 )
@@ -22,7 +22,7 @@ from powertrain.errors import CheckpointError
 
 
 def sync(path: Path) -> None:
-    """Have the disk hold a file's bytes, or a folder's names."""
+    """Flush a file's bytes, or a folder's entries, to the disk."""
     if os.name == "posix" or path.is_file():  # Windows opens no folder
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
         try:
@@ -50,37 +50,37 @@ def link(source: Path, target: Path) -> bool:
     return True
 
 
-def refuse_foreign(folder: Path) -> None:
+def check_replaceable(folder: Path) -> None:
     if folder.is_file() or (folder.is_dir() and any(folder.iterdir()) and not own_files(folder)):
         raise CheckpointError(f"{folder} exists and is not a checkpoint. Move it, or save elsewhere.")
 
 
 def put_in_place(draft: Path, names: Iterable[Path]) -> None:
-    """Give the draft the first of ``names``. What was there moves on by one, and the last is dropped.
+    """Rename the draft to the first of ``names``. What was there moves on by one name, and the last is dropped.
 
-    The draft goes in last, so after a kill ``repair`` has only to undo, and the run makes it again.
+    The draft is renamed last, so after a kill ``repair`` has only to undo, and the run saves it again.
     """
-    places = []
-    for place in names:
-        places.append(place)
-        if not (place / MANIFEST).is_file():
+    folders = []
+    for folder in names:
+        folders.append(folder)
+        if not (folder / MANIFEST).is_file():
             break
-    dropped = previous_of(places[-1])
-    if places[-1].exists():
-        _empty(dropped, keeper=places[-1])
-        places[-1].rename(dropped)
-    for source, target in zip(reversed(places[:-1]), reversed(places)):
+    dropped = previous_of(folders[-1])
+    if folders[-1].exists():
+        _delete(dropped, user_files_to=folders[-1])
+        folders[-1].rename(dropped)
+    for source, target in zip(reversed(folders[:-1]), reversed(folders)):
         source.rename(target)
-    draft.rename(places[0])
+    draft.rename(folders[0])
     sync(draft.parent)
-    for second in places[1:2]:
-        _hand_over(second, keeper=places[0])
-    _empty(dropped, keeper=places[0])
+    if len(folders) > 1:
+        _move_user_files(folders[1], folders[0])
+    _delete(dropped, user_files_to=folders[0])
 
 
 def bring_to_front(source: Path, first: Path) -> None:
     """Put a checkpoint at the head of a series, and drop no other. One of that series moves; any other is copied."""
-    name, place = place_in_series(source)
+    name, position = position_in_series(source)
     is_member = source.with_name(name).resolve() == first.resolve()
     draft = draft_of(first)
     try:
@@ -90,43 +90,43 @@ def bring_to_front(source: Path, first: Path) -> None:
             if not (is_member and link(path, draft / path.name)):
                 sync(shutil.copyfile(path, draft / path.name))
         sync(draft)
-        put_in_place(draft, series(first, place) if is_member else series(first))
+        put_in_place(draft, series(first, position) if is_member else series(first))
     except OSError as error:
         raise CheckpointError(f"Cannot make {source} the checkpoint {first}: {error}. Both are unharmed.") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def repair(shelf: Path) -> None:
+def repair(root: Path) -> None:
     """Undo what a kill has left half done in a folder of checkpoints, and close the gaps in each series."""
-    for dropped in shelf.glob(".*.old"):
-        place = dropped.with_name(dropped.name[1:].removesuffix(".old"))
-        if place.exists():
-            _empty(dropped, keeper=place)
+    for dropped in root.glob(".*.old"):
+        folder = dropped.with_name(dropped.name[1:].removesuffix(".old"))
+        if folder.exists():
+            _delete(dropped, user_files_to=folder)
         else:
-            dropped.rename(place)
+            dropped.rename(folder)
     found: dict[str, list[tuple[int, Path]]] = {}
-    for path in (path for path in shelf.glob("[!.]*") if own_files(path)):
-        name, number = place_in_series(path)
-        found.setdefault(name, []).append((number, path))
+    for path in filter(own_files, root.glob("[!.]*")):
+        name, position = position_in_series(path)
+        found.setdefault(name, []).append((position, path))
     for name, members in found.items():
         if name == "last" or all(is_marked(path, "in_series") for _, path in members):  # not the user's `epoch-3`
-            for (_, path), target in zip(sorted(members), series(shelf / name, len(members))):
+            for (_, path), target in zip(sorted(members), series(root / name, len(members))):
                 if not target.exists():
                     path.rename(target)
 
 
-def _hand_over(folder: Path, keeper: Path) -> None:
+def _move_user_files(folder: Path, destination: Path) -> None:
     for path in set(folder.glob("*")) - set(own_files(folder)):
-        target = keeper / path.name
+        target = destination / path.name
         while target.exists():
             target = target.with_name(f"{target.name}~")
         path.rename(target)
 
 
-def _empty(folder: Path, keeper: Path) -> None:
-    """Remove a checkpoint, its manifest first. Files that the user has put into it go to ``keeper``."""
-    _hand_over(folder, keeper)
+def _delete(folder: Path, user_files_to: Path) -> None:
+    """Remove a checkpoint, its manifest first. Files that the user has put into it are kept."""
+    _move_user_files(folder, user_files_to)
     (folder / MANIFEST).unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
 
@@ -134,13 +134,13 @@ def _empty(folder: Path, keeper: Path) -> None:
 def set_aside(folder: Path) -> None:
     """Keep a damaged checkpoint under a name that no run looks at."""
     target = folder.with_name(f"{folder.name.lstrip('.')}.damaged")
-    _empty(target, keeper=folder)
+    _delete(target, user_files_to=folder)
     folder.rename(target)
 
 
 def remove_checkpoint(folder: Path) -> None:
-    for place in (previous_of(folder), folder):
-        for path in own_files(place):
+    for version in (previous_of(folder), folder):
+        for path in own_files(version):
             path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # it is not there, or holds the user's files
-            place.rmdir()
+            version.rmdir()

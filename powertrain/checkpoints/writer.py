@@ -15,18 +15,18 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from powertrain.checkpoints.codec import Deferred, encode, fetched
-from powertrain.checkpoints.history import Segment, write_segments
 from powertrain.checkpoints.layout import (
     FORMAT,
     MANIFEST,
     MANIFEST_BYTES,
-    MOST_FILES,
+    MAX_FILES,
     VERSION,
     draft_of,
     file_checksum,
     is_marked,
     manifest_checksum,
 )
+from powertrain.checkpoints.metric_history import Segment, write_segments
 from powertrain.checkpoints.rotation import link, put_in_place, sync
 from powertrain.errors import CheckpointError
 from powertrain.heartbeat import beat
@@ -35,14 +35,14 @@ FILE_BYTES = 128 * 2**20  # the most that waits in memory, but for one larger te
 
 
 @dataclasses.dataclass(frozen=True)
-class Writing:
+class WriteOptions:
     """How a checkpoint is to be written."""
 
     must_be_finite: Collection[str] = ()  # names of weights
-    later_places: Sequence[Path] | None = None  # of one in a series: where those before it move on to
-    is_copy: bool = False  # the tensors are its own, and contiguous on the host
+    older_folders: Sequence[Path] | None = None  # in a series: the names that the earlier checkpoints move on to
+    is_copy: bool = False  # the tensors are contiguous CPU copies already
     is_scratch: bool = False  # it is read at once, so it needs no checksums and no sync
-    is_provisional: bool = False  # the next of its series takes its place, and its unchanged files
+    is_provisional: bool = False  # the next of its series replaces it, and hard-links its unchanged files
     history: tuple[Segment, ...] = ()
     neighbours: Sequence[Path] = ()  # checkpoints that may have the files of that history
 
@@ -50,8 +50,11 @@ class Writing:
 class _TensorFiles:
     """Collects tensors into numbered files. With no folder it only takes part in fetching them."""
 
-    def __init__(self, folder: Path | None, stem: str, how: Writing, replaced: Path | None) -> None:
-        self.folder, self.stem, self.how, self.replaced = folder, stem, how, replaced
+    def __init__(self, folder: Path | None, stem: str, how: WriteOptions, replaced: Path | None) -> None:
+        self.folder = folder
+        self.stem = stem
+        self.how = how
+        self.replaced = replaced
         self.files: dict[str, dict[str, int]] = {}
         self.nonfinite: list[str] = []
         self._waiting: dict[str, torch.Tensor] = {}
@@ -63,8 +66,10 @@ class _TensorFiles:
             tensor = fetched(value)
             while key in self._waiting:
                 key += "~"
-            # Safetensors lacks some complex types, and its older versions all.
-            self._stored[id(value)] = value, [self._file_name(), key, *["complex"] * tensor.is_complex()]
+            reference = [self._file_name(), key]
+            if tensor.is_complex():  # saved as pairs: safetensors lacks some complex types, and its older versions all
+                reference.append("complex")
+            self._stored[id(value)] = value, reference
             if self.folder is not None:
                 self._add(key, tensor)
         return self._stored[id(value)][1]
@@ -96,7 +101,8 @@ class _TensorFiles:
         if not self.how.is_scratch:
             self.files[path.name]["crc32"] = file_checksum(path)
             sync(path)
-        self._waiting, self._waiting_bytes = {}, 0
+        self._waiting = {}
+        self._waiting_bytes = 0
 
 
 def _holds(path: Path, tensors: Mapping[str, torch.Tensor]) -> bool:
@@ -110,29 +116,30 @@ def _holds(path: Path, tensors: Mapping[str, torch.Tensor]) -> bool:
 
     try:
         with safe_open(path, framework="pt") as file:
-            is_alike = set(file.keys()) == tensors.keys() and not path.is_symlink()
-            return is_alike and all(are_same(file.get_tensor(key), tensor) for key, tensor in tensors.items())
+            has_same_keys = set(file.keys()) == tensors.keys() and not path.is_symlink()
+            return has_same_keys and all(are_same(file.get_tensor(key), tensor) for key, tensor in tensors.items())
     except (OSError, SafetensorError):
         return False
 
 
-def write_checkpoint(folder: Path | None, state: Mapping[str, Any], how: Writing = Writing()) -> list[str]:
+def write_checkpoint(folder: Path | None, state: Mapping[str, Any], how: WriteOptions = WriteOptions()) -> list[str]:
     """Write ``state``, whose ``"model"`` entry holds the weights.
 
-    Processes that pass no folder write nothing, but fetch each deferred tensor in the same order.
+    Ranks that pass no folder write nothing, but fetch each deferred tensor in the same order.
     Returns those of the weights ``must_be_finite`` that are not; if there are any, nothing is replaced.
     """
     if folder is None:
         _write_files(None, state, how)
         return []
-    # Only a checkpoint that is going away lends its tensors, or one damaged file would cost two checkpoints.
-    draft, replaced = draft_of(folder), folder if is_marked(folder, "provisional") else None
+    # Tensor files are linked only from a checkpoint that is going away, or one damaged file would cost two.
+    replaced = folder if is_marked(folder, "provisional") else None
+    draft = draft_of(folder)
     try:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
         nonfinite = _write_files(draft, state, how, replaced)
         if not nonfinite:
-            put_in_place(draft, [folder] if replaced else itertools.chain([folder], how.later_places or ()))
+            put_in_place(draft, [folder] if replaced else itertools.chain([folder], how.older_folders or ()))
         return nonfinite
     except OSError as error:
         raise CheckpointError(
@@ -143,7 +150,7 @@ def write_checkpoint(folder: Path | None, state: Mapping[str, Any], how: Writing
 
 
 def _write_files(
-    folder: Path | None, state: Mapping[str, Any], how: Writing, replaced: Path | None = None
+    folder: Path | None, state: Mapping[str, Any], how: WriteOptions, replaced: Path | None = None
 ) -> list[str]:
     weights, others = (_TensorFiles(folder, stem, how, replaced) for stem in ("model", "state"))
     model = encode(state["model"], weights.store)
@@ -157,15 +164,15 @@ def _write_files(
     return weights.nonfinite
 
 
-def _write_manifest(folder: Path, files: dict[str, Any], state: dict[str, Any], how: Writing) -> None:
+def _write_manifest(folder: Path, files: dict[str, Any], state: dict[str, Any], how: WriteOptions) -> None:
     content = {"files": files, "state": state}
-    head = {"format": FORMAT, "version": VERSION, "in_series": how.later_places is not None}
+    head = {"format": FORMAT, "version": VERSION, "in_series": how.older_folders is not None}
     manifest = {**head, "provisional": how.is_provisional, "crc32": manifest_checksum(content), **content}
     text = json.dumps(manifest, allow_nan=False)
-    if len(text) > MANIFEST_BYTES or len(files) > MOST_FILES:
+    if len(text) > MANIFEST_BYTES or len(files) > MAX_FILES:
         largest = max(state, key=lambda section: len(json.dumps(state[section])))
         raise CheckpointError(
-            f"A checkpoint has at most {MOST_FILES:,} files and a manifest of {MANIFEST_BYTES >> 20} MiB. This one has "
+            f"A checkpoint has at most {MAX_FILES:,} files and a manifest of {MANIFEST_BYTES >> 20} MiB. This one has "
             f"{len(files):,} and {len(text) >> 20} MiB, most of it in {largest!r}. Keep long lists as tensors."
         )
     (folder / MANIFEST).write_text(text, encoding="utf-8")

@@ -1,4 +1,4 @@
 """Communication between ranks, and starting and watching their processes."""
 
-# The packages whose code is the engine's. Stack frames are told from the runner's and the user's by them.
+# The packages that implement engines. A stack frame in one of them is neither the runner's nor the user's.
 ENGINE_PACKAGES = ("compat", "compute", "distributed", "strategy", "sharding", "backends", "engines")

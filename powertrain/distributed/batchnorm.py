@@ -1,4 +1,4 @@
-"""Keeps BatchNorm's running statistics as one device would, and out of reach of a NaN batch."""
+"""Merges the ranks' BatchNorm running statistics into those of one device, and rolls them back after a NaN step."""
 
 from __future__ import annotations
 
@@ -7,64 +7,69 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from powertrain.compat.modules import BatchNormBase
+from powertrain.compat.tensors import foreach_copy_
 from powertrain.compute.workload import as_scalar
 from powertrain.distributed.collectives import summed
 
 
 def batchnorm_layers(module: nn.Module) -> list[Any]:
-    return [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
+    return [layer for layer in module.modules() if isinstance(layer, BatchNormBase)]
 
 
-class _Reading(NamedTuple):
+class _Snapshot(NamedTuple):
     values: torch.Tensor  # every layer's running mean and variance, end to end
     counts: torch.Tensor  # every layer's num_batches_tracked
 
 
 class RunningStatistics:
-    """The running statistics of some layers, over one step."""
+    """Tracks how one step's micro-batches change the running statistics of some BatchNorm layers."""
 
     def __init__(self, layers: Sequence[Any]) -> None:
         self._candidates = [layer for layer in layers if layer.track_running_stats]
         self.layers: list[Any] = []
         self._lazy: list[Any] = []
+        self._changes: list[tuple[int, _Snapshot, _Snapshot]] = []  # a micro-batch's index, before and after
 
     def begin(self) -> None:
+        """Take a snapshot at the start of a step."""
         if not self._candidates:
             return
         self.layers = [layer for layer in self._candidates if layer.training and layer.running_mean is not None]
         self._lazy = [layer for layer in self.layers if nn.parameter.is_lazy(layer.running_mean)]
         self.layers = [layer for layer in self.layers if layer not in self._lazy]
-        self._changes: list[tuple[int, _Reading, _Reading]] = []
+        self._changes = []
         if self.layers:
             self._start = self._latest = self._read()
 
     def _add_initialised(self) -> None:
-        """Lazy layers that the step's first micro-batch has given a shape. They began with mean 0 and variance 1."""
-        new, self._lazy = [layer for layer in self._lazy if not nn.parameter.is_lazy(layer.running_mean)], []
+        """Track the lazy layers that the first micro-batch has initialised. They began with mean 0 and variance 1."""
+        new = [layer for layer in self._lazy if not nn.parameter.is_lazy(layer.running_mean)]
+        self._lazy = []
         if not new:
             return
-        values, counts = ([self._start.values], [self._start.counts]) if self.layers else ([], [])
+        values = [self._start.values] if self.layers else []
+        counts = [self._start.counts] if self.layers else []
         for layer in new:
             values += [torch.zeros_like(layer.running_mean), torch.ones_like(layer.running_var)]
             counts.append(layer.num_batches_tracked.new_zeros(1))
         self.layers += new
-        self._start = self._latest = _Reading(torch.cat(values), torch.cat(counts))
+        self._start = self._latest = _Snapshot(torch.cat(values), torch.cat(counts))
 
     def _buffers(self) -> list[torch.Tensor]:
         return [buffer for layer in self.layers for buffer in (layer.running_mean, layer.running_var)]
 
-    def _read(self) -> _Reading:
-        device = self.layers[0].running_mean.device  # a pipeline's layers lie on several
+    def _read(self) -> _Snapshot:
+        device = self.layers[0].running_mean.device  # a pipeline's layers are on several devices
         counts = torch.stack([layer.num_batches_tracked.to(device) for layer in self.layers])
-        return _Reading(torch.cat([buffer.to(device) for buffer in self._buffers()]), counts)
+        return _Snapshot(torch.cat([buffer.to(device) for buffer in self._buffers()]), counts)
 
     @torch.no_grad()
-    def _write(self, reading: _Reading) -> None:
+    def _write(self, snapshot: _Snapshot) -> None:
         buffers = self._buffers()
-        torch._foreach_copy_(buffers, reading.values.split([len(buffer) for buffer in buffers]))
-        torch._foreach_copy_([layer.num_batches_tracked for layer in self.layers], reading.counts.unbind())
+        foreach_copy_(buffers, snapshot.values.split([len(buffer) for buffer in buffers]))
+        foreach_copy_([layer.num_batches_tracked for layer in self.layers], snapshot.counts.unbind())
 
     def restore(self) -> None:
         """Go back to the start of the step."""
@@ -72,16 +77,17 @@ class RunningStatistics:
             self._write(self._start)
 
     def record(self, micro_batch_index: int | None) -> None:
-        """Note what the micro-batch that has just run did. None stands for a filler, which does not count."""
+        """Record the change made by the micro-batch that has just run. A padding micro-batch passes None."""
         if self._lazy:
             self._add_initialised()
         if self.layers:
-            before, self._latest = self._latest, self._read()
+            before = self._latest
+            self._latest = self._read()
             if micro_batch_index is not None:
                 self._changes.append((micro_batch_index, before, self._latest))
 
     def irregularity(self) -> torch.Tensor | float:
-        """Zero if each of this process's micro-batches has called each layer once."""
+        """Zero if each of this rank's micro-batches has called each layer exactly once."""
         if not self.layers or not self._changes:
             return 0.0
         return as_scalar(torch.stack([after.counts - before.counts != 1 for _, before, after in self._changes]).sum())
@@ -91,8 +97,10 @@ class RunningStatistics:
 
         A call maps r to k * r + b, with k = 1 - momentum. So the result is the start decayed by all
         calls, plus each micro-batch's b decayed by the calls after it. With momentum None, r is a plain
-        mean over n calls, and n * r is a sum. Where the micro-batches are taken to be regular, their calls
-        need not be told; if they were not, merging again mends it.
+        mean over n calls, and n * r is a sum.
+
+        ``is_regular`` assumes that each micro-batch has called each layer once, which saves the all-reduce of the
+        call counts. If that turns out to be wrong, merge again without it.
         """
         if not self.layers:
             return
@@ -124,4 +132,4 @@ class RunningStatistics:
         of_start = torch.where(is_mean, torch.where(counts > 0, start.counts, 1), keep**total)
         divisor = torch.where(is_mean, counts.clamp(min=1), 1)
         values = (of_start[owner] * start.values + added) / divisor[owner]
-        self._write(_Reading(values.to(start.values.dtype), counts))
+        self._write(_Snapshot(values.to(start.values.dtype), counts))

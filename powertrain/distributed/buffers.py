@@ -1,4 +1,4 @@
-"""Keeps the buffers that a forward may write to the same on all ranks. As under torch's DDP, they follow one rank."""
+"""Keeps a model's persistent buffers the same on all ranks by broadcasting one rank's, as torch's DDP does."""
 
 from __future__ import annotations
 
@@ -10,56 +10,60 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from powertrain.compat.modules import own_buffers, persistent_buffer_names
 from powertrain.distributed.collectives import GroupCollectives
 from powertrain.distributed.fingerprint import differing_copies, has_plain_values
 
 log = logging.getLogger("powertrain")
 
-Slot = tuple[nn.Module, str]
+BufferLocation = tuple[nn.Module, str]
 
 
-def persistent_buffers(root: nn.Module) -> dict[str, Slot]:
-    """Where they are, by name. The others are each rank's own."""
+def persistent_buffers(root: nn.Module) -> dict[str, BufferLocation]:
+    """The module and attribute of each persistent buffer, by name."""
     return {
         f"{prefix}.{name}": (module, name)
         for prefix, module in root.named_modules()
-        for name in module._buffers.keys()  # noqa: SIM118  (a scripted module's is no dict)
-        if name not in module._non_persistent_buffers_set
+        for name in persistent_buffer_names(module)
     }
 
 
-def buffer_at(slot: Slot) -> torch.Tensor | None:
-    module, name = slot
-    buffer = module._buffers[name] if name in module._buffers else None  # noqa: SIM401
+def buffer_at(location: BufferLocation) -> torch.Tensor | None:
+    """The buffer, or None if it is missing or still lazy."""
+    module, name = location
+    buffer = own_buffers(module)[name] if name in own_buffers(module) else None  # noqa: SIM401
     return None if buffer is None or is_lazy(buffer) else buffer
 
 
-class SharedBuffers:
-    def __init__(self, root: nn.Module, left_out: Collection[nn.Module], are_alike: bool) -> None:
-        self._slots = {name: slot for name, slot in persistent_buffers(root).items() if slot[0] not in left_out}
-        self._layouts = self._read_layouts() if are_alike else None
-        self._shared = [name for name, slot in self._slots.items() if buffer_at(slot) is not None]
+class BufferSync:
+    """Broadcasts the persistent buffers under ``root``, apart from those of the modules in ``left_out``.
+
+    Unless they are known to be the ``same_on_all_ranks``, they count as resized until ``resize_to_match`` is called.
+    """
+
+    def __init__(self, root: nn.Module, left_out: Collection[nn.Module], same_on_all_ranks: bool) -> None:
+        self._locations = {name: at for name, at in persistent_buffers(root).items() if at[0] not in left_out}
+        self._layouts = self._read_layouts() if same_on_all_ranks else None
+        self._synced = [name for name, location in self._locations.items() if buffer_at(location) is not None]
 
     def _read_layouts(self) -> list[Any]:
-        buffers = map(buffer_at, self._slots.values())
+        buffers = map(buffer_at, self._locations.values())
         return [None if buffer is None else (buffer.shape, buffer.dtype) for buffer in buffers]
 
     def are_resized(self) -> bool:
-        """Since the ranks have last agreed on the shapes."""
+        """Whether a buffer's shape or dtype has changed since the ranks last agreed on them."""
         return self._read_layouts() != self._layouts
 
-    def _tensors(self) -> dict[str, Any]:
-        return {name: buffer_at(self._slots[name]) for name in self._shared}
-
     @property
-    def are_any(self) -> bool:
-        return bool(self._shared)
+    def has_buffers(self) -> bool:
+        return bool(self._synced)
 
-    def warn_if_different(self, peers: GroupCollectives) -> bool:
-        buffers = {name: buffer_at(slot) for name, slot in self._slots.items()}
+    def warn_if_different(self, collectives: GroupCollectives) -> bool:
+        """Compare the buffers across the ranks, and return whether any differs."""
+        buffers = {name: buffer_at(location) for name, location in self._locations.items()}
         plain = {name: buffer for name, buffer in buffers.items() if buffer is not None and has_plain_values(buffer)}
-        names = [name.removeprefix("model.") for name in differing_copies({0: plain}, peers)]
-        if names and peers.rank == 0:
+        names = [name.removeprefix("model.") for name in differing_copies({0: plain}, collectives)]
+        if names and collectives.rank == 0:
             log.warning(
                 "Note: The buffer %s%s differs between the ranks after a step, and all go on with one rank's, so the "
                 "result depends on the process count. Update it from engine.gather(...), or register it with "
@@ -69,20 +73,21 @@ class SharedBuffers:
             )
         return bool(names)
 
-    def take_shapes_of(self, peers: GroupCollectives, leader: int) -> None:
-        """Every rank calls this when any rank's have been resized."""
-        everyones = peers.all_gather_object(dict(zip(self._slots, self._read_layouts())))
-        wanted = {name: layout for name, layout in everyones[leader].items() if layout is not None}
-        self._shared = [name for name in wanted if all(name in layouts for layouts in everyones.values())]
-        for name in self._shared:
-            if everyones[peers.rank][name] != wanted[name]:
-                (module, key), (shape, dtype) = self._slots[name], wanted[name]
+    def resize_to_match(self, collectives: GroupCollectives, source: int) -> None:
+        """Give the buffers the shapes and dtypes that they have on the rank ``source``. Every rank calls this."""
+        by_rank = collectives.all_gather_object(dict(zip(self._locations, self._read_layouts())))
+        wanted = {name: layout for name, layout in by_rank[source].items() if layout is not None}
+        self._synced = [name for name in wanted if all(name in layouts for layouts in by_rank.values())]
+        for name in self._synced:
+            if by_rank[collectives.rank][name] != wanted[name]:
+                module, key = self._locations[name]
+                shape, dtype = wanted[name]
                 own = buffer_at((module, key))
-                module._buffers[key] = torch.empty(
-                    shape, dtype=dtype, device=peers.device if own is None else own.device
-                )
+                device = collectives.device if own is None else own.device
+                own_buffers(module)[key] = torch.empty(shape, dtype=dtype, device=device)
         self._layouts = self._read_layouts()
 
-    def broadcast(self, peers: GroupCollectives, leader: int) -> None:
-        if self._shared:
-            peers.broadcast_tensors(list(self._tensors().values()), leader)
+    def broadcast(self, collectives: GroupCollectives, source: int) -> None:
+        if self._synced:
+            buffers: list[Any] = [buffer_at(self._locations[name]) for name in self._synced]
+            collectives.broadcast_tensors(buffers, source)

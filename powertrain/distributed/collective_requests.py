@@ -1,4 +1,4 @@
-"""Collectives that any one rank may ask for in the user's code, and that the others join when they next wait."""
+"""Lets one rank start a collective from the user's code. The other ranks join it when they next wait in lockstep."""
 
 from __future__ import annotations
 
@@ -8,41 +8,50 @@ from typing import Any
 
 from powertrain.distributed.collectives import GroupCollectives
 
-_REQUEST = 2**40  # above the numbers of an engine's own requests; the lowest has its turn first
+_REQUEST = 2**40  # above the numbers of a strategy's own requests, which are served first
 
 
 class Requests:
-    """A service runs on every rank, as ``service(askers, *arguments)``. Its arguments are hashable and picklable."""
+    """Named services that any rank may request, and that every rank then runs as ``service(askers, *arguments)``.
 
-    def __init__(self, peers: GroupCollectives) -> None:
-        self.peers = peers
+    ``askers`` are the ranks that made that request. The arguments have to be hashable and picklable.
+    """
+
+    def __init__(self, collectives: GroupCollectives) -> None:
+        self.collectives = collectives
         self.services: dict[str, Callable[..., Any]] = {}
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        before = self.peers.serve
+        """While this lasts, this rank serves the requests of the others."""
+        before = self.collectives.serve
 
         def serve(request: int) -> None:
-            self._serve(None) if request >= _REQUEST else before(request)
+            if request >= _REQUEST:
+                self._serve(None)
+            else:
+                before(request)
 
-        self.peers.serve = serve
+        self.collectives.serve = serve
         try:
             yield
         finally:
-            self.peers.serve = before
+            self.collectives.serve = before
 
     def ask(self, service: str, *arguments: Any, last: bool = False) -> Any:
-        """With ``last``, only once the other ranks have nothing else to ask for."""
-        self.peers.meet(_REQUEST + last)
+        """Run a service on all ranks, and return its result. With ``last``, after the others' requests."""
+        self.collectives.meet(_REQUEST + last)
         return self._serve((service, arguments))
 
     def _serve(self, own: Any) -> Any:
-        in_lockstep, self.peers.in_lockstep = self.peers.in_lockstep, False  # all ranks are here
+        in_lockstep = self.collectives.in_lockstep
+        self.collectives.in_lockstep = False  # all ranks are here
         try:
-            asked, answers = self.peers.all_gather_object(own), {}
+            asked = self.collectives.all_gather_object(own)
+            answers = {}
             for request in dict.fromkeys(filter(None, asked.values())):
                 askers = [rank for rank, other in asked.items() if other == request]
                 answers[request] = self.services[request[0]](askers, *request[1])
             return answers.get(own)
         finally:
-            self.peers.in_lockstep = in_lockstep
+            self.collectives.in_lockstep = in_lockstep

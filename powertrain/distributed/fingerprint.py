@@ -1,4 +1,4 @@
-"""A few numbers for each tensor, by which ranks compare their copies without sending them."""
+"""Compares the ranks' copies of tensors through a few random projections of each, without sending the tensors."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
+from powertrain.compute.placeholders import is_placeholder
 from powertrain.distributed.collectives import Collectives
-from powertrain.sharding.placeholders import is_placeholder
 
 _WIDTH = 1021  # a prime, so that a matrix's rows and columns do not fold onto each other
 _PROJECTIONS = 4
 _CHUNK = _WIDTH * 2**12  # elements that are converted at a time
-_ROUNDING = 1e-4  # of a tensor's norm; copies on unlike processors drift apart by far less
+_ROUNDING = 1e-4  # of a tensor's norm; copies on different processors drift apart by far less
 
 
 def has_plain_values(tensor: torch.Tensor) -> bool:
-    """Whether this rank holds the values in a dense tensor, and not a shard, a stand-in or a packed form."""
+    """Whether this rank holds the values in a dense tensor, and not a shard, a placeholder or a quantized form."""
     if is_placeholder(tensor) or is_lazy(tensor):
         return False
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -40,7 +40,8 @@ def _sketch(tensor: torch.Tensor) -> torch.Tensor:
     folded = torch.zeros(_WIDTH, dtype=torch.float32, device=flat.device)
     norm = folded.new_zeros(())
     for chunk in flat.split(_CHUNK):
-        values, rest = chunk.float(), len(chunk) % _WIDTH
+        values = chunk.float()
+        rest = len(chunk) % _WIDTH
         folded[:rest] += values[:rest]
         folded += values[rest:].view(-1, _WIDTH).sum(0)
         norm = norm.hypot(torch.linalg.vector_norm(values))
@@ -51,20 +52,28 @@ def _sketches(tensors: Mapping[str, torch.Tensor]) -> dict[str, np.ndarray]:
     found = [_sketch(tensor) for tensor in tensors.values()]
     if not found:
         return {}
-    device = found[0].device  # so that it is read once
+    device = found[0].device  # stacked on one device, so that there is one device sync
     return dict(zip(tensors, torch.stack([sketch.to(device) for sketch in found]).cpu().numpy()))
 
 
-def differing_copies(groups: Mapping[Hashable, Mapping[str, torch.Tensor]], peers: Collectives) -> dict[str, str]:
-    """The tensors that differ between ranks that give them under the same key, each with where. All ranks call this."""
+def differing_copies(groups: Mapping[Hashable, Mapping[str, torch.Tensor]], collectives: Collectives) -> dict[str, str]:
+    """Find the tensors that differ between ranks. Every rank calls this.
+
+    Args:
+        groups: Tensors by name, under a key. Only ranks that give the same key are compared.
+        collectives: The ranks to compare.
+
+    Returns:
+        For each tensor that differs, two ranks that it differs on, as in ``"ranks 0 and 3"``.
+    """
     own = {group: _sketches(tensors) for group, tensors in groups.items()}
     digests = {(group, hashlib.blake2b(b"".join(map(bytes, own[group].values()))).digest()) for group in own}
-    seen = set().union(*peers.all_gather_object(digests).values())
-    if len(seen) == len(dict(seen)):
+    seen = set().union(*collectives.all_gather_object(digests).values())
+    if len(seen) == len(dict(seen)):  # one digest for each group
         return {}
     first: dict[tuple[Hashable, str], tuple[int, np.ndarray]] = {}
     differing: dict[str, str] = {}
-    for rank, theirs in peers.all_gather_object(own).items():
+    for rank, theirs in collectives.all_gather_object(own).items():
         for group, sketches in theirs.items():
             for name, sketch in sketches.items():
                 other_rank, other = first.setdefault((group, name), (rank, sketch))

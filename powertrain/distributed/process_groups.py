@@ -1,4 +1,4 @@
-"""The process groups of the job that this process is in. They last as long as the process."""
+"""Creates the process groups of the job that this process is in. They last as long as the process."""
 
 from __future__ import annotations
 
@@ -13,48 +13,49 @@ import torch
 import torch.distributed as dist
 
 from powertrain import output
+from powertrain.compat.c10d import default_store
 from powertrain.compat.gloo import avoid_coalesced_gathers
-from powertrain.distributed.cluster_env import Place, job_from_environment
-from powertrain.distributed.rendezvous import meet
-from powertrain.distributed.rendezvous_checks import introduce
+from powertrain.distributed.cluster_env import RankInfo, rank_info_from_env
+from powertrain.distributed.rendezvous import rendezvous
+from powertrain.distributed.rendezvous_checks import describe_rank
 from powertrain.distributed.watchdog import monitor
 from powertrain.errors import ConfigError, UnsupportedError, suggest
 from powertrain.versions import series
 
-_assigned: Place | None = None
-_joined: Place | None = None  # kept, since libraries write to the variables that it came from
+_assigned: RankInfo | None = None  # by our own launcher
+_joined: RankInfo | None = None  # kept, since libraries write to the variables that it came from
 _store: Any = None
 _notes: list[str] = []
 _side_groups: dict[tuple[Any, str], Any] = {}
 
 
-def assign_place(place: Place | None) -> None:
+def set_rank_info(info: RankInfo | None) -> None:
     global _assigned
-    _assigned = place
+    _assigned = info
 
 
 def is_in_job() -> bool:
-    return _assigned is not None or dist.is_initialized() or job_from_environment() is not None
+    return _assigned is not None or dist.is_initialized() or rank_info_from_env() is not None
 
 
-def unjoined_place() -> Place | None:
-    """The place that another launcher has given this process, for as long as it is free to start workers."""
-    return None if _assigned or _joined or dist.is_initialized() else job_from_environment()
+def pending_rank_info() -> RankInfo | None:
+    """What another launcher has told this process, as long as it has not joined the job and so may start workers."""
+    return None if _assigned or _joined or dist.is_initialized() else rank_info_from_env()
 
 
-def is_users_own(place: Place) -> bool:
-    """Whether the variables that give this place were set for the user's own ``init_process_group``."""
-    return place.launcher == "other" and dist.is_initialized() and _joined is None
+def is_initialized_by_user(info: RankInfo) -> bool:
+    """Whether the variables behind ``info`` were set for the user's own ``init_process_group``."""
+    return info.launcher == "other" and dist.is_initialized() and _joined is None
 
 
-def current_place() -> Place:
+def current_rank_info() -> RankInfo:
     if known := _assigned or _joined:
         return known
-    place = job_from_environment()
-    if place is None or is_users_own(place):  # the user has started torch.distributed
+    info = rank_info_from_env()
+    if info is None or is_initialized_by_user(info):
         rank = dist.get_rank()
-        return Place(rank, int(os.environ.get("LOCAL_RANK", rank)), dist.get_world_size(), "")
-    return place
+        return RankInfo(rank, int(os.environ.get("LOCAL_RANK", rank)), dist.get_world_size(), "")
+    return info
 
 
 def choose_backend(wanted: str | None, device: torch.device) -> str:
@@ -95,7 +96,7 @@ def _without_greetings(backend: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _making_groups(backend: str) -> Iterator[None]:
-    """While a GPU is bound, a new group's outsiders split NCCL's communicator, and wait for its members to do so."""
+    """While the world group is bound to a GPU, non-members split NCCL's communicator and wait for the members to."""
     world: Any = dist.group.WORLD
     bound = world.bound_device_id
     world.bound_device_id = None if backend == "gloo" else bound  # gloo's members never would
@@ -107,16 +108,18 @@ def _making_groups(backend: str) -> Iterator[None]:
 
 
 def group_timeout(seconds: float) -> datetime.timedelta:
-    return datetime.timedelta(seconds=10 * seconds + monitor.LEAST_START)  # the watchdog says more, and is first
+    """Far longer than the watchdog's limit, so that the watchdog, whose message says more, comes first."""
+    return datetime.timedelta(seconds=10 * seconds + monitor.MIN_START_SECONDS)
 
 
 def join(backend: str, device: torch.device, seconds: float) -> None:
-    """Meet the job's other processes. From here on there is a store, and so there can be a watchdog."""
+    """Rendezvous with the job's other ranks. From here on there is a store, and so there can be a watchdog."""
     global _store, _joined
     if not dist.is_initialized():
-        place = current_place()
-        _store, _notes[:] = meet(place, introduce(place, device, backend), max(seconds, monitor.LEAST_START))
-        _joined = place
+        info = current_rank_info()
+        own = describe_rank(info, device, backend)
+        _store, _notes[:] = rendezvous(info, own, max(seconds, monitor.MIN_START_SECONDS))
+        _joined = info
 
 
 def notes_on_gpus() -> list[str]:
@@ -124,19 +127,19 @@ def notes_on_gpus() -> list[str]:
 
 
 def connect(backend: str, device: torch.device, seconds: float) -> tuple[Any, Any]:
-    """After ``join``: start the backend, and return groups for powertrain's own use, on the host and on the device.
+    """After ``join``: start the backend, and return two groups for our own use, for CPU and for device tensors.
 
     The default group is left to the backend, whose collectives may come in another order than ours.
     """
     timeout = group_timeout(seconds)
     if not dist.is_initialized():
-        place = current_place()
+        info = current_rank_info()
         with monitor.connecting(), _without_greetings(backend):
             dist.init_process_group(
                 backend,
                 store=_store,
-                rank=place.rank,
-                world_size=place.world_size,
+                rank=info.rank,
+                world_size=info.world_size,
                 timeout=timeout,
                 device_id=device if backend == "nccl" else None,
             )
@@ -155,7 +158,7 @@ def connect(backend: str, device: torch.device, seconds: float) -> tuple[Any, An
 
 
 def subgroup(partition: list[list[int]], backend: str, purpose: str, seconds: float) -> Any:
-    """This process's group among disjoint ones, if it is in any. Every process calls this."""
+    """Create a process group for each list of ranks, and return this rank's, if any. Every rank calls this."""
     key = dist.group.WORLD, repr((partition, backend, purpose))
     if key not in _side_groups:
         with _making_groups(backend):
@@ -164,7 +167,7 @@ def subgroup(partition: list[list[int]], backend: str, purpose: str, seconds: fl
 
 
 def store() -> Any:
-    return _store or dist.distributed_c10d._get_default_store()  # the latter if the user has started the job
+    return _store or default_store()  # the latter if the user has started the job
 
 
 def disconnect() -> None:

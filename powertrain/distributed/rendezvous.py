@@ -1,4 +1,4 @@
-"""How a job's processes find each other, and which network interface they talk on."""
+"""The rendezvous of a job's ranks: they find each other, check that they fit together, and choose an interface."""
 
 from __future__ import annotations
 
@@ -19,39 +19,44 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
-from powertrain.distributed.cluster_env import Place
-from powertrain.distributed.rendezvous_checks import Member, disagreement, idle_gpus, shared_gpu
+from powertrain.distributed.cluster_env import RankInfo
+from powertrain.distributed.rendezvous_checks import Participant, find_idle_gpus, find_mismatch, find_shared_gpu
 from powertrain.errors import ConfigError, HangError
 
-_LEAST_LOCAL_WAIT = 300.0  # seconds for the imports of one launcher's workers. It sees by itself if one has died
-_LINGERING = 10.0  # seconds in which latecomers can still hear why the job does not start
+_MIN_LOCAL_SECONDS = 300.0  # for the imports of one launcher's workers. The launcher notices by itself if one dies
+_LINGER_SECONDS = 10.0  # in which late ranks can still learn why the job does not start
 
 
-def meet(place: Place, own: Member, seconds: float) -> tuple[Any, list[str]]:
-    """A store that is this start's alone, once every process has come and they fit together; and notes on them."""
-    url = urllib.parse.urlsplit(place.address)
+def rendezvous(info: RankInfo, own: Participant, seconds: float) -> tuple[Any, list[str]]:
+    """Wait for all ranks, and check that they fit together.
+
+    Returns:
+        A store whose keys no earlier start of the job has used, and warnings about idle GPUs.
+    """
+    url = urllib.parse.urlsplit(info.address)
     if url.scheme == "file":
-        seconds = max(seconds, _LEAST_LOCAL_WAIT)
-        store: Any = dist.FileStore(url.path, place.world_size)
+        seconds = max(seconds, _MIN_LOCAL_SECONDS)
+        store: Any = dist.FileStore(url.path, info.world_size)
         store.set_timeout(datetime.timedelta(seconds=seconds))
     else:
         host = url.hostname or os.environ["MASTER_ADDR"]
-        store = _open_store(place, host, url.port or int(os.environ["MASTER_PORT"]), seconds)
-    prefix, verdict = _attend(store, own, seconds) if place.rank else _preside(store, own, place, seconds)
-    if "error" in verdict:
-        raise (HangError if verdict.get("is_late") else ConfigError)(verdict["error"])
+        store = _open_store(info, host, url.port or int(os.environ["MASTER_PORT"]), seconds)
+    prefix, outcome = _register(store, own, seconds) if info.rank else _coordinate(store, own, info, seconds)
+    if "error" in outcome:
+        raise (HangError if outcome.get("is_late") else ConfigError)(outcome["error"])
     store = dist.PrefixStore(prefix, store)
-    if place.is_on_one_host:
+    if info.is_single_node:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
-    elif sys.platform == "linux" and (interface := _interface_to_peers(store, place, host)):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # gloo would go by the host's name, often loopback
-    return store, verdict["notes"]
+    elif sys.platform == "linux" and (interface := _interface_to_other_nodes(store, info, host)):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # gloo would go by the hostname, often loopback
+    return store, outcome["notes"]
 
 
-def listen(host: str, port: int, is_on_one_host: bool) -> socket.socket:
+def listen(host: str, port: int, is_single_node: bool) -> socket.socket:
+    """A server socket for the store: on loopback only, unless other nodes have to reach it."""
     try:
-        if is_on_one_host or host == "localhost" or _is_loopback(host):
+        if is_single_node or host == "localhost" or _is_loopback(host):
             return socket.create_server((host if host.startswith("127.") else "127.0.0.1", port), backlog=4096)
         if socket.has_dualstack_ipv6():
             return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
@@ -59,7 +64,7 @@ def listen(host: str, port: int, is_on_one_host: bool) -> socket.socket:
     except OSError as error:
         raise ConfigError(
             f"Cannot use port {port}: {os.strerror(error.errno or 0)}. Choose another --master-port (under Slurm, "
-            "MASTER_PORT); on one host, none is needed."
+            "MASTER_PORT); on one node, none is needed."
         ) from None
 
 
@@ -69,13 +74,13 @@ def _is_loopback(address: str) -> bool:
     return False
 
 
-def _open_store(place: Place, host: str, port: int, seconds: float) -> Any:
+def _open_store(info: RankInfo, host: str, port: int, seconds: float) -> Any:
     timeout = datetime.timedelta(seconds=seconds)
-    is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and place.address == "env://"
-    if place.is_on_one_host and not is_torchruns and not host.startswith("127."):
+    uses_agent_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and info.address == "env://"
+    if info.is_single_node and not uses_agent_store and not host.startswith("127."):
         host = "127.0.0.1"
-    if place.rank == 0 and not is_torchruns:
-        own = listen(host, port, place.is_on_one_host)
+    if info.rank == 0 and not uses_agent_store:
+        own = listen(host, port, info.is_single_node)
         host = own.getsockname()[0] if _is_loopback(own.getsockname()[0]) else "127.0.0.1"
         return dist.TCPStore(host, port, None, True, timeout, wait_for_workers=False, master_listen_fd=own.detach())
     deadline = time.monotonic() + seconds
@@ -86,98 +91,111 @@ def _open_store(place: Place, host: str, port: int, seconds: float) -> Any:
         except OSError as error:
             if time.monotonic() > deadline or (isinstance(error, socket.gaierror) and error.errno == socket.EAI_NONAME):
                 raise HangError(
-                    f"Rank {place.rank} cannot reach the first host at {host}:{port}: {error}. Check --master-addr, "
+                    f"Rank {info.rank} cannot reach the first node at {host}:{port}: {error}. Check --master-addr, "
                     "the firewall, and that the command runs there too."
                 ) from None
             time.sleep(0.2)
 
 
 class _Queue:
-    """Entries in the order of their arrival. Not by rank: hosts that disagree may claim the same ranks."""
+    """A queue in the store. Entries are numbered by arrival, since misconfigured nodes may claim the same ranks."""
 
     def __init__(self, store: Any, name: str) -> None:
-        self.store, self.name = store, name
-        self._count, self._unread = 0, set[int]()
+        self.store = store
+        self.name = name
+        self._count = 0
+        self._unread: set[int] = set()
 
     def put(self, text: str) -> None:
         self.store.set(f"{self.name}/{self.store.add(self.name, 1)}", text)
 
-    def news(self) -> Iterator[str]:
-        before, self._count = self._count, self.store.add(self.name, 0)
-        self._unread.update(range(before + 1, self._count + 1))
+    def new_entries(self) -> Iterator[str]:
+        count = self.store.add(self.name, 0)
+        self._unread.update(range(self._count + 1, count + 1))
+        self._count = count
         for number in sorted(self._unread):
             if self.store.check([f"{self.name}/{number}"]):
                 self._unread.remove(number)
                 yield self.store.get(f"{self.name}/{number}").decode()
 
 
-def _attend(store: Any, own: Member, seconds: float) -> tuple[str, dict[str, Any]]:
-    """Ask rank 0 for this start's prefix: torchrun's store outlives a restart, with the addresses of the dead."""
-    knock = uuid.uuid4().hex
+def _register(store: Any, own: Participant, seconds: float) -> tuple[str, dict[str, Any]]:
+    """On the other ranks: ask rank 0 for this start's key prefix, register under it, and wait for the outcome.
+
+    The prefix is needed because torchrun's store outlives a restart, with the addresses of the dead processes.
+    """
+    request = uuid.uuid4().hex
     try:
-        _Queue(store, "powertrain/knocks").put(knock)
-        prefix = store.get(f"powertrain/answer/{knock}").decode()
-        _Queue(store, f"{prefix}/members").put(json.dumps(own))
-        store.wait([f"{prefix}/verdict"], datetime.timedelta(seconds=seconds + 2 * _LINGERING))
-        verdict = json.loads(store.get(f"{prefix}/verdict"))
+        _Queue(store, "powertrain/requests").put(request)
+        prefix = store.get(f"powertrain/answer/{request}").decode()
+        _Queue(store, f"{prefix}/participants").put(json.dumps(own))
+        store.wait([f"{prefix}/outcome"], datetime.timedelta(seconds=seconds + 2 * _LINGER_SECONDS))
+        outcome = json.loads(store.get(f"{prefix}/outcome"))
     except RuntimeError:
         raise HangError(
             f"Rank {own.rank} has had no answer from rank 0, which is gone or {seconds:g} s late."
         ) from None
-    with contextlib.suppress(RuntimeError):
-        if "error" in verdict:  # not before all have heard: a launcher ends rank 0 as soon as its neighbour fails
-            store.add(f"{prefix}/heard", 1)
+    # Fail only once all ranks have read the error: a launcher ends rank 0 as soon as another of its ranks fails.
+    if "error" in outcome:
+        with contextlib.suppress(RuntimeError):
+            store.add(f"{prefix}/informed", 1)
             store.wait([f"{prefix}/over"])
-    return prefix, verdict
+    return prefix, outcome
 
 
-def _preside(store: Any, own: Member, place: Place, seconds: float) -> tuple[str, dict[str, Any]]:
-    """Rank 0 compares the others with itself, and tells them all what it has found."""
-    prefix, members = uuid.uuid4().hex, {0: own}
+def _coordinate(store: Any, own: Participant, info: RankInfo, seconds: float) -> tuple[str, dict[str, Any]]:
+    """On rank 0: compare each rank that registers with this one, and publish the outcome."""
+    prefix = uuid.uuid4().hex
     store.set("powertrain/prefix", prefix)
-    knocks, arrivals = _Queue(store, "powertrain/knocks"), _Queue(store, f"{prefix}/members")
+    requests = _Queue(store, "powertrain/requests")
+    arrivals = _Queue(store, f"{prefix}/participants")
 
-    def answer_knocks() -> None:
-        for knock in knocks.news():
-            store.set(f"powertrain/answer/{knock}", prefix)
+    def answer_requests() -> None:
+        for request in requests.new_entries():
+            store.set(f"powertrain/answer/{request}", prefix)
         time.sleep(0.01)
 
-    deadline, error = time.monotonic() + seconds, None
-    while len(members) < own.world_size and not error and time.monotonic() < deadline:
-        answer_knocks()
-        for member in (Member(*json.loads(text)) for text in arrivals.news()):
-            error = error or disagreement(members.get(member.rank, own), member)
-            members[member.rank] = member
-    missing = [rank for rank in range(own.world_size) if rank not in members]
-    present = [members[rank] for rank in sorted(members)]
-    verdict: dict[str, Any]
-    if error := error or shared_gpu(present, place.launcher):
-        verdict = {"error": error}
+    by_rank = {0: own}
+    error = None
+    deadline = time.monotonic() + seconds
+    while len(by_rank) < own.world_size and not error and time.monotonic() < deadline:
+        answer_requests()
+        for text in arrivals.new_entries():
+            other = Participant(*json.loads(text))
+            error = error or find_mismatch(by_rank.get(other.rank, own), other)
+            by_rank[other.rank] = other
+    missing = [rank for rank in range(own.world_size) if rank not in by_rank]
+    present = [by_rank[rank] for rank in sorted(by_rank)]
+    outcome: dict[str, Any]
+    if error := error or find_shared_gpu(present, info.launcher):
+        outcome = {"error": error}
     elif missing:
-        words = (
+        message = (
             f"Rank {', '.join(map(str, missing))} of {own.world_size} has not joined the job in {seconds:g} s. "
-            "Start the command on every host, each with its own --node-rank."
+            "Start the command on every node, each with its own --node-rank."
         )
-        verdict = {"error": words, "is_late": True}
+        outcome = {"error": message, "is_late": True}
     else:
-        verdict = {"notes": list(filter(None, [idle_gpus(present, place.launcher)]))}
-    store.set(f"{prefix}/verdict", json.dumps(verdict))
-    if "error" in verdict:  # the store ends with this process
-        deadline, listeners = time.monotonic() + _LINGERING, own.world_size if error else len(members)
-        while store.add(f"{prefix}/heard", 0) < listeners - 1 and time.monotonic() < deadline:
-            answer_knocks()
+        note = find_idle_gpus(present, info.launcher)
+        outcome = {"notes": [note] if note else []}
+    store.set(f"{prefix}/outcome", json.dumps(outcome))
+    if "error" in outcome:  # the store ends with this process, so wait for the others to read it
+        readers = (own.world_size if error else len(by_rank)) - 1
+        deadline = time.monotonic() + _LINGER_SECONDS
+        while store.add(f"{prefix}/informed", 0) < readers and time.monotonic() < deadline:
+            answer_requests()
         store.set(f"{prefix}/over", "")
-    return prefix, verdict
+    return prefix, outcome
 
 
-def announce_failure(host: str, port: int, words: str) -> None:
-    """From a launcher whose worker was killed. Other hosts that wait in NCCL would not notice by themselves."""
+def announce_failure(host: str, port: int, message: str) -> None:
+    """Tell the other nodes' watchdogs that a worker here was killed. Ranks that wait in NCCL would not notice."""
 
     def tell() -> None:
         with contextlib.suppress(OSError, RuntimeError):
             socket.create_connection((host, port), 1).close()
             store = dist.TCPStore(host, port, None, False, datetime.timedelta(seconds=1))
-            store.compare_set(f"{store.get('powertrain/prefix').decode()}/watchdog/0/failure", "", words)
+            store.compare_set(f"{store.get('powertrain/prefix').decode()}/watchdog/0/failure", "", message)
 
     thread = threading.Thread(target=tell, daemon=True)
     thread.start()
@@ -192,10 +210,10 @@ def _own_address(towards: str) -> str:
     return ""
 
 
-def _interface_to_peers(store: Any, place: Place, first_host: str) -> str | None:
-    own = _own_address(first_host)
-    store.set(f"address/{place.rank}", own)
-    if _is_loopback(own):  # the first host's name means loopback to itself
-        others = (store.get(f"address/{rank}").decode() for rank in range(place.world_size))
+def _interface_to_other_nodes(store: Any, info: RankInfo, master_addr: str) -> str | None:
+    own = _own_address(master_addr)
+    store.set(f"address/{info.rank}", own)
+    if _is_loopback(own):  # on the first node, its own name may resolve to loopback
+        others = (store.get(f"address/{rank}").decode() for rank in range(info.world_size))
         own = _own_address(next((other for other in others if other and not _is_loopback(other)), "127.0.0.1"))
     return next((name for name, found in psutil.net_if_addrs().items() if own in (a.address for a in found)), None)

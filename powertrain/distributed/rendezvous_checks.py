@@ -1,4 +1,4 @@
-"""What a job's processes tell each other when they meet, and what can be wrong with that."""
+"""What each rank reports at the rendezvous, and the checks on it: mismatched settings, shared GPUs and idle GPUs."""
 
 from __future__ import annotations
 
@@ -11,108 +11,109 @@ from typing import NamedTuple
 import torch
 
 from powertrain.compute import devices
-from powertrain.distributed.cluster_env import Place
+from powertrain.distributed.cluster_env import RankInfo
 
 _ONE_FOR_EACH_GPU = {
     "srun": "give srun --ntasks-per-node=1, and each task starts a process for each GPU of its node",
     "torchrun": "give torchrun --nproc-per-node={gpus}",
 }
-_ONE_START_FOR_EACH_HOST = "start the command once on each host, or give each start its own CUDA_VISIBLE_DEVICES"
+_ONE_START_FOR_EACH_NODE = "start the command once on each node, or give each start its own CUDA_VISIBLE_DEVICES"
 
 
-class Member(NamedTuple):
+class Participant(NamedTuple):
     rank: int
     world_size: int
-    host: str
+    node: str
     device_type: str
     backend: str
-    gpu: str | None  # its own, by a name that no other GPU of the host has
+    gpu: str | None  # this rank's, by a name that no other GPU of the node has
     visible_gpus: list[str]
 
     def __str__(self) -> str:
-        return f"rank {self.rank} on {self.host}"
+        return f"rank {self.rank} on {self.node}"
 
 
-def introduce(place: Place, device: torch.device, backend: str) -> Member:
-    host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-    gpus = _gpu_names(device, place)
-    return Member(place.rank, place.world_size, host, device.type, backend, gpus[device.index] if gpus else None, gpus)
+def describe_rank(info: RankInfo, device: torch.device, backend: str) -> Participant:
+    node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    gpus = _gpu_names(device, info.rank)
+    own_gpu = gpus[device.index] if gpus else None
+    return Participant(info.rank, info.world_size, node, device.type, backend, own_gpu, gpus)
 
 
-def _gpu_names(device: torch.device, place: Place) -> list[str]:
-    count, env = devices.count(device), os.environ
+def _gpu_names(device: torch.device, rank: int) -> list[str]:
+    count = devices.count(device)
     properties = getattr(torch.get_device_module(device), "get_device_properties", None) if count else None
     found = [properties(index) for index in range(count)] if properties else []
     names = [f"{one.uuid} {getattr(one, 'pci_bus_id', '')}" for one in found if hasattr(one, "uuid")]
     if len(set(names)) == count:
         return names
     # Without a UUID there is only the number, which Slurm may start at 0 for each task that it binds to a GPU.
+    env = os.environ
     lists = (value.split(",") for name, value in sorted(env.items()) if name.endswith("_VISIBLE_DEVICES"))
     numbers = next((listed for listed in lists if len(listed) == count), range(count))
     is_bound = "SLURM_GPUS_PER_TASK" in env or int(env.get("SLURM_GPUS_ON_NODE", 0)) > count
-    return [
-        f"{number} of task {env.get('SLURM_PROCID', place.rank)}" if is_bound else f"{number}" for number in numbers
-    ]
+    task = f" of task {env.get('SLURM_PROCID', rank)}" if is_bound else ""
+    return [f"{number}{task}" for number in numbers]
 
 
-def disagreement(first: Member, other: Member) -> str | None:
-    """Why these two cannot be in one job. The device comes first, since the count of processes follows from it."""
+def find_mismatch(first: Participant, other: Participant) -> str | None:
+    """Why two ranks cannot be in one job. The device is checked first, since the world size follows from it."""
     if other.device_type != first.device_type:
         lacking, having = (first, other) if first.device_type == "cpu" else (other, first)
         return (
             f"The job's devices differ: {lacking} has {lacking.device_type}, and {having} has {having.device_type}. "
-            f"Check the driver and torch's build on {lacking.host}, and that the job was given GPUs there; or leave "
-            "that host out."
+            f"Check the driver and torch's build on {lacking.node}, and that the job was given GPUs there; or leave "
+            "that node out."
         )
     if other.backend != first.backend:
         return (
             f"The job's backends differ: {other} has {other.backend}, and {first} has {first.backend}. "
-            "Give every host the same option backend."
+            "Give every node the same option backend."
         )
     if other.world_size != first.world_size:
-        gpus = [len(member.visible_gpus) for member in (other, first)]
-        uneven = f" They see {gpus[0]} and {gpus[1]} GPUs, which is the default of --nproc." * (gpus[0] != gpus[1])
+        gpus = [len(participant.visible_gpus) for participant in (other, first)]
+        hint = f" They see {gpus[0]} and {gpus[1]} GPUs, which is the default of --nproc." if gpus[0] != gpus[1] else ""
         return (
             f"The job's sizes differ: {other} counts {other.world_size} processes, and {first} counts "
-            f"{first.world_size}.{uneven} Give every host the same --nnodes and --nproc, or --world-size."
+            f"{first.world_size}.{hint} Give every node the same --nnodes and --nproc, or --world-size."
         )
     if other.rank == first.rank:
-        return f"Both {first.host} and {other.host} run rank {first.rank}. Give each host its own --node-rank."
+        return f"Both {first.node} and {other.node} run rank {first.rank}. Give each node its own --node-rank."
     return None
 
 
-def _by_host(members: Sequence[Member]) -> dict[str, tuple[list[Member], int]]:
-    """Each host's processes that have a GPU, and how many GPUs they see between them."""
-    hosts = collections.defaultdict(list)
-    for member in members:
-        if member.gpu is not None:
-            hosts[member.host].append(member)
-    return {host: (local, len({gpu for one in local for gpu in one.visible_gpus})) for host, local in hosts.items()}
+def _by_node(participants: Sequence[Participant]) -> dict[str, tuple[list[Participant], int]]:
+    """Each node's ranks that have a GPU, and how many GPUs they see between them."""
+    nodes = collections.defaultdict(list)
+    for participant in participants:
+        if participant.gpu is not None:
+            nodes[participant.node].append(participant)
+    return {node: (local, len({gpu for one in local for gpu in one.visible_gpus})) for node, local in nodes.items()}
 
 
-def shared_gpu(members: Sequence[Member], launcher: str | None) -> str | None:
-    """NCCL refuses two ranks on one GPU, or hangs."""
-    for host, (local, gpus) in _by_host(members).items():
-        owners: dict[str | None, Member] = {}
-        for member in local:
-            owner = owners.setdefault(member.gpu, member)
-            if owner is not member and member.backend != "gloo":
-                fix = _ONE_FOR_EACH_GPU.get(launcher or "", _ONE_START_FOR_EACH_HOST)
+def find_shared_gpu(participants: Sequence[Participant], launcher: str | None) -> str | None:
+    """An error message if two ranks have the same GPU, which NCCL refuses or hangs on."""
+    for node, (local, gpus) in _by_node(participants).items():
+        owners: dict[str | None, Participant] = {}
+        for other in local:
+            owner = owners.setdefault(other.gpu, other)
+            if owner is not other and other.backend != "gloo":
+                fix = _ONE_FOR_EACH_GPU.get(launcher or "", _ONE_START_FOR_EACH_NODE)
                 return (
-                    f"Ranks {owner.rank} and {member.rank} have the same GPU, which {member.backend} cannot serve: "
-                    f"{host} has {len(local)} processes for {gpus} GPU{'s' * (gpus > 1)}. To mend that, "
+                    f"Ranks {owner.rank} and {other.rank} have the same GPU, which {other.backend} cannot serve: "
+                    f"{node} has {len(local)} processes for {gpus} GPU{'s' if gpus > 1 else ''}. To mend that, "
                     f"{fix.format(gpus=gpus)}. Or share the GPUs with the option backend='gloo'."
                 )
     return None
 
 
-def idle_gpus(members: Sequence[Member], launcher: str | None) -> str | None:
-    """Only another launcher leaves GPUs idle by oversight. Ours takes all, unless nproc says otherwise."""
-    for host, (local, gpus) in _by_host(members).items():
-        used = len({member.gpu for member in local})
+def find_idle_gpus(participants: Sequence[Participant], launcher: str | None) -> str | None:
+    """A warning if torchrun or srun has left GPUs idle. Our own launcher uses all, unless nproc says otherwise."""
+    for node, (local, gpus) in _by_node(participants).items():
+        used = len({participant.gpu for participant in local})
         if used < gpus and launcher in _ONE_FOR_EACH_GPU:
             return (
-                f"The job uses {used} of the {gpus} GPUs that it sees on {host}. To use all, "
+                f"The job uses {used} of the {gpus} GPUs that it sees on {node}. To use all, "
                 f"{_ONE_FOR_EACH_GPU[launcher].format(gpus=gpus)}. If it is meant, set nproc={len(local)}."
             )
     return None

@@ -1,4 +1,4 @@
-"""BatchNorm over the micro-batches that run together, on any device, without replacing the user's layers."""
+"""SyncBatchNorm across the data-parallel ranks, on any device, without replacing the user's layers."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
-from torch.nn.modules._functions import SyncBatchNorm as CudaSyncBatchNorm
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
+
+from powertrain.compat.modules import AnyShapeBatchNorm, SyncBatchNormFunction
 
 
 class _Synchronise(TorchFunctionMode):
-    """Takes over ``F.batch_norm``, so subclasses with a forward of their own keep it."""
+    """Intercepts ``F.batch_norm``, so that subclasses of BatchNorm keep their own forward."""
 
     group: Any = None  # set while a micro-batch runs
-    is_filler = False
+    is_padding = False
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.batch_norm and self.group is not None:
@@ -44,11 +44,11 @@ class _Synchronise(TorchFunctionMode):
             running_mean, running_var = input.new_zeros(2, input.shape[1], dtype=wide)
         layer = (weight, bias, running_mean, running_var, eps, momentum, self.group)
         if not input.is_cuda:
-            return _SyncBatchNorm.apply(input, *layer, self.is_filler)
-        if not self.is_filler:
-            return CudaSyncBatchNorm.apply(input, *layer, dist.get_world_size(self.group))
-        # An empty share keeps the filler out of the statistics. It must have the type of the others' sums.
-        empty = CudaSyncBatchNorm.apply(input[:0].to(wide), *layer, dist.get_world_size(self.group))
+            return _SyncBatchNorm.apply(input, *layer, self.is_padding)
+        if not self.is_padding:
+            return SyncBatchNormFunction.apply(input, *layer, dist.get_world_size(self.group))
+        # An empty input keeps a padding micro-batch out of the statistics. It needs the dtype of the other ranks' sums.
+        empty = SyncBatchNormFunction.apply(input[:0].to(wide), *layer, dist.get_world_size(self.group))
         # Weight and bias need a gradient now, so that DDP's reductions start in the same order everywhere.
         touched = sum((tensor.sum() for tensor in (weight, bias) if tensor is not None), empty.sum())
         return (input + touched).to(input.dtype) * 0
@@ -66,19 +66,13 @@ def _leave(layer: nn.Module, args: Any, output: Any) -> None:
     _MODE.__exit__(None, None, None)
 
 
-class _AnyDimensions(_BatchNorm):
-    """Stands in for ``nn.SyncBatchNorm``, which refuses CPU tensors and would count fillers."""
-
-    def _check_input_dim(self, input: torch.Tensor) -> None:
-        pass
-
-
 @contextlib.contextmanager
 def synchronisable(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """Hook the layers, so that they take part in ``synchronised``."""
     with contextlib.ExitStack() as undo:
         for layer in layers:
-            if type(layer) is nn.SyncBatchNorm:
-                layer.__class__ = _AnyDimensions  # type: ignore[assignment]
+            if type(layer) is nn.SyncBatchNorm:  # its own forward refuses CPU tensors, and would count padding
+                layer.__class__ = AnyShapeBatchNorm  # type: ignore[assignment]
                 undo.callback(setattr, layer, "__class__", nn.SyncBatchNorm)
             undo.enter_context(layer.register_forward_pre_hook(_enter))
             undo.enter_context(layer.register_forward_hook(_leave, always_call=True))
@@ -86,9 +80,10 @@ def synchronisable(layers: Sequence[nn.Module]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def synchronised(group: Any, is_filler: bool) -> Iterator[None]:
+def synchronised(group: Any, is_padding: bool) -> Iterator[None]:
     """While this lasts, the layers made ``synchronisable`` normalise over ``group``."""
-    _MODE.group, _MODE.is_filler = group, is_filler
+    _MODE.group = group
+    _MODE.is_padding = is_padding
     try:
         yield
     finally:
@@ -114,11 +109,11 @@ class _SyncBatchNorm(torch.autograd.Function):
         eps: float,
         momentum: float,
         group: Any,
-        is_filler: bool,
+        is_padding: bool,
     ) -> torch.Tensor:
         dtype = torch.promote_types(input.dtype, torch.float32)
         sums = input.new_zeros(3, input.shape[1], dtype=torch.float64)
-        if input.numel() and not is_filler:
+        if input.numel() and not is_padding:
             mean, variance = (s.double() for s in torch.batch_norm_update_stats(input.to(dtype), None, None, 0))
             sums = torch.stack([torch.ones_like(mean), mean, variance + mean**2]) * (input.numel() // len(mean))
         dist.all_reduce(sums, group=group)
@@ -133,24 +128,24 @@ class _SyncBatchNorm(torch.autograd.Function):
         mean, variance = mean.to(dtype), variance.to(dtype)
         weight = torch.ones_like(mean) if weight is None else weight.to(dtype)
         ctx.save_for_backward(input, weight, mean, variance)
-        ctx.facts = eps, count, group, is_filler
+        ctx.settings = eps, count, group, is_padding
         return F.batch_norm(input, mean, variance, weight, None if bias is None else bias.to(dtype), eps=eps)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, output_grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         input, weight, mean, variance = ctx.saved_tensors
-        eps, count, group, is_filler = ctx.facts
-        if is_filler:
+        eps, count, group, is_padding = ctx.settings
+        if is_padding:
             output_grad = torch.zeros_like(output_grad)
-        # The gradient with the statistics held fixed; their own part is taken off below.
+        # The gradient with the statistics held fixed. The term that goes through them is subtracted below.
         input_grad, weight_grad, bias_grad = torch.ops.aten.native_batch_norm_backward(
             output_grad, input, weight, mean, variance, None, None, False, eps, [True, True, True]
         )
         sums = torch.stack([weight_grad, bias_grad])
         dist.all_reduce(sums, group=group)
-        if not is_filler:
-            share = weight * (variance + eps).rsqrt() / count
-            input_grad -= F.batch_norm(input, mean, variance, sums[0] * share, sums[1] * share, eps=eps)
+        if not is_padding:
+            scale = weight * (variance + eps).rsqrt() / count
+            input_grad -= F.batch_norm(input, mean, variance, sums[0] * scale, sums[1] * scale, eps=eps)
         gradients = (input_grad, weight_grad, bias_grad, *[None] * 6)
         return tuple(g if needed else None for g, needed in zip(gradients, ctx.needs_input_grad))

@@ -1,1 +1,1 @@
-"""Loggers record a run's metrics. They run in the first process only."""
+"""Loggers record a run's metrics. They run on rank 0 only."""

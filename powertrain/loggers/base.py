@@ -1,3 +1,5 @@
+"""The base class of loggers."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping
@@ -11,13 +13,19 @@ Scope = Literal["batch", "loader", "epoch"]
 
 
 class Logger:
-    """Receives metrics that all processes have agreed on."""
+    """Override the methods that you need. A logger runs on rank 0, and gets metrics that are reduced over all ranks."""
 
     def start(self, runner: Any) -> None:
         """Before the first step. After a resume, ``runner.step`` is where the run goes on."""
 
     def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: Any) -> None:
-        """Floats by name after each global batch and each loader; by loader and name after each epoch."""
+        """Record metrics.
+
+        Args:
+            metrics: Floats by name. For the scope ``"epoch"``, such a dict for each loader.
+            scope: What has ended: a global ``"batch"``, a ``"loader"`` or an ``"epoch"``.
+            runner: The ``pt.Runner``, for ``step``, ``epoch_step`` and ``loader_key``.
+        """
 
     def log_hparams(self, hparams: Mapping[str, Any], runner: Any) -> None:
         """The runner's ``hparams``, after ``start``."""

@@ -1,3 +1,5 @@
+"""Logs a run to CSV files and plain folders."""
+
 from __future__ import annotations
 
 import contextlib
@@ -14,8 +16,8 @@ from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.errors import ConfigError
 from powertrain.folders import as_local
 from powertrain.loggers.base import Logger, Scope
+from powertrain.loggers.csv_table import Table, as_line, as_text, move_aside
 from powertrain.loggers.naming import as_path, settings_of
-from powertrain.loggers.table import Table, as_line, as_text, move_aside
 
 if TYPE_CHECKING:
     import numpy as np
@@ -48,7 +50,8 @@ class _Attachments:
 
     def __init__(self, folder: Path, last_step: int | None) -> None:
         """Keep those up to ``last_step`` of the run that is being resumed."""
-        self.folder, self.index = folder, folder / _INDEX
+        self.folder = folder
+        self.index = folder / _INDEX
         if not self.index.exists():
             return
         entries = _listed(self.index)
@@ -65,9 +68,12 @@ class _Attachments:
 
 
 class CSVLogger(Logger):
-    """Writes ``metrics.csv``, a row for each pass over a loader, and ``steps.csv``, a row for each update.
+    """Writes ``metrics.csv``, a row for each epoch of each loader, and ``steps.csv``, a row for each update.
 
     Settings go to ``settings.csv``, pictures to ``images/NAME-STEP.png``, and files to ``files``.
+
+    Args:
+        logdir: The folder to write to. By default, the runner's.
     """
 
     def __init__(self, logdir: str | os.PathLike[str] | None = None) -> None:
@@ -82,6 +88,7 @@ class CSVLogger(Logger):
         self._folder.mkdir(parents=True, exist_ok=True)
         self._settings: dict[str, Any] = {}
         self._failing: set[Path] = set()  # folders, each warned of once
+        # The runner itself refuses to start in a logdir that holds another run.
         is_guarded = runner.logdir is not None and Path(runner.logdir).resolve() == self._folder.resolve()
         for scope, name in (("loader", "metrics.csv"), ("batch", "steps.csv")):
             if not (is_guarded or runner.is_resumed or runner.overwrite):
@@ -105,9 +112,9 @@ class CSVLogger(Logger):
     def log_image(self, name: str, image: np.ndarray, runner: RunnerLike) -> None:
         from PIL import Image
 
-        place = f"images/{as_path(name)}-{runner.step}.png"
-        with self._writing(place) as path:
-            self._attachments.add(place, runner.step)
+        relative = f"images/{as_path(name)}-{runner.step}.png"
+        with self._writing(relative) as path:
+            self._attachments.add(relative, runner.step)
             Image.fromarray(image).save(path)
 
     def log_file(self, path: Path, runner: RunnerLike) -> None:

@@ -1,3 +1,5 @@
+"""Logs a run to MLflow."""
+
 from __future__ import annotations
 
 import os
@@ -7,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.extras import require
-from powertrain.loggers.courier import Row
+from powertrain.loggers.call_queue import Row
 from powertrain.loggers.naming import as_path
 from powertrain.loggers.tracker import Run, Tracker
 
@@ -25,7 +27,16 @@ class _Session(NamedTuple):
 
 
 class MLflowLogger(Tracker):
-    """Logs to a run of ``experiment``, at ``tracking_uri`` or wherever MLflow is set to. A resume finds it by a tag."""
+    """Logs to MLflow, from a background thread. A resumed run finds its MLflow run again by a tag.
+
+    Args:
+        experiment: The experiment's name. It is created if there is none.
+        run_name: By default, the name of the ``logdir``, or else the start of the run's id.
+        tracking_uri: By default, the one that MLflow is set to.
+        tags: Tags for a new MLflow run.
+        every_steps: Log the metrics of every n-th update. A loader's results are always logged.
+        timeout: At the end, give up on what is still queued after this many seconds without a successful call.
+    """
 
     _batch_size = 1000  # MLflow's limit for one request
 
@@ -41,7 +52,10 @@ class MLflowLogger(Tracker):
     ) -> None:
         super().__init__(every_steps, timeout)
         require("mlflow", "mlflow", "MLflowLogger")
-        self.experiment, self.run_name, self.tracking_uri, self.tags = experiment, run_name, tracking_uri, tags
+        self.experiment = experiment
+        self.run_name = run_name
+        self.tracking_uri = tracking_uri
+        self.tags = tags
 
     def start(self, runner: RunnerLike) -> None:
         import mlflow.tracking  # noqa: F401  (an import in another thread could race with a fork)
@@ -54,9 +68,9 @@ class MLflowLogger(Tracker):
         client = MlflowClient(self.tracking_uri)
         known = client.get_experiment_by_name(self.experiment)
         experiment = known.experiment_id if known else client.create_experiment(self.experiment)
-        for earlier in client.search_runs([experiment], f"tags.`{_TAG}` = '{run.id}'"):
-            client.update_run(earlier.info.run_id, status="RUNNING")
-            return _Session(client, earlier.info.run_id)
+        if earlier := client.search_runs([experiment], f"tags.`{_TAG}` = '{run.id}'"):
+            client.update_run(earlier[0].info.run_id, status="RUNNING")
+            return _Session(client, earlier[0].info.run_id)
         tags = {**(self.tags or {}), _TAG: run.id}
         # MLflow would draw a name from Python's generator, which the run has seeded and is using.
         name = self.run_name or (run.logdir and run.logdir.name) or run.id[:8]
@@ -89,5 +103,7 @@ class MLflowLogger(Tracker):
         client.api.log_artifact(client.run_id, os.fspath(path), "files")
 
     def _finish(self, client: _Session, error: BaseException | None) -> None:
-        status = "FINISHED" if error is None else "FAILED" if isinstance(error, Exception) else "KILLED"
+        status = "FINISHED"
+        if error is not None:
+            status = "FAILED" if isinstance(error, Exception) else "KILLED"
         client.api.set_terminated(client.run_id, status)

@@ -1,4 +1,4 @@
-"""Names under which things are logged."""
+"""The names under which loggers record settings and files."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from powertrain.callbacks.runner_protocol import RunnerLike
 
-_DECIDING = ("num_epochs", "max_steps", "seed", "micro_batch_size", "grad_clip_norm")
+_LOGGED_SETTINGS = ("num_epochs", "max_steps", "seed", "micro_batch_size", "grad_clip_norm")
 
 
 def flat(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -25,7 +25,7 @@ def flat(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 def settings_of(hparams: Mapping[str, Any], runner: RunnerLike) -> dict[str, Any]:
     """The user's ``hparams``, and the settings that decide what is learned."""
-    own = {name: value for name in _DECIDING if (value := getattr(runner, name)) is not None}
+    own = {name: value for name in _LOGGED_SETTINGS if (value := getattr(runner, name)) is not None}
     own.update(engine=runner.engine.name, precision=runner.engine.precision)
     # A script's own flags hold None where they leave a setting to the runner.
     return flat(own | {name: value for name, value in hparams.items() if value is not None or name not in own})

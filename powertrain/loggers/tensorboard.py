@@ -1,3 +1,5 @@
+"""Logs a run to TensorBoard."""
+
 from __future__ import annotations
 
 import logging
@@ -20,7 +22,14 @@ log = logging.getLogger("powertrain")
 
 
 class TensorBoardLogger(Tracker):
-    """Writes events to ``logdir``, or else the run's ``logdir/tensorboard``, and copies files to ``files`` in there."""
+    """Writes TensorBoard events, from a background thread.
+
+    Args:
+        logdir: The folder for the events, and for logged files under ``files``. By default ``tensorboard`` in the
+            runner's logdir.
+        every_steps: Log the metrics of every n-th update. A loader's results are always logged.
+        timeout: At the end, give up on what is still queued after this many seconds without a successful call.
+    """
 
     def __init__(
         self, logdir: str | os.PathLike[str] | None = None, *, every_steps: int = 10, timeout: float = 60.0

@@ -1,4 +1,4 @@
-"""What loggers share whose client may be slow or down."""
+"""The base class of loggers for experiment trackers, whose client may be slow or down."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.loggers.base import Logger, Scope
-from powertrain.loggers.courier import STEP_METRICS, Courier, Row
+from powertrain.loggers.call_queue import STEP_METRICS, CallQueue, Row
 from powertrain.loggers.naming import settings_of
 from powertrain.validation import Count, Positive, check_value
 
@@ -30,14 +30,14 @@ class Run(NamedTuple):
 
 
 class Tracker(Logger):
-    """Scalars go by the update: ``LOADER/NAME`` for a pass, and ``LOADER_step/NAME`` at every ``every_steps``."""
+    """Logs a loader's results as ``LOADER/NAME`` and a step's as ``LOADER_step/NAME``, against the update count."""
 
     _batch_size = 1  # the most scalars for which `_write_rows` gets several rows
 
     def __init__(self, every_steps: int, timeout: float) -> None:
         self.every_steps = check_value("every_steps", every_steps, Count)
         self.timeout = check_value("timeout", timeout, Positive)
-        self._courier: Courier | None = None
+        self._queue: CallQueue | None = None
         self._runner: RunnerLike | None = None
 
     # These run in the tracker's thread. What `_open` returns is the others' first argument.
@@ -69,12 +69,12 @@ class Tracker(Logger):
     def start(self, runner: RunnerLike) -> None:
         logdir = None if runner.logdir is None else Path(runner.logdir).absolute()
         run = Run(runner.run_id, logdir, runner.step, runner.is_resumed)
-        self._courier = Courier(type(self).__name__, lambda: self._open(run), self._write_rows, self._batch_size)
+        self._queue = CallQueue(type(self).__name__, lambda: self._open(run), self._write_rows, self._batch_size)
         self._runner = runner
 
     def _send(self, kind: str, write: Callable[..., None], *arguments: Any) -> None:
-        if self._courier is not None:
-            self._courier.send(kind, lambda client: write(client, *arguments))
+        if self._queue is not None:
+            self._queue.send(kind, lambda client: write(client, *arguments))
 
     def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: RunnerLike) -> None:
         if scope == "batch" and (not runner.is_train_loader or runner.step % self.every_steps):
@@ -84,14 +84,14 @@ class Tracker(Logger):
         scalars = {f"{group}/{name}": float(value) for name, value in values.items() if _is_scalar(value)}
         if scope == "epoch":
             scalars["epoch"] = runner.epoch_step
-        if self._courier is not None:
-            self._courier.send(STEP_METRICS if scope == "batch" else "results", Row(scalars, runner.step, time.time()))
+        if self._queue is not None:
+            self._queue.send(STEP_METRICS if scope == "batch" else "results", Row(scalars, runner.step, time.time()))
 
     def log_hparams(self, hparams: Mapping[str, Any], runner: RunnerLike) -> None:
         self._send("settings", self._write_settings, settings_of(hparams, runner), runner.step)
 
     def log_image(self, name: str, image: np.ndarray, runner: RunnerLike) -> None:
-        if self._courier is None or self._courier.waiting("pictures") < _PICTURES_IN_MEMORY:
+        if self._queue is None or self._queue.waiting("pictures") < _PICTURES_IN_MEMORY:
             self._send("pictures", self._write_image, name, image, runner.step)
             return
         self._send_from_disk(
@@ -116,16 +116,17 @@ class Tracker(Logger):
 
     def state_dict(self) -> dict[str, Any]:
         """A kill after the checkpoint should lose nothing before it."""
-        if self._courier is not None:
-            self._courier.flush(self._flush)
+        if self._queue is not None:
+            self._queue.flush(self._flush)
         return {}
 
     def close(self) -> None:
-        courier, runner, self._courier, self._runner = self._courier, self._runner, None, None
-        if courier is not None and runner is not None:
+        queue, self._queue = self._queue, None
+        runner, self._runner = self._runner, None
+        if queue is not None and runner is not None:
             error = runner.exception
-            courier.send("the run's end", lambda client: self._finish(client, error))
-            courier.close(self.timeout)
+            queue.send("the run's end", lambda client: self._finish(client, error))
+            queue.close(self.timeout)
 
 
 def _saved_array(path: Path, array: np.ndarray) -> Path:

@@ -1,3 +1,5 @@
+"""Logs a run to Weights & Biases."""
+
 from __future__ import annotations
 
 import re
@@ -14,7 +16,15 @@ if TYPE_CHECKING:
 
 
 class WandbLogger(Tracker):
-    """Logs to Weights & Biases, under the run's own id. Other keywords, such as ``mode``, go to ``wandb.init``."""
+    """Logs to Weights & Biases, from a background thread. It uses the run's own id, so a resumed run continues there.
+
+    Args:
+        project: The W&B project.
+        name: The W&B run's display name.
+        every_steps: Log the metrics of every n-th update. A loader's results are always logged.
+        timeout: At the end, give up on what is still queued after this many seconds without a successful call.
+        **options: Passed to ``wandb.init``, such as ``mode`` or ``entity``.
+    """
 
     def __init__(
         self,

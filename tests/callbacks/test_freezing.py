@@ -18,7 +18,7 @@ def with_momentum(model):
 @each_family
 @pytest.mark.parametrize(
     ("options", "frozen_steps", "stop_at"),
-    [({"thaw_step": 2}, range(2), 1), ({"start_epoch": 2, "thaw_epoch": 3}, range(3, 6), 4)],
+    [({"unfreeze_step": 2}, range(2), 1), ({"start_epoch": 2, "thaw_epoch": 3}, range(3, 6), 4)],
     ids=["by step", "by epoch"],
 )
 def test_freezing_and_unfreezing_equal_a_plain_loop_across_a_resume(engine, options, frozen_steps, stop_at, folder):
@@ -40,7 +40,7 @@ def test_freezing_and_unfreezing_equal_a_plain_loop_across_a_resume(engine, opti
 def test_a_frozen_batchnorm_keeps_its_statistics(eval_mode, batches):
     model, callbacks = (
         nn.Sequential(nn.BatchNorm1d(4), mlp()),
-        [pt.FreezeCallback("[0]", thaw_step=4, eval_mode=eval_mode)],
+        [pt.FreezeCallback("[0]", unfreeze_step=4, eval_mode=eval_mode)],
     )
     loaders = {"train": DataLoader(points(), 8), "valid": VALID}
     train("de", classify, model, loaders, callbacks=callbacks, num_epochs=2, valid_every_steps=2)
@@ -52,8 +52,17 @@ def test_a_frozen_batchnorm_keeps_its_statistics(eval_mode, batches):
 def test_unfreezing_leaves_alone_what_others_have_frozen(order):
     model = mlp()
     model[2].bias.requires_grad_(False)
-    callbacks = [pt.FreezeCallback(["0", "2.bias"], thaw_step=1), pt.FreezeCallback("0.weight")][::order]
+    callbacks = [pt.FreezeCallback(["0", "2.bias"], unfreeze_step=1), pt.FreezeCallback("0.weight")][::order]
     train("cpu", classify, model, DataLoader(points(), 8), callbacks=callbacks)
     changed = [not torch.equal(now, then) for now, then in zip(model.parameters(), mlp().parameters())]
     assert changed == [False, True, True, False]
     assert [parameter.requires_grad for parameter in model.parameters()] == [True, True, True, False]
+
+
+def test_the_released_names_are_aliases():
+    callback = pt.FreezeCallback("0", thaw_epoch=2, thaw_step=5)
+    assert (callback.unfreeze_epoch, callback.unfreeze_step) == (callback.thaw_epoch, callback.thaw_step) == (2, 5)
+    callback.thaw_step = 7
+    assert callback.unfreeze_step == 7
+    with pytest.raises(pt.ConfigError, match="thaw_step is another name for unfreeze_step"):
+        pt.FreezeCallback("0", unfreeze_step=1, thaw_step=2)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import powertrain as pt
-from powertrain.callbacks.metrics.layout import as_rows
+from powertrain.callbacks.metrics.shapes import as_rows
 
 pytestmark = pytest.mark.once
 

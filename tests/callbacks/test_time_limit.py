@@ -22,7 +22,7 @@ def test_a_time_limit_stops_all_at_one_step_and_the_run_goes_on(engine, folder):
 @pytest.mark.parametrize(("across_resumes", "steps"), [(False, [8, 13]), (True, [5, 5])])
 def test_starts_may_share_a_time_limit(across_resumes, steps, tmp_path, monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("powertrain.callbacks.time_limit.time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr("powertrain.callbacks.stopping.time", type("Clock", (), {"monotonic": lambda: now[0]}))
 
     def run(**settings):
         clock = on(step_end=lambda runner: now.__setitem__(0, now[0] + 60))

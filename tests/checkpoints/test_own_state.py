@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler, StepLR
 from torch.utils.data import DataLoader
 
 import powertrain as pt
-from powertrain.checkpoints import plain
+from powertrain.checkpoints import modules, optimizers
 from powertrain.checkpoints.export import export_weights
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.writer import write_checkpoint
@@ -137,10 +137,10 @@ def test_an_optimizer_that_shards_its_own_state_resumes(engine, folder):
 
 def test_a_checkpoint_can_name_no_class_outside_its_optimizers_library(tmp_path):
     model = mlp()
-    saved = plain.optimizer_state(Unusual(model.parameters()), {p: name for name, p in model.named_parameters()})
+    saved = optimizers.optimizer_state(Unusual(model.parameters()), {p: name for name, p in model.named_parameters()})
     saved["state"]["0.bias"] = {"projector": {"__object__": "argparse.Namespace", "attributes": {}}}
     with pytest.raises(pt.CheckpointError, match=r"argparse\.Namespace, which its library does not define"):
-        plain.load_optimizer(Unusual(model.parameters()), saved, dict(model.named_parameters()))
+        optimizers.load_optimizer(Unusual(model.parameters()), saved, dict(model.named_parameters()))
 
 
 class WarmUp(LRScheduler):
@@ -225,10 +225,10 @@ def test_what_an_override_leaves_out_resumes_if_it_has_changed(engine, folder):
 def test_each_of_a_dict_of_models_loads_its_own_way():
     trained = nn.ModuleDict({"a": unbroken(frozen_base(WithoutBase), adam), "b": unbroken(frozen_base(Renamed), adam)})
     fresh = nn.ModuleDict({"a": frozen_base(WithoutBase), "b": frozen_base(Renamed)})
-    plain.load_module(fresh, plain.module_state(trained), "model")
+    modules.load_module(fresh, modules.module_state(trained), "model")
     assert_same(dict(fresh.named_parameters()), dict(trained.named_parameters()), 0)
     with pytest.raises(pt.CheckpointError, match=r"it lacks b\.net\.2\.bias"):
-        plain.load_module(fresh, dict(list(plain.module_state(trained).items())[:-1]), "model")
+        modules.load_module(fresh, dict(list(modules.module_state(trained).items())[:-1]), "model")
 
 
 class Remembering(nn.Sequential):
@@ -300,7 +300,7 @@ def test_a_weight_that_wraps_other_tensors_comes_back(tmp_path):
     saved, fresh = (
         nn.ParameterList([nn.Parameter(Scaled(torch.arange(3) * n, torch.ones(1) * n), False)]) for n in (2, 3)
     )
-    plain.load_module(fresh, through_a_file(tmp_path, model=plain.module_state(saved)).read("model"), "model")
+    modules.load_module(fresh, through_a_file(tmp_path, model=modules.module_state(saved)).read("model"), "model")
     assert (fresh[0].codes.tolist(), fresh[0].scale.item()) == ([0, 2, 4], 2)
 
 
@@ -312,7 +312,7 @@ def test_a_4_bit_layer_takes_the_checkpoints_scales_with_its_weights(tmp_path, i
 
     saved, fresh = (bitsandbytes.nn.Linear4bit(64, 8, quant_type="nf4") for _ in range(2))
     saved.to("cpu")
-    checkpoint = through_a_file(tmp_path, model=plain.module_state(saved))
-    plain.load_module(fresh.to("cpu") if is_quantized else fresh, checkpoint.read("model", mapped=True), "model")
+    checkpoint = through_a_file(tmp_path, model=modules.module_state(saved))
+    modules.load_module(fresh.to("cpu") if is_quantized else fresh, checkpoint.read("model", mapped=True), "model")
 
     assert torch.equal(fresh.to("cpu")(x := torch.randn(2, 64)), saved(x))

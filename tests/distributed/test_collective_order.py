@@ -10,7 +10,7 @@ from jobs import assert_same, plain_loop, points, train
 from torch import nn
 from torch.utils.data import DataLoader
 
-from powertrain.distributed.watchdog.diagnosis import collective_counts
+from powertrain.compat.c10d import collective_counts
 
 pytestmark = pytest.mark.portable
 

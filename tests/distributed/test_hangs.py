@@ -16,7 +16,7 @@ from jobs import classify, in_full, mlp, on, points, train
 from torch.utils.data import DataLoader
 
 import powertrain as pt
-from powertrain.backends.ddp import DDPEngine
+from powertrain.backends.ddp import DDP
 from powertrain.backends.fsdp import dtensors
 from powertrain.checkpoints import writer
 from powertrain.distributed import process_groups
@@ -72,19 +72,22 @@ def test_a_hang_ends_the_job_and_names_the_rank(fault, words, capfd):
 def with_faulty_start(call, fault, timeout=1, least=4):
     """An engine whose processes meet ``fault`` within torch.distributed's ``call``, as they would within NCCL."""
 
-    class Faulty(DDPEngine):
-        def _connect(self):
+    class FaultyRuntime(DDP.Runtime):
+        def connect(self):
             real = getattr(dist, call)
 
             def faulty(*args, **named):
                 fault(self.rank)
                 return real(*args, **named)
 
-            with mock.patch.object(dist, call, faulty), mock.patch.object(monitor, "LEAST_START", least):
-                super()._connect()
+            with mock.patch.object(dist, call, faulty), mock.patch.object(monitor, "MIN_START_SECONDS", least):
+                super().connect()
                 process_groups.subgroup([[0, 1]], self.backend, "as the mesh has", timeout)
 
-    return Faulty("ddp", device="cpu", timeout=timeout)
+    class Faulty(DDP):
+        Runtime = FaultyRuntime
+
+    return pt.Engine("ddp", strategy=Faulty, device="cpu", timeout=timeout)
 
 
 @pytest.mark.slow
@@ -146,11 +149,11 @@ def test_out_of_memory_keeps_its_type_and_gives_the_settings(engine):
 
 @pytest.mark.engines("ddp:2", "fsdp:3")
 def test_one_host_listens_on_loopback_only_and_keeps_its_files_private(engine):
-    from powertrain.distributed.process_groups import current_place
+    from powertrain.distributed.process_groups import current_rank_info
 
     sockets = [*psutil.Process().net_connections(), *psutil.Process().parent().net_connections()]
     assert {found.laddr.ip for found in sockets if found.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
-    folder = os.path.dirname(current_place().address.removeprefix("file://"))
+    folder = os.path.dirname(current_rank_info().address.removeprefix("file://"))
     assert os.stat(folder).st_uid == os.getuid() and os.stat(folder).st_mode & 0o077 == 0
 
 
@@ -203,7 +206,7 @@ def test_a_slow_sharded_save_is_no_hang_though_the_others_have_queued_their_gath
 
     def save(runner):
         slow_disk = mock.patch.multiple(writer, save_file=slowly, FILE_BYTES=1)
-        with slow_disk, mock.patch.object(dtensors, "whole", queue_gather):
+        with slow_disk, mock.patch.object(dtensors, "full_tensor", queue_gather):
             runner.save_checkpoint(folder / "slow")
 
     model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(7)))

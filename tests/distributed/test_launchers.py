@@ -16,8 +16,8 @@ from jobs import Classifier, python
 import powertrain as pt
 from powertrain.compute import devices
 from powertrain.distributed import process_groups, rendezvous
-from powertrain.distributed.cluster_env import HostPlan, Place, job_from_environment
-from powertrain.distributed.rendezvous_checks import Member, idle_gpus, introduce, shared_gpu
+from powertrain.distributed.cluster_env import NodePlan, RankInfo, rank_info_from_env
+from powertrain.distributed.rendezvous_checks import Participant, describe_rank, find_idle_gpus, find_shared_gpu
 from powertrain.distributed.watchdog import guard
 
 
@@ -26,18 +26,18 @@ def free_port():
         return server.getsockname()[1]
 
 
-def first_host(port):
+def first_node(port):
     return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def srun(rank, nodes=2, tasks=1, port=1):
     step = {"SLURM_STEP_NUM_TASKS": nodes * tasks, "SLURM_STEP_TASKS_PER_NODE": f"{tasks}(x{nodes})"}
     own = {"SLURM_PROCID": rank, "SLURM_LOCALID": rank % tasks, "SLURMD_NODENAME": f"node{rank // tasks}"}
-    return first_host(port) | step | own
+    return first_node(port) | step | own
 
 
 def pod(rank, nodes=2, port=1):
-    return first_host(port) | {"RANK": rank, "WORLD_SIZE": nodes}
+    return first_node(port) | {"RANK": rank, "WORLD_SIZE": nodes}
 
 
 def torchrun(rank, nodes=2, tasks=1, port=1):
@@ -60,7 +60,7 @@ def environment():
         yield lambda variables: os.environ.update(as_text(variables))
 
 
-SECOND_OF_TWO = HostPlan(8, 8, 16, "127.0.0.1", 1)
+SECOND_OF_TWO = NodePlan(8, 8, 16, "127.0.0.1", 1)
 BY_FLAGS = {"nnodes": 3, "node_rank": 2, "master_addr": "127.0.0.2", "master_port": 2}
 
 
@@ -69,7 +69,7 @@ BY_FLAGS = {"nnodes": 3, "node_rank": 2, "master_addr": "127.0.0.2", "master_por
     [
         (srun(1), 8, {}, SECOND_OF_TWO),
         (srun(1) | pod(1) | {"LOCAL_RANK": 0}, 8, {}, SECOND_OF_TWO),
-        (srun(1), 8, {"nproc": 2}, HostPlan(2, 2, 4, "127.0.0.1", 1)),
+        (srun(1), 8, {"nproc": 2}, NodePlan(2, 2, 4, "127.0.0.1", 1)),
         (srun(1), 8, {"nproc": 1}, None),
         (srun(1), 1, {}, None),
         (srun(1), 0, {}, None),
@@ -78,17 +78,17 @@ BY_FLAGS = {"nnodes": 3, "node_rank": 2, "master_addr": "127.0.0.2", "master_por
         (torchrun(1), 8, {}, None),
         (pod(1), 8, {}, SECOND_OF_TWO),
         (pod(1) | {"WORLD_SIZE": 16, "PET_NNODES": 2, "PET_NODE_RANK": 1}, 8, {}, SECOND_OF_TWO),
-        (pod(1) | {"MASTER_ADDR": "::1"}, 8, {}, HostPlan(8, 8, 16, "::1", 1)),
+        (pod(1) | {"MASTER_ADDR": "::1"}, 8, {}, NodePlan(8, 8, 16, "::1", 1)),
         (pod(1), 1, {}, None),
-        (pod(0, nodes=1), 8, {}, HostPlan(8, 0, 8, "127.0.0.1", None)),
-        (pod(1), 0, BY_FLAGS, HostPlan(2, 4, 6, "127.0.0.2", 2)),
+        (pod(0, nodes=1), 8, {}, NodePlan(8, 0, 8, "127.0.0.1", None)),
+        (pod(1), 0, BY_FLAGS, NodePlan(2, 4, 6, "127.0.0.2", 2)),
     ],
 )
 def test_the_one_task_of_a_node_starts_a_process_for_each_gpu(environment, monkeypatch, variables, gpus, options, plan):
     environment(variables)
     monkeypatch.setattr(devices, "count", lambda device: gpus)
     engine = pt.get_engine("ddp", device="cpu", **options)
-    assert (engine.spawns, engine._plan) == (plan is not None, plan)
+    assert (engine.runtime.spawns, engine.runtime.plan) == (plan is not None, plan)
     assert (engine.rank, engine.world_size) == ((plan.first_rank, plan.world_size) if plan else (1, 2))
 
 
@@ -101,19 +101,19 @@ def test_one_device_does_not_train_by_itself_in_each_pod(environment):
 def test_the_users_own_process_group_keeps_its_local_ranks(environment):
     environment(pod(1))
     with mock.patch.multiple(dist, is_initialized=lambda: True, get_rank=lambda: 1, get_world_size=lambda: 2):
-        assert process_groups.current_place().local_rank == 1
+        assert process_groups.current_rank_info().local_rank == 1
         assert not pt.get_engine("ddp", device="cpu", nproc=2).spawns
 
 
 def member(rank, size=2, host=None, device="cuda", backend="nccl", gpus=1):
     names = [str(number) for number in range(gpus * (device != "cpu"))]
-    return Member(rank, size, host or f"node{rank}", device, backend, names[rank % gpus] if names else None, names)
+    return Participant(rank, size, host or f"node{rank}", device, backend, names[rank % gpus] if names else None, names)
 
 
 def meet(*members, seconds=30):
     address = f"tcp://127.0.0.1:{free_port()}"
-    places = [Place(one.rank, 0, one.world_size, address, 1, "srun") for one in members]
-    return together(*(lambda pair=pair: rendezvous.meet(*pair, seconds) for pair in zip(places, members)))
+    places = [RankInfo(one.rank, 0, one.world_size, address, 1, "srun") for one in members]
+    return together(*(lambda pair=pair: rendezvous.rendezvous(*pair, seconds) for pair in zip(places, members)))
 
 
 BROKEN = {"host": "broken", "device": "cpu", "backend": "gloo"}
@@ -128,7 +128,7 @@ BROKEN = {"host": "broken", "device": "cpu", "backend": "gloo"}
         ([member(0, 3), member(1, 3), member(1, 2, **BROKEN)], "rank 1 on broken has cpu"),
         ([member(0), member(1, backend="gloo")], "rank 1 on node1 has gloo, and rank 0 on node0 has nccl"),
         ([member(0), member(1, 4, gpus=2)], "counts 4 processes, and rank 0 on node0 counts 2. They see 2 and 1 GPUs"),
-        ([member(0, 3), member(1, 3), member(1, 3, "twin")], "run rank 1. Give each host its own --node-rank"),
+        ([member(0, 3), member(1, 3), member(1, 3, "twin")], "run rank 1. Give each node its own --node-rank"),
         ([member(0, host="a"), member(1, host="a")], "a has 2 processes for 1 GPU. To mend that, give srun --ntasks"),
     ],
 )
@@ -160,7 +160,7 @@ def tasks_of_a_node(shown, has_uuids, variables=(), backend="nccl"):
         own = srun(rank, 1, len(shown)) | {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(gpus))))}
         seen = mock.patch.multiple(torch.cuda, device_count=cards.__len__, get_device_properties=cards.__getitem__)
         with seen, mock.patch.dict(os.environ, as_text(own | dict(variables))):
-            members.append(introduce(job_from_environment(), torch.device("cuda", rank % len(gpus)), backend))
+            members.append(describe_rank(rank_info_from_env(), torch.device("cuda", rank % len(gpus)), backend))
     return members
 
 
@@ -179,14 +179,14 @@ def tasks_of_a_node(shown, has_uuids, variables=(), backend="nccl"):
 )
 def test_tasks_are_compared_with_the_gpus(shown, variables, is_shared, is_idle, has_uuids):
     members = tasks_of_a_node(shown, has_uuids, variables)
-    assert (bool(shared_gpu(members, "srun")), bool(idle_gpus(members, "srun"))) == (is_shared, is_idle)
-    assert not idle_gpus(members, None)
-    assert not shared_gpu(tasks_of_a_node(shown, has_uuids, variables, "gloo"), "srun")
+    assert (bool(find_shared_gpu(members, "srun")), bool(find_idle_gpus(members, "srun"))) == (is_shared, is_idle)
+    assert not find_idle_gpus(members, None)
+    assert not find_shared_gpu(tasks_of_a_node(shown, has_uuids, variables, "gloo"), "srun")
 
 
 def test_nccls_failure_between_confined_tasks_names_slurms_flags(monkeypatch):
     monkeypatch.setattr(process_groups, "_store", dist.HashStore())
-    guarded = guard.guarded_in_job(None, Place(1, 1, 2, "tcp://127.0.0.1:1", 2, "srun"), barrier=int)
+    guarded = guard.guard_rank(None, RankInfo(1, 1, 2, "tcp://127.0.0.1:1", 2, "srun"), barrier=int)
     with pytest.raises(pt.ConfigError, match="--gpus-per-node instead, or add --gpu-bind=none"), guarded:
         raise dist.DistBackendError("NCCL error. Last error:\nCuda failure 101 'invalid device ordinal'")
 

@@ -18,7 +18,7 @@ from torch.nn.utils import parametrize, prune
 from torch.utils.data import DataLoader
 
 import powertrain as pt
-from powertrain.distributed.launcher import pickling, spool
+from powertrain.distributed.launcher import ipc, pickling
 
 LOADER = DataLoader(points(12), 4)
 
@@ -28,7 +28,7 @@ def cpu(name, **options):
 
 
 def copied(value):
-    writer, reader = pickling.Writer(spool.Spool()), pickling.Reader()
+    writer, reader = pickling.Writer(ipc.SharedFile()), pickling.Reader()
     writer.dump(value)
     reader.open(writer.seal())
     return reader.load()
@@ -103,7 +103,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @on_linux
 def test_what_fills_the_disks_moves_to_memory(monkeypatch, tmp_path):
     fill_disk(monkeypatch.setattr, 100)
-    file = spool.Spool(spare=tmp_path)
+    file = ipc.SharedFile(fallback=tmp_path)
     entries = [bytes([number]) * 70 for number in (1, 2, 3)]
     assert [file.read(offset, 70) for offset in list(map(file.append, entries))] == entries
     assert not list(tmp_path.iterdir())

@@ -70,7 +70,7 @@ def test_a_host_that_never_comes_is_named(hosts):
     first = hosts[0].train(*flags, f"--master-addr={hosts[0].address}", "--node-rank=0")
     second = hosts[1].train(*flags, f"--master-addr={hosts[1].address}", "--node-rank=1")
     assert "Rank 1 of 2 has not joined" in first.ends_with(1)
-    assert f"cannot reach the first host at {hosts[1].address}:29500" in second.ends_with(1)
+    assert f"cannot reach the first node at {hosts[1].address}:29500" in second.ends_with(1)
 
 
 def test_torchrun_grows_an_elastic_job_and_restarts_it(hosts, tmp_path):

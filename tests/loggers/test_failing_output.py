@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from jobs import Classifier, on
 
 import powertrain as pt
-from powertrain.loggers.table import Table, as_text
+from powertrain.loggers.csv_table import Table, as_text
 
 pytestmark = pytest.mark.once
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import powertrain as pt
-from powertrain.loggers.pictures import as_pixels
+from powertrain.loggers.images import as_pixels
 
 
 def read(path):

@@ -20,7 +20,7 @@ from PIL import Image
 
 import powertrain as pt
 from powertrain.distributed.watchdog.monitor import Watchdog
-from powertrain.loggers import courier, tracker
+from powertrain.loggers import call_queue, tracker
 
 PICTURE = torch.arange(60, dtype=torch.uint8).reshape(3, 4, 5)
 
@@ -240,7 +240,7 @@ def test_a_tracker_draws_none_of_the_runs_random_numbers(kind, tmp_path):
 @pytest.mark.library
 @pytest.mark.parametrize("hangs", [False, True])
 def test_a_server_that_is_down_or_hangs_costs_a_warning(hangs, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(courier, "_FLUSH_SECONDS", 0.5)
+    monkeypatch.setattr(call_queue, "_FLUSH_SECONDS", 0.5)
     times = []
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
@@ -343,8 +343,8 @@ def test_a_row_that_mlflow_refuses_takes_no_validation_with_it(tmp_path, caplog)
 @pytest.mark.library
 @pytest.mark.parametrize("kind", ["mlflow", "wandb"])
 def test_a_full_queue_drops_only_step_metrics_and_says_which(kind, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(courier, "_BACKLOG", 2)
-    monkeypatch.setattr(courier, "_FLUSH_SECONDS", 0)
+    monkeypatch.setattr(call_queue, "_BACKLOG", 2)
+    monkeypatch.setattr(call_queue, "_FLUSH_SECONDS", 0)
     monkeypatch.setattr(tracker, "_PICTURES_IN_MEMORY", 1)
     make, read = TRACKERS[kind]
     logger = make()

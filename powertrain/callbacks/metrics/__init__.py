@@ -1,1 +1,1 @@
-"""Metrics that are exact over a whole loader, on any number of processes."""
+"""Metrics that are exact over a loader's full data set, on any number of ranks."""

@@ -1,3 +1,5 @@
+"""Top-k and multilabel accuracy."""
+
 from __future__ import annotations
 
 from collections.abc import Iterable
@@ -7,7 +9,7 @@ import torch
 
 from powertrain.batches import IGNORED_LABEL
 from powertrain.callbacks.metrics.base import MeanMetric
-from powertrain.callbacks.metrics.layout import as_labels, as_rows, holds_classes
+from powertrain.callbacks.metrics.shapes import as_labels, as_rows, holds_classes
 from powertrain.compute.devices import move_batch
 from powertrain.compute.workload import Scalar, as_scalar
 from powertrain.validation import Count, check_value
@@ -22,11 +24,16 @@ def _best(scores: torch.Tensor, k: int) -> torch.Tensor:
 
 
 class AccuracyCallback(MeanMetric):
-    """Logs ``accuracy01``, and ``accuracy03`` and so on for ``topk``, over every sample or token.
+    """Logs the top-k accuracy over every sample or token, as ``accuracy01``, ``accuracy03`` and so on.
 
-    Scores have the classes in their last or second dimension; a single score is a binary logit, and whole numbers
-    are predicted classes. Targets are class numbers, or one-hot or soft rows.
-    Those equal to ``ignore_index`` do not count.
+    Args:
+        input_key: The key of the scores in ``runner.batch``. They have the classes in their last or second dimension.
+            A single score is a binary logit, and integers are predicted classes.
+        target_key: The key of the targets: class numbers, or one-hot or soft rows.
+        topk: The values of k. Top-1 is always logged.
+        ignore_index: Targets with this value do not count.
+        prefix: Put before each logged name.
+        suffix: Put after each logged name.
     """
 
     def __init__(
@@ -45,7 +52,10 @@ class AccuracyCallback(MeanMetric):
 
     def _means(self, scores: torch.Tensor, targets: torch.Tensor) -> tuple[dict[str, Scalar], Scalar]:
         is_decided = holds_classes(scores, targets)
-        scores, targets = (scores.reshape(*targets.shape, 1), targets) if is_decided else as_rows(self, scores, targets)
+        if is_decided:
+            scores = scores.reshape(*targets.shape, 1)
+        else:
+            scores, targets = as_rows(self, scores, targets)
         count = as_scalar((targets != self.ignore_index).count_nonzero())
         means = {}
         for k, name in self.names.items():
@@ -58,7 +68,15 @@ class AccuracyCallback(MeanMetric):
 
 
 class MultilabelAccuracyCallback(MeanMetric):
-    """Logs ``accuracy``: the share of right labels. A score above ``threshold`` says yes; for probabilities, 0.5."""
+    """Logs ``accuracy``: the fraction of all labels that are predicted right.
+
+    Args:
+        input_key: The key of the scores in ``runner.batch``, one for each label.
+        target_key: The key of the targets, 0 or 1 for each label.
+        threshold: A score above this predicts the label. Use 0.5 for probabilities. A tensor has one for each label.
+        prefix: Put before the logged name.
+        suffix: Put after the logged name.
+    """
 
     def __init__(
         self,

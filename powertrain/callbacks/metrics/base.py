@@ -1,4 +1,4 @@
-"""The two ways to a metric: a mean over samples, or a tally that is put together when the loader ends."""
+"""The base classes of metrics: a mean over samples, or a tally on each rank that is merged when the loader ends."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Tally = dict[str, Any]  # of tensors, and of lists that only grow
 
 
 def detached(value: Any) -> Any:
-    """Without a graph, and with 16-bit numbers widened."""
+    """Detached from the graph, and with 16-bit tensors cast to fp32."""
     if not isinstance(value, torch.Tensor):
         return map_tensors(value, detached)
     value = value.detach() if value.requires_grad else value
@@ -30,7 +30,7 @@ def detached(value: Any) -> Any:
 
 
 def widest(tensor: torch.Tensor) -> torch.Tensor:
-    """In fp64, so that long sums stay exact; on the host if the device lacks that type."""
+    """In fp64, so that long sums stay exact; on the CPU if the device lacks that type."""
     return tensor.double() if has_float64(tensor.device) else tensor.cpu().double()
 
 
@@ -43,7 +43,10 @@ class MetricCallback(RangeCheckingCallback):
         self, input_key: Any = "logits", target_key: Any = "targets", prefix: str = "", suffix: str = ""
     ) -> None:
         super().__init__()
-        self.input_key, self.target_key, self.prefix, self.suffix = input_key, target_key, prefix or "", suffix or ""
+        self.input_key = input_key
+        self.target_key = target_key
+        self.prefix = prefix or ""
+        self.suffix = suffix or ""
 
     def _name(self, name: str) -> str:
         return f"{self.prefix}{name}{self.suffix}"
@@ -54,7 +57,7 @@ class MetricCallback(RangeCheckingCallback):
 
 @rank_invariant
 class MeanMetric(MetricCallback):
-    """It rides on the step's one message, so it is known for each batch too."""
+    """A weighted mean. It is part of the step's one all-reduce, so it is known for each batch too."""
 
     def _means(self, scores: torch.Tensor, targets: torch.Tensor) -> tuple[Mapping[str, Scalar], Scalar]:
         """A micro-batch's means by name, and the count that they are over."""
@@ -64,21 +67,24 @@ class MeanMetric(MetricCallback):
         means, count = self._means(*self._inputs(runner))
         for name, mean in means.items():
             runner.log_metric(name, mean, weight=count)
-        self._flag_strays(runner)
+        self._flag_bad_values(runner)
 
 
 @rank_invariant
 class SetMetric(MetricCallback):
-    """Each process keeps a tally for each loader. A checkpoint has them all, and a resumed run adds its own."""
+    """A metric of the full data set. Each rank keeps a tally for each loader, and they are merged at its end.
+
+    A checkpoint has all ranks' tallies. In a resumed run, the first data-parallel rank holds those beside its own.
+    """
 
     def __init__(
         self, input_key: Any = "logits", target_key: Any = "targets", prefix: str = "", suffix: str = ""
     ) -> None:
         super().__init__(input_key, target_key, prefix, suffix)
         self._tallies: dict[str, Tally] = {}
-        self._earlier: dict[str, list[Tally]] = {}
-        self._before_step: Tally | None = None
-        self._place = (0, 0)  # of the micro-batch that is being added: its batch, and its index in that
+        self._earlier: dict[str, list[Tally]] = {}  # from the checkpoint
+        self._before_step: Tally | None = None  # to undo a step whose loss is not finite
+        self._position = (0, 0)  # of the micro-batch that is being added: its batch, and its index in that
 
     def _add(self, tally: Tally, *inputs: Any) -> None:
         """Count a micro-batch. The tally is empty at first."""
@@ -91,7 +97,8 @@ class SetMetric(MetricCallback):
         runner.loader_metrics.update(self._values(tallies))
 
     def on_epoch_start(self, runner: RunnerLike) -> None:
-        self._tallies, self._earlier, self._before_step = {}, {}, None
+        self._tallies, self._earlier = {}, {}
+        self._before_step = None
 
     def on_loader_start(self, runner: RunnerLike) -> None:
         super().on_loader_start(runner)
@@ -99,15 +106,15 @@ class SetMetric(MetricCallback):
         self._tallies[runner.loader_key], self._earlier[runner.loader_key] = {}, []
 
     def on_batch_end(self, runner: RunnerLike) -> None:
-        tally, micro_batch = self._tallies[runner.loader_key], current_micro_batch(runner)
+        tally = self._tallies[runner.loader_key]
         if runner.is_train_loader and self._before_step is None:
             self._before_step = {
                 name: len(part) if isinstance(part, list) else part.clone() for name, part in tally.items()
             }
-        self._place = runner.loader_batch_step, micro_batch.index
+        self._position = runner.loader_batch_step, current_micro_batch(runner).index
         with torch.no_grad(), torch.autocast(runner.engine.device.type, enabled=False):
             self._add(tally, *self._inputs(runner))
-        self._flag_strays(runner)
+        self._flag_bad_values(runner)
 
     def on_step_end(self, runner: RunnerLike) -> None:
         before, self._before_step = self._before_step, None
@@ -130,7 +137,7 @@ class SetMetric(MetricCallback):
 
     def _joined(self, key: str) -> list[Tally]:
         own = map_tensors([*self._earlier[key], self._tallies[key]], torch.Tensor.cpu)
-        return [tally for share in self._engine.gather_objects(own) for tally in share if tally]
+        return [tally for of_rank in self._engine.gather_objects(own) for tally in of_rank if tally]
 
     def state_dict(self) -> dict[str, Any]:
         return {key: self._joined(key) for key in self._tallies if is_trained_on(key)}
@@ -150,7 +157,7 @@ class SummedMetric(SetMetric):
         raise NotImplementedError
 
     def _add(self, tally: Tally, *inputs: Any) -> None:
-        sums = self._sums(*inputs)  # counts stay whole numbers, which every device can add exactly
+        sums = self._sums(*inputs)  # counts stay integers, which every device can add exactly
         tally["sums"] = tally.get("sums", 0) + (widest(sums) if sums.is_floating_point() else sums.long())
 
     def _values(self, tallies: list[Tally]) -> Mapping[str, Any]:
@@ -161,8 +168,8 @@ def total(tallies: list[Tally]) -> torch.Tensor:
     return torch.stack([tally["sums"].cpu().double() for tally in tallies]).sum(0)
 
 
-def ratio(part: torch.Tensor, whole: torch.Tensor, otherwise: float) -> torch.Tensor:
-    return torch.where(whole > 0, part / whole, otherwise)
+def ratio(numerator: torch.Tensor, denominator: torch.Tensor, otherwise: float) -> torch.Tensor:
+    return torch.where(denominator > 0, numerator / denominator, otherwise)
 
 
 def class_labels(names: Any, count: int) -> list[str]:

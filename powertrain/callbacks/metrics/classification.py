@@ -9,12 +9,12 @@ import torch
 
 from powertrain.batches import IGNORED_LABEL
 from powertrain.callbacks.metrics.base import SummedMetric, Tally, class_labels, ratio, total
-from powertrain.callbacks.metrics.layout import as_labels, as_rows, holds_classes
+from powertrain.callbacks.metrics.shapes import as_labels, as_rows, holds_classes
 from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.errors import ConfigError
 from powertrain.validation import Count, check_value
 
-_MOST_NUMBERED = 20  # classes whose counts still fit into the picture
+_MAX_NUMBERED = 20  # classes whose counts still fit into the picture
 
 
 def _decided(
@@ -27,20 +27,21 @@ def _decided(
     count = reader.num_classes
     if not holds_classes(scores, targets):
         scores, targets = as_rows(reader, scores, targets)
-        scores, count = scores.argmax(-1), count or scores.shape[-1]
+        count = count or scores.shape[-1]
+        scores = scores.argmax(-1)
     elif count is None:
         raise ConfigError(f"{type(reader).__name__} is given class numbers in place of scores. Tell it num_classes.")
     predicted, true = scores.reshape(-1).long(), targets.reshape(-1).long()
     counted = true != reader.ignore_index
     classes = torch.stack([predicted, true]) * counted
     reader._check_classes(classes, count, "Set num_classes or ignore_index.")
-    predicted, true = classes.clamp(0, count - 1)  # until it is reported, a stray must not index outside the counts
+    predicted, true = classes.clamp(0, count - 1)  # until it is reported, a bad class must not index out of bounds
     return predicted, true, counted, count
 
 
 def _histogram(bins: torch.Tensor, counted: torch.Tensor, size: int) -> torch.Tensor:
     """Not ``bincount``, which reads the largest bin from the device."""
-    if size < 2**31:  # a compiler that cuts rows unevenly across devices aborts on 64-bit indexes (torch 2.9)
+    if size < 2**31:  # a compiler that shards rows unevenly across devices aborts on 64-bit indexes (torch 2.9)
         bins = bins.int()
     return torch.zeros(size, dtype=torch.int32, device=bins.device).index_add_(0, bins, counted.int()).long()
 
@@ -53,12 +54,17 @@ class _PrecisionRecall(SummedMetric):
 
     def _from_sums(self, sums: torch.Tensor) -> dict[str, Any]:
         hits, false, _, missed, support = sums.T
-        predicted, values = hits + false, {}
-        terms = {"precision": (hits, predicted), "recall": (hits, support), "f1": (2 * hits, 2 * hits + false + missed)}
-        labels = class_labels(None, len(hits) * self.per_class)
-        for measure, (part, whole) in terms.items():
-            name, each = self._name(measure), ratio(part, whole, self.zero_division)
-            values[f"{name}/_micro"] = ratio(part.sum(), whole.sum(), self.zero_division)
+        terms = {
+            "precision": (hits, hits + false),
+            "recall": (hits, support),
+            "f1": (2 * hits, 2 * hits + false + missed),
+        }
+        labels = class_labels(None, len(hits)) if self.per_class else []
+        values = {}
+        for measure, (numerator, denominator) in terms.items():
+            name = self._name(measure)
+            each = ratio(numerator, denominator, self.zero_division)
+            values[f"{name}/_micro"] = ratio(numerator.sum(), denominator.sum(), self.zero_division)
             values[f"{name}/_macro"] = each.mean()
             values[f"{name}/_weighted"] = ratio(each @ support, support.sum(), self.zero_division)
             values.update({f"{name}/{label}": value for label, value in zip(labels, each)})
@@ -68,7 +74,15 @@ class _PrecisionRecall(SummedMetric):
 class PrecisionRecallF1Callback(_PrecisionRecall):
     """Logs ``precision``, ``recall`` and ``f1``, each as ``/_micro``, ``/_macro`` and ``/_weighted``.
 
-    ``per_class`` adds ``/class_00`` and so on, with ``support``. Scores and targets are as for ``AccuracyCallback``.
+    Args:
+        input_key: The key of the scores or predicted classes in ``runner.batch``, as for ``AccuracyCallback``.
+        target_key: The key of the targets.
+        num_classes: Needed if the inputs are predicted classes. By default, the number of scores in a row.
+        zero_division: The value of a ratio whose denominator is 0.
+        per_class: Also log ``/class_00`` and so on, and each class's ``support``.
+        ignore_index: Targets with this value do not count.
+        prefix: Put before each measure's name.
+        suffix: Put after each measure's name.
     """
 
     def __init__(
@@ -85,17 +99,30 @@ class PrecisionRecallF1Callback(_PrecisionRecall):
     ) -> None:
         super().__init__(input_key, target_key, prefix, suffix)
         self.num_classes = check_value("num_classes", num_classes, Count | None)
-        self.zero_division, self.per_class, self.ignore_index = float(zero_division), per_class, ignore_index
+        self.zero_division = float(zero_division)
+        self.per_class = per_class
+        self.ignore_index = ignore_index
 
     def _sums(self, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         predicted, true, counted, count = _decided(self, scores, targets)
-        hits, support = _histogram(true, counted & (predicted == true), count), _histogram(true, counted, count)
+        hits = _histogram(true, counted & (predicted == true), count)
+        support = _histogram(true, counted, count)
         false = _histogram(predicted, counted, count) - hits
         return torch.stack([hits, false, support.sum() - support - false, support - hits, support], 1)
 
 
 class MultilabelPrecisionRecallF1Callback(_PrecisionRecall):
-    """As ``PrecisionRecallF1Callback``, for labels. A score above ``threshold`` says yes; for probabilities, 0.5."""
+    """As ``PrecisionRecallF1Callback``, where a sample may have several labels.
+
+    Args:
+        input_key: The key of the scores in ``runner.batch``, one for each label.
+        target_key: The key of the targets, 0 or 1 for each label.
+        threshold: A score above this predicts the label. Use 0.5 for probabilities.
+        zero_division: The value of a ratio whose denominator is 0.
+        per_class: Also log ``/class_00`` and so on, and each label's ``support``.
+        prefix: Put before each measure's name.
+        suffix: Put after each measure's name.
+    """
 
     def __init__(
         self,
@@ -109,7 +136,9 @@ class MultilabelPrecisionRecallF1Callback(_PrecisionRecall):
         suffix: str = "",
     ) -> None:
         super().__init__(input_key, target_key, prefix, suffix)
-        self.threshold, self.zero_division, self.per_class = threshold, float(zero_division), per_class
+        self.threshold = threshold
+        self.zero_division = float(zero_division)
+        self.per_class = per_class
 
     def _sums(self, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         from torchmetrics.functional.classification import multilabel_stat_scores
@@ -122,7 +151,17 @@ class MultilabelPrecisionRecallF1Callback(_PrecisionRecall):
 
 
 class ConfusionMatrixCallback(SummedMetric):
-    """Gives the loggers a picture, and keeps ``matrices[loader]``: a row for each true class."""
+    """Logs the confusion matrix as a picture, and keeps it in ``matrices[loader]``, with a row for each true class.
+
+    Args:
+        input_key: The key of the scores or predicted classes in ``runner.batch``, as for ``AccuracyCallback``.
+        target_key: The key of the targets.
+        num_classes: Needed if the inputs are predicted classes and there are no ``class_names``.
+        class_names: The labels of the picture's axes.
+        normalize: Divide each row by its sum.
+        ignore_index: Targets with this value do not count.
+        name: The picture is logged as ``LOADER/name``.
+    """
 
     def __init__(
         self,
@@ -137,7 +176,10 @@ class ConfusionMatrixCallback(SummedMetric):
     ) -> None:
         super().__init__(input_key, target_key)
         self.num_classes = len(class_names) if class_names else check_value("num_classes", num_classes, Count | None)
-        self.class_names, self.normalize, self.ignore_index, self.name = class_names, normalize, ignore_index, name
+        self.class_names = class_names
+        self.normalize = normalize
+        self.ignore_index = ignore_index
+        self.name = name
         self.matrices: dict[str, torch.Tensor] = {}
 
     def _sums(self, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -160,12 +202,14 @@ class ConfusionMatrixCallback(SummedMetric):
         axes = figure.subplots()
         figure.colorbar(axes.imshow(matrix.numpy(), cmap="Blues"))
         axes.set(xlabel="predicted", ylabel="true")
-        if len(matrix) <= _MOST_NUMBERED:
-            names, half = list(map(str, self.class_names or range(len(matrix)))), float(matrix.max()) / 2
+        if len(matrix) <= _MAX_NUMBERED:
+            names = list(map(str, self.class_names or range(len(matrix))))
+            half = float(matrix.max()) / 2
             axes.set_xticks(range(len(matrix)), names, rotation=45, ha="right", parse_math=False)
             axes.set_yticks(range(len(matrix)), names, parse_math=False)
             for row, values in enumerate(matrix.tolist()):
                 for column, value in enumerate(values):
-                    text, color = f"{value:.2f}" if self.normalize else str(value), "white" if value > half else "black"
+                    text = f"{value:.2f}" if self.normalize else str(value)
+                    color = "white" if value > half else "black"
                     axes.text(column, row, text, ha="center", va="center", color=color, fontsize="small")
         return figure

@@ -1,4 +1,4 @@
-"""Metrics that need every prediction. They keep them all in the host's memory until the loader ends."""
+"""Metrics that need every prediction. They keep them all in CPU memory until the loader ends."""
 
 from __future__ import annotations
 
@@ -12,23 +12,19 @@ import torch
 from powertrain.batches import map_tensors
 from powertrain.callbacks.base import read_batch
 from powertrain.callbacks.metrics.base import SetMetric, Tally, class_labels, detached
-from powertrain.callbacks.metrics.layout import as_labels
+from powertrain.callbacks.metrics.shapes import as_labels
 from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.errors import ConfigError
 
 
 def _joined(micro_batches: Sequence[Any]) -> Any:
     """Tensors whose other dimensions differ, and lists, become one list with an entry for each sample."""
-    micro_batches = [
-        torch.from_numpy(p) if isinstance(p, np.ndarray) and p.dtype.kind in "biuf" else p for p in micro_batches
-    ]
-    if all(isinstance(micro_batch, torch.Tensor) for micro_batch in micro_batches):
-        micro_batches = [
-            torch.atleast_1d(micro_batch) for micro_batch in micro_batches
-        ]  # squeeze() leaves a micro-batch of one without rows
-        if len({micro_batch.shape[1:] for micro_batch in micro_batches}) == 1:
-            return torch.cat(micro_batches)
-    return [row for micro_batch in micro_batches for row in micro_batch]
+    parts = [torch.from_numpy(p) if isinstance(p, np.ndarray) and p.dtype.kind in "biuf" else p for p in micro_batches]
+    if all(isinstance(part, torch.Tensor) for part in parts):
+        parts = list(map(torch.atleast_1d, parts))  # squeeze() leaves a micro-batch of one without rows
+        if len({part.shape[1:] for part in parts}) == 1:
+            return torch.cat(parts)
+    return [row for part in parts for row in part]
 
 
 def as_numbers(name: str, result: Any) -> dict[str, Any]:
@@ -51,25 +47,29 @@ def as_numbers(name: str, result: Any) -> dict[str, Any]:
 
 class GatheredMetric(SetMetric):
     def _from_columns(self, *columns: Any) -> Mapping[str, Any]:
-        """From each input, whole and in the loader's order."""
+        """The values, from each input over the full data set, in the loader's order."""
         raise NotImplementedError
 
     def _add(self, tally: Tally, *inputs: Any) -> None:
-        tally.setdefault("pieces", []).append((self._place, map_tensors(inputs, lambda t: t.to("cpu", copy=True))))
+        on_cpu = map_tensors(inputs, lambda tensor: tensor.to("cpu", copy=True))
+        tally.setdefault("pieces", []).append((self._position, on_cpu))  # the key is in checkpoints
 
     def _values(self, tallies: list[Tally]) -> Mapping[str, Any]:
-        micro_batches = sorted(
-            (micro_batch for tally in tallies for micro_batch in tally["pieces"]),
-            key=lambda micro_batch: micro_batch[0],
-        )
-        return self._from_columns(*map(_joined, zip(*(inputs for _, inputs in micro_batches)))) if micro_batches else {}
+        entries = sorted((entry for tally in tallies for entry in tally["pieces"]), key=lambda entry: entry[0])
+        return self._from_columns(*map(_joined, zip(*(inputs for _, inputs in entries)))) if entries else {}
 
 
 class FunctionMetricCallback(GatheredMetric):
-    """Logs ``function(predictions, targets)`` of the whole set, under ``name`` or else the function's own.
+    """Logs ``function(predictions, targets)``, called once with a loader's full data set.
 
-    ``keys`` calls it with keywords instead: ``{"y_true": "targets", "y_score": "scores"}``. The arguments are tensors
-    on the CPU, or lists where the batch has lists. It returns a number, one for each class, or a dict of such.
+    Args:
+        function: It gets tensors on the CPU, or lists where the batch has lists. It returns a number, one for each
+            class, or a dict of such.
+        name: The name to log it under. By default, the function's own.
+        input_key: The key of the predictions in ``runner.batch``.
+        target_key: The key of the targets.
+        keys: Call it with keywords instead, each with its key in the batch, as in
+            ``{"y_true": "targets", "y_score": "scores"}``. scikit-learn's functions need this.
     """
 
     def __init__(
@@ -92,7 +92,9 @@ class FunctionMetricCallback(GatheredMetric):
                 "scikit-learn takes the targets first. Say which is which, as in "
                 "keys={'y_true': 'targets', 'y_pred': 'predictions'}."
             )
-        self.function, self.name, self.keys = function, inner.__name__ if name is None else name, keys
+        self.function = function
+        self.name = inner.__name__ if name is None else name
+        self.keys = keys
 
     def _inputs(self, runner: RunnerLike) -> list[Any]:
         if self.keys is None:
@@ -107,7 +109,14 @@ class FunctionMetricCallback(GatheredMetric):
 class AUCCallback(GatheredMetric):
     """Logs the area under the ROC curve: ``auc``, the mean over classes, and ``/_micro``, ``/_macro``, ``/_weighted``.
 
-    Each class is ranked by its own column of the scores, as they are. One that has only one kind of target is left out.
+    A class whose targets are all 0 or all 1 is left out.
+
+    Args:
+        input_key: The key of the scores in ``runner.batch``. Each class is ranked by its own column, without a softmax.
+        target_key: The key of the targets: class numbers, or 0 or 1 for each score.
+        per_class: Also log ``/class_00`` and so on.
+        prefix: Put before ``auc`` in the names.
+        suffix: Put after it.
     """
 
     def __init__(
@@ -131,7 +140,8 @@ class AUCCallback(GatheredMetric):
 
     def _from_columns(self, *columns: Any) -> dict[str, Any]:
         scores, targets = columns
-        name, each = self._name("auc"), torch.tensor(list(map(_auc, scores.T, targets.T)), dtype=torch.float64)
+        name = self._name("auc")
+        each = torch.tensor(list(map(_auc, scores.T, targets.T)), dtype=torch.float64)
         positives = targets.sum(0).double() * ~each.isnan()
         values = {
             name: each.nanmean(),
@@ -139,7 +149,8 @@ class AUCCallback(GatheredMetric):
             f"{name}/_macro": each.nanmean(),
             f"{name}/_weighted": each.nan_to_num() @ self._shares(positives, len(targets)),
         }
-        return values | {f"{name}/{label}": v for label, v in zip(class_labels(None, len(each) * self.per_class), each)}
+        labels = class_labels(None, len(each)) if self.per_class else []
+        return values | {f"{name}/{label}": value for label, value in zip(labels, each)}
 
 
 def _auc(scores: torch.Tensor, targets: torch.Tensor) -> float:

@@ -9,7 +9,7 @@ import torch
 
 from powertrain.batches import IGNORED_LABEL
 from powertrain.callbacks.metrics.base import SummedMetric, class_labels, ratio
-from powertrain.callbacks.metrics.layout import mismatch, one_hot
+from powertrain.callbacks.metrics.shapes import mismatch, one_hot
 from powertrain.errors import ConfigError
 from powertrain.validation import Fraction, check_value
 
@@ -33,8 +33,12 @@ class _Overlap(SummedMetric):
         suffix: str = "",
     ) -> None:
         super().__init__(input_key, target_key, prefix, suffix)
-        self.class_dim, self.threshold, self.ignore_index = class_dim, threshold, ignore_index
-        self.weights, self.class_names, self.per_class = weights, class_names, per_class
+        self.class_dim = class_dim
+        self.threshold = threshold
+        self.weights = weights
+        self.class_names = class_names
+        self.per_class = per_class
+        self.ignore_index = ignore_index
 
     def _masks(self, scores: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Both with the classes last."""
@@ -46,13 +50,14 @@ class _Overlap(SummedMetric):
         elif last.shape[-1] == 1:
             targets = targets.unsqueeze(-1)
         else:
-            counts, classes = (targets != self.ignore_index).unsqueeze(-1), last.shape[-1]
+            counts = (targets != self.ignore_index).unsqueeze(-1)
+            classes = last.shape[-1]
             true = one_hot(self, targets.long() * counts[..., 0], classes, "Set ignore_index or class_dim.")
             predicted = last.argmax(-1, keepdim=True) == torch.arange(classes, device=last.device)
             return predicted * counts, true * counts
         if self.threshold is None:
-            words = "has scores outside 0 to 1. Give it probabilities, or for logits threshold=0."
-            self._check_range(last.detach().float().nan_to_num(), 1, words)
+            message = "has scores outside 0 to 1. Give it probabilities, or for logits threshold=0."
+            self._check_range(last.detach().float().nan_to_num(), 1, message)
         counts = targets != self.ignore_index
         return (last if self.threshold is None else last > self.threshold) * counts, targets * counts
 
@@ -73,7 +78,8 @@ class _Overlap(SummedMetric):
     def _from_sums(self, sums: torch.Tensor) -> dict[str, Any]:
         if (sums < 0).any():
             raise ConfigError(f"{type(self).__name__} has masks outside 0 to 1. Scale them, or set ignore_index.")
-        name, each = self._name(self.measure), self._score(sums)
+        name = self._name(self.measure)
+        each = self._score(sums)
         values = {name: each.mean(), f"{name}/_micro": self._score(sums.sum(1)), f"{name}/_macro": each.mean()}
         if self.weights is not None:
             values[f"{name}/_weighted"] = each @ each.new_tensor(self.weights)
@@ -82,23 +88,59 @@ class _Overlap(SummedMetric):
 
 
 class IoUCallback(_Overlap):
-    """Logs ``iou``, the mean over the classes, with ``iou/_micro``, ``/_macro`` and for ``weights`` ``/_weighted``.
+    """Logs the intersection over union: ``iou``, the mean over the classes, with ``iou/_micro`` and ``iou/_macro``.
 
-    Against masks, scores count as probabilities, or as a yes above ``threshold``. Against class numbers the
-    highest wins. A class that is neither there nor predicted scores 1.
+    A class that is neither there nor predicted scores 1.
+
+    Args:
+        input_key: The key of the scores in ``runner.batch``.
+        target_key: The key of the targets: masks of the scores' shape, or a class number for each pixel. Against
+            class numbers, the highest score is the prediction.
+        class_dim: The dimension of the scores that has the classes.
+        threshold: Against masks, a score above this predicts the class. By default, scores count as probabilities.
+        weights: One for each class. Their weighted sum is logged as ``/_weighted``.
+        class_names: The names for ``per_class``, in place of ``class_00`` and so on.
+        per_class: Also log each class's value.
+        ignore_index: Targets with this value do not count.
+        prefix: Put before the measure's name.
+        suffix: Put after the measure's name.
     """
 
-    measure, costs = "iou", (1.0, 1.0)
+    measure = "iou"
+    costs = 1.0, 1.0
 
 
 class DiceCallback(_Overlap):
-    """Logs ``dice``, as ``IoUCallback`` logs ``iou``."""
+    """Logs the Dice coefficient as ``dice``, in the way that ``IoUCallback`` logs ``iou``.
 
-    measure, costs = "dice", (0.5, 0.5)
+    Args:
+        input_key: The key of the scores in ``runner.batch``.
+        target_key: The key of the targets: masks of the scores' shape, or a class number for each pixel. Against
+            class numbers, the highest score is the prediction.
+        class_dim: The dimension of the scores that has the classes.
+        threshold: Against masks, a score above this predicts the class. By default, scores count as probabilities.
+        weights: One for each class. Their weighted sum is logged as ``/_weighted``.
+        class_names: The names for ``per_class``, in place of ``class_00`` and so on.
+        per_class: Also log each class's value.
+        ignore_index: Targets with this value do not count.
+        prefix: Put before the measure's name.
+        suffix: Put after the measure's name.
+    """
+
+    measure = "dice"
+    costs = 0.5, 0.5
 
 
 class TverskyCallback(_Overlap):
-    """Logs ``tversky``, like ``iou``. A missed pixel costs ``alpha``, a false one ``beta`` or else the rest to 1."""
+    """Logs the Tversky index as ``tversky``, in the way that ``IoUCallback`` logs ``iou``.
+
+    Args:
+        input_key: The key of the scores in ``runner.batch``.
+        target_key: The key of the targets.
+        alpha: The cost of a false negative.
+        beta: The cost of a false positive. By default ``1 - alpha``.
+        **options: The other arguments of ``IoUCallback``.
+    """
 
     measure = "tversky"
 
@@ -112,4 +154,6 @@ class TverskyCallback(_Overlap):
         **options: Any,
     ) -> None:
         super().__init__(input_key, target_key, **options)
-        self.costs = alpha, 1 - check_value("Without beta, alpha", alpha, Fraction) if beta is None else beta
+        if beta is None:
+            beta = 1 - check_value("Without beta, alpha", alpha, Fraction)
+        self.costs = alpha, beta

@@ -9,7 +9,7 @@ import torch
 
 from powertrain.callbacks.metrics.accuracy import read_topk
 from powertrain.callbacks.metrics.base import MeanMetric, ratio
-from powertrain.callbacks.metrics.layout import as_labels
+from powertrain.callbacks.metrics.shapes import as_labels
 from powertrain.compute.workload import Scalar, as_scalar
 
 
@@ -47,7 +47,15 @@ class _Ranking(MeanMetric):
 
 
 class HitRateCallback(_Ranking):
-    """Logs ``hitrate01`` and so on: the share of a query's relevant items that are among its ``topk`` best."""
+    """Logs ``hitrate01`` and so on: the fraction of a query's relevant items that are among its k best.
+
+    Args:
+        input_key: The key of the scores in ``runner.batch``, a row for each query.
+        target_key: The key of the relevances: a row for each query, or the index of its one relevant item.
+        topk: The values of k.
+        prefix: Put before each logged name.
+        suffix: Put after each logged name.
+    """
 
     measure = "hitrate"
 
@@ -56,7 +64,15 @@ class HitRateCallback(_Ranking):
 
 
 class MRRCallback(_Ranking):
-    """Logs ``mrr01`` and so on: one over the place of the first relevant item, if it is among the ``topk`` best."""
+    """Logs the mean reciprocal rank of the first relevant item among the k best, as ``mrr01`` and so on.
+
+    Args:
+        input_key: The key of the scores in ``runner.batch``, a row for each query.
+        target_key: The key of the relevances: a row for each query, or the index of its one relevant item.
+        topk: The values of k.
+        prefix: Put before each logged name.
+        suffix: Put after each logged name.
+    """
 
     measure = "mrr"
 
@@ -65,7 +81,15 @@ class MRRCallback(_Ranking):
 
 
 class MAPCallback(_Ranking):
-    """Logs ``map01`` and so on: the mean precision at the relevant items among the ``topk`` best."""
+    """Logs ``map01`` and so on: the mean precision at the relevant items among the k best.
+
+    Args:
+        input_key: The key of the scores in ``runner.batch``, a row for each query.
+        target_key: The key of the relevances: a row for each query, or the index of its one relevant item.
+        topk: The values of k.
+        prefix: Put before each logged name.
+        suffix: Put after each logged name.
+    """
 
     measure = "map"
 
@@ -75,7 +99,15 @@ class MAPCallback(_Ranking):
 
 
 class NDCGCallback(_Ranking):
-    """Logs ``ndcg01`` and so on: the normalised discounted gain of the ``topk`` best, with gains of 2^relevance - 1."""
+    """Logs ``ndcg01`` and so on: the normalised discounted gain of the k best, with gains of 2^relevance - 1.
+
+    Args:
+        input_key: The key of the scores in ``runner.batch``, a row for each query.
+        target_key: The key of the relevances: a row for each query, or the index of its one relevant item.
+        topk: The values of k.
+        prefix: Put before each logged name.
+        suffix: Put after each logged name.
+    """
 
     measure = "ndcg"
 

@@ -1,7 +1,7 @@
-"""Makes the caller's objects what their copies in a worker have become, in place.
+"""Updates the caller's objects in place with the state of their copies in a worker.
 
 An object that the caller has sent goes back as a reference, followed by its present state; anything else goes back as a
-copy. So whoever holds a layer, a weight, an optimizer or a list sees the change, as in one process.
+copy. So whoever holds a layer, a weight, an optimizer or a list sees the change, as if the job had run in the caller.
 """
 
 from __future__ import annotations
@@ -20,10 +20,11 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
 
+from powertrain.compat.compiler import COMPILED_CALL
+from powertrain.compute.placeholders import is_placeholder, unguarded
 from powertrain.distributed.launcher import transport
+from powertrain.distributed.launcher.ipc import SharedFile
 from powertrain.distributed.launcher.pickling import autograd_state, is_dense, set_autograd_state
-from powertrain.distributed.launcher.spool import Spool
-from powertrain.sharding.placeholders import is_placeholder, unguarded
 
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 _SEQUENCES = (list, set, collections.deque)
@@ -31,7 +32,7 @@ _OWN_PICKLE = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "_
 
 
 class _Unchanged:
-    """In place of a value that does not travel: the caller keeps what it has."""
+    """Marks a value that is not sent back: the caller keeps what it has."""
 
 
 class _State(NamedTuple):
@@ -47,19 +48,17 @@ def _is_plain(kind: Any) -> bool:
     return is_default and not has_slots and kind.__dictoffset__ != 0 and kind not in copyreg.dispatch_table
 
 
-def _builds_itself(obj: Any) -> bool:
+def _has_custom_reduce(obj: Any) -> bool:
     return isinstance(obj, nn.Module) and type(obj).__reduce__ is not object.__reduce__
 
 
 def _not_pickled(obj: Any) -> set[str]:
-    """The attributes that belong to their process."""
+    """The names of the attributes that stay in their process."""
     names = set(getattr(type(obj), "_stays_behind", ()))
     if isinstance(obj, nn.Module):
-        names.add("_compiled_call_impl")
-    is_custom = getattr(type(obj), "__getstate__", None) not in (
-        nn.Module.__getstate__,
-        getattr(object, "__getstate__", None),
-    )
+        names.add(COMPILED_CALL)
+    defaults = nn.Module.__getstate__, getattr(object, "__getstate__", None)
+    is_custom = getattr(type(obj), "__getstate__", None) not in defaults
     if is_custom and not isinstance(obj, (Optimizer, torch.Tensor)):
         with contextlib.suppress(Exception):  # a parametrized module refuses
             if isinstance(state := obj.__getstate__(), dict):
@@ -85,13 +84,13 @@ def _state_of(obj: Any) -> _State:
     if isinstance(obj, torch.Tensor):
         with unguarded():
             return _State(kind, attributes, (obj.detach(), obj.requires_grad, autograd_state(obj)))
-    if _builds_itself(obj) and not transport.was_received(kind):  # as a traced module does, with a class of its own
+    if _has_custom_reduce(obj) and not transport.was_received(kind):  # a traced module, with a class of its own
         return _State(_Unchanged, attributes)
     return _State(kind, attributes, _properties(kind) if isinstance(obj, nn.Module) and is_parametrized(obj) else None)
 
 
 class _Walk:
-    """The caller's objects that have been met so far."""
+    """A breadth-first walk over the caller's objects. The pickler reports each one that it comes across."""
 
     def __init__(self, owners: Iterable[Any]) -> None:
         self._owners = set(map(id, owners))
@@ -100,8 +99,8 @@ class _Walk:
         self.names: dict[int, str] = {}  # the attribute through which each was first reached
         self.name = ""
 
-    def meet(self, obj: Any) -> bool:
-        """Whether ``obj``, which the caller has sent, can be updated in place. If so it waits for its turn."""
+    def visit(self, obj: Any) -> bool:
+        """Whether ``obj``, which the caller has sent, can be updated in place. If so, it is queued once."""
         if id(obj) not in self.names:
             if not self._can_update(obj):
                 return False
@@ -121,13 +120,13 @@ class _Walk:
 
 
 class _Writer(transport.ReplyWriter):
-    def __init__(self, spool: Spool | None, walk: _Walk) -> None:
-        super().__init__(spool)
+    def __init__(self, file: SharedFile | None, walk: _Walk) -> None:
+        super().__init__(file)
         self._walk = walk
 
     def persistent_id(self, obj: Any) -> Any:
         pid = super().persistent_id(obj)
-        if pid is None and (number := transport.number_of(obj)) is not None and self._walk.meet(obj):
+        if pid is None and (number := transport.number_of(obj)) is not None and self._walk.visit(obj):
             return "original", number
         return pid
 
@@ -137,11 +136,11 @@ class _Writer(transport.ReplyWriter):
 
 class _Reader(transport.ReplyReader):
     def _read_storage(self, offset: int, size: int, device: torch.device, origin: int | None) -> torch.UntypedStorage:
-        """One that the worker has only written to keeps its place, and with it all its views."""
+        """A storage that has kept its size is overwritten in place, so that all its views follow."""
         own = None if origin is None else self.originals.storages[origin]
         if own is None or own.device.type != "cpu" or own.nbytes() != size:
             return super()._read_storage(offset, size, device, origin)
-        self._spool.update_storage(offset, own)
+        self._file.update_storage(offset, own)
         return own
 
 
@@ -156,16 +155,17 @@ def why_unsendable(value: Any, walk: _Walk | None = None) -> str | None:
 
 @dataclasses.dataclass
 class Updates:
-    """Part of a worker's reply."""
+    """The part of a worker's reply that updates the caller's objects."""
 
-    spools: list[Spool]
+    files: list[SharedFile]
     skipped: list[str]  # what could not be pickled, each with the reason
     originals: transport.Originals = transport.ORIGINALS
 
     def apply(self) -> Any:
-        """In the caller. Returns the value that was packed."""
-        reader = _Reader(self.spools, self.originals)
-        value, states = reader.load(), []
+        """In the caller: update its objects, and return the value that was packed."""
+        reader = _Reader(self.files, self.originals)
+        value = reader.load()
+        states = []
         while batch := reader.load():
             states += batch
         for obj, state in states:
@@ -174,24 +174,28 @@ class Updates:
 
 
 def pack(
-    value: Any, owners: Collection[Any], spare: str | os.PathLike[str] | None, restored: Collection[Any] = ()
+    value: Any, owners: Collection[Any], fallback: str | os.PathLike[str] | None, restored: Collection[Any] = ()
 ) -> Updates:
-    """In a worker: ``value``, and the state of each of the caller's objects that it or ``owners`` lead to.
+    """In a worker: pack ``value``, and the state of each of the caller's objects that it or ``owners`` lead to.
 
-    The caller has the state of the objects ``restored`` from elsewhere, so it need not hear what they lack.
+    Args:
+        value: What ``Updates.apply`` returns in the caller.
+        owners: Objects whose attributes are sent back even if they pickle in their own way.
+        fallback: A folder for the files, in case the temporary one is full.
+        restored: Objects whose state the caller gets elsewhere, so that it needs no warning of what they lack.
     """
     try:
-        return Updates(_write(value, owners, spare, {}), [])
+        return Updates(_write(value, owners, fallback, {}), [])
     except OSError:
         raise
     except Exception:
         states, skipped = _without_unsendable(value, owners, restored)
-    return Updates(_write(value, owners, spare, states), skipped)
+    return Updates(_write(value, owners, fallback, states), skipped)
 
 
-def _write(value: Any, owners: Collection[Any], spare: Any, states: dict[int, _State]) -> list[Spool]:
+def _write(value: Any, owners: Collection[Any], fallback: Any, states: dict[int, _State]) -> list[SharedFile]:
     walk = _Walk(owners)
-    writer = _Writer(Spool(spare=spare), walk)
+    writer = _Writer(SharedFile(fallback=fallback), walk)
     writer.dump(value)
     writer.dump([(obj, None) for obj in owners if transport.was_received(obj)] or [(None, None)])
     while True:  # an empty batch ends them
@@ -205,13 +209,16 @@ def _write(value: Any, owners: Collection[Any], spare: Any, states: dict[int, _S
 def _without_unsendable(
     value: Any, owners: Collection[Any], restored: Collection[Any]
 ) -> tuple[dict[int, _State], list[str]]:
-    walk, states, skipped = _Walk(owners), {}, []
+    """Each object's state without what cannot be pickled, by id; and what was dropped, each with the reason."""
+    walk = _Walk(owners)
+    states: dict[int, _State] = {}
+    skipped: list[str] = []
     quiet = tuple(f"{type(obj).__name__}." for obj in restored)
 
     def is_sendable(member: Any, name: str) -> bool:
         walk.name = name
         reason = why_unsendable(member, walk)
-        if reason and isinstance(member, nn.Module):  # a new layer is worth more than one of its attributes
+        if reason and isinstance(member, nn.Module):  # keep a new layer, and drop only the attributes that fail
             for layer in (layer for layer in member.modules() if not transport.was_received(layer)):
                 for key in vars(layer).keys() - vars(nn.Module()).keys() - _not_pickled(layer):
                     if not is_sendable(vars(layer)[key], f"{type(layer).__name__}.{key}"):
@@ -233,10 +240,9 @@ def _without_unsendable(
         if kind in _DICTS:
             members = {key: member for key, member in members.items() if is_sendable(key, f"A key of {name}")}
         if isinstance(obj, torch.Tensor):
-            content = (
-                *content[:2],
-                {key: item for key, item in content[2].items() if is_sendable(item, f"{name}.{key}")},
-            )
+            values, requires_grad, autograd = content
+            autograd = {key: item for key, item in autograd.items() if is_sendable(item, f"{name}.{key}")}
+            content = values, requires_grad, autograd
         elif not is_sendable(content, name):
             content = _Unchanged
         states[id(obj)] = _State(kind if is_sendable(kind, f"The class of {name}") else _Unchanged, members, content)
@@ -250,14 +256,14 @@ def _set_state(obj: Any, state: _State | None) -> None:
     if type(obj) in _SEQUENCES:
         if content is not _Unchanged:
             obj.clear()
-            obj.update(content) if isinstance(obj, set) else obj.extend(content)
+            add_all = obj.update if isinstance(obj, set) else obj.extend
+            add_all(content)
         return
-    if type(obj) in _DICTS:
-        held, before = obj, dict(obj)
-    else:
-        held, before = vars(obj), dict(vars(obj))
+    held = obj if type(obj) in _DICTS else vars(obj)
+    before = dict(held)
+    if type(obj) not in _DICTS:
         members = {**members, **dict.fromkeys(_not_pickled(obj), _Unchanged)}
-        if _builds_itself(obj):  # the worker may never have had some attributes
+        if _has_custom_reduce(obj):  # the worker may never have had some attributes
             members = {**dict.fromkeys(before, _Unchanged), **members}
     held.clear()
     for key, member in members.items():
@@ -276,15 +282,14 @@ def _set_state(obj: Any, state: _State | None) -> None:
 
 def _set_tensor(tensor: torch.Tensor, values: torch.Tensor | None, requires_grad: bool, autograd: Any) -> None:
     with unguarded():
-        if tensor.is_leaf and not requires_grad:  # first, since the values may be integers now
+        if tensor.is_leaf and not requires_grad:  # first, since the new values may be integers
             tensor.requires_grad = False
         if values is not None:
-            is_alike = (values.shape, values.dtype) == (tensor.shape, tensor.dtype)
-            if is_alike and not tensor.is_cpu and not values.is_meta and all(tensor.stride()):
+            is_same_layout = (values.shape, values.dtype) == (tensor.shape, tensor.dtype)
+            is_in_place = is_same_layout and values.is_cpu and values.data_ptr() == tensor.data_ptr()
+            if is_same_layout and not tensor.is_cpu and not values.is_meta and all(tensor.stride()):
                 tensor.data.copy_(values)
-            elif not (is_alike and values.is_cpu and values.data_ptr() == tensor.data_ptr()) or (
-                values.stride() != tensor.stride()
-            ):
+            elif not is_in_place or values.stride() != tensor.stride():
                 tensor.data = values.to(tensor.device)
         if tensor.is_leaf:
             if requires_grad != tensor.requires_grad:

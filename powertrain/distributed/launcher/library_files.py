@@ -29,7 +29,7 @@ def is_library_file(file: str) -> bool:
 
 
 def file_of(module: str | None) -> str | None:
-    """Of an imported module, without waking one that loads itself lazily."""
+    """The file of an imported module, without triggering the import of a lazy one."""
     found = sys.modules.get(module) if isinstance(module, str) else None
     if not issubclass(type(found), types.ModuleType):
         return None
@@ -40,6 +40,11 @@ def file_of(module: str | None) -> str | None:
 def is_library(module: str | None) -> bool:
     file = file_of(module)
     return module != "__main__" and file is not None and is_library_file(file)
+
+
+def is_user_module(module: str | None) -> bool:
+    file = file_of(module)
+    return module == "__main__" or (file is not None and not is_library_file(file))
 
 
 def library_of(function: types.FunctionType) -> str | None:

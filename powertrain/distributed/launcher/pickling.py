@@ -1,4 +1,4 @@
-"""A pickle that loses nothing of torch's objects, and keeps the storages of tensors in a spool.
+"""A pickler that loses nothing of torch's objects, and writes the storages of tensors to a ``SharedFile``.
 
 torch's own drops a tensor's hooks and gradient, a parameter's class and all but three attributes of an optimizer,
 and gives storages that cannot be resized.
@@ -22,10 +22,12 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
 
+from powertrain.compat.optimizers import enable_step_hooks
+from powertrain.compat.tensors import make_subclass, storage_id, untyped
 from powertrain.compute.gradient_hooks import HOOK_TABLES
+from powertrain.compute.placeholders import is_placeholder, unguarded
 from powertrain.distributed.launcher import library_files
-from powertrain.distributed.launcher.spool import Spool
-from powertrain.sharding.placeholders import is_placeholder, unguarded
+from powertrain.distributed.launcher.ipc import SharedFile
 
 _TORCHS_REDUCERS = [kind.__reduce_ex__ for kind in (torch.Tensor, nn.Parameter, nn.UninitializedParameter)]
 
@@ -74,10 +76,6 @@ def _set_tensor_state(tensor: torch.Tensor, state: tuple[dict[str, Any], dict[st
     set_autograd_state(tensor, state[1])
 
 
-def _new_tensor(kind: type[torch.Tensor], values: torch.Tensor, requires_grad: bool) -> torch.Tensor:
-    return torch.Tensor._make_subclass(kind, values, requires_grad)
-
-
 def _same(value: Any) -> Any:
     return value
 
@@ -89,7 +87,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     if is_dense(tensor):
         with unguarded():
             arguments = type(tensor), tensor.detach(), tensor.requires_grad
-        return _new_tensor, arguments, (vars(tensor), autograd), None, None, _set_tensor_state
+        return make_subclass, arguments, (vars(tensor), autograd), None, None, _set_tensor_state
     if is_placeholder(tensor):
         with unguarded():
             build, outline, attributes = tensor.__reduce_ex__(2)
@@ -103,7 +101,7 @@ def _new_optimizer(kind: type[Optimizer], runs_hooks: bool) -> Optimizer:
     """torch wraps the class's ``step``, which a scheduler's patch refers to, only once there is an instance."""
     optimizer = object.__new__(kind)
     if runs_hooks:
-        optimizer._patch_step_function()
+        enable_step_hooks(optimizer)
     return optimizer
 
 
@@ -121,41 +119,43 @@ def _find(module: str, name: str) -> Any:
 
 
 class Writer(cloudpickle.Pickler):
-    """Objects keep their identity from one ``dump`` to the next. With no spool it only tries whether they pickle."""
+    """Objects keep their identity from one ``dump`` to the next. With no file it only tests whether they pickle."""
 
-    def __init__(self, spool: Spool | None) -> None:
-        self.spool, self._pickled = spool, io.BytesIO()
+    def __init__(self, file: SharedFile | None) -> None:
+        self.file = file
+        self._pickled = io.BytesIO()
         self.storages: list[torch.UntypedStorage] = []
         self.by_value: set[int] = set()  # functions whose name leads to another one in a fresh process
         self._records: dict[int, tuple[Any, ...]] = {}
         self._cells: dict[int, tuple[Any, Any]] = {}
         super().__init__(self._pickled, protocol=pickle.HIGHEST_PROTOCOL)
 
-    def seal(self) -> Spool:
-        """The spool, with all that has been dumped since the last call."""
-        assert self.spool is not None
+    def seal(self) -> SharedFile:
+        """Append all that has been dumped since the last call to the file, and return that."""
+        assert self.file is not None
         with self._pickled.getbuffer() as pickled:
-            self.spool.seal(pickled)
+            self.file.seal(pickled)
         self._pickled.seek(0)
         self._pickled.truncate()
-        return self.spool
+        return self.file
 
     def persistent_id(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is torch.storage.TypedStorage:
-            return "storage", *self._record(obj._untyped_storage), obj.dtype
+            return "storage", *self._record(untyped(obj)), obj.dtype
         if kind is torch.UntypedStorage:
             return "storage", *self._record(obj), None
         return None
 
     def _record(self, storage: torch.UntypedStorage) -> tuple[Any, ...]:
         """A storage is written once, for all its views."""
-        if storage._cdata not in self._records:
-            offset = self.spool.append_storage(storage) if self.spool else 0
-            facts = len(self.storages), offset, storage.nbytes(), str(storage.device), self._origin_of(storage)
-            self._records[storage._cdata] = facts
+        key = storage_id(storage)
+        if key not in self._records:
+            offset = self.file.append_storage(storage) if self.file else 0
+            record = len(self.storages), offset, storage.nbytes(), str(storage.device), self._origin_of(storage)
+            self._records[key] = record
             self.storages.append(storage)
-        return self._records[storage._cdata]
+        return self._records[key]
 
     def _origin_of(self, storage: torch.UntypedStorage) -> int | None:
         """The number of the reader's own storage that is to take the values."""
@@ -172,8 +172,9 @@ class Writer(cloudpickle.Pickler):
         if kind is weakref.ref and (target := obj()) is not None:  # in a scheduler's patch of optimizer.step
             return weakref.ref, (target,)
         if issubclass(kind, types.ModuleType) and kind is not types.ModuleType:  # torch.backends.cudnn
-            for name in (name for name, module in list(sys.modules.items()) if module is obj):
-                return importlib.import_module, (name,)
+            names = [name for name, module in list(sys.modules.items()) if module is obj]
+            if names:
+                return importlib.import_module, (names[0],)
         if issubclass(kind, Optimizer):
             return _new_optimizer, (kind, hasattr(kind.step, "hooked")), dict(vars(obj)), None, None, _set_attributes
         if issubclass(kind, nn.Module) and is_parametrized(obj):  # its own pickle refuses
@@ -181,21 +182,23 @@ class Writer(cloudpickle.Pickler):
         if issubclass(kind, type) and library_files.is_library(obj.__module__) and obj.__qualname__.isidentifier():
             successor = vars(sys.modules[obj.__module__]).get(obj.__qualname__, obj)
             if getattr(successor, "__module__", obj.__module__) != obj.__module__:
-                return _find, (obj.__module__, obj.__qualname__)  # a patch has taken its place, here only so far
+                return _find, (obj.__module__, obj.__qualname__)  # it has been patched here, and not yet in the worker
         return super().reducer_override(obj)
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
-        library, home = library_files.library_of(function), function.__globals__.get("__name__")
+        library = library_files.library_of(function)
+        defined_in = function.__globals__.get("__name__")
         # functools.wraps gives a patch the name of what it replaces.
-        is_patch = not library and home != function.__module__
-        is_patch = is_patch and (home == "__main__" or library_files.is_library(function.__module__))
+        is_patch = not library and defined_in != function.__module__
+        is_patch = is_patch and (defined_in == "__main__" or library_files.is_library(function.__module__))
         is_forced = is_patch or id(function) in self.by_value
         reduced = self._dynamic_function_reduce(function) if is_forced else super().reducer_override(function)
         if reduced is NotImplemented:
             return reduced
         make, (code, variables, name, defaults, cells), (attributes, slots), *rest = reduced
         if library:  # with a copy of its global variables it would not share the library's state
-            variables, slots["__globals__"] = Call(_globals_of, (library,)), {}
+            variables = Call(_globals_of, (library,))
+            slots["__globals__"] = {}
         if cells:  # cloudpickle would give each function its own copy of a variable that several share
             pairs = zip(function.__closure__ or (), cells)
             cells = tuple(self._cells.setdefault(id(pair[0]), pair)[1] for pair in pairs)
@@ -206,13 +209,14 @@ class Reader(pickle.Unpickler):
     """Loads what a ``Writer`` has dumped, in the same order. Tensors come to the CPU unless it ``keeps_devices``."""
 
     def __init__(self, keeps_devices: bool = False) -> None:
-        self._pickled, self._keeps_devices = io.BytesIO(), keeps_devices
+        self._pickled = io.BytesIO()
+        self._keeps_devices = keeps_devices
         self.storages: dict[int, torch.UntypedStorage] = {}
         super().__init__(self._pickled)
 
-    def open(self, spool: Spool) -> None:
-        self._spool = spool
-        self._pickled.__init__(spool.last())  # type: ignore[misc]
+    def open(self, file: SharedFile) -> None:
+        self._file = file
+        self._pickled.__init__(file.last())  # type: ignore[misc]
 
     def persistent_load(self, pid: Any) -> Any:
         _, number, offset, size, device, origin, dtype = pid
@@ -222,5 +226,5 @@ class Reader(pickle.Unpickler):
         return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype or torch.uint8, _internal=True)
 
     def _read_storage(self, offset: int, size: int, device: torch.device, origin: int | None) -> torch.UntypedStorage:
-        storage = self._spool.read_storage(offset, size)
+        storage = self._file.read_storage(offset, size)
         return storage.to(device=device) if self._keeps_devices and device.type != "cpu" else storage

@@ -1,4 +1,4 @@
-"""Turns the signals that ask a job to end into a request that it can act on in its own time."""
+"""Turns SIGTERM, SIGINT and the like into a request to stop, so that a run can save first."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ def caught(on_signal: Callable[[int], None]) -> Iterator[None]:
     A handler of the user's own stays, and a signal that is ignored, as SIGHUP is under nohup, stays ignored.
     """
     global _catchers
-    interrupts, owner = [], os.getpid()
+    interrupts: list[int] = []
+    owner = os.getpid()
 
     def handle(number: int, frame: Any) -> None:
         if number == signal.SIGINT:
@@ -38,9 +39,10 @@ def caught(on_signal: Callable[[int], None]) -> Iterator[None]:
                 say("Ctrl-C again quits at once.")
 
     with contextlib.ExitStack() as undo:
-        for number in STOPPING if threading.current_thread() is threading.main_thread() else ():
-            if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
-                undo.callback(signal.signal, number, signal.signal(number, handle))
+        if threading.current_thread() is threading.main_thread():
+            for number in STOPPING:
+                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                    undo.callback(signal.signal, number, signal.signal(number, handle))
         _catchers += 1
         try:
             yield
@@ -49,12 +51,16 @@ def caught(on_signal: Callable[[int], None]) -> Iterator[None]:
 
 
 def say(line: str) -> None:
+    """Print a line to standard error, also from a signal handler."""
     with contextlib.suppress(RuntimeError):  # the signal has come in the middle of another print
         output.write(sys.stderr, f"{line}\n")
 
 
 def _shield_child() -> None:
-    """Slurm signals a loader's workers too, and the run needs them until it has saved. Only it may end them."""
+    """Make a forked child obey only its parent's SIGTERM.
+
+    Slurm signals a loader's workers too, and the run needs them until it has saved.
+    """
     if not _catchers:
         return
     if not hasattr(signal, "sigwaitinfo"):

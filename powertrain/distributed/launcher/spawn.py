@@ -1,4 +1,4 @@
-"""Runs a job in fresh processes on this host, and ends them all when one fails."""
+"""Runs a job in fresh processes on this node, and ends them all when one fails."""
 
 from __future__ import annotations
 
@@ -15,18 +15,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, NamedTuple, TypeVar
 
-from powertrain import notebooks, output
+from powertrain import output
 from powertrain.compute import oom_advice
-from powertrain.distributed.cluster_env import HostPlan
+from powertrain.distributed.cluster_env import NodePlan
 from powertrain.distributed.launcher import signals, transport
-from powertrain.distributed.launcher.parent_settings import Inheritance
-from powertrain.distributed.launcher.spool import Channel, Spool, memory_file
-from powertrain.distributed.launcher.stdio import Relay
+from powertrain.distributed.launcher.ipc import Channel, SharedFile, memory_file
+from powertrain.distributed.launcher.parent_settings import ParentSettings
+from powertrain.distributed.launcher.stdio import OutputForwarder
 from powertrain.distributed.rendezvous import announce_failure, listen
 from powertrain.errors import Interrupted, PowertrainError, UnsupportedError, WorkerError
 
 T = TypeVar("T")
-Messages = dict[str, list[Spool]]  # of one worker
+Messages = dict[str, list[SharedFile]]  # of one worker
 
 # The script is not imported again, so it needs no __main__ guard.
 _START = (
@@ -41,35 +41,36 @@ class WorkerTraceback(Exception):
 
 class Supervision(NamedTuple):
     log: IO[bytes]  # takes the workers' output
-    check: Callable[[list[int]], None]  # gets their ids again and again, and ends them by raising
+    check: Callable[[list[int]], None]  # is polled with their process ids, and ends them by raising
 
 
 supervision: contextvars.ContextVar[Supervision | None] = contextvars.ContextVar("supervision", default=None)
 
 
 def spawn_one(job: Callable[[], T]) -> T:
-    return spawn(job, HostPlan(1, 0, 1, "127.0.0.1", None))
+    return spawn(job, NodePlan(1, 0, 1, "127.0.0.1", None))
 
 
-def spawn(job: Callable[[], T], plan: HostPlan) -> T:
+def spawn(job: Callable[[], T], plan: NodePlan) -> T:
+    """Run ``job`` in each of the plan's processes, and return the first one's result or raise the first error."""
     if os.name != "posix":
         raise UnsupportedError("Starting processes needs Linux or macOS. Use WSL, or --engine=de.")
-    if plan.master_port and plan.is_alone:
-        listen("127.0.0.1", plan.master_port, is_on_one_host=True).close()
+    if plan.master_port and plan.is_single_node:
+        listen("127.0.0.1", plan.master_port, is_single_node=True).close()
     output.fill_closed_descriptors()
     with contextlib.ExitStack() as stack:
         store, shared = _store_file(stack)
-        relay = Relay()
+        forwarder = OutputForwarder()
         workers: list[subprocess.Popen[bytes]] = []
         channels: list[Channel] = []
-        stack.callback(_end, workers, relay)
+        stack.callback(_end, workers, forwarder)
         for local_rank in range(plan.nproc):  # first, so that their imports overlap with the pickling
             ours, theirs = Channel.pair()
             channels.append(stack.enter_context(ours))
             with theirs:
-                workers.append(_start(local_rank, plan, relay, store, [theirs.descriptor, *shared]))
-        sending = transport.Sending((job, plan, Inheritance.capture(plan.nproc)), described=job)
-        sending.send_job(channels)
+                workers.append(_start(local_rank, plan, forwarder, store, [theirs.descriptor, *shared]))
+        sender = transport.JobSender((job, plan, ParentSettings.capture(plan.nproc)), described=job)
+        sender.send_job(channels)
         messages: list[Messages] = [{} for _ in workers]
         signalled: list[int] = []
 
@@ -81,29 +82,29 @@ def spawn(job: Callable[[], T], plan: HostPlan) -> T:
         stack.enter_context(signals.caught(pass_on))
         while True:
             codes = [worker.poll() for worker in workers]
-            for heard, channel in zip(messages, channels):
-                heard.update(channel.arrived())
+            for received, channel in zip(messages, channels):
+                received.update(channel.arrived())
             if set(codes) - {None, 0, Interrupted.STATUS}:
-                error = _first_failure(messages, channels, workers, plan, sending.originals, signalled)
-                if plan.first_rank and plan.master_port and not any("report" in heard for heard in messages):
-                    words = str(error) if isinstance(error, WorkerError) else "A signal has ended another host's part."
-                    announce_failure(plan.master_addr, plan.master_port, words)
+                error = _first_failure(messages, channels, workers, plan, sender.originals, signalled)
+                if plan.first_rank and plan.master_port and not any("report" in received for received in messages):
+                    why = str(error) if isinstance(error, WorkerError) else "A signal has ended another node's ranks."
+                    announce_failure(plan.master_addr, plan.master_port, why)
                 raise error
             if None not in codes:
                 if Interrupted.STATUS in codes:
                     raise Interrupted
                 if "reply" not in messages[0]:
                     raise WorkerError(f"The process of rank {plan.first_rank} exited before its work was done.")
-                return transport.unpack_reply(messages[0]["reply"], sending.originals)
+                return transport.unpack_reply(messages[0]["reply"], sender.originals)
             if "baseline" in messages[0]:
-                sending.send_module_state(channels, *messages[0].pop("baseline"))
-            relay.pump(0.01)
+                sender.send_module_state(channels, *messages[0].pop("baseline"))
+            forwarder.pump(0.01)
             if watching := supervision.get():
                 watching.check([worker.pid for worker in workers])
 
 
 def _store_file(stack: contextlib.ExitStack) -> tuple[str, list[int]]:
-    """The path of the file in which the workers meet, and the descriptors that they need for it."""
+    """The path of the rendezvous file, and the descriptors that the workers need for it."""
     # In memory, so that nothing that happens to the temporary folder reaches it.
     if Path("/proc/self/fd").is_dir() and (descriptor := memory_file()) is not None:
         stack.callback(os.close, descriptor)
@@ -112,7 +113,7 @@ def _store_file(stack: contextlib.ExitStack) -> tuple[str, list[int]]:
 
 
 def _start(
-    local_rank: int, plan: HostPlan, relay: Relay, store: str, descriptors: list[int]
+    local_rank: int, plan: NodePlan, forwarder: OutputForwarder, store: str, descriptors: list[int]
 ) -> subprocess.Popen[bytes]:
     """The first of ``descriptors`` is the worker's end of its channel."""
     env = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
@@ -122,35 +123,36 @@ def _start(
     env.update(WORLD_SIZE=str(plan.world_size), LOCAL_WORLD_SIZE=str(plan.nproc))
     if local_rank:
         env.setdefault("TQDM_DISABLE", "1")
-    if notebooks.in_notebook():
-        env[notebooks.VARIABLE] = "1"
+    if output.in_notebook():
+        env[output.NOTEBOOK_VARIABLE] = "1"
     output.flush()
     watching = supervision.get()
+    inherits_stdout = sys.stdout is sys.__stdout__
     worker = subprocess.Popen(
         [sys.executable, "-c", _START, store, str(local_rank), str(descriptors[0])],
         pass_fds=descriptors,
         env=env,
         stdin=subprocess.PIPE,  # closes if this process dies, which tells the worker to end
-        stdout=watching.log if watching else None if sys.stdout is sys.__stdout__ else subprocess.PIPE,
+        stdout=watching.log if watching else (None if inherits_stdout else subprocess.PIPE),
         stderr=watching.log if watching else subprocess.PIPE,
         start_new_session=True,  # so that its loader's workers can be ended with it
     )
     if worker.stdout:
-        relay.add_output(worker.stdout)
+        forwarder.add_output(worker.stdout)
     if worker.stderr:
-        relay.add_errors(worker.stderr, local_rank)
+        forwarder.add_errors(worker.stderr, local_rank)
     return worker
 
 
-def _end(workers: list[subprocess.Popen[bytes]], relay: Relay) -> None:
+def _end(workers: list[subprocess.Popen[bytes]], forwarder: OutputForwarder) -> None:
     for worker in workers:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(worker.pid, signal.SIGKILL)
     for worker in workers:
         worker.wait()
-    relay.close()
-    for pipe in (pipe for worker in workers for pipe in (worker.stdin, worker.stdout, worker.stderr)):
-        if pipe:
+    forwarder.close()
+    for worker in workers:
+        for pipe in filter(None, (worker.stdin, worker.stdout, worker.stderr)):
             pipe.close()
 
 
@@ -158,11 +160,11 @@ def _first_failure(
     messages: list[Messages],
     channels: list[Channel],
     workers: list[subprocess.Popen[bytes]],
-    plan: HostPlan,
+    plan: NodePlan,
     originals: transport.Originals,
     signalled: list[int],
 ) -> BaseException:
-    """The error that began it. The others only found their peer gone."""
+    """The error that came first. The other workers have only found a rank gone."""
     time.sleep(0.1)  # a worker that is being killed closes its connections before it can be waited for
     for local_rank, worker in enumerate(workers):
         code = worker.poll()
@@ -178,10 +180,10 @@ def _first_failure(
                 f" The system does that when memory runs out. {oom_advice.ANY_RUN}" if code == -signal.SIGKILL else ""
             )
             return WorkerError(f"The process of rank {plan.first_rank + local_rank} {how}.{hint}")
-    reports = [(json.loads(heard["report"][0].last()), heard) for heard in messages if "report" in heard]
-    report, heard = min(reports, key=lambda item: item[0]["time"])
+    reports = [(json.loads(received["report"][0].last()), received) for received in messages if "report" in received]
+    report, received = min(reports, key=lambda item: item[0]["time"])
     try:
-        error = transport.unpack_reply(heard["error"], originals)
+        error = transport.unpack_reply(received["error"], originals)
     except Exception:
         error = WorkerError(f"The process of rank {report['rank']} failed: {report['summary']}")
     if not isinstance(error, PowertrainError) or isinstance(error, WorkerError):

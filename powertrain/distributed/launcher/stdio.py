@@ -1,4 +1,4 @@
-"""Passes the workers' output on to the caller's streams."""
+"""Forwards the workers' standard output and error to the launching process's."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _LINE = re.compile(r"[^\n\r]*[\n\r]")
 _REMEMBERED_LINES = 10_000
 
 
-class Relay:
+class OutputForwarder:
     """Reads pipes without blocking. On standard error, a line that several workers print is shown once."""
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class Relay:
         counts[rank] += 1
 
     def pump(self, seconds: float) -> bool:
-        """Pass on what arrives within ``seconds``, and tell whether anything did."""
+        """Forward what arrives within ``seconds``, and return whether anything did."""
         ready = self._selector.select(seconds)
         for key, _ in ready:
             write, decoder, rest = key.data

@@ -1,4 +1,4 @@
-"""The life of a spawned process."""
+"""The main function of a spawned process: receive the job, run it, and send back its result or error."""
 
 from __future__ import annotations
 
@@ -18,10 +18,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from powertrain import output
+from powertrain.compat.compiler import import_compiler
+from powertrain.compat.python import run_exit_handlers
 from powertrain.distributed import process_groups
-from powertrain.distributed.cluster_env import Place
+from powertrain.distributed.cluster_env import RankInfo
 from powertrain.distributed.launcher import transport
-from powertrain.distributed.launcher.spool import Channel, Spool
+from powertrain.distributed.launcher.ipc import Channel, SharedFile
 from powertrain.distributed.watchdog import monitor
 from powertrain.errors import ConfigError, Interrupted
 
@@ -30,10 +32,11 @@ _channel: Channel
 
 def main() -> None:
     global _channel
-    store, local_rank, _channel = sys.argv[1], int(sys.argv[2]), Channel(int(sys.argv[3]))
-    lifeline = os.dup(0)
+    store, local_rank, descriptor = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    _channel = Channel(descriptor)
+    launcher_pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    threading.Thread(target=lambda: os.read(lifeline, 1) or _abandon(store), daemon=True).start()
+    threading.Thread(target=_exit_with_launcher, args=(launcher_pipe, store), daemon=True).start()
     rank = int(os.environ["RANK"])
 
     def fail(error: BaseException) -> NoReturn:
@@ -41,22 +44,22 @@ def main() -> None:
             _report(error, rank)
             output.flush()
         finally:
-            os._exit(1)  # a normal exit could wait for peers that are stuck in a collective
+            os._exit(1)  # a normal exit could wait for ranks that are stuck in a collective
 
     monitor.end_process = fail
     try:
-        job, plan, inheritance = _receive(local_rank)
-        import torch._dynamo  # noqa: F401  (the first optimizer would)
+        job, plan, settings = _receive(local_rank)
+        import_compiler()  # the first optimizer would, after gc.freeze
 
         # Looking for garbage among all that has been imported is a fifth of a short job's time. At the exit it is
         # needed: open files would stay unflushed, and extensions built with nanobind would report leaks.
         gc.freeze()
         gc.enable()
         atexit.register(gc.unfreeze)
-        inheritance.apply()
+        settings.apply()
         host = f"[{plan.master_addr}]" if ":" in plan.master_addr else plan.master_addr
-        address = f"file://{store}" if plan.is_alone else f"tcp://{host}:{plan.master_port}"
-        process_groups.assign_place(Place(rank, local_rank, plan.world_size, address, plan.nproc))
+        address = f"file://{store}" if plan.is_single_node else f"tcp://{host}:{plan.master_port}"
+        process_groups.set_rank_info(RankInfo(rank, local_rank, plan.world_size, address, plan.nproc))
         result = job()
         if local_rank == 0:
             _channel.send("reply", transport.pack_reply(result))
@@ -69,20 +72,21 @@ def main() -> None:
 
 
 def leave_with(outcome: Any) -> NoReturn:
-    """For a lone process's job: end here with this result or error, and unwind nothing."""
+    """In a job of one process: exit at once with this result or error, without unwinding the stack."""
     if isinstance(outcome, BaseException):
         monitor.end_process(outcome)  # type: ignore[arg-type]
     _channel.send("reply", transport.pack_reply(outcome))
-    atexit._run_exitfuncs()
+    run_exit_handlers()
     os._exit(0)
 
 
-def _abandon(store: str) -> NoReturn:
-    """The launcher is gone, so end this process and all that it has started."""
+def _exit_with_launcher(pipe: int, store: str) -> None:
+    """The pipe closes when the launcher dies. Then end this process and all that it has started."""
+    if os.read(pipe, 1):
+        return
     if not store.startswith("/proc/"):
         shutil.rmtree(Path(store).parent, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
-    raise SystemExit(1)
 
 
 def _receive(local_rank: int) -> Any:
@@ -130,4 +134,4 @@ def _report(error: BaseException, rank: int) -> None:
     }
     with contextlib.suppress(Exception):  # without it the launcher raises a WorkerError from the report
         _channel.send("error", transport.pack_reply(error if _survives_pickle(error) else _WithoutInit(error)))
-    _channel.send("report", [Spool().seal(json.dumps(report).encode())])
+    _channel.send("report", [SharedFile().seal(json.dumps(report).encode())])

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from powertrain.compat.c10d import BACKWARD_FRAME, NEW_GROUP_FRAME, collective_counts
 from powertrain.distributed import ENGINE_PACKAGES
 
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
@@ -19,32 +20,25 @@ _COMMUNICATING = (os.path.join(_TORCH, "distributed"), *(os.path.join(_OURS, pac
 _GROUPS = os.path.join(_OURS, "distributed", "process_groups.py")
 _FRAMES = 14
 _NETWORK_ADVICE = (
-    "Check that the firewall lets the hosts reach each other on any port, and that NCCL_SOCKET_IFNAME and "
+    "Check that the firewall lets the nodes reach each other on any port, and that NCCL_SOCKET_IFNAME and "
     "GLOO_SOCKET_IFNAME name the interface between them. NCCL_DEBUG=INFO shows where NCCL waits"
 )
 
 Report = dict[str, Any]
 
 
-def collective_counts() -> dict[str, int]:
-    """How many collectives this process has begun in each group."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return {}
-    groups = list(torch.distributed.distributed_c10d._world.pg_names.items())
-    return {name: group._get_sequence_number_for_group() for group, name in groups}  # type: ignore[attr-defined]
-
-
 def report_on(thread: int) -> Report:
+    """Where a thread of this process is, as JSON for the other ranks."""
     frames = traceback.extract_stack(sys._current_frames().get(thread))
-    is_waiting = frames[-1].filename.startswith(_COMMUNICATING) or frames[-1].name == "_engine_run_backward"
-    is_connecting = any(frame.filename == _GROUPS or frame.name == "_new_process_group_helper" for frame in frames)
+    is_waiting = frames[-1].filename.startswith(_COMMUNICATING) or frames[-1].name == BACKWARD_FRAME
+    is_connecting = any(frame.filename == _GROUPS or frame.name == NEW_GROUP_FRAME for frame in frames)
     caller = next((frame for frame in reversed(frames) if not frame.filename.startswith(_COMMUNICATING)), frames[0])
     is_users_call = (
         is_waiting and not caller.filename.startswith((_OURS, _TORCH)) and "contextlib" not in caller.filename
     )
     shown = [frame for frame in frames if not frame.filename.startswith(os.path.join(_TORCH, "nn", "modules"))]
     return {
-        "host": socket.gethostname(),
+        "node": socket.gethostname(),
         "counts": collective_counts(),
         "is_waiting": is_waiting or is_connecting,
         "is_connecting": is_connecting,
@@ -56,15 +50,18 @@ def report_on(thread: int) -> Report:
 def _named(ranks: Iterable[int]) -> str:
     listed = sorted(ranks)
     more = f" and {len(listed) - 8} more" if len(listed) > 8 else ""
-    return f"rank{'s' * (len(listed) > 1)} {', '.join(map(str, listed[:8]))}{more}"
+    return f"rank{'s' if len(listed) > 1 else ''} {', '.join(map(str, listed[:8]))}{more}"
 
 
 def _cause(reports: Mapping[int, Report], size: int) -> tuple[list[int], str]:
-    """The ranks at fault, and what is the matter with them."""
+    """The ranks at fault, and a message with ``{}`` in the place of their names."""
     connecting = [rank for rank, report in reports.items() if report["is_connecting"]]
     if silent := [rank for rank in range(size) if rank not in reports]:
-        words = "No sign of life from {}: the host or its link is down, or the process is frozen"
-        return silent, f"{words}. The others are starting a process group. {_NETWORK_ADVICE}" if connecting else words
+        message = "No sign of life from {}: the node or its link is down, or the process is frozen"
+        return (
+            silent,
+            f"{message}. The others are starting a process group. {_NETWORK_ADVICE}" if connecting else message,
+        )
     most = {
         name: max(r["counts"].get(name, 0) for r in reports.values()) for r in reports.values() for name in r["counts"]
     }
@@ -85,14 +82,15 @@ def _cause(reports: Mapping[int, Report], size: int) -> tuple[list[int], str]:
 
 
 def diagnose(reports: Mapping[int, Report], size: int, seconds: float) -> str:
+    """The message of a ``HangError``: the cause, and the stacks of the ranks, those at fault first."""
     culprits, cause = _cause(reports, size)
     lines = [
         f"No progress for {seconds:g} s. {cause.format(_named(culprits))}. "
         "If the work only takes that long, raise the limit: -o timeout=SECONDS."
     ]
-    alike: dict[str, list[int]] = {}
+    by_stack: dict[str, list[int]] = {}
     for rank in sorted(reports, key=lambda rank: (rank not in culprits, rank)):
-        alike.setdefault(reports[rank]["stack"], []).append(rank)
-    for stack, ranks in list(alike.items())[:4]:
-        lines.append(f"The stack of {_named(ranks)}, on {reports[ranks[0]]['host']}:\n{stack}")
+        by_stack.setdefault(reports[rank]["stack"], []).append(rank)
+    for stack, ranks in list(by_stack.items())[:4]:
+        lines.append(f"The stack of {_named(ranks)}, on {reports[ranks[0]]['node']}:\n{stack}")
     return "\n".join(lines)

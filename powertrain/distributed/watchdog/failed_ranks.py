@@ -1,5 +1,4 @@
-"""What a rank that has met an error can still ask of the others. It goes through the store, since they may be
-waiting in any collective."""
+"""How a rank that has failed coordinates with the others: through the store, as they may be in any collective."""
 
 from __future__ import annotations
 
@@ -13,10 +12,10 @@ from powertrain.checkpoints.background import wait_for_writes
 from powertrain.errors import WorkerError
 
 _POLL_SECONDS = 0.02
-_ANSWER_SECONDS = 2.0  # for rank 0 to show that it lives
+_ANSWER_SECONDS = 2.0  # for rank 0 to show that it is alive
 
 
-class PeerError(WorkerError):
+class OtherRankError(WorkerError):
     """Another rank has failed, and raises the error itself."""
 
 
@@ -28,7 +27,7 @@ def _wait_until(condition: Callable[[], Any], seconds: float) -> bool:
 
 
 def _in_thread(call: Callable[[], Any]) -> threading.Thread:
-    """A call of the store does not return over a cut link, and raises once rank 0 is gone."""
+    """A call of the store does not return over a broken link, and raises once rank 0 is gone."""
 
     def run() -> None:
         with contextlib.suppress(RuntimeError):
@@ -39,17 +38,17 @@ def _in_thread(call: Callable[[], Any]) -> threading.Thread:
     return thread
 
 
-def all_arrive(store: Any, size: int, name: str, place: str, seconds: float) -> bool:
-    """Whether all ranks call this with the same ``name`` and ``place`` in time. All that call get one answer."""
-    verdicts = []
+def all_arrive(store: Any, size: int, name: str, location: str, seconds: float) -> bool:
+    """Whether all ranks call this with the same ``name`` and ``location`` in time. All get the same answer."""
+    outcomes = []
 
-    def meet() -> None:
-        store.add(f"{name}/{place}", 1)
-        _wait_until(lambda: store.add(f"{name}/{place}", 0) == size or store.check([name]), seconds)
-        verdicts.append(store.compare_set(name, "", "all" if store.add(f"{name}/{place}", 0) == size else "some"))
+    def arrive() -> None:
+        store.add(f"{name}/{location}", 1)
+        _wait_until(lambda: store.add(f"{name}/{location}", 0) == size or store.check([name]), seconds)
+        outcomes.append(store.compare_set(name, "", "all" if store.add(f"{name}/{location}", 0) == size else "some"))
 
-    _in_thread(meet).join(seconds + _ANSWER_SECONDS)
-    return verdicts == [b"all"]
+    _in_thread(arrive).join(seconds + _ANSWER_SECONDS)
+    return outcomes == [b"all"]
 
 
 def wait_for_checkpoints(store: Any, rank: int, seconds: float) -> None:
@@ -67,13 +66,19 @@ def wait_for_checkpoints(store: Any, rank: int, seconds: float) -> None:
 
     thread = _in_thread(ask)
     thread.join(_ANSWER_SECONDS)
-    thread.join(seconds if is_heard.is_set() else 0)
+    if is_heard.is_set():
+        thread.join(seconds)
 
 
 def answer_if_asked(store: Any) -> bool:
-    """Rank 0's part in ``wait_for_checkpoints``. Tells whether a rank has asked."""
+    """Rank 0's part in ``wait_for_checkpoints``. Returns whether a rank has asked."""
     if not store.check(["ending"]):
         return False
     store.set("ending/heard", "")
-    _in_thread(lambda: (wait_for_writes(), store.set("ending/written", "")))  # type: ignore[func-returns-value]
+
+    def finish_writing() -> None:
+        wait_for_writes()
+        store.set("ending/written", "")
+
+    _in_thread(finish_writing)
     return True

@@ -1,4 +1,4 @@
-"""Runs a job so that a hang, or a failure on another host, ends it with a message."""
+"""Context managers that run a job under the watchdog, so that a hang or another node's failure ends it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from powertrain import output
 from powertrain.distributed import process_groups
-from powertrain.distributed.cluster_env import Place
+from powertrain.distributed.cluster_env import RankInfo
 from powertrain.distributed.watchdog import failed_ranks, monitor
 from powertrain.distributed.watchdog.monitor import DEFAULT_SECONDS, Watchdog, within_outer_watch
 from powertrain.errors import ConfigError, Interrupted, PowertrainError, WorkerError
@@ -26,21 +26,21 @@ _launches = itertools.count()
 
 
 @contextlib.contextmanager
-def guarded_alone(seconds: float | None) -> Iterator[None]:
-    """The caller's own process may be a notebook's, so without a limit a stall is only shown."""
+def guard_single_process(seconds: float | None) -> Iterator[None]:
+    """The caller's own process may be a notebook's, so without a limit a stall is only logged."""
     output.fill_closed_descriptors()
     with within_outer_watch(seconds) as is_watched, contextlib.ExitStack() as stack:
         if not is_watched:
-            on_hang = stack.enter_context(_raising()) if seconds else lambda error: log.warning("%s", error)
-            dog = Watchdog(seconds or DEFAULT_SECONDS, on_hang)
-            dog.is_fatal = bool(seconds)
-            stack.enter_context(dog.watching())
+            on_hang = stack.enter_context(_interrupter()) if seconds else lambda error: log.warning("%s", error)
+            watchdog = Watchdog(seconds or DEFAULT_SECONDS, on_hang)
+            watchdog.is_fatal = bool(seconds)
+            stack.enter_context(watchdog.watching())
         yield
 
 
 @contextlib.contextmanager
-def _raising() -> Iterator[Callable[[PowertrainError], Any]]:
-    """Gives a function that raises an error in this thread, or ends the process if native code will not return."""
+def _interrupter() -> Iterator[Callable[[PowertrainError], Any]]:
+    """Yields a function that raises an error in this thread, or ends the process if native code will not return."""
     if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "SIGUSR2"):
         yield monitor.end_process
         return
@@ -70,14 +70,15 @@ def _raising() -> Iterator[Callable[[PowertrainError], Any]]:
 
 
 @contextlib.contextmanager
-def guarded_in_job(seconds: float | None, place: Place, barrier: Callable[[], Any]) -> Iterator[None]:
+def guard_rank(seconds: float | None, info: RankInfo, barrier: Callable[[], Any]) -> Iterator[None]:
+    """Watch one rank of a job. If it fails because another has, it raises the error that came first."""
     with within_outer_watch(seconds) as is_watched:
         if is_watched:
             yield
             return
         store = dist.PrefixStore(f"watchdog/{next(_launches)}", process_groups.store())
-        dog = Watchdog(seconds or DEFAULT_SECONDS, monitor.end_process, store, place.rank, place.world_size)
-        with dog.watching():
+        watchdog = Watchdog(seconds or DEFAULT_SECONDS, monitor.end_process, store, info.rank, info.world_size)
+        with watchdog.watching():
             try:
                 yield
                 barrier()  # rank 0 has the store, so it must not leave first
@@ -85,23 +86,23 @@ def guarded_in_job(seconds: float | None, place: Place, barrier: Callable[[], An
                 barrier()
                 raise
             except Exception as error:
-                failed_ranks.wait_for_checkpoints(store, place.rank, dog.seconds / 2)
-                if isinstance(error, failed_ranks.PeerError) and place.address.startswith("file:"):
-                    time.sleep(min(_LAUNCHER_SECONDS, dog.seconds / 2))
-                if place.address.startswith("file:"):  # one launcher has started them all, and tells which was first
+                failed_ranks.wait_for_checkpoints(store, info.rank, watchdog.seconds / 2)
+                if info.address.startswith("file:"):  # one launcher has started them all, and tells which was first
+                    if isinstance(error, failed_ranks.OtherRankError):
+                        time.sleep(min(_LAUNCHER_SECONDS, watchdog.seconds / 2))
                     raise
-                first = dog.first_failure(error, _is_echo(error))
-                if place.launcher == "srun" and _is_echo(error) and "invalid device ordinal" in str(error):
+                first = watchdog.first_failure(error, _is_secondary(error))
+                if info.launcher == "srun" and _is_secondary(error) and "invalid device ordinal" in str(error):
                     raise ConfigError(
                         "NCCL cannot reach a neighbour's GPU. That happens where Slurm confines each task to its own, "
                         "as with --gpus-per-task. Ask for --gpus-per-node instead, or add --gpu-bind=none."
                     ) from error
-                if first and _is_echo(error):
+                if first and _is_secondary(error):
                     raise WorkerError(first) from error
                 raise
 
 
-def _is_echo(error: Exception) -> bool:
-    """Whether this is only how a collective has found its peer gone."""
+def _is_secondary(error: Exception) -> bool:
+    """Whether the error only says that a collective has found another rank gone."""
     words = ("gloo", "NCCL", "by peer")
-    return isinstance(error, (dist.DistError, failed_ranks.PeerError)) or any(word in str(error) for word in words)
+    return isinstance(error, (dist.DistError, failed_ranks.OtherRankError)) or any(word in str(error) for word in words)

@@ -1,4 +1,4 @@
-"""Notices that a process makes no progress, or that a process on another host has failed."""
+"""Notices that a process makes no progress, or that a rank on another node has failed."""
 
 from __future__ import annotations
 
@@ -15,15 +15,16 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from powertrain import heartbeat
+from powertrain.compat.c10d import collective_counts
 from powertrain.distributed.watchdog import failed_ranks
-from powertrain.distributed.watchdog.diagnosis import Report, collective_counts, diagnose, report_on
+from powertrain.distributed.watchdog.diagnosis import Report, diagnose, report_on
 from powertrain.errors import HangError, PowertrainError, WorkerError
 
 DEFAULT_SECONDS = 1800.0
-_TICK = 0.25
-LEAST_START = 30.0  # seconds that processes get to meet, and again to connect, however short the limit
+_TICK = 0.25  # seconds
+MIN_START_SECONDS = 30.0  # seconds that processes get for the rendezvous, and again to connect, however short the limit
 _HELD_ERROR_SECONDS = 20.0  # without progress, after which the other ranks are taken to be out of reach
-_PEER_GRACE = 1.0  # seconds for a process to meet by itself the error that another has met
+_GRACE_SECONDS = 1.0  # for this rank to raise by itself the error that another has reported
 
 _active: Watchdog | None = None
 
@@ -40,28 +41,37 @@ end_process: Callable[[Exception], Any] = _print_and_exit  # a spawned worker te
 
 
 class Watchdog:
-    """Its timer never touches the network, which a second thread does, so that a cut link cannot stop it."""
+    """Calls ``on_hang`` once no rank has made progress for ``seconds``. Progress is a heartbeat or a collective.
+
+    One thread keeps the time. In a job, a second one exchanges progress and stacks with the other ranks through
+    ``store``. They are separate so that a broken network link cannot stop the timer.
+    """
 
     def __init__(
         self, seconds: float, on_hang: Callable[[PowertrainError], Any], store: Any = None, rank: int = 0, size: int = 1
     ) -> None:
-        self.seconds, self.on_hang, self.store, self.rank, self.size = seconds, on_hang, store, rank, size
-        self.thread = threading.get_ident()
+        self.seconds = seconds
+        self.on_hang = on_hang
+        self.store = store
+        self.rank = rank
+        self.size = size
+        self.thread = threading.get_ident()  # the one that is watched
         self.is_fatal = True
-        self.stalled = 0.0
         self.is_connecting = False
-        self._idle = 0.0  # seconds since its own last progress
-        self._moves = 0  # ticks in which it has made some
-        self._others_beats, self._armed_until = 0, 0.0
-        self.reports: dict[int, Report] = {}
-        self.failure: str | None = None  # of another process
-        self.held_error: Exception | None = None  # its own, kept back until the run is saved
+        self.stalled = 0.0  # seconds since any rank's last progress
+        self.reports: dict[int, Report] = {}  # of the stalled ranks
+        self.failure: str | None = None  # of another rank
+        self.held_error: Exception | None = None  # this rank's own, kept back until the run is saved
+        self._idle = 0.0  # seconds since this rank's last progress
+        self._active_ticks = 0  # in which this rank has made progress
+        self._others_beats = 0
+        self._armed_until = 0.0
         self._closed = threading.Event()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         global _active
-        targets = [self._time, self._talk] if self.store is not None else [self._time]
+        targets = [self._run_timer] if self.store is None else [self._run_timer, self._exchange_progress]
         threads = [threading.Thread(target=target, daemon=True) for target in targets]
         _active = self
         for thread in threads:
@@ -75,81 +85,93 @@ class Watchdog:
                 thread.join(_TICK)
 
     def arm(self) -> None:
-        """Set Python's own timer, for native code that keeps the watchdog's threads from running."""
-        # In a job the others end it, once this has shown its stack. But while they connect, all run the same code.
+        """Set faulthandler's timer, for native code that keeps the watchdog's threads from running."""
+        # In a job it only prints the stack, and the other ranks end the job. While they connect, all may be stuck.
         ends = self.is_fatal and (self.size == 1 or self.is_connecting)
         faulthandler.dump_traceback_later(self.seconds * (1.1 if ends else 0.6), exit=ends, file=2)
         self._armed_until = time.monotonic() + self.seconds * 0.1
 
-    def _time(self) -> None:
-        seen, then, since_failure = (0, 0, collective_counts()), time.monotonic(), 0.0
+    def _run_timer(self) -> None:
+        own_before, others_before = (0, collective_counts()), 0
+        last_tick = time.monotonic()
+        since_failure = 0.0
         while not self._closed.wait(_TICK):
-            seconds = self.seconds  # before the beats, since a lower limit comes after one
-            now, mark = time.monotonic(), (heartbeat.beats, self._others_beats, collective_counts())
-            passed = min(now - then, 4 * _TICK)  # time in which the whole process was suspended does not count
-            self.stalled = self.stalled + passed if mark == seen else 0.0
-            self._idle = self._idle + passed if mark[::2] == seen[::2] else 0.0
-            self._moves += not self._idle
-            seen, then = mark, now
+            seconds = self.seconds  # read before the beats, since a lower limit is set after one
+            now = time.monotonic()
+            own, others = (heartbeat.beats, collective_counts()), self._others_beats
+            passed = min(now - last_tick, 4 * _TICK)  # time in which the whole process was suspended does not count
+            self.stalled = self.stalled + passed if (own, others) == (own_before, others_before) else 0.0
+            self._idle = self._idle + passed if own == own_before else 0.0
+            if not self._idle:
+                self._active_ticks += 1
+            own_before, others_before = own, others
+            last_tick = now
             if now > self._armed_until:
                 self.arm()
             since_failure = since_failure + _TICK if self.failure and self.stalled else 0.0
-            if since_failure > _PEER_GRACE:
+            if since_failure > _GRACE_SECONDS:
                 self.on_hang(WorkerError(self.failure))
             if self.held_error is not None and self._idle > min(_HELD_ERROR_SECONDS, seconds / 2):
                 end_process(self.held_error)
-            lead = (4 if len({*self.reports, self.rank}) == self.size else 2) * _TICK  # a silent one gets longer
-            if seconds - lead <= self.stalled > seconds / 2:
+            have_all_reported = len({*self.reports, self.rank}) == self.size
+            lead = (4 if have_all_reported else 2) * _TICK  # a silent rank gets longer to report
+            if self.stalled >= seconds - lead and self.stalled > seconds / 2:
                 reports = {**self.reports, self.rank: report_on(self.thread)}
                 self.on_hang(HangError(diagnose(reports, self.size, seconds)))
                 self.stalled = 0.0
         faulthandler.cancel_dump_traceback_later()
 
     @property
-    def _round(self) -> float:
+    def _interval(self) -> float:
         """The seconds between two exchanges of progress through the store."""
         return min(max(_TICK, self.seconds / 20), 10.0)
 
-    def _talk(self) -> None:
-        has_reported, told, own, last_round = False, 0, 0, time.monotonic()
+    def _exchange_progress(self) -> None:
+        has_reported = False
         has_answered = self.rank > 0
-        while not self._closed.wait(min(max(_TICK, self._idle / 50), self._round, 5.0)):
+        ticks_sent = own_beats = 0
+        last_exchange = time.monotonic()
+        while not self._closed.wait(min(max(_TICK, self._idle / 50), self._interval, 5.0)):
             try:
                 has_answered = has_answered or failed_ranks.answer_if_asked(self.store)
                 if self.stalled and self.store.check(["failure"]):
                     self.failure = self.store.get("failure").decode()
-                if time.monotonic() < last_round + self._round:
+                if time.monotonic() < last_exchange + self._interval:
                     continue
-                last_round = time.monotonic()
-                # One process's work, such as a save, is progress for all. That holds even if it makes collectives:
+                last_exchange = time.monotonic()
+                # One rank's work, such as a save, is progress for all. That holds even if it makes collectives:
                 # under NCCL the others may have queued theirs long ago.
-                has_moved, told = told != self._moves, self._moves
-                own += has_moved
-                self._others_beats = self.store.add("beats", int(has_moved)) - own
+                ticks = self._active_ticks
+                beat = int(ticks != ticks_sent)
+                ticks_sent = ticks
+                own_beats += beat
+                self._others_beats = self.store.add("beats", beat) - own_beats
                 if self._idle > self.seconds / 4:
                     has_reported = True
                     self.store.set(f"stall/{self.rank}", json.dumps(report_on(self.thread)))
                 elif has_reported:
                     has_reported = False
                     self.store.set(f"stall/{self.rank}", "null")
-                # Each process reads every other's report, so that waits until the limit is near.
-                is_near = self.stalled > max(self.seconds / 4, self.seconds - 10 * self._round)
-                ranks = range(self.size if is_near else 0)
-                self.reports = {rank: report for rank in ranks if (report := self._report_of(rank))}
+                # Each rank reads every other's report, so that waits until the limit is near.
+                if self.stalled > max(self.seconds / 4, self.seconds - 10 * self._interval):
+                    self.reports = {rank: report for rank in range(self.size) if (report := self._report_of(rank))}
+                else:
+                    self.reports = {}
             except RuntimeError:  # the store was rank 0's
                 if not self.reports:
-                    self.failure = self.failure or "The connection to rank 0 is lost: its process or host is gone."
+                    self.failure = self.failure or "The connection to rank 0 is lost: its process or node is gone."
                 return
 
     def _report_of(self, rank: int) -> Report | None:
         return json.loads(self.store.get(f"stall/{rank}")) if self.store.check([f"stall/{rank}"]) else None
 
-    def first_failure(self, own: BaseException, is_echo: bool) -> str | None:
-        """Tell the other hosts of this process's error. Gives that of another process, if it came first."""
-        words = f"The process of rank {self.rank} failed: {type(own).__name__}: {own}"
+    def first_failure(self, own: BaseException, is_secondary: bool) -> str | None:
+        """Publish this rank's error. Returns the message of another rank's error, if that came first."""
+        message = f"The process of rank {self.rank} failed: {type(own).__name__}: {own}"
         self.on_hang = lambda error: None
-        time.sleep(2 * _TICK * is_echo)  # for the launcher of a killed process to say so
-        first = [self.failure or words]
+        if is_secondary:
+            time.sleep(2 * _TICK)  # for the launcher of a killed process to say so
+        first = [self.failure or message]
 
         def tell() -> None:
             with contextlib.suppress(RuntimeError):
@@ -158,18 +180,20 @@ class Watchdog:
         thread = threading.Thread(target=tell, daemon=True)
         thread.start()
         thread.join(1)
-        if self.rank == 0 and first[0] == words:  # the store ends with this process
+        if self.rank == 0 and first[0] == message:  # the store ends with this process
             time.sleep(5 * _TICK)
-        return None if first[0] == words else first[0]
+        return None if first[0] == message else first[0]
 
 
-def all_arrive(name: str, place: str, seconds: float) -> bool:
-    """After an error: whether every rank of the job calls this, with one ``name`` and ``place``, within ``seconds``."""
-    dog = _active
-    if dog is None or dog.store is None:
+def all_arrive(name: str, location: str, seconds: float) -> bool:
+    """After an error: whether every rank of the job calls this, with the same arguments, within ``seconds``."""
+    watchdog = _active
+    if watchdog is None or watchdog.store is None:
         return False
-    digest = hashlib.sha256(place.encode()).hexdigest()
-    return failed_ranks.all_arrive(dog.store, dog.size, f"arrivals/{name}", digest, min(seconds, dog.seconds / 4))
+    digest = hashlib.sha256(location.encode()).hexdigest()
+    return failed_ranks.all_arrive(
+        watchdog.store, watchdog.size, f"arrivals/{name}", digest, min(seconds, watchdog.seconds / 4)
+    )
 
 
 def hold_error(error: Exception | None) -> None:
@@ -180,28 +204,29 @@ def hold_error(error: Exception | None) -> None:
 
 @contextlib.contextmanager
 def connecting() -> Iterator[None]:
-    """While process groups start, which a short limit must not cut off, and which NCCL itself never gives up."""
-    dog = _active
-    if dog is None or dog.thread != threading.get_ident():
+    """Around the creation of process groups: NCCL never gives up on it, and a short limit must not cut it off."""
+    watchdog = _active
+    if watchdog is None or watchdog.thread != threading.get_ident():
         yield
         return
-    dog.is_connecting = True
-    with within_outer_watch(max(dog.seconds, LEAST_START)):
+    watchdog.is_connecting = True
+    with within_outer_watch(max(watchdog.seconds, MIN_START_SECONDS)):
         try:
             yield
         finally:
-            dog.is_connecting = False
+            watchdog.is_connecting = False
             heartbeat.beat()
 
 
 @contextlib.contextmanager
 def within_outer_watch(seconds: float | None) -> Iterator[bool]:
-    """Gives whether a watchdog runs already. It then takes this limit for the while."""
+    """Yields whether a watchdog is running already. If so, it has this limit while the context lasts."""
     outer = _active
     if outer is None or outer.thread != threading.get_ident():
         yield False
         return
-    before, outer.seconds = outer.seconds, seconds or outer.seconds
+    before = outer.seconds
+    outer.seconds = seconds or before
     outer.arm()
     try:
         yield True

@@ -31,23 +31,25 @@ class _Call(NamedTuple):
     content: Row | Callable[[Any], None]
 
 
-class Courier:
+class CallQueue:
     """Makes calls in order, with the client that ``connect`` returns once it has worked.
 
-    Rows that wait one behind another go to ``write_rows`` together, with up to ``batch_size`` scalars.
+    Consecutive rows go to ``write_rows`` together, with up to ``batch_size`` scalars.
     """
 
     def __init__(
         self, name: str, connect: Callable[[], Any], write_rows: Callable[[Any, list[Row]], None], batch_size: int
     ) -> None:
-        self.name, self._write_rows, self._batch_size = name, write_rows, batch_size
+        self.name = name
+        self._write_rows = write_rows
+        self._batch_size = batch_size
         self._waiting: collections.deque[_Call] = collections.deque()
         self._changed = threading.Condition()
         # Calls by kind. A call is made once the client has answered, and delivered if that was no error.
         self._sent: collections.Counter[str] = collections.Counter()
         self._made: collections.Counter[str] = collections.Counter()
         self._delivered: collections.Counter[str] = collections.Counter()
-        self._dropped, self._first_dropped, self._last_dropped = 0, 0, 0
+        self._dropped = self._first_dropped = self._last_dropped = 0
         self._is_failing = self._is_behind = False
         self._leaving = threading.Event()
         self._thread = threading.Thread(target=self._work, args=(connect,), name=name, daemon=True)
@@ -72,7 +74,7 @@ class Courier:
                 self._leaving.wait(_RETRY_SECONDS)  # the end of the run brings on a last try
         while calls := self._take():
             delivered = calls if self._make(client, calls) else []
-            if not delivered and len(calls) > 1:  # one row that is refused must not take a validation's with it
+            if not delivered and len(calls) > 1:  # a refused step row must not cost a validation's row
                 delivered = [call for call in calls if call.kind != STEP_METRICS and self._make(client, [call])]
             with self._changed:
                 self._made.update(call.kind for call in calls)

@@ -1,4 +1,4 @@
-"""Brings the pictures that users log into one form."""
+"""Converts the images that users log (tensors, arrays, PIL images, figures) to RGB bytes."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from powertrain.errors import ConfigError
 
 # A decoder or a resampling filter overshoots a little, or in a few pixels.
 _OVERSHOOT = 0.1
-_STRAY_SHARE = 0.01
+_CLIPPED_FRACTION = 0.01
 
 
-def as_pixels(image: Any, on_clipping: Callable[[str], None] = lambda words: None) -> np.ndarray:
+def as_pixels(image: Any, on_clipping: Callable[[str], None] = lambda message: None) -> np.ndarray:
     """Bytes of the shape (height, width, 3). A tensor has its channels first if it can, and an array last.
 
     ``on_clipping`` is told of the values' range if so much lies outside of it that the picture suffers.
@@ -40,7 +40,7 @@ def as_pixels(image: Any, on_clipping: Callable[[str], None] = lambda words: Non
         )
     pixels = np.moveaxis(pixels, axes[0], 2) if axes else pixels[..., None]
     white = 1 if pixels.dtype.kind in "bf" else 255
-    if pixels.size and np.mean(~(np.abs(pixels / white - 0.5) <= 0.5 + _OVERSHOOT)) > _STRAY_SHARE:
+    if pixels.size and np.mean(~(np.abs(pixels / white - 0.5) <= 0.5 + _OVERSHOOT)) > _CLIPPED_FRACTION:
         on_clipping(f"values from {pixels.min():.3g} to {pixels.max():.3g}, which are clipped to 0 to {white}")
     if pixels.dtype.kind in "bf":
         pixels = np.nan_to_num(pixels * 255.0).round()

@@ -27,7 +27,7 @@ SETTINGS = _table(
         "benchmark": _option("cudnn_benchmark=True"),
         "deterministic": _option("cudnn_deterministic=True"),
         "accumulate_grad_batches gradient_accumulation_steps accumulation_steps per_device_train_batch_size": (
-            "micro_batch_size, with the whole batch in the loader"
+            "micro_batch_size, with the global batch in the loader"
         ),
         "gradient_clip_val max_grad_norm clip_grad_norm": "grad_clip_norm",
         "val_check_interval eval_steps": "valid_every_steps",
@@ -87,7 +87,7 @@ HOOKS = _table(
 
 
 def instead_of_setting(name: object) -> str:
-    """A sentence, with a space after it, that gives our word for another trainer's setting; or nothing."""
+    """A sentence, with a space after it, that gives our name for another trainer's setting; or ``""``."""
     if (ours := SETTINGS.get(str(name))) is None:
         return ""
     return f"Did you mean {ours!r}? " if ours.isidentifier() else f"In its place, use {ours}. "

@@ -1,6 +1,6 @@
-"""Files without a name, and the socket over which a launcher and its workers pass them.
+"""Communication between a launcher and its workers: unnamed files, and the socket that passes their descriptors.
 
-Nothing that cleans the temporary folder can reach such a file, and it goes with the last process that has it open.
+Nothing that cleans the temporary folder can delete such a file, and it goes with the last process that has it open.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from powertrain.heartbeat import beat
 
 _CHUNK = 2**23  # bytes
 _ALIGNMENT = 64
-_MOST_FILES = 16  # in one message
+_MAX_FILES = 16  # in one message
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> memoryview:
@@ -41,10 +41,10 @@ def memory_file() -> int | None:
     return os.memfd_create("powertrain") if hasattr(os, "memfd_create") else _file_in("/dev/shm")
 
 
-def _new_files(spare: str | os.PathLike[str] | None) -> Iterator[int]:
+def _new_files(fallback: str | os.PathLike[str] | None) -> Iterator[int]:
     for make in (
         lambda: _file_in(None),
-        lambda: _file_in(spare) if spare else None,
+        lambda: _file_in(fallback) if fallback else None,
         memory_file,
         lambda: _file_in("."),
     ):
@@ -52,11 +52,14 @@ def _new_files(spare: str | os.PathLike[str] | None) -> Iterator[int]:
             yield descriptor
 
 
-class Spool:
-    """Written once, from start to end. When the temporary folder is full it moves to ``spare``, and then to memory."""
+class SharedFile:
+    """An unnamed, append-only file that one process writes and others read.
 
-    def __init__(self, descriptor: int | None = None, spare: str | os.PathLike[str] | None = None) -> None:
-        self._others = _new_files(spare)
+    When the temporary folder is full, it moves to the folder ``fallback``, and then to memory.
+    """
+
+    def __init__(self, descriptor: int | None = None, fallback: str | os.PathLike[str] | None = None) -> None:
+        self._others = _new_files(fallback)
         descriptor = next(self._others, None) if descriptor is None else descriptor
         if descriptor is None:
             raise OSError("There is no folder for what the processes hand to each other. Set TMPDIR to one.")
@@ -70,8 +73,9 @@ class Spool:
         self._mapping: mmap.mmap | None = None
 
     def append(self, data: bytes | memoryview) -> int:
-        """Returns the offset at which it lies."""
-        start, view = self.size + -self.size % _ALIGNMENT, memoryview(data)
+        """Returns the offset at which ``data`` starts."""
+        start = self.size + -self.size % _ALIGNMENT
+        view = memoryview(data)
         done = 0
         while done < len(view):
             try:
@@ -102,10 +106,10 @@ class Spool:
         ) from cause
 
     def read(self, offset: int, size: int) -> bytes:
-        ends = range(offset, offset + size, _CHUNK)
-        return b"".join(os.pread(self.descriptor, min(_CHUNK, offset + size - start), start) for start in ends)
+        starts = range(offset, offset + size, _CHUNK)
+        return b"".join(os.pread(self.descriptor, min(_CHUNK, offset + size - start), start) for start in starts)
 
-    def seal(self, data: bytes | memoryview) -> Spool:
+    def seal(self, data: bytes | memoryview) -> SharedFile:
         """Write the last entry, which ``last`` finds without its offset."""
         self.append(self.append(data).to_bytes(8, "little") + len(data).to_bytes(8, "little"))
         return self
@@ -126,7 +130,7 @@ class Spool:
         return storage
 
     def update_storage(self, offset: int, storage: torch.UntypedStorage) -> None:
-        """What is unchanged is not written to, since it may be mapped from a read-only file."""
+        """Overwrite only the chunks that differ, since the storage may be mapped from a read-only file."""
         view = _bytes_of(storage)
         for start in range(0, len(view), _CHUNK):
             part = view[start : start + _CHUNK]
@@ -143,7 +147,7 @@ class Spool:
 
 
 class Channel:
-    """One end of a pair of sockets. A message is a word and some spools, and outlives its sender."""
+    """One end of a socket pair. A message is a tag and some files, and outlives its sender."""
 
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
@@ -156,14 +160,14 @@ class Channel:
         left, right = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
         return cls(left.detach()), cls(right.detach())
 
-    def send(self, word: str, spools: Sequence[Spool]) -> None:
-        socket.send_fds(self._socket, [word.encode()], [spool.descriptor for spool in spools])
+    def send(self, tag: str, files: Sequence[SharedFile]) -> None:
+        socket.send_fds(self._socket, [tag.encode()], [file.descriptor for file in files])
 
-    def receive(self) -> list[Spool]:
+    def receive(self) -> list[SharedFile]:
         """Waits for the next message."""
         return self._next()[1]
 
-    def arrived(self) -> dict[str, list[Spool]]:
+    def arrived(self) -> dict[str, list[SharedFile]]:
         """The messages that have come since the last call."""
         messages = {}
         self._socket.setblocking(False)
@@ -173,11 +177,11 @@ class Channel:
         self._socket.setblocking(True)
         return messages
 
-    def _next(self) -> tuple[str, list[Spool]]:
-        word, descriptors, _, _ = socket.recv_fds(self._socket, 64, _MOST_FILES)
+    def _next(self) -> tuple[str, list[SharedFile]]:
+        tag, descriptors, _, _ = socket.recv_fds(self._socket, 64, _MAX_FILES)
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
-        return word.decode(), [Spool(descriptor) for descriptor in descriptors]
+        return tag.decode(), [SharedFile(descriptor) for descriptor in descriptors]
 
     def __enter__(self) -> Channel:
         return self

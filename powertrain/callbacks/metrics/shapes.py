@@ -18,9 +18,8 @@ def mismatch(reader: Any, scores: torch.Tensor, targets: torch.Tensor, fix: str)
 
 def as_rows(reader: Any, scores: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Scores with the classes last, and one class number for each row of them. A single score is a binary logit."""
-    if (
-        scores.ndim == 1 or scores.shape[-1] == 1 or (scores.ndim > 3 and scores.shape[1] == 1)
-    ) and scores.numel() == targets.numel():
+    is_binary = scores.ndim == 1 or scores.shape[-1] == 1 or (scores.ndim > 3 and scores.shape[1] == 1)
+    if is_binary and scores.numel() == targets.numel():
         logits = scores.reshape(-1)
         return torch.stack([torch.zeros_like(logits), logits], -1), targets.reshape(-1)
     if scores.shape[:-1] == targets.shape:
@@ -36,7 +35,7 @@ def as_rows(reader: Any, scores: torch.Tensor, targets: torch.Tensor) -> tuple[t
 
 
 def one_hot(reader: Any, classes: torch.Tensor, count: int, fix: str) -> torch.Tensor:
-    """Not torch's own, whose scatter aborts a compiler that cuts the rows across devices."""
+    """Not torch's own, whose scatter aborts a compiler that shards the rows across devices."""
     classes = classes.long()
     reader._check_classes(classes, count, fix)
     return (classes.unsqueeze(-1) == torch.arange(count, device=classes.device)).long()

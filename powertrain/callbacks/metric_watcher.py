@@ -20,7 +20,9 @@ _COSTS = {"loss", "error", "err", "mae", "mse", "rmse", "mape", "perplexity", "p
 def direction(metric: str) -> bool | None:
     """Whether lower is better, if the name tells."""
     words = set(re.findall("[a-z]+", metric.lower()))
-    return True if words & _COSTS else False if words & _SCORES else None
+    if words & _COSTS:
+        return True
+    return False if words & _SCORES else None
 
 
 class MetricWatcher(Callback):
@@ -29,7 +31,9 @@ class MetricWatcher(Callback):
     def __init__(
         self, loader_key: str | None = None, metric_key: str | None = None, minimize: bool | None = None
     ) -> None:
-        self.loader_key, self.metric_key, self.minimize = loader_key, metric_key, minimize
+        self.loader_key = loader_key
+        self.metric_key = metric_key
+        self.minimize = minimize
 
     def get_event_handler(self, event: str) -> Handler | None:
         handler = super().get_event_handler(event)
@@ -45,6 +49,7 @@ class MetricWatcher(Callback):
         return unless_left_out
 
     def given_direction(self, runner: RunnerLike) -> bool | None:
+        """Whether lower is better, or None if neither an argument, a setting nor the metric's name tells."""
         metric = self.metric_key or runner.valid_metric or "loss"
         follows_runner = self.minimize is None and metric == (runner.valid_metric or "loss")
         minimize = runner.minimize_valid_metric if follows_runner else self.minimize
@@ -58,7 +63,7 @@ class MetricWatcher(Callback):
         return loader, self.metric_key or runner.valid_metric or "loss", self.given_direction(runner) is not False
 
     def score(self, runner: RunnerLike) -> float:
-        """The watched value, the same in every process."""
+        """The watched value, the same on every rank."""
         loader, metric, _ = self.watched(runner)
         logged = runner.epoch_metrics.get(loader, {})
         if metric not in logged:

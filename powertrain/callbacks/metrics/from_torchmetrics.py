@@ -1,4 +1,4 @@
-"""Any metric of torchmetrics."""
+"""Runs any metric of torchmetrics as a callback, and R² through that."""
 
 from __future__ import annotations
 
@@ -13,32 +13,40 @@ from powertrain.batches import leaves, map_tensors
 from powertrain.callbacks.base import rank_invariant
 from powertrain.callbacks.metrics.base import SetMetric, Tally, widest
 from powertrain.callbacks.metrics.gathered import as_numbers
-from powertrain.callbacks.metrics.layout import mismatch
+from powertrain.callbacks.metrics.shapes import mismatch
 from powertrain.callbacks.runner_protocol import RunnerLike
+from powertrain.compat.torchmetrics import mark_as_merged, state_defaults, state_reduction
 from powertrain.errors import ConfigError
 
 
 def _states(root: nn.Module) -> Iterator[tuple[str, Any, str]]:
     """Each state of a metric and of those within it: a key for it, its metric, and its name there."""
     for path, metric in root.named_modules():
-        for name in getattr(metric, "_defaults", ()):
+        for name in state_defaults(metric):
             yield f"{path}:{name}", metric, name
 
 
 def _merged(parts: list[Any], reduce: Any) -> Any:
-    """As torchmetrics does it between processes, but also for those that have seen no sample."""
+    """Merge the ranks' values of a state as torchmetrics does, though some ranks may have seen no sample."""
     if isinstance(parts[0], list):
         return [member for part in parts for member in part]
     if getattr(reduce, "__name__", "") == "dim_zero_cat":
         return torch.cat(list(map(torch.atleast_1d, parts)))
-    return (reduce or (lambda stacked: stacked))(torch.stack(parts)) if len(parts) > 1 else parts[0]
+    if len(parts) == 1:
+        return parts[0]
+    return reduce(torch.stack(parts)) if reduce else torch.stack(parts)
 
 
 @rank_invariant
 class TorchMetricsCallback(SetMetric):
-    """Logs a ``torchmetrics.Metric`` under ``name`` or else its class's, or each member of a ``MetricCollection``.
+    """Logs a metric of torchmetrics over each loader, with the ranks' states merged.
 
-    ``target_key=None`` is for one that takes a single argument. The object itself is left as it is.
+    Args:
+        metric: A ``torchmetrics.Metric`` or ``MetricCollection``. It is copied, and itself left as it is.
+        name: The name to log it under. By default, its class's. A collection's members are logged as ``name/KEY``,
+            or without a name as ``KEY``.
+        input_key: The key of its first argument in ``runner.batch``.
+        target_key: The key of its second argument, or None if it takes only one.
     """
 
     def __init__(
@@ -63,12 +71,12 @@ class TorchMetricsCallback(SetMetric):
             member.reset()
 
     def _take(self, tally: Tally, device: torch.device) -> None:
-        """One object serves all loaders, so it gets the tally as its state."""
+        """Load a tally as the metric's state, since one metric object serves all loaders."""
         if device != self._device:
             self._root.to(device)
             self._device = device
         for key, metric, name in _states(self._root):
-            setattr(metric, name, tally[key] if key in tally else copy.deepcopy(metric._defaults[name]))
+            setattr(metric, name, tally[key] if key in tally else copy.deepcopy(state_defaults(metric)[name]))
 
     def _add(self, tally: Tally, *inputs: Any) -> None:
         tensors = (leaf for leaf in leaves(inputs) if isinstance(leaf, torch.Tensor))
@@ -79,13 +87,13 @@ class TorchMetricsCallback(SetMetric):
 
     def _values(self, tallies: list[Tally]) -> dict[str, Any]:
         device = self._device or torch.device("cpu")
-        states = _states(self._root)
-        whole = {
-            key: _merged([tally[key] for tally in tallies], metric._reductions[name]) for key, metric, name in states
+        merged = {
+            key: _merged([tally[key] for tally in tallies], state_reduction(metric, name))
+            for key, metric, name in _states(self._root)
         }
-        self._take(map_tensors(whole, lambda tensor: tensor.to(device)), device)
-        for metric in (metric for metric in self._root.modules() if hasattr(metric, "_to_sync")):
-            vars(metric).update(_to_sync=False, sync_on_compute=False, _computed=None, _update_count=1)
+        self._take(map_tensors(merged, lambda tensor: tensor.to(device)), device)
+        for metric in self._root.modules():
+            mark_as_merged(metric)
         values = {key: n for name, one in self._members.items() for key, n in as_numbers(name, one.compute()).items()}
         self._take({}, device)
         return values
@@ -95,7 +103,14 @@ class TorchMetricsCallback(SetMetric):
 
 
 class R2Callback(TorchMetricsCallback):
-    """Logs ``r2squared``, the coefficient of determination; of several outputs, their mean."""
+    """Logs ``r2squared``, the coefficient of determination; of several outputs, their mean.
+
+    Args:
+        input_key: The key of the predictions in ``runner.batch``.
+        target_key: The key of the targets, one for each prediction.
+        prefix: Put before the logged name.
+        suffix: Put after the logged name.
+    """
 
     def __init__(
         self, input_key: Any = "logits", target_key: Any = "targets", *, prefix: str = "", suffix: str = ""

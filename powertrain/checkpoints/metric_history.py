@@ -1,6 +1,6 @@
 """The metrics of a run's earlier epochs, in files that never change and that its checkpoints share by hard links.
 
-A manifest holds only the latest epochs. Files of like size are merged, so there are few at any age.
+A manifest holds only the latest epochs. Files of similar size are merged, so that even a long run has few.
 """
 
 from __future__ import annotations
@@ -38,20 +38,25 @@ def _refuse_tensor(*_: Any) -> None:
 class History:
     def __init__(self) -> None:
         self.segments: tuple[Segment, ...] = ()
-        self._count, self._latest = 0, None  # of the epochs that they hold
+        self._count = 0  # of the epochs in the segments
+        self._latest = None  # the key of the last of them
 
     def split_off(self, epochs: Mapping[Any, Any]) -> dict[Any, Any]:
-        """Take earlier epochs into ``segments``, and return the rest. The latest two may still be added to."""
+        """Move earlier epochs into ``segments``, and return the rest. The latest two may still change, so they stay."""
         keys = list(itertools.islice(reversed(epochs.keys()), max(0, len(epochs) - self._count + 1)))[::-1]  # type: ignore[call-overload]
         if self._count and (len(epochs) < self._count or keys.pop(0) != self._latest):  # the user has removed some
-            self.segments, self._count, keys = (), 0, list(epochs)
+            self.segments = ()
+            self._count = 0
+            keys = list(epochs)
         if _size([epochs[key] for key in keys[:-2]]) > _VALUES_IN_MANIFEST:
             try:
                 lines = [json.dumps(encode([key, epochs[key]], _refuse_tensor)) + "\n" for key in keys[:-2]]
             except _HasTensor:
                 return {key: epochs[key] for key in keys}
             self._append("".join(lines).encode())
-            self._count, self._latest, keys = self._count + len(lines), keys[-3], keys[-2:]
+            self._count += len(lines)
+            self._latest = keys[-3]
+            keys = keys[-2:]
         return {key: epochs[key] for key in keys}
 
     def _append(self, text: bytes) -> None:
@@ -67,7 +72,7 @@ def _size(epochs: list[Any]) -> int:
 
 
 def write_segments(folder: Path, segments: tuple[Segment, ...], others: list[Path]) -> dict[str, dict[str, int]]:
-    """Link those that one of the ``others`` has, and write the rest. Returns their entries for the manifest."""
+    """Hard-link the segments that one of the checkpoints ``others`` has, and write the rest. Returns their entries."""
     entries = {}
     for number, segment in enumerate(segments):
         path = folder / file_name(number, segment.crc32)
@@ -86,7 +91,7 @@ def _has(path: Path, segment: Segment) -> bool:
 
 
 def read_segment(path: Path, entry: Mapping[str, int]) -> dict[Any, Any] | None:
-    """None if it is missing or damaged."""
+    """The epochs in a segment's file, or None if it is missing or damaged."""
     try:
         if path.is_symlink() or path.stat().st_size != entry["bytes"]:
             return None

@@ -1,4 +1,4 @@
-"""State that differs between ranks, such as a hidden state that is carried from step to step, is saved for each."""
+"""Saves and restores state that differs between ranks, such as a hidden state that is carried from step to step."""
 
 from __future__ import annotations
 
@@ -12,17 +12,19 @@ import torch
 from powertrain.checkpoints.codec import Deferred, decode, encode
 from powertrain.errors import CheckpointError
 
-_WHOLE = "__whole__"  # the one key of a state that is no dict
+_ONLY_KEY = "__whole__"  # stands for a state that is not a dict
 
 States = Mapping[str, Any]  # by owner, as an error names it
 
 
 def _entries(state: Any) -> Mapping[Any, Any]:
-    return state if isinstance(state, Mapping) else {} if state is None else {_WHOLE: state}
+    if isinstance(state, Mapping):
+        return state
+    return {} if state is None else {_ONLY_KEY: state}
 
 
 def _digest(value: Any, path: str) -> str | None:
-    """None for what the ranks put together as it is written."""
+    """A hash of the value, or None if it holds a deferred tensor, which is all-gathered when it is written."""
     parts: list[Any] = []
 
     def store(_: str, tensor: torch.Tensor | Deferred) -> Any:
@@ -37,7 +39,7 @@ def _digest(value: Any, path: str) -> str | None:
 
 
 def _canonical(data: Any) -> Any:
-    """Each process has its own order for a set of strings, and its own index for its device."""
+    """Encoded data without what differs by chance between processes: the order of a set, and a device's index."""
     if isinstance(data, list):
         return list(map(_canonical, data))
     if not isinstance(data, dict):
@@ -69,13 +71,13 @@ def differing_states(states: States, all_gather: Callable[[Any], list[Any]]) -> 
                 differing[owner] = keys
     if not differing:
         return {}
-    shares = all_gather(
+    gathered = all_gather(
         {
             owner: {key: _on_host(own[owner][key]) for key in keys if key in own.get(owner, {})}
             for owner, keys in differing.items()
         }
     )
-    return {owner: [share[owner] for share in shares] for owner in differing}
+    return {owner: [of_rank[owner] for of_rank in gathered] for owner in differing}
 
 
 def _is_blank(value: Any) -> bool:
@@ -89,25 +91,26 @@ class RankStates:
 
     def __init__(self, section: Mapping[str, Any], rank: int, world_size: int, data_size: int) -> None:
         self._states: dict[str, list[dict[Any, Any]]] = section.get("states", {})
-        self._then, self._now = (section.get("world_size"), section.get("data_size")), (world_size, data_size)
+        self._then = section.get("world_size"), section.get("data_size")
+        self._now = world_size, data_size
         self._rank = rank
 
-    def _is_first_ranks(self, owner: str, key: Any) -> bool:
-        """What only rank 0 keeps fits any number of ranks."""
+    def _is_only_on_rank_0(self, owner: str, key: Any) -> bool:
+        """Such an entry fits any number of ranks."""
         return all(_is_blank(state.get(key)) for state in self._states[owner][1:])
 
     def _keys(self, owner: str) -> list[Any]:
         return list(dict.fromkeys(key for state in self._states.get(owner, ()) for key in state))
 
     def check(self, owners: Mapping[str, Collection[Any]]) -> None:
-        """Refuse another process count. ``owners`` are those that this run has, each with the keys that may pass."""
+        """Raise if the process count has changed. ``owners`` maps this run's owners to the keys that are exempt."""
         if self._then == self._now:
             return
         names = [
-            f"the state_dict of the {owner}" + ("" if key == _WHOLE else f" under {key!r}")
+            f"the state_dict of the {owner}" + ("" if key == _ONLY_KEY else f" under {key!r}")
             for owner, harmless in owners.items()
             for key in self._keys(owner)
-            if key not in harmless and not self._is_first_ranks(owner, key)
+            if key not in harmless and not self._is_only_on_rank_0(owner, key)
         ]
         if names:
             more = f", and {len(names) - 3} more" if len(names) > 3 else ""
@@ -124,7 +127,9 @@ class RankStates:
         """This rank's values of the entries that differ."""
         found = {}
         for key in self._keys(owner):
-            rank = self._rank if self._then == self._now else min(self._rank, self._is_first_ranks(owner, key))
+            rank = self._rank
+            if self._then != self._now:  # all take rank 0's, unless that is meant for rank 0 alone
+                rank = min(rank, 1) if self._is_only_on_rank_0(owner, key) else 0
             if key in self._states[owner][rank]:
                 found[key] = _on_host(self._states[owner][rank][key])
         return found
@@ -133,6 +138,7 @@ class RankStates:
         """This rank's state, given rank 0's."""
         if owner not in self._states:
             return first
-        differing, own = set(self._keys(owner)), self.own(owner)
+        differing = set(self._keys(owner))
+        own = self.own(owner)
         state = {key: value for key, value in _entries(first).items() if key in own or key not in differing} | own
-        return state.get(_WHOLE, state)
+        return state.get(_ONLY_KEY, state)

@@ -1,7 +1,8 @@
-"""Finds the samples in a collated batch, to count, cut and join them.
+"""Finds the samples in a collated batch, to count them, split them into micro-batches and join those again.
 
 A list may hold one entry for each sample (names, images of different sizes) or one for each field
-(``[x, y]``, two views). Its neighbours, and for predictions the other micro-batches, tell which.
+(``[x, y]``, two views). Which it is, is inferred from the batch's other entries, and for predictions also from
+the other micro-batches.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from powertrain.batches import leaves, open_container
 from powertrain.errors import ConfigError
 
 _FIX = "Override the runner's get_batch_size(batch) and split_batch(batch, sizes)."
-_MOST_ZIPPED = 3
+_MAX_ZIPPED = 3
 
 
 def _has_rows(value: Any) -> bool:
@@ -45,7 +46,7 @@ def possible_counts(batch: Any) -> list[int]:
         return shared or (options[0] if options else [])
     if _looks_like_samples(batch):
         return [len(batch), *shared]
-    if shared and all(map(_has_rows, batch)) and len(set(map(_kind, batch))) > 1:  # samples would be alike
+    if shared and all(map(_has_rows, batch)) and len(set(map(_kind, batch))) > 1:  # samples would be of one kind
         return shared
     return [*shared, len(batch)] if shared or len(set(map(_kind, batch))) <= 1 else [*options[0], len(batch)]
 
@@ -55,7 +56,7 @@ def _kind(value: Any) -> Any:
 
 
 def _looks_like_samples(values: Sequence[Any]) -> bool:
-    """For a list that its length alone cannot explain."""
+    """A guess for a list whose length fits both readings: similar dicts, images, or values without tensors."""
     if all(isinstance(value, Mapping) for value in values):
         return len({tuple(value) for value in values}) <= 1
     if all(map(_has_rows, values)):  # images, with their channels first
@@ -70,7 +71,7 @@ def _holds_tensor(value: Any) -> bool:
 
 
 def _is_fields(batch: Any) -> bool:
-    """At the top, ``[x, y]`` is what collating gives, whatever else it may look like."""
+    """Whether the batch itself is a list of fields, as the ``[x, y]`` that collating gives."""
     return (
         _is_list(batch)
         and any(open_container(member) or _holds_tensor(member) for member in batch)
@@ -95,7 +96,7 @@ def tensors_with_rows(batch: Any) -> list[Any]:
 
 
 def why_ambiguous(batch: Any, count: int, expected: int | None) -> str | None:
-    """For a batch that is about to be cut as ``count`` samples: another way to read it that is as likely."""
+    """For a batch that is about to be split as ``count`` samples: another way to read it that is as likely."""
     tensors = tensors_with_rows(batch)
     if count == expected or not tensors:
         return None
@@ -105,16 +106,16 @@ def why_ambiguous(batch: Any, count: int, expected: int | None) -> str | None:
     if not _is_list(batch) or count != len(batch):
         return None
     # zip() gives a tuple, and nobody zips many loaders. A list of plain tensors is far likelier to hold samples.
-    could_be_zipped = isinstance(batch, tuple) or (len(batch) <= _MOST_ZIPPED and not any(map(_has_rows, batch)))
+    could_be_zipped = isinstance(batch, tuple) or (len(batch) <= _MAX_ZIPPED and not any(map(_has_rows, batch)))
     lengths = [{len(tensor) for tensor in tensors_with_rows(member)} for member in batch]
     if could_be_zipped and all(len(own) == 1 for own in lengths) and lengths != [{count}] * count:
-        found = " and ".join(str(length) for own in lengths[:_MOST_ZIPPED] for length in own)
+        found = " and ".join(str(length) for own in lengths[:_MAX_ZIPPED] for length in own)
         return f"A {type(batch).__name__} of {count} could be samples, or batches of zipped loaders with {found} rows"
     return None
 
 
 def split_batch(batch: Any, sizes: Sequence[int]) -> list[Any]:
-    """Cut a batch into consecutive micro-batches. Flags, strings and None go whole to each micro-batch."""
+    """Split a batch into consecutive micro-batches. Each gets the flags, strings and None as they are."""
     if not _holds_tensor(batch) and open_container(batch) is None:
         raise ConfigError(f"Cannot cut a batch of type {type(batch).__name__} into micro-batches. {_FIX}")
     ends = list(itertools.accumulate(sizes))
@@ -143,14 +144,15 @@ def _take(batch: Any, rows: slice, count: int, prefers_fields: bool = False) -> 
                 f"for each of them. {_FIX}"
             )
         return batch
-    micro_batch = opened[1]([_take(member, rows, count) for member in opened[0]])
+    members, rebuild = opened
+    micro_batch = rebuild([_take(member, rows, count) for member in members])
     if getattr(micro_batch, "_encodings", None):  # a tokenizer's output keeps word ids beside its items
         micro_batch._encodings = micro_batch._encodings[rows]
     return micro_batch
 
 
 def _may_hold_samples(value: Any, count: int) -> bool:
-    """For an object of an unknown kind, which would else go whole to each micro-batch."""
+    """Whether an object of an unknown type has a part for each sample, and so must not be passed on unsplit."""
     if isinstance(value, (str, bytes, torch.Tensor, np.ndarray, torch.nn.Module, type)):
         return False
     if isinstance(value, PackedSequence) or (isinstance(value, Sized) and len(value) == count):
@@ -159,7 +161,7 @@ def _may_hold_samples(value: Any, count: int) -> bool:
 
 
 def join_batches(micro_batches: Sequence[Any], sizes: Sequence[int], groups: Sequence[int]) -> list[Any]:
-    """Join a pass's micro-batches into batches, with ``groups`` micro-batches in each.
+    """Join a loader's micro-batches, of ``sizes`` samples, into batches with ``groups`` micro-batches in each.
 
     Tensors whose other dimensions differ come back as a list of rows.
     """
@@ -177,15 +179,14 @@ def join_batches(micro_batches: Sequence[Any], sizes: Sequence[int], groups: Seq
     if len(opened) < len(micro_batches):
         return [micro_batches[span][0] for span in spans]
     columns = [join_batches(column, sizes, groups) for column in zip(*(members for members, _ in opened), strict=True)]
-    return [opened[span][0][1]([column[number] for column in columns]) for number, span in enumerate(spans)]
+    rebuilders = [opened[span.start][1] for span in spans]
+    return [rebuild([column[number] for column in columns]) for number, rebuild in enumerate(rebuilders)]
 
 
-def _concatenate(micro_batches: Sequence[Any]) -> Any:
-    if any(micro_batch.shape[1:] != micro_batches[0].shape[1:] for micro_batch in micro_batches):
-        return [row for micro_batch in micro_batches for row in micro_batch]
-    return (
-        torch.cat(list(micro_batches)) if isinstance(micro_batches[0], torch.Tensor) else np.concatenate(micro_batches)
-    )
+def _concatenate(parts: Sequence[Any]) -> Any:
+    if any(part.shape[1:] != parts[0].shape[1:] for part in parts):
+        return [row for part in parts for row in part]
+    return torch.cat(list(parts)) if isinstance(parts[0], torch.Tensor) else np.concatenate(parts)
 
 
 def _lists_samples(micro_batches: Sequence[Any], sizes: Sequence[int]) -> bool:

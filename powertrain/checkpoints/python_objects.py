@@ -1,4 +1,4 @@
-"""Stands in for the Python objects that optimizers and schedulers put into their state dicts, with no pickle."""
+"""Saves and restores the Python objects that optimizers and schedulers put into their state dicts, without pickle."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ _KIND = "__object__"
 
 def without_objects(state: Any, owner: object) -> Any:
     """``owner``'s state with a dict in place of each function, stateful object, and object of its own library."""
-    packages, within = _packages(owner), {id(owner)}
+    packages = _packages(owner)
+    within = {id(owner)}  # the objects being converted, to cut cycles
 
     def convert(value: Any) -> Any:
         kind = type(value)
@@ -31,7 +32,7 @@ def without_objects(state: Any, owner: object) -> Any:
         if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
             field, content = "state_dict", value.state_dict()
         elif _is_record(kind, packages) and isinstance(value, torch.Tensor):
-            field, content = "tensor", _taken_apart(value)
+            field, content = "tensor", _unflatten_arguments(value)
         elif _is_record(kind, packages) and isinstance(value, enum.Enum):
             field, content = "member", value.name
         elif _is_record(kind, packages) and hasattr(value, "__dict__"):
@@ -46,7 +47,7 @@ def without_objects(state: Any, owner: object) -> Any:
     return convert(state)
 
 
-def _taken_apart(tensor: Any) -> list[Any]:
+def _unflatten_arguments(tensor: Any) -> list[Any]:
     """The arguments of its ``__tensor_unflatten__``."""
     return [inner_tensors(tensor), tensor.__tensor_flatten__()[1], tensor.shape, tensor.stride()]
 
@@ -58,26 +59,26 @@ def is_function(saved: Mapping[Any, Any]) -> bool:
 def with_objects(saved: Any, fresh: Any, owner: object) -> Any:
     """Undo ``without_objects``. Functions and stateful objects are taken from ``fresh``, the state of ``owner`` now."""
     find = functools.cache(functools.partial(_find_class, owner=owner))
-    return _revive(saved, fresh, find)
+    return _restore(saved, fresh, find)
 
 
-def _revive(saved: Any, fresh: Any, find: Callable[[str], Any]) -> Any:
+def _restore(saved: Any, fresh: Any, find: Callable[[str], Any]) -> Any:
     if type(saved) in (list, tuple):
         members = dict(enumerate(fresh)) if isinstance(fresh, (list, tuple)) else {}
-        return type(saved)(_revive(item, members.get(index), find) for index, item in enumerate(saved))
+        return type(saved)(_restore(item, members.get(index), find) for index, item in enumerate(saved))
     if not isinstance(saved, dict):
         return saved
     if _KIND not in saved:
         known = fresh if isinstance(fresh, Mapping) else {}
-        return _mapped(saved, {key: _revive(item, known.get(key), find) for key, item in saved.items()})
+        return _mapped(saved, {key: _restore(item, known.get(key), find) for key, item in saved.items()})
     if "tensor" in saved:
-        return find(saved[_KIND]).__tensor_unflatten__(*_revive(saved["tensor"], None, find))
+        return find(saved[_KIND]).__tensor_unflatten__(*_restore(saved["tensor"], None, find))
     if "member" in saved:
         return find(saved[_KIND])[saved["member"]]
     if "attributes" in saved:
         is_same_kind = _name(type(fresh)) == saved[_KIND]
         made = fresh if is_same_kind else object.__new__(find(saved[_KIND]))
-        vars(made).update(_revive(saved["attributes"], vars(made), find))
+        vars(made).update(_restore(saved["attributes"], vars(made), find))
         return made
     if fresh is None:
         raise CheckpointError(
@@ -85,7 +86,7 @@ def _revive(saved: Any, fresh: Any, find: Callable[[str], Any]) -> Any:
             "Build it with its optimizer or scheduler."
         )
     if "state_dict" in saved:
-        fresh.load_state_dict(_revive(saved["state_dict"], fresh.state_dict(), find))
+        fresh.load_state_dict(_restore(saved["state_dict"], fresh.state_dict(), find))
     return fresh
 
 
@@ -104,7 +105,7 @@ def _packages(owner: object) -> set[str]:
 
 
 def _is_record(kind: type, packages: set[str]) -> bool:
-    """Whether its attributes are all that there is to an instance, as of a quantized tensor its inner tensors are."""
+    """Whether it is a class of these packages that can be rebuilt from its attributes, name or inner tensors."""
     if _name(kind).partition(".")[0] not in packages:
         return False
     if issubclass(kind, torch.Tensor):
@@ -114,14 +115,13 @@ def _is_record(kind: type, packages: set[str]) -> bool:
 
 def _find_class(name: str, owner: object) -> type:
     """Nothing is imported: a checkpoint can name only a class that the owner's library has defined already."""
-    packages, waiting, found = _packages(owner), [object], []
+    packages = _packages(owner)
+    waiting: list[type] = [object]
     while waiting:
         kind = waiting.pop()
         waiting += type.__subclasses__(kind)
-        if kind.__qualname__ in name and isinstance(kind.__module__, str) and _name(kind) == name:
-            found.append(kind)
-    for kind in found:
-        if _is_record(kind, packages):
+        is_named = kind.__qualname__ in name and isinstance(kind.__module__, str) and _name(kind) == name
+        if is_named and _is_record(kind, packages):
             return kind
     raise CheckpointError(
         f"The checkpoint's {type(owner).__name__} holds a {name}, which its library does not define here. "

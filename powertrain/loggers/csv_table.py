@@ -18,7 +18,7 @@ from powertrain.errors import ConfigError
 log = logging.getLogger("powertrain")
 
 _KEYS = ["epoch", "step", "loader"]
-_MOST_WAITING = 64 * 2**20  # characters that wait in memory while the file cannot be written
+_MAX_WAITING = 64 * 2**20  # characters that wait in memory while the file cannot be written
 _NOT_TEXT = re.compile(r"[\t\r']|\s*([=+@-]|[.$]?\d[\d.,/:%\s-]*(e[+-]?\d+)?$|(true|false)\s*$)", re.IGNORECASE)
 
 
@@ -67,9 +67,10 @@ class Table:
 
     def __init__(self, path: Path, last_step: int | None) -> None:
         """Keep the rows up to ``last_step`` of the run that is being resumed."""
-        self.path, self.columns = path, list(_KEYS)
-        self._last_keys: set[tuple[str, ...]] = set()
-        self._places: dict[str, int] = {}
+        self.path = path
+        self.columns = list(_KEYS)
+        self._last_keys: set[tuple[str, ...]] = set()  # of the rows of `last_step`, which a resumed run logs again
+        self._column_of: dict[str, int] = {}
         self._waiting: list[str] = []
         self._waiting_size = self._dropped = 0
         self._is_failing = False
@@ -84,7 +85,8 @@ class Table:
 
         try:
             header = self._header()
-            self.columns = self.columns if last_step is None else header
+            if last_step is not None:
+                self.columns = header
             self._rewrite(is_kept)
         except BaseException:
             self._file.close()
@@ -112,8 +114,10 @@ class Table:
             with _reading(self._file) as lines, draft.open("w", newline="", encoding="utf-8") as new:
                 new.write(as_line(self.columns))
                 header_end = new.tell()
-                whole_lines = (line for line in lines if line.endswith(("\n", "\r")) or not self._may_be_cut(line))
-                rows = (row for row in csv.reader(whole_lines) if row[:3] != _KEYS and is_kept(row))
+                complete_lines = (
+                    line for line in lines if line.endswith(("\n", "\r")) or not self._may_be_truncated(line)
+                )
+                rows = (row for row in csv.reader(complete_lines) if row[:3] != _KEYS and is_kept(row))
                 new.writelines(as_line(row + [""] * (len(self.columns) - len(row))) for row in rows)
                 if new.tell() > header_end:  # else there is nothing to lose, and no need to wait for the disk
                     new.flush()
@@ -123,34 +127,36 @@ class Table:
         finally:
             draft.unlink(missing_ok=True)
         self._file = self._open()
-        self._size, self._width = self._file.seek(0, os.SEEK_END), len(self.columns)
+        self._size = self._file.seek(0, os.SEEK_END)
+        self._width = len(self.columns)
 
-    def _may_be_cut(self, line: str) -> bool:
+    def _may_be_truncated(self, line: str) -> bool:
         """A kill may cut the last line short, and a spreadsheet may only leave its line end out."""
         return len(next(csv.reader([line]))) < len(self.columns)
 
     def add(self, epoch: int, step: int, loader: str, metrics: Mapping[str, Any]) -> None:
-        if not metrics.keys() <= self._places.keys():
+        if not metrics.keys() <= self._column_of.keys():
             self._add_columns(metrics)
         row: list[Any] = [epoch, step, as_text(loader)]
         if self._last_keys and tuple(map(str, row)) in self._last_keys:
             return
-        if self._is_failing and self._waiting_size > _MOST_WAITING:
+        if self._is_failing and self._waiting_size > _MAX_WAITING:
             self._dropped += 1
             return
         row += [""] * (len(self.columns) - 3)
         for name, value in metrics.items():
-            row[self._places[name]] = value if type(value) is float else _as_cell(value)
+            row[self._column_of[name]] = value if type(value) is float else _as_cell(value)
         self._waiting.append(line := as_line(row))
         self._waiting_size += len(line)
 
     def _add_columns(self, names: Iterable[Any]) -> None:
-        places = {column: place for place, column in enumerate(self.columns)}
+        indexes = {column: index for index, column in enumerate(self.columns)}
         for name in names:
             column = f"metric/{name}" if name in _KEYS else as_text(str(name))
-            self._places[name] = places.setdefault(column, len(places))
-        padding = "," * (len(places) - len(self.columns))
-        self.columns, self._waiting = list(places), [f"{line[:-1]}{padding}\n" for line in self._waiting]
+            self._column_of[name] = indexes.setdefault(column, len(indexes))
+        padding = "," * (len(indexes) - len(self.columns))
+        self.columns = list(indexes)
+        self._waiting = [f"{line[:-1]}{padding}\n" for line in self._waiting]
 
     def flush(self, sync: bool = False) -> None:
         try:
@@ -168,25 +174,27 @@ class Table:
             self._is_failing = False
 
     def _append(self) -> None:
-        data, written = memoryview("".join(self._waiting).encode()), 0
+        data = memoryview("".join(self._waiting).encode())
+        written = 0
         try:
             while written < len(data):
                 written += self._file.write(data[written:])
         except OSError:
-            self._keep_whole_rows(written)
+            self._keep_complete_rows(written)
             raise
         self._size += written
-        self._waiting, self._waiting_size = [], 0
+        self._waiting = []
+        self._waiting_size = 0
 
-    def _keep_whole_rows(self, written: int) -> None:
+    def _keep_complete_rows(self, written: int) -> None:
         ends = itertools.accumulate(len(line.encode()) for line in self._waiting)
-        whole = list(itertools.takewhile(lambda end: end <= written, ends))
-        del self._waiting[: len(whole)]
-        self._size += max(whole, default=0)
+        complete = list(itertools.takewhile(lambda end: end <= written, ends))
+        del self._waiting[: len(complete)]
+        self._size += max(complete, default=0)
         self._file.truncate(self._size)
 
     def _follow_name(self) -> None:
-        """Else rows would go to a file that nobody can open any more."""
+        """Write the file again if it has been deleted, replaced or changed, or rows would go where nobody sees them."""
         try:
             own = os.fstat(self._file.fileno())
         except (OSError, ValueError):  # a network file system keeps no deleted file for us
