@@ -1,5 +1,5 @@
 site_name: powertrain
-site_description: Train PyTorch models through one Runner, on any engine, with the same result
+site_description: A training loop for PyTorch that runs the same script on one device, DDP, FSDP, DeepSpeed and more
 strict: true
 use_directory_urls: false  # so that site/index.html opens without a server
 
@@ -28,6 +28,7 @@ plugins:
       handlers:
         python:
           options:
+            docstring_style: google
             heading_level: 3
             members: false
             filters: ["!^_"]
@@ -43,29 +44,38 @@ plugins:
             show_source: false
 
 nav:
-  - Getting started: index.md
-  - Training:
+  - Start here:
+      - Tutorial: index.md
+      - Concepts: concepts.md
+  - How-to guides:
+      - Accumulate gradients: gradient-accumulation.md
+      - Get the same result on any engine: same-result.md
+      - Choose an engine: engines.md
+      - Compare engines: comparing.md
+      - Customise the training step: custom-steps.md
+      - Write and use callbacks: callbacks.md
+      - Compute metrics: metrics.md
+      - Log a run: loggers.md
+      - Save and resume: checkpoints.md
+      - Survive interruptions: long-runs.md
+      - Train on several nodes: clusters.md
+      - Fit a large model: large-models.md
+      - Use tensor and pipeline parallelism: model-parallel.md
+      - Fine-tune and export: fine-tuning.md
+      - Run from a config file: config.md
+      - Port from Catalyst or Lightning: catalyst.md
+  - Reference:
       - The runner: runner.md
-      - Choosing an engine: engines.md
+      - Batches and seeds: batches.md
+      - Worker processes: processes.md
       - Backends: backends.md
       - Hardware and versions: hardware.md
-      - The same result, and its limits: same-result.md
-      - Checkpoints and their format: checkpoints.md
-      - Clusters and long runs: long-runs.md
-      - Large models: large-models.md
-      - Comparing: comparing.md
-      - Fine-tuning and export: fine-tuning.md
-      - Coming from Catalyst or Lightning: catalyst.md
-  - Callbacks and loggers:
-      - Callbacks: callbacks.md
-      - Loggers: loggers.md
-      - Metrics: metrics.md
-  - Reference:
       - Command line: command-line.md
-      - Config files: config.md
-      - API reference: api.md
+      - Checkpoint format: checkpoint-format.md
+      - API: api.md
       - Performance: performance.md
       - Measurements: measurements.md
-  - The project:
+  - For contributors:
       - Writing an engine: writing-an-engine.md
-      - Architecture and development: development.md
+      - Architecture: architecture.md
+      - Development: development.md

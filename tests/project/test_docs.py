@@ -32,7 +32,10 @@ from powertrain.scripts import Script
 pytestmark = pytest.mark.once
 
 TEXTS = {path.stem: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-QUICK_PAGES = {"callbacks", "catalyst", "loggers", "metrics", "runner"}  # they start no process
+QUICK_PAGES = {  # they start no process
+    *("batches", "callbacks", "catalyst", "checkpoints", "custom-steps"),
+    *("gradient-accumulation", "loggers", "metrics"),
+}
 
 # Commands that only go through their parsers, with the reason. All others run.
 ONLY_CHECKED = {
@@ -261,7 +264,12 @@ def test_the_entry_point_names_the_engine(clone):
     (info := clone / "acme-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: acme\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(f"[{group}]{entries}\n")
-    assert type(pt.get_engine("acme")).__name__ == "AcmeEngine"
+    assert type(pt.get_engine("acme").strategy).__name__ == "Acme"
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\(docs/([\w-]+)\.md\)", TEXTS["README"], re.MULTILINE)
+    assert sorted([*listed, "README", "index", "concepts"]) == sorted(TEXTS)
 
 
 def test_the_reference_has_every_exported_name():
@@ -279,6 +287,7 @@ def test_the_reference_has_every_public_method(kind):
 def test_arguments_and_defaults_are_as_the_tables_say():
     calls = re.findall(r"`(?:pt\.)?(\w+)\(([^`]*)\)`", "\n".join(TEXTS.values()))
     rows = set(re.findall(r"^(?:\||##) `(\w+)\(", "\n".join(TEXTS.values()), re.MULTILINE)) & set(pt.__all__)
+    rows.remove("get_engine")  # that row is the runner's hook
     assert len(rows) > 30
     for name, text in ((name, text) for name, text in calls if name in rows):
         named = getattr(pt, name)
