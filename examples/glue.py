@@ -25,7 +25,7 @@ ENTAILMENT = ("entailment", "not_entailment")
 class Task(NamedTuple):
     texts: list[tuple[str, ...]]  # the names that each text's column may have
     metrics: dict[str, Callable[[Any, Any], float]]
-    classes: tuple[str, ...] = ("0", "1")  # none for a score
+    classes: tuple[str, ...] = ("0", "1")  # empty for a regression task
 
 
 PAIR = [("sentence1", "#1 string"), ("sentence2", "#2 string")]
@@ -49,7 +49,7 @@ def load_task(name: str, source: str) -> dict[str, list[tuple[tuple[str, ...], f
     task, splits = TASKS[name], {}
     for key, split in open_splits(source, config=name).items():
         table, where = split.to_dict(), f"{source} ({key})"
-        if name == "cola" and len(table) == 4 and "sentence" not in table:  # GLUE's own file has no names
+        if name == "cola" and len(table) == 4 and "sentence" not in table:  # GLUE's own file has no header
             first = [str(column) for column in table]
             table = {"label": [first[1], *table[first[1]]], "sentence": [first[3], *table[first[3]]]}
         columns = {column.strip().lower(): values for column, values in table.items()}

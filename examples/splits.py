@@ -51,7 +51,7 @@ def _read_hub(source: str, config: str | None) -> dict[str, datasets.Dataset]:
     try:
         return datasets.load_dataset(*[*source.split(":", 1), *filter(None, [config])][:2])
     except (OSError, ValueError) as error:
-        raise pt.ConfigError(f"--data {source} is neither a folder nor a data set on the hub: {error}") from None
+        raise pt.ConfigError(f"--data {source} is neither a folder nor a dataset on the hub: {error}") from None
 
 
 def _read_folder(folder: Path) -> dict[str, datasets.Dataset]:

@@ -3,7 +3,7 @@
 #
 #   sbatch --gpus-per-node=8 examples/train.sbatch python examples/train_resnet.py --engine=ddp --logdir=runs/resnet
 #
-# Flags of sbatch beat the lines below. Each node's one task starts a process for each GPU that it is given.
+# Flags of sbatch override the lines below. Each node runs one task, which starts a rank for each of its GPUs.
 # The warning comes 300 s before the limit, which has to be enough for a validation, an update and a save.
 #
 #SBATCH --nodes=2

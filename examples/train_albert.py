@@ -64,8 +64,8 @@ class AlbertRunner(pt.Runner):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", default="stanfordnlp/sst2", help="a folder, or a data set's name on the hub")
+    parser.add_argument("--data", default="stanfordnlp/sst2", help="a folder, or a dataset's name on the hub")
     parser.add_argument("--model", default="albert/albert-base-v2", help="a folder, or a model's name on the hub")
-    parser.add_argument("--batch-size", type=int, default=32, help="of all processes together")
+    parser.add_argument("--batch-size", type=int, default=32, help="the global batch size")
     parser.add_argument("--lr", type=float, default=2e-5)
     AlbertRunner(pt.add_arguments(parser).parse_args()).run()

@@ -68,7 +68,7 @@ class GlueRunner(pt.Runner):
 
     def on_loader_end(self, runner: pt.Runner) -> None:
         if not self.is_train_loader:
-            labels, predicted = zip(*(pair for share in self.engine.gather_objects(self.pairs) for pair in share))
+            labels, predicted = zip(*(pair for pairs in self.engine.gather_objects(self.pairs) for pair in pairs))
             self.loader_metrics.update({name: score(labels, predicted) for name, score in self.task.metrics.items()})
 
 
@@ -77,8 +77,8 @@ if __name__ == "__main__":
     parser.add_argument("--task", choices=TASKS, default="mrpc")
     parser.add_argument("--data", default="nyu-mll/glue", help="the task's folder, or GLUE's name on the hub")
     parser.add_argument("--model", default="google-bert/bert-base-uncased", help="a folder, or a name on the hub")
-    parser.add_argument("--batch-size", type=int, default=32, help="of all processes together")
+    parser.add_argument("--batch-size", type=int, default=32, help="the global batch size")
     parser.add_argument("--lr", type=float, default=2.4e-5)
     parser.add_argument("--decay", type=float, default=0.01)
-    parser.add_argument("--warm-up", type=float, default=0.1, help="as a share of the steps")
+    parser.add_argument("--warm-up", type=float, default=0.1, help="as a fraction of the steps")
     GlueRunner(pt.add_arguments(parser).parse_args()).run()

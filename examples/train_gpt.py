@@ -82,7 +82,7 @@ if __name__ == "__main__":
     parser.add_argument("--data", default="random", help="a text file, or 'random'")
     parser.add_argument("--size", choices=SIZES, default="tiny", help="small is GPT-2's 124M, and xl its 1.5B")
     parser.add_argument("--length", type=int, default=128, help="tokens in a sample")
-    parser.add_argument("--batch-size", type=int, default=16, help="of all processes together")
+    parser.add_argument("--batch-size", type=int, default=16, help="the global batch size")
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--dropout", type=float, default=0.0)
     GPTRunner(pt.add_arguments(parser).parse_args()).run()

@@ -118,9 +118,9 @@ class ResNetRunner(pt.Runner):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", default="digits", help="'digits', a folder, or a data set's name on the hub")
-    parser.add_argument("--batch-size", type=int, default=64, help="of all processes together")
+    parser.add_argument("--data", default="digits", help="'digits', a folder, or a dataset's name on the hub")
+    parser.add_argument("--batch-size", type=int, default=64, help="the global batch size")
     parser.add_argument("--lr", type=float, default=0.05)
     parser.add_argument("--width", type=int, default=32, help="channels of the first layer; ResNet-9's own is 64")
-    parser.add_argument("--loader-workers", type=int, default=0, help="for each process")
+    parser.add_argument("--loader-workers", type=int, default=0, help="on each rank")
     ResNetRunner(pt.add_arguments(parser).parse_args()).run()

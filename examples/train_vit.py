@@ -19,7 +19,7 @@ import powertrain as pt
 
 
 class Mixup(Dataset):
-    """Blends each image with any other. Mixing within a batch would depend on how the batch is cut."""
+    """Blends each image with a random other one. Mixing within a batch would depend on the micro-batch size."""
 
     def __init__(self, images: Images, classes: int, alpha: float) -> None:
         self.images, self.classes, self.alpha = images, classes, alpha
@@ -28,10 +28,10 @@ class Mixup(Dataset):
         return len(self.images)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-        share = torch.distributions.Beta(self.alpha, self.alpha).sample()
+        ratio = torch.distributions.Beta(self.alpha, self.alpha).sample()
         (one, label), (other, second) = self.images[index], self.images[int(torch.randint(len(self), ()))]
         targets = F.one_hot(torch.tensor([second, label]), self.classes).float()
-        return other.lerp(one, share), targets[0].lerp(targets[1], share)
+        return other.lerp(one, ratio), targets[0].lerp(targets[1], ratio)
 
 
 class ViTRunner(pt.Runner):
@@ -82,8 +82,8 @@ class ViTRunner(pt.Runner):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", default="digits", help="'digits', a folder, or a data set's name on the hub")
-    parser.add_argument("--batch-size", type=int, default=64, help="of all processes together")
+    parser.add_argument("--data", default="digits", help="'digits', a folder, or a dataset's name on the hub")
+    parser.add_argument("--batch-size", type=int, default=64, help="the global batch size")
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--image-size", type=int, help="default: 32, or 16 for the digits")
     parser.add_argument("--patch", type=int, default=4)
@@ -91,5 +91,5 @@ if __name__ == "__main__":
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--mixup", type=float, default=0.2, help="its alpha; 0 turns it off")
     parser.add_argument("--smoothing", type=float, default=0.1)
-    parser.add_argument("--loader-workers", type=int, default=0, help="for each process")
+    parser.add_argument("--loader-workers", type=int, default=0, help="on each rank")
     ViTRunner(pt.add_arguments(parser).parse_args()).run()

@@ -1,7 +1,7 @@
-"""A contrastive loss as CLIP's, which pairs the top half of each digit with its bottom half.
+"""A CLIP-style contrastive loss, which pairs the top half of each digit with its bottom half.
 
-Each sample's negatives are the rest of the global batch, so the embeddings are gathered from all processes. Leave
-micro_batch_size unset: gather sees only the micro-batches that run together.
+Each sample's negatives are the rest of the global batch, so the embeddings are all-gathered over the ranks. Leave
+micro_batch_size unset: gather sees only the micro-batches that the ranks run at the same time.
 
 python examples/by_feature/contrastive.py --engine=ddp
 """
@@ -36,7 +36,7 @@ class Contrastive(pt.Runner):
         return torch.optim.AdamW(model.parameters(), 5e-3)
 
     def handle_batch(self, batch: list[torch.Tensor]) -> torch.Tensor:
-        # Gradients flow back through gather, to the process that holds each row.
+        # Gradients flow back through gather, to the rank that holds each row.
         tops = self.engine.gather(F.normalize(self.model["top"](batch[0])))
         bottoms = self.engine.gather(F.normalize(self.model["bottom"](batch[1])))
         logits = tops @ bottoms.T / TEMPERATURE

@@ -1,4 +1,6 @@
-"""A callback with state, which stops the run once the smoothed loss is low enough, at the same step after a resume.
+"""A callback that stops the run once the smoothed loss is low enough.
+
+Its state is in the checkpoint, so a resumed run stops at the same step as an uninterrupted one.
 
 python examples/by_feature/custom_callback.py --logdir=logs/smooth --max-steps=20
 python examples/by_feature/custom_callback.py --logdir=logs/smooth --resume=auto --engine=ddp
@@ -20,7 +22,7 @@ class StopAtLoss(pt.Callback):
         self.smoothed: float | None = None
 
     def on_step_end(self, runner: pt.Runner) -> None:
-        loss = float(runner.batch_metrics["loss"])  # of the global batch, so all processes decide alike
+        loss = float(runner.batch_metrics["loss"])  # of the global batch, so it is the same on all ranks
         self.smoothed = loss if self.smoothed is None else self.decay * self.smoothed + (1 - self.decay) * loss
         if self.smoothed < self.goal:
             runner.stop(final=True)

@@ -53,7 +53,7 @@ class GAN(pt.Runner):
 
     def improve(self, name: str, loss: torch.Tensor) -> None:
         self.optimizer[name].zero_grad()
-        self.engine.backward(loss)  # the gradients are now those of the global batch
+        self.engine.backward(loss)  # gives the gradients of the global batch
         self.optimizer[name].step()
         self.batch_metrics[f"loss_{name}"] = loss.detach()
 

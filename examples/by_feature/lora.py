@@ -1,4 +1,4 @@
-"""LoRA on a small BERT, which learns to tell praise from blame. Needs peft and transformers.
+"""LoRA on a small BERT, which learns to tell positive reviews from negative ones. Needs peft and transformers.
 
 Checkpoints hold only the trained weights, and peft opens the adapter in LOGDIR/pretrained.
 

@@ -1,4 +1,4 @@
-"""The data and the LeNet that the configs beside this file name."""
+"""The dataset and the LeNet that the configs in this folder use."""
 
 import torch
 from sklearn.datasets import load_digits

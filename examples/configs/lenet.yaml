@@ -4,7 +4,7 @@
 #   powertrain run examples/configs/lenet.yaml lr=1e-3 batch_size=128 --engine=ddp --logdir=logs/other
 
 lr: 5e-3
-batch_size: 64  # of all processes together
+batch_size: 64  # the global batch size
 
 num_epochs: 5
 logdir: logs/lenet
@@ -16,7 +16,7 @@ runner:
 loaders:
   train:
     _target_: torch.utils.data.DataLoader
-    dataset: {_target_: digits.dataset, train: true}  # digits.py lies beside this file
+    dataset: {_target_: digits.dataset, train: true}  # digits.py is in this folder
     batch_size: ${batch_size}
     shuffle: true
   valid:

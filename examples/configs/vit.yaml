@@ -1,11 +1,11 @@
-# A Vision Transformer on scikit-learn's digits, with each layer cut over two processes.
+# A Vision Transformer on scikit-learn's digits, with each layer sharded over two ranks.
 #
 #   powertrain run examples/configs/vit.yaml
-#   powertrain run examples/configs/vit.yaml engine.nproc=4 width=128   # two copies, each on two processes
+#   powertrain run examples/configs/vit.yaml engine.nproc=4 width=128   # two replicas, each on two ranks
 
 width: 64
 image_size: 16
-batch_size: 64  # of all processes together
+batch_size: 64  # the global batch size
 
 engine:
   name: tp
@@ -21,7 +21,7 @@ loaders:
   train:
     _target_: torch.utils.data.DataLoader
     dataset:
-      _target_: digits.dataset  # digits.py lies beside this file
+      _target_: digits.dataset  # digits.py is in this folder
       train: true
       size: ${image_size}
     batch_size: ${batch_size}
