@@ -23,9 +23,8 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from powertrain.checkpoints.pages import discard_pages, drop_file_pages, is_mapped_from_file
-from powertrain.compat.dispatch import TorchDispatchMode, dispatch_modes_disabled, tree_leaves
+from powertrain.compat.dispatch import TorchDispatchMode, dispatch_modes_disabled, torch_function_disabled, tree_leaves
 from powertrain.compat.patching import replaced_items
-from powertrain.compat.sharding import torch_function_disabled
 from powertrain.distributed.collectives import GroupCollectives
 from powertrain.errors import ConfigError
 from powertrain.heartbeat import beat

@@ -51,9 +51,9 @@ def shard_like(full: torch.Tensor, parameter: DTensor) -> torch.Tensor:
     """``full``, which every rank has, sharded as ``parameter`` is. It is replicated if its shape is another."""
     placements = parameter.placements if full.shape == parameter.shape else [Replicate()]
     shard = distribute_tensor(full.detach().contiguous(), parameter.device_mesh, placements, src_data_rank=None)
-    shard = shard.to(parameter.device, copy=True)  # it may be a view of the full tensor, or of a checkpoint's file
+    copy = shard.to(parameter.device, copy=True)  # it may be a view of the full tensor, or of a checkpoint's file
     drop_file_pages(full)
-    return shard
+    return copy
 
 
 @torch.no_grad()

@@ -272,7 +272,7 @@ class FullyShard:
 
     def unsharded_copies(self, parameter: nn.Parameter) -> list[nn.Parameter]:
         state = self._parameters.get(parameter)
-        unsharded = state and state.unsharded
+        unsharded = None if state is None else state.unsharded
         return [] if unsharded is None else [unsharded]
 
     def all_gather_with_grad(self, shard: Any) -> torch.Tensor:

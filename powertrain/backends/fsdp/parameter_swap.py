@@ -27,7 +27,7 @@ class ParameterSwap:
         self._original_device = workload.device(device)
         self._slots = slots_of(workload.module)
         self._shards: dict[nn.Parameter, Any] = {}  # by the user's parameter
-        self._kernel_choices: list[tuple[list[Any], dict[str, Any]]] = []  # a group's parameters, and its settings
+        self._kernel_choices: list[tuple[list[Any], dict[Any, Any]]] = []  # a group's parameters, and its settings
 
     def free_replaced(self) -> None:
         """Free the memory of the parameters that have been sharded so far."""
