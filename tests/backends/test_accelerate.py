@@ -62,14 +62,14 @@ def test_accelerate_wraps_goes_backward_and_steps_and_leaves_no_state(engine):
 )
 def test_a_config_is_read_in_any_encoding_and_format(tmp_path, text, name, encoding):
     engine = pt.get_engine("accelerate", config=written(tmp_path, text, name, encoding))
-    assert (engine.runtime.nproc, engine.precision, engine.device.type) == (3, "bf16", "cpu")
-    assert engine.replace(nproc=2).runtime.nproc == 2
+    assert (engine.nproc, engine.precision, engine.device.type) == (3, "bf16", "cpu")
+    assert engine.replace(nproc=2).nproc == 2
 
 
 def test_no_without_quotes_and_a_compiler(tmp_path):
     text = "distributed_type: NO\nmixed_precision: no\nuse_cpu: true\ndynamo_config: {dynamo_backend: EAGER}\n"
     engine = pt.get_engine("accelerate", config=written(tmp_path, text))
-    assert (engine.runtime.nproc, engine.precision, engine.options.compile) == (1, "fp32", {"backend": "eager"})
+    assert (engine.nproc, engine.precision, engine.options.compile) == (1, "fp32", {"backend": "eager"})
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-import types
 from unittest import mock
 
 import pytest
@@ -10,13 +9,11 @@ import torch
 import torch.distributed as dist
 from jobs import assert_same, classify, mlp, on, plain_loop, points, train
 from torch import nn
-from torch.nn.parallel._functions import Scatter
 from torch.utils.data import DataLoader
 
 import powertrain as pt
-from powertrain.backends import dp
 from powertrain.compat.compiler import CUDA_GRAPHS_MODULE
-from powertrain.compute.devices import move_batch, pin
+from powertrain.compute.backend_flags import without_tf32
 from powertrain.distributed import process_groups
 
 
@@ -46,6 +43,15 @@ def test_updates_reach_an_rnn_whose_weights_cudnn_would_move(engine):
     assert "flatten_parameters" not in vars(model.rnn)
 
 
+@pytest.mark.gpu
+def test_fsdp_trains_an_rnn_under_cudnn():
+    model, loader = Recurrent(), DataLoader(points(), 8)
+    expected = plain_loop(copy.deepcopy(model), loader)
+    with without_tf32():
+        train(pt.get_engine("fsdp", nproc=min(2, torch.cuda.device_count())), classify, model, loader)
+    assert_same(model, expected)
+
+
 @pytest.mark.engines("ddp:2")
 def test_no_process_splits_nccls_communicator_for_a_group_on_the_host(engine):
     world, nccl = dist.group.WORLD, mock.Mock()
@@ -57,20 +63,6 @@ def test_no_process_splits_nccls_communicator_for_a_group_on_the_host(engine):
     finally:
         world.bound_device_id = None
     nccl.perform_nocolor_split.assert_not_called()
-
-
-def test_dp_calls_no_replica_without_rows(monkeypatch):
-    monkeypatch.setattr(Scatter, "apply", lambda gpus, sizes, dim, tensor: tensor.chunk(len(gpus), dim))
-    inputs, keywords = dp._DataParallel(mlp()).scatter((torch.ones(5),), {"flag": True}, range(4))
-    assert [len(rows) for (rows,) in inputs] == [2, 2, 1]
-    assert list(keywords) == [{"flag": True}] * 3
-
-
-def test_dp_stays_on_the_cpu_beside_an_accelerator(monkeypatch):
-    monkeypatch.setattr(dp, "torch", types.SimpleNamespace(accelerator=mock.Mock(is_available=lambda: True)))
-    monkeypatch.setattr(dp, "_DataParallel", None)
-    loader = DataLoader(points(), 8)
-    assert_same(train(pt.get_engine("dp", device="cpu"), classify, mlp(), loader).model, plain_loop(mlp(), loader))
 
 
 class Replayed(torch.autograd.Function):
@@ -107,27 +99,11 @@ def test_gradients_accumulate_under_cuda_graphs(engine):
 
 
 @pytest.mark.gpu
-def test_pinning_takes_only_a_views_own_elements():
-    corpus = torch.arange(4000.0).view(4, 1000)
-    for view in (corpus[:, 10:20], corpus[0, :3].expand(5, 3), corpus.T, corpus[1:]):
-        pinned = pin(view)
-        assert pinned.is_pinned() and torch.equal(pinned, view)
-        assert pinned.untyped_storage().nbytes() == view.nbytes
-    assert pin(corpus.T).stride() == corpus.T.stride()
-
-
-@pytest.mark.gpu
 @pytest.mark.engines("ddp:2")
 def test_several_processes_refuse_a_device_without_float64(engine):
     refusal = pytest.raises(pt.UnsupportedError, match=r"float64, which cuda:\d lacks")
     with mock.patch("powertrain.compute.devices.has_float64", return_value=False), refusal:
         train(engine, classify, mlp(), DataLoader(points(), 8))
-
-
-def test_a_batch_reaches_mps_without_float64(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: tensor)
-    moved = move_batch([torch.ones(1, dtype=torch.float64), torch.tensor([1])], torch.device("mps"))
-    assert [tensor.dtype for tensor in moved] == [torch.float32, torch.int64]
 
 
 @pytest.mark.engines("fsdp:2")

@@ -1,14 +1,12 @@
 """These run on GPUs or on simulated CUDA, and download nothing."""
 
-import copy
 import json
 import os
 
 import pytest
 import torch
-from jobs import Classifier, assert_same, classify, mlp, on, plain_loop, points, train
+from jobs import Classifier, assert_same, classify, mlp, on, points, train
 from test_conformance import WITH_AMP, refused_by, shared_report, sharing_launches
-from test_devices import Recurrent
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -16,7 +14,6 @@ import powertrain as pt
 from powertrain.conformance import check_engine
 from powertrain.conformance.cases import CASES
 from powertrain.conformance.models import convnet
-from powertrain.distributed.launcher.parent_settings import without_tf32
 from powertrain.engines.registry import PRESETS
 
 pytestmark = pytest.mark.gpu
@@ -59,15 +56,9 @@ def test_engine_conforms_on_one_gpu(name, request):
 
 
 def test_ddp_conforms_with_two_processes_on_one_gpu(monkeypatch):
-    """NCCL refuses to share a GPU. Over gloo this reaches SyncBatchNorm's kernels and the fillers all the same."""
+    """NCCL refuses to share a GPU. Over gloo this reaches SyncBatchNorm's kernels and the padding all the same."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
     assert_conforms_on(2, "ddp", backend="gloo")
-
-
-@two_gpus
-def test_dp_on_several_gpus_refuses_sync_bn():
-    with pytest.raises(pt.UnsupportedError, match="sync_bn"):
-        pt.get_engine("dp", sync_bn=True)
 
 
 @pytest.mark.parametrize(
@@ -147,14 +138,6 @@ def test_pipe_conforms_with_two_stages_on_one_gpu():
     assert report.passed and "declares to differ" not in str(report), str(report)
 
 
-def test_fsdp_trains_an_rnn_under_cudnn():
-    model, loader = Recurrent(), DataLoader(points(), 8)
-    expected = plain_loop(copy.deepcopy(model), loader)
-    with without_tf32():
-        train(pt.get_engine("fsdp", nproc=GPUS), classify, model, loader)
-    assert_same(model, expected)
-
-
 @pytest.mark.parametrize(
     ("name", "options", "norm"),
     [
@@ -173,11 +156,3 @@ def test_odd_norms_learn_in_16_bits(name, options, norm):
 def test_a_tied_weight_passes_over_a_middle_stage():
     report = check_engine(pt.get_engine("pp", device="cuda"), 3, ["masked tokens, tied weights"])
     assert report.passed, str(report)
-
-
-@two_gpus
-def test_dp_gives_the_random_state_of_every_gpu_back():
-    model = mlp()  # which seeds every GPU
-    before = torch.cuda.get_rng_state(1)
-    train("dp", classify, model, DataLoader(points(), 8))
-    assert torch.equal(torch.cuda.get_rng_state(1), before)
