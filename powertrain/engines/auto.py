@@ -13,8 +13,8 @@ from powertrain.engine_options import EngineOptions
 from powertrain.engines.candidates import Candidates, Variant, split_outside_brackets
 from powertrain.engines.engine import Engine
 from powertrain.engines.registry import check_name
-from powertrain.engines.requirements import DEEPSPEED
 from powertrain.errors import ConfigError
+from powertrain.requirements import DEEPSPEED
 from powertrain.validation import Positive, field_types
 
 T = TypeVar("T")

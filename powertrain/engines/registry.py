@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from powertrain import versions
-from powertrain.engines.requirements import (
+from powertrain.errors import ConfigError, UnsupportedError, suggest
+from powertrain.requirements import (
     ACCELERATE,
     APEX,
     COLOSSALAI,
@@ -20,7 +21,6 @@ from powertrain.engines.requirements import (
     Library,
     why_no_cuda,
 )
-from powertrain.errors import ConfigError, UnsupportedError, suggest
 from powertrain.validation import check_fields
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ import os
 
 import pytest
 import torch
+from conformance_launches import WITH_AMP, refused_by, shared_report, sharing_launches
 from jobs import Classifier, assert_same, classify, mlp, on, points, train
-from test_conformance import WITH_AMP, refused_by, shared_report, sharing_launches
 from torch import nn
 from torch.utils.data import DataLoader
 

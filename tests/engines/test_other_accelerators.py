@@ -4,8 +4,8 @@ import json
 
 import pytest
 import simulated_cuda
+from conformance_launches import refused_by
 from jobs import python
-from test_conformance import refused_by
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
