@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from powertrain.checkpoints.pages import drop_file_pages
+from powertrain.compat.dispatch import is_torch_function_enabled, tree_leaves
+from powertrain.compat.tensor_overrides import subclasses_disabled
+from powertrain.compat.tensors import GRAD_ATTRIBUTES, make_subclass
 from powertrain.errors import ConfigError
 
 WEIGHT = (
@@ -45,8 +47,8 @@ _ALIASES = frozenset("bfloat16 cpu cuda data detach double float half to type".s
 
 
 def unguarded() -> AbstractContextManager[Any]:
-    """For engines: within this a placeholder takes ``data`` and ``grad``, and is pickled as a placeholder."""
-    return torch._C.DisableTorchFunctionSubclass()
+    """For engines: a context in which ``data`` and ``grad`` of a placeholder can be set, and it can be pickled."""
+    return subclasses_disabled()
 
 
 def name_of(func: Any) -> tuple[str, bool]:
@@ -70,7 +72,7 @@ class Placeholder(torch.Tensor):
         with unguarded():
             if name in METADATA or (name in LIKE_OTHER and not is_placeholder(first)):
                 return func(*args, **kwargs)
-            if name in ("grad", "_grad") and is_placeholder(first):
+            if name in GRAD_ATTRIBUTES and is_placeholder(first):
                 is_real = first.grad is not None and not is_placeholder(first.grad)  # it is being shown to a hook
                 if not is_setter or is_real or args[1] is None or args[1] is first.grad:
                     return func(*args, **kwargs)
@@ -102,7 +104,7 @@ class Placeholder(torch.Tensor):
         raise _misuse("deepcopy", self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if torch._C._is_torch_function_enabled():
+        if is_torch_function_enabled():
             raise _misuse("pickle", self)
         outline = self._plain_class, self.shape, self.dtype, self.device, self.requires_grad
         return _rebuild, outline, vars(self)
@@ -134,7 +136,7 @@ def _guarded_class(plain: type) -> type:
 
 def _rebuild(plain: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device, requires_grad: bool) -> Any:
     blank = blank_like(torch.empty(0, dtype=dtype, device="cpu"), device, shape)
-    return torch.Tensor._make_subclass(_guarded_class(plain), blank, requires_grad)
+    return make_subclass(_guarded_class(plain), blank, requires_grad)
 
 
 def blank_like(tensor: torch.Tensor, device: torch.device, shape: torch.Size | None = None) -> torch.Tensor:
@@ -149,7 +151,7 @@ def is_placeholder(value: Any) -> bool:
 
 def placeholder_like(tensor: torch.Tensor, device: torch.device | None = None, stands_for: str = WEIGHT) -> Any:
     """A new tensor without values. ``stands_for`` ends the sentence "`mul_` was used on ...", with the fix."""
-    new: Any = torch.Tensor._make_subclass(_Detached, blank_like(tensor, device or tensor.device))
+    new: Any = make_subclass(_Detached, blank_like(tensor, device or tensor.device))
     new._stands_for = stands_for
     return new
 
@@ -160,7 +162,14 @@ def make_placeholder(
     shape: torch.Size | None = None,
     stands_for: str | None = None,
 ) -> None:
-    """Free a parameter's memory, and guard it until ``restore``."""
+    """Free a parameter's memory, and make any use of its values raise until ``restore``.
+
+    Args:
+        parameter: It keeps its identity and its hooks.
+        device: The device that it is to report, if not its present one.
+        shape: The same for its shape.
+        stands_for: As for ``placeholder_like``.
+    """
     drop_file_pages(parameter)
     with unguarded():
         parameter.grad = None

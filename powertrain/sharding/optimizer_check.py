@@ -12,8 +12,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from powertrain.batches import leaves
+from powertrain.compat.optimizers import has_replaced_step
 from powertrain.seeding import preserved_generators
-from powertrain.sharding.zero.flat_shards import attributes_of, is_cut, settings_of, shadow_of
+from powertrain.sharding.zero.flat_shards import is_shardable_state
+from powertrain.sharding.zero.optimizer_copy import attributes_of, optimizer_like, settings_of
 
 # Large enough for optimizers that factor or quantise the state of large matrices only.
 _SHAPE, _STEPS = (128, 160), 12
@@ -33,11 +35,21 @@ def _flat(matrices: torch.Tensor) -> Sequence[Sequence[torch.Tensor]]:
 
 
 def why_not_shardable(optimizer: Optimizer, device: torch.device, is_flat: bool) -> str | None:
-    """``is_flat`` says that shards are runs of elements. Otherwise each parameter lies whole on one rank."""
-    held = [leaf for leaf in leaves(list(attributes_of(optimizer).values())) if isinstance(leaf, torch.Tensor)]
-    if any(isinstance(leaf, Optimizer) for leaf in leaves(list(attributes_of(optimizer).values()))):
+    """Inspect an optimizer, and try copies of it on two small matrices, sharded and not.
+
+    Args:
+        optimizer: It is left as it is.
+        device: Where the trial runs.
+        is_flat: Shards are runs of elements. Otherwise each parameter lies in full on one rank.
+
+    Returns:
+        The reason, as a clause for an error message, or None if none was found.
+    """
+    attributes = list(leaves(list(attributes_of(optimizer).values())))
+    held = [leaf for leaf in attributes if isinstance(leaf, torch.Tensor)]
+    if any(isinstance(leaf, Optimizer) for leaf in attributes):
         return "it wraps another optimizer, which the library cannot take over"
-    if "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+    if has_replaced_step(optimizer):
         return "its step has been replaced on the object, and the library steps a copy. Override step in a subclass"
     if type(optimizer).__module__.startswith("torch."):
         return None
@@ -45,12 +57,12 @@ def why_not_shardable(optimizer: Optimizer, device: torch.device, is_flat: bool)
     if any(t.numel() > 1 and t.shape in shapes and not isinstance(t, nn.Parameter) for t in held):
         return "it keeps tensors of the weights' shapes outside its `state`, where they cannot be sharded"
     with preserved_generators(device):
-        verdicts = [_agrees(optimizer, group, device, is_flat) for group in _kinds_of_groups(optimizer)]
-    if False in verdicts and is_flat:
+        agreements = [_agrees(optimizer, group, device, is_flat) for group in _kinds_of_groups(optimizer)]
+    if False in agreements and is_flat:
         return "it does not treat each element by itself, and the shards are flat"
-    if False in verdicts:
+    if False in agreements:
         return "it does not treat each parameter by itself, and a rank has only some of them"
-    if is_flat and None in verdicts and _refers_to_parameters(optimizer):
+    if is_flat and None in agreements and _refers_to_parameters(optimizer):
         return "it refers to the parameters outside its `param_groups`, and the library steps flat shards of them"
     return None  # if it needs more than the trial gives it, the run itself will have to tell
 
@@ -66,12 +78,12 @@ def _kinds_of_groups(optimizer: Optimizer) -> Iterator[dict[str, Any]]:
 
 
 def _agrees(optimizer: Optimizer, group: dict[str, Any], device: torch.device, is_flat: bool) -> bool | None:
-    """None if the trial cannot get it to step at all."""
+    """Whether it moves sharded weights as it moves full ones. None if the trial cannot get it to step at all."""
     try:
-        whole, (settings,) = _trial(optimizer, group, device, _together)
+        unsharded, (settings,) = _trial(optimizer, group, device, _together)
     except Exception:
         return None
-    if not (size := float(whole.abs().max())) > 0:
+    if not (size := float(unsharded.abs().max())) > 0:
         return None
     try:
         sharded, each_ranks = _trial(optimizer, group, device, _flat if is_flat else _a_matrix_each)
@@ -81,7 +93,7 @@ def _agrees(optimizer: Optimizer, group: dict[str, Any], device: torch.device, i
     numbers = {key: value for key, value in settings.items() if isinstance(value, float) and math.isfinite(value)}
     if not all(math.isclose(own[key], value, rel_tol=1e-4) for own in each_ranks for key, value in numbers.items()):
         return False
-    return torch.allclose(sharded, whole, rtol=1e-3, atol=max(1e-4 * size, 1e-7))
+    return torch.allclose(sharded, unsharded, rtol=1e-3, atol=max(1e-4 * size, 1e-7))
 
 
 def _trial(
@@ -103,17 +115,17 @@ def _trial(
 
 
 def _copy_on(optimizer: Optimizer, group: dict[str, Any], parameters: list[nn.Parameter]) -> Optimizer:
-    """It shares no counter with the user's. It has state at once if the user's has, since some make it in __init__."""
+    """A copy that shares no counter with the user's. It has state if that has, since some make it in ``__init__``."""
     settings = {key: _own_copy(value) for key, value in settings_of(group).items()}
-    trial = shadow_of(optimizer, [{**settings, "lr": 0.01, "params": parameters}])
+    trial = optimizer_like(optimizer, [{**settings, "lr": 0.01, "params": parameters}])
     vars(trial).update({key: _own_copy(value) for key, value in attributes_of(optimizer).items()})
     like = next((parameter for parameter in group["params"] if optimizer.state.get(parameter)), None)
     state = {} if like is None else optimizer.state[like]
-    cut = {key: value for key, value in state.items() if is_cut(key, value) and value.numel() > 1}
-    if like is not None and all(value.shape == like.shape for value in cut.values()):
+    tensors = {key: value for key, value in state.items() if is_shardable_state(key, value) and value.numel() > 1}
+    if like is not None and all(value.shape == like.shape for value in tensors.values()):
         for parameter in parameters:
             trial.state[parameter] = {
-                key: torch.full_like(parameter, abs(value.flatten()[0].item())) if key in cut else _own_copy(value)
+                key: torch.full_like(parameter, abs(value.flatten()[0].item())) if key in tensors else _own_copy(value)
                 for key, value in state.items()
             }
     if callable(train := getattr(trial, "train", None)):  # a schedule-free one steps in that mode only

@@ -1,4 +1,4 @@
-"""Carries to all ranks what some have written to whole weights, since each keeps only its shard of them."""
+"""Broadcasts what only some ranks have written to all-gathered weights, since each keeps just its shard of them."""
 
 from __future__ import annotations
 
@@ -14,16 +14,18 @@ from powertrain.errors import ConfigError
 
 
 @contextlib.contextmanager
-def writes_shared(parameters: Mapping[str, nn.Parameter], peers: GroupCollectives) -> Iterator[None]:
-    """Every rank enters, with the same values. A weight that only some change takes their values on all."""
+def writes_shared(parameters: Mapping[str, nn.Parameter], collectives: GroupCollectives) -> Iterator[None]:
+    """A context after which all ranks have the values that any has written to ``parameters``.
+
+    Every rank enters it, with the same values. It raises if they write different ones, or change a shape.
+    """
     shapes = {name: parameter.shape for name, parameter in parameters.items()}
     before = _summaries(parameters)
     yield
     after = _summaries(parameters)
     resized = [name for name, parameter in parameters.items() if parameter.shape != shapes[name]]
-    reports = peers.all_gather_object(
-        (resized, {name: after[name] for name in parameters if after[name] != before[name]})
-    )
+    written = {name: after[name] for name in parameters if after[name] != before[name]}
+    reports = collectives.all_gather_object((resized, written))
     if resized := [name for names, _ in reports.values() for name in names]:
         raise ConfigError(
             f"{resized[0]} has been given another shape within engine.full_parameters(), and its shards cannot "
@@ -31,7 +33,7 @@ def writes_shared(parameters: Mapping[str, nn.Parameter], peers: GroupCollective
         )
     for name, parameter in parameters.items():
         writers = {rank: changed[name] for rank, (_, changed) in reports.items() if name in changed}
-        if not writers or (len(writers) == peers.size and len(set(writers.values())) == 1):
+        if not writers or (len(writers) == collectives.size and len(set(writers.values())) == 1):
             continue
         first = min(writers)
         scale = writers[first][1] * math.sqrt(parameter.numel())  # a GPU's sums need not repeat to the bit
@@ -40,7 +42,7 @@ def writes_shared(parameters: Mapping[str, nn.Parameter], peers: GroupCollective
                 f"The ranks have written different values to {name} within engine.full_parameters(). Make the same "
                 "change on each, or on one alone. engine.gather and engine.reduce give all the same data."
             )
-        peers.broadcast_tensors([parameter.data], first)
+        collectives.broadcast_tensors([parameter.data], first)
 
 
 @torch.no_grad()

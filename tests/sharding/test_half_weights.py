@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import powertrain as pt
+from powertrain.backends.colossalai.zero import LowLevelZeroLibrary
+from powertrain.backends.deepspeed.zero12 import Zero12Library
 from powertrain.conformance import check_engine
 from powertrain.conformance.cases import CASES
 from powertrain.sharding.zero.checksum import Checksum
@@ -29,7 +31,8 @@ def with_fp16(engine):
     """DeepSpeed would refuse a CPU that only emulates fp16."""
     if not engine.name.startswith("ds-"):
         return contextlib.nullcontext()
-    return mock.patch.object(type(engine._import_library().get_accelerator()), "is_fp16_supported", lambda _: True)
+    accelerator = engine.strategy.startup.import_deepspeed().get_accelerator()
+    return mock.patch.object(type(accelerator), "is_fp16_supported", lambda _: True)
 
 
 def normed():
@@ -122,10 +125,11 @@ def test_the_masters_are_compared_with_the_weights_only_after_a_write(engine, wr
             if place == "on_step_end" and runner.step == 2:
                 WRITES[write](model[1].weight)
 
-        with mock.patch.object(type(engine), "_keep_changes", autospec=True, side_effect=keep) as compare:
+        with mock.patch.object(library, "keep_changes", autospec=True, side_effect=keep) as compare:
             return train(engine, handle, model, LOADER, max_steps=4, callbacks=[on(step_end=after)]).model, steps
 
-    keep = type(engine)._keep_changes
+    library = Zero12Library if engine.name == "ds-zero2" else LowLevelZeroLibrary
+    keep = library.keep_changes
     offloads = [{"offload": "cpu", "cpu_adam": False}] if engine.name == "ds-zero2" else []
     for options in ({}, *offloads):
         narrowed = engine.replace(precision="bf16", narrow_weights=True, **options)

@@ -28,6 +28,7 @@ from torch.utils.data import DataLoader
 import powertrain as pt
 from powertrain.compute.workload import Loss, MicroBatch, Step
 from powertrain.sharding.optimizer_check import why_not_shardable
+from powertrain.strategy import StepStats
 
 LOADER = DataLoader(points(24), 8)
 QUICK = "ds-zero2:2", "ds-zero3:2"
@@ -54,9 +55,9 @@ def plainly(after_step, make=adam, model=None):
     return model
 
 
-def on_engine(engine, after_step, make=adam, whole=False, **settings):
+def on_engine(engine, after_step, make=adam, full=False, **settings):
     def step_end(runner):
-        if not whole:
+        if not full:
             return after_step(runner.model, runner.optimizer)
         with runner.engine.full_parameters():
             after_step(runner.model, runner.optimizer)
@@ -105,7 +106,7 @@ def write_all(model, _):
 @libraries
 def test_every_write_has_its_effect_within_full_parameters(engine):
     expected = plainly(write_all)
-    assert_same(on_engine(engine, write_all, whole=True), expected)
+    assert_same(on_engine(engine, write_all, full=True), expected)
     if not engine.shards_weights:
         assert_same(on_engine(engine, write_all), expected)
 
@@ -141,24 +142,24 @@ def test_outside_it_every_use_of_a_weight_raises_on_one_rank_too(engine):
 
 @gathering
 def test_a_write_within_a_batch_is_refused(engine):
-    def handle(write, whole, runner, batch):
+    def handle(write, full, runner, batch):
         loss = classify(runner, batch)
-        if whole:
+        if full:
             with runner.engine.full_parameters():
                 write(runner.model)
         else:
             write(runner.model)
         return loss
 
-    one_unit = engine.replace(min_block_parameters=10**6)  # so that the weights are whole throughout handle_batch
+    one_unit = engine.replace(min_block_parameters=10**6)  # so that the weights are full throughout handle_batch
     for name in ("assigned", "through data", "loaded"):
-        for variant, whole in ((one_unit, False), (engine, True)):
+        for variant, full in ((one_unit, False), (engine, True)):
             with pytest.raises(pt.UnsupportedError, match=r"on_step_end, within engine.full_parameters"):
-                train(variant, functools.partial(handle, WRITES[name], whole), mlp(), LOADER)
+                train(variant, functools.partial(handle, WRITES[name], full), mlp(), LOADER)
 
 
 @gathering
-def test_whole_weights_are_read_within_a_batch(engine):
+def test_full_weights_are_read_within_a_batch(engine):
     seen = []
 
     def handle(runner, batch):
@@ -172,10 +173,10 @@ def test_whole_weights_are_read_within_a_batch(engine):
 
 @gathering
 def test_what_one_rank_writes_within_full_parameters_reaches_all(engine):
-    model = on_engine(engine, lambda model, _: engine.rank == 1 and write_all(model, None), whole=True)
+    model = on_engine(engine, lambda model, _: engine.rank == 1 and write_all(model, None), full=True)
     assert_same(model, plainly(write_all))
     with pytest.raises(pt.ConfigError, match=r"different values to 0\.bias"):
-        on_engine(engine, lambda model, _: model[0].bias.data.fill_(engine.rank), whole=True)
+        on_engine(engine, lambda model, _: model[0].bias.data.fill_(engine.rank), full=True)
 
 
 def halve_momenta(model, optimizer):
@@ -197,7 +198,7 @@ STATE_CHANGES = {
 def test_the_optimizers_state_is_changed(engine):
     for change in STATE_CHANGES.values():
         assert_same(on_engine(engine, change), plainly(change))
-    assert_same(on_engine(engine, halve_momenta, whole=True), plainly(halve_momenta))
+    assert_same(on_engine(engine, halve_momenta, full=True), plainly(halve_momenta))
 
 
 @libraries
@@ -215,15 +216,15 @@ def test_the_optimizers_state_is_read_within_full_parameters_only(engine):
             errors.append(error_of(optimizer.state_dict))
 
     plainly(lambda model, optimizer: expected.append(saved(optimizer.state_dict())["state"]))
-    on_engine(engine, lambda model, optimizer: got.append(saved(optimizer.state_dict())["state"]), whole=True)
+    on_engine(engine, lambda model, optimizer: got.append(saved(optimizer.state_dict())["state"]), full=True)
     torch.testing.assert_close(got, expected, atol=1e-5, rtol=0, check_device=False)
     on_engine(engine, misuse)
-    on_engine(engine, read_alone, whole=True)
+    on_engine(engine, read_alone, full=True)
     assert {"full_parameters()" in error for error in errors} == {engine.name != "ds-ddp"}
 
 
 @partitioned
-def test_one_rank_alone_may_enter_full_parameters_where_the_weights_are_whole(engine):
+def test_one_rank_alone_may_enter_full_parameters_where_the_weights_are_full(engine):
     def step_end(runner):
         if engine.rank == 0:
             with runner.engine.full_parameters():
@@ -268,7 +269,7 @@ def test_an_optimizer_that_counts_and_moves_the_weights_itself(engine):
         optimizer.pull_back()
         counts.append((optimizer.param_groups[1]["count"], int(optimizer.calls)))
 
-    assert_same(on_engine(engine, pull_back, interpolating, whole=True), plainly(pull_back, interpolating))
+    assert_same(on_engine(engine, pull_back, interpolating, full=True), plainly(pull_back, interpolating))
     assert counts == [(1, 1), (2, 2), (3, 3)] * 2
 
 
@@ -292,9 +293,9 @@ def test_the_trial_of_an_optimizer():
 
     first, second = mlp()[0], mlp()[2]
     groups = [{"params": first.parameters(), "normalise": False}, {"params": second.parameters()}]
-    flat, whole = reasons(Normalised(groups, each=True))
+    flat, by_parameter = reasons(Normalised(groups, each=True))
     assert "each element" in flat
-    assert whole is None
+    assert by_parameter is None
     assert "each parameter" in reasons(Normalised(first.parameters(), each=False))[1]
     optimizer = Interpolating(first.parameters())
     assert reasons(optimizer) == [None, None]
@@ -315,7 +316,7 @@ def add_hooks(model, calls):
 
 @libraries
 @pytest.mark.parametrize("is_late", [False, True])
-def test_hooks_on_parameters_see_the_whole_gradient_once_a_step(engine, is_late):
+def test_hooks_on_parameters_see_the_full_gradient_once_a_step(engine, is_late):
     calls, model, expected = [], mlp(), mlp()
     for step, batch in enumerate(LOADER):
         if step == is_late:
@@ -366,7 +367,7 @@ def test_16_bit_weights_follow_writes_and_hooks(engine):
         optimizer.pull_back()
         model[2].bias.data = model[2].bias.data * 0.5
 
-    model = on_engine(engine, change, masked, whole=True)
+    model = on_engine(engine, change, masked, full=True)
     assert_same(model, plainly(change, masked), 3e-3)
     assert torch.equal(model[0].weight[:, ::2], mlp()[0].weight[:, ::2])
 
@@ -454,7 +455,7 @@ def extra_step(engine, model, fails_on, skips_on):
     micro_batches = [MicroBatch(engine.to_device(batch), 1, index, 0, 1) for index, batch in enumerate(rows)]
     engine.measure_gradients()
     engine.forward_backward(Step(micro_batches, 2 * engine.world_size, 2 * engine.world_size), forward, train=True)
-    norm = engine.reduce_step({}).norms.get("loss")
+    norm = engine.reduce_gradients(StepStats()).norms.get("loss")
     assert math.hypot(*engine.gradient_norms().values()) == pytest.approx(norm or 0, rel=1e-5)
     engine.zero_grad()
     return norm

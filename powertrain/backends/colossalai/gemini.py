@@ -2,29 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import gc
 import warnings
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
-from unittest import mock
+from collections.abc import Callable
+from typing import Any, Literal
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from powertrain.backends.apex.fused_kernels import fused_norms
-from powertrain.backends.colossalai.zero import start_colossalai
+from powertrain.backends.colossalai.startup import start_colossalai
+from powertrain.compat.patching import replaced
+from powertrain.compat.tensor_overrides import torch_function_disabled
 from powertrain.compute.precision import DTYPES
 from powertrain.engine_options import BlockOptions
-from powertrain.engines.requirements import APEX
 from powertrain.errors import UnsupportedError
+from powertrain.requirements import APEX
+from powertrain.sharding.zero.block_gatherer import CAPABILITIES, BlockGatherer, is_plain_float
+from powertrain.sharding.zero.library import Groups, users_optimizer
 from powertrain.sharding.zero.library_adam import library_adam, why_no_library_adam
-from powertrain.sharding.zero.optimizer import FLAT_REFUSALS
-from powertrain.sharding.zero.proxy_parameters import LentUnit, Work
-from powertrain.sharding.zero.sliced_optimizer import SlicedEngine
+from powertrain.sharding.zero.optimizer_copy import optimizer_like
+from powertrain.sharding.zero.proxy_parameters import Proxies, ProxyBlock, Run
+from powertrain.sharding.zero.sharded_optimizer import ShardedOptimizer, delegates_to
+from powertrain.sharding.zero.sliced_optimizer import ProxyLibrary, SlicedOptimizer
+from powertrain.strategy import Context, MultiProcessRuntime, Strategy
 from powertrain.validation import Count, Fraction, Natural, Positive
+
+_NO_FP32 = "Gemini computes with 16-bit weights only. Use precision='bf16' or 'fp16', or --engine=fsdp."
+_FOR_TINY_MODELS = {"min_chunk_size_m": 2**-15, "search_range_m": 0, "hidden_dim": 8}  # so that they are sharded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,159 +65,163 @@ _PASSED_ON = (
 )
 
 
-class _Unit(LentUnit):
-    """Gemini follows each operation on a weight. Here a whole unit counts as one."""
+class GeminiBlock(ProxyBlock):
+    """Gemini follows each operation on a weight, to all-gather its chunk. Here a block's call counts as one."""
 
     gemini: Any = None
 
-    def through_library(self, token: torch.Tensor, work: Work) -> torch.Tensor:
+    def through_library(self, dummy: torch.Tensor, run: Run) -> torch.Tensor:
         if self.gemini is None:
-            return work(token)
+            return run(dummy)
 
-        def as_one_operation(token: torch.Tensor) -> torch.Tensor:
-            self._tell(self.gemini.param_op_hook.pre_forward)
-            anchor = work(token)
-            self._tell(self.gemini.param_op_hook.post_forward)
-            if anchor.requires_grad:
-                anchor.register_hook(lambda _: self.regather())
-            return anchor
+        def as_one_operation(dummy: torch.Tensor) -> torch.Tensor:
+            self._call_hook(self.gemini.param_op_hook.pre_forward)
+            output = run(dummy)
+            self._call_hook(self.gemini.param_op_hook.post_forward)
+            if output.requires_grad:
+                output.register_hook(lambda _: self.regather())
+            return output
 
         if not self.is_root:
-            return as_one_operation(token)
+            return as_one_operation(dummy)
         manager = self.gemini.gemini_manager
         if torch.is_grad_enabled() or not manager.is_warmup():
-            return self.gemini(token, lambda _: as_one_operation(token))
-        # Under placement_policy="auto" it refuses to evaluate before the first backward, whose plan of the
-        # chunks' order this would enter (0.5.0).
-        anchor = self.gemini._inference_forward(token, as_one_operation)
+            return self.gemini(dummy, lambda _: as_one_operation(dummy))
+        # Under placement_policy="auto" its forward refuses to evaluate before the first backward, which records the
+        # order of the chunks (0.5.0). So go around that check, and leave no trace in the record.
+        output = self.gemini._inference_forward(dummy, as_one_operation)
         manager.compute_list.clear()
-        return anchor
+        return output
 
-    def _tell(self, hook: Any) -> None:
-        with torch._C.DisableTorchFunction():
-            hook(list(self.bundles))
+    def _call_hook(self, hook: Callable[[list[nn.Parameter]], None]) -> None:
+        with torch_function_disabled():
+            hook(list(self.proxies))
 
     def regather(self) -> None:
-        self._tell(self.gemini.param_op_hook.pre_backward)
+        self._call_hook(self.gemini.param_op_hook.pre_backward)
 
 
-class GeminiEngine(SlicedEngine):
+@delegates_to("zero")
+class Gemini(Strategy):
     Options = GeminiOptions
-    options: GeminiOptions
-    Unit = _Unit
-    instead_of_cuda = "ds-zero3"
-    _units: list[Any]
-    _gemini: Any = None
-    _chunks: Any
-    refusals: Mapping[str, str] = {
-        **FLAT_REFUSALS,
-        "fp32": "Gemini computes with 16-bit weights only. Use precision='bf16' or 'fp16', or --engine=fsdp.",
-    }
-    conformance_options: ClassVar[dict[str, Any]] = {
-        **SlicedEngine.conformance_options,
-        "min_chunk_size_m": 2**-15,
-        "search_range_m": 0,
-        "hidden_dim": 8,
-    }
+    Runtime = MultiProcessRuntime
+    capabilities = dataclasses.replace(
+        CAPABILITIES,
+        refusals={**CAPABILITIES.refusals, "fp32": _NO_FP32},
+        instead_of_cuda="ds-zero3",
+        conformance_options={**CAPABILITIES.conformance_options, **_FOR_TINY_MODELS},
+    )
+    block_class = GeminiBlock
 
-    def __init__(self, name: str | None = None, **options: Any) -> None:
-        super().__init__(name, **options)
-        self._refuse(self.precision)
-        if self.options.fused_norms and (reason := APEX.why_missing()):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        if context.precision == "fp32":
+            raise UnsupportedError(f"The engine {context.name!r} cannot serve fp32: {_NO_FP32}")
+        if context.options.fused_norms and (reason := APEX.why_missing()):
             raise UnsupportedError(f"fused_norms {reason}")
+        self._dtype = DTYPES[context.precision]
+        self._weights = BlockGatherer(context, self, self._dtype)
+        self.zero = ShardedOptimizer(context, self._weights)
+
+    def setup(self) -> None:
+        self.zero.setup(self._place)
 
     def _place(self) -> None:
-        super()._place()
-        if self.options.fused_norms:
-            self._undo.enter_context(fused_norms(self.work.module))
+        self._weights.place()
+        if self.context.options.fused_norms:
+            self.context.cleanup.enter_context(fused_norms(self.context.workload.module))
 
-    def _inner_for(self, groups: list[dict[str, Any]]) -> Optimizer:
-        if not self.options.hybrid_adam:
-            return super()._inner_for(groups)
-        if reason := why_no_library_adam(self._optimizer):
+    def can_shard(self, parameter: nn.Parameter, trained: set[nn.Parameter]) -> bool:
+        """It waits for a gradient of all that is in a chunk, so in training frozen weights stay out."""
+        return is_plain_float(parameter) and (not trained or parameter in trained)
+
+    def make_proxies(self, parameters: list[nn.Parameter], trained: set[nn.Parameter]) -> Proxies:
+        return {nn.Parameter(p.data.reshape(-1).to(self._dtype, copy=True)): [p] for p in parameters}
+
+    def start_library(self, groups: Groups, blocks: list[Any], cleanup: contextlib.ExitStack) -> SlicedOptimizer | None:
+        if not any(block.proxies for block in blocks):
+            return None
+        return SlicedOptimizer(GeminiLibrary(self.context, blocks, cleanup), blocks, groups)
+
+
+class GeminiLibrary(ProxyLibrary):
+    """A ``GeminiDDP`` on the blocks' proxies.
+
+    Its ``GeminiOptimizer`` takes only ColossalAI's own Adams, and scales and clips by itself. So the methods here do
+    that one's work on the chunks, through attributes that ColossalAI 0.5.0 does not document.
+    """
+
+    def __init__(self, context: Context, blocks: list[GeminiBlock], cleanup: contextlib.ExitStack) -> None:
+        self._context = context
+        options: GeminiOptions = context.options
+        root = blocks[0].module
+        root.blocks = nn.ModuleList(block.module for block in blocks[1:])
+        for proxy in root.parameters():  # before Gemini's own hook, which expects it
+            cleanup.enter_context(proxy.register_hook(functools.partial(self._end_operation, proxy)))
+        warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="colossalai")
+        total = sum(proxy.numel() for proxy in root.parameters())
+        self.gemini: Any = start_colossalai(context.device).zero.GeminiDDP(
+            root,
+            mixed_precision=DTYPES[context.precision],
+            enable_gradient_accumulation=True,
+            enable_async_reduce=False,  # it would free a chunk that NCCL is still reading (0.5.0)
+            min_chunk_size_m=min(options.min_chunk_size_m, total / 2**20),  # else it shards nothing
+            **{name: getattr(options, name) for name in _PASSED_ON},
+        )
+        self.chunks: Any = self.gemini.chunk_manager
+        for block in blocks:
+            block.gemini = self.gemini
+
+    def _end_operation(self, proxy: nn.Parameter, gradient: torch.Tensor) -> None:
+        with torch_function_disabled():
+            self.gemini.param_op_hook.post_backward([proxy])
+
+    def shard_of(self, proxy: nn.Parameter) -> tuple[torch.Tensor, int]:
+        chunk = self.chunks.get_chunk(proxy)
+        return chunk.paired_chunk.payload, chunk.tensors_info[proxy].offset - chunk.shard_begin
+
+    def make_optimizer(self, groups: Groups) -> Optimizer:
+        optimizer = users_optimizer(self._context)
+        if not self._context.options.hybrid_adam:
+            return optimizer_like(optimizer, groups)
+        if reason := why_no_library_adam(optimizer):
             raise UnsupportedError(f"HybridAdam cannot step for this optimizer: {reason}. Unset hybrid_adam.")
         from colossalai.nn.optimizer import HybridAdam
 
         return library_adam(HybridAdam, groups, "hybrid_adam")
 
-    @property
-    def narrow_dtype(self) -> torch.dtype:
-        return DTYPES[self.precision]
+    def backward(self, loss: torch.Tensor) -> None:
+        self.gemini.backward(loss)
 
-    def _can_shard(self, parameter: nn.Parameter) -> bool:
-        """It waits for a gradient of all that is in a chunk, so in training frozen weights stay out."""
-        return super()._can_shard(parameter) and (not self._trained or parameter in self._trained_set)
+    def gradient_of(self, proxy: nn.Parameter) -> torch.Tensor:
+        return self.chunks.get_chunk(proxy).grad_chunk.payload
 
-    def _hand_over(self) -> dict[nn.Parameter, torch.Tensor]:
-        self._trained_set = set(self._trained)
-        return super()._hand_over()
-
-    def _stand_ins(self, parameters: list[nn.Parameter], trained: set[nn.Parameter]) -> dict[Any, list[nn.Parameter]]:
-        return {nn.Parameter(p.data.reshape(-1).to(self.narrow_dtype, copy=True)): [p] for p in parameters}
-
-    def _wrap_units(self) -> None:
-        root, *blocks = self._units
-        root.store.blocks = nn.ModuleList(block.store for block in blocks)
-        for stand_in in root.store.parameters():  # before Gemini's own hook, which expects it
-            self._library.enter_context(stand_in.register_hook(functools.partial(self._end_operation, stand_in)))
-        warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="colossalai")
-        total = sum(parameter.numel() for parameter in self._mastered)
-        self._gemini = start_colossalai(self.device).zero.GeminiDDP(
-            root.store,
-            mixed_precision=self.narrow_dtype,
-            enable_gradient_accumulation=True,
-            enable_async_reduce=False,  # it would free a chunk that NCCL is still reading (0.5.0)
-            min_chunk_size_m=min(self.options.min_chunk_size_m, total / 2**20),  # else it shards nothing
-            **{name: getattr(self.options, name) for name in _PASSED_ON},
-        )
-        self._chunks = self._gemini.chunk_manager
-        for unit in self._units:
-            unit.gemini = self._gemini
-
-    def _forget_library(self) -> None:
-        super()._forget_library()
-        if self._gemini is not None:  # else its cache keeps every chunk for ever (0.5.0)
-            self._gemini.gemini_manager._get_layout_info.cache_clear()
-        self._gemini = self._chunks = None
-        gc.collect()  # only its finalizer removes the hooks that hold the chunks, which the next collection frees
-
-    def _end_operation(self, stand_in: nn.Parameter, gradient: torch.Tensor) -> None:
-        with torch._C.DisableTorchFunction():
-            self._gemini.param_op_hook.post_backward([stand_in])
-
-    def _shard_of(self, stand_in: nn.Parameter) -> tuple[torch.Tensor, int]:
-        chunk = self._chunks.get_chunk(stand_in)
-        return chunk.paired_chunk.payload, chunk.tensors_info[stand_in].offset - chunk.shard_begin
-
-    def _backward_library(self, loss: torch.Tensor) -> None:
-        self._gemini.backward(loss)
-
-    def _gradient_of(self, stand_in: nn.Parameter) -> torch.Tensor:
-        return self._chunks.get_chunk(stand_in).grad_chunk.payload
-
-    def _step_library(self) -> None:
-        assert self._inner is not None
-        if not self.options.hybrid_adam:
-            return super()._step_library()
-        # On a GPU it takes the count of steps of a group's last weight for all, though some may have rested (0.5.0).
-        ages: dict[tuple[int, int], dict[str, Any]] = {}
-        for number, group in enumerate(self._inner.param_groups):
+    def step(self, optimizer: Optimizer) -> None:
+        if not self._context.options.hybrid_adam:
+            optimizer.step()
+            return
+        # On a GPU it takes the step count of a group's last weight for all, though some may have been unused (0.5.0).
+        by_count: dict[tuple[int, int], dict[str, Any]] = {}
+        for number, group in enumerate(optimizer.param_groups):
             for master in group["params"]:
-                age = int(self._inner.state.get(master, {}).get("step", 0))
-                ages.setdefault((number, age), {**group, "params": []})["params"].append(master)
-        with mock.patch.object(self._inner, "param_groups", list(ages.values())):
-            super()._step_library()
+                count = int(optimizer.state.get(master, {}).get("step", 0))
+                by_count.setdefault((number, count), {**group, "params": []})["params"].append(master)
+        with replaced(optimizer, "param_groups", list(by_count.values())):
+            optimizer.step()
 
-    def _refresh_library(self) -> None:
-        for chunk in self._chunks.get_chunks(self._gemini.fp16_params):
+    def refresh(self) -> None:
+        for chunk in self.chunks.get_chunks(self.gemini.fp16_params):
             if not chunk.keep_gathered:  # it updates a chunk only from a master in the same place and state
                 if chunk.is_gathered:
-                    self._chunks.release_chunk(chunk)
+                    self.chunks.release_chunk(chunk)
                 if chunk.payload.device != chunk.paired_chunk.payload.device:
-                    self._chunks.move_chunk(chunk, chunk.paired_chunk.payload.device)
+                    self.chunks.move_chunk(chunk, chunk.paired_chunk.payload.device)
             chunk.optim_update()
 
     def zero_grad(self) -> None:
-        super().zero_grad()
-        if self._mastered:
-            self._chunks.accumulating_grads = False
+        self.chunks.accumulating_grads = False
+
+    def close(self) -> None:
+        self.gemini.gemini_manager._get_layout_info.cache_clear()  # else it keeps every chunk for ever (0.5.0)
+        self.gemini = self.chunks = None
+        gc.collect()  # only its finalizer removes the hooks that hold the chunks, which the next collection frees

@@ -16,6 +16,7 @@ _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_a
 
 
 def read_config(config: str | os.PathLike[str] | Mapping[str, Any] | None) -> dict[str, Any]:
+    """A copy of a config that is given as a dict, or what the JSON file of that name holds."""
     if config is None or isinstance(config, Mapping):
         return copy.deepcopy(dict(config or {}))
     try:
@@ -28,7 +29,12 @@ def read_config(config: str | os.PathLike[str] | Mapping[str, Any] | None) -> di
 
 
 def check_config(config: Mapping[str, Any], run: Mapping[str, tuple[Any, str]]) -> None:
-    """``run`` has, for a dotted key of the config, the run's own value and the words for it."""
+    """Raise if the config contradicts the run, or has settings for an optimizer or scheduler.
+
+    Args:
+        config: As the user has written it.
+        run: For a dotted key of the config, the run's own value, and how an error is to describe that.
+    """
     given = dict(_flattened(config))
     for key, (value, words) in run.items():
         if key in given and given[key] != "auto" and given[key] != value:
@@ -37,17 +43,18 @@ def check_config(config: Mapping[str, Any], run: Mapping[str, tuple[Any, str]]) 
                 'Make them agree, or write "auto".'
             )
     for key, value in given.items():
-        if key.split(".")[0] in ("optimizer", "scheduler") and key.split(".")[1:2] == ["params"] and value != "auto":
+        section, *path = key.split(".")
+        if section in ("optimizer", "scheduler") and path[:1] == ["params"] and value != "auto":
             raise ConfigError(
-                f"The DeepSpeed config has {key}={json.dumps(value)}, and the runner's own {key.split('.')[0]} is "
+                f"The DeepSpeed config has {key}={json.dumps(value)}, and the runner's own {section} is "
                 'used. Set it there, and leave this out or write "auto".'
             )
 
 
-def final_config(config: Mapping[str, Any], stage: int, narrow: str | None = None) -> dict[str, Any]:
+def final_config(config: Mapping[str, Any], stage: int, half: str | None = None) -> dict[str, Any]:
     """What DeepSpeed gets. Batches, loss scale and clipping stay with the engine, as on any other.
 
-    ``narrow`` names the precision of the weights, where they are 16-bit copies of fp32 masters.
+    ``half`` names the precision of the weights, where they are 16-bit copies of fp32 masters.
     """
     taken = ("optimizer", "scheduler", "fp16", "bf16", "bfloat16", "amp", "torch_autocast", *_BATCH_KEYS)
     final = _without_auto({key: value for key, value in config.items() if key not in taken})
@@ -55,8 +62,8 @@ def final_config(config: Mapping[str, Any], stage: int, narrow: str | None = Non
     final.update(train_micro_batch_size_per_gpu=1, gradient_accumulation_steps=1, zero_allow_untested_optimizer=True)
     final["gradient_clipping"] = 0.0  # its default is 1.0
     final.setdefault("timers", {"throughput": {"synchronized": False}})  # else it waits for the GPU at each micro-batch
-    if narrow:
-        final[narrow] = {"enabled": True, "loss_scale": 1} if narrow == "fp16" else {"enabled": True}
+    if half:
+        final[half] = {"enabled": True, "loss_scale": 1} if half == "fp16" else {"enabled": True}
         types = final.setdefault("data_types", {})
         if stage == 1:  # with fp32 it would switch to an optimizer of another kind (0.20)
             types.pop("grad_accum_dtype", None)

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-import logging
-import os
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from powertrain.backends.deepspeed.config import check_config, final_config, read_config
-from powertrain.backends.deepspeed.offload import Offload, OffloadOptions
+from powertrain.backends.deepspeed.offload import OffloadOptions
+from powertrain.backends.deepspeed.startup import Startup, local_gradients
 from powertrain.compute import gradients
-from powertrain.compute.workload import Forward, Loss, MicroBatch, Scalar, StepModule, Workload, as_scalar
-from powertrain.distributed import process_groups
-from powertrain.distributed.watchdog.monitor import DEFAULT_SECONDS
-from powertrain.errors import UnsupportedError
-from powertrain.sharding.zero.flat_shards import Share
+from powertrain.compute.workload import Scalar, StepModule
+from powertrain.sharding.zero.flat_shards import FlatShard
 from powertrain.sharding.zero.half_weights import keep_changes
-from powertrain.sharding.zero.optimizer import PartitionedEngine
+from powertrain.sharding.zero.library import CAPABILITIES, Groups, users_optimizer
+from powertrain.sharding.zero.replicated_weights import ReplicatedLibrary, ReplicatedWeights, is_one_real_dtype
+from powertrain.sharding.zero.sharded_optimizer import ShardedOptimizer, delegates_to
+from powertrain.strategy import Context, Loss, MultiProcessRuntime, Strategy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,204 +29,152 @@ class DeepSpeedOptions(OffloadOptions):
     stage: Literal[0, 1, 2] = 2
 
 
-class DeepSpeedBase(PartitionedEngine):
-    """What all stages share: the config, and starting the library."""
+@delegates_to("zero")
+class DeepSpeed(Strategy):
+    Options = DeepSpeedOptions
+    Runtime = MultiProcessRuntime
+    capabilities = dataclasses.replace(CAPABILITIES, zeroes_unused=True)
 
-    options: Any
-    _engine: Any
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        startup = self.startup = Startup(context)
+        start_library = functools.partial(Zero12Library if startup.stage else Zero0Library, startup)
+        weights = ReplicatedWeights(context, start_library, startup.half_dtype, self._can_train)
+        self.zero = ShardedOptimizer(context, weights, "flat" if startup.stage else "replicated")
+
+    def setup(self) -> None:
+        self.startup.check_workload()
+        self.zero.setup()
+
+    def _can_train(self, dtypes: set[torch.dtype]) -> bool:
+        can_reduce = dtypes <= set(self.startup.import_deepspeed().get_accelerator().supported_dtypes())
+        if not self.startup.stage:
+            return can_reduce
+        groups = users_optimizer(self.context).param_groups  # it has a buffer for each
+        is_uniform = all(len({p.dtype for p in group["params"] if p.requires_grad}) < 2 for group in groups)
+        return is_one_real_dtype(dtypes, self.startup.half_dtype) or (can_reduce and is_uniform)
+
+
+class _DeepSpeedLibrary(ReplicatedLibrary):
+    """A ``DeepSpeedEngine`` on the trained parameters alone, since it would cast the frozen ones as well."""
+
     zeroes_unused = True
 
-    def __init__(self, name: str | None = None, **options: Any) -> None:
-        super().__init__(name, **options)
-        self.config = read_config(self.options.config)
-        precision = f"precision={self.precision!r}"
-        run: dict[str, Any] = {f"{kind}.enabled": (self.precision == kind, precision) for kind in ("fp16", "bf16")}
-        check_config(self.config, {**run, "zero_optimization.stage": (self.options.stage, f"the engine {self.name}")})
-        self.offload = Offload(self.options, self.options.stage, self.config)
+    def __init__(self, startup: Startup, optimizer: Optimizer, cleanup: contextlib.ExitStack) -> None:
+        self.optimizer = optimizer
+        self._trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        cleanup.enter_context(startup.groups_with_our_timeout())
+        module = StepModule(nn.ParameterList(self._trained), nn.ModuleDict())
+        self.engine = startup.initialize(module, optimizer, self._trained, cleanup)
 
-    def notes(self) -> list[str]:
-        return super().notes() + self.offload.notes(self.work.optimizers.values(), self.device)
+    def forward(self, run: Callable[[], dict[str, Loss]], is_last: bool) -> dict[str, Loss]:
+        self.engine.set_gradient_accumulation_boundary(is_last)
+        return self.engine(run)
 
-    @property
-    def _scales_late(self) -> bool:
-        return super()._scales_late or bool(self.offload.optimizer)
+    def backward(self, loss: torch.Tensor, is_last: bool) -> None:
+        self.engine.backward(loss)
 
-    def prepare(self, work: Workload) -> None:
-        if work.optimizers:
-            run = {"gradient_clipping": (work.grad_clip_norm or 0, f"grad_clip_norm={work.grad_clip_norm}")}
-            if sizes := work.micro_batch_sizes:
-                batch, rounds = f"batch {sum(sizes)} in {len(sizes)} micro-batches", -(-len(sizes) // self.data_size)
-                run["train_batch_size"] = sum(sizes), batch
-                run["train_micro_batch_size_per_gpu"] = sizes[0], f"{batch} of {sizes[0]}"
-                run["gradient_accumulation_steps"] = rounds, f"{batch}, {rounds} for each process"
-            check_config(self.config, run)
-        super().prepare(work)
-
-    def _give_groups_our_timeout(self) -> None:
-        """DeepSpeed makes its process groups without one (0.20), and NCCL's default is ten minutes.
-
-        It is given as they are made, since they carry collectives already within ``initialize``.
-        """
-        comm = self._import_library().comm
-        timeout = process_groups.group_timeout(self.options.timeout or DEFAULT_SECONDS)
-        self._library.callback(setattr, comm, "new_group", comm.new_group)
-        comm.new_group = functools.partial(dist.new_group, timeout=timeout)
-
-    def differences(self, draws_in_forward: bool) -> list[str]:
-        unused = "If a parameter is unused in a step, DeepSpeed gives it a zero gradient, so that it decays. Freeze it."
-        return [*super().differences(draws_in_forward), unused]
-
-    def _import_library(self) -> Any:
-        os.environ.setdefault("DS_ACCELERATOR", self.device.type)
-        os.environ["LOCAL_RANK"] = str(self.local_rank if self.device.index is None else self.device.index)
-        import deepspeed
-
-        if self.device.type == "cpu":  # else the first start compiles for a minute, and leaves files in /dev/shm
-            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        if "DS_LOG_LEVEL" not in os.environ:
-            deepspeed.utils.logger.setLevel(logging.ERROR)
-        if self.narrow_dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
-            raise UnsupportedError(f"DeepSpeed has no fp16 weights on this {self.device.type}. Unset narrow_weights.")
-        return deepspeed
-
-    def _final_config(self) -> dict[str, Any]:
-        config = final_config(self.config, self.options.stage, self.precision if self.narrow_dtype else None)
-        if self.device.type == "cuda" and self.precision == "bf16":
-            config.setdefault("communication_data_type", "bf16")
-        # It allocates whole buckets, of 2 GB by default, however small the model is.
-        bucket = min(sum(map(torch.numel, self._trained)), 2**22 if self.device.type == "cpu" else 5 * 10**8)
-        config["zero_optimization"].setdefault("reduce_bucket_size", max(bucket, 1))
-        largest = max((parameter.numel() for parameter in self._parameters), default=1)
-        return self.offload.added_to(config, self.device, -(-largest // self.world_size), self._library)
-
-    def _inner_for(self, groups: list[dict[str, Any]]) -> Optimizer:
-        self._import_library()
-        return self.offload.cpu_adam(self._optimizer, groups) or super()._inner_for(groups)
-
-    def _initialize(self, module: nn.Module, inner: Optimizer | None) -> None:
-        self._engine, *_ = self._import_library().initialize(
-            model=module, optimizer=inner, config=self._final_config(), dist_init_required=False
-        )
-        self._library.callback(self._engine.destroy)
-        if inner and self.options.stage:  # for Adagrad it builds another optimizer, without the groups' settings (0.20)
-            self._engine.optimizer.optimizer = inner
-
-    def _forget_library(self) -> None:
-        super()._forget_library()
-        self._engine = None
-
-    def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
-        if not self.options.stage:
-            return super()._local_gradients(parameters)
-        if self.offload.optimizer:  # they are on their way to the host or the disk, and are scaled there
-            norms = self._engine.optimizer.norm_for_param_grads.values()
-            return [], sum((as_scalar(norm.square()) for norm in norms), 0.0)
-        own = [part for parts in self._engine.optimizer.averaged_gradients.values() for part in parts or ()]
-        return own, gradients.squared_norm(own)
+    def step(self) -> None:
+        self.engine.step()
 
 
-class DeepSpeedEngine(DeepSpeedBase):
-    Options = DeepSpeedOptions
-    options: DeepSpeedOptions
+class Zero0Library(_DeepSpeedLibrary):
+    """Nothing is sharded, so DeepSpeed steps the user's own optimizer."""
 
-    @property
-    def narrow_dtype(self) -> torch.dtype | None:
-        return super().narrow_dtype if self.options.stage else None  # unsharded masters would save nothing
-
-    @property
-    def shards_state(self) -> bool:
-        return bool(self.options.stage)
-
-    def _inner_for(self, groups: list[dict[str, Any]]) -> Optimizer:
-        if self.options.stage:
-            return super()._inner_for(groups)
+    def __init__(self, startup: Startup, groups: Groups, cleanup: contextlib.ExitStack) -> None:
+        self._context = startup.context
         handle = torch.optim.SGD([{"params": group["params"]} for group in groups])
-        vars(handle)["step"] = lambda: (
-            self._optimizer.step()
-        )  # nothing is sharded, so DeepSpeed steps the user's own optimizer
-        return handle
+        vars(handle)["step"] = lambda: users_optimizer(startup.context).step()
+        super().__init__(startup, handle, cleanup)
 
-    def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer:
-        self._give_groups_our_timeout()
-        inner = self._inner_for(groups)
-        # Only the trained weights, since it would cast the frozen ones as well.
-        self._initialize(StepModule(nn.ParameterList(self._trained), nn.ModuleDict()), inner)
-        return inner
+    def shard_of(self, parameter: nn.Parameter) -> FlatShard:
+        return FlatShard(parameter, 0, 0, parameter.numel())
 
-    def _share_of(self, parameter: Any) -> Share | None:
-        if not self.options.stage:
-            return Share(parameter, 0, 0, parameter.numel())
+    def gradient_of(self, parameter: nn.Parameter) -> torch.Tensor | None:
+        return None if parameter.grad is None else parameter.grad.view(-1)
+
+    def all_gather_gradient(self, parameter: nn.Parameter) -> torch.Tensor:
+        return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.clone()
+
+    def local_gradients(self) -> tuple[list[torch.Tensor], Scalar]:
+        tensors = gradients.dense_gradients(self._trained)
+        return tensors, gradients.squared_norm(tensors) / self._context.data_size
+
+    def step(self) -> None:
+        kept = {parameter: parameter.grad for parameter in self._trained}
+        self.engine.step()
+        for parameter, gradient in kept.items():  # it has dropped them, and on_step_end may read them
+            parameter.grad = gradient
+
+
+class Zero12Library(_DeepSpeedLibrary):
+    """Stages 1 and 2, where each group's parameters lie end to end in a buffer that the ranks divide evenly.
+
+    DeepSpeed 0.20 has public functions for full tensors only: ``safe_get_local_*`` need stage 3. So whatever is to
+    stay on one rank goes through a parameter's ``_hp_mapping`` and the optimizer's inner tables.
+    """
+
+    def __init__(self, startup: Startup, groups: Groups, cleanup: contextlib.ExitStack) -> None:
+        super().__init__(startup, startup.make_optimizer(groups), cleanup)
+        self._zero = self.engine.optimizer
+        self._utils = startup.import_deepspeed().utils
+        self._rank = startup.context.rank
+        self._is_offloaded = self.scales_in_step = bool(startup.offload.optimizer)
+
+    def shard_of(self, parameter: Any) -> FlatShard | None:
         mapping = parameter._hp_mapping
         if mapping is None:
             return None
-        master = self._engine.optimizer.single_partition_of_fp32_groups[mapping.param_group_index]
-        own = mapping.lp_fragment_address
-        return Share(master, mapping.hp_fragment_address.start, own.start, own.numel)
+        master = self._zero.single_partition_of_fp32_groups[mapping.param_group_index]
+        address = mapping.lp_fragment_address
+        return FlatShard(master, mapping.hp_fragment_address.start, address.start, address.numel)
 
-    def _serves(self, dtypes: set[torch.dtype]) -> bool:
-        are_reduced = dtypes <= set(self._import_library().get_accelerator().supported_dtypes())
-        if not self.options.stage:
-            return are_reduced
-        by_group = ({p.dtype for p in group["params"] if p.requires_grad} for group in self._optimizer.param_groups)
-        return super()._serves(dtypes) or (are_reduced and all(len(own) < 2 for own in by_group))  # a buffer each
+    def all_gather(self, parameter: nn.Parameter, key: str | None) -> torch.Tensor | None:
+        # safe_get_full_optimizer_state knows only the tensors that its first step has left, and no resumed ones.
+        return self._utils.safe_get_full_fp32_param(parameter) if key is None else None
 
-    def _own_gradient(self, parameter: Any) -> torch.Tensor | None:
-        if not self.options.stage:
-            return None if parameter.grad is None else parameter.grad.view(-1)
+    def _wait_for_gradients(self) -> None:
+        if self._is_offloaded:  # they are copied to the host on another stream, and no public function waits for that
+            self._zero._wait_for_offload_copies()
+
+    def gradient_of(self, parameter: Any) -> torch.Tensor | None:
         if parameter._hp_mapping is None:
             return None
-        if self.offload.optimizer:
-            self._engine.optimizer._wait_for_offload_copies()
+        self._wait_for_gradients()
         return parameter._hp_mapping.get_lp_grad_fragment(parameter._index_in_param_group).view(-1)
 
-    def _set_gradient(self, parameter: nn.Parameter, whole: torch.Tensor) -> None:
-        super()._set_gradient(parameter, whole)
-        if self.offload.optimizer and (share := self._share_of(parameter)):
-            zero = self._engine.optimizer
-            zero.norm_for_param_grads[zero.get_param_id(parameter)] = share.of_whole(whole).norm()
+    def all_gather_gradient(self, parameter: nn.Parameter) -> torch.Tensor | None:
+        if parameter.dtype == torch.float64:  # it would be rounded to fp32
+            return None
+        self._wait_for_gradients()
+        return self._utils.safe_get_full_grad(parameter)
 
-    def _forward(self, micro_batch: MicroBatch, forward: Forward) -> dict[str, Loss]:
-        if not self._training:
-            return self._forward_in_step(micro_batch, forward)
+    def set_gradient(self, parameter: nn.Parameter, full: torch.Tensor) -> None:
+        # safe_set_full_grad would wait for the device, to look for an overflow that the engine finds by itself.
+        super().set_gradient(parameter, full)
+        if self._is_offloaded and (shard := self.shard_of(parameter)):
+            self._zero.norm_for_param_grads[self._zero.get_param_id(parameter)] = shard.of_full(full).norm()
 
-        def work() -> dict[str, Loss]:
-            with self.autocast():  # DeepSpeed turns off one that is outside its forward
-                return self._forward_in_step(micro_batch, forward)
+    def local_gradients(self) -> tuple[list[torch.Tensor], Scalar]:
+        return local_gradients(self._zero, self._is_offloaded)
 
-        self._engine.set_gradient_accumulation_boundary(micro_batch is self._step.micro_batches[-1])
-        with torch.autocast(self.device.type, enabled=False):
-            return self._engine(work)
+    def working_shards(self) -> list[torch.Tensor]:
+        return [shards[self._rank] for shards in self._zero.parallel_partitioned_bit16_groups]
 
-    def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
-        self._order.backward(loss.reshape(()), self._engine.backward)
-
-    def _working_shards(self) -> list[torch.Tensor]:
-        if not self.options.stage:
-            return []
-        return [parts[self.rank] for parts in self._engine.optimizer.parallel_partitioned_bit16_groups]
-
-    def _keep_changes(self) -> None:
-        zero = self._engine.optimizer
-        for group, working in enumerate(self._working_shards()):
-            if self.offload.optimizer:  # through the buffer on the host that its step is about to overwrite
-                working = zero.param_buffer_of_bit16_for_cpu_offload_groups[group].copy_(working)
-            keep_changes(zero.single_partition_of_fp32_groups[group], working)
-
-    def _step_library(self) -> None:
-        whole = {} if self.options.stage else {parameter: parameter.grad for parameter in self._trained}
-        self._engine.step()
-        for parameter, gradient in whole.items():  # it has dropped them, and on_step_end may read them
-            parameter.grad = gradient
+    def keep_changes(self) -> None:
+        for group, working in enumerate(self.working_shards()):
+            if self._is_offloaded:  # through the buffer on the host that its step is about to overwrite
+                working = self._zero.param_buffer_of_bit16_for_cpu_offload_groups[group].copy_(working)
+            keep_changes(self._zero.single_partition_of_fp32_groups[group], working)
 
     def zero_grad(self) -> None:
-        super().zero_grad()
-        if self._inner is not None and self.options.stage:  # its step does this, but a skipped update has none
-            zero = self._engine.optimizer
-            zero.zero_grad()
-            zero._release_preflattened_grad_buffers()
-            for number in zero.averaged_gradients:
-                zero.averaged_gradients[number] = zero.all_grad_tensors[number] = None
-            if self.offload.optimizer:
-                for name in ("accumulated", "partition_only", "unpublished"):
-                    setattr(zero, f"_offload_{name}_param_ids", set())
-                zero.reset_cpu_buffers()
+        """Its step does all this, and it has no public way to skip a step."""
+        zero = self._zero
+        zero.zero_grad()
+        zero._release_preflattened_grad_buffers()
+        for number in zero.averaged_gradients:
+            zero.averaged_gradients[number] = zero.all_grad_tensors[number] = None
+        if self._is_offloaded:
+            for name in ("accumulated", "partition_only", "unpublished"):
+                setattr(zero, f"_offload_{name}_param_ids", set())
+            zero.reset_cpu_buffers()

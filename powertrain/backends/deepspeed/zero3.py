@@ -1,23 +1,40 @@
-"""DeepSpeed's ZeRO 3."""
+"""DeepSpeed's ZeRO 3. It is given a flat proxy for each parameter, and never sees the user's modules."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from powertrain.backends.deepspeed.offload import OffloadOptions, Swap
-from powertrain.backends.deepspeed.zero12 import DeepSpeedBase
+from powertrain.backends.deepspeed.startup import Startup, local_gradients
 from powertrain.checkpoints.pages import drop_file_pages
-from powertrain.compute.workload import Forward, Step
-from powertrain.sharding.zero.flat_shards import Share
-from powertrain.sharding.zero.parameters import GatheringEngine, GatheringOptions
-from powertrain.sharding.zero.proxy_parameters import LentUnit, Weights, Work
+from powertrain.compat.tensor_overrides import are_saved_tensor_hooks_active
+from powertrain.compat.tensors import base_of
+from powertrain.compute.workload import Scalar
+from powertrain.sharding.zero.block_gatherer import (
+    CAPABILITIES,
+    BlockGatherer,
+    BlockLibrary,
+    GatheringOptions,
+    is_plain_float,
+)
+from powertrain.sharding.zero.flat_shards import FlatShard
+from powertrain.sharding.zero.library import Groups
+from powertrain.sharding.zero.proxy_parameters import Proxies, ProxyBlock, Run, Weights
+from powertrain.sharding.zero.sharded_optimizer import ShardedOptimizer, delegates_to
+from powertrain.strategy import Context, MultiProcessRuntime, Strategy
+
+# So that DeepSpeed frees and prefetches the conformance suite's tiny weights, as it does large ones.
+_FOR_TINY_MODELS = {
+    "stage3_param_persistence_threshold": 5,
+    "stage3_max_reuse_distance": 0,
+    "stage3_prefetch_bucket_size": 20,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,191 +43,226 @@ class Zero3Options(GatheringOptions, OffloadOptions):
     offload_parameters: bool = True  # along with the optimizer
 
 
-class _Unit(LentUnit):
+class Zero3Block(ProxyBlock):
+    """DeepSpeed's hooks on the proxy module all-gather it. The root is called through the ``DeepSpeedEngine``."""
+
     engine: Any = None
 
     @property
-    def _is_root(self) -> bool:
-        return self.engine is not None and self.engine.module is self.store
-
-    @property
-    def _offload(self) -> Any:
+    def _parameter_offload(self) -> Any:
+        """Without an optimizer, it takes that one's place."""
         return getattr(self.engine.optimizer, "parameter_offload", self.engine.optimizer)
 
-    def through_library(self, token: torch.Tensor, work: Work) -> torch.Tensor:
-        if not self._is_root:
-            return self.store(token, work)
-        kind = token.device.type
+    def through_library(self, dummy: torch.Tensor, run: Run) -> torch.Tensor:
+        if not self.is_root or self.engine is None:
+            return self.module(dummy, run)
+        kind = dummy.device.type
         autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
         with torch.autocast(kind, enabled=False):  # DeepSpeed turns off one that is outside its forward
-            return self.engine(token, autocast(work))
+            return self.engine(dummy, autocast(run))
 
     def regather(self) -> None:
-        if any(stand_in.ds_status.name != "AVAILABLE" for stand_in in self.bundles):  # type: ignore[attr-defined]
-            coordinator = self._offload.get_param_coordinator()
-            coordinator.trace_prologue(self.store)
+        """As its hooks do (0.20). ``GatheredParameters`` would free them too early, and bypass the coordinator."""
+        if any(proxy.ds_status.name != "AVAILABLE" for proxy in self.proxies):  # type: ignore[attr-defined]
+            coordinator = self._parameter_offload.get_param_coordinator()
+            coordinator.trace_prologue(self.module)
             if coordinator.is_record_trace():
-                coordinator.record_module(self.store)
-            coordinator.fetch_sub_module(self.store, forward=True)
+                coordinator.record_module(self.module)
+            coordinator.fetch_sub_module(self.module, forward=True)
 
     def reshard(self) -> None:
-        if self._is_root:
-            self._offload.partition_all_parameters()
+        if self.is_root and self.engine is not None:
+            self._parameter_offload.partition_all_parameters()
 
-    def while_lent(self, weights: Weights) -> AbstractContextManager[Any]:
+    def around_forward(self, weights: Weights) -> AbstractContextManager[Any]:
         """It frees a weight by dropping its memory, which a view that is saved for backward would keep."""
-        if self._is_root or torch._C._autograd._top_saved_tensors_default_hooks(True):  # checkpointing saves nothing
+        if self.is_root or are_saved_tensor_hooks_active():  # activation checkpointing saves nothing
             return contextlib.nullcontext()
-        owners = {id(weights[p]): owner for owner, (p,) in self.bundles.items()}
+        proxies = {id(weights[parameter]): proxy for proxy, (parameter,) in self.proxies.items()}
 
         def pack(tensor: torch.Tensor) -> Any:
-            owner = owners.get(id(tensor if tensor._base is None else tensor._base))
+            base = base_of(tensor)
+            proxy = proxies.get(id(tensor if base is None else base))
             # cuDNN moves an RNN's weights to memory of its own.
-            if owner is None or tensor.untyped_storage().data_ptr() != owner.untyped_storage().data_ptr():
+            if proxy is None or tensor.untyped_storage().data_ptr() != proxy.untyped_storage().data_ptr():
                 return tensor.detach()
-            return owner, tensor.shape, tensor.stride(), tensor.storage_offset() - owner.storage_offset()
+            return proxy, tensor.shape, tensor.stride(), tensor.storage_offset() - proxy.storage_offset()
 
         def unpack(saved: Any) -> torch.Tensor:
             if isinstance(saved, torch.Tensor):
                 return saved
-            owner, shape, strides, offset = saved
-            return owner.data.as_strided(shape, strides, owner.storage_offset() + offset)
+            proxy, shape, strides, offset = saved
+            return proxy.data.as_strided(shape, strides, proxy.storage_offset() + offset)
 
         return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
-class Zero3Engine(DeepSpeedBase, GatheringEngine):
+@delegates_to("zero")
+class DeepSpeedZero3(Strategy):
     Options = Zero3Options
-    options: Zero3Options
-    Unit = _Unit
-    builds_lazily = True
-    _swap: Swap | None = None
-    _units: list[Any]
-    conformance_options: ClassVar[dict[str, Any]] = {
-        **GatheringEngine.conformance_options,
-        "config": {
-            "zero_optimization": {
-                "stage3_param_persistence_threshold": 5,
-                "stage3_max_reuse_distance": 0,
-                "stage3_prefetch_bucket_size": 20,
-            }
-        },
-    }
+    Runtime = MultiProcessRuntime
+    capabilities = dataclasses.replace(
+        CAPABILITIES,
+        lazy_init=True,
+        zeroes_unused=True,
+        conformance_options={**CAPABILITIES.conformance_options, "config": {"zero_optimization": _FOR_TINY_MODELS}},
+    )
+    block_class = Zero3Block
 
-    def _hand_over(self) -> dict[nn.Parameter, torch.Tensor]:
-        self._values: dict[nn.Parameter, torch.Tensor] = {}
-        return super()._hand_over()
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.startup = Startup(context, context.options.offload_parameters)
+        self.zero = ShardedOptimizer(context, BlockGatherer(context, self, self.startup.half_dtype))
+        self._initial_values: dict[nn.Parameter, torch.Tensor] = {}  # by proxy, until that is sharded
 
-    def _stand_ins(self, parameters: list[nn.Parameter], trained: set[nn.Parameter]) -> dict[Any, list[nn.Parameter]]:
+    def setup(self) -> None:
+        self.startup.check_workload()
+        self.context.cleanup.callback(self._initial_values.clear)
+        self.zero.setup()
+
+    def can_shard(self, parameter: nn.Parameter, trained: set[nn.Parameter]) -> bool:
+        return is_plain_float(parameter)
+
+    def make_proxies(self, parameters: list[nn.Parameter], trained: set[nn.Parameter]) -> Proxies:
         """They stay empty, and so take no memory, until their turn to be sharded."""
-        bundles = {}
+        proxies = {}
         for parameter in parameters:
-            dtype = self.narrow_dtype if parameter in trained else None
-            stand_in = nn.Parameter(parameter.new_empty(parameter.numel(), dtype=dtype), parameter in trained)
-            self._values[stand_in], bundles[stand_in] = parameter.data, [parameter]
-        return bundles
+            dtype = self.startup.half_dtype if parameter in trained else None
+            proxy = nn.Parameter(parameter.new_empty(parameter.numel(), dtype=dtype), parameter in trained)
+            self._initial_values[proxy] = parameter.data
+            proxies[proxy] = [parameter]
+        return proxies
 
-    def _shard(self, store: nn.Module, library: Any) -> None:
-        values, work = self._values, self.work
+    def start_library(self, groups: Groups, blocks: list[Any], cleanup: contextlib.ExitStack) -> Zero3Library | None:
+        if not self._initial_values:
+            return None
+        return Zero3Library(self.startup, groups, blocks, self._initial_values, cleanup)
 
-        class OneAtATime(library.zero.Init):
+
+class Zero3Library(BlockLibrary):
+    """A ``DeepSpeedEngine`` on the blocks' proxies.
+
+    Its ``safe_get_*`` and ``safe_set_*`` serve for gradients and for all-gathers. For a rank's own shards they do not
+    (0.20): they skip frozen weights, cannot create optimizer state, copy offloaded shards to the device, and with NVMe
+    read a whole sub-group for each tensor. So ``shard_of`` and ``refresh`` use the optimizer's inner tables.
+    """
+
+    zeroes_unused = True
+
+    def __init__(
+        self,
+        startup: Startup,
+        groups: Groups,
+        blocks: list[Zero3Block],
+        initial_values: dict[nn.Parameter, torch.Tensor],
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        context = self._context = startup.context
+        self._deepspeed = startup.import_deepspeed()
+        self._is_offloaded = self.scales_in_step = bool(startup.offload.optimizer)
+        self.swaps_shards = "nvme" in (startup.offload.optimizer, startup.offload.parameters)
+        self._proxy_of: dict[nn.Parameter, Any] = {
+            parameter: proxy for block in blocks for proxy, (parameter,) in block.proxies.items()
+        }
+        root = blocks[0].module
+        root.blocks = nn.ModuleList(block.module for block in blocks[1:])
+        trained = [parameter for group in groups for parameter in group["params"]]
+        self._deepspeed.comm.init_distributed(context.runtime.backend, dist_init_required=False, verbose=False)
+        cleanup.enter_context(startup.groups_with_our_timeout())
+        self._shard(root, initial_values, startup.final_config(trained, cleanup))
+        for group in groups:
+            group["params"] = [self._proxy_of[parameter] for parameter in group["params"]]
+        self.optimizer = startup.make_optimizer(groups) if groups else None
+        self.engine = startup.initialize(root, self.optimizer, trained, cleanup)
+        for block in blocks:
+            block.engine = self.engine
+        self._zero = self.engine.optimizer
+        self._swap = Swap(self._zero)
+        self._wait_for_shards()
+
+    def _shard(self, root: nn.Module, initial_values: dict[nn.Parameter, torch.Tensor], config: dict[str, Any]) -> None:
+        workload = self._context.workload
+
+        class OneAtATime(self._deepspeed.zero.Init):  # type: ignore[name-defined]
             def _zero_init_param(self, param: nn.Parameter) -> None:
-                with work.whole([whole := values.pop(param)]):
-                    param.data.view(whole.shape).copy_(whole)
-                drop_file_pages(whole)
+                """0.20 has no public hook between one parameter and the next."""
+                full = initial_values.pop(param)
+                with workload.whole([full]):
+                    param.data.view(full.shape).copy_(full)
+                drop_file_pages(full)
                 super()._zero_init_param(param)
 
-        OneAtATime(module=store, config_dict_or_path=self._final_config())
-
-    def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer | None:
-        self._stand_in_of = {p: stand_in for unit in self._units for stand_in, (p,) in unit.bundles.items()}
-        if not self._stand_in_of:
-            return None
-        root, *blocks = self._units
-        root.store.blocks = nn.ModuleList(block.store for block in blocks)
-        library = self._import_library()
-        library.comm.init_distributed(self.backend, dist_init_required=False, verbose=False)
-        self._give_groups_our_timeout()
-        self._shard(root.store, library)
-        for group in groups:
-            group["params"] = [self._stand_in_of[parameter] for parameter in group["params"]]
-        inner = self._inner_for(groups) if groups else None
-        self._initialize(root.store, inner)
-        for unit in self._units:
-            unit.engine = self._engine
-        self._swap = Swap(self._engine.optimizer)
-        self._wait_for_shards()
-        return inner
-
-    def _forget_library(self) -> None:
-        super()._forget_library()
-        self._swap, self._stand_in_of = None, {}
+        OneAtATime(module=root, config_dict_or_path=config)
 
     def _wait_for_shards(self) -> None:
         """It gathers on a stream of its own, which does not wait for the one that has written the shards (0.20)."""
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
+        if self._context.device.type == "cuda":
+            torch.cuda.current_stream(self._context.device).synchronize()
 
-    def _share_of(self, parameter: nn.Parameter) -> Share | None:
-        stand_in, zero = self._stand_in_of[parameter], self._engine.optimizer
-        size = stand_in.partition_numel()
-        start = min(self.rank * size, parameter.numel())  # the last shards end in padding
-        length = min(size, parameter.numel() - start)
-        assert self._swap is not None
-        if not stand_in.requires_grad:
-            self._swap.fetch_frozen(stand_in)
-            return Share(stand_in.ds_tensor, 0, start, length)
-        group, offset, _ = zero.grad_position[zero.get_param_id(stand_in)]
-        self._swap.fetch_group(group)
-        return Share(zero.fp32_partitioned_groups_flat[group], offset, start, length)
+    def _span(self, parameter: nn.Parameter) -> tuple[int, int]:
+        """The start and the length of this rank's shard. The last shards end in padding."""
+        size = self._proxy_of[parameter].partition_numel()
+        start = min(self._context.rank * size, parameter.numel())
+        return start, min(size, parameter.numel() - start)
 
-    def _own_gradient(self, parameter: nn.Parameter) -> torch.Tensor:
-        stand_in = self._stand_in_of[parameter]
-        shard = self._import_library().utils.safe_get_local_grad(stand_in)  # perhaps a copy
-        return shard[: max(parameter.numel() - self.rank * stand_in.partition_numel(), 0)]
+    def shard_of(self, parameter: nn.Parameter) -> FlatShard:
+        proxy = self._proxy_of[parameter]
+        if not proxy.requires_grad:
+            self._swap.read_frozen(proxy)
+            return FlatShard(proxy.ds_tensor, 0, *self._span(parameter))
+        group, offset, _ = self._zero.grad_position[self._zero.get_param_id(proxy)]
+        self._swap.read_group(group)
+        return FlatShard(self._zero.fp32_partitioned_groups_flat[group], offset, *self._span(parameter))
 
-    def _whole_gradient(self, parameter: nn.Parameter) -> torch.Tensor:
-        whole = self._import_library().utils.safe_get_full_grad(self._stand_in_of[parameter])
-        return whole.view(parameter.shape).to(self._dtypes[parameter])
+    def all_gather(self, parameter: nn.Parameter, key: str | None) -> torch.Tensor | None:
+        proxy, utils = self._proxy_of[parameter], self._deepspeed.utils
+        if self.swaps_shards or not proxy.requires_grad:
+            return None
+        full = utils.safe_get_full_fp32_param(proxy) if key is None else utils.safe_get_full_optimizer_state(proxy, key)
+        is_padded = full.untyped_storage().nbytes() > full.nbytes
+        return full.clone() if is_padded else full
 
-    def _set_gradient(self, parameter: nn.Parameter, whole: torch.Tensor) -> None:
-        stand_in = self._stand_in_of[parameter]
-        size = stand_in.partition_numel()
-        own = whole.reshape(-1)[self.rank * size : (self.rank + 1) * size]
-        self._import_library().utils.safe_set_local_grad(stand_in, nn.functional.pad(own, (0, size - len(own))))
-
-    def forward_backward(self, step: Step, forward: Forward, train: bool) -> None:
-        if self._swap:
-            self._swap.put_back()
-        super().forward_backward(step, forward, train)
-
-    def _adapt_to_trainable(self) -> None:
-        super()._adapt_to_trainable()
-        if self._swap:
-            self._swap.put_back()
-
-    def _backward_library(self, loss: torch.Tensor) -> None:
-        self._engine.set_gradient_accumulation_boundary(self.micro_batch is self._step.micro_batches[-1])
-        self._engine.backward(loss)
-
-    def _step_library(self) -> None:
-        self._engine.step()
+    def refresh(self) -> None:
+        if self._context.device.type == "cuda":  # its prefetch may still be reading the offloaded shards
+            torch.cuda.synchronize(self._context.device)
+        if self.optimizer is not None:
+            for group in range(len(self._zero.fp16_groups)):
+                self._swap.read_group(group)
+                self._zero._reassign_or_swap_out_partitioned_parameters(group)  # as after its own step
+        self._swap.write_back()
         self._wait_for_shards()
 
-    def _refresh_library(self) -> None:
-        if self.device.type == "cuda":  # its prefetch may still be reading the offloaded shards that this overwrites
-            torch.cuda.synchronize(self.device)
-        for group in range(len(self._engine.optimizer.fp16_groups) if self._inner else 0):
-            assert self._swap is not None
-            self._swap.fetch_group(group)
-            self._engine.optimizer._reassign_or_swap_out_partitioned_parameters(group)
-        if self._swap:
-            self._swap.put_back()
+    # One step
+
+    def before_forward(self) -> None:
+        self._swap.write_back()
+
+    def backward(self, loss: torch.Tensor, is_last: bool) -> None:
+        self.engine.set_gradient_accumulation_boundary(is_last)
+        self.engine.backward(loss)
+
+    def local_gradients(self) -> tuple[list[torch.Tensor], Scalar]:
+        return local_gradients(self._zero, self._is_offloaded)
+
+    def gradient_of(self, parameter: nn.Parameter) -> torch.Tensor:
+        padded = self._deepspeed.utils.safe_get_local_grad(self._proxy_of[parameter])  # perhaps a copy
+        return padded[: self._span(parameter)[1]]
+
+    def all_gather_gradient(self, parameter: nn.Parameter) -> torch.Tensor:
+        return self._deepspeed.utils.safe_get_full_grad(self._proxy_of[parameter])
+
+    def set_gradient(self, parameter: nn.Parameter, full: torch.Tensor) -> None:
+        proxy, (start, length) = self._proxy_of[parameter], self._span(parameter)
+        padded = nn.functional.pad(full.reshape(-1)[start : start + length], (0, proxy.partition_numel() - length))
+        self._deepspeed.utils.safe_set_local_grad(proxy, padded)
+
+    def step(self) -> None:
+        self.engine.step()
         self._wait_for_shards()
 
     def zero_grad(self) -> None:
-        super().zero_grad()
-        if self._inner is not None:  # its step does this, but a skipped update has none
-            self._engine.optimizer.zero_grad()
-            if self.offload.optimizer:
-                self._engine.optimizer.reset_cpu_buffers()
+        """Its step does this too, but a skipped update has none."""
+        if self.optimizer is not None:
+            self._zero.zero_grad()
+            if self._is_offloaded:
+                self._zero.reset_cpu_buffers()

@@ -1,22 +1,25 @@
-"""FairScale's OSS with ShardedDataParallel: each parameter's state lives whole on one process."""
+"""FairScale's OSS with ShardedDataParallel: each parameter's optimizer state lies in full on one rank."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+import functools
+from collections.abc import Callable
 
 import torch
 from fairscale.nn.data_parallel import ShardedDataParallel
 from fairscale.optim import OSS
 from torch import nn
-from torch.optim import Optimizer
 
 from powertrain.compute import gradients
-from powertrain.compute.workload import Forward, Loss, MicroBatch, Scalar
-from powertrain.engine_options import DistributedOptions
-from powertrain.sharding.zero.flat_shards import Share
-from powertrain.sharding.zero.optimizer import REFUSALS, PartitionedEngine
+from powertrain.compute.workload import Scalar
+from powertrain.sharding.zero.flat_shards import FlatShard
+from powertrain.sharding.zero.library import CAPABILITIES, REFUSALS, Groups, users_optimizer
+from powertrain.sharding.zero.optimizer_copy import optimizer_like
+from powertrain.sharding.zero.replicated_weights import ReplicatedLibrary, ReplicatedWeights
+from powertrain.sharding.zero.sharded_optimizer import ShardedOptimizer, delegates_to
+from powertrain.strategy import Context, DistributedOptions, Loss, MultiProcessRuntime, Strategy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,66 +27,66 @@ class OSSOptions(DistributedOptions):
     reduce_fp16: bool | None = None  # unset: under fp16 on GPUs
 
 
-class OSSEngine(PartitionedEngine):
+@delegates_to("zero")
+class FairScaleOSS(Strategy):
     Options = OSSOptions
-    options: OSSOptions
-    refusals: Mapping[str, str] = REFUSALS
-    has_flat_shards = False
-    _oss: Any
-    _wrapper: Any
+    Runtime = MultiProcessRuntime
+    capabilities = dataclasses.replace(CAPABILITIES, refusals=REFUSALS)
 
-    def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer:
-        self._oss = OSS(groups, optim=lambda own_groups, **_: self._inner_for(own_groups))
-        is_narrow = self.precision == "fp16" and self.device.type == "cuda"
-        self._wrapper = ShardedDataParallel(
-            self.work.module,
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        start_library = functools.partial(OSSLibrary, context)
+        weights = ReplicatedWeights(context, start_library, can_train=lambda dtypes: len(dtypes) < 2)
+        self.zero = ShardedOptimizer(context, weights, layout="by parameter")
+
+
+class OSSLibrary(ReplicatedLibrary):
+    """The private names here are those of FairScale 0.4.13, its last release, which has no public ones for them."""
+
+    def __init__(self, context: Context, groups: Groups, cleanup: contextlib.ExitStack) -> None:
+        trained = [parameter for group in groups for parameter in group["params"]]
+        self._oss = OSS(groups, optim=lambda own_groups, **_: optimizer_like(users_optimizer(context), own_groups))
+        reduce_fp16 = context.options.reduce_fp16
+        if reduce_fp16 is None:
+            reduce_fp16 = context.precision == "fp16" and context.device.type == "cuda"
+        self._ddp = ShardedDataParallel(
+            context.workload.module,
             self._oss,
             broadcast_buffers=False,
             sync_models_at_startup=False,
             reduce_buffer_size=0,  # with a buffer, gradients set to None silently give wrong weights (0.4.13)
             auto_refresh_trainable=False,
-            reduce_fp16=is_narrow if self.options.reduce_fp16 is None else self.options.reduce_fp16,
+            reduce_fp16=reduce_fp16,
         )
-        self._wrapper.refresh_trainable()
+        self._ddp.refresh_trainable()
         # Its hooks would take a gradient that is being held back for one that has come.
-        for handle in self._wrapper._grad_hooks:
+        for handle in self._ddp._grad_hooks:
             handle.remove()
-        for parameter, reduce in zip(self._wrapper._trainable_params, self._wrapper._manual_reduce):
-            self._library.enter_context(parameter.register_post_accumulate_grad_hook(reduce))
-        return self._oss.optim
+        for parameter, reduce in zip(self._ddp._trainable_params, self._ddp._manual_reduce):
+            cleanup.enter_context(parameter.register_post_accumulate_grad_hook(reduce))
+        self.optimizer = self._oss.optim
+        self._owned = dict.fromkeys(p for p in trained if self._oss._param_to_rank[p] == context.rank)
 
-    def _serves(self, dtypes: set[torch.dtype]) -> bool:
-        return len(dtypes) < 2
+    def shard_of(self, parameter: nn.Parameter) -> FlatShard | None:
+        return FlatShard(parameter, 0, 0, parameter.numel()) if parameter in self._owned else None
 
-    def _forget_library(self) -> None:
-        self._oss = self._wrapper = None
+    def forward(self, run: Callable[[], dict[str, Loss]], is_last: bool) -> dict[str, Loss]:
+        return self._ddp(run)
 
-    def _share_of(self, parameter: nn.Parameter) -> Share | None:
-        return Share(parameter, 0, 0, parameter.numel()) if self._oss._param_to_rank[parameter] == self.rank else None
+    def backward(self, loss: torch.Tensor, is_last: bool) -> None:
+        with contextlib.nullcontext() if is_last else self._ddp.no_sync():
+            loss.backward()
 
-    def _forward(self, micro_batch: MicroBatch, forward: Forward) -> dict[str, Loss]:
-        if not self._training:
-            return self._forward_in_step(micro_batch, forward)
-        return self._wrapper(lambda: self._forward_in_step(micro_batch, forward))
+    def finish_reduction(self) -> None:
+        self._ddp._consume_work_handles()  # by itself it waits only for the reductions that began within backward
 
-    def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
-        if self.micro_batch is self._step.micro_batches[-1]:
-            self._order.backward(loss, torch.Tensor.backward)
-        else:
-            with self._wrapper.no_sync():
-                self._order.backward(loss, torch.Tensor.backward)
+    def gradient_of(self, parameter: nn.Parameter) -> torch.Tensor | None:
+        return parameter.grad.view(-1) if parameter in self._owned and parameter.grad is not None else None
 
-    def _finish_reduction(self) -> None:
-        self._wrapper._consume_work_handles()  # it waits only for the reductions that began within backward
-        self._report_unused(self._order.take_unused())
+    def local_gradients(self) -> tuple[list[torch.Tensor], Scalar]:
+        tensors = gradients.dense_gradients(self._owned)
+        return tensors, gradients.squared_norm(tensors)
 
-    def _own_gradient(self, parameter: nn.Parameter) -> torch.Tensor | None:
-        return parameter.grad.view(-1) if self._share_of(parameter) and parameter.grad is not None else None
-
-    def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
-        own = gradients.dense_gradients(parameter for parameter in self._trained if self._share_of(parameter))
-        return own, gradients.squared_norm(own)
-
-    def _step_library(self) -> None:
-        OSS._sync_param_groups(self._oss.optim.param_groups, self._oss.param_groups)
+    def step(self) -> None:
+        OSS._sync_param_groups(self._oss.optim.param_groups, self._oss.param_groups)  # its step copies the other way
         self._oss.step()

@@ -1,4 +1,4 @@
-"""Has a library's own Adam step for torch's, with torch's state."""
+"""Lets a library's own Adam kernel step in place of torch's Adam or AdamW, with state in torch's format."""
 
 from __future__ import annotations
 
@@ -6,15 +6,16 @@ import os
 import shutil
 import sys
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.optim import Optimizer
 
+from powertrain.compat.patching import replaced_items
 from powertrain.errors import UnsupportedError
 
 
 def why_no_library_adam(optimizer: Optimizer) -> str | None:
+    """Why such a kernel would not give this optimizer's result, or None if it would."""
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
         return f"it is {type(optimizer).__name__}, not Adam or AdamW"
     if len({group["decoupled_weight_decay"] for group in optimizer.param_groups}) > 1:
@@ -24,11 +25,17 @@ def why_no_library_adam(optimizer: Optimizer) -> str | None:
 
 
 def library_adam(kind: Any, groups: list[dict[str, Any]], option: str) -> Optimizer:
-    """Its kernel is compiled at the first use, which takes a minute."""
+    """Build the library's Adam. Its kernel is compiled at the first use, which takes a minute.
+
+    Args:
+        kind: Its class.
+        groups: Parameter groups with the settings of torch's Adam.
+        option: The engine's option that asks for it, for the error if it cannot be built.
+    """
     path = os.environ.get("PATH", os.defpath)
     tools = path if shutil.which("ninja") else os.pathsep.join([path, os.path.dirname(sys.executable)])
     try:
-        with mock.patch.dict(os.environ, PATH=tools):
+        with replaced_items(os.environ, {"PATH": tools}):
             adam = kind(groups, adamw_mode=groups[0]["decoupled_weight_decay"])
     except (RuntimeError, OSError, AssertionError) as error:
         raise UnsupportedError(
@@ -42,9 +49,11 @@ def library_adam(kind: Any, groups: list[dict[str, Any]], option: str) -> Optimi
 
 def _count_in_numbers(adam: Optimizer, *_: Any) -> None:
     for state in adam.state.values():
-        state.update({"step": int(state["step"])} if "step" in state else {})
+        if "step" in state:
+            state["step"] = int(state["step"])
 
 
 def _count_in_tensors(adam: Optimizer, *_: Any) -> None:
     for state in adam.state.values():
-        state.update({"step": torch.tensor(float(state["step"]), device="cpu")} if "step" in state else {})
+        if "step" in state:
+            state["step"] = torch.tensor(float(state["step"]), device="cpu")

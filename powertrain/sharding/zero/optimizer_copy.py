@@ -1,7 +1,8 @@
-"""Keeps the optimizer that a library steps in line with the user's own."""
+"""The copy of the user's optimizer that a library steps on shards. The user's keeps its groups and schedulers."""
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,56 +10,89 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from powertrain.sharding.zero.flat_shards import attributes_of, settings_of
+from powertrain.compat.optimizers import mark_as_stepped, step_hook_tables
 
 
-class Shadow:
-    """A library may call ``step`` once for each group or bucket, and the optimizer may count its steps.
+def settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    """A parameter group without its parameters."""
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
-    So each call starts from the settings and attributes that the user's optimizer had before the update, and
-    what the calls change in them reaches the user's optimizer once, afterwards.
+
+def attributes_of(optimizer: Optimizer) -> dict[str, Any]:
+    """What an optimizer keeps beside its groups, its state and its hooks."""
+    left_out = ("state", "param_groups", "step")
+    return {key: value for key, value in vars(optimizer).items() if key not in left_out and not key.endswith("_hooks")}
+
+
+def optimizer_like(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
+    """An optimizer of the same class and attributes, with these ``groups``, no state and no hooks."""
+    copy = object.__new__(type(optimizer))
+    vars(copy).update({key: value for key, value in vars(optimizer).items() if key != "step"})
+    vars(copy).update({key: collections.OrderedDict() for key in vars(optimizer) if key.endswith("_hooks")})
+    copy.state, copy.param_groups = collections.defaultdict(dict), groups
+    return copy
+
+
+class OptimizerSync:
+    """Keeps the settings and attributes of the library's optimizer equal to those of the user's.
+
+    A library may call ``step`` once for each group or bucket, and an optimizer may count its steps in its groups or
+    attributes. So each call starts from the values before the update, and its changes reach the user's optimizer once.
+
+    Args:
+        users: The user's optimizer.
+        librarys: The one that the library steps.
+        group_numbers: For each of the latter's groups, the index of the user's group that it comes from.
+        before_each_step: Runs before each call of the latter's ``step``.
     """
 
-    def __init__(self, own: Optimizer, inner: Optimizer, sources: Sequence[int], before: Callable[[], None]) -> None:
-        """``sources`` has the number of the user's group for each of ``inner``'s. ``before`` precedes each call."""
-        self.own, self.inner, self.sources, self.before = own, inner, sources, before
-        self._is_torchs = type(own).__module__.startswith("torch.")  # these keep all that changes in their state
-        self._targets: dict[int, dict[str, Any]] = {}  # by the id of a dict of the inner's: the user's like it
+    def __init__(
+        self, users: Optimizer, librarys: Optimizer, group_numbers: Sequence[int], before_each_step: Callable[[], None]
+    ) -> None:
+        self._users, self._librarys = users, librarys
+        self._group_numbers, self._before_each_step = group_numbers, before_each_step
+        self._is_torchs = type(users).__module__.startswith("torch.")  # these keep all that changes in their state
+        self._targets: dict[int, dict[str, Any]] = {}  # by the id of a dict of the library's: the user's counterpart
         self._changes: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        self._step = inner.step
+        self._step = librarys.step
         # Not a pre-hook: torch calls those twice where a subclass's step calls its parent's.
-        vars(inner)["step"] = self._one_call
+        vars(librarys)["step"] = self._one_call
 
     def update(self, step_library: Callable[[], None]) -> None:
-        self._targets, self._changes = {id(vars(self.inner)): vars(self.own)}, []
-        for group, number in zip(self.inner.param_groups, self.sources):
-            group.update(settings_of(self.own.param_groups[number]))
-            self._targets[id(group)] = self.own.param_groups[number]
+        """Make one update by calling ``step_library``."""
+        users, librarys = self._users, self._librarys
+        mark_as_stepped(users)
+        self._targets = {id(vars(librarys)): vars(users)}
+        self._changes = []
+        for group, number in zip(librarys.param_groups, self._group_numbers):
+            group.update(settings_of(users.param_groups[number]))
+            self._targets[id(group)] = users.param_groups[number]
         if not self._is_torchs:
-            vars(self.inner).update(attributes_of(self.own))
+            vars(librarys).update(attributes_of(users))
         step_library()
         for target, changes in self._changes:
             target.update(changes)
 
     def _one_call(self, *args: Any, **kwargs: Any) -> Any:
-        self.before()
+        self._before_each_step()
         if self._is_torchs:
             return self._step(*args, **kwargs)
         earlier = self._values()
         for holder, values in earlier:  # a counter that is a tensor would be changed in place
             holder.update({key: value.clone() for key, value in values.items() if _is_scalar_tensor(value)})
         result = self._step(*args, **kwargs)
-        for (holder, then), (_, now) in zip(earlier, self._values()):
-            changes = {key: value for key, value in now.items() if key not in then or value is not then[key]}
+        for (holder, before), (_, after) in zip(earlier, self._values()):
+            changes = {key: value for key, value in after.items() if key not in before or value is not before[key]}
             self._changes.append((self._targets[id(holder)], changes))
-            for key in now.keys() - then.keys():
+            for key in after.keys() - before.keys():
                 del holder[key]
-            holder.update(then)
+            holder.update(before)
         return result
 
     def _values(self) -> list[tuple[dict[str, Any], Mapping[str, Any]]]:
-        groups = [(group, settings_of(group)) for group in self.inner.param_groups]
-        return [(vars(self.inner), attributes_of(self.inner)), *groups]
+        """Each dict that a step may change, with a copy of what it holds."""
+        groups = [(group, settings_of(group)) for group in self._librarys.param_groups]
+        return [(vars(self._librarys), attributes_of(self._librarys)), *groups]
 
 
 def _is_scalar_tensor(value: Any) -> bool:
@@ -66,9 +100,9 @@ def _is_scalar_tensor(value: Any) -> bool:
 
 
 def users_step_hooks(optimizer: Optimizer) -> tuple[list[Any], list[Any]]:
-    """Those before its step, and those after it. The shadow has none of them, since its tensors are shards."""
-    before, after = (getattr(optimizer, f"_optimizer_step_{when}_hooks", {}).values() for when in ("pre", "post"))
-    return list(filter(_is_users, before)), list(filter(_is_users, after))
+    """The user's pre-hooks and post-hooks of its step. The copy has none of them, since its tensors are shards."""
+    before, after = step_hook_tables(optimizer)
+    return list(filter(_is_users, before.values())), list(filter(_is_users, after.values()))
 
 
 def _is_users(hook: Any) -> bool:

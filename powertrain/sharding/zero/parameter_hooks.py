@@ -1,4 +1,4 @@
-"""Runs the user's hooks on a parameter once a step, on its whole gradient, where a library shards that."""
+"""Runs the user's hooks on a parameter once a step, on its full gradient, where a library shards that."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from powertrain.compute.gradient_hooks import hook_tables
+from powertrain.compat.autograd import hook_tables
+from powertrain.compute.placeholders import unguarded
 from powertrain.errors import UnsupportedError
-from powertrain.sharding.placeholders import unguarded
 
 Hook = Callable[[Any], Any]
 
@@ -19,14 +19,13 @@ Hook = Callable[[Any], Any]
 class ParameterHooks:
     """Within backward a hook would see a scaled part of the gradient, or none, since the library has taken it.
 
-    Torch has no public way to list a tensor's hooks.
+    Make this object before the library starts, and call ``note_librarys`` afterwards.
     """
 
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
-        """Make it before the library starts, and call ``note_librarys`` afterwards."""
         self.parameters = parameters
         self._earlier = self._all_keys()
-        self.librarys: set[int] = set()
+        self.librarys: set[int] = set()  # the ids of the library's own hooks
 
     def _all_keys(self) -> set[int]:
         with unguarded():
@@ -36,22 +35,21 @@ class ParameterHooks:
         self.librarys = self._all_keys() - self._earlier
 
     def hooked(self) -> list[nn.Parameter]:
-        """Those that have a hook of the user's."""
-        are_librarys = self.librarys.issuperset
+        """The parameters that have a hook of the user's."""
+        are_librarys, hooked = self.librarys.issuperset, []
         with unguarded():
-            return [
-                parameter
-                for parameter in self.parameters
-                if not are_librarys(parameter._backward_hooks or ())
-                or not are_librarys(parameter._post_accumulate_grad_hooks or ())
-            ]
+            for parameter in self.parameters:
+                before, after = hook_tables(parameter)
+                if not (are_librarys(before or ()) and are_librarys(after or ())):
+                    hooked.append(parameter)
+        return hooked
 
     def _users(self, table: dict[int, Hook] | None) -> dict[int, Hook]:
         return {key: hook for key, hook in (table or {}).items() if key not in self.librarys}
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Keep torch from calling them."""
+        """A context in which torch does not call the user's hooks."""
         held = [(table, self._users(table)) for parameter in self.hooked() for table in hook_tables(parameter) if table]
         for table, hooks in held:
             table.update(dict.fromkeys(hooks, lambda _: None))
@@ -63,7 +61,7 @@ class ParameterHooks:
 
     @torch.no_grad()
     def run(self, parameter: nn.Parameter, gradient: torch.Tensor) -> torch.Tensor:
-        """What the hooks make of ``gradient``. They may change it in place."""
+        """Call the hooks on the full ``gradient``, which they may change in place, and return what they make of it."""
         before, after = map(self._users, hook_tables(parameter))
         for hook in before.values():
             changed = hook(gradient)

@@ -1,12 +1,13 @@
-"""Gives a sharding library stand-ins for a block's weights, and lends them to the block while it is called.
+"""Gives a ZeRO 3 library flat proxy parameters for a block's weights, and swaps those in while the block is called.
 
-The library sees only a token go in and an anchor come out. So whatever the block does, it gets the same
-calls and every gradient in one order on all processes, and it never touches the user's modules.
+The library wraps a proxy module, and sees only a dummy tensor go in and another come out. So whatever the block does,
+the library gets the same calls and all gradients in one order on every rank, and it never touches the user's modules.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -15,99 +16,116 @@ import torch
 from torch import nn
 
 from powertrain.batches import leaves, map_tensors
+from powertrain.compat.autograd import is_in_backward
+from powertrain.compat.dispatch import no_torch_function
 from powertrain.compat.module_calls import Call
-from powertrain.compute.gradients import is_in_backward
+from powertrain.compat.modules import own_parameters
+from powertrain.compat.tensor_overrides import set_data, subclasses_disabled
+from powertrain.compat.tensors import base_of, version_of
+from powertrain.compute.placeholders import WEIGHT
 from powertrain.distributed.collectives import GroupCollectives
 from powertrain.errors import ConfigError, UnsupportedError
 from powertrain.sharding.parameter_slots import Slot, substituted
-from powertrain.sharding.placeholders import WEIGHT
 
-Weights = dict[nn.Parameter, torch.Tensor]
-Work = Callable[[torch.Tensor], torch.Tensor]
-
-
-class Store(nn.Module):
-    """Holds a unit's stand-ins. This is what a library wraps."""
-
-    def forward(self, token: torch.Tensor, work: Work) -> torch.Tensor:
-        return work(token)
+Proxies = dict[nn.Parameter, list[nn.Parameter]]  # each flat proxy, and the user's parameters that lie end to end in it
+Weights = dict[nn.Parameter, torch.Tensor]  # for the user's parameters, the all-gathered tensors that replace them
+Run = Callable[[torch.Tensor], torch.Tensor]  # runs the block, from the dummy input to the dummy output
 
 
-class Ledger:
-    """What the units of one model share."""
+class ProxyModule(nn.Module):
+    """Holds a block's proxies. This is what a library wraps."""
 
-    def __init__(self, peers: GroupCollectives) -> None:
-        self.peers = peers
-        self.is_learning = False  # a backward will follow this forward
-        self.is_in_backward = False
-        self.used: set[nn.Parameter] = set()
+    def forward(self, dummy: torch.Tensor, run: Run) -> torch.Tensor:
+        return run(dummy)
 
 
-class LentUnit:
-    """A unit for the router. ``bundles`` has, for each stand-in, the parameters that lie end to end in it."""
+@dataclasses.dataclass
+class PassState:
+    """What all blocks of a model know of the forward and backward pass in progress."""
 
-    is_open = is_root = False
+    collectives: GroupCollectives
+    will_backward: bool = False  # this forward is a training micro-batch's
+    is_in_backward: bool = False  # the engine's, and not one that the user's code has started
+    used: set[nn.Parameter] = dataclasses.field(default_factory=set)  # those that have got a gradient in this step
 
-    def __init__(
-        self, member: nn.Module, slots: list[Slot], bundles: dict[nn.Parameter, list[nn.Parameter]], ledger: Ledger
-    ) -> None:
-        self.members, self.slots, self.bundles, self.ledger = [member], slots, bundles, ledger
-        self.originals = [parameter for bundle in bundles.values() for parameter in bundle]
-        self.is_trained = any(stand_in.requires_grad for stand_in in bundles)
-        self.has_learnt = False  # in this micro-batch
+
+class ProxyBlock:
+    """The weights that are all-gathered together. A backend overrides the first four methods as its library needs.
+
+    Args:
+        member: The user's block. For the root, which has all weights outside the blocks, the whole model.
+        slots: Where its parameters lie.
+        proxies: What the library gets in their place.
+        state: Shared by all blocks.
+
+    Attributes:
+        module: The ``ProxyModule``.
+        weights: The all-gathered ones, while the block is being called.
+    """
+
+    def __init__(self, member: nn.Module, slots: list[Slot], proxies: Proxies, state: PassState) -> None:
+        self.members, self.slots, self.proxies, self.state = [member], slots, proxies, state
+        self.originals = [parameter for parameters in proxies.values() for parameter in parameters]
+        self.is_trained = any(proxy.requires_grad for proxy in proxies)
+        self.is_open = self.is_root = False
+        self.is_in_graph = False  # of this micro-batch's backward
         self.is_pinned = False  # the user's own backward has made nodes that need the weights out of turn
-        self.lent: Weights = {}
-        self.store = Store()
-        for number, stand_in in enumerate(bundles):
-            self.store.register_parameter(str(number), stand_in)
+        self.weights: Weights = {}
+        self.module = ProxyModule()
+        for number, proxy in enumerate(proxies):
+            self.module.register_parameter(str(number), proxy)
 
-    def through_library(self, token: torch.Tensor, work: Work) -> torch.Tensor:
-        """Call the store so that the stand-ins are whole within ``work``, and again in its backward."""
-        return self.store(token, work)
+    def through_library(self, dummy: torch.Tensor, run: Run) -> torch.Tensor:
+        """Call ``module`` so that the proxies are all-gathered within ``run``, and again in its backward."""
+        return self.module(dummy, run)
 
     def regather(self) -> None:
-        """Make the stand-ins whole, if they are not, for a backward or a forward that the library does not see."""
+        """All-gather the proxies, unless they are, for a backward or a forward that the library does not see."""
 
     def reshard(self) -> None:
-        """Free what the library has kept whole."""
+        """Free what the library has kept all-gathered."""
 
-    def while_lent(self, weights: Weights) -> AbstractContextManager[Any]:
+    def around_forward(self, weights: Weights) -> AbstractContextManager[Any]:
+        """The context for a forward of the block that a backward will follow."""
         return contextlib.nullcontext()
 
     def parameters(self) -> list[nn.Parameter]:
-        return list(self.bundles)
+        return list(self.proxies)
 
     def __call__(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """``call(*args, **kwargs)``, with the all-gathered weights in the parameters' places."""
         if is_in_backward():
             return self._recompute(call, args, kwargs)
-        wants_grad, outputs, errors = torch.is_grad_enabled(), [], []
-        learns = wants_grad and self.ledger.is_learning and self._is_in_graph([args, kwargs])
-        self.has_learnt |= learns
+        wants_grad = torch.is_grad_enabled()
+        joins_graph = wants_grad and self.state.will_backward and self._needs_backward([args, kwargs])
+        self.is_in_graph |= joins_graph
+        outputs: list[Any] = []
+        errors: list[Exception] = []
 
-        def work(token: torch.Tensor) -> torch.Tensor:
-            link, weights = self._lend(token)
-            if wants_grad and not learns:  # a backward through this would find the library's copy gone
+        def run(dummy: torch.Tensor) -> torch.Tensor:
+            link, weights = self._split_proxies(dummy)
+            if wants_grad and not joins_graph:  # a backward through this would find the library's copy gone
                 weights = {parameter: weight.clone() for parameter, weight in weights.items()}
             who = "The model or handle_batch" if self.is_root else f"A module within {type(self.members[0]).__name__}"
             try:
                 with (
                     torch.set_grad_enabled(wants_grad),
-                    self._opened(weights),
+                    self._swapped_in(weights),
                     refusing_writes(self.slots, weights, who),
                 ):
-                    with self.while_lent(weights) if learns else contextlib.nullcontext():
+                    with self.around_forward(weights) if joins_graph else contextlib.nullcontext():
                         output = call(*args, **kwargs)
-                    outputs.append(self._released(output, weights))
+                    outputs.append(_without_views(output, weights))
             except Exception as error:
                 if self.is_root:
                     raise
                 errors.append(error)  # the caller may catch it and go on, so the library has to end its call
-            return link * 1  # the unit's last node, so backward comes here first
+            return link * 1  # the block's last node, so backward comes here first
 
-        with torch.set_grad_enabled(learns):
-            anchor = self.through_library(self._token(), work)
-        if learns:
-            self.ledger.peers.reach_in_backward(anchor)
+        with torch.set_grad_enabled(joins_graph):
+            dummy_output = self.through_library(self._dummy_input(), run)
+        if joins_graph:
+            self.state.collectives.reach_in_backward(dummy_output)
             for leaf in leaves(outputs):
                 if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
                     leaf.register_hook(self._before_users_backward)
@@ -115,53 +133,55 @@ class LentUnit:
             raise errors.pop()
         return outputs.pop()
 
-    def _is_in_graph(self, inputs: Any) -> bool:
+    def _needs_backward(self, inputs: Any) -> bool:
         return self.is_trained or any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves(inputs))
 
-    def _token(self) -> torch.Tensor:
+    def _dummy_input(self) -> torch.Tensor:
         """In fp64, which no library casts."""
-        return torch.zeros((), dtype=torch.float64, device=self.ledger.peers.device, requires_grad=True) * 1
+        return torch.zeros((), dtype=torch.float64, device=self.state.collectives.device, requires_grad=True) * 1
 
-    def _lend(self, token: torch.Tensor) -> tuple[torch.Tensor, Weights]:
-        with torch._C.DisableTorchFunctionSubclass():
-            # A node for each stand-in, since backward runs nodes in the reverse order of their making.
-            link, *weights = _Together.apply(self, token, *(stand_in.view(-1) for stand_in in self.bundles))
+    def _split_proxies(self, dummy: torch.Tensor) -> tuple[torch.Tensor, Weights]:
+        with subclasses_disabled():
+            # A node for each proxy, since backward runs nodes in the reverse order of their making.
+            link, *weights = _SplitProxies.apply(self, dummy, *(proxy.view(-1) for proxy in self.proxies))
         return link, dict(zip(self.originals, weights))
 
     @contextlib.contextmanager
-    def _opened(self, weights: Weights) -> Iterator[None]:
-        self.is_open, self.lent = True, weights
+    def _swapped_in(self, weights: Weights) -> Iterator[None]:
+        self.is_open, self.weights = True, weights
         try:
             with substituted(self.slots, weights):
                 yield
         finally:
-            self.is_open, self.lent = False, {}
-
-    def _released(self, output: Any, weights: Weights) -> Any:
-        """An output that is a view of a weight would lose its memory with it."""
-        lent = set(weights.values())
-        return map_tensors(output, lambda tensor: tensor.clone() if tensor in lent or tensor._base in lent else tensor)
+            self.is_open, self.weights = False, {}
 
     def _before_users_backward(self, gradient: torch.Tensor) -> None:
-        if not self.ledger.is_in_backward:  # torch.autograd.grad within handle_batch
+        if not self.state.is_in_backward:  # torch.autograd.grad within handle_batch
             self.is_pinned = True
             self.regather()
 
     def _recompute(self, call: Call, args: Any, kwargs: Any) -> Any:
-        if self.is_trained and self.ledger.is_learning and not self.has_learnt:
+        if self.is_trained and self.state.will_backward and not self.is_in_graph:
             raise UnsupportedError(
                 "Reentrant activation checkpointing hides a block's backward from this engine's library. "
                 "Pass use_reentrant=False to torch.utils.checkpoint."
             )
         self.regather()
-        with self._opened(self._lend(self._token())[1]):
+        _, weights = self._split_proxies(self._dummy_input())
+        with self._swapped_in(weights):
             return call(*args, **kwargs)
 
 
-class _Lent(torch.Tensor):
-    """A whole copy in a parameter's place. Operations on it cost nothing extra, and give plain tensors."""
+def _without_views(output: Any, weights: Weights) -> Any:
+    """An output that is a view of a weight would lose its memory with it."""
+    gathered = set(weights.values())
+    return map_tensors(output, lambda t: t.clone() if t in gathered or base_of(t) in gathered else t)
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+class _GatheredWeight(torch.Tensor):
+    """An all-gathered copy in a parameter's place. Operations on it cost nothing extra, and give plain tensors."""
+
+    __torch_function__ = no_torch_function
     original: nn.Parameter
     is_assigned = False
 
@@ -172,7 +192,7 @@ class _Lent(torch.Tensor):
     @data.setter
     def data(self, values: torch.Tensor) -> None:
         self.is_assigned |= values.shape != self.shape or not torch.equal(values.to(self), self)
-        torch._C.TensorBase.data.__set__(self, values)  # type: ignore[attr-defined]
+        set_data(self, values)
 
     @property
     def grad(self) -> torch.Tensor | None:
@@ -199,57 +219,64 @@ class _Lent(torch.Tensor):
 
 @contextlib.contextmanager
 def refusing_writes(slots: list[Slot], weights: Weights, who: str) -> Iterator[None]:
-    """``weights`` are copies that lie in the ``slots``, so a change of them would be lost."""
+    """Raise on leaving if ``who`` has changed the ``weights`` in the ``slots``: they are only copies."""
     for parameter, weight in weights.items():
-        weight.__class__ = _Lent
+        weight.__class__ = _GatheredWeight
         vars(weight)["original"] = parameter
-    marks = _marks(weights)
+    before = _addresses_and_versions(weights)
     yield
-    if (
-        any(now[0] == then[0] and now[1] != then[1] for now, then in zip(_marks(weights), marks))
-        or any(vars(weight).get("is_assigned") for weight in weights.values())
-        or any(
-            slot.module._parameters.get(slot.name) is not weights[slot.original]
-            for slot in slots
-            if slot.original in weights
-        )
-    ):
+    # cuDNN's moving an RNN's weights to a new address counts as a version too, and is no write.
+    after = _addresses_and_versions(weights)
+    is_written = any(old[0] == new[0] and old[1] != new[1] for old, new in zip(before, after))
+    is_assigned = any(vars(weight).get("is_assigned") for weight in weights.values())
+    is_replaced = any(
+        own_parameters(slot.module).get(slot.name) is not weights[slot.original]
+        for slot in slots
+        if slot.original in weights
+    )
+    if is_written or is_assigned or is_replaced:
         raise UnsupportedError(
             f"{who} changes its weights in its forward, as Embedding's max_norm or a momentum update does, and that "
             "would not reach the shards. Do it in on_step_end, within engine.full_parameters(), or use --engine=ddp."
         )
 
 
-def _marks(weights: Weights) -> list[tuple[int, int]]:
-    """The address tells a write from cuDNN's moving an RNN's weights, which counts as a version too."""
-    return [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights.values()]
+def _addresses_and_versions(weights: Weights) -> list[tuple[int, int | None]]:
+    return [(weight.data_ptr(), None if weight.is_inference() else version_of(weight)) for weight in weights.values()]
 
 
-class _Together(torch.autograd.Function):
-    """Cuts stand-ins into weights. Backward waits for all their gradients, and makes up zeros for the unused."""
+class _SplitProxies(torch.autograd.Function):
+    """Splits proxies into weights. Backward waits for all their gradients, and makes up zeros for the unused ones."""
 
     @staticmethod
-    def forward(ctx: Any, unit: LentUnit, token: torch.Tensor, *stand_ins: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.unit, ctx.dtypes = unit, [stand_in.dtype for stand_in in stand_ins]
+    def forward(ctx: Any, block: ProxyBlock, dummy: torch.Tensor, *flats: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.block = block
+        ctx.dtypes = [flat.dtype for flat in flats]
         ctx.set_materialize_grads(False)
-        weights = []
-        for (owner, bundle), stand_in in zip(unit.bundles.items(), stand_ins):
-            parts = stand_in.split([parameter.numel() for parameter in bundle])
-            own = [part.view(parameter.shape).data for parameter, part in zip(bundle, parts)]
-            weights += [(weight, owner.requires_grad) for weight in own]
-        ctx.mark_non_differentiable(*(weight for weight, is_trained in weights if not is_trained))
-        return token.clone(), *(weight for weight, _ in weights)
+        weights, frozen = [], []
+        for (proxy, parameters), flat in zip(block.proxies.items(), flats):
+            parts = flat.split([parameter.numel() for parameter in parameters])
+            own = [part.view(parameter.shape).data for parameter, part in zip(parameters, parts)]
+            weights += own
+            if not proxy.requires_grad:
+                frozen += own
+        ctx.mark_non_differentiable(*frozen)
+        return dummy.clone(), *weights
 
     @staticmethod
     def backward(ctx: Any, link: Any, *gradients: Any) -> tuple[Any, ...]:
-        unit, joined = ctx.unit, []
-        found = {p: gradient for p, gradient in zip(unit.originals, gradients) if gradient is not None}
-        unit.ledger.used.update(found)
-        device = unit.ledger.peers.device
-        for bundle, dtype, is_trained in zip(unit.bundles.values(), ctx.dtypes, ctx.needs_input_grad[2:]):
+        block = ctx.block
+        found = {p: gradient for p, gradient in zip(block.originals, gradients) if gradient is not None}
+        block.state.used.update(found)
+        device = block.state.collectives.device
+        flats: list[torch.Tensor | None] = []
+        for parameters, dtype, is_trained in zip(block.proxies.values(), ctx.dtypes, ctx.needs_input_grad[2:]):
+            if not is_trained:
+                flats.append(None)
+                continue
             parts = [
                 found[p].reshape(-1) if p in found else torch.zeros(p.numel(), dtype=dtype, device=device)
-                for p in (bundle if is_trained else ())
+                for p in parameters
             ]
-            joined.append(torch.cat(parts) if len(parts) > 1 else next(iter(parts), None))
-        return None, torch.zeros((), dtype=torch.float64, device=device), *joined
+            flats.append(torch.cat(parts) if len(parts) > 1 else parts[0])
+        return None, torch.zeros((), dtype=torch.float64, device=device), *flats

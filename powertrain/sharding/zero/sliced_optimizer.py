@@ -1,81 +1,108 @@
-"""Steps the user's kind of optimizer on slices of a library's flat shards, a slice for each parameter."""
+"""For a library that shards weights and leaves the optimizer to its user: steps one on slices of its flat shards."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from typing_extensions import Protocol
 
 from powertrain.compute import gradients
 from powertrain.compute.workload import Scalar
-from powertrain.sharding.zero.flat_shards import Share
-from powertrain.sharding.zero.parameters import GatheringEngine
+from powertrain.sharding.zero.block_gatherer import BlockLibrary
+from powertrain.sharding.zero.flat_shards import FlatShard
+from powertrain.sharding.zero.library import Groups
+from powertrain.sharding.zero.proxy_parameters import ProxyBlock
 
 
-class SlicedEngine(GatheringEngine):
-    """Slices keep what flat shards lose: each parameter's group and age, and that it had no gradient."""
+class ProxyLibrary(Protocol):
+    """What ``SlicedOptimizer`` needs of a library that has sharded the blocks' proxies."""
 
-    def _wrap_units(self) -> None:
-        raise NotImplementedError
+    def shard_of(self, proxy: nn.Parameter) -> tuple[torch.Tensor, int]:
+        """This rank's flat fp32 shard, and the index in it at which the proxy would start. That may be negative."""
 
-    def _shard_of(self, stand_in: nn.Parameter) -> tuple[torch.Tensor, int]:
-        """This process's flat fp32 shard, and where the stand-in starts from its start; that may be negative."""
-        raise NotImplementedError
-
-    def _gradient_of(self, stand_in: nn.Parameter) -> torch.Tensor:
+    def gradient_of(self, proxy: nn.Parameter) -> torch.Tensor:
         """The reduced gradient of that shard."""
-        raise NotImplementedError
 
-    def _start_library(self, groups: list[dict[str, Any]]) -> Optimizer | None:
-        self._shares: dict[nn.Parameter, Share] = {}
-        self._spans: dict[nn.Parameter, tuple[nn.Parameter, slice]] = {}
-        if not self._mastered:
-            return None
-        self._wrap_units()
-        for stand_in, bundle in (entry for unit in self._units for entry in unit.bundles.items()):
-            shard, offset = self._shard_of(stand_in)
-            for parameter in bundle:
-                span = slice(max(offset, 0), min(offset + parameter.numel(), len(shard)))
-                if span.start < span.stop:
-                    self._shares[parameter] = Share(shard[span], 0, span.start - offset, span.stop - span.start)
-                    self._spans[parameter] = stand_in, span
-                offset += parameter.numel()
-        for group in groups:
-            group["params"] = [self._shares[p].master for p in group["params"] if p in self._shares]
-        return self._inner_for(groups) if groups else None
+    def make_optimizer(self, groups: Groups) -> Optimizer:
+        """The one to step on the slices in ``groups``."""
 
-    def _forget_library(self) -> None:
-        super()._forget_library()
-        self._shares, self._spans = {}, {}
-
-    def _share_of(self, parameter: nn.Parameter) -> Share | None:
-        return self._shares.get(parameter)
-
-    def _finish_reduction(self) -> None:
-        for parameter in filter(self._spans.__contains__, self._trained):
-            stand_in, span = self._spans[parameter]
-            self._shares[parameter].master.grad = self._gradient_of(stand_in)[span].float()
-        self._report_unused([parameter for parameter in self._trained if parameter not in self._ledger.used])
-
-    def _own_gradient(self, parameter: nn.Parameter) -> torch.Tensor | None:
-        return self._shares[parameter].master.grad if parameter in self._shares else None
-
-    def _local_gradients(self, parameters: list[nn.Parameter]) -> tuple[list[torch.Tensor], Scalar]:
-        own = [share.master.grad for share in self._shares.values() if share.master.grad is not None]
-        return own, gradients.squared_norm(own)
-
-    def _drop_gradient(self, parameter: nn.Parameter) -> None:
-        if share := self._shares.get(parameter):
-            share.master.grad = None
-
-    def _step_library(self) -> None:
-        assert self._inner is not None
-        self._inner.step()
-        self._refresh_library()
+    def backward(self, loss: torch.Tensor) -> None:
+        """Accumulate the gradients, averaged over the ranks."""
 
     def zero_grad(self) -> None:
-        super().zero_grad()
-        for share in self._shares.values():
-            share.master.grad = None
+        """Drop them."""
+
+    def step(self, optimizer: Optimizer) -> None:
+        """Step the result of ``make_optimizer``."""
+        optimizer.step()
+
+    def refresh(self) -> None:
+        """The fp32 shards have changed. Bring up to date any copies of them that the library all-gathers."""
+
+    def close(self) -> None:
+        """As ``Library.close``."""
+
+
+class SlicedOptimizer(BlockLibrary):
+    """A slice for each parameter keeps what a flat shard loses: its group, its step count, and that it was unused.
+
+    Args:
+        proxy_library: It holds the shards.
+        blocks: Those whose proxies it has sharded.
+        groups: The user's parameters to train.
+    """
+
+    def __init__(self, proxy_library: ProxyLibrary, blocks: list[ProxyBlock], groups: Groups) -> None:
+        self.proxy_library = proxy_library
+        self._shards: dict[nn.Parameter, FlatShard] = {}
+        spans: dict[nn.Parameter, tuple[nn.Parameter, slice]] = {}
+        for proxy, parameters in (entry for block in blocks for entry in block.proxies.items()):
+            flat, offset = proxy_library.shard_of(proxy)
+            for parameter in parameters:
+                span = slice(max(offset, 0), min(offset + parameter.numel(), len(flat)))
+                if span.start < span.stop:
+                    self._shards[parameter] = FlatShard(flat[span], 0, span.start - offset, span.stop - span.start)
+                    spans[parameter] = proxy, span
+                offset += parameter.numel()
+        self._trained_spans = {p: spans[p] for group in groups for p in group["params"] if p in spans}
+        for group in groups:
+            group["params"] = [self._shards[p].master for p in group["params"] if p in self._shards]
+        self.optimizer = proxy_library.make_optimizer(groups) if groups else None
+
+    def shard_of(self, parameter: nn.Parameter) -> FlatShard | None:
+        return self._shards.get(parameter)
+
+    def backward(self, loss: torch.Tensor, is_last: bool) -> None:
+        self.proxy_library.backward(loss)
+
+    def finish_reduction(self) -> None:
+        for parameter, (proxy, span) in self._trained_spans.items():
+            self._shards[parameter].master.grad = self.proxy_library.gradient_of(proxy)[span].float()
+
+    def gradient_of(self, parameter: nn.Parameter) -> torch.Tensor | None:
+        return self._shards[parameter].master.grad if parameter in self._shards else None
+
+    def local_gradients(self) -> tuple[list[torch.Tensor], Scalar]:
+        tensors = [shard.master.grad for shard in self._shards.values() if shard.master.grad is not None]
+        return tensors, gradients.squared_norm(tensors)
+
+    def drop_gradient(self, parameter: nn.Parameter) -> None:
+        if shard := self._shards.get(parameter):
+            shard.master.grad = None
+
+    def step(self) -> None:
+        assert self.optimizer is not None
+        self.proxy_library.step(self.optimizer)
+        self.proxy_library.refresh()
+
+    def refresh(self) -> None:
+        self.proxy_library.refresh()
+
+    def zero_grad(self) -> None:
+        for shard in self._shards.values():
+            shard.master.grad = None
+        self.proxy_library.zero_grad()
+
+    def close(self) -> None:
+        self.proxy_library.close()

@@ -6,19 +6,19 @@ import collections
 import contextlib
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from powertrain.compute.placeholders import is_placeholder, placeholder_like
 from powertrain.distributed import process_groups
 from powertrain.distributed.collectives import GroupCollectives
 from powertrain.errors import ConfigError
 from powertrain.heartbeat import beat
-from powertrain.sharding.placeholders import is_placeholder, placeholder_like
-from powertrain.sharding.zero.flat_shards import COUNTERS, is_cut_like
+from powertrain.sharding.zero.flat_shards import COUNTERS
 
 FIX = (
     "Read or change it between steps, within `with runner.engine.full_parameters():`, and on every rank: "
@@ -34,10 +34,12 @@ class StatePlaceholders:
     def __init__(self, optimizer: Optimizer, parameters: Iterable[nn.Parameter]) -> None:
         self.optimizer = optimizer
         self._shown: State = {parameter: {} for parameter in parameters}
-        self._unchanged: list[int] | None = None
+        self._unchanged: list[int] | None = None  # the ids of the values, when they were last found unchanged
 
     def show(self, keys: Callable[[nn.Parameter], Iterable[str]]) -> None:
-        counter, self._unchanged = torch.empty((), device="cpu"), None
+        """Give each parameter a placeholder under each of its ``keys``."""
+        self._unchanged = None
+        counter = torch.empty((), device="cpu")
         for parameter in self._shown:
             self._shown[parameter] = {
                 key: placeholder_like(counter if key in COUNTERS else parameter, stands_for=STATE)
@@ -75,6 +77,7 @@ class StatePlaceholders:
 
     def with_changes(self, state: State) -> State:
         """The library's ``state``, with what the user has since put in or taken out."""
+        state = dict(state)
         for parameter in filter(self._is_changed, self._shown):
             librarys = state.pop(parameter, {})
             entry = {
@@ -82,7 +85,8 @@ class StatePlaceholders:
                 for key, value in self.optimizer.state.get(parameter, {}).items()
                 if key in librarys or not is_placeholder(value)
             }
-            state.update({parameter: entry} if entry else {})
+            if entry:
+                state[parameter] = entry
         return state
 
 
@@ -116,51 +120,45 @@ def filled_on_first_use(optimizer: Optimizer, fill: Callable[[], None]) -> Itera
             optimizer.state = state
 
 
-class RollCall:
-    """Finds out whether all ranks want the whole state, before they start a collective that some might never join.
+class StateVote:
+    """Finds out whether all ranks want the full state, before they start a collective that some might never join.
 
     It goes through the job's store, so a rank that does not want it waits for nobody.
+
+    Args:
+        collectives: Of the ranks that share the state.
+        seconds: How long to wait for another rank's vote.
     """
 
-    def __init__(self, peers: GroupCollectives, seconds: float) -> None:
-        self.peers, self.seconds = peers, seconds
-        self._prefix = f"powertrain/optimizer-state/{peers.all_gather_object(uuid.uuid4().hex)[0]}"
+    def __init__(self, collectives: GroupCollectives, seconds: float) -> None:
+        self._collectives, self._seconds = collectives, seconds
+        self._prefix = f"powertrain/optimizer-state/{collectives.all_gather_object(uuid.uuid4().hex)[0]}"
         self._updates = self._turn = 0
 
     def note_update(self) -> None:
         self._updates, self._turn = self._updates + 1, 0
 
     def decline(self) -> None:
+        """This rank has left ``full_parameters()`` without using the state."""
         self._answer(wants=False)
 
-    def join(self) -> None:
+    def require_all(self) -> None:
+        """This rank wants the state. Raise unless all others do too, at the same point of the run."""
         asked = self._updates, self._turn
         self._answer(wants=True)
-        deadline = time.monotonic() + self.seconds
-        for rank in range(self.peers.size):
+        deadline = time.monotonic() + self._seconds
+        for rank in range(self._collectives.size):
             while (answer := self._answer_of(rank))[:2] < asked and time.monotonic() < deadline:
                 beat()
                 time.sleep(0.002)
             if answer != (*asked, True):
-                raise ConfigError(f"Rank {self.peers.rank} has used {STATE} Rank {rank} has not done so.")
+                raise ConfigError(f"Rank {self._collectives.rank} has used {STATE} Rank {rank} has not done so.")
 
     def _answer(self, wants: bool) -> None:
-        process_groups.store().set(f"{self._prefix}/{self.peers.rank}", f"{self._updates} {self._turn} {wants:d}")
+        key = f"{self._prefix}/{self._collectives.rank}"
+        process_groups.store().set(key, f"{self._updates} {self._turn} {wants:d}")
         self._turn += 1
 
     def _answer_of(self, rank: int) -> tuple[int, ...]:
         store, key = process_groups.store(), f"{self._prefix}/{rank}"
         return tuple(map(int, store.get(key).split())) if store.check([key]) else ()
-
-
-def outline_of(state: Mapping[str, Any], parameter: nn.Parameter) -> dict[str, Any]:
-    """All of a parameter's state but the values of its large tensors, to compare."""
-
-    def outline(key: str, value: Any) -> Any:
-        if is_cut_like(parameter, key, value):
-            return ...
-        if isinstance(value, torch.Tensor) and value.numel() == 1:
-            return value.item()
-        return value if isinstance(value, (int, float, str, type(None))) else object()  # the last equals nothing
-
-    return {key: outline(key, value) for key, value in state.items()}

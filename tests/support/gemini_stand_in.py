@@ -3,20 +3,15 @@
 A test that passes with these says nothing about the real kernels or a real GPU.
 """
 
+import dataclasses
 import types
 from unittest import mock
 
 import torch
 
-from powertrain.backends.colossalai import gemini
-from powertrain.compute import devices
-
-
-class _OnTheCPU:
-    instead_of_cuda = ""
-
-    def _choose_device(self):
-        return devices.choose_device("cpu")
+import powertrain as pt
+from powertrain.backends.colossalai.gemini import Gemini
+from powertrain.backends.colossalai.startup import start_colossalai
 
 
 class StandInCPUAdamKernel:
@@ -32,17 +27,20 @@ class StandInCPUAdamKernel:
         weight -= lr * (mean / (1 - beta1**step) / ((square / (1 - beta2**step)).sqrt() + eps) + decay * weight)
 
 
-class GeminiOnStandInCUDA(_OnTheCPU, gemini.GeminiEngine):
+class GeminiOnStandInCUDA(Gemini):
     """The real Gemini, with the CPU standing in for the GPU: so its chunks have nowhere to move."""
 
-    def _wrap_units(self):
-        chunks = gemini.start_colossalai(self.device).zero.gemini.chunk
-        stays = property(lambda chunk: torch.device("cuda"), lambda chunk, device: None)
-        self._library.enter_context(mock.patch.object(chunks.Chunk, "shard_device", stays, create=True))
-        self._library.enter_context(mock.patch.object(chunks.ChunkManager, "move_chunk"))
-        super()._wrap_units()
+    capabilities = dataclasses.replace(Gemini.capabilities, device_types=("cpu",), instead_of_cuda="")
 
-    def _inner_for(self, groups):
+    def start_library(self, groups, blocks, cleanup):
+        chunks = start_colossalai(self.context.device).zero.gemini.chunk
+        stays = property(lambda chunk: torch.device("cuda"), lambda chunk, device: None)
+        cleanup.enter_context(mock.patch.object(chunks.Chunk, "shard_device", stays, create=True))
+        cleanup.enter_context(mock.patch.object(chunks.ChunkManager, "move_chunk"))
         kernels = types.SimpleNamespace(CPUAdamOptimizer=StandInCPUAdamKernel)
         with mock.patch("colossalai.kernel.kernel_loader.CPUAdamLoader.load", return_value=kernels):
-            return super()._inner_for(groups)
+            return super().start_library(groups, blocks, cleanup)
+
+
+def gemini_on_stand_in(**options):
+    return pt.Engine(strategy=GeminiOnStandInCUDA, **options)
