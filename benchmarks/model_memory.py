@@ -22,7 +22,7 @@ from powertrain.compute.devices import peak_memory
 from powertrain.compute.workload import Workload
 from powertrain.engines.candidates import Variant
 from powertrain.runners.trials.job_summary import SummaryTrial
-from powertrain.sharding.shape_only_init import weightless
+from powertrain.sharding.shape_only_init import shape_only_init
 
 ENGINES = "ddp,fsdp,fsdp:lazy_init=true,ds-zero2,ds-zero3:lazy_init=true"
 
@@ -64,11 +64,20 @@ class Measured(pt.Runner):
         self.peak, self.state = map(max, zip(*of_ranks))
 
 
+def measure(variant: Variant, nproc: int, logdir: str, steps: int) -> tuple[int, int]:
+    """The peak and the state of the largest rank, in bytes. It resumes if ``logdir`` has a run."""
+    gc.collect()  # the runner before, with the files of its weights
+    engine = pt.get_engine(variant.name, nproc=nproc, device="cpu", **variant.options)
+    runner = Measured(engine=engine, logdir=logdir, resume="auto", max_steps=steps)
+    runner.run()
+    return runner.peak, runner.state
+
+
 def print_estimates() -> None:
     names = ("ddp", "ds-zero2", "ds-zero3", "fsdp")
     print("parameters", "GPUs", *names, sep=" | ")
     for width, layers in ((1600, 48), (4096, 34), (8192, 30), (8192, 87)):
-        with weightless():
+        with shape_only_init():
             model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=width, n_layer=layers, n_head=32))
         workload = Workload(model, optimizers={"default": torch.optim.AdamW(model.parameters())})
         for count in (8, 64, 512):
@@ -91,20 +100,16 @@ def main() -> None:
     print(f"{'MB above an idle process':<28}{'peak':>6}{'of first':>10}{'resumed':>9}{'state':>7}{'estimate':>10}")
     first = None
     for variant in map(Variant.parse, args.engines.split(",")):
-        runs = []
         with tempfile.TemporaryDirectory() as logdir:
-            for steps in (2, 3) if variant.options.get("lazy_init") else (2,):  # the second run resumes the first
-                engine = pt.get_engine(variant.name, nproc=args.nproc, device="cpu", **variant.options)
-                runs.append(Measured(engine=engine, logdir=logdir, resume="auto", max_steps=steps))
-                runs[-1].run()
-                runs[-1]._pending = None  # the model is not needed here
-        run = runs[0]
+            peak, state = measure(variant, args.nproc, logdir, steps=2)
+            resumed = ""
+            if variant.options.get("lazy_init"):
+                resumed = f"{measure(variant, args.nproc, logdir, steps=3)[0] / 1e6:.0f}"
         need = needs[variant.name]
-        first = first or run.peak
-        resumed = f"{runs[1].peak / 1e6:.0f}" if runs[1:] else ""
+        first = first or peak
         print(
-            f"{variant!s:<28}{run.peak / 1e6:6.0f}{run.peak / first:10.2f}{resumed:>9}{run.state / 1e6:7.0f}"
-            f"{need / 1e6:10.0f} ({need / run.state - 1:+.0%})",
+            f"{variant!s:<28}{peak / 1e6:6.0f}{peak / first:10.2f}{resumed:>9}{state / 1e6:7.0f}"
+            f"{need / 1e6:10.0f} ({need / state - 1:+.0%})",
             flush=True,
         )
 

@@ -21,7 +21,8 @@ from powertrain.runners.runner import Runner
 from powertrain.runners.trials.job_summary import SummaryTrial
 from powertrain.scripts import Script
 from powertrain.sharding.shape_only_init import shape_only_init
-from powertrain.sharding.zero.flat_shards import is_cut, settings_of, shadow_of
+from powertrain.sharding.zero.flat_shards import is_shardable_state
+from powertrain.sharding.zero.optimizer_copy import optimizer_like, settings_of
 from powertrain.sizes import show_bytes
 
 LEFT_OUT = (
@@ -151,7 +152,7 @@ def _state_counts(workload: Workload) -> dict[nn.Parameter, float]:
             small.grad = torch.ones_like(small)
             if "Sparse" in type(optimizer).__name__:
                 small.grad = small.grad.to_sparse(1)
-            trial = shadow_of(optimizer, [{**settings_of(group), "params": [small]}])
+            trial = optimizer_like(optimizer, [{**settings_of(group), "params": [small]}])
             try:
                 trial.step()
             except Exception as error:
@@ -159,7 +160,7 @@ def _state_counts(workload: Workload) -> dict[nn.Parameter, float]:
                     f"Cannot tell the state of {type(optimizer).__name__} from a trial step ({error}). "
                     "Measure it with `powertrain compare`."
                 ) from error
-            size = sum(value.nbytes for key, value in trial.state[small].items() if is_cut(key, value))
+            size = sum(value.nbytes for key, value in trial.state[small].items() if is_shardable_state(key, value))
             counts.update({parameter: size / small.nbytes for parameter in group["params"] if parameter.requires_grad})
     return counts
 

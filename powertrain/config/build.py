@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from powertrain import flags
+from powertrain.callbacks.base import listed
 from powertrain.config import catalyst
 from powertrain.config.read import read_config
 from powertrain.config.targets import check_targets, find
@@ -26,7 +27,6 @@ from powertrain.loggers.naming import flat
 from powertrain.runners.engine_choice import carried_over
 from powertrain.runners.runner import Runner
 from powertrain.runners.settings import NAMES, Settings, check_settings
-from powertrain.runners.setup import listed
 from powertrain.validation import field_types
 
 SAVED_NAME = "resolved-config.yaml"

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from powertrain.callbacks.base import Callback, CallbackKind, listed, rank_invariant, with_wrapped
+from powertrain.callbacks.metric_watcher import MetricWatcher
 from powertrain.callbacks.metrics.accuracy import MultilabelAccuracyCallback
 from powertrain.callbacks.metrics.base import MeanMetric, Tally
-from powertrain.callbacks.watch import MetricWatcher
 from powertrain.dl import meters
 from powertrain.dl.metric_callbacks import FunctionalMetricCallback, SklearnBatchCallback
 from powertrain.dl.training import CriterionCallback

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from powertrain.callbacks.base import CallbackKind, rank_invariant
-from powertrain.callbacks.watch import MetricWatcher
+from powertrain.callbacks.metric_watcher import MetricWatcher
 from powertrain.checkpoints.modules import load_module
 from powertrain.dl import utils
 from powertrain.errors import ConfigError, suggest

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from powertrain.callbacks.base import Callback, CallbackKind, rank_invariant, read_batch
-from powertrain.callbacks.metrics import accuracy, classification, foreign, gathered, overlap, ranking
+from powertrain.callbacks.metrics import accuracy, classification, from_torchmetrics, gathered, overlap, ranking
 from powertrain.callbacks.metrics.base import Tally, ratio
-from powertrain.callbacks.metrics.layout import holds_classes
+from powertrain.callbacks.metrics.shapes import holds_classes
 from powertrain.dl.env_defaults import per_class
 from powertrain.dl.events import IMetricCallback
 from powertrain.dl.training import keywords
@@ -157,7 +157,7 @@ class ConfusionMatrixCallback(classification.ConfusionMatrixCallback):
         )
 
 
-class R2SquaredCallback(foreign.R2Callback):
+class R2SquaredCallback(from_torchmetrics.R2Callback):
     pass
 
 

@@ -150,7 +150,7 @@ class _MeanMetric(_CallbackMetric):
     @_with_any_names
     def update_key_value(self, outputs: torch.Tensor, targets: torch.Tensor) -> dict[str, float]:
         means, count = self.measure._means(*detached([outputs, targets]))
-        self.measure._raise_for_strays()
+        self.measure._raise_for_bad_values()
         tally = self.tally()
         for name, mean in means.items():
             add_mean(tally, name, mean, float(count))
@@ -211,7 +211,7 @@ class _SetMetric(_CallbackMetric):
     @_with_any_names
     def update(self, outputs: torch.Tensor, targets: torch.Tensor) -> Any:
         self.measure._add(self.tally(), *detached([outputs, targets]))
-        self.measure._raise_for_strays()
+        self.measure._raise_for_bad_values()
 
     def _floats(self, tallies: list[Tally]) -> dict[str, float]:
         return {name: float(value) for name, value in self.measure._values(tallies).items()}
@@ -247,7 +247,7 @@ class _BatchwiseSetMetric(_SetMetric):
         super().update(outputs, targets)
         alone: Tally = {}
         measure._add(alone, *detached([outputs, targets]))
-        measure._raise_for_strays()
+        measure._raise_for_bad_values()
         return {name: float(value) for name, value in measure._values([alone]).items()}
 
     @_with_any_names
@@ -351,7 +351,7 @@ class BinaryPrecisionRecallF1Metric(_BatchwiseSetMetric):
 
 def _at_each_k(callback: Any, outputs: torch.Tensor, targets: torch.Tensor, topk: Sequence[int]) -> list[torch.Tensor]:
     means = callback._means(*detached([outputs, targets]))[0]
-    callback._raise_for_strays()
+    callback._raise_for_bad_values()
     return [torch.as_tensor(means[callback.names[k]]) for k in topk]
 
 
@@ -421,7 +421,7 @@ def trevsky(
     measure = callbacks.TrevskyCallback("", "", alpha, beta, class_dim, threshold=threshold)
     measure.eps = eps
     sums = measure._sums(outputs, targets)
-    measure._raise_for_strays()
+    measure._raise_for_bad_values()
     each = measure._score(sums.sum(1) if mode == "micro" else sums)
     if mode == "macro":
         return each.mean()

@@ -12,8 +12,8 @@ import torch
 from torch.nn.utils import clip_grad_norm_
 
 from powertrain.callbacks.base import Callback, listed, with_wrapped
-from powertrain.callbacks.criterion import CriterionCallback as AnyCriterionCallback
-from powertrain.callbacks.loss_sum import LossSumCallback
+from powertrain.callbacks.losses import CriterionCallback as AnyCriterionCallback
+from powertrain.callbacks.losses import LossSumCallback
 from powertrain.callbacks.scheduler import SchedulerCallback as AnySchedulerCallback
 from powertrain.dl import flow, meters, stages, training, utils
 from powertrain.dl.bookkeeper import Bookkeeper

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from powertrain.callbacks import criterion, early_stopping, optimizer, pruning, scheduler
+from powertrain.callbacks import losses, scheduler, stopping
 from powertrain.callbacks.base import Callback, CallbackKind, choose, rank_invariant
-from powertrain.callbacks.loss_sum import LossSumCallback
+from powertrain.callbacks.losses import LossSumCallback
 from powertrain.callbacks.rate_finder import LearningRateFinderCallback
 from powertrain.errors import ConfigError
 
 
 @rank_invariant
-class CriterionCallback(criterion.CriterionCallback):
+class CriterionCallback(losses.CriterionCallback):
     """Keys may be lists, or mappings to the criterion's own keywords."""
 
     def __init__(
@@ -128,7 +128,7 @@ class BackwardCallback(Callback, _Clipping):
 
 
 @rank_invariant
-class OptimizerCallback(optimizer.OptimizerCallback, _Clipping):
+class OptimizerCallback(losses.OptimizerCallback, _Clipping):
     """Pairs a loss with an optimizer, and logs its learning rate and momentum."""
 
     kind = CallbackKind.LOSS_SUM
@@ -219,7 +219,7 @@ class SchedulerCallback(scheduler.SchedulerCallback):
                 runner.epoch_metrics.setdefault("_epoch_", {}).update(_rates(stepped.optimizer, self.scheduler_key))
 
 
-class EarlyStoppingCallback(early_stopping.EarlyStoppingCallback):
+class EarlyStoppingCallback(stopping.EarlyStoppingCallback):
     def __init__(
         self, patience: int, loader_key: str, metric_key: str, minimize: bool, min_delta: float = 1e-6
     ) -> None:
@@ -227,7 +227,7 @@ class EarlyStoppingCallback(early_stopping.EarlyStoppingCallback):
 
 
 @rank_invariant
-class OptunaPruningCallback(pruning.OptunaPruningCallback):
+class OptunaPruningCallback(stopping.OptunaPruningCallback):
     def __init__(self, trial: Any, loader_key: str, metric_key: str, minimize: bool, min_delta: float = 1e-6) -> None:
         super().__init__(trial, loader_key, metric_key, minimize)
 

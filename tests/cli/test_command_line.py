@@ -81,7 +81,7 @@ def test_catalysts_flags_and_names(capsys):
     parse("--engine=ddp-amp", "-o", "device=cpu", "--num-workers=2", "--world-size=6", "--dist-rank=4")
     parse("--master-addr=127.0.0.1", "--master-port=2112")
     engine = Classifier().engine
-    assert (engine.name, engine.runtime.nproc, engine.world_size, engine.precision) == ("amp-ddp", 2, 6, "bf16")
+    assert (engine.name, engine.nproc, engine.world_size, engine.precision) == ("amp-ddp", 2, 6, "bf16")
     assert "--num-workers 2 means --nproc 2" in capsys.readouterr().err
 
 

@@ -19,7 +19,7 @@ from powertrain.engines.registry import get_engine
 from powertrain.runners.data.feed import Feed
 from powertrain.runners.setup import build_loaders
 from powertrain.runners.trials.trial import Trial
-from powertrain.sharding.shape_only_init import weightless
+from powertrain.sharding.shape_only_init import shape_only_init
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -41,7 +41,7 @@ class SummaryTrial(Trial[JobSummary]):
 
     def _build(self, has_weights: bool) -> list[Feed]:
         build_loaders(self.runner)
-        with contextlib.nullcontext() if has_weights else weightless():
+        with contextlib.nullcontext() if has_weights else shape_only_init():
             return self.task.build()[1]
 
     def build_here(self, runner: Runner) -> Workload:
