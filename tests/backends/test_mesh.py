@@ -17,6 +17,7 @@ import powertrain as pt
 from powertrain.backends.mesh.tensor_parallel.plans import find_plan
 from powertrain.compute.placeholders import unguarded
 from powertrain.sharding.pipeline_stages import even_runs
+from powertrain.strategy.shards import all_gather_shards
 
 ON_FOUR = in_full("tp:4:tp=2")
 HYBRIDS = [*ON_FOUR, *in_full("tp:4:tp=2:shard=true", "pp:4:pp=2", "pp:4:pp=2:shard=true", "tp:4:tp=2:pp=2")]
@@ -59,6 +60,23 @@ def test_each_large_weight_is_sharded_both_ways_on_a_grid(engine, kind):
     large = {name: p.shape for name, p in job.model.named_parameters() if re.search(r"\.\d\.", name) and p.ndim == 2}
     assert len(large) >= 16
     assert {name: shapes[name] for name in large} == {name: (a // 2, b // 2) for name, (a, b) in large.items()}
+
+
+@pytest.mark.once
+@pytest.mark.engines("tp:2", "pp:2", *HYBRIDS)
+def test_local_shards_add_up_to_the_full_state(engine):
+    counts = {}
+
+    def check(runner):
+        state, world = runner.engine.export_state(), runner.engine.context.world
+        moments = [value for own in state["optimizers"].values() for value in own["state"].values()]
+        for value in [*state["model"].values(), *(moment["exp_avg"] for moment in moments)]:
+            assert torch.equal(all_gather_shards(value.shards(), value.shape, value.dtype, world), value.fetch().cpu())
+        counts["qkv"] = len(state["model"]["transformer.h.0.attn.c_attn.weight"].shards())
+
+    engine = engine.replace(tp="2x2") if engine.layout() == "tp 2 x dp 2" else engine
+    job = trained("gpt2", lambda: build("gpt2", n_layer=1), engine=engine, max_steps=1, callbacks=[on(step_end=check)])
+    assert max(job.engine.gather_from_all(counts["qkv"])) == (3 if engine.name == "tp" else 1)
 
 
 @pytest.mark.engines(*ON_FOUR)
@@ -150,6 +168,16 @@ def test_skip_connections_and_weights_between_the_layers(engine):
     runner = train(engine, classify, Skipping(), LOADER, micro_batch_size=2)
     assert runner.engine.strategy.pipeline.trace.why_no_overlap is None
     assert_same(runner.model, plain_loop(Skipping(), LOADER))
+
+
+@pytest.mark.engines("pp:2")
+@pytest.mark.parametrize("schedule", ["sequential", "turns"])
+def test_on_the_sequential_schedule_every_stage_runs_all_of_handle_batch(engine, schedule):
+    ends = []
+    note = on(batch_end=lambda runner: ends.append(runner.step))
+    runner = train(engine.replace(schedule=schedule), classify, mlp(), LOADER, micro_batch_size=2, callbacks=[note])
+    assert len(ends) == len(LOADER.dataset) // 2
+    assert_same(runner.model, plain_loop(mlp(), LOADER))
 
 
 class Encoder(nn.Linear):

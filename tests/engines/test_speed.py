@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 import powertrain as pt
 from powertrain.backends.single import SingleDeviceEngine
+from powertrain.compat.c10d import collective_counts
 from powertrain.compute import devices, tuning
-from powertrain.distributed.launcher.parent_settings import without_tf32
-from powertrain.distributed.watchdog.diagnosis import collective_counts
+from powertrain.compute.backend_flags import without_tf32
 
 READS = ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__")
 COLLECTIVES = ("all_reduce", "all_gather", "all_gather_object", "broadcast", "barrier", "all_gather_into_tensor")
@@ -141,7 +141,7 @@ def test_a_short_last_batch_is_not_compiled_again(engine, folder):
     try:
         engine = engine.replace(compile={"backend": lambda graph, _: graphs.append(graph) or graph.forward})
     except pt.UnsupportedError:
-        assert engine.name in ("tp", "xla-ddp")
+        assert engine.name == "xla-ddp"
         return
     loader, note = DataLoader(points(22), 8), on(step_end=lambda runner: counts.append(len(graphs)))
     train(engine, classify, mlp(), loader, callbacks=[note], num_epochs=2, logdir=folder)

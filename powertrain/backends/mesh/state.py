@@ -22,7 +22,7 @@ from powertrain.checkpoints.pages import drop_file_pages
 from powertrain.compute.placeholders import make_placeholder, restore, unguarded
 from powertrain.compute.workload import Workload
 from powertrain.sharding.parameter_slots import slots_of, substituted
-from powertrain.sharding.zero.flat_shards import is_cut
+from powertrain.sharding.zero.flat_shards import is_shardable_state
 from powertrain.strategy import Shard, ShardedValue
 
 OptimizerState = dict[str, dict[str, Any]]  # by the parameter's name
@@ -94,7 +94,7 @@ class MeshState:
                 state = states.pop(parameter, None)
                 if state and parameter not in self.remote:
                     states[parameter] = {
-                        key: self._take_shard(parameter, value) if is_cut(key, value) else value
+                        key: self._take_shard(parameter, value) if is_shardable_state(key, value) else value
                         for key, value in state.items()
                     }
 
@@ -242,7 +242,7 @@ class MeshState:
         """An optimizer's state on all stages, with ``TensorMetadata`` in place of each tensor but the counters."""
 
         def describe(parameter: nn.Parameter, key: str, value: Any) -> Any:
-            if not isinstance(value, ShardedValue) and not is_cut(key, value):
+            if not isinstance(value, ShardedValue) and not is_shardable_state(key, value):
                 return value
             shape = self._shapes[parameter] if parameter in self.specs else torch.Size(value.shape)
             return TensorMetadata(shape, value.dtype)

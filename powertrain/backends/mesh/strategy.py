@@ -29,7 +29,7 @@ from powertrain.backends.mesh.tensor_parallel.plans import find_plan
 from powertrain.checkpoints.optimizers import with_inner
 from powertrain.compat.module_calls import Call, routed
 from powertrain.compat.transformers import refusing_outputs, without_caches
-from powertrain.compute.blocks import block_notes, choose_blocks
+from powertrain.compute.blocks import block_notes, blocks_within, choose_blocks
 from powertrain.compute.placeholders import blank_like, unguarded
 from powertrain.compute.workload import Scalar
 from powertrain.distributed.fingerprint import has_plain_values
@@ -73,8 +73,6 @@ class Mesh(Strategy):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.options: MeshOptions = context.options
-        if self.options.compile and self.mesh.tp_size > 1:
-            raise UnsupportedError("Tensor parallel does not run under torch.compile. Unset compile, or use fsdp.")
         if not self.options.shard and (unusable := sorted(context.given_options.keys() & _FSDP_OPTIONS)):
             raise ConfigError(f"On the engine {context.name!r}, {unusable[0]} needs the option shard=true.")
         refusals = {**(REFUSALS if self.options.shard else {}), **self.capabilities.refusals}
@@ -103,7 +101,8 @@ class Mesh(Strategy):
         self.gradient_sync = GradientSync(self.mesh, self.state, axes)
         self._blocks = self._choose_fsdp_blocks() if self.options.shard else []
         own_layers = self.pipeline.own_layers if self.pipeline else None
-        context.apply_model_options(self._compile_targets(), own_layers, self._recomputing)
+        self._compiled = self._compile_targets() if self.options.compile else []
+        context.apply_model_options(self._compiled, own_layers, self._recomputing)
 
         context.cleanup.callback(lambda: self.state.unshard(context.keep_state))
         self.state.shard()
@@ -125,10 +124,12 @@ class Mesh(Strategy):
         plan, note = find_plan(workload.model, workload.parallel_plan(), self.mesh.sizes[COLUMNS])
         if note:
             placement.notes.append(note)
+        tensor_parallel = TensorParallel(workload.module, plan, self.mesh, bool(self.options.compile))
+        masks = "dropout masks of its own" if tensor_parallel.rng.is_on else "the same dropout mask for its features"
         placement.dropout_differences.append(
-            "Between two layers that tensor parallel has sharded, each rank draws dropout masks of its own."
+            f"Between two layers that tensor parallel has sharded, each rank draws {masks}."
         )
-        return TensorParallel(workload.module, plan, self.mesh)
+        return tensor_parallel
 
     def _plan_pipeline(self) -> Pipeline:
         context, options, count = self.context, self.options, self.mesh.sizes[STAGE]
@@ -168,13 +169,15 @@ class Mesh(Strategy):
         return [block for block in blocks if partly_empty.isdisjoint(block.parameters())]
 
     def _compile_targets(self) -> list[nn.Module]:
+        """Compiled code would skip FSDP's all-gathers and the pipeline's schedule, so it has to lie within both."""
         if self.pipeline:
-            return self.pipeline.own_layers
+            layers = self.pipeline.own_layers
+            return [target for layer in layers for target in blocks_within([layer], self._blocks) or [layer]]
         return self._blocks or self.context.workload.called_models()
 
     def _apply_tensor_parallel(self) -> None:
         if self.tensor_parallel:
-            self.context.cleanup.enter_context(self.tensor_parallel.applied())
+            self.context.cleanup.enter_context(self.tensor_parallel.applied(self._compiled))
 
     def _apply_data_parallel(self) -> None:
         self.data_parallel: FullyShard | Replicate
@@ -197,7 +200,7 @@ class Mesh(Strategy):
             layers = list(self.pipeline.stage_of)
             flags.append("output_hidden_states")
         elif self.tensor_parallel:
-            layers = list(self.tensor_parallel.plan)
+            layers = list(dict.fromkeys([*self.tensor_parallel.plan, *self._compiled]))
         else:
             return
         for layer in layers:

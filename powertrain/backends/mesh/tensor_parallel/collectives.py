@@ -1,4 +1,9 @@
-"""Megatron's four differentiable collectives along one axis of the mesh, and how a weight is sharded over such axes."""
+"""Megatron's four differentiable collectives along one axis of the mesh, and how a weight is sharded over such axes.
+
+In compiled code they are DTensor's redistributions, which the compiler can trace and overlap. Eager code needs an
+autograd function of ours. In torch 2.9 to 2.16 DTensor's give wrong second derivatives, mishandle a missing gradient,
+and forbid in-place changes of their result. tests/backends/test_torch_tensor_parallel.py shows each.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +15,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.nn import functional as F
 
 from powertrain.strategy import shards
 
@@ -51,12 +57,16 @@ class Axis:
         """The identity, for a tensor that each rank goes on to use in its own way. Backward all-reduces."""
         if self.size == 1:
             return full
+        if torch.compiler.is_compiling():
+            return DTensor.from_local(full, self.mesh, [Replicate()]).to_local(grad_placements=[Partial()])
         return _Collective.apply(full, lambda tensor: tensor.view_as(tensor), self.all_reduce)
 
     def all_reduce(self, partial: torch.Tensor) -> torch.Tensor:
         """The sum over the ranks. Backward is the identity."""
         if self.size == 1:
             return partial
+        if torch.compiler.is_compiling():
+            return self._redistribute(partial, Partial(), Replicate())
 
         def summed(tensor: torch.Tensor) -> torch.Tensor:
             total = tensor.clone(memory_format=torch.contiguous_format)
@@ -69,6 +79,8 @@ class Axis:
         """This rank's chunk of a tensor that all ranks have. Backward all-gathers."""
         if self.size == 1:
             return full
+        if torch.compiler.is_compiling():
+            return self._redistribute(full, Replicate(), Shard(dim % full.ndim))
         size = full.shape[dim]
 
         def own_chunk(tensor: torch.Tensor) -> torch.Tensor:
@@ -80,6 +92,10 @@ class Axis:
         """All ranks' chunks, which together have ``size`` along ``dim``. Backward scatters."""
         if self.size == 1:
             return chunk
+        if torch.compiler.is_compiling():  # padded, since DTensor takes all chunks to be as long as this rank's
+            missing = chunk_range(size, 0, self.size)[1] - chunk.shape[dim]
+            padded = F.pad(chunk, (0, 0) * (chunk.ndim - 1 - dim % chunk.ndim) + (0, missing))
+            return self._redistribute(padded, Shard(dim % chunk.ndim), Replicate()).narrow(dim, 0, size).contiguous()
 
         def gathered(tensor: torch.Tensor) -> torch.Tensor:
             shape = list(tensor.shape)
@@ -91,6 +107,10 @@ class Axis:
             return sharded.full_tensor().contiguous().detach()
 
         return _Collective.apply(chunk, gathered, lambda gradient: self.scatter(gradient, dim))
+
+    def _redistribute(self, local: torch.Tensor, source: Placement, target: Placement) -> torch.Tensor:
+        result = DTensor.from_local(local, self.mesh, [source]).redistribute(self.mesh, [target]).to_local()
+        return result.clone()  # so that the model may change it in place; the compiler drops a copy that is not needed
 
 
 class _Run(NamedTuple):

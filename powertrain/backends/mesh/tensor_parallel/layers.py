@@ -1,11 +1,15 @@
-"""Runs a plan's layers on their shards. The user's modules keep their classes, and activations are plain tensors."""
+"""Runs a plan's layers on their shards. The user's modules keep their classes, and activations are plain tensors.
+
+The styles are those of torch's ``parallelize_module``, which cannot serve here: see ``collectives.py``. Its styles also
+refuse a 2D mesh, GPT-2's ``Conv1D`` and an uneven pair, and give each rank the full gradient of a sharded embedding.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +19,12 @@ from torch.nn import functional as F
 from powertrain.backends.mesh.device_mesh import COLUMNS, ROWS, NamedMesh
 from powertrain.backends.mesh.tensor_parallel.collectives import Axis, ShardingSpec, chunk_range
 from powertrain.backends.mesh.tensor_parallel.plans import Plan, Style, is_transposed, sharded_dims
+from powertrain.batches import leaves
 from powertrain.compat.module_calls import Call, routed
 from powertrain.compat.modules import own_parameters
 from powertrain.compute.devices import generator_of
 from powertrain.compute.placeholders import unguarded
-from powertrain.errors import ConfigError
+from powertrain.errors import ConfigError, UnsupportedError
 
 
 def local_view(shard: torch.Tensor) -> torch.Tensor:
@@ -28,20 +33,46 @@ def local_view(shard: torch.Tensor) -> torch.Tensor:
         return shard.view_as(shard)
 
 
+class _LocalAlias(torch.autograd.Function):
+    """As ``local_view``, but the result has no ``_base``, which the compiler would inspect."""
+
+    @staticmethod
+    def forward(ctx: Any, shard: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return shard.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        return gradient
+
+
+def _compiler_input(shard: torch.Tensor) -> torch.Tensor:
+    """A plain alias of a sharded weight. Any use of the weight itself leaves the graph, and so is checked as ever."""
+    if type(shard) is not nn.Parameter:
+        torch._dynamo.config.nontraceable_tensor_subclasses.add(type(shard))  # no public switch in torch 2.9 to 2.16
+    with unguarded():
+        return _LocalAlias.apply(shard)
+
+
 class RNGTracker:
     """Gives each rank its own random numbers between a colwise and a rowwise layer, and all the same ones elsewhere.
 
     So the shards of an activation get different dropout masks, and the copies of a full one get equal masks.
+
+    Args:
+        device: This rank's.
+        rank: Its index among those that share the features. None turns the tracker off.
     """
 
-    def __init__(self, device: torch.device, axis: Axis) -> None:
-        self._generator, self._axis = generator_of(device), axis
+    def __init__(self, device: torch.device, rank: int | None) -> None:
+        self._generator, self._rank = generator_of(device), rank
+        self.is_on = rank is not None
         self._states: tuple[torch.Tensor, torch.Tensor] | None = None  # the shared one, and this rank's at its start
 
     def fork(self, layer_index: int) -> None:
-        if self._states is None and self._axis.size > 1:
+        if self._states is None:
             shared = self._generator.get_state()
-            key = shared.numpy().tobytes() + f"{layer_index} {self._axis.rank}".encode()
+            key = shared.numpy().tobytes() + f"{layer_index} {self._rank}".encode()
             seed = int.from_bytes(hashlib.blake2b(key, digest_size=7).digest(), "little")
             self._states = shared, self._generator.manual_seed(seed).get_state()
 
@@ -70,6 +101,10 @@ class ParallelLayer:
         self.rows, self.columns, self.rng = rows, columns, rng
         self.is_transposed = is_transposed(layer)
         self.full_shape = () if style.shards == "nothing" else tuple(layer.weight.shape)
+        self.has_bias = own_parameters(layer).get("bias") is not None
+        sharded = sharded_dims(layer, style)
+        self._sharded_names = [name for name, weight in layer.named_parameters(recurse=False) if weight in sharded]
+        self._compiler_inputs: dict[str, torch.Tensor] = {}
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
@@ -83,8 +118,18 @@ class ParallelLayer:
         finally:
             del vars(self.layer)["forward"]
 
+    @contextlib.contextmanager
+    def with_compiler_inputs(self) -> Iterator[None]:
+        """For one call of compiled code, which then gets plain tensors as its inputs."""
+        self._compiler_inputs = {name: _compiler_input(getattr(self.layer, name)) for name in self._sharded_names}
+        try:
+            yield
+        finally:
+            self._compiler_inputs = {}
+
     def local(self, name: str) -> torch.Tensor:
-        return local_view(getattr(self.layer, name))
+        """This rank's shard of the layer's weight or bias."""
+        return self._compiler_inputs[name] if self._compiler_inputs else local_view(getattr(self.layer, name))
 
     def matrix(self) -> torch.Tensor:
         """This rank's shard of a linear layer's weight, as outputs by inputs."""
@@ -100,11 +145,11 @@ class ColwiseLinear(ParallelLayer):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         output = self.rows.all_reduce(F.linear(self.columns.copy_to(self.rows.scatter(input)), self.matrix()))
-        if self.layer.bias is not None:
+        if self.has_bias:
             output = output + self.local("bias").to(output.dtype)
         if self.style.full_activations:
             return self.columns.all_gather(output, self.out_features)
-        if self.layer.training:
+        if self.layer.training and self.rng.is_on:
             self.rng.fork(self.index)
         return output
 
@@ -113,7 +158,8 @@ class RowwiseLinear(ParallelLayer):
     """Each rank takes some of the input features, and the partial outputs are summed."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        self.rng.join()
+        if self.rng.is_on:
+            self.rng.join()
         if self.style.full_activations:
             input = self.columns.scatter(input)
         matrix = self.matrix()
@@ -124,7 +170,7 @@ class RowwiseLinear(ParallelLayer):
             )
         output = self.columns.all_reduce(F.linear(self.rows.copy_to(input), matrix))
         output = self.rows.all_gather(output, self.out_features)
-        return output if self.layer.bias is None else output + self.layer.bias.to(output.dtype)
+        return output + self.layer.bias.to(output.dtype) if self.has_bias else output
 
 
 class VocabParallelEmbedding(ParallelLayer):
@@ -164,6 +210,23 @@ _LAYERS = {
 }
 
 
+def _has_uneven_pair(plan: Plan, count: int) -> bool:
+    """Whether the ranks' shards of some activation differ in size."""
+    return any(
+        weight.shape[dims.columns] % count
+        for layer, style in plan.items()
+        for weight, dims in sharded_dims(layer, style).items()
+        if not style.full_activations
+    )
+
+
+def _refuse_double_backward(_: torch.Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise UnsupportedError(
+            "A gradient with create_graph=True cannot pass through compiled tensor-parallel layers. Unset compile."
+        )
+
+
 class TensorParallel:
     """Applies a plan to a model.
 
@@ -171,6 +234,7 @@ class TensorParallel:
         model: The user's, with its full weights still.
         plan: The style of each layer.
         mesh: The job's.
+        is_compiled: Whether the model is going to be compiled.
 
     Attributes:
         axes: The mesh's two tensor-parallel axes, by name.
@@ -178,12 +242,14 @@ class TensorParallel:
         is_bypassed: While True, the model has its full weights and runs as it is.
     """
 
-    def __init__(self, model: nn.Module, plan: Plan, mesh: NamedMesh) -> None:
+    def __init__(self, model: nn.Module, plan: Plan, mesh: NamedMesh, is_compiled: bool) -> None:
         self.plan = plan
         self.axes = {name: Axis(mesh.submesh(name) if mesh.sizes[name] > 1 else None) for name in (ROWS, COLUMNS)}
         rows, columns = self.axes.values()
-        self.rng = RNGTracker(mesh.device, columns)
-        self.is_bypassed = False
+        # Reseeding breaks a compiled graph. Without it the ranks' generators stay equal only if their shards are.
+        forks_rng = columns.size > 1 and (not is_compiled or _has_uneven_pair(plan, columns.size))
+        self.rng = RNGTracker(mesh.device, columns.rank if forks_rng else None)
+        self.is_bypassed = self._is_in_compiled = False
         self.specs: dict[nn.Parameter, ShardingSpec] = {}
         self._layers: dict[nn.Module, ParallelLayer] = {}
         for index, (layer, style) in enumerate(plan.items()):
@@ -198,11 +264,13 @@ class TensorParallel:
         return style is not None and style.fused > 1 and "split_size" in vars(module)
 
     @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        """A context in which the plan's layers compute with shards."""
+    def applied(self, compiled: Sequence[nn.Module]) -> Iterator[None]:
+        """A context in which the plan's layers compute with shards, also within the ``compiled`` modules."""
         with contextlib.ExitStack() as cleanup:
             for module in (*self._layers, *self._gpt2_attentions):
                 cleanup.enter_context(routed(module, functools.partial(self._wrap_call, module)))
+            for module in compiled:
+                cleanup.enter_context(routed(module, functools.partial(self._wrap_compiled_call, module)))
             # Torch's fast path for evaluation reads a Transformer layer's weights without calling its Linears.
             cleanup.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
@@ -210,12 +278,36 @@ class TensorParallel:
 
     def _wrap_call(self, module: nn.Module, call: Call) -> Call:
         def on_shards(*args: Any, **kwargs: Any) -> Any:
-            if self.is_bypassed:
+            if self.is_bypassed or self._is_in_compiled:
                 return call(*args, **kwargs)
             with self._installed_in(module):
                 return call(*args, **kwargs)
 
         return on_shards
+
+    def _wrap_compiled_call(self, root: nn.Module, call: Call) -> Call:
+        """All layers within ``root`` are prepared beforehand, so that the compiler sees none of our wrappers."""
+        modules = [module for module in root.modules() if module in self._layers or module in self._gpt2_attentions]
+
+        def on_shards(*args: Any, **kwargs: Any) -> Any:
+            if self.is_bypassed or self._is_in_compiled:
+                return call(*args, **kwargs)
+            with contextlib.ExitStack() as stack:
+                for module in modules:
+                    stack.enter_context(self._installed_in(module))
+                    if module is not root:
+                        stack.enter_context(routed(module, None))
+                    if module in self._layers:
+                        stack.enter_context(self._layers[module].with_compiler_inputs())
+                self._is_in_compiled = True
+                stack.callback(setattr, self, "_is_in_compiled", False)
+                output = call(*args, **kwargs)
+            for tensor in leaves(output):
+                if isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None:
+                    tensor.register_hook(_refuse_double_backward)
+            return output
+
+        return on_shards if modules else call
 
     def _installed_in(self, module: nn.Module) -> contextlib.AbstractContextManager[None]:
         return self._layers[module].installed() if module in self._layers else self._local_split_size(module)
