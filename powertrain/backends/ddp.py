@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from powertrain.compute.gradients import hooks_suspended
+from powertrain.compat.autograd import hooks_suspended
 from powertrain.strategy import ActiveStep, DistributedOptions, Loss, MicroBatch, MultiProcessRuntime, Strategy
 from powertrain.strategy.active_step import Backward, plain_backward
 from powertrain.strategy.context import Context

@@ -22,7 +22,7 @@ from powertrain.errors import UnsupportedError
 from powertrain.seeding import preserved_generators
 from powertrain.strategy import Capabilities, Context, Runtime, Strategy
 
-_SPLITS_AGAIN = "DataParallel cuts each micro-batch again, so BatchNorm and dropout differ from other engines."
+_SPLITS_AGAIN = "DataParallel splits each micro-batch again, so BatchNorm and dropout differ from other engines."
 
 
 class DataParallelRuntime(Runtime):

@@ -180,7 +180,7 @@ def _without_nan_of_empty(terms: list[Any], counts: list[Any]) -> list[Any]:
     # A count that is a tensor belongs to a term without a gradient, or to a criterion whose gradient is then zero.
     is_empty = [not isinstance(count, torch.Tensor) and not count for count in counts]
     if any(is_empty):  # an overflow still has to show in the others
-        silence_nan(*terms, spared=[term for term, empty in zip(terms, is_empty) if not empty])
+        silence_nan(*terms, excluded=[term for term, empty in zip(terms, is_empty) if not empty])
     return list(map(_zero_if_empty, terms, counts))
 
 

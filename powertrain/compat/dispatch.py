@@ -22,6 +22,7 @@ __all__ = [
 
 is_torch_function_enabled = torch._C._is_torch_function_enabled
 torch_function_enabled = torch._C._EnableTorchFunction  # a context that undoes DisableTorchFunctionSubclass
+torch_function_disabled = torch._C.DisableTorchFunction  # a context without __torch_function__, of modes too
 no_torch_function: Any = torch._C._disabled_torch_function_impl  # for a subclass whose results are plain tensors
 
 

@@ -23,7 +23,7 @@ def accelerator() -> str | None:
     return None if found is None or found.type == "xla" else found.type  # XLA has engines of its own
 
 
-def all_kinds() -> tuple[str, ...]:
+def all_device_types() -> tuple[str, ...]:
     """The kinds of device that torch supports by itself or through a plug-in, the best first."""
     return tuple(dict.fromkeys(filter(None, [accelerator(), "cuda", "xpu", "mps", "cpu"])))
 
@@ -58,7 +58,7 @@ def choose_device(wanted: str | torch.device | None, kinds: tuple[str, ...] | No
     Returns:
         The device wanted; or with None, the first of ``kinds`` that this machine has.
     """
-    kinds = kinds or all_kinds()
+    kinds = kinds or all_device_types()
     if wanted is None:
         return torch.device(next(kind for kind in kinds if torch.get_device_module(kind).is_available()))
     try:
@@ -110,7 +110,7 @@ def _copying_stream(device: torch.device) -> torch.Stream:
     return torch.get_device_module(device).Stream(device)
 
 
-def move_beside(batch: Any, device: torch.device) -> Callable[[], Any]:
+def move_on_side_stream(batch: Any, device: torch.device) -> Callable[[], Any]:
     """Start to copy a batch on a side stream, so that the copy overlaps with the step in progress.
 
     Returns:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from powertrain.compat.autograd import HOOK_TABLES, hook_tables, with_hooks  # noqa: F401
+from powertrain.compat.autograd import hook_tables, with_hooks
 
 _ON_GRADIENT, _AFTER_ACCUMULATION = 0, 1  # indexes into hook_tables
 

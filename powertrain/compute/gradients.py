@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from powertrain.compat.autograd import hooks_suspended, is_in_backward  # noqa: F401
 from powertrain.compat.tensors import flatten_dense, foreach_mul_, foreach_norm
 from powertrain.compute.workload import Scalar
 
@@ -90,7 +89,7 @@ def copy_new_gradients(parameters: Iterable[nn.Parameter], copied: set[nn.Parame
             copied.add(parameter)
 
 
-def silence_nan(*losses: Any, spared: Iterable[Any] = ()) -> None:
+def silence_nan(*losses: Any, excluded: Iterable[Any] = ()) -> None:
     """Make backward from ``losses`` pass on zeros in place of NaN.
 
     A fully masked micro-batch has the loss 0/0, which stays NaN at loss weight zero. Its backward must still run,
@@ -98,9 +97,9 @@ def silence_nan(*losses: Any, spared: Iterable[Any] = ()) -> None:
 
     Args:
         *losses: Those of the masked micro-batch.
-        spared: Losses in whose graphs a NaN is a real fault, and is left as it is.
+        excluded: Losses in whose graphs a NaN is a real fault, and is left as it is.
     """
-    for node in _inner_nodes(losses) - _inner_nodes(spared):
+    for node in _inner_nodes(losses) - _inner_nodes(excluded):
         if node.name() not in _PIPE_COPY_NODES:
             node.register_hook(_finite)
 

@@ -32,7 +32,7 @@ class _SeededInit:
 
 
 @contextlib.contextmanager
-def drawn_alike(root: nn.Module, seed: int, set_seed: Callable[[int], None], device: torch.device) -> Iterator[None]:
+def seeded_by_name(root: nn.Module, seed: int, set_seed: Callable[[int], None], device: torch.device) -> Iterator[None]:
     """A context in which each lazy layer is seeded by its name. The micro-batch's seed would differ between ranks.
 
     Args:

@@ -45,7 +45,7 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any
     return _NO_CONTEXT if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])
 
 
-def widen_trainable(module: nn.Module) -> None:
+def upcast_trainable(module: nn.Module) -> None:
     """Cast trainable 16-bit weights to fp32, where small updates are not rounded away."""
     for parameter in module.parameters():
         if parameter.requires_grad and parameter.dtype in (torch.float16, torch.bfloat16):

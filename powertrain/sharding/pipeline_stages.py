@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from powertrain.compute.blocks import CONTAINERS, is_compiled
+from powertrain.compat.compiler import is_compiled
+from powertrain.compute.blocks import CONTAINERS
 from powertrain.errors import ConfigError
 
 _WRAPPER_SHARE = 0.8  # of the weights: a child with more, such as a pretrained body under a head, is split further

@@ -82,7 +82,7 @@ class Strategy(Protocol):
             trainable_changed: This is the first step, or parameters have been frozen or unfrozen since the last.
         """
         if trainable_changed and self.context.precision != "fp32":
-            precision.widen_trainable(self.context.workload.module)
+            precision.upcast_trainable(self.context.workload.module)
 
     def forward_backward(self, step: ActiveStep) -> None:
         """Run this rank's micro-batches and accumulate their gradients. In evaluation, backward does nothing."""

@@ -43,7 +43,7 @@ class Runtime:
         self.collectives = self.world = Collectives()
 
     def choose_device(self, device_types: tuple[str, ...] | None) -> torch.device:
-        return devices.choose_device(self.options.device, device_types or devices.all_kinds())
+        return devices.choose_device(self.options.device, device_types or devices.all_device_types())
 
     @property
     def data_rank(self) -> int:

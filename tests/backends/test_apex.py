@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from apex_stand_ins import StandInApex, StandInApexDDP, StandInApexDP, StandInFusedAdam, apex_engine
-from jobs import assert_same, classify, mlp, plain_loop, points, train
+from jobs import assert_same, classify, mlp, on, plain_loop, points, train
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -68,6 +68,19 @@ def test_torch_steps_the_weights_that_the_kernels_cannot_take(odd):
     train(apex_engine(opt_level="O0"), lambda runner, batch: loss(runner.model, batch), model, LOADER, optimizer=own)
     assert_same(model, plain_loop(expected, LOADER, loss, plain))
     assert StandInFusedAdam.calls - calls == 3
+
+
+def test_a_step_pre_hook_that_comes_later_still_runs_before_the_update():
+    def halve(optimizer, *_):
+        for parameter in optimizer.param_groups[0]["params"]:
+            parameter.grad /= 2
+
+    model, expected = mlp(), mlp()
+    own, plain = (torch.optim.SGD(each.parameters(), 0.1) for each in (model, expected))
+    plain.register_step_pre_hook(halve)
+    late = on(epoch_start=lambda runner: own.register_step_pre_hook(halve))
+    train(apex_engine(opt_level="O0"), classify, model, LOADER, optimizer=own, callbacks=[late])
+    assert_same(model, plain_loop(expected, LOADER, optimizer=plain))
 
 
 @pytest.mark.parametrize(

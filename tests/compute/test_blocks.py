@@ -88,7 +88,7 @@ def test_the_blocks_are_the_repeated_layers(name):
     assert blocks_to_recompute(model, True) == layers
 
 
-def test_few_layers_give_way_to_their_experts_since_that_halves_the_memory():
+def test_few_layers_are_split_into_their_experts_since_that_halves_the_memory():
     model = repeated(mixture, 3)
     assert found_in(model) == [module for module in model.modules() if type(module) is Expert]
 
@@ -102,7 +102,7 @@ def test_a_resnets_shortcuts_are_in_blocks_too():
     assert all(stage not in blocks and stage.layers[0] in blocks for stage in last_stages)
 
 
-def test_a_layer_that_shares_a_weight_still_gives_way():
+def test_a_layer_that_shares_a_weight_is_still_split():
     model = repeated(dense, 3)
     model[0].part0 = model[1].part0
     assert found_in(model) == [*model[0].part2[::2], *model[1].part2[::2], model[2]]
@@ -112,7 +112,7 @@ def notes_on(model, ranks=2, **options):
     return block_notes(Workload(model), found_in(model, **options), ranks)
 
 
-def test_a_large_share_outside_the_blocks_is_noted():
+def test_a_large_fraction_outside_the_blocks_is_noted():
     unlisted = Backbone(*repeated(lambda: Expert(*mlp(768)), 24))
     (note,) = notes_on(unlisted)
     assert note.startswith("100% of the weights, such as part0.part0.weight, are in no block")

@@ -253,7 +253,7 @@ def test_a_batchs_memory_does_not_go_to_the_next_copy_while_it_is_being_read():
     """The host never waits here. In a training step it does, which as a rule hides this race."""
     device, totals = torch.device("cuda", 0), []
     for value in range(4):
-        batch = devices.move_beside(torch.full([1024], value), device)()
+        batch = devices.move_on_side_stream(torch.full([1024], value), device)()
         torch.cuda._sleep(10**8)
         totals.append(batch.sum())
         del batch

@@ -22,7 +22,7 @@ from powertrain.sharding.pipeline_stages import balanced_stages, find_layers, gi
 from powertrain.strategy import ActiveStep, Capabilities, Context, EngineOptions, Loss, Runtime, Strategy
 from powertrain.validation import Count, check_value
 
-_SPLITS_AGAIN = "chunks cuts each micro-batch again, so BatchNorm and dropout differ from other engines."
+_SPLITS_AGAIN = "chunks splits each micro-batch again, so BatchNorm and dropout differ from other engines."
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,7 +28,7 @@ class Replicate:
     def before_step(self, trainable_changed: bool) -> None:
         if trainable_changed and self._context.precision != "fp32":
             with unguarded():
-                precision.widen_trainable(self._context.workload.module)
+                precision.upcast_trainable(self._context.workload.module)
 
     def forward(self, step: ActiveStep, micro_batch: MicroBatch, forward: Forward | None = None) -> dict[str, Loss]:
         return step.forward(micro_batch, forward)

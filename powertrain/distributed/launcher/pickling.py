@@ -22,9 +22,9 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
 
+from powertrain.compat.autograd import HOOK_TABLES
 from powertrain.compat.optimizers import enable_step_hooks
 from powertrain.compat.tensors import make_subclass, storage_id, untyped
-from powertrain.compute.gradient_hooks import HOOK_TABLES
 from powertrain.compute.placeholders import is_placeholder, unguarded
 from powertrain.distributed.launcher import library_files
 from powertrain.distributed.launcher.ipc import SharedFile

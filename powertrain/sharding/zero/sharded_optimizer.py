@@ -170,7 +170,7 @@ class ShardedOptimizer:
         if self._layout != "replicated" and context.workload.optimizers:
             self._check_optimizer(users_optimizer(context))
         if context.precision != "fp32":
-            precision.widen_trainable(context.workload.module)
+            precision.upcast_trainable(context.workload.module)
         self._start()
         self._started_for = self._trainable_ids()
 

@@ -26,9 +26,9 @@ from powertrain.backends.mesh.pipeline.schedules import (
 )
 from powertrain.backends.mesh.pipeline.side_effects import LeakDetector, Recorder, SideEffects, hooked_modules, replay
 from powertrain.backends.mesh.pipeline.tracing import DataflowTrace
+from powertrain.compat.autograd import is_in_backward
 from powertrain.compat.module_calls import Call, routed
 from powertrain.compute.devices import generator_of
-from powertrain.compute.gradients import is_in_backward
 from powertrain.compute.placeholders import unguarded
 from powertrain.compute.workload import Forward, Loss, MicroBatch
 from powertrain.errors import UnsupportedError

@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
+from powertrain.compat.compiler import is_compiled
 from powertrain.compat.modules import own_parameters
 from powertrain.compat.transformers import is_hugging_face
-from powertrain.compute.blocks import is_compiled
 from powertrain.errors import ConfigError, UnsupportedError, suggest
 
 
