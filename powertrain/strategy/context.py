@@ -178,8 +178,12 @@ class Context:
             self.recomputation = Recomputation(workload.module, blocks, recompute_context)
             self.cleanup.callback(setattr, self, "recomputation", None)
         if options.compile:
-            for module in workload.called_models() if compile_targets is None else compile_targets:
-                self.cleanup.enter_context(routed(module, self._compiled))
+            targets = workload.called_models() if compile_targets is None else compile_targets
+            checkpointed = self.recomputation.blocks if self.recomputation else []
+            for target in targets:
+                # Dynamo cannot trace our checkpoint, so compile the blocks within it.
+                for module in blocks_within([target], checkpointed) or [target]:
+                    self.cleanup.enter_context(routed(module, self._compiled))
         if options.channels_last:
             self.cleanup.enter_context(tuning.channels_last(workload.module))
 
