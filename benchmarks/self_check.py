@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import powertrain as pt
-from powertrain.runners.checks.self_check import CutCheck
-from powertrain.runners.data.reader import Reader
+from powertrain.runners.checks.self_check import SelfCheck
+from powertrain.runners.data.reader import StepReader
 
 STEPS = 1000
 
@@ -36,7 +36,10 @@ class Timed(pt.SupervisedRunner):
     verbose = False
 
     def on_experiment_start(self, runner):
-        self.checking, self.originals = 0.0, {(CutCheck, "check"): CutCheck.check, (Reader, "_probe"): Reader._probe}
+        self.checking, self.originals = (
+            0.0,
+            {(SelfCheck, "check"): SelfCheck.check, (StepReader, "_probe"): StepReader._probe},
+        )
         for (owner, name), method in self.originals.items():
             setattr(owner, name, self.timed(method))
         self.start = time.perf_counter()

@@ -11,9 +11,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from powertrain.callbacks.base import Callback, rank_invariant
-from powertrain.callbacks.criterion import CriterionCallback
+from powertrain.callbacks.losses import CriterionCallback, OptimizerCallback
 from powertrain.callbacks.metrics.accuracy import AccuracyCallback
-from powertrain.callbacks.optimizer import OptimizerCallback
 from powertrain.callbacks.scheduler import SchedulerCallback
 from powertrain.conformance import cases
 from powertrain.conformance.observed import Observed, final_state, numbers
@@ -97,8 +96,8 @@ class CaseRunner(Runner):
             self.stop()
 
     def on_experiment_end(self, runner: Runner) -> None:
-        assert self._run_state.loop is not None
-        self.findings = self._run_state.loop.progress.checks.get("cut", {})
+        assert self._run_state.training is not None
+        self.findings = self._run_state.training.progress.checks.get("cut", {})
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps}

@@ -12,7 +12,7 @@ from powertrain.callbacks.metrics.base import MeanMetric, Tally
 from powertrain.dl import meters
 from powertrain.dl.metric_callbacks import FunctionalMetricCallback, SklearnBatchCallback
 from powertrain.dl.training import CriterionCallback
-from powertrain.runners.data.feed import known_length
+from powertrain.runners.data.distributed_loader import known_length
 
 _PER_LOADER = ("is_valid_loader", "is_infer_loader", "loader_batch_size", "loader_sample_len", "loader_sample_step")
 

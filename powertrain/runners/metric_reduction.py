@@ -34,8 +34,8 @@ def as_float(number: Any) -> float:
     return float(number.item() if hasattr(number, "item") else number)
 
 
-def agree_on(metrics: Mapping[str, Any], engine: Engine) -> dict[str, float]:
-    """The numbers among ``metrics``, as floats; where the processes' own differ, their mean."""
+def average_over_ranks(metrics: Mapping[str, Any], engine: Engine) -> dict[str, float]:
+    """The numbers among ``metrics``, as floats; where the ranks' values differ, their mean."""
     own = {name: as_float(value) for name, value in metrics.items() if is_number(value)}
     reported: dict[str, list[float]] = {}
     for numbers in engine.gather_objects(own):
@@ -46,11 +46,11 @@ def agree_on(metrics: Mapping[str, Any], engine: Engine) -> dict[str, float]:
     }
 
 
-def agree_on_epoch(loaders: dict[str, Any], engine: Engine) -> None:
+def average_epoch_over_ranks(loaders: dict[str, Any], engine: Engine) -> None:
     """Make floats of what ``on_epoch_end`` has added. A number of no loader goes under ``_epoch_``."""
     for name in [name for name, value in loaders.items() if not isinstance(value, dict)]:
         loaders.setdefault("_epoch_", {})[name] = loaders.pop(name)
     for key in dict.fromkeys(key for keys in engine.gather_objects(list(loaders)) for key in keys):
-        values = agree_on(loaders.setdefault(key, {}), engine)
+        values = average_over_ranks(loaders.setdefault(key, {}), engine)
         loaders[key].clear()
         loaders[key].update(values)

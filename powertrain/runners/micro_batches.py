@@ -10,13 +10,13 @@ from torch import nn
 
 from powertrain.batches import leaves
 from powertrain.callbacks.base import CallbackKind, with_wrapped
-from powertrain.callbacks.criterion import CriterionCallback
+from powertrain.callbacks.losses import CriterionCallback
 from powertrain.compute.workload import Loss, MicroBatch, Scalar, Workload, as_scalar, weighted_value
 from powertrain.distributed.batchnorm import batchnorm_layers
 from powertrain.errors import ConfigError, UnsupportedError, suggest
 from powertrain.runners import metric_reduction
-from powertrain.runners.events import Events, kind_of
-from powertrain.runners.padding import snapshot_for_filler
+from powertrain.runners.checks.snapshot import snapshot_for_padding
+from powertrain.runners.events import Events
 from powertrain.strategy import StepStats
 
 if TYPE_CHECKING:
@@ -28,64 +28,67 @@ NO_LOSS = (
 )
 
 
-class MicroBatches:
-    def __init__(self, runner: Runner, work: Workload, events: Events, listeners: list[Any]) -> None:
-        self.runner, self.engine, self.work = runner, runner.engine, work
-        self.events, self.listeners = events, listeners
-        self.stats = StepStats()
+class MicroBatchRunner:
+    """Its ``forward`` is what the engine calls on each micro-batch of a step."""
+
+    def __init__(self, runner: Runner, workload: Workload, events: Events) -> None:
+        self.runner = runner
+        self.state = runner._run_state
+        self.engine = runner.engine
+        self.workload = workload
+        self.events = events
+        self.stats = StepStats()  # of the step in progress, on this rank
         self.train = False
         self.is_observed = True  # by the callbacks that come after the losses
-        self.is_rehearsal = False  # the user's code hears that it runs a filler
+        self.is_dry_run = False  # the user's code sees runner.is_padding on real samples too
         self.has_trained = False  # some micro-batch has not been skipped
-        self.holds_error: Callable[[Exception], bool] = lambda error: False  # to raise it once the ranks have saved
-        self._on_batch_start = events.handlers["on_batch_start"]
+        self.defer_error: Callable[[Exception], bool] = lambda error: False  # True if it is raised after a save
         self._loaders_with_output: set[str] = set()
 
     def start_step(self, train: bool) -> None:
-        self.train, self.stats = train, StepStats()
+        self.train = train
+        self.stats = StepStats()
 
     def forward(self, micro_batch: MicroBatch) -> dict[str, Loss]:
+        """Run the user's code, and add up its metrics. Returns the losses that go backward, with their weights."""
+        runner = self.runner
+        runner.batch_size = micro_batch.rows
+        runner.is_filler = self.is_dry_run or not micro_batch.size
         try:
-            return self._forward(micro_batch)
+            if micro_batch.is_empty:  # collate_fn has dropped every sample
+                runner.batch = None
+                runner.batch_metrics = {}
+                is_skipped = True
+            elif micro_batch.size:
+                micro_batch.weight = self._loss_weight(micro_batch.batch)
+                is_skipped = self._run_user_code(micro_batch)
+                for handler in self._observers(is_skipped):
+                    handler(runner)
+                self._add_metrics(micro_batch)
+            else:  # padding
+                snapshot = snapshot_for_padding(self.events.listeners, self.workload)
+                is_skipped = self._run_user_code(micro_batch)
+                # In a manual step a counter may decide which calls come next, and those have to match between ranks.
+                snapshot.restore(with_values=not self.engine.is_manual_step)
+            if is_skipped:
+                return self._skip(micro_batch)
+            self.has_trained |= self.train
+            if not self.train or self.engine.is_manual_step:
+                return {}
+            return {name: self._loss(name, micro_batch) for name in self.workload.objectives}
         except Exception as error:
-            if not self.train or self._others_wait_in() or not self.holds_error(error):
+            if not self.train or self._collective_in_forward() or not self.defer_error(error):
                 raise
         return self.no_losses()
-
-    def _forward(self, micro_batch: MicroBatch) -> dict[str, Loss]:
-        runner = self.runner
-        runner.batch_size, runner.is_filler = micro_batch.rows, self.is_rehearsal or not micro_batch.size
-        if micro_batch.is_empty:
-            runner.batch, runner.batch_metrics = None, {}
-            return self._skip(micro_batch)
-        if micro_batch.size:
-            micro_batch.weight = self._weigh(micro_batch.batch)
-            is_skipped = self._handle(micro_batch)
-            for handler in self._observers(is_skipped) if self.is_observed else ():
-                handler(runner)
-            self._count(micro_batch)
-        else:
-            snapshot = snapshot_for_filler(self.listeners, self.work)
-            is_skipped = self._handle(micro_batch)
-            # In a manual step a counter may decide which calls come next, and those have to match.
-            snapshot.restore(with_values=not self.engine.is_manual_step)
-        if is_skipped:
-            return self._skip(micro_batch)
-        if not self.train:
-            return {}
-        self.has_trained = True
-        return (
-            {} if self.engine.is_manual_step else {name: self._loss(name, micro_batch) for name in self.work.objectives}
-        )
 
     def no_losses(self) -> dict[str, Loss]:
         """Losses that count for nothing. The other ranks wait for a backward, so there has to be one."""
         if not self.train or self.engine.is_manual_step:
             return {}
-        return {name: Loss(self._zero(), 0.0) for name in self.work.objectives}
+        return {name: Loss(self._zero(), 0.0) for name in self.workload.objectives}
 
-    def _weigh(self, batch: Any) -> float:
-        if batch is None and "get_batch_weight" in self.runner._run_state.overridden_hooks:
+    def _loss_weight(self, batch: Any) -> float:
+        if batch is None and "get_batch_weight" in self.state.overridden_hooks:
             try:
                 weight = self.runner.get_batch_weight(batch)
             except (TypeError, AttributeError):  # it need not know of the batches that handle_batch skips
@@ -96,13 +99,14 @@ class MicroBatches:
             raise ConfigError(f"get_batch_weight must return a number from 0, not {weight!r}.")
         return float(weight)
 
-    def _handle(self, micro_batch: MicroBatch) -> bool:
-        """Whether the user's code has skipped the micro-batch."""
+    def _run_user_code(self, micro_batch: MicroBatch) -> bool:
+        """``on_batch_start``, ``handle_batch`` and the callbacks that make losses. Returns True if it is skipped."""
         runner = self.runner
         runner.batch = self.engine.to_device(micro_batch.batch if micro_batch.sent is None else micro_batch.sent())
-        runner.batch_metrics, runner._run_state.metric_weights = {}, {}
+        runner.batch_metrics = {}
+        self.state.metric_weights = {}
         self.engine.seed(micro_batch.seed)
-        for handler in self._on_batch_start:
+        for handler in self.events.handlers["on_batch_start"]:
             handler(runner)
         batch = runner.batch
         entries = len(batch) if isinstance(batch, Mapping) else None
@@ -121,35 +125,43 @@ class MicroBatches:
         """For a handle_batch that has returned None and left the batch as it was. Callbacks may do all the work."""
         runner = self.runner
         logged = runner.batch_metrics
-        if self.engine.is_manual_step or logged.keys() & {"loss", *self.work.objectives}:
+        if self.engine.is_manual_step or logged.keys() & {"loss", *self.workload.objectives}:
             return False
         if any(getattr(value, "requires_grad", False) for value in logged.values()):
             return False
         is_sure = runner.batch is None or runner.loader_key in self._loaders_with_output
-        return is_sure or (self.train and not self._batch_end_handlers(CallbackKind.LOSS, CallbackKind.LOSS_SUM))
+        return is_sure or (
+            self.train and not self.events.handlers_of_kinds("on_batch_end", CallbackKind.LOSS, CallbackKind.LOSS_SUM)
+        )
 
     def _observers(self, is_skipped: bool) -> list[Any]:
-        if self.is_rehearsal:  # the user's own callbacks never hear a filler, and so may write their results out
-            return [] if is_skipped else self._batch_end_handlers(CallbackKind.METRIC, CallbackKind.METRIC)
+        """The handlers of ``on_batch_end`` that come after the losses, and are to see this micro-batch."""
+        if not self.is_observed:
+            return []
+        if self.is_dry_run:  # the user's own callbacks never see padding, and so may write their results out
+            return (
+                []
+                if is_skipped
+                else self.events.handlers_of_kinds("on_batch_end", CallbackKind.METRIC, CallbackKind.METRIC)
+            )
         if not is_skipped:
             return self.events.observers
-        # In an evaluation the user's own callbacks need no output of handle_batch, and so hear every batch.
-        return [] if self.train else self._batch_end_handlers(CallbackKind.USER, CallbackKind.SAVING)
-
-    def _batch_end_handlers(self, first: CallbackKind, last: CallbackKind) -> list[Any]:
-        chosen = [listener for listener in self.events.listeners if first <= kind_of(listener) <= last]
-        return [handler for listener in chosen if (handler := listener.get_event_handler("on_batch_end"))]
+        # In an evaluation the user's own callbacks need no output of handle_batch, and so see every batch.
+        return (
+            [] if self.train else self.events.handlers_of_kinds("on_batch_end", CallbackKind.USER, CallbackKind.SAVING)
+        )
 
     def _skip(self, micro_batch: MicroBatch) -> dict[str, Loss]:
-        if collective := self._others_wait_in():
+        if collective := self._collective_in_forward():
             raise UnsupportedError(
                 f"Rank {self.engine.rank} skips a micro-batch, while the other ranks wait for it in {collective}. Run "
-                "the model on a stand-in, return that loss, and give it the weight 0 in get_batch_weight."
+                "the model on a dummy batch, return that loss, and give it the weight 0 in get_batch_weight."
             )
         losses = self.no_losses()
         # A summed loss is scaled to the global batch, in which the skipped samples still count, with a loss of zero.
-        criteria = [one for one in with_wrapped(self.listeners) if isinstance(one, CriterionCallback)]
-        for name in [criterion.metric_key for criterion in criteria if micro_batch.size and criterion.is_summed]:
+        criteria = [one for one in with_wrapped(self.events.listeners) if isinstance(one, CriterionCallback)]
+        summed = [criterion.metric_key for criterion in criteria if micro_batch.size and criterion.is_summed]
+        for name in summed:
             weight = float(micro_batch.planned or micro_batch.rows)
             self.stats.metric_sums.setdefault(name, 0.0)
             self.stats.metric_weights[name] = self.stats.metric_weights.get(name, 0.0) + weight
@@ -157,24 +169,24 @@ class MicroBatches:
                 losses[name] = Loss(losses[name].value, weight)
         return losses
 
-    def _others_wait_in(self) -> str:
-        """What a micro-batch has to go through, lest the other ranks hang."""
+    def _collective_in_forward(self) -> str:
+        """Names a collective that every micro-batch has to reach, or the other ranks would hang. Empty if none."""
         engine = self.engine
         if engine.data_size == 1:
             return ""
-        layers = [layer for layer in batchnorm_layers(self.work.module) if layer.training]
+        layers = [layer for layer in batchnorm_layers(self.workload.module) if layer.training]
         if any(engine.options.sync_bn or isinstance(layer, nn.SyncBatchNorm) for layer in layers):
             return "synchronised BatchNorm"
         return "a collective of handle_batch" if engine.gathers_in_steps else ""
 
     def _weight_of(self, name: str, micro_batch: MicroBatch) -> Scalar:
-        weight = self.runner._run_state.metric_weights.get(name)
+        weight = self.state.metric_weights.get(name)
         if weight is None:
-            is_loss = name in self.work.objectives or "loss" in str(name).lower()
+            is_loss = name in self.workload.objectives or "loss" in str(name).lower()
             return micro_batch.weight if is_loss else float(micro_batch.size)
         return weight if type(weight) is float else as_scalar(weight)
 
-    def _count(self, micro_batch: MicroBatch) -> None:
+    def _add_metrics(self, micro_batch: MicroBatch) -> None:
         sums, weights = self.stats.metric_sums, self.stats.metric_weights
         for name, value in self.runner.batch_metrics.items():
             if type(value) is float or metric_reduction.is_number(value):
@@ -190,7 +202,7 @@ class MicroBatches:
         if isinstance(value, torch.Tensor) and value.requires_grad and value.numel() == 1:
             return Loss(value, weight)
         if type(weight) is float and not weight:
-            # It counts for nothing, but the other processes wait for a backward through its graph.
+            # It counts for nothing, but the other ranks wait for a backward through its graph.
             tensors = [t for t in leaves([self.runner.batch, logged]) if getattr(t, "requires_grad", False)]
             return Loss(sum((tensor.sum() * 0 for tensor in tensors), self._zero()), 0.0)
         raise ConfigError(_why_no_loss(name, value, logged))

@@ -1,4 +1,4 @@
-"""Train and eval mode."""
+"""Puts the model in train or eval mode, and leaves frozen parts in eval mode."""
 
 from __future__ import annotations
 
@@ -11,20 +11,23 @@ from torch import nn
 from powertrain.compute.workload import Workload
 
 
-def untrained_models(work: Workload) -> list[nn.Module]:
+def untrained_models(workload: Workload) -> list[nn.Module]:
     """The members of a dict of models that are in eval mode and in no optimizer, such as a reference or a teacher."""
-    is_dict = isinstance(work.model, nn.ModuleDict)
-    return list(_untrained_parts(work, work.model).values()) if is_dict else []
+    is_dict = isinstance(workload.model, nn.ModuleDict)
+    return list(_untrained_parts(workload, workload.model).values()) if is_dict else []
 
 
-def overruled_parts(work: Workload) -> list[str]:
-    """The names of the parts that the user has set apart in eval mode, that no optimizer holds, and that will be put in
-    train mode even so, where that makes a difference.
+def overruled_parts(workload: Workload) -> list[str]:
+    """The names of submodules with dropout or BatchNorm that training will take out of eval mode.
+
+    Only those in no optimizer count, since the user may have meant them to stay in eval mode.
     """
-    kept = untrained_models(work)
+    kept = untrained_models(workload)
     names = []
-    for prefix, parent in work.model.named_modules():
-        for name, part in _untrained_parts(work, parent).items() if parent.training else ():
+    for prefix, parent in workload.model.named_modules():
+        if not parent.training:
+            continue
+        for name, part in _untrained_parts(workload, parent).items():
             if part not in kept and not _is_frozen(part) and any(map(_has_modes, part.modules())):
                 names.append(f"{prefix}.{name}".lstrip("."))
     return names
@@ -40,9 +43,9 @@ def _is_frozen(part: nn.Module) -> bool:
     return bool(flags) and not any(flags)
 
 
-def _untrained_parts(work: Workload, parent: nn.Module) -> dict[str, nn.Module]:
+def _untrained_parts(workload: Workload, parent: nn.Module) -> dict[str, nn.Module]:
     parts = {name: part for name, part in parent.named_children() if not part.training}
-    groups = (group for optimizer in work.optimizers.values() for group in optimizer.param_groups)
+    groups = (group for optimizer in workload.optimizers.values() for group in optimizer.param_groups)
     trained = {parameter for group in groups for parameter in group["params"]} if parts else set()
     return {
         name: part

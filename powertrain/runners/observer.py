@@ -1,4 +1,4 @@
-"""How trials and ``compare`` watch a run, or take it over at its start."""
+"""How trials and ``compare`` guard a run, or take it over at its start."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from powertrain.compute.workload import Forward, Step
 
 if TYPE_CHECKING:
-    from powertrain.runners.data.feed import Feed
-    from powertrain.runners.loop import Loop
+    from powertrain.runners.active_run import TrainingRun
+    from powertrain.runners.data.distributed_loader import DistributedLoader
     from powertrain.runners.runner import Runner
 
 
@@ -22,7 +22,7 @@ class RunObserver:
 
     is_full_run = False  # if False, no checkpoint is written and on_experiment_end is not fired
 
-    def built(self, feeds: list[Feed]) -> None:
+    def built(self, loaders: list[DistributedLoader]) -> None:
         """The plain model, optimizers and loaders are there, and the engine has not prepared them yet."""
 
     def pause(self) -> None:
@@ -38,8 +38,8 @@ class RunObserver:
     def after_forward_backward(self) -> None:
         """After each ``engine.forward_backward``, in evaluation too."""
 
-    def after_step(self, loop: Loop, step: Step) -> None:
-        """After the update, ``on_step_end`` and ``zero_grad``. If all ranks call ``loop.stop_now()``, none follows."""
+    def after_step(self, training: TrainingRun, step: Step) -> None:
+        """After the update, ``on_step_end`` and ``zero_grad``. If all ranks call ``training.stop_now()``, it ends."""
 
 
 _captures: list[Callable[[Runner], None] | None] = [None]

@@ -18,7 +18,7 @@ from powertrain.callbacks.runner_protocol import CallbackContext
 from powertrain.engines.engine import Engine
 from powertrain.errors import ConfigError, Interrupted
 from powertrain.folders import as_local, local_path
-from powertrain.loggers.pictures import as_pixels
+from powertrain.loggers.images import as_pixels
 from powertrain.output import in_notebook
 from powertrain.runners import launch, tasks
 from powertrain.runners.data.main_module import refuse_while_imported_again
@@ -50,7 +50,7 @@ def _why_not_logged(name: str, value: Any) -> str:
 
 
 class _Computed(Generic[T]):
-    """A property that gives way to a subclass's own attribute of the same name, which a newer name has to."""
+    """A property that gives way to an attribute of the same name, which a user's older subclass may have."""
 
     def __init__(self, read: Callable[[Any], T]) -> None:
         self._read = read
@@ -61,7 +61,7 @@ class _Computed(Generic[T]):
 
 
 class _Part:
-    """The model or what belongs to it. After a sharded run it is put together when first asked for."""
+    """The model or what belongs to it. After a sharded run its full weights are loaded when it is first read."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -69,9 +69,9 @@ class _Part:
     def __get__(self, runner: Any, owner: type | None = None) -> Any:
         if runner is None:
             return self
-        if (put_together := runner._run_state.load_parts) is not None:
+        if (load_parts := runner._run_state.load_parts) is not None:
             runner._run_state.load_parts = None
-            put_together()
+            load_parts()
         return runner._run_state.parts.get(self.name)
 
     def __set__(self, runner: Any, value: Any) -> None:
@@ -101,6 +101,9 @@ class Runner(Callback):
 
     A setting can be a keyword here or to ``train``, or an attribute or property of a subclass.
     A flag of ``pt.add_arguments`` beats them all.
+
+    Args:
+        **settings: Any of those listed below, such as ``num_epochs=3`` or ``engine="ddp"``.
     """
 
     # The settings. At run time each is a Setting, which looks its value up in the order above.
@@ -147,7 +150,7 @@ class Runner(Callback):
     is_filler: bool = False  # the older name of is_padding
     loader_key: str = ""
     is_train_loader: bool = False
-    loader_batch_step: int = 0  # global batches done in this pass
+    loader_batch_step: int = 0  # global batches done in this epoch of the loader
     loader_batch_len: int | None = None
     epoch_step: int = 0
     is_epoch_finished: bool = False
@@ -201,77 +204,155 @@ class Runner(Callback):
     def __init__(self, **settings: Any) -> None:
         self._run_state.sources.assigned.update(check_settings(settings))
 
-    # Hooks. All but get_engine run in every process.
+    # Hooks. All but get_engine and get_loggers run on every rank.
 
     def get_engine(self) -> str | Engine:
-        """Used unless ``engine=`` is passed. Runs in the calling process."""
+        """Choose the engine, unless ``engine=`` is passed. This runs in the calling process.
+
+        Returns:
+            An engine's name, or what ``pt.get_engine`` has built.
+        """
         return given_setting(self, "engine") or "de"
 
     def get_loaders(self) -> Mapping[str, Iterable[Any]]:
-        """Loaders by name. Those whose name starts with ``train`` are trained on; the others are evaluated."""
+        """Build the data. A loader's batch is the global batch, which the run splits over the ranks.
+
+        Returns:
+            Loaders by name. Those whose name starts with ``train`` are trained on, and the others are evaluated.
+        """
         return self.loaders
 
     def get_model(self) -> Any:
-        """A module, or a dict of them."""
+        """Build the model, without wrapping it or moving it to a device.
+
+        Returns:
+            A module, or a dict of them.
+        """
         return self.model
 
     def get_criterion(self) -> Any:
-        """A loss function, or a dict of them, for ``CriterionCallback`` and ``SupervisedRunner``."""
+        """Build the loss function that ``CriterionCallback`` and ``SupervisedRunner`` apply.
+
+        Returns:
+            A callable, a dict of them, or None.
+        """
         return self.criterion
 
     def get_optimizer(self, model: Any) -> Any:
-        """An optimizer, or a dict of them, built on the plain model."""
+        """Build the optimizer.
+
+        Args:
+            model: What ``get_model`` has returned.
+
+        Returns:
+            An optimizer, or a dict of them.
+        """
         return self.optimizer
 
     def get_scheduler(self, optimizer: Any) -> Any:
-        """A scheduler, or a dict of them. ``self.total_steps`` is known here."""
+        """Build the learning-rate scheduler. ``self.total_steps`` is known here.
+
+        Args:
+            optimizer: What ``get_optimizer`` has returned.
+
+        Returns:
+            A scheduler, a dict of them, or None. Without a ``SchedulerCallback`` it steps once an epoch.
+        """
         return self.scheduler
 
     def get_callbacks(self) -> Any:
-        """A list or dict of callbacks."""
+        """Build the callbacks.
+
+        Returns:
+            A list or dict of them, or None. A checkpoint keeps their state under the keys, or their classes' names.
+        """
         return self.callbacks
 
     def get_loggers(self) -> Any:
-        """Loggers beside the console's and the CSV log. Runs in the first process only."""
+        """Build the loggers beside the console's and the CSV log. This runs on rank 0 only.
+
+        Returns:
+            A list or dict of them, or None.
+        """
         return self.loggers
 
     def handle_batch(self, batch: Any) -> Any:
-        """Run the model on a micro-batch, and return the mean loss, or None to skip it."""
+        """Run the model, in training and in evaluation. The run does the backward and the update.
+
+        Args:
+            batch: A micro-batch, on this rank's device.
+
+        Returns:
+            The mean loss. None skips the micro-batch, unless ``batch_metrics`` or a callback gives the loss.
+        """
         others = [name for name in ("training_step", "train_step", "_handle_batch") if hasattr(self, name)]
         fix = f"Rename its {others[0]}" if others else "Write one"
         raise ConfigError(f"{type(self).__name__} has no handle_batch(batch). {fix}, or use pt.SupervisedRunner.")
 
     def predict_batch(self, batch: Any) -> Any:
-        """The predictions for a micro-batch, with one row for each sample."""
+        """Run the model for ``predict_loader``.
+
+        Args:
+            batch: A micro-batch, on this rank's device.
+
+        Returns:
+            A tensor or a container of tensors, with one row for each sample.
+        """
         if isinstance(batch, Mapping):
             return self.model(**batch)
         return self.model(batch[0] if isinstance(batch, (tuple, list)) else batch)
 
     def get_batch_weight(self, batch: Any) -> float:
-        """How much a micro-batch's loss counts: the tokens of ``batch["labels"]``, or else its rows."""
+        """Tell how much a micro-batch's loss counts in the mean over the global batch.
+
+        Args:
+            batch: A micro-batch, before it moves to the device.
+
+        Returns:
+            The count that the loss is a mean over. By default the tokens of ``batch["labels"]``, or else the samples.
+        """
         targets = batches.count_targets(batch, self._run_state.shifts_labels)
         if targets is not None:
             return targets
         return self.engine.micro_batch.size if self.engine.micro_batch else self.batch_size
 
     def get_batch_size(self, batch: Any) -> int:
-        """The samples in a batch of a stream. Indexed data is counted by its indexes."""
+        """Count the samples in a batch of an iterable loader. Map-style data is counted by its indexes.
+
+        Args:
+            batch: As the loader gives it.
+
+        Returns:
+            The number of samples. By default, the length of the tensors' first dimension.
+        """
         return batch_splitting.count_samples(batch)
 
     def split_batch(self, batch: Any, sizes: Sequence[int]) -> Sequence[Any]:
-        """Cut a batch of a stream into consecutive micro-batches with these numbers of samples."""
+        """Split a batch of an iterable loader into micro-batches.
+
+        Args:
+            batch: As the loader gives it.
+            sizes: The number of samples in each micro-batch.
+
+        Returns:
+            One micro-batch for each size, with the samples in their order.
+        """
         return batch_splitting.split_batch(batch, sizes)
 
     def get_parallel_plan(self) -> Mapping[str, Any] | None:
-        """For tensor parallel: how to cut the layers of ``self.model``, such as ``{"blocks.*.fc1": "colwise"}``."""
+        """Tell tensor parallelism how to shard the layers of ``self.model``.
+
+        Returns:
+            Styles by pattern, such as ``{"blocks.*.fc1": "colwise"}``. None leaves the plan to the engine.
+        """
         return None
 
     def _implied_callbacks(self, given: Sequence[Callback]) -> list[Callback]:
-        """Those that go without saying, and come first among their kind."""
+        """Callbacks that the run adds to the ``given`` ones. They come first among their kind."""
         return []
 
     def _closing_callbacks(self, given: Sequence[Callback]) -> list[Callback]:
-        """Those that come last among their kind."""
+        """The same, but they come last among their kind."""
         return []
 
     def _before_training(self) -> None:
@@ -280,7 +361,7 @@ class Runner(Callback):
     # Calls
 
     def run(self) -> None:
-        """Train with what the hooks return. Comes back with the trained model and the metrics."""
+        """Train with what the hooks return. Afterwards ``model`` is trained, and ``epoch_metrics`` has the results."""
         refuse_while_imported_again()
         self._run_state.sources.flags = _flag_settings()
         if offer_run(self):
@@ -301,7 +382,18 @@ class Runner(Callback):
         loggers: Any = None,
         **settings: Any,
     ) -> None:
-        """``run()`` with objects in place of hooks. The settings hold until the next ``train``."""
+        """``run()`` with objects in place of hooks.
+
+        Args:
+            model: A module, or a dict of them.
+            optimizer: An optimizer on the model's parameters, or a dict of them.
+            loaders: By name. Those whose name starts with ``train`` are trained on, and the others are evaluated.
+            criterion: A loss function, or a dict of them.
+            scheduler: A learning-rate scheduler, or a dict of them.
+            callbacks: A list or dict of ``pt.Callback``.
+            loggers: A list or dict of ``pt.Logger``.
+            **settings: Such as ``num_epochs`` and ``engine``. They hold until the next ``train``.
+        """
         self._run_state.sources.call = check_settings(settings)
         replaced = {"scheduler", "callbacks", "loggers"} | ({"optimizer"} if model is not None else set())
         for name in replaced & self._run_state.passed_in:
@@ -320,19 +412,39 @@ class Runner(Callback):
         callbacks: Any = None,
         **settings: Any,
     ) -> dict[str, float]:
-        """The metrics of a whole loader. ``resume=`` takes the weights from a checkpoint."""
+        """Evaluate the model on one loader, with each sample counted once.
+
+        Args:
+            loader: Its batches are global batches.
+            model: For this call, in place of the runner's own.
+            criterion: Likewise.
+            callbacks: Likewise.
+            **settings: For this call. ``resume`` takes the weights from a checkpoint.
+
+        Returns:
+            The loader's metrics by name.
+        """
         task = tasks.Evaluate(self, loader, check_settings(settings))
         task.has_other_model = model is not None and model is not self.model
-        with self._lent(model=model, criterion=criterion, callbacks=callbacks):
+        with self._using(model=model, criterion=criterion, callbacks=callbacks):
             return self._execute(task)
 
     def predict_loader(self, loader: Iterable[Any], *, model: Any = None, **settings: Any) -> list[Any]:
-        """What ``predict_batch`` gives for each of the loader's batches: whole, in order and on the CPU."""
-        with self._lent(model=model):
+        """Run ``predict_batch`` on one loader.
+
+        Args:
+            loader: Its batches are global batches.
+            model: For this call, in place of the runner's own.
+            **settings: For this call. ``resume`` takes the weights from a checkpoint.
+
+        Returns:
+            The predictions for each of the loader's batches, in its order and on the CPU.
+        """
+        with self._using(model=model):
             return self._execute(tasks.Predict(self, loader, check_settings(settings)))
 
     @contextlib.contextmanager
-    def _lent(self, **objects: Any) -> Iterator[None]:
+    def _using(self, **objects: Any) -> Iterator[None]:
         """For one call. An object stays only if the runner had none, and never beats a hook of ``run``."""
         before = {name: getattr(self, name) for name, value in objects.items() if value is not None}
         for name in before:
@@ -353,11 +465,13 @@ class Runner(Callback):
     def _execute(self, task: tasks.Task[T]) -> T:
         if self._run_state.is_running:
             raise ConfigError("This runner is running already. Add the loader to get_loaders, or use a second runner.")
-        sources = self._run_state.sources
+        state, sources = self._run_state, self._run_state.sources
         sources.flags = _flag_settings()
         sources.pinned = {name: value for name, value in task.settings.items() if name not in sources.flags}
-        self._run_state.engine, self._run_state.requests, self.exception = None, set(), None
-        self._run_state.is_running = True
+        state.engine = None
+        state.requests = set()
+        state.is_running = True
+        self.exception = None
         own_batch_size = self.batch_size  # many a runner keeps its loaders' under this name
         try:
             from powertrain.runners.trials.autotune.resolve import (
@@ -377,14 +491,21 @@ class Runner(Callback):
                 raise KeyboardInterrupt from None
             raise
         finally:
-            self._run_state.is_running, sources.pinned, self.batch_size = False, {}, own_batch_size
+            state.is_running = False
+            sources.pinned = {}
+            self.batch_size = own_batch_size
 
     # For use during a run
 
     def log_metric(self, name: str, value: Any, weight: float | torch.Tensor | None = None) -> None:
-        """Set ``batch_metrics[name]``, a mean that counts by ``weight`` in place of the micro-batch's samples.
+        """Set ``batch_metrics[name]``, which is averaged over micro-batches, ranks and steps.
 
         In the events of a loader it sets ``loader_metrics[name]``, and in those of an epoch ``epoch_metrics``.
+
+        Args:
+            name: The metric's.
+            value: One number, which is a mean. It may be a tensor on the device.
+            weight: The count that it is a mean over, if that is not the micro-batch's samples.
         """
         self.batch_metrics[name] = value
         if type(value) is not float and not is_number(value):
@@ -402,7 +523,12 @@ class Runner(Callback):
             self._run_state.metric_weights[name] = weight if can_wait else float(weight)
 
     def log_image(self, name: str, image: Any) -> None:
-        """Give the loggers a picture: a tensor or array of floats from 0 to 1 or of bytes, a PIL image or a figure."""
+        """Give the loggers a picture. On ranks other than 0 this does nothing.
+
+        Args:
+            name: Under which it is shown.
+            image: A tensor or array of floats from 0 to 1 or of bytes, a PIL image, or a matplotlib figure.
+        """
         if self._run_state.loggers:
             advice = "Rescale it, as by (image + 1) / 2 or (image - image.min()) / (image.max() - image.min())."
             pixels = as_pixels(image, lambda words: self._warn_once(name, f"The image {name!r} has {words}. {advice}"))
@@ -410,7 +536,11 @@ class Runner(Callback):
                 logger.log_image(name, pixels, self)
 
     def log_file(self, path: str | os.PathLike[str]) -> None:
-        """Give the loggers a file to keep with the run."""
+        """Give the loggers a file to keep with the run. On ranks other than 0 this does nothing.
+
+        Args:
+            path: An existing file, which may be deleted once this returns.
+        """
         path = as_local(path, "log_file's file")
         if self._run_state.loggers and not Path(path).is_file():
             raise ConfigError(f"log_file has no file {path}. Write it first.")
@@ -424,20 +554,30 @@ class Runner(Callback):
             log.warning("%s", words)
 
     def stop(self, final: bool = False) -> None:
-        """Have all processes validate, save and end after this update. A ``final`` stop outlasts a resume."""
+        """Have all ranks validate, save and end after this update. It is enough that one rank calls this.
+
+        Args:
+            final: If True, a resumed run does not train on either, as after early stopping.
+        """
         self._run_state.requests.update(("stop", "end") if final else ("stop",))
 
     def request_checkpoint(self) -> None:
-        """Have all processes write ``last`` after this update."""
+        """Have all ranks write ``checkpoints/last`` after this update. It is enough that one rank calls this."""
         self._run_state.requests.add("save")
 
     def save_checkpoint(self, folder: str | os.PathLike[str]) -> None:
-        """Write a checkpoint; from ``on_step_end``, once that event is over. Every process has to call this."""
-        self._run_state.loop_between_steps("save_checkpoint").save_to([local_path(folder, "The checkpoint")], wait=True)
+        """Write a checkpoint, between steps. Every rank has to call this.
+
+        Args:
+            folder: Where it goes. From ``on_step_end`` it is written once that event is over.
+        """
+        self._run_state.training_between_steps("save_checkpoint").save_to(
+            [local_path(folder, "The checkpoint")], wait=True
+        )
 
     def wait_for_checkpoints(self) -> None:
-        """Until those that are being written in the background are on the disk. Every process has to call this."""
-        self._run_state.loop_between_steps("wait_for_checkpoints").saver.wait()
+        """Wait until the checkpoints that are written in the background are on disk. Every rank has to call this."""
+        self._run_state.training_between_steps("wait_for_checkpoints").saver.wait()
 
 
 for _name in NAMES:

@@ -51,7 +51,9 @@ _NEWER = ("self_check", "strict_resume")  # an older program may have a method o
 
 
 def check_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    for name in values.keys() & field_types(EngineOptions).keys():
+    """Returns the settings among ``values`` that are not None, or raises for a wrong name or type."""
+    if options := values.keys() & field_types(EngineOptions).keys():
+        name = min(options)
         raise ConfigError(
             f"{name!r} is an option of the engine, not a setting: engine=pt.get_engine(NAME, {name}={values[name]!r})."
         )

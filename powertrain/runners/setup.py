@@ -14,7 +14,7 @@ from powertrain.batches import shifts_labels
 from powertrain.callbacks.averaging import AveragingCallback
 from powertrain.callbacks.base import Callback, by_key, choose, listed, with_wrapped
 from powertrain.callbacks.checkpoint import CheckpointCallback
-from powertrain.callbacks.optimizer import OptimizerCallback
+from powertrain.callbacks.losses import OptimizerCallback
 from powertrain.callbacks.scheduler import SchedulerCallback
 from powertrain.checkpoints.optimizers import with_inner
 from powertrain.compute.workload import Workload
@@ -23,8 +23,8 @@ from powertrain.errors import ConfigError
 from powertrain.loggers.base import Logger
 from powertrain.loggers.console import ConsoleLogger
 from powertrain.loggers.csv import CSVLogger
+from powertrain.runners.data.distributed_loader import Batching, DistributedLoader
 from powertrain.runners.data.factory import check_loader
-from powertrain.runners.data.feed import Dealing, Feed
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -40,7 +40,7 @@ def from_hook(runner: Runner, name: str, *arguments: Any) -> Any:
 def check_loader_names(loaders: Any) -> None:
     if not isinstance(loaders, Mapping) or not loaders or not all(isinstance(key, str) for key in loaders):
         raise ConfigError(
-            f"The loaders must be a dict such as {{'train': ..., 'valid': ...}}, not {_sketch(loaders)}. "
+            f"The loaders must be a dict such as {{'train': ..., 'valid': ...}}, not {_describe(loaders)}. "
             "Pass loaders= to train(), or override get_loaders."
         )
 
@@ -52,10 +52,10 @@ def check_loaders(loaders: Any) -> None:
 
 
 def build_loaders(runner: Runner) -> None:
-    """A host's first process goes first, so that a download happens once."""
+    """A node's first rank goes first, so that a download happens once."""
     engine = runner.engine
-    for is_turn in (engine.local_rank == 0, engine.local_rank != 0):
-        if is_turn:
+    for goes_now in (engine.local_rank == 0, engine.local_rank != 0):
+        if goes_now:
             engine.seed(runner.seed % 2**32)
             check_loaders(from_hook(runner, "loaders"))
         engine.barrier()
@@ -76,46 +76,48 @@ def make_workload(runner: Runner) -> Workload:
     members = model.values() if isinstance(model, Mapping) else [model]
     if not members or not all(isinstance(member, nn.Module) for member in members):
         raise ConfigError(
-            f"The model must be an nn.Module or a dict of them, not {_sketch(model)}. "
+            f"The model must be an nn.Module or a dict of them, not {_describe(model)}. "
             "Pass model= to train(), or override get_model."
         )
     criteria = {key: c for key, c in by_key(runner.criterion).items() if isinstance(c, nn.Module)}
     try:
-        work = Workload(nn.ModuleDict(model) if isinstance(model, Mapping) else model, nn.ModuleDict(criteria))
+        workload = Workload(nn.ModuleDict(model) if isinstance(model, Mapping) else model, nn.ModuleDict(criteria))
     except (KeyError, TypeError) as error:
         raise ConfigError(f"A key of the models or criteria cannot name a module: {error}. Rename it.") from None
-    work.parallel_plan, work.seed = runner.get_parallel_plan, runner.seed
-    runner._run_state.shifts_labels = shifts_labels(work.model)
-    return work
+    workload.parallel_plan, workload.seed = runner.get_parallel_plan, runner.seed
+    runner._run_state.shifts_labels = shifts_labels(workload.model)
+    return workload
 
 
-def prepare_engine(runner: Runner, work: Workload) -> None:
+def prepare_engine(runner: Runner, workload: Workload) -> None:
     engine = runner.engine
-    if engine.sharded and any(map(nn.parameter.is_lazy, (*work.module.parameters(), *work.module.buffers()))):
+    if engine.sharded and any(map(nn.parameter.is_lazy, (*workload.module.parameters(), *workload.module.buffers()))):
         raise ConfigError(
             f"The model has lazy layers without shapes, which the engine {engine.name!r} cannot shard. Call it once on "
             "a sample when you build it."
         )
-    engine.prepare(work)
+    engine.prepare(workload)
 
 
-def make_dealing(runner: Runner, work: Workload, is_checked: bool = True) -> Dealing:
-    has_batchnorm = bool(batchnorm_layers(work.module))
-    return Dealing(
+def make_batching(runner: Runner, workload: Workload, is_checked: bool = True) -> Batching:
+    """Without ``is_checked``, no step carries a probe for the self-check."""
+    state = runner._run_state
+    return Batching(
         runner.engine,
         runner.seed,
         runner.micro_batch_size,
-        has_batchnorm,
-        runner.get_batch_size,
-        runner.split_batch,
-        is_checked and runner.self_check and not runner._run_state.is_trial,
+        has_batchnorm=bool(batchnorm_layers(workload.module)),
+        get_batch_size=runner.get_batch_size,
+        split_batch=runner.split_batch,
+        overridden_hooks=state.overridden_hooks.union(vars(runner)),
+        is_checked=is_checked and runner.self_check and not state.is_trial,
     )
 
 
-def count_steps(runner: Runner, feeds: list[Feed], first_epoch: int, last_epoch: int) -> int:
+def count_steps(runner: Runner, loaders: list[DistributedLoader], first_epoch: int, last_epoch: int) -> int:
     """The updates of those epochs, with the lengths that the loaders have now."""
-    periods = {feed: runner._run_state.loader_periods.get(feed.key, 1) for feed in feeds if feed.train}
-    return sum((last_epoch // n - (first_epoch - 1) // n) * (feed.length or 0) for feed, n in periods.items())
+    periods = {loader: runner._run_state.loader_periods.get(loader.key, 1) for loader in loaders if loader.train}
+    return sum((last_epoch // n - (first_epoch - 1) // n) * (loader.length or 0) for loader, n in periods.items())
 
 
 def check_optimizers(given: Any) -> dict[str, Optimizer]:
@@ -125,23 +127,23 @@ def check_optimizers(given: Any) -> dict[str, Optimizer]:
         return optimizers
     fix = "Pass optimizer= to train(), or override get_optimizer(model)."
     if isinstance(given, Mapping) and faults:
-        fault = f"The dict of optimizers has {_sketch(given[faults[0]])} under {faults[0]!r}."
+        fault = f"The dict of optimizers has {_describe(given[faults[0]])} under {faults[0]!r}."
         fix = "Give optimizers alone."
     else:
-        fault = f"Training needs an optimizer or a dict of them, not {_sketch(given)}."
+        fault = f"Training needs an optimizer or a dict of them, not {_describe(given)}."
     if isinstance(given, (list, tuple)) or any("sched" in str(key) or _is_scheduler(optimizers[key]) for key in faults):
         fix += " A scheduler goes to scheduler= of train(), or comes from get_scheduler(optimizer)."
     raise ConfigError(f"{fault} {fix}")
 
 
-def refuse_strangers(work: Workload, known: Collection[nn.Parameter] = ()) -> None:
-    """``known`` are those that the model has had earlier in the run."""
-    known = {*known, *work.module.parameters()}
-    for key, optimizer in work.optimizers.items():
-        for stranger in (p for group in optimizer.param_groups for p in group["params"] if p not in known):
+def refuse_foreign_parameters(workload: Workload, known: Collection[nn.Parameter] = ()) -> None:
+    """An optimizer may hold only the model's and the criterion's. ``known`` are those that they had earlier."""
+    known = {*known, *workload.module.parameters()}
+    for key, optimizer in workload.optimizers.items():
+        if foreign := [p for group in optimizer.param_groups for p in group["params"] if p not in known]:
             raise ConfigError(
                 f"The optimizer{'' if key == 'default' else f' {key!r}'} holds a tensor of shape "
-                f"{tuple(stranger.shape)} that is no parameter of the model or the criterion. Build the optimizer "
+                f"{tuple(foreign[0].shape)} that is no parameter of the model or the criterion. Build the optimizer "
                 "on this model's parameters, and make any other trained tensor a parameter of it."
             )
 
@@ -153,18 +155,20 @@ def _is_scheduler(value: Any) -> bool:
 def check_schedulers(given: Any) -> None:
     for scheduler in by_key(given).values():
         if not _is_scheduler(scheduler):
-            raise ConfigError(f"A scheduler needs step, state_dict and load_state_dict; {_sketch(scheduler)} has not.")
+            raise ConfigError(
+                f"A scheduler needs step, state_dict and load_state_dict; {_describe(scheduler)} has not."
+            )
 
 
-def is_for(scheduler: Any, work: Workload) -> bool:
+def drives_own_optimizer(scheduler: Any, workload: Workload) -> bool:
     """Whether it sets the rates of one of the optimizers. A wrapper shares its groups with the optimizer within it."""
-    own = [inner for optimizer in work.optimizers.values() for inner in with_inner(optimizer)]
+    own = [inner for optimizer in workload.optimizers.values() for inner in with_inner(optimizer)]
     return getattr(scheduler, "optimizer", None) in (None, *own)
 
 
-def build_optimizers(runner: Runner, work: Workload) -> None:
-    work.optimizers = check_optimizers(from_hook(runner, "optimizer", runner.model))
-    refuse_strangers(work)
+def build_optimizers(runner: Runner, workload: Workload) -> None:
+    workload.optimizers = check_optimizers(from_hook(runner, "optimizer", runner.model))
+    refuse_foreign_parameters(workload)
     try:
         schedulers = from_hook(runner, "scheduler", runner.optimizer)
     except (TypeError, ValueError) as error:
@@ -174,11 +178,12 @@ def build_optimizers(runner: Runner, work: Workload) -> None:
             f"get_scheduler failed ({error}). total_steps is None, since a loader has no length: set max_steps."
         ) from error
     check_schedulers(schedulers)
-    if not all(is_for(scheduler, work) for scheduler in by_key(schedulers).values()):
+    if not all(drives_own_optimizer(scheduler, workload) for scheduler in by_key(schedulers).values()):
         raise ConfigError("The scheduler belongs to another optimizer. Build it on the one that is trained with.")
 
 
-def assign_losses(runner: Runner, work: Workload, callbacks: Iterable[Callback]) -> None:
+def assign_losses(runner: Runner, workload: Workload, callbacks: Iterable[Callback]) -> None:
+    """Fill ``workload.objectives``: which optimizers minimise which loss."""
     losses: dict[str, str] = {}
     for callback in callbacks:
         if isinstance(callback, OptimizerCallback):
@@ -188,11 +193,11 @@ def assign_losses(runner: Runner, work: Workload, callbacks: Iterable[Callback])
                         f"One optimizer is given two losses, {losses[key]!r} and {callback.metric_key!r}. "
                         "Add them up, or give each OptimizerCallback its optimizer_key."
                     )
-    for key in work.optimizers:
-        work.objectives.setdefault(losses.get(key, "loss"), []).append(key)
+    for key in workload.optimizers:
+        workload.objectives.setdefault(losses.get(key, "loss"), []).append(key)
     owners: dict[nn.Parameter, str] = {}
-    for loss in work.objectives:
-        for parameter in work.parameters_of(loss):
+    for loss in workload.objectives:
+        for parameter in workload.parameters_of(loss):
             if owners.setdefault(parameter, loss) != loss:
                 raise ConfigError(
                     f"The optimizers of {owners[parameter]!r} and {loss!r} share a parameter, which has room for "
@@ -206,14 +211,14 @@ def build_callbacks(runner: Runner, train: bool, keep: bool = False) -> dict[str
 
 
 def with_implied(runner: Runner, given: Any, train: bool) -> dict[str, Callback]:
-    """The user's callbacks and those that go without saying, under the names that their state is saved by."""
+    """The user's callbacks and the implied ones, under the names that their state is saved by."""
     named = by_name(given, Callback)
-    world = list(with_wrapped(named.values()))
-    averages = [callback for callback in world if isinstance(callback, AveragingCallback)]
+    unwrapped = list(with_wrapped(named.values()))
+    averages = [callback for callback in unwrapped if isinstance(callback, AveragingCallback)]
     if sum(one.evaluate for one in averages) > 1 or sum(one.apply_on_end for one in averages) > 1:
         raise ConfigError("The model has room for one average. Give the others evaluate=False and apply_on_end=False.")
     subclass = runner._run_state.subclass
-    implied = subclass.implied_callbacks(runner, world)
+    implied = subclass.implied_callbacks(runner, unwrapped)
     if train:
         stepped = collections.Counter(
             key
@@ -223,15 +228,15 @@ def with_implied(runner: Runner, given: Any, train: bool) -> dict[str, Callback]
         )
         if any(count > 1 for count in stepped.values()):
             raise ConfigError("Two SchedulerCallbacks step one scheduler. Give each its scheduler_key.")
-        implied += _implied_schedulers(runner, [one for one in world if isinstance(one, SchedulerCallback)])
-        folders = [callback.name for callback in world if isinstance(callback, CheckpointCallback)]
+        implied += _implied_schedulers(runner, [one for one in unwrapped if isinstance(one, SchedulerCallback)])
+        folders = [callback.name for callback in unwrapped if isinstance(callback, CheckpointCallback)]
         if len(set(folders)) < len(folders):
             raise ConfigError("Two CheckpointCallbacks write to one folder. Give each its name.")
         if runner.logdir is not None and subclass.keeps_best and "best" not in folders:
             implied.append(CheckpointCallback())
         if runner.load_best_on_end and runner.logdir is None:
             raise ConfigError("load_best_on_end takes the weights from the checkpoint `best`. Set logdir.")
-    groups = implied, subclass.closing_callbacks(runner, world)
+    groups = implied, subclass.closing_callbacks(runner, unwrapped)
     first, last = ({f"implied {key}": value for key, value in by_name(group, Callback).items()} for group in groups)
     return {**first, **named, **last}
 
@@ -264,11 +269,12 @@ def build_loggers(runner: Runner) -> dict[str, Logger]:
 
 
 def by_name(given: Any, base: type) -> dict[str, Any]:
+    """Callbacks or loggers under their keys, or else their classes' names. Those are keys of a checkpoint."""
     members = listed(given)
     for member in members:
         if not isinstance(member, base):
             fix = f"Call it: {member.__name__}()." if isinstance(member, type) else f"Subclass pt.{base.__name__}."
-            raise ConfigError(f"A {base.__name__.lower()} must be a pt.{base.__name__}, not {_sketch(member)}. {fix}")
+            raise ConfigError(f"A {base.__name__.lower()} must be a pt.{base.__name__}, not {_describe(member)}. {fix}")
     if isinstance(given, Mapping):
         return {str(key): member for key, member in given.items()}
     counts: collections.Counter[str] = collections.Counter()
@@ -280,7 +286,7 @@ def by_name(given: Any, base: type) -> dict[str, Any]:
     return named
 
 
-def _sketch(value: Any) -> str:
+def _describe(value: Any) -> str:
     if value is None or (isinstance(value, Mapping) and not value):
         return repr(value)
     return f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from powertrain.callbacks.base import Callback
     from powertrain.engines.engine import Engine
     from powertrain.loggers.base import Logger
-    from powertrain.runners.loop import Loop
+    from powertrain.runners.active_run import TrainingRun
     from powertrain.runners.observer import RunObserver
     from powertrain.runners.settings import Sources
 
@@ -89,7 +89,7 @@ class RunState:
     # Of the call in progress
     is_running: bool = False
     engine: Engine | None = None  # None until runner.engine is first read
-    loop: Loop | None = None
+    training: TrainingRun | None = None
     observer: RunObserver | None = None
     loggers: Sequence[Logger] = ()
     loader_periods: Mapping[str, int] = field(default_factory=dict)  # in epochs, for those that skip some
@@ -107,7 +107,7 @@ class RunState:
         "warned",
         "is_running",
         "engine",
-        "loop",
+        "training",
         "loggers",
         "requests",
         "metric_weights",
@@ -115,7 +115,7 @@ class RunState:
 
     @property
     def is_training_run(self) -> bool:
-        return self.loop is not None
+        return self.training is not None
 
     @property
     def is_trial(self) -> bool:
@@ -125,16 +125,16 @@ class RunState:
         return epoch % self.loader_periods.get(key, 1) == 0
 
     def save_with_rotation(self, folders: Sequence[Path]) -> None:
-        self.loop_between_steps("Saving a checkpoint").save_to(folders, wait=False)
+        self.training_between_steps("Saving a checkpoint").save_to(folders, wait=False)
 
-    def loop_between_steps(self, call: str) -> Loop:
-        """The training loop. Raises, naming ``call``, outside a training run and within a micro-batch."""
-        if self.loop is None or self.loop.engine.micro_batch is not None:
+    def training_between_steps(self, call: str) -> TrainingRun:
+        """The training run. Raises, naming ``call``, outside a training run and within a micro-batch."""
+        if self.training is None or self.training.engine.micro_batch is not None:
             raise ConfigError(
                 f"{call} works while a run trains, in on_step_end and the epoch's events. "
                 "Within a batch, use request_checkpoint()."
             )
-        return self.loop
+        return self.training
 
     @contextlib.contextmanager
     def dry_run(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ import torch
 
 from powertrain.batches import IGNORED_LABEL
 from powertrain.callbacks.base import Callback
-from powertrain.callbacks.criterion import CriterionCallback, DefaultCriterionCallback
+from powertrain.callbacks.losses import CriterionCallback, DefaultCriterionCallback
 from powertrain.errors import ConfigError, suggest
 from powertrain.runners.runner import Runner
 
@@ -17,9 +17,14 @@ from powertrain.runners.runner import Runner
 class SupervisedRunner(Runner):
     """Runs the model on ``(features, targets)`` or mapping batches, and applies the criterion.
 
-    ``input_key`` names the model's input in a mapping, or lists several. A mapping with neither the default
-    ``features`` nor ``targets`` goes to the model as keywords, with ``labels`` as the targets, as Hugging
-    Face's models take it; without a criterion, their own loss is used.
+    A mapping with neither the default ``features`` nor ``targets`` goes to the model as keywords, with ``labels`` as
+    the targets, as Hugging Face's models take it. Without a criterion, their own loss is used.
+
+    Args:
+        input_key: The key of the model's input in ``runner.batch``, or a list of several. By default ``features``.
+        output_key: Under which the model's output is put there. By default ``logits``.
+        target_key: The key of the targets. By default ``targets``.
+        **settings: As for ``Runner``.
     """
 
     input_key: str | Sequence[str] = "features"

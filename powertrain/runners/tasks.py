@@ -1,4 +1,4 @@
-"""What a runner's calls do: first checks in the calling process, then the work in each process."""
+"""What a runner's calls do: first checks in the calling process, then the work on each rank."""
 
 from __future__ import annotations
 
@@ -13,27 +13,26 @@ from powertrain.batch_splitting import join_batches
 from powertrain.batches import map_tensors
 from powertrain.callbacks.averaging import AveragingCallback
 from powertrain.callbacks.base import Callback, CallbackKind, with_wrapped
-from powertrain.callbacks.watch import MetricWatcher
+from powertrain.callbacks.metric_watcher import MetricWatcher
 from powertrain.checkpoints.modules import load_module
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.compute.workload import Loss, MicroBatch, Step, Workload
 from powertrain.errors import CheckpointError, ConfigError
 from powertrain.loader_names import is_trained_on
 from powertrain.loggers.base import Logger
-from powertrain.runners import setup
-from powertrain.runners.changes import Follower
+from powertrain.runners import evaluation, loop, setup
+from powertrain.runners.active_run import ActiveRun, TrainingRun
 from powertrain.runners.checkpointing.earlier_runs import move_failed_run_aside, note_failure
 from powertrain.runners.checkpointing.frozen import check_same_base
-from powertrain.runners.checkpointing.resume_source import Wish, agree_on_start, choose_start, find_resumed
+from powertrain.runners.checkpointing.resume import load_weights_into
+from powertrain.runners.checkpointing.resume_source import ResumeRequest, agree_on_start, choose_start, find_resumed
 from powertrain.runners.checkpointing.run_folder import RunFolder
-from powertrain.runners.checkpointing.save import Saver, load_weights_into
+from powertrain.runners.checkpointing.save import Saver
 from powertrain.runners.checks.startup_report import announce
-from powertrain.runners.data.factory import check_loader, empty_loader_error, in_order, make_feed
-from powertrain.runners.data.feed import Feed
-from powertrain.runners.loader_changes import LoaderFollower
-from powertrain.runners.loop import Loop
+from powertrain.runners.data.distributed_loader import DistributedLoader
+from powertrain.runners.data.factory import check_loader, distribute, empty_loader_error, in_order
+from powertrain.runners.events import EVENTS
 from powertrain.runners.modes import evaluating
-from powertrain.runners.passes import Passes
 from powertrain.runners.settings import Settings, read_settings
 from powertrain.runners.state import Progress
 
@@ -44,7 +43,9 @@ T = TypeVar("T")
 
 
 class Task(Generic[T]):
-    work: Workload
+    """One call of a runner, which returns a ``T``. It is pickled to the workers, if the engine spawns any."""
+
+    workload: Workload
     resumed: Path | None = None
     changes_weights = False
 
@@ -59,11 +60,13 @@ class Task(Generic[T]):
         """In the calling process, when ``run`` has raised."""
 
     def run(self, stack: contextlib.ExitStack) -> T:
-        """Build the objects, have the engine prepare ``self.work``, and do the work."""
+        """Build the objects, have the engine prepare ``self.workload``, and do the work."""
         raise NotImplementedError
 
 
 class Train(Task[None]):
+    """``run()``: builds the objects, restores a checkpoint into them, prepares the engine, and enters the loop."""
+
     changes_weights = True
 
     def __init__(self, runner: Runner) -> None:
@@ -75,24 +78,23 @@ class Train(Task[None]):
         if "loaders" in runner._run_state.passed_in:
             setup.check_loaders(runner.loaders)
         runner._run_state.subclass.before_training(runner)
-        self.wish = Wish.of(runner)
-        runner._run_state.sources.pinned.update(seed=self.wish.seed, logdir=self.wish.logdir)
-        if self.wish.logdir is not None and runner.engine.rank == 0:
-            move_failed_run_aside(self.wish.logdir, starts_anew=self.wish.resume is None and not self.wish.overwrite)
-        self._found_no_run = self.wish.logdir is not None and not RunFolder(self.wish.logdir).checkpoints()
-        if (
-            runner.engine.spawns and runner.engine.runtime.is_single_node
-        ):  # other hosts would wait for one that has given up
+        self.resume_request = request = ResumeRequest.of(runner)
+        runner._run_state.sources.pinned.update(seed=request.seed, logdir=request.logdir)
+        if request.logdir is not None and runner.engine.rank == 0:
+            move_failed_run_aside(request.logdir, starts_anew=request.resume is None and not request.overwrite)
+        self._found_no_run = request.logdir is not None and not RunFolder(request.logdir).checkpoints()
+        # With several nodes, the others would wait for one that has given up here.
+        if runner.engine.spawns and runner.engine.runtime.is_single_node:
             with contextlib.ExitStack() as stack:
-                choose_start(self.wish, stack, check_only=True)
+                choose_start(request, stack, check_only=True)
 
     def note_failure(self) -> None:
-        if self.wish.logdir is not None and self._found_no_run:
-            note_failure(self.wish.logdir)
+        if self.resume_request.logdir is not None and self._found_no_run:
+            note_failure(self.resume_request.logdir)
 
     def run(self, stack: contextlib.ExitStack) -> None:
         runner, engine = self.runner, self.runner.engine
-        start, checkpoint = agree_on_start(runner, self.wish, stack)
+        start, checkpoint = agree_on_start(runner, self.resume_request, stack)
         runner._run_state.sources.pinned.update(seed=start.seed, logdir=start.logdir)
         progress = Progress(**checkpoint.read("progress")) if checkpoint else Progress(start.run_id)
         self.resumed = start.resumed
@@ -102,30 +104,28 @@ class Train(Task[None]):
         runner.epoch_metrics = progress.experiment_metrics.get(runner.epoch_step, {})
         setup.build_loaders(runner)
         with self._building():
-            settings, feeds, callbacks = self.build()
+            settings, loaders, callbacks = self.build()
         loggers = setup.build_loggers(runner)
         with self._building():
-            saver = Saver(runner, self.work, feeds, callbacks, loggers, progress)
+            saver = Saver(runner, self.workload, loaders, callbacks, loggers, progress)
             if checkpoint:
                 saver.restore(checkpoint)
-        setup.prepare_engine(runner, self.work)
+        setup.prepare_engine(runner, self.workload)
         engine.zero_grad()
         engine.loss_scale.load_state_dict(checkpoint.read("run")["loss_scale"] if checkpoint else None)
         if start.replaces_run and saver.folder and engine.rank == 0:
             saver.folder.clear()
-        announce(runner, self.work, feeds, list(with_wrapped(callbacks.values())), self.resumed)
+        announce(runner, self.workload, loaders, list(with_wrapped(callbacks.values())), self.resumed)
         self._start_loggers(list(loggers.values()), stack)
-        passes = Passes(runner, self.work, callbacks.values(), loggers.values())
-        for feed in feeds:
-            feed.is_unwatched = not any(map(passes.events.runs_user_code, passes.events.handlers))
-        stack.callback(_close_all, feeds)
-        passes.follower = Follower(passes, settings, saver, callbacks, loggers, stack)
-        passes.loaders = LoaderFollower(runner, self.work, feeds, settings, progress)
+        stack.callback(_close_all, loaders)
+        run = TrainingRun(runner, settings, loaders, callbacks, loggers, saver, stack)
+        for loader in loaders:
+            loader.has_no_user_events = not any(map(run.events.runs_user_code, EVENTS))
         runner._run_state.has_trained = True
-        runner._run_state.loop = Loop(passes, feeds, settings, saver)
-        stack.callback(setattr, runner._run_state, "loop", None)
-        with passes.reporting_errors(), saver.finishing(), torch.enable_grad():
-            runner._run_state.loop.run()
+        runner._run_state.training = run
+        stack.callback(setattr, runner._run_state, "training", None)
+        with run.firing_on_exception(), saver.finishing(), torch.enable_grad():
+            loop.train(run)
 
     def _building(self) -> contextlib.AbstractContextManager[None]:
         return (
@@ -139,55 +139,57 @@ class Train(Task[None]):
         runner._run_state.loggers = loggers
         stack.callback(setattr, runner._run_state, "loggers", ())
 
-    def build(self) -> tuple[Settings, list[Feed], dict[str, Any]]:
+    def build(self) -> tuple[Settings, list[DistributedLoader], dict[str, Any]]:
         """Call the hooks that follow ``get_loaders``. Returns the settings, the loaders and the callbacks by name."""
         runner = self.runner
         setup.build_model(runner)
         settings = read_settings(runner)
-        self.work = work = setup.make_workload(runner)
-        work.grad_clip_norm = settings.grad_clip_norm
-        loaders, feeds = runner.loaders, self._make_feeds(settings)
-        trains = any(feed.train for feed in feeds)
+        self.workload = workload = setup.make_workload(runner)
+        workload.grad_clip_norm = settings.grad_clip_norm
+        given = runner.loaders
+        loaders = self._distribute_loaders(settings)
+        trains = any(loader.train for loader in loaders)
         if trains:
-            setup.build_optimizers(runner, work)
+            setup.build_optimizers(runner, workload)
         elif settings.num_epochs is None or self.resumed is not None:
             raise ConfigError(
                 f"No loader's name starts with 'train' (they are {', '.join(runner.loaders)}), so there is no step "
                 "to make. Rename one, or use evaluate_loader."
             )
         callbacks = setup.build_callbacks(runner, train=trains)
-        if runner.loaders is not loaders:  # the callbacks have asked for other data
-            feeds = self._make_feeds(settings := read_settings(runner))
-        setup.assign_losses(runner, work, callbacks.values() if trains else ())
+        if runner.loaders is not given:  # the callbacks have asked for other data
+            settings = read_settings(runner)
+            loaders = self._distribute_loaders(settings)
+        setup.assign_losses(runner, workload, callbacks.values() if trains else ())
         for watcher in (MetricWatcher(), *callbacks.values()):
             if isinstance(watcher, MetricWatcher):
                 watcher.watched(runner)  # raises for a loader that does not exist
         if observer := runner._run_state.observer:
             if not trains:
                 raise ConfigError("No loader's name starts with 'train', so there is no step to measure.")
-            observer.built(feeds)
-        return settings, feeds, callbacks
+            observer.built(loaders)
+        return settings, loaders, callbacks
 
-    def _make_feeds(self, settings: Settings) -> list[Feed]:
+    def _distribute_loaders(self, settings: Settings) -> list[DistributedLoader]:
         runner = self.runner
-        dealing = setup.make_dealing(runner, self.work)
-        feeds = [make_feed(key, loader, dealing, is_trained_on(key)) for key, loader in runner.loaders.items()]
-        self.work.micro_batch_sizes = next((feed.full_batch() for feed in feeds if feed.train), ())
-        lengths = [feed.length for feed in feeds if feed.train]
+        batching = setup.make_batching(runner, self.workload)
+        loaders = [distribute(key, given, batching, is_trained_on(key)) for key, given in runner.loaders.items()]
+        self.workload.micro_batch_sizes = next((loader.full_batch() for loader in loaders if loader.train), ())
+        lengths = [loader.length for loader in loaders if loader.train]
         runner.total_steps = settings.max_steps
         if settings.num_epochs is not None and None not in lengths:
-            planned = setup.count_steps(runner, feeds, 1, settings.num_epochs)
+            planned = setup.count_steps(runner, loaders, 1, settings.num_epochs)
             runner.total_steps = min(planned, settings.max_steps or planned)
-        return feeds
+        return loaders
 
 
-def _close_all(feeds: list[Feed]) -> None:
-    for feed in feeds:
-        feed.close()
+def _close_all(loaders: list[DistributedLoader]) -> None:
+    for loader in loaders:
+        loader.close()
 
 
-class _Pass(Task[T]):
-    """One pass over one loader, with the model that the runner has."""
+class _SingleLoaderTask(Task[T]):
+    """Runs one loader once, with the model that the runner has."""
 
     def __init__(self, runner: Runner, loader: Any, settings: Mapping[str, Any]) -> None:
         super().__init__(runner, settings)
@@ -204,21 +206,23 @@ class _Pass(Task[T]):
             raise CheckpointError(f"There is no checkpoint in {runner.logdir} to take the weights from.")
         self.changes_weights = runner.model is None or self.resumed is not None
 
-    def _prepare(self, loader: Any, is_checked: bool = True) -> Feed:
+    def _prepare(self, given: Any, is_checked: bool = True) -> DistributedLoader:
         runner = self.runner
         with runner.engine.building() if runner.model is None else contextlib.nullcontext():
             setup.build_model(runner, keep=True)
-            self.work = setup.make_workload(runner)
+            self.workload = setup.make_workload(runner)
             if self.resumed is not None:
                 checkpoint = Checkpoint(self.resumed, verify=False)
-                check_same_base(self.work, checkpoint)
-                load_weights_into(self.work, checkpoint)
-        feed = make_feed("valid", loader, setup.make_dealing(runner, self.work, is_checked), train=False)
-        setup.prepare_engine(runner, self.work)
-        return feed
+                check_same_base(self.workload, checkpoint)
+                load_weights_into(self.workload, checkpoint)
+        loader = distribute("valid", given, setup.make_batching(runner, self.workload, is_checked), train=False)
+        setup.prepare_engine(runner, self.workload)
+        return loader
 
 
-class Evaluate(_Pass[dict[str, float]]):
+class Evaluate(_SingleLoaderTask[dict[str, float]]):
+    """``evaluate_loader()``."""
+
     has_other_model = False
 
     def _without_stale_averages(self, callbacks: Iterable[Callback]) -> list[Callback]:
@@ -231,43 +235,47 @@ class Evaluate(_Pass[dict[str, float]]):
                 checkpoint = Checkpoint(self.resumed, verify=False)
                 if average.evaluate and checkpoint.average():
                     with self.runner.engine.full_parameters():
-                        load_module(self.work.model, checkpoint.weights(averaged=True), "model", checkpoint.left_out)
+                        load_module(
+                            self.workload.model, checkpoint.weights(averaged=True), "model", checkpoint.left_out
+                        )
             elif average is None or not self.has_other_model:
                 kept.append(callback)
         return kept
 
     def run(self, stack: contextlib.ExitStack) -> dict[str, float]:
         runner = self.runner
-        feed = self._prepare(self.loader)
+        loader = self._prepare(self.loader)
         is_first_use = not runner._run_state.has_trained
         callbacks = self._without_stale_averages(setup.build_callbacks(runner, train=False, keep=True).values())
-        passes = Passes(runner, self.work, [c for c in callbacks if c.kind <= CallbackKind.USER])
-        with passes.reporting_errors():
+        run = ActiveRun(runner, self.workload, [c for c in callbacks if c.kind <= CallbackKind.USER])
+        with run.firing_on_exception():
             if is_first_use:  # else it would reset what the callbacks have gathered in training
-                passes.fire("on_experiment_start")
-            values = passes.evaluate(feed, self.settings.get("max_valid_batches"))
+                run.fire("on_experiment_start")
+            values = evaluation.evaluate(run, loader, self.settings.get("max_valid_batches"))
             if is_first_use:
-                passes.fire("on_experiment_end")
+                run.fire("on_experiment_end")
         return values
 
 
-class Predict(_Pass[list[Any]]):
+class Predict(_SingleLoaderTask[list[Any]]):
+    """``predict_loader()``."""
+
     def run(self, stack: contextlib.ExitStack) -> list[Any]:
-        feed = self._prepare(in_order(self.loader), is_checked=False)
+        loader = self._prepare(in_order(self.loader), is_checked=False)
         self.runner.is_train_loader = False
-        with evaluating(self.work.module):
-            steps = [parts for step in feed.steps(0) if (parts := self._predict(step))]
+        with evaluating(self.workload.module):
+            steps = [parts for step in loader.steps(0) if (parts := self._predict(step))]
         if not steps:
-            raise empty_loader_error(feed.key, feed.loader)
+            raise empty_loader_error(loader.key, loader.wrapped)
         _, sizes, outputs = zip(*(part for parts in steps for part in parts))
         return join_batches(outputs, sizes, [len(parts) for parts in steps])
 
     def _to_host(self, tensor: torch.Tensor) -> torch.Tensor:
-        is_narrowed = self.runner.engine.precision != "fp32" and tensor.dtype in (torch.float16, torch.bfloat16)
-        return tensor.to("cpu", torch.float32 if is_narrowed else None)
+        is_16_bit = self.runner.engine.precision != "fp32" and tensor.dtype in (torch.float16, torch.bfloat16)
+        return tensor.to("cpu", torch.float32 if is_16_bit else None)
 
     def _predict(self, step: Step) -> list[tuple[int, int, Any]]:
-        """The place, size and predictions of each micro-batch, from all processes."""
+        """The index, size and predictions of each micro-batch, from all ranks."""
         runner, engine = self.runner, self.runner.engine
         own = []
 
@@ -282,4 +290,4 @@ class Predict(_Pass[list[Any]]):
             return {}
 
         engine.forward_backward(step, forward, train=False)
-        return sorted((part for share in engine.gather_objects(own) for part in share), key=lambda part: part[0])
+        return sorted((part for parts in engine.gather_objects(own) for part in parts), key=lambda part: part[0])

@@ -244,7 +244,7 @@ def test_only_an_unsharded_engine_copies_its_whole_state(engine, folder):
     copies = []
 
     def watch(runner):
-        background = runner._run_state.loop.saver.background
+        background = runner._run_state.training.saver.background
         background.start = lambda *args, start=background.start: copies.append(1) or start(*args)
 
     train(engine, classify, mlp(), DataLoader(points(4), 4), logdir=folder, callbacks=[on(experiment_start=watch)])
@@ -307,7 +307,7 @@ def test_a_resume_at_batch_100000_loads_no_earlier_batch(tmp_path):
             return torch.ones(4), 0
 
     def skip_ahead(runner):
-        progress = runner._run_state.loop.progress
+        progress = runner._run_state.training.progress
         progress.step = progress.positions["train"] = 100_000
         runner.stop()
 

@@ -104,7 +104,7 @@ def test_the_save_after_a_provisional_one_writes_only_what_has_changed(tmp_path,
     )
 
     def end(runner):
-        runner._run_state.loop.saver.save_provisional()
+        runner._run_state.training.saver.save_provisional()
         if changes_weights:
             torch.nn.init.ones_(runner.model[0].bias)
 

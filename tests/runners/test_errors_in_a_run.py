@@ -117,7 +117,7 @@ def test_a_sample_that_one_rank_cannot_load_costs_no_update(engine, folder):
 
     runner = Reads(engine=engine, logdir=folder / "l")
     with pytest.MonkeyPatch.context() as patch, pytest.raises((KeyError, pt.WorkerError), match="boom"):
-        patch.setattr(save_on_error, "_MEETING_SECONDS", 0.2 if engine.data_size > 1 else 3)
+        patch.setattr(save_on_error, "_RENDEZVOUS_SECONDS", 0.2 if engine.data_size > 1 else 3)
         runner.run()
     assert_resumes(engine, folder / "l", runner.step)
     assert runner.step in (8, 9)  # a device that loads ahead has the step's batch already

@@ -10,8 +10,8 @@ from jobs import also_in_full, assert_same, classify, everywhere, mlp, plain_loo
 from torch.utils.data import DataLoader
 
 import powertrain as pt
-from powertrain.rows import count_samples, join_batches, split_batch
-from powertrain.runners.data.assignment import deal, micro_batch_sizes
+from powertrain.batch_splitting import count_samples, join_batches, split_batch
+from powertrain.runners.data.assignment import assign_micro_batches, micro_batch_sizes
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 micro_sizes = st.none() | st.integers(1, 9)
@@ -19,15 +19,15 @@ micro_sizes = st.none() | st.integers(1, 9)
 
 @seeded
 @given(st.integers(1, 70), micro_sizes, st.integers(1, 9), st.booleans())
-def test_each_piece_runs_once_and_all_processes_run_equally_many(samples, micro, processes, join_lone):
-    sizes = micro_batch_sizes(samples, micro, processes, join_lone)
+def test_each_piece_runs_once_and_all_processes_run_equally_many(samples, micro, processes, avoid_single_sample):
+    sizes = micro_batch_sizes(samples, micro, processes, avoid_single_sample)
     assert sum(sizes) == samples
-    assert min(sizes) >= (2 if join_lone and samples > 1 and micro != 1 else 1)
-    assert micro is None or sizes == micro_batch_sizes(samples, micro, 1, join_lone)
-    turns = [deal(len(sizes), rank, processes) for rank in range(processes)]
+    assert min(sizes) >= (2 if avoid_single_sample and samples > 1 and micro != 1 else 1)
+    assert micro is None or sizes == micro_batch_sizes(samples, micro, 1, avoid_single_sample)
+    turns = [assign_micro_batches(len(sizes), rank, processes) for rank in range(processes)]
     rounds = list(zip(*turns, strict=True))
-    assert [turn.index for together in rounds for turn in together if not turn.is_filler] == list(range(len(sizes)))
-    assert all({turn.runs_beside_padding for turn in together} == {together[-1].is_filler} for together in rounds)
+    assert [turn.index for together in rounds for turn in together if not turn.is_padding] == list(range(len(sizes)))
+    assert all({turn.runs_beside_padding for turn in together} == {together[-1].is_padding} for together in rounds)
 
 
 BATCHES = [

@@ -44,7 +44,7 @@ def checked(engine, handle, model, loader, **arguments):
     found = {}
     callbacks = [
         *arguments.pop("callbacks", []),
-        on(epoch_end=lambda runner: found.update(runner._run_state.loop.progress.checks)),
+        on(epoch_end=lambda runner: found.update(runner._run_state.training.progress.checks)),
     ]
     with notes() as heard:
         runner = train(engine, handle, model, loader, callbacks=callbacks, **{"micro_batch_size": 4, **arguments})
@@ -544,7 +544,7 @@ def test_a_probe_is_never_larger_than_a_micro_batch_and_costs_few_passes(tmp_pat
 
 
 def test_two_samples_that_would_outgrow_the_step_are_compared_by_their_losses(monkeypatch):
-    monkeypatch.setattr("powertrain.runners.checks.self_check_step._SPARE_BYTES_ON_CPU", 0)
+    monkeypatch.setattr("powertrain.runners.checks.self_check_step._OFFLOAD_BYTES_ON_CPU", 0)
     wide = lambda: nn.Sequential(nn.Linear(4, 2048), nn.Tanh(), nn.Linear(2048, 3))  # noqa: E731
     loader = DataLoader(points(8), 8)
     assert checked("de", classify, wide(), loader, micro_batch_size=1, lr=0)[2]["verdict"] == "agrees"

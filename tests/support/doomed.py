@@ -44,7 +44,7 @@ class Doomed(Classifier):
         return super().handle_batch(batch)
 
     def wait_for_signal(self):
-        while not self._run_state.loop.stepper.is_signalled:
+        while not self._run_state.training.is_signalled:
             time.sleep(0.01)
 
 

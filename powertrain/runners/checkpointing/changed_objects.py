@@ -10,20 +10,22 @@ from torch import nn
 from powertrain.compute.workload import Workload
 
 
-class Outline:
-    def __init__(self, work: Workload, schedulers: Mapping[str, Any]) -> None:
-        parameters = work.named_parameters()
+class ObjectOutline:
+    """Which model, optimizers and schedulers a run has, with their shapes and groups, but without values."""
+
+    def __init__(self, workload: Workload, schedulers: Mapping[str, Any]) -> None:
+        parameters = workload.named_parameters()
         names = {parameter: name for name, parameter in parameters.items()}
-        self.model = work.model
+        self.model = workload.model
         self.shapes = {name: None if nn.parameter.is_lazy(p) else tuple(p.shape) for name, p in parameters.items()}
-        self.buffers = {name for name, _ in work.module.named_buffers()}
-        self.optimizers, self.schedulers = dict(work.optimizers), dict(schedulers)
+        self.buffers = {name for name, _ in workload.module.named_buffers()}
+        self.optimizers, self.schedulers = dict(workload.optimizers), dict(schedulers)
         self.groups = {
             key: [[names.get(parameter) for parameter in group["params"]] for group in optimizer.param_groups]
-            for key, optimizer in work.optimizers.items()
+            for key, optimizer in workload.optimizers.items()
         }
 
-    def changes_since(self, earlier: Outline) -> set[str]:
+    def changes_since(self, earlier: ObjectOutline) -> set[str]:
         """Groups that have only been added are no change, since a resume adds them too."""
         is_changed = {
             "model": (self.model, self.shapes, self.buffers) != (earlier.model, earlier.shapes, earlier.buffers),

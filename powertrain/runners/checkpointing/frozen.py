@@ -24,18 +24,22 @@ def _sample(weight: torch.Tensor) -> list[float]:
 
 def _is_frozen(weight: Any) -> bool:
     """A tensor subclass that wraps others, as a quantized one may, cannot be sampled."""
-    is_whole = isinstance(weight, torch.nn.Parameter) and not torch.nn.parameter.is_lazy(weight)
-    return is_whole and not weight.requires_grad and inner_tensors(weight) is None
+    is_plain = isinstance(weight, torch.nn.Parameter) and not torch.nn.parameter.is_lazy(weight)
+    return is_plain and not weight.requires_grad and inner_tensors(weight) is None
 
 
 class FrozenWeights:
-    def __init__(self, work: Workload, is_left_out: bool) -> None:
+    """For ``save_frozen=False``. A checkpoint keeps a few values of each weight that it leaves out."""
+
+    def __init__(self, workload: Workload, is_left_out: bool) -> None:
         """The model is still plain, and as its hook has built it."""
-        self.work = work
+        self.workload = workload
         self._names: dict[str, str] = {}  # a name in the state dict: the parameter's first name
         self._samples: dict[str, list[float]] = {}
-        first_names = {parameter: name for name, parameter in work.named_parameters().items()}
-        for name, weight in module_state(work.model).items() if is_left_out else ():
+        if not is_left_out:
+            return
+        first_names = {parameter: name for name, parameter in workload.named_parameters().items()}
+        for name, weight in module_state(workload.model).items():
             if _is_frozen(weight) and weight in first_names:
                 self._names[name], self._samples[name] = first_names[weight], _sample(weight)
 
@@ -46,12 +50,12 @@ class FrozenWeights:
 
     def samples(self) -> dict[str, list[float]]:
         """Of those that are left out now."""
-        trained = self.work.trained_names
+        trained = self.workload.trained_names
         return {name: sample for name, sample in self._samples.items() if self._names[name] not in trained}
 
     def keep_changed(self) -> None:
-        """The user's code may write to a frozen weight, as to a teacher's. This needs the weights whole."""
-        weights = module_state(self.work.model) if self._samples else {}
+        """The user's code may write to a frozen weight, as to a teacher's. This needs the full weights."""
+        weights = module_state(self.workload.model) if self._samples else {}
         now = {name: _sample(weights[name]) for name in self._samples if name in weights}
         self._samples = {name: sample for name, sample in self._samples.items() if now.get(name) == sample}
 
@@ -60,9 +64,9 @@ class FrozenWeights:
         return {**state, "model": {name: value for name, value in state["model"].items() if name not in left_out}}
 
 
-def check_same_base(work: Workload, checkpoint: Checkpoint) -> None:
+def check_same_base(workload: Workload, checkpoint: Checkpoint) -> None:
     left_out = checkpoint.left_out
-    weights = module_state(work.model) if left_out else {}
+    weights = module_state(workload.model) if left_out else {}
     for name, then in left_out.items():
         now = _sample(weights[name]) if name in weights else []
         # Loose enough for the same weights in another type.

@@ -7,36 +7,38 @@ from collections.abc import Mapping
 from typing import Any
 
 from powertrain.errors import CheckpointError
-from powertrain.runners.data.feed import Feed
+from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.runners.state import Progress
 
 log = logging.getLogger("powertrain")
 
 
-class Positions:
-    def __init__(self, feeds: list[Feed], progress: Progress, seed: int) -> None:
-        self._all_feeds, self.progress, self.seed = feeds, progress, seed
-        self._built = {feed.key: (feed.loader, feed.signature()) for feed in self.feeds}
-        self._resumed: dict[str, Feed] = {}
-        self._saved: dict[str, Any] = {}  # the checkpoint's entries, until each one's pass starts
+class LoaderPositions:
+    """Its state dict is the section ``data`` of a checkpoint, by train loader."""
+
+    def __init__(self, loaders: list[DistributedLoader], progress: Progress, seed: int) -> None:
+        self._loaders, self.progress, self.seed = loaders, progress, seed
+        self._built = {loader.key: (loader.wrapped, loader.signature()) for loader in self.train_loaders}
+        self._resumed: dict[str, DistributedLoader] = {}
+        self._saved: dict[str, Any] = {}  # the checkpoint's entries, until each loader starts
         self._saved_seed = seed
 
     @property
-    def feeds(self) -> list[Feed]:
-        return [feed for feed in self._all_feeds if feed.train]
+    def train_loaders(self) -> list[DistributedLoader]:
+        return [loader for loader in self._loaders if loader.train]
 
     def state_dict(self) -> dict[str, Any]:
-        """Every process calls this."""
+        """Every rank calls this."""
         progress, state = self.progress, {}
-        for feed in self.feeds:
-            loader, at_first = self._built.get(feed.key, (None, None))
-            signature, earlier = feed.signature(), self._saved.get(feed.key, {})
-            state[feed.key] = {
+        for loader in self.train_loaders:
+            built_loader, at_first = self._built.get(loader.key, (None, None))
+            signature, earlier = loader.signature(), self._saved.get(loader.key, {})
+            state[loader.key] = {
                 "signature": signature,
-                "state": feed.state_dict(),
-                "is_mid_pass": bool(progress.positions.get(feed.key)) and feed.key not in progress.finished,
+                "state": loader.state_dict(),
+                "is_mid_pass": bool(progress.positions.get(loader.key)) and loader.key not in progress.finished,
                 "is_resized": signature != at_first or earlier.get("is_resized", False),
-                "is_replaced": feed.loader is not loader or earlier.get("is_replaced", False),
+                "is_replaced": loader.wrapped is not built_loader or earlier.get("is_replaced", False),
             }
         return state
 
@@ -47,54 +49,54 @@ class Positions:
             progress.experiment_metrics.pop(progress.epoch, None)
             saved = {}
         self._saved, self._saved_seed = saved, seed
-        feeds = {feed.key: feed for feed in self.feeds}
+        by_key = {loader.key: loader for loader in self.train_loaders}
         for key, entry in saved.items():
             if not _was_changed(entry):  # else the start events may change it again
-                self._check(key, feeds.get(key))
-        progress.finished = [key for key in progress.finished if key in feeds or _was_changed(saved.get(key, {}))]
-        for feed in feeds.values():
-            self._resume(feed)
+                self._check(key, by_key.get(key))
+        progress.finished = [key for key in progress.finished if key in by_key or _was_changed(saved.get(key, {}))]
+        for loader in by_key.values():
+            self._resume(loader)
 
-    def _resume(self, feed: Feed) -> None:
-        entry = self._saved.get(feed.key, {"signature": {}})
-        # A state that is one for each process is of no use on another count.
-        is_usable = feed.signature().get("processes") == entry["signature"].get("processes")
-        epoch = self.progress.epoch + (feed.key in self.progress.finished)
-        feed.resume(epoch, entry.get("state") if is_usable else None)
-        self._resumed[feed.key] = feed
+    def _resume(self, loader: DistributedLoader) -> None:
+        entry = self._saved.get(loader.key, {"signature": {}})
+        # A state that is one for each rank is of no use at another world size.
+        is_usable = loader.signature().get("processes") == entry["signature"].get("processes")
+        epoch = self.progress.epoch + (loader.key in self.progress.finished)
+        loader.resume(epoch, entry.get("state") if is_usable else None)
+        self._resumed[loader.key] = loader
 
     def end_replay(self) -> None:
         """The start events have run again, so a loader that is not there now will not come."""
-        keys = {feed.key for feed in self.feeds}
+        keys = {loader.key for loader in self.train_loaders}
         for key in self._saved.keys() - keys:
             self._check(key, None)
         self.progress.finished = [key for key in self.progress.finished if key in keys]
 
-    def start_pass(self, feed: Feed) -> None:
+    def start_loader(self, loader: DistributedLoader) -> None:
         """With its length known, after the start events."""
-        entry = self._saved.get(feed.key)
-        if entry is None or feed.key in self.progress.finished:
+        entry = self._saved.get(loader.key)
+        if entry is None or loader.key in self.progress.finished:
             return
-        self._check(feed.key, feed)
-        if entry["is_mid_pass"] and self._resumed.get(feed.key) is not feed:
-            self._resume(feed)
-        is_first_loader = feed.loader is self._built.get(feed.key, (None,))[0]
-        if entry.get("is_replaced") and is_first_loader and feed.signature() != entry["signature"]:
+        self._check(loader.key, loader)
+        if entry["is_mid_pass"] and self._resumed.get(loader.key) is not loader:
+            self._resume(loader)
+        is_first_loader = loader.wrapped is self._built.get(loader.key, (None,))[0]
+        if entry.get("is_replaced") and is_first_loader and loader.signature() != entry["signature"]:
             log.warning(
                 "The loader %r had been replaced before the checkpoint, and this run goes on with the one that it "
                 "was built with (%s). To go on as before, replace it in every epoch from that one on.",
-                feed.key,
-                "; ".join(_changes(entry["signature"], feed.signature())),
+                loader.key,
+                "; ".join(_changes(entry["signature"], loader.signature())),
             )
-        del self._saved[feed.key]
+        del self._saved[loader.key]
 
-    def _check(self, key: str, feed: Feed | None) -> None:
+    def _check(self, key: str, loader: DistributedLoader | None) -> None:
         entry = self._saved[key]
         if not entry["is_mid_pass"]:
             return
         then = {"processes": "any", **entry["signature"], "seed": self._saved_seed}
         changes = (
-            _changes(then, {"processes": "any", **feed.signature(), "seed": self.seed}) if feed else ["it is gone"]
+            _changes(then, {"processes": "any", **loader.signature(), "seed": self.seed}) if loader else ["it is gone"]
         )
         if changes:
             again = "The run itself had changed it: have the start events do so again" if _was_changed(entry) else ""

@@ -18,14 +18,14 @@ _PATIENCE = 2.0  # seconds, for the workers of a launcher that has just been kil
 _descriptors: set[int] = set()
 
 
-def _let_go_in_child() -> None:
+def _close_in_child() -> None:
     """A loader's workers would keep the lock after their run has been killed."""
     while _descriptors:
         os.close(_descriptors.pop())
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_let_go_in_child)
+    os.register_at_fork(after_in_child=_close_in_child)
 
 
 @contextlib.contextmanager
@@ -33,7 +33,8 @@ def locked(logdir: Path) -> Iterator[None]:
     path = logdir.resolve() / ".lock"
     created = [folder for folder in path.parents if not folder.exists()]
     descriptor = _acquire(path, logdir) if os.name == "posix" else None
-    _descriptors.update([] if descriptor is None else [descriptor])
+    if descriptor is not None:
+        _descriptors.add(descriptor)
     try:
         yield
     finally:

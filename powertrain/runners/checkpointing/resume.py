@@ -18,7 +18,7 @@ from powertrain.checkpoints.reader import Checkpoint
 from powertrain.compute.workload import Workload
 from powertrain.errors import CheckpointError
 from powertrain.runners.checkpointing import frozen
-from powertrain.runners.checkpointing.changed_objects import Outline
+from powertrain.runners.checkpointing.changed_objects import ObjectOutline
 from powertrain.runners.checkpointing.schedules import (
     GroupSettings,
     check_schedulers,
@@ -33,26 +33,28 @@ log = logging.getLogger("powertrain")
 _PARTS = ("model", "optimizer", "scheduler")  # each rests on the one before
 
 
-def load_weights_into(work: Workload, checkpoint: Checkpoint) -> None:
-    modules.load_module(work.model, checkpoint.read("model", mapped=True), "model", checkpoint.left_out)
+def load_weights_into(workload: Workload, checkpoint: Checkpoint) -> None:
+    modules.load_module(workload.model, checkpoint.read("model", mapped=True), "model", checkpoint.left_out)
     if checkpoint.has("omitted"):
-        modules.load_entries(work.model, checkpoint.read("omitted", mapped=True))
+        modules.load_entries(workload.model, checkpoint.read("omitted", mapped=True))
     saved = checkpoint.read("criterion")
     # Only a criterion that is being trained has to be the checkpoint's.
-    is_trained = bool(work.optimizers) and next(work.criterion.parameters(), None) is not None
-    if is_trained or (saved and saved.keys() == modules.module_state(work.criterion).keys()):
-        modules.load_module(work.criterion, saved, "criterion")
+    is_trained = bool(workload.optimizers) and next(workload.criterion.parameters(), None) is not None
+    if is_trained or (saved and saved.keys() == modules.module_state(workload.criterion).keys()):
+        modules.load_module(workload.criterion, saved, "criterion")
 
 
-def load_optimizers_into(work: Workload, checkpoint: Checkpoint, mapped: bool = False, regroup: bool = False) -> None:
+def load_optimizers_into(
+    workload: Workload, checkpoint: Checkpoint, mapped: bool = False, regroup: bool = False
+) -> None:
     """With ``regroup``, the checkpoint decides which parameters are in which group."""
-    saved, parameters = checkpoint.read("optimizers", mapped), work.named_parameters()
-    if saved.keys() != work.optimizers.keys():
+    saved, parameters = checkpoint.read("optimizers", mapped), workload.named_parameters()
+    if saved.keys() != workload.optimizers.keys():
         raise CheckpointError(
-            f"The checkpoint has the optimizers {sorted(saved)}, and this run has {sorted(work.optimizers)}. "
+            f"The checkpoint has the optimizers {sorted(saved)}, and this run has {sorted(workload.optimizers)}. "
             "Build those that it was saved from, or load only its weights with pt.load_weights(path)."
         )
-    for key, optimizer in work.optimizers.items():
+    for key, optimizer in workload.optimizers.items():
         if regroup:
             optimizers.regroup(optimizer, saved[key], parameters)
         optimizers.load_optimizer(optimizer, saved[key], parameters)
@@ -63,22 +65,22 @@ class Resume:
 
     def __init__(self, saver: Saver, checkpoint: Checkpoint) -> None:
         self.saver, self.checkpoint, self.run = saver, checkpoint, checkpoint.read("run")
-        self.engine, self.work = engine, work = saver.engine, saver.work
+        self.engine, self.workload = engine, workload = saver.engine, saver.workload
         self.changed = set(self.run.get("changed", ()))
         section = checkpoint.read("ranks", mapped=True) if checkpoint.has("ranks") else {}
         self.ranks = RankStates(section, engine.rank, engine.world_size, engine.data_size)
         if saver.runner.strict_resume:
             others = [*saver.listeners, *(f"scheduler {key}" for key in saver.schedulers)]
-            statistics = {"model": modules.running_statistics(work.model), "criterion": ()}
+            statistics = {"model": modules.running_statistics(workload.model), "criterion": ()}
             self.ranks.check({**dict.fromkeys(others, ()), **statistics})
         self._waiting, self._fault = set(_PARTS), ""
         self._loaded_listeners: set[str] = set()  # since the latest start event
         self._groups, self._built_schedulers = GroupSettings([]), list(saver.schedulers.values())
-        self._outline: Outline | None = None  # of the objects as they were last loaded, once the engine has them
+        self._outline: ObjectOutline | None = None  # of the objects as they were last loaded, once the engine has them
 
     def load(self) -> None:
         """Load the parts that are waiting, as far as they fit."""
-        at_start = GroupSettings(self.work.optimizers.values())
+        at_start = GroupSettings(self.workload.optimizers.values())
         self._groups.restore()
         for part in (part for part in _PARTS if part in self._waiting):
             try:
@@ -91,7 +93,7 @@ class Resume:
                     raise CheckpointError(self._fault) from None
                 break
             self._waiting.remove(part)
-        self._groups = GroupSettings(self.work.optimizers.values())
+        self._groups = GroupSettings(self.workload.optimizers.values())
 
     def _advice(self, part: str) -> str:
         way = f"Have get_{part} build it as it was then (self.step and self.epoch_step are set by that time)"
@@ -100,13 +102,13 @@ class Resume:
         return f"The run itself had changed its {part} before step {self.saver.progress.step}. {way}."
 
     def _load(self, part: str, at_start: GroupSettings) -> None:
-        work, checkpoint, is_prepared = self.work, self.checkpoint, self._outline is not None
+        workload, checkpoint, is_prepared = self.workload, self.checkpoint, self._outline is not None
         if part == "model":
             with self.engine.full_parameters() if is_prepared else contextlib.nullcontext():
                 if not is_prepared or not self.engine.sharded:
-                    frozen.check_same_base(work, checkpoint)
-                load_weights_into(work, checkpoint)
-            parameters = work.named_parameters()
+                    frozen.check_same_base(workload, checkpoint)
+                load_weights_into(workload, checkpoint)
+            parameters = workload.named_parameters()
             for name in self.run["trainable"].keys() & parameters.keys():
                 parameters[name].requires_grad_(self.run["trainable"][name])
         elif part == "optimizer":
@@ -116,7 +118,7 @@ class Resume:
                     "load again once it is sharded. A resumed run fires the start events again: leave that change "
                     "out when runner.step is still the step that get_optimizer saw and runner.is_resumed is true."
                 )
-            load_optimizers_into(work, checkpoint, self.engine.sharded, regroup="optimizer" in self.changed)
+            load_optimizers_into(workload, checkpoint, self.engine.sharded, regroup="optimizer" in self.changed)
         else:
             schedulers, saved = self.saver.schedulers, checkpoint.read("schedulers")
             saved = {key: self.ranks.merged(f"scheduler {key}", state) for key, state in saved.items()}
@@ -128,20 +130,21 @@ class Resume:
 
     @contextlib.contextmanager
     def replaying(self, runs_user_code: bool) -> Iterator[None]:
-        work, saver = self.work, self.saver
-        self._outline = Outline(work, saver.schedulers)
-        versions = [parameter._version for parameter in work.module.parameters()]
+        """Around a start event that fires again. Afterwards, what it has reset or replaced is loaded again."""
+        workload, saver = self.workload, self.saver
+        self._outline = ObjectOutline(workload, saver.schedulers)
+        versions = [parameter._version for parameter in workload.module.parameters()]
         with contextlib.ExitStack() as undo:
-            for optimizer in work.optimizers.values():
+            for optimizer in workload.optimizers.values():
                 undo.enter_context(ignoring_known_groups(optimizer))
             if runs_user_code:
                 undo.enter_context(self._keeping_states())
             yield
-        is_written = versions != [parameter._version for parameter in work.module.parameters()]
+        is_written = versions != [parameter._version for parameter in workload.module.parameters()]
         if runs_user_code and (is_written or not self.engine.shards_weights):  # a write to .data shows in no version
             self._waiting.add("model")
         elif runs_user_code:
-            for name, parameter in work.named_parameters().items():
+            for name, parameter in workload.named_parameters().items():
                 parameter.requires_grad_(self.run["trainable"].get(name, parameter.requires_grad))
         self._loaded_listeners = set()
         self.load_replaced()
@@ -150,7 +153,7 @@ class Resume:
     def _keeping_states(self) -> Iterator[None]:
         """An epoch may start by stepping a scheduler, or by clearing the optimizer's state."""
         schedules = [(s, copy.deepcopy(without_objects(s.state_dict(), s))) for s in self.saver.schedulers.values()]
-        members = [member for outer in self.work.optimizers.values() for member in optimizers.with_inner(outer)]
+        members = [member for outer in self.workload.optimizers.values() for member in optimizers.with_inner(outer)]
         states = [(o, {p: copy.copy(own) for p, own in o.state.items()}) for o in members if hasattr(o, "state")]
         tensors = [leaf for _, state in states for leaf in leaves(state) if isinstance(leaf, torch.Tensor)]
         versions = [tensor._version for tensor in tensors]
@@ -168,19 +171,19 @@ class Resume:
     def load_replaced(self) -> None:
         """Load into the objects that have come since the last time."""
         if self._outline is not None:
-            changes = Outline(self.work, self.saver.schedulers).changes_since(self._outline)
+            changes = ObjectOutline(self.workload, self.saver.schedulers).changes_since(self._outline)
             self._waiting |= changes | ({"scheduler"} if "optimizer" in changes else set())
         self.load()
-        self._outline = Outline(self.work, self.saver.schedulers)
+        self._outline = ObjectOutline(self.workload, self.saver.schedulers)
         if "model" not in self._waiting:  # only now, since an engine starts all ranks from the first one's buffers
-            modules.load_entries(self.work.model, self.ranks.own("model"))
-            modules.load_entries(self.work.criterion, self.ranks.own("criterion"))
+            modules.load_entries(self.workload.model, self.ranks.own("model"))
+            modules.load_entries(self.workload.criterion, self.ranks.own("criterion"))
         listeners = {key: value for key, value in self.saver.listeners.items() if key not in self._loaded_listeners}
         saved = self.checkpoint.read("callbacks") if listeners else {}
         for key, listener in listeners.items():
             self._loaded_listeners.add(key)
             if state := self.ranks.merged(key, saved.get(key)):
-                with self.engine.lone_user_code():  # it may copy a whole tensor into a shard
+                with self.engine.lone_user_code():  # it may copy a full tensor into a shard
                     listener.load_state_dict(state)
 
     def finish(self) -> None:

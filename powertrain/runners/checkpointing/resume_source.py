@@ -1,4 +1,4 @@
-"""Decides where a training run starts from: the first process chooses, and all have to see the same."""
+"""Decides where a training run starts from: rank 0 chooses, and all have to see the same."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("powertrain")
 
 
-class Wish(NamedTuple):
-    """The settings that decide it, read once: a property may give another value each time."""
+class ResumeRequest(NamedTuple):
+    """The settings that decide where a run starts, read once: a property may give another value each time."""
 
     logdir: str | os.PathLike[str] | None
     resume: str | os.PathLike[str] | None
@@ -35,7 +35,7 @@ class Wish(NamedTuple):
     overwrite: bool
 
     @classmethod
-    def of(cls, runner: Runner) -> Wish:
+    def of(cls, runner: Runner) -> ResumeRequest:
         early = check_settings({name: getattr(runner, name) for name in ("logdir", "resume", "seed")})
         logdir = early.get("logdir")
         if logdir is not None:  # text stays text, since the user's code may add to it
@@ -44,7 +44,9 @@ class Wish(NamedTuple):
         return cls(logdir, early.get("resume"), early["seed"], is_seed_given, runner.overwrite)
 
 
-class Start(NamedTuple):
+class StartingPoint(NamedTuple):
+    """What rank 0 has chosen."""
+
     logdir: str | os.PathLike[str] | None
     seed: int
     run_id: str
@@ -56,7 +58,7 @@ class Start(NamedTuple):
 def find_resumed(
     resume: str | os.PathLike[str] | None, logdir: str | os.PathLike[str] | None, verify: bool, tidy: bool = False
 ) -> Checkpoint | None:
-    """With ``tidy``, damaged checkpoints that are passed over are set aside, lest they push out whole ones."""
+    """With ``tidy``, damaged checkpoints that are passed over are set aside, so that rotation keeps the intact ones."""
     if resume not in (None, "auto"):
         checkpoint = Checkpoint(resume or "", verify)
         checkpoint.verify()
@@ -73,69 +75,73 @@ def find_resumed(
         except DamagedCheckpointError as error:
             damaged[locate(path) or path] = error
             continue
-        for folder, fault in damaged.items() if verify else ():
-            log.warning("%s Going on from %s instead.", str(fault).removesuffix(fault.ADVICE), checkpoint.folder)
-            if tidy:
-                set_aside(folder)
+        if verify:
+            for folder, fault in damaged.items():
+                log.warning("%s Going on from %s instead.", str(fault).removesuffix(fault.ADVICE), checkpoint.folder)
+                if tidy:
+                    set_aside(folder)
         if tidy and damaged:
             repair(checkpoint.folder.parent)
             return find_resumed(resume, logdir, verify)
         return checkpoint
-    for fault in damaged.values():
+    if damaged:
+        fault = next(iter(damaged.values()))
         raise CheckpointError(f"{fault} There is no other in {logdir}; to start anew, use overwrite without resume.")
     return None
 
 
-def choose_start(wish: Wish, stack: contextlib.ExitStack, check_only: bool = False) -> Start:
+def choose_start(request: ResumeRequest, stack: contextlib.ExitStack, check_only: bool = False) -> StartingPoint:
     """Lock the folder for as long as ``stack`` lasts. A mere check reads no tensors, and says nothing."""
-    folder = None if wish.logdir is None else RunFolder(wish.logdir)
+    folder = None if request.logdir is None else RunFolder(request.logdir)
     if folder is not None:
         folder.check_writable()
         stack.enter_context(locked(folder.path))
         wait_for_writes()  # a second Ctrl-C in a notebook leaves one running
         repair(folder.last.parent)
-    checkpoint = find_resumed(wish.resume, wish.logdir, verify=not check_only, tidy=not check_only)
+    checkpoint = find_resumed(request.resume, request.logdir, verify=not check_only, tidy=not check_only)
     run_id = checkpoint.position["run_id"] if checkpoint else None
     replaces_run = folder is not None and folder.holds_other_run(run_id)
-    if replaces_run and not wish.overwrite:
+    if replaces_run and not request.overwrite:
         raise CheckpointError(
-            f"The logdir {wish.logdir} holds another run. Go on with that one by resume='auto' (--resume auto), "
+            f"The logdir {request.logdir} holds another run. Go on with that one by resume='auto' (--resume auto), "
             "choose another logdir, or replace it by overwrite=True (--overwrite)."
         )
     if checkpoint is None:
-        return Start(wish.logdir, wish.seed, uuid.uuid4().hex, replaces_run=replaces_run)
-    seed = wish.seed if wish.is_seed_given else checkpoint.read("run")["seed"]
-    return Start(wish.logdir, seed, str(run_id), checkpoint.folder, checkpoint.checksum, replaces_run)
+        return StartingPoint(request.logdir, request.seed, uuid.uuid4().hex, replaces_run=replaces_run)
+    seed = request.seed if request.is_seed_given else checkpoint.read("run")["seed"]
+    return StartingPoint(request.logdir, seed, str(run_id), checkpoint.folder, checkpoint.checksum, replaces_run)
 
 
-def agree_on_start(runner: Runner, wish: Wish, stack: contextlib.ExitStack) -> tuple[Start, Checkpoint | None]:
-    """Every process calls this, and every process gets its error."""
+def agree_on_start(
+    runner: Runner, request: ResumeRequest, stack: contextlib.ExitStack
+) -> tuple[StartingPoint, Checkpoint | None]:
+    """Every rank calls this, and every rank gets its error."""
     engine = runner.engine
-    start: Start | PowertrainError | None = None
+    start: StartingPoint | PowertrainError | None = None
     if engine.rank == 0:
         try:
-            start = choose_start(wish, stack)
+            start = choose_start(request, stack)
         except PowertrainError as error:
             start = error
     start = engine.broadcast(start)
-    if not isinstance(start, Start):
+    if not isinstance(start, StartingPoint):
         raise start or AssertionError
     checkpoint, fault = None, None
     try:
-        checkpoint = _open(start, wish, is_other_host=engine.rank > 0 and engine.local_rank == 0)
+        checkpoint = _open(start, request, is_other_node=engine.rank > 0 and engine.local_rank == 0)
     except CheckpointError as error:
         fault = f"Rank {engine.rank}, on {socket.gethostname()}, does not see what the first host sees. {error}"
-    for fault in filter(None, engine.gather_from_all(fault)):  # noqa: B020
+    if fault := next(filter(None, engine.gather_from_all(fault)), None):
         raise CheckpointError(f"{fault} Put the run's folder on a file system that all hosts share, under one path.")
     return start, checkpoint
 
 
-def _open(start: Start, wish: Wish, is_other_host: bool) -> Checkpoint | None:
+def _open(start: StartingPoint, request: ResumeRequest, is_other_node: bool) -> Checkpoint | None:
     if start.resumed is None:
-        if is_other_host and wish.resume and start.logdir and RunFolder(start.logdir).checkpoints():
+        if is_other_node and request.resume and start.logdir and RunFolder(start.logdir).checkpoints():
             raise CheckpointError(f"It has a checkpoint in {start.logdir}, and the first host has none.")
         return None
-    checkpoint = Checkpoint(start.resumed, verify=is_other_host)
+    checkpoint = Checkpoint(start.resumed, verify=is_other_node)
     if checkpoint.checksum != start.checksum:
         raise CheckpointError(f"Its {start.resumed} is another checkpoint.")
     return checkpoint

@@ -1,4 +1,4 @@
-"""The run's folder: whose it is, and its summary."""
+"""A logdir: the checkpoints and logs in it, which run they belong to, and summary.json."""
 
 from __future__ import annotations
 
@@ -38,7 +38,8 @@ class RunFolder:
             return name != "last", name, place
 
         folders = (path for path in self.last.parent.glob("[!.]*") if not path.name.endswith(".damaged"))
-        return sorted(filter(own_files, folders), key=order) or [self.last] * bool(locate(self.last))
+        found = sorted(filter(own_files, folders), key=order)
+        return [self.last] if not found and locate(self.last) else found
 
     def check_writable(self) -> None:
         check_writable(self.last.parent, f"use the logdir {self.path}")

@@ -27,13 +27,12 @@ from powertrain.compute.workload import Workload
 from powertrain.errors import CheckpointError
 from powertrain.loggers.base import Logger
 from powertrain.runners.checkpointing import frozen
-from powertrain.runners.checkpointing.changed_objects import Outline
-from powertrain.runners.checkpointing.loader_positions import Positions
+from powertrain.runners.checkpointing.changed_objects import ObjectOutline
+from powertrain.runners.checkpointing.loader_positions import LoaderPositions
 from powertrain.runners.checkpointing.resume import Resume, load_weights_into
-from powertrain.runners.checkpointing.resume import load_optimizers_into as load_optimizers_into
 from powertrain.runners.checkpointing.run_folder import RunFolder
 from powertrain.runners.checkpointing.schedules import scheduler_states
-from powertrain.runners.data.feed import Feed
+from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.runners.settings import NAMES
 from powertrain.runners.state import Progress
 
@@ -44,25 +43,27 @@ log = logging.getLogger("powertrain")
 _SECONDS_AFTER_ERROR = 2.0
 
 
-def _is_joint(listener: Callback) -> bool:
+def _is_same_on_all_ranks(listener: Callback) -> bool:
     """Whether its state dict is declared to be the same on every rank."""
     return all(is_rank_invariant(member.state_dict) for member in with_wrapped([listener]))
 
 
 class Saver:
+    """Writes a run's checkpoints and summary, and restores it. Every rank makes each call."""
+
     _is_provisional = False  # of the save in progress
 
     def __init__(
         self,
         runner: Runner,
-        work: Workload,
-        feeds: list[Feed],
+        workload: Workload,
+        loaders: list[DistributedLoader],
         callbacks: Mapping[str, Callback],
         loggers: Mapping[str, Logger],
         progress: Progress,
     ) -> None:
-        self.runner, self.engine, self.work, self.progress = runner, runner.engine, work, progress
-        self._positions = Positions(feeds, progress, runner.seed)
+        self.runner, self.engine, self.workload, self.progress = runner, runner.engine, workload, progress
+        self.positions = LoaderPositions(loaders, progress, runner.seed)
         self.listeners = {"runner": runner, **{f"callback {key}": value for key, value in callbacks.items()}}
         self._first_listeners, self.loggers = set(self.listeners), loggers
         self.planned_steps = runner.total_steps  # which the schedulers were built on
@@ -71,9 +72,9 @@ class Saver:
             self._plans = copy.deepcopy(scheduler_states(self.schedulers))
         self.folder = None if runner.logdir is None else RunFolder(runner.logdir)
         self._trainable_at_first = self._trainable()
-        self._frozen = frozen.FrozenWeights(work, is_left_out=not runner.save_frozen)
+        self._frozen = frozen.FrozenWeights(workload, is_left_out=not runner.save_frozen)
         self._switched: set[str] = set()  # the parameters whose requires_grad has ever changed
-        self._outline: Outline | None = None  # of the objects before the first event
+        self._outline: ObjectOutline | None = None  # of the objects before the first event
         self._changed: set[str] = set()
         self._resume: Resume | None = None
         self._surplus: Path | None = None  # one more than keep_last, which a rollback has kept until the next save
@@ -81,20 +82,16 @@ class Saver:
         self._provisional_step: int | None = None
         self._first_step = progress.step
         self._history, self._neighbours = History(), [self.folder.last] if self.folder else []
-        self._has_landed = False
+        self._has_checkpoint_on_disk = False
         self.saved_at = time.monotonic()
         self.background = BackgroundWriter()
-
-    @property
-    def feeds(self) -> list[Feed]:
-        return self._positions.feeds
 
     @property
     def schedulers(self) -> dict[str, Any]:
         return by_key(self.runner.scheduler)
 
     def _trainable(self) -> dict[str, bool]:
-        return {name: parameter.requires_grad for name, parameter in self.work.named_parameters().items()}
+        return {name: parameter.requires_grad for name, parameter in self.workload.named_parameters().items()}
 
     def _note_switched(self) -> dict[str, bool]:
         trainable = self._trainable()
@@ -102,8 +99,8 @@ class Saver:
         return trainable
 
     @property
-    def _copies(self) -> bool:
-        # A copy would be of the whole model, and a process of a sharded engine has room for its share only.
+    def _saves_in_background(self) -> bool:
+        # A background save copies the full model, and a rank of a sharded engine has room for its shard only.
         return self.runner.background_save and not self.engine.sharded
 
     def get_ready(self) -> None:
@@ -116,13 +113,14 @@ class Saver:
             with contextlib.suppress(AttributeError):  # its state may not exist until later in the epoch
                 encode({key: self._state_of(owner)}, lambda *_: None)
         if self.engine.sharded:
-            omitted_names(self.work.model, ())  # which calls an overridden state_dict, that may not work on shards
-        if self._copies:
+            omitted_names(self.workload.model, ())  # which calls an overridden state_dict, that may not work on shards
+        if self._saves_in_background:
             state = self._frozen.without(self.engine.export_state())
             if self.engine.rank == 0:
                 self.background.preallocate(state)
 
     def save_last(self, unless_saved: bool = False) -> None:
+        """Write ``checkpoints/last``, if there is a logdir. ``unless_saved`` leaves one of this step as it is."""
         # While the start events are replayed there is nothing new, and the objects may be half restored.
         if (
             self.folder is not None
@@ -146,12 +144,12 @@ class Saver:
     def has_unsaved_updates(self) -> bool:
         return self.progress.step not in (self._first_step, self._saved_step, self._provisional_step)
 
-    def save(self, places: Sequence[Path], wait: bool = False) -> None:
-        """Write a checkpoint to the first of ``places``, and move what is there on through the others."""
+    def save(self, folders: Sequence[Path], wait: bool = False) -> None:
+        """Write a checkpoint to the first of ``folders``, and move what is there on through the others."""
         observer = self.runner._run_state.observer
         if observer and not observer.is_full_run:
             return
-        folder = places[0]
+        folder = folders[0]
         if self.engine.rank == 0 and (self.folder is None or folder.parent != self.folder.last.parent):
             check_replaceable(folder)
         if not self.engine.sharded:
@@ -159,13 +157,13 @@ class Saver:
         trainable = self._note_switched()
         state = self._state(trainable)
         must_be_finite = {name for name, is_trained in trainable.items() if is_trained}
-        is_copy = self._copies and not wait
+        is_copy = self._saves_in_background and not wait
         step, is_writer = self.progress.step, self.engine.rank == 0
 
         self._neighbours = list(dict.fromkeys([folder, *self._neighbours]))[:4]
         how = WriteOptions(
             must_be_finite,
-            None if wait else places[1:],
+            None if wait else folders[1:],
             is_copy,
             is_provisional=self._is_provisional,
             history=self._history.segments,
@@ -191,7 +189,7 @@ class Saver:
     def _state(self, trainable: Mapping[str, bool]) -> dict[str, Any]:
         runner, engine, schedulers = self.runner, self.engine, self.schedulers
         if self._outline is not None:
-            self._changed |= Outline(self.work, schedulers).changes_since(self._outline)
+            self._changed |= ObjectOutline(self.workload, schedulers).changes_since(self._outline)
         latest_epochs = self._history.split_off(self.progress.experiment_metrics) if engine.rank == 0 else {}
         state = {
             **self._omitted(trainable),
@@ -210,7 +208,7 @@ class Saver:
                 "added_callbacks": [key for key in self.listeners if key not in self._first_listeners],
                 "changed": sorted(self._changed),
             },
-            "data": self._positions.state_dict(),
+            "data": self.positions.state_dict(),
             "schedulers": scheduler_states(schedulers),
             "callbacks": {key: saved for key, value in self.listeners.items() if (saved := self._state_of(value))},
             "loggers": {key: saved for key, value in self.loggers.items() if (saved := value.state_dict())},
@@ -220,37 +218,41 @@ class Saver:
         return state
 
     def _state_of(self, listener: Callback) -> Any:
-        """The user's own copy of a sharded weight is a shard too, and is saved whole."""
-        if _is_joint(listener) or not self.engine.sharded:
+        """The user's own copy of a sharded weight is a shard too, and is saved in full."""
+        if _is_same_on_all_ranks(listener) or not self.engine.sharded:
             return listener.state_dict()
         with self.engine.lone_user_code():
             return map_tensors(listener.state_dict(), lambda t: t.deferred() if hasattr(t, "deferred") else t)
 
     def _omitted(self, trainable: Mapping[str, bool]) -> dict[str, Any]:
         """What may have changed in the run, though the model's own state dict leaves it out."""
-        trained = self.work.trained_names | self._switched | {name for name, is_so in trainable.items() if is_so}
-        if not (names := omitted_names(self.work.model, trained)):
+        trained = self.workload.trained_names | self._switched | {name for name, is_so in trainable.items() if is_so}
+        if not (names := omitted_names(self.workload.model, trained)):
             return {}
         with self.engine.full_parameters() if self.engine.sharded else contextlib.nullcontext():
-            return {"omitted": read_entries(self.work.model, names)}
+            return {"omitted": read_entries(self.workload.model, names)}
 
     def _may_differ(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """The states that the user's code keeps on each rank."""
         return {
-            "model": untrained_entries(self.work.model, state["model"]),
-            "criterion": untrained_entries(self.work.criterion, state["criterion"]),
+            "model": untrained_entries(self.workload.model, state["model"]),
+            "criterion": untrained_entries(self.workload.criterion, state["criterion"]),
             **{f"scheduler {key}": saved for key, saved in state["schedulers"].items()},
-            **{key: saved for key, saved in state["callbacks"].items() if not _is_joint(self.listeners[key])},
+            **{
+                key: saved
+                for key, saved in state["callbacks"].items()
+                if not _is_same_on_all_ranks(self.listeners[key])
+            },
         }
 
     def wait(self) -> None:
-        """Until every checkpoint is on the disk. Every process calls this."""
+        """Until every checkpoint is on the disk. Every rank calls this."""
         self.background.wait()
         self.engine.barrier()
 
     @contextlib.contextmanager
     def finishing(self) -> Iterator[None]:
-        """An error should not cost the checkpoint that is being written; but other processes are waiting."""
+        """An error should not cost the checkpoint that is being written; but other ranks are waiting."""
         try:
             yield
         except (Exception, SystemExit):
@@ -264,9 +266,9 @@ class Saver:
         runner = self.runner
         peaks = [peak for peak in self.engine.gather_from_all(self.engine.peak_memory()) if peak is not None]
         if self.engine.rank == 0:
-            if not self._has_landed:  # a summary without a checkpoint would pass for another run's
+            if not self._has_checkpoint_on_disk:  # a summary without a checkpoint would pass for another run's
                 self.background.wait()
-                self._has_landed = True
+                self._has_checkpoint_on_disk = True
             self.folder.write_summary(
                 {
                     "engine": self.engine.name,
@@ -284,17 +286,17 @@ class Saver:
         """Give the model the weights of ``best``, and with them their average."""
         place = locate(self.folder.last.with_name("best")) if self.folder else None
         if not all(self.engine.gather_from_all(place is not None)):
-            log.warning("load_best_on_end has found no checkpoint `best` on every host, and keeps the last weights.")
+            log.warning("load_best_on_end has found no checkpoint `best` on every node, and keeps the last weights.")
             return
         checkpoint = Checkpoint(place or "", verify=False)
-        for name in checkpoint.left_out.keys() - self._frozen.samples().keys():
+        if lacking := checkpoint.left_out.keys() - self._frozen.samples().keys():
             log.warning(
                 "load_best_on_end keeps the last weights: `best` lacks %s (save_frozen=False), trained since.",
-                name,
+                min(lacking),
             )
             return
         with self.engine.full_parameters():
-            load_weights_into(self.work, checkpoint)
+            load_weights_into(self.workload, checkpoint)
         for key, state in checkpoint.read("callbacks", mapped=True).items():
             if key in self.listeners and isinstance(state, dict) and AVERAGE in state:
                 self.listeners[key].load_state_dict(state)
@@ -304,7 +306,7 @@ class Saver:
     def restore(self, checkpoint: Checkpoint) -> None:
         """Load all into the plain objects, before the engine takes them."""
         resume = Resume(self, checkpoint)
-        self._positions.restore(checkpoint.read("data"), resume.run["seed"], self.runner.restart_epoch)
+        self.positions.restore(checkpoint.read("data"), resume.run["seed"], self.runner.restart_epoch)
         self._frozen.follow(checkpoint)
         resume.load()
         for key, state in checkpoint.read("loggers").items():
@@ -339,7 +341,7 @@ class Saver:
     def replaying(self, runs_user_code: bool) -> Iterator[None]:
         """A resumed run fires its start events again, and then takes back what they have reset."""
         is_first = self._outline is None
-        self._outline = self._outline or Outline(self.work, self.schedulers)
+        self._outline = self._outline or ObjectOutline(self.workload, self.schedulers)
         with self._resume.replaying(runs_user_code) if self._resume else contextlib.nullcontext():
             yield
         if is_first:
@@ -354,12 +356,9 @@ class Saver:
         if self._resume:
             self._resume.load_replaced()
 
-    def resume_feed(self, feed: Feed) -> None:
-        """As a pass starts, once its start events have run and its length is known."""
-        self._positions.start_pass(feed)
-
-    def forget_resumed(self) -> None:
+    def finish_resume(self) -> None:
+        """The start events are over. Raises if a part of the checkpoint still fits none of the run's objects."""
         resume, self._resume = self._resume, None
         if resume:
             resume.finish()
-            self._positions.end_replay()
+            self.positions.end_replay()

@@ -28,8 +28,9 @@ class GroupSettings:
 
     def restore(self, only: Optimizer | None = None) -> None:
         for optimizer, groups in self._saved.items():
-            for group, values in zip(optimizer.param_groups, groups if only in (None, optimizer) else ()):
-                group.update(copy.deepcopy(values))
+            if only in (None, optimizer):
+                for group, values in zip(optimizer.param_groups, groups):
+                    group.update(copy.deepcopy(values))
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from powertrain.compute.workload import Workload
 from powertrain.distributed.buffers import buffer_at, persistent_buffers
 from powertrain.distributed.fingerprint import differing_copies
 from powertrain.errors import ConfigError
+from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.seeding import derive_seed
 
 if TYPE_CHECKING:
@@ -51,11 +52,11 @@ def _is_same(mine: Any, theirs: Any) -> bool:
     return bool(mine == theirs)
 
 
-def first_difference(everyones: list[Mapping[str, Any]]) -> str | None:
+def first_difference(by_rank: list[Mapping[str, Any]]) -> str | None:
     """Such as ``lr is 0.1 on rank 0 and 0.2 on rank 1``, from each rank's values by name."""
-    for rank, theirs in enumerate(everyones):
-        for name in {**everyones[0], **theirs}:
-            if not _is_same(first := everyones[0].get(name), other := theirs.get(name)):
+    for rank, theirs in enumerate(by_rank):
+        for name in {**by_rank[0], **theirs}:
+            if not _is_same(first := by_rank[0].get(name), other := theirs.get(name)):
                 return f"{name} is {first!r} on rank 0 and {other!r} on rank {rank}"
     return None
 
@@ -63,15 +64,20 @@ def first_difference(everyones: list[Mapping[str, Any]]) -> str | None:
 class ReplicaCheck:
     """Every rank makes each call. Trained weights or settings that differ are an error; other tensors, a warning."""
 
-    def __init__(self, runner: Runner, work: Workload) -> None:
-        self.runner, self.engine, self.work = runner, runner.engine, work
+    def __init__(self, runner: Runner, workload: Workload, loaders: list[DistributedLoader]) -> None:
+        self.runner, self.engine, self.workload = runner, runner.engine, workload
+        self.loaders = loaders
+        self.is_due = False
+        self.checked_step = runner.step
         self._warned: set[str] = set()
 
     def check_settings(self, with_schedulers: bool = False) -> None:
         if fault := self._differing_setting(with_schedulers):
             raise ConfigError(fault)
 
-    def check(self) -> None:
+    def check(self, step: int) -> None:
+        self.is_due = False
+        self.checked_step = step
         if fault := self._differing_setting() or self._differing_weight():
             raise ConfigError(fault)
         self.engine.compare_buffers()
@@ -85,9 +91,9 @@ class ReplicaCheck:
         if self.engine.world_size == 1:
             return None
         own = {f"the setting {name}": getattr(self.runner, name) for name in _SETTINGS}
-        if self.runner._run_state.loop and not any(feed.is_per_process for feed in self.runner._run_state.loop.feeds):
-            own["the setting micro_batch_size"] = self.runner.micro_batch_size  # all cut the same batch
-        for key, optimizer in self.work.optimizers.items():
+        if not any(loader.is_per_process for loader in self.loaders):
+            own["the setting micro_batch_size"] = self.runner.micro_batch_size  # all split the same batch
+        for key, optimizer in self.workload.optimizers.items():
             title = "the optimizer" if key == "default" else f"the optimizer {key!r}"
             own[title] = type(optimizer).__name__
             for number, group in enumerate(optimizer.param_groups):
@@ -108,14 +114,14 @@ class ReplicaCheck:
         engine = self.engine
         if engine.world_size == 1:
             return None
-        parameters = self.work.named_parameters()
-        buffers = {name.removeprefix("model."): slot for name, slot in persistent_buffers(self.work.module).items()}
+        parameters = self.workload.named_parameters()
+        buffers = {name.removeprefix("model."): slot for name, slot in persistent_buffers(self.workload.module).items()}
         groups: dict[Hashable, dict[str, torch.Tensor]] = {}
         for name, tensor in {**{name: buffer_at(slot) for name, slot in buffers.items()}, **parameters}.items():
             if tensor is not None and (group := engine.replica_group(tensor)) is not None:
                 groups.setdefault(group, {})[name] = tensor
         differing = differing_copies(groups, engine.runtime.world)
-        held = self.work.optimized_parameters()
+        held = self.workload.optimized_parameters()
         trained = [name for name in differing if name in parameters and parameters[name] in held]
         if trained:
             return self._describe("weight", trained, differing)

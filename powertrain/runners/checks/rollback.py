@@ -52,13 +52,13 @@ _NORMAL_DRAWS = {"randn", "randn_like", "normal", "normal_", "log_normal_"}
 _KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_", "retain_grad_"}
 
 
-class Watch(TorchFunctionMode):
+class SideEffectGuard(TorchFunctionMode):
     """Keeps the user's code from writing to the weights, and sees what else it does."""
 
     def __init__(self, snapshot: Snapshot, undo: contextlib.ExitStack) -> None:
         super().__init__()
         self.interference = ""  # what was left out, so that what the code did next may be wrong
-        self.has_drawn = False  # from a generator that an object holds; known when the watch has ended
+        self.has_used_rng = False  # from a generator that an object holds; known when the guard has ended
         self.has_drawn_normal = False  # several numbers at once
         self.checks_bounds = False
         self.has_16_bits = False
@@ -111,21 +111,21 @@ class Watch(TorchFunctionMode):
         return None if name in ("__set__", "__setitem__") else _written(func, name, args, kwargs)[0]
 
 
-class _StandIn:
+class _BlockedStream:
     """Takes the place of an iterator or a file. It drops what is written, and gives nothing to read."""
 
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
+    def __init__(self, guard: SideEffectGuard) -> None:
+        self._guard = guard
 
     def __getattr__(self, name: str) -> Any:
         return (lambda *_, **__: 0) if name.startswith(("write", "flush")) else self.__next__()
 
-    def __iter__(self) -> _StandIn:
+    def __iter__(self) -> _BlockedStream:
         return self
 
     def __next__(self) -> Any:
-        self._watch.interference = "handle_batch reads from an iterator of its own"
-        raise RuntimeError(self._watch.interference)
+        self._guard.interference = "handle_batch reads from an iterator of its own"
+        raise RuntimeError(self._guard.interference)
 
 
 def _is_data(func: Any) -> bool:
@@ -153,10 +153,10 @@ def _is_called_by_engine() -> bool:
 
 
 @contextlib.contextmanager
-def _flags_kept(work: Workload) -> Iterator[None]:
+def _flags_kept(workload: Workload) -> Iterator[None]:
     """Those that are no Python attributes: a scripted module's mode, requires_grad, and torch's own switches."""
-    modes = {module: module.training for module in work.module.modules()}
-    trainable = {parameter: parameter.requires_grad for parameter in work.module.parameters()}
+    modes = {module: module.training for module in workload.module.modules()}
+    trainable = {parameter: parameter.requires_grad for parameter in workload.module.parameters()}
     try:
         with backend_flags_kept():
             yield
@@ -182,8 +182,8 @@ def _silenced() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def leaving_no_trace(runner: Runner, work: Workload, listeners: Iterable[Any]) -> Iterator[Watch]:
-    """Afterwards attributes, variables, buffers and random generators are as before. Every process enters this.
+def rolled_back(runner: Runner, workload: Workload, listeners: Iterable[Any]) -> Iterator[SideEffectGuard]:
+    """Afterwards attributes, variables, buffers and random generators are as before. Every rank enters this.
 
     Within it, writes to the weights and optimizer steps are left out, and nothing is printed or logged. The
     iterators and open files that the code holds are out of its reach; what else it sends away cannot be taken back.
@@ -194,24 +194,24 @@ def leaving_no_trace(runner: Runner, work: Workload, listeners: Iterable[Any]) -
         snapshot.add_data(getattr(loader, "dataset", None), getattr(loader, "collate_fn", None))
     for listener in (runner, *listeners):
         snapshot.add(listener)
-    snapshot.note([work.module, *work.optimizers.values(), runner.criterion, runner.scheduler])
+    snapshot.note([workload.module, *workload.optimizers.values(), runner.criterion, runner.scheduler])
     with contextlib.ExitStack() as undo:
-        if runner._run_state.loop is not None and (follower := runner._run_state.loop.passes.follower):
-            undo.enter_context(follower.suspended())
-        watch = Watch(snapshot, undo)
-        undo.callback(lambda: setattr(watch, "has_drawn", snapshot.rewind_generators()))
+        if training := runner._run_state.training:
+            undo.enter_context(training.changes.suspended())
+        guard = SideEffectGuard(snapshot, undo)
+        undo.callback(lambda: setattr(guard, "has_used_rng", snapshot.rewind_generators()))
         undo.callback(snapshot.restore)
         undo.enter_context(preserved_generators(engine.device))
         undo.enter_context(_silenced())
         undo.enter_context(runner._run_state.dry_run())
-        undo.enter_context(_flags_kept(work))
+        undo.enter_context(_flags_kept(workload))
         # Such as the centres of a loss, which an optimizer of the user's own steps.
-        outside = set(snapshot.leaves).difference(work.module.parameters())
+        outside = set(snapshot.leaves).difference(workload.module.parameters())
         for leaf, gradient in gradients.set_aside(outside).items():  # type: ignore[arg-type]
             undo.callback(setattr, leaf, "grad", gradient)
         for replace in snapshot.streams:
-            replace(_StandIn(watch))
+            replace(_BlockedStream(guard))
         for optimizer in snapshot.optimizers:
-            vars(optimizer)["step"] = lambda *_, optimizer=optimizer, **__: watch.on_optimizer_step(optimizer)
-        with watch:
-            yield watch
+            vars(optimizer)["step"] = lambda *_, optimizer=optimizer, **__: guard.on_optimizer_step(optimizer)
+        with guard:
+            yield guard

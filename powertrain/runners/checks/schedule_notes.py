@@ -16,8 +16,7 @@ from powertrain.callbacks.base import with_wrapped
 from powertrain.callbacks.scheduler import SchedulerCallback, timm_counts_updates
 
 if TYPE_CHECKING:
-    from powertrain.runners.data.feed import Feed
-    from powertrain.runners.runner import Runner
+    from powertrain.runners.active_run import TrainingRun
 
 _DEPTH = 6
 _MOST_SPANS = 64
@@ -86,6 +85,7 @@ def _spans_the_run(lengths: set[float], steps: int) -> bool:
 
 
 def _why_for_updates(scheduler: Any, epochs: int, steps: int | None, epoch_length: int | None) -> str | None:
+    """Why the scheduler looks as if it were built to step after each update, or None if it does not."""
     if timm_counts_updates(scheduler):
         return "counts updates (t_in_epochs=False)"
     spans = [(name, span) for name, span in _spans(scheduler) if span > epochs + 1 or (span == steps != epochs)]
@@ -106,26 +106,31 @@ def _why_for_updates(scheduler: Any, epochs: int, steps: int | None, epoch_lengt
     return None
 
 
-def _stepped(runner: Runner, mode: str) -> list[Any]:
+def _stepped(run: TrainingRun, mode: str) -> list[Any]:
     """The schedulers that the run steps in this mode, and the user's code does not."""
-    listeners = with_wrapped(runner._run_state.loop_between_steps("A note").passes.events.listeners)
+    listeners = with_wrapped(run.events.listeners)
     callbacks = [
         listener for listener in listeners if isinstance(listener, SchedulerCallback) and listener.mode == mode
     ]
     return [
-        s for callback in callbacks for s in callback.chosen_schedulers(runner) if not callback.is_stepped_by_user(s)
+        s
+        for callback in callbacks
+        for s in callback.chosen_schedulers(run.runner)
+        if not callback.is_stepped_by_user(s)
     ]
 
 
-def notes_on_schedules(runner: Runner, feeds: list[Feed]) -> list[str]:
+def notes_on_schedules(run: TrainingRun) -> list[str]:
     """After an update, when it has shown whether the user's code steps a scheduler."""
-    lengths = [feed.length for feed in feeds if feed.train]
+    lengths = [loader.length for loader in run.train_loaders]
     epoch_length = None if None in lengths else sum(filter(None, lengths))
-    steps, epochs = runner.total_steps, runner.num_epochs
+    steps, epochs = run.runner.total_steps, run.runner.num_epochs
     if steps and epoch_length:
         epochs = min(epochs or steps, math.ceil(steps / epoch_length))
-    by_update, notes = _stepped(runner, "batch"), []
-    for scheduler in (scheduler for scheduler in _stepped(runner, "epoch") if scheduler not in by_update):
+    by_update, notes = _stepped(run, "batch"), []
+    for scheduler in _stepped(run, "epoch"):
+        if scheduler in by_update:
+            continue
         why = _why_for_updates(scheduler, epochs or 1, steps, epoch_length)
         rates = [group.get("lr") for group in getattr(getattr(scheduler, "optimizer", None), "param_groups", ())]
         is_idle = bool(rates) and all(rate is not None and rate == 0 for rate in rates)
@@ -138,7 +143,7 @@ def notes_on_schedules(runner: Runner, feeds: list[Feed]) -> list[str]:
                 "after each update, add pt.SchedulerCallback(mode='batch') to the callbacks."
             )
     for mode, count in (("batch", steps), ("epoch", epochs)):
-        for scheduler in _stepped(runner, mode):
+        for scheduler in _stepped(run, mode):
             if isinstance(scheduler, lr_scheduler.OneCycleLR) and scheduler.total_steps < (count or 0):
                 notes.append(
                     f"OneCycleLR ends after {scheduler.total_steps} of the run's {count} "
@@ -148,12 +153,12 @@ def notes_on_schedules(runner: Runner, feeds: list[Feed]) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def note_on_other_length(runner: Runner, planned: int) -> str | None:
+def note_on_other_length(run: TrainingRun, planned: int) -> str | None:
     """For a run whose ``total_steps`` is no longer the ``planned`` that its schedulers were built on."""
-    steps = runner.total_steps
+    steps = run.runner.total_steps
     if steps is None or _is_near(steps, planned):
         return None
-    for scheduler in _stepped(runner, "batch"):
+    for scheduler in _stepped(run, "batch"):
         lengths = {span for _, span in _spans(scheduler)}
         if _spans_the_run(lengths, planned) and not _spans_the_run(lengths, steps):
             return (

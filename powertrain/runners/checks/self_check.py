@@ -1,4 +1,4 @@
-"""The run's check of its own promise: a few samples must give the same together as in two micro-batches."""
+"""The self-check: a few samples must give the same loss and gradient together as in two micro-batches."""
 
 from __future__ import annotations
 
@@ -43,55 +43,57 @@ class Difference(NamedTuple):
     words: str
 
 
-class CutCheck:
-    def __init__(self, runner: Runner, work: Workload, events: Events, listeners: list[Any]) -> None:
-        self.runner, self.engine, self.work = runner, runner.engine, work
-        self.events, self.listeners = events, listeners
-        self._has_drawn = False
+class SelfCheck:
+    """Warns where the result depends on how a batch is split, and records its findings for summary.json."""
+
+    def __init__(self, runner: Runner, workload: Workload, events: Events) -> None:
+        self.runner, self.engine, self.workload = runner, runner.engine, workload
+        self.events = events
+        self._has_used_rng = False
         self._doubtful: set[tuple[str, str]] = set()
         self._named: set[tuple[str, str]] = set()
 
-    def watching_draws(self, forward: Forward) -> Forward:
-        """For the step itself, since the probe runs without dropout."""
+    def watching_rng(self, forward: Forward) -> Forward:
+        """Notes whether ``forward`` draws random numbers. It wraps the real step, since a probe has no dropout."""
 
         def watched(micro_batch: MicroBatch) -> dict[str, Loss]:
             losses, device = forward(micro_batch), self.engine.device
             if not micro_batch.is_empty:
                 with preserved_generators(device):
-                    self._has_drawn |= has_used_rng_since(micro_batch.seed) or devices.has_used_rng_since(
+                    self._has_used_rng |= has_used_rng_since(micro_batch.seed) or devices.has_used_rng_since(
                         device, micro_batch.seed
                     )
             return losses
 
-        return watched if self._depends_on_draws() else forward
+        return watched if self._depends_on_rng() else forward
 
     def check(self, probe: Probe, train: bool, is_manual: bool) -> None:
-        """Every process calls this between two steps, and all come to the same verdict."""
+        """Every rank calls this between two steps, and all reach the same conclusion."""
         runner = self.runner
         findings = self._findings().setdefault("cut", {})
         verdict, detail = self._judge(probe, train, is_manual)
         earlier = findings.get(runner.loader_key, {}).get("verdict")
-        if earlier is None or _RANKS[verdict] > _RANKS[earlier]:
+        if earlier is None or _SEVERITY[verdict] > _SEVERITY[earlier]:
             findings[runner.loader_key] = {"verdict": verdict, "step": runner.step, "detail": detail}
 
     def _judge(self, probe: Probe, train: bool, is_manual: bool) -> tuple[str, str]:
         def run(is_apart: bool) -> Measurement:
-            return measure(self.runner, self.work, self.events, self.listeners, probe, is_apart, train, is_manual)
+            return measure(self.runner, self.workload, self.events, probe, is_apart, train, is_manual)
 
         obstacles, in_loading, in_forward = zip(
-            *self.engine.gather_from_all((probe.obstacle, probe.draws_in_loading, self._has_drawn))
+            *self.engine.gather_from_all((probe.obstacle, probe.uses_rng_in_loading, self._has_used_rng))
         )
-        if train and (any(in_loading) or any(in_forward)) and self._depends_on_draws():
-            self._name_random_draws("handle_batch" if any(in_forward) else "Loading or collating the samples")
+        if train and (any(in_loading) or any(in_forward)) and self._depends_on_rng():
+            self._report_rng_use("handle_batch" if any(in_forward) else "Loading or collating the samples")
         if obstacle := next(filter(None, obstacles), ""):
             return "inconclusive", obstacle
         if (apart := run(is_apart=True)).obstacle or (together := run(is_apart=False)).obstacle:
             return "inconclusive", apart.obstacle or together.obstacle
         tolerance = self._tolerance(apart, together)
-        found = _differences(apart, together, tolerance, {"loss", *self.work.objectives})
+        found = _differences(apart, together, tolerance, {"loss", *self.workload.objectives})
         if not found:
             return "agrees", ""
-        if len(apart.draws | together.draws) > 1 or None in apart.draws | together.draws:
+        if len(apart.rng_states | together.rng_states) > 1 or None in apart.rng_states | together.rng_states:
             return "inconclusive", "handle_batch draws random numbers for each sample"
         if doubt := apart.doubt or together.doubt:
             return "inconclusive", doubt
@@ -109,38 +111,39 @@ class CutCheck:
             return _16_BITS
         return _FP32 if self.engine.device.type == "cpu" else _TF32
 
-    def _depends_on_draws(self) -> bool:
+    def _depends_on_rng(self) -> bool:
         """With micro_batch_size, a sample gets the same random numbers on any engine."""
         return self.runner.micro_batch_size is None and self.engine.data_size > 1
 
-    def _name_random_draws(self, subject: str) -> None:
+    def _report_rng_use(self, subject: str) -> None:
         words = (
             f"{subject} draws random numbers, which are seeded for each micro-batch, so the result depends on the "
             "process count. Set micro_batch_size (--micro-batch-size)."
         )
         self._findings()["random draws"] = words
-        if not random_layer_notes(self.work, with_wrapped(self.listeners)):  # the run's start has named them
+        if not random_layer_notes(self.workload, with_wrapped(self.events.listeners)):  # the run's start has named them
             self._warn_once(("random draws", ""), words)
 
     def _findings(self) -> dict[str, Any]:
-        return self.runner._run_state.loop.progress.checks if self.runner._run_state.loop else {}
+        return self.runner._run_state.training.progress.checks if self.runner._run_state.training else {}
 
     def _report(self, found: list[Difference], probe: Probe, apart: Measurement, together: Measurement) -> str:
         runner, first = self.runner, found[0]
-        assert probe.whole is not None
+        assert probe.together is not None
         shown = [one for one in found if one.kind in ("loss", "gradient")] or found
-        seen = f"{probe.whole.samples} samples of {runner.loader_key!r} were run together and as two micro-batches"
-        seen += f" at step {runner.step}" * bool(runner.step)
+        seen = f"{probe.together.samples} samples of {runner.loader_key!r} were run together and as two micro-batches"
+        if runner.step:
+            seen += f" at step {runner.step}"
         subject = "What is logged" if first.kind == "metric" else "The result"
         words = f"{subject} depends on how the batch is cut. {seen}: {'; '.join(one.words for one in shown[:3])}. "
-        words += self._cure(first, probe, apart, together)
-        # The engine has spoken of a gather that sees a part, and of buffers that differ between the ranks.
+        words += self._remedy(first, probe, apart, together)
+        # The engine itself warns of a gather that sees a part of the batch, and of buffers that differ.
         if not self.engine.has_warned_of_gather and (first.kind != "buffer" or self.engine.data_size == 1):
             key = ("loss", "") if first.kind in ("loss", "gradient") else first[:2]
             self._warn_once(key, f"{words} If you mean it so, set self_check=False.")
         return words
 
-    def _cure(self, found: Difference, probe: Probe, apart: Measurement, together: Measurement) -> str:
+    def _remedy(self, found: Difference, probe: Probe, apart: Measurement, together: Measurement) -> str:
         if found.kind == "buffer":
             return "Update the buffer once a step, from engine.gather's values, with micro_batch_size unset."
         if found.kind == "metric":
@@ -151,25 +154,25 @@ class CutCheck:
             )
         if self.engine.gathers_in_steps and self.runner.micro_batch_size:
             return "engine.gather sees only the micro-batches that run together. Unset micro_batch_size."
-        assert probe.whole is not None
+        assert probe.together is not None
         weight = "its rows"
         if "get_batch_weight" in self.runner._run_state.overridden_hooks:
             weight = "your get_batch_weight"
-        elif count_targets(probe.whole.batch) is not None:
+        elif count_targets(probe.together.batch) is not None:
             weight = "the tokens of batch['labels']"
         if _is_sum(found, apart, together):
             return "The loss looks like a sum. Return the mean, or apply the criterion through CriterionCallback."
-        cures = [
+        remedies = [
             f"Each micro-batch's loss counts by {weight}; if it is a mean over something else, such as pairs, boxes "
             "or nodes, return that number from get_batch_weight.",
             "If samples affect each other, in the loss or by padding and mixing in collate_fn, use engine.gather or "
             "mask the padding.",
         ]
         if probe.is_stream:
-            cures.append("If the samples are not the first dimension, override get_batch_size and split_batch.")
+            remedies.append("If the samples are not the first dimension, override get_batch_size and split_batch.")
         if self.runner.micro_batch_size is None:
-            cures.append("With micro_batch_size set, all engines at least agree with each other.")
-        return " ".join(cures)
+            remedies.append("With micro_batch_size set, all engines at least agree with each other.")
+        return " ".join(remedies)
 
     def _warn_once(self, key: tuple[str, str], message: str) -> None:
         if key not in self._named and self.engine.rank == 0:
@@ -177,7 +180,7 @@ class CutCheck:
         self._named.add(key)
 
 
-_RANKS = {"inconclusive": 0, "agrees": 1, "differs": 2}
+_SEVERITY = {"inconclusive": 0, "agrees": 1, "differs": 2}
 
 
 def _gap(first: float, second: float) -> float:

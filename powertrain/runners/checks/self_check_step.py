@@ -21,11 +21,11 @@ from powertrain.compute import devices, gradients
 from powertrain.compute.workload import Loss, MicroBatch, Step, Workload
 from powertrain.distributed.batchnorm import batchnorm_layers
 from powertrain.engines.engine import Engine
-from powertrain.runners.checks.rollback import leaving_no_trace
-from powertrain.runners.data.assignment import deal
+from powertrain.runners.checks.rollback import rolled_back
+from powertrain.runners.data.assignment import assign_micro_batches
 from powertrain.runners.data.probe import Collated, Probe, copy_batch
 from powertrain.runners.events import Events
-from powertrain.runners.micro_batches import MicroBatches
+from powertrain.runners.micro_batches import MicroBatchRunner
 from powertrain.seeding import next_random_numbers
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ _SEED = 1
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 _LARGEST_BUFFER = 2**24
 # Of the host's memory, for the activations of a probe that is larger than a micro-batch.
-_SPARE_BYTES_BESIDE_DEVICE, _SPARE_BYTES_ON_CPU = 4 * 2**30, 64 * 2**20
+_OFFLOAD_BYTES_WITH_GPU, _OFFLOAD_BYTES_ON_CPU = 4 * 2**30, 64 * 2**20
 
 
 @dataclasses.dataclass
@@ -46,7 +46,7 @@ class Measurement:
     gradient_norms: dict[str, float] = dataclasses.field(default_factory=dict)
     buffers: dict[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
     # Where each micro-batch has left the generators; None if that cannot be told. One value: all drew the same numbers.
-    draws: set[Any] = dataclasses.field(default_factory=set)
+    rng_states: set[Any] = dataclasses.field(default_factory=set)
     has_16_bits: bool = False
     has_lost_gradients: bool = False
     obstacle: str = ""  # why nothing was measured
@@ -55,32 +55,34 @@ class Measurement:
 
 def measure(
     runner: Runner,
-    work: Workload,
+    workload: Workload,
     events: Events,
-    listeners: list[Any],
     probe: Probe,
     is_apart: bool,
     train: bool,
     is_manual: bool,
 ) -> Measurement:
-    assert probe.whole is not None
+    """Every rank calls this. ``is_apart`` runs the samples as two micro-batches, and else they are one."""
+    assert probe.together is not None
     engine, own = runner.engine, Measurement()
-    step = _step_of(list(probe.halves) if is_apart else [probe.whole], engine)
-    micro_batches = MicroBatches(runner, work, events, listeners)
-    micro_batches.is_observed, micro_batches.is_rehearsal = False, True
+    step = _step_of(list(probe.halves) if is_apart else [probe.together], engine)
+    micro_batches = MicroBatchRunner(runner, workload, events)
+    micro_batches.is_observed, micro_batches.is_dry_run = False, True
     micro_batches.start_step(train)
 
     def forward(micro_batch: MicroBatch) -> dict[str, Loss]:
         try:
             with (
-                _within_spare_memory(engine, own) if probe.outgrows_step and not is_apart else contextlib.nullcontext()
+                _with_activations_offloaded(engine, own)
+                if probe.outgrows_step and not is_apart
+                else contextlib.nullcontext()
             ):
                 losses = micro_batches.forward(micro_batch)
         except Exception as error:  # here, so that this rank goes on with the others
             own.obstacle = own.obstacle or f"handle_batch raised {error!r}"
             return micro_batches.no_losses()
         if micro_batch.size and not micro_batch.is_empty:
-            own.draws.add(None if devices.has_used_rng_since(engine.device, _SEED) else next_random_numbers())
+            own.rng_states.add(None if devices.has_used_rng_since(engine.device, _SEED) else next_random_numbers())
         return losses
 
     if train:
@@ -90,30 +92,30 @@ def measure(
         if engine.loss_scale.enabled:  # a few samples have larger gradients than the batch that the scale fits
             engine.loss_scale.value /= 16
         if train:
-            stack.enter_context(_gradients_kept(engine, work, is_manual))
-        watch = stack.enter_context(leaving_no_trace(runner, work, listeners))
-        stack.enter_context(_held_fixed(work, listeners))
-        watch.on_optimizer_step = functools.partial(_note_manual_gradients, work, own)
-        watch.checks_bounds, runner.global_batch_size = True, step.samples
-        before = _buffer_sizes(work)
+            stack.enter_context(_gradients_kept(engine, workload, is_manual))
+        guard = stack.enter_context(rolled_back(runner, workload, events.listeners))
+        stack.enter_context(_held_fixed(workload, events.listeners))
+        guard.on_optimizer_step = functools.partial(_note_manual_gradients, workload, own)
+        guard.checks_bounds, runner.global_batch_size = True, step.samples
+        before = _buffer_sizes(workload)
         try:
             _run(engine, step, forward, micro_batches, own)
         except Exception as error:
             own.obstacle = own.obstacle or f"the step raised {error!r}"
-        for name, (total, norm) in _buffer_sizes(work).items():
+        for name, (total, norm) in _buffer_sizes(workload).items():
             if name in before and (total, norm) != before[name]:
                 own.buffers[name] = norm, total - before[name][0], norm - before[name][1]
-    if watch.has_drawn or watch.has_drawn_normal:  # 8 normal numbers advance torch's generator as far as 16 do
-        own.draws.add(None)
-    own.has_16_bits = watch.has_16_bits
-    if watch.interference:
-        own.doubt = watch.interference
-    elif watch.has_own_collectives:
+    if guard.has_used_rng or guard.has_drawn_normal:  # 8 normal numbers advance torch's generator as far as 16 do
+        own.rng_states.add(None)
+    own.has_16_bits = guard.has_16_bits
+    if guard.interference:
+        own.doubt = guard.interference
+    elif guard.has_own_collectives:
         own.doubt = "handle_batch calls torch.distributed by itself"
     return _joined(engine.gather_from_all(own))
 
 
-def _run(engine: Engine, step: Step, forward: Any, micro_batches: MicroBatches, own: Measurement) -> None:
+def _run(engine: Engine, step: Step, forward: Any, micro_batches: MicroBatchRunner, own: Measurement) -> None:
     if micro_batches.train:
         engine.measure_gradients()
     engine.forward_backward(step, forward, micro_batches.train)
@@ -126,12 +128,12 @@ def _run(engine: Engine, step: Step, forward: Any, micro_batches: MicroBatches, 
 
 
 def _step_of(parts: list[Collated], engine: Engine) -> Step:
-    """The parts go round the ranks as a step's micro-batches do. It is marked as short, and so is not compiled."""
+    """The parts are assigned to ranks as any micro-batches are. The step is marked as short, so it is not compiled."""
     micro_batches = []
-    is_in_lockstep = engine.data_size > 1  # as beside a filler, so that a rank that raises still serves the others
-    for index, is_filler, _ in deal(len(parts), engine.data_rank, engine.data_size):
+    is_in_lockstep = engine.data_size > 1  # so that a rank that raises still joins the others' collectives
+    for index, is_padding, _ in assign_micro_batches(len(parts), engine.data_rank, engine.data_size):
         batch, samples, rows = parts[index]
-        size = 0 if is_filler else rows or samples
+        size = 0 if is_padding else rows or samples
         micro_batch = MicroBatch(copy_batch(batch), size, index, _SEED, min(samples, rows or samples), is_in_lockstep)
         micro_batch.planned, micro_batch.is_empty = samples, not rows
         micro_batches.append(micro_batch)
@@ -145,7 +147,7 @@ def _joined(ranks: list[Measurement]) -> Measurement:
         first.means,
         {} if is_lost else first.gradient_norms,
         {name: sizes for rank in reversed(ranks) for name, sizes in rank.buffers.items()},
-        set().union(*(rank.draws for rank in ranks)),
+        set().union(*(rank.rng_states for rank in ranks)),
         any(rank.has_16_bits for rank in ranks),
         is_lost,
         next((rank.obstacle for rank in ranks if rank.obstacle and not (is_lost and first.means)), ""),
@@ -154,9 +156,9 @@ def _joined(ranks: list[Measurement]) -> Measurement:
 
 
 @contextlib.contextmanager
-def _gradients_kept(engine: Engine, work: Workload, is_manual: bool) -> Iterator[None]:
+def _gradients_kept(engine: Engine, workload: Workload, is_manual: bool) -> Iterator[None]:
     """Between manual steps the user may be accumulating."""
-    kept = gradients.set_aside(work.module.parameters()) if is_manual else {}
+    kept = gradients.set_aside(workload.module.parameters()) if is_manual else {}
     try:
         yield
     finally:
@@ -165,18 +167,20 @@ def _gradients_kept(engine: Engine, work: Workload, is_manual: bool) -> Iterator
             parameter.grad = gradient
 
 
-def _note_manual_gradients(work: Workload, own: Measurement, optimizer: Optimizer) -> None:
+def _note_manual_gradients(workload: Workload, own: Measurement, optimizer: Optimizer) -> None:
     stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-    for name, parameter in work.named_parameters().items():
+    for name, parameter in workload.named_parameters().items():
         if parameter in stepped and name not in own.gradient_norms:
             own.gradient_norms[name] = float(gradients.squared_norm(gradients.dense_gradients([parameter]))) ** 0.5
 
 
-def _buffer_sizes(work: Workload) -> dict[str, tuple[float, float]]:
+def _buffer_sizes(workload: Workload) -> dict[str, tuple[float, float]]:
     """The sum and the norm of each buffer that a checkpoint keeps, but for those of BatchNorm."""
     sizes = {}
-    for prefix, module in work.module.named_modules():
-        for name, buffer in () if isinstance(module, nn.modules.batchnorm._NormBase) else module._buffers.items():
+    for prefix, module in workload.module.named_modules():
+        if isinstance(module, nn.modules.batchnorm._NormBase):
+            continue
+        for name, buffer in module._buffers.items():
             if type(buffer) is not torch.Tensor or name in module._non_persistent_buffers_set:
                 continue
             is_small = buffer.numel() <= (_LARGEST_BUFFER if buffer.is_floating_point() else _LARGEST_BUFFER // 256)
@@ -187,12 +191,12 @@ def _buffer_sizes(work: Workload) -> dict[str, tuple[float, float]]:
 
 
 @contextlib.contextmanager
-def _held_fixed(work: Workload, listeners: list[Any]) -> Iterator[None]:
-    """Turn off dropout, BatchNorm's use of the batch, and their like, which have notes of their own.
+def _held_fixed(workload: Workload, listeners: list[Any]) -> Iterator[None]:
+    """Assignment off dropout, BatchNorm's use of the batch, and their like, which have notes of their own.
 
     The rest stays in train mode, where many models compute their loss. Attributes are the caller's to restore.
     """
-    for module in work.module.modules():
+    for module in workload.module.modules():
         if isinstance(module, nn.RNNBase):  # cuDNN's has no backward in eval mode
             module.dropout = 0.0
         elif next(module.children(), None) is None:
@@ -203,7 +207,7 @@ def _held_fixed(work: Workload, listeners: list[Any]) -> Iterator[None]:
             module.training &= has_state and not is_torchs
         if hasattr(module, "weight_u"):  # the older form of spectral norm
             module.training = False
-    for layer in batchnorm_layers(work.module):
+    for layer in batchnorm_layers(workload.module):
         layer.training = False
     for callback in with_wrapped(listeners):
         if isinstance(callback, MixupCallback):
@@ -252,9 +256,9 @@ def _without_dropout(attention: Callable[..., Any]) -> Callable[..., Any]:
     return attend
 
 
-def _within_spare_memory(engine: Engine, own: Measurement) -> contextlib.AbstractContextManager[Any]:
+def _with_activations_offloaded(engine: Engine, own: Measurement) -> contextlib.AbstractContextManager[Any]:
     """Keep activations on the host, and drop them past a limit. Only the losses can be compared then."""
-    left = _SPARE_BYTES_BESIDE_DEVICE if devices.is_discrete(engine.device) else _SPARE_BYTES_ON_CPU
+    left = _OFFLOAD_BYTES_WITH_GPU if devices.is_discrete(engine.device) else _OFFLOAD_BYTES_ON_CPU
 
     def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         nonlocal left

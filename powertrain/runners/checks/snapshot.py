@@ -11,7 +11,7 @@ import sys
 import sysconfig
 import threading
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,15 +22,17 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
 
 from powertrain.callbacks.base import Callback
+from powertrain.compute.workload import Workload
 from powertrain.engines.engine import Engine
 
 # Attributes of a runner that lead to the run's machinery, or to all of its data.
-RUNNERS_OWN = ("_run_state", "loaders", "experiment_metrics")
+_RUNNERS_OWN = ("_run_state", "loaders", "experiment_metrics")
 
 _DEPTH = 6
 _WIDEST = 256  # members of a container that are looked into
-_WIDEST_OF_TALLIES, _MOST_TALLIES = 10_000, 50_000  # the same for one of lists or meters, and for all such together
+_WIDEST_OF_COUNTERS, _MOST_COUNTERS = 10_000, 50_000  # the same for one of lists or meters, and for all such together
 _LARGEST_ARRAY, _ARRAY_BYTES = 2**20, 64 * 2**20  # NumPy cannot tell of a write, so its arrays are copied at once
+_LARGEST_COPY_FOR_PADDING = 1_000_000  # elements of a tensor
 _LONGEST = 100_000  # members of a container that are copied; of a longer one, only additions are undone
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _PLAIN = (*_SCALARS, list, tuple, dict, set, collections.deque, np.ndarray, np.number, torch.Tensor)
@@ -57,7 +59,12 @@ class Snapshot:
     """
 
     def __init__(self, largest_copy: int, *, with_code: bool = False, left_alone: Collection[Any] = ()) -> None:
-        """``with_code`` adds the variables that the user's functions reach: closures, globals, class attributes."""
+        """
+        Args:
+            largest_copy: A tensor with more elements is only listed in ``large_tensors``.
+            with_code: Adds the variables that the user's functions reach: closures, globals, class attributes.
+            left_alone: Objects that are not entered.
+        """
         self._largest_copy, self._with_code = largest_copy, with_code
         self._seen = {id(value): value for value in left_alone}
         self._collections: list[Callable[[], Any]] = []
@@ -70,7 +77,7 @@ class Snapshot:
         self.data_has_iterator = False
         self.leaves: list[torch.Tensor] = []  # that a backward would give gradients
         self._is_in_data = False
-        self._tallies_left, self._array_bytes_left = _MOST_TALLIES * with_code, _ARRAY_BYTES
+        self._counters_left, self._array_bytes_left = _MOST_COUNTERS if with_code else 0, _ARRAY_BYTES
 
     def add(self, owner: Any, skipped: Collection[str] = ()) -> None:
         """Note an object's attributes, whatever its class."""
@@ -86,6 +93,7 @@ class Snapshot:
         self._largest_copy, self._is_in_data = largest, False
 
     def note(self, value: Any, depth: int = _DEPTH) -> None:
+        """Note a value and what it holds, as far as that is safe to enter."""
         if type(value) in _SCALARS or id(value) in self._seen or depth < 0:
             return
         self._seen[id(value)] = value
@@ -137,10 +145,10 @@ class Snapshot:
         if len(members) <= _WIDEST:
             return True
         first = next(iter(members))
-        is_tally = isinstance(first, (list, dict, set, collections.deque)) or _is_users(type(first).__module__)
-        if self._is_in_data or not is_tally or len(members) > min(_WIDEST_OF_TALLIES, self._tallies_left):
+        is_counter = isinstance(first, (list, dict, set, collections.deque)) or _is_users(type(first).__module__)
+        if self._is_in_data or not is_counter or len(members) > min(_WIDEST_OF_COUNTERS, self._counters_left):
             return False
-        self._tallies_left -= len(members)
+        self._counters_left -= len(members)
         return True
 
     def restore(self, with_values: bool = True) -> None:
@@ -157,7 +165,7 @@ class Snapshot:
             self.optimizers.append(owner)
             skipped = {*skipped, "state"}
         elif isinstance(owner, Callback):
-            skipped = {*skipped, *RUNNERS_OWN}
+            skipped = {*skipped, *_RUNNERS_OWN}
         if isinstance(owner, nn.Module):
             skipped = _MODULE_MACHINERY.union(skipped) if skipped else _MODULE_MACHINERY
             for child in owner._modules.values():
@@ -255,9 +263,9 @@ class Snapshot:
         state = read()
 
         def rewind() -> bool:
-            has_drawn = not is_same_state(read(), state)
+            has_used_rng = not is_same_state(read(), state)
             write(state)
-            return has_drawn
+            return has_used_rng
 
         self._generators.append(rewind)
 
@@ -329,7 +337,10 @@ def _is_safe_to_enter(value: Any) -> bool:
 def _refill(holder: Any, members: list[Any]) -> None:
     if len(holder) != len(members) or any(now is not then for now, then in zip(holder, members)):
         holder.clear()
-        holder.update(members) if isinstance(holder, set) else holder.extend(members)
+        if isinstance(holder, set):
+            holder.update(members)
+        else:
+            holder.extend(members)
 
 
 def _rebind(kind: type, name: str, value: Any) -> None:
@@ -340,3 +351,27 @@ def _rebind(kind: type, name: str, value: Any) -> None:
 def _names_in(code: types.CodeType) -> set[str]:
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
     return set(code.co_names).union(*map(_names_in, inner))
+
+
+def snapshot_for_padding(listeners: Iterable[Callback], workload: Workload) -> Snapshot:
+    """What ``handle_batch`` may count or collect in while it runs a padding micro-batch.
+
+    That is the runner, the callbacks, and the model's modules without weights, such as torchmetrics' objects. The other
+    modules are the engine's to look after until backward has run.
+    """
+    counters = list(_without_weights(workload.module))
+    left_alone = set(workload.module.modules()).difference(inner for counter in counters for inner in counter.modules())
+    snapshot = Snapshot(_LARGEST_COPY_FOR_PADDING, left_alone=[*left_alone, *workload.optimizers.values()])
+    for listener in listeners:
+        snapshot.add(listener, skipped=("batch", "batch_metrics"))
+    for counter in counters:
+        snapshot.note(counter)
+    return snapshot
+
+
+def _without_weights(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if next(child.parameters(), None) is not None:
+            yield from _without_weights(child)
+        elif not any(isinstance(inner, nn.modules.batchnorm._NormBase) for inner in child.modules()):
+            yield child

@@ -1,4 +1,4 @@
-"""Defaults and slips that a run points out at its start."""
+"""Defaults and likely mistakes that a run points out at its start."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from powertrain.callbacks.base import listed
 from powertrain.callbacks.checkpoint import CheckpointCallback
-from powertrain.callbacks.early_stopping import EarlyStoppingCallback
-from powertrain.callbacks.watch import MetricWatcher
+from powertrain.callbacks.metric_watcher import MetricWatcher
+from powertrain.callbacks.stopping import EarlyStoppingCallback
 from powertrain.compute.workload import Workload
 from powertrain.loader_names import is_trained_on
 from powertrain.runners.checks.unused_names import notes_on_unused_names
@@ -36,14 +36,14 @@ def describe_best(runner: Runner, callbacks: Sequence[object]) -> list[str]:
     return facts
 
 
-def notes_on_slips(runner: Runner, work: Workload, callbacks: Sequence[object]) -> list[str]:
+def notes_on_mistakes(runner: Runner, workload: Workload, callbacks: Sequence[object]) -> list[str]:
     others = [*callbacks, *listed(runner.loggers), *listed(runner.model)]
     notes = notes_on_unused_names(runner, others) + _notes_on_arguments([runner, *callbacks])
     if any(map(is_trained_on, runner.loaders)):
         notes += [
             f"The model's part {name!r} is in eval mode and in no optimizer, but training puts it in train mode, as "
             "model.train() does. To keep it in eval mode, freeze it with requires_grad_(False); else call its train()."
-            for name in overruled_parts(work)
+            for name in overruled_parts(workload)
         ]
     return notes
 

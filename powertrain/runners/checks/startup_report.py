@@ -1,4 +1,4 @@
-"""What a run says at its start."""
+"""The line that a run prints at its start, and its notes on what can make the result depend on the engine."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from torch import nn
 
 from powertrain import output
 from powertrain.callbacks.base import with_wrapped
-from powertrain.callbacks.criterion import CriterionCallback
+from powertrain.callbacks.losses import CriterionCallback
+from powertrain.callbacks.metric_watcher import MetricWatcher
 from powertrain.callbacks.metrics.base import SetMetric
 from powertrain.callbacks.mixup import MixupCallback
-from powertrain.callbacks.watch import MetricWatcher
 from powertrain.compute.workload import Workload
 from powertrain.distributed.batchnorm import batchnorm_layers
 from powertrain.errors import suggest
-from powertrain.runners.checks.start_notes import describe_best, notes_on_slips
+from powertrain.runners.checks.start_notes import describe_best, notes_on_mistakes
 from powertrain.runners.data.assignment import describe_sizes
-from powertrain.runners.data.feed import Feed
+from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.runners.events import Events
 
 if TYPE_CHECKING:
@@ -30,41 +30,43 @@ if TYPE_CHECKING:
 log = logging.getLogger("powertrain")
 
 
-def describe_batch(feed: Feed) -> str:
+def describe_batch(loader: DistributedLoader) -> str:
     """Such as ``batch 256 = 8 x 32``: other libraries count the batch for each process."""
-    if feed.is_cut_foreseen():
-        return describe_sizes(feed.full_batch())
-    return "a batch for each process" if feed.is_per_process else "each batch is the global batch"
+    if loader.are_sizes_known():
+        return describe_sizes(loader.full_batch())
+    return "a batch for each process" if loader.is_per_process else "each batch is the global batch"
 
 
-def _tell_first_cut(feed: Feed, is_verbose: bool, sizes: Sequence[int]) -> None:
-    """Where the loader's batch_size does not tell, or tells wrongly."""
-    if is_verbose and not (feed.is_cut_foreseen() and sorted(sizes) == sorted(feed.full_batch())):
-        output.show(f"{feed.key}: its first {describe_sizes(sizes)}")
+def _show_first_sizes(loader: DistributedLoader, is_verbose: bool, sizes: Sequence[int]) -> None:
+    """Print the first batch's micro-batch sizes, unless the opening line had them right."""
+    if is_verbose and not (loader.are_sizes_known() and sorted(sizes) == sorted(loader.full_batch())):
+        output.show(f"{loader.key}: its first {describe_sizes(sizes)}")
 
 
-def announce(runner: Runner, work: Workload, feeds: list[Feed], callbacks: list[object], resumed: Path | None) -> None:
+def announce(
+    runner: Runner, workload: Workload, loaders: list[DistributedLoader], callbacks: list[object], resumed: Path | None
+) -> None:
     engine = runner.engine
     if engine.rank:
         return
-    train_feeds = [feed for feed in feeds if feed.train]
-    for feed in train_feeds:
-        feed.on_first_cut = functools.partial(_tell_first_cut, feed, runner.verbose)
+    train_loaders = [loader for loader in loaders if loader.train]
+    for loader in train_loaders:
+        loader.on_first_sizes = functools.partial(_show_first_sizes, loader, runner.verbose)
     if runner.verbose:
-        processes = f"{engine.world_size} process{'es' * (engine.world_size > 1)}"
+        processes = "1 process" if engine.world_size == 1 else f"{engine.world_size} processes"
         processes += f" ({engine.layout()})" if engine.layout() else ""
         tuning = " with loss scaling" if engine.loss_scale.enabled else ""
         tuning += "".join(f", {name}" for name in engine.tunings())
         facts = [f"engine {engine.name}: {processes} on {engine.device.type}, {engine.precision}{tuning}"]
-        facts += [f"{feed.key}: {describe_batch(feed)}" for feed in train_feeds]
+        facts += [f"{loader.key}: {describe_batch(loader)}" for loader in train_loaders]
         facts += [f"{runner.total_steps} steps"] if runner.total_steps else []
         facts += describe_best(runner, callbacks)
         output.show(" | ".join(facts))
         if resumed is not None:
             output.show(f"resuming from {resumed} after step {runner.step}")
-    notes = engine.notes() + notes_on_slips(runner, work, callbacks)
-    if train_feeds:
-        notes += _piece_notes(runner, work, train_feeds[0], callbacks) + _callback_notes(runner, callbacks)
+    notes = engine.notes() + notes_on_mistakes(runner, workload, callbacks)
+    if train_loaders:
+        notes += _micro_batch_notes(runner, workload, train_loaders[0], callbacks) + _callback_notes(runner, callbacks)
     else:
         notes.append("No loader's name starts with 'train', so this run only evaluates.")
     for note in notes:
@@ -97,12 +99,14 @@ def _callback_notes(runner: Runner, callbacks: list[object]) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def _piece_notes(runner: Runner, work: Workload, feed: Feed, callbacks: list[object]) -> list[str]:
+def _micro_batch_notes(
+    runner: Runner, workload: Workload, loader: DistributedLoader, callbacks: list[object]
+) -> list[str]:
     """What can make the result depend on the engine or the process count, with the setting that mends it."""
-    engine, notes, size = runner.engine, [], feed.batch_size()
+    engine, notes, size = runner.engine, [], loader.batch_size()
     processes, micro = engine.data_size, runner.micro_batch_size
-    micro_batches = len(feed.sizes(size)) if size else None
-    layers = batchnorm_layers(work.module)
+    count = len(loader.sizes(size)) if size else None
+    layers = batchnorm_layers(workload.module)
     is_synced = engine.options.sync_bn or any(isinstance(layer, nn.SyncBatchNorm) for layer in layers)
     if processes > 1 and micro is None:
         if layers and not is_synced:
@@ -110,22 +114,23 @@ def _piece_notes(runner: Runner, work: Workload, feed: Feed, callbacks: list[obj
                 "BatchNorm normalises over each process's micro-batch, so the result depends on the process count. "
                 "Set micro_batch_size (--micro-batch-size), or sync_bn (--sync-bn)."
             )
-        notes += random_layer_notes(work, callbacks)
-    if layers and is_synced and micro is not None and (micro_batches is None or micro_batches > processes):
+        notes += random_layer_notes(workload, callbacks)
+    if layers and is_synced and micro is not None and (count is None or count > processes):
         notes.append(
             "sync_bn normalises over the micro-batches that run together, which is less than the batch and depends on "
             "the process count. Unset sync_bn or micro_batch_size."
         )
-    if micro_batches and micro_batches % processes and not feed.is_per_process:
+    if count and count % processes and not loader.is_per_process:
+        made = "1 micro-batch" if count == 1 else f"{count} micro-batches"
+        when = " in its last round" if count > processes else ""
         notes.append(
-            f"A batch of {size} makes {micro_batches} micro-batch{'s' * (micro_batches > 1)}, which leaves {-micro_batches % processes} of "
-            f"{processes} processes without one{' in its last round' * (micro_batches > processes)}. "
-            "Change the batch size, micro_batch_size or nproc."
+            f"A batch of {size} makes {made}, which leaves {-count % processes} of {processes} processes without "
+            f"one{when}. Change the batch size, micro_batch_size or nproc."
         )
     is_counted = "get_batch_weight" in runner._run_state.overridden_hooks or any(
         isinstance(c, CriterionCallback) for c in callbacks
     )
-    if (processes > 1 or micro) and not is_counted and any(map(_has_own_mean, work.criterion.modules())):
+    if (processes > 1 or micro) and not is_counted and any(map(_has_own_mean, workload.criterion.modules())):
         notes.append(
             "The criterion has class weights, an ignore_index or a sum, but each micro-batch's loss counts by its "
             "samples. Apply it through CriterionCallback, or override get_batch_weight."
@@ -133,17 +138,20 @@ def _piece_notes(runner: Runner, work: Workload, feed: Feed, callbacks: list[obj
     return notes
 
 
-def random_layer_notes(work: Workload, callbacks: Iterable[object]) -> list[str]:
+def random_layer_notes(workload: Workload, callbacks: Iterable[object]) -> list[str]:
     """For a run on several processes without micro_batch_size."""
-    causes = ["Dropout is drawn for each micro-batch"] * any(map(drops_out, work.module.modules()))
-    causes += ["Mixup pairs the samples of a micro-batch"] * any(isinstance(one, MixupCallback) for one in callbacks)
+    causes = []
+    if any(map(has_dropout, workload.module.modules())):
+        causes.append("Dropout is drawn for each micro-batch")
+    if any(isinstance(callback, MixupCallback) for callback in callbacks):
+        causes.append("Mixup pairs the samples of a micro-batch")
     return [
         f"{cause}, so the result depends on the process count. Set micro_batch_size (--micro-batch-size)."
         for cause in causes
     ]
 
 
-def drops_out(module: nn.Module) -> bool:
+def has_dropout(module: nn.Module) -> bool:
     if isinstance(module, nn.modules.dropout._DropoutNd):
         return module.p > 0
     return isinstance(module, (nn.MultiheadAttention, nn.RNNBase)) and module.dropout > 0

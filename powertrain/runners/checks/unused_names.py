@@ -141,7 +141,8 @@ def _files_of_script() -> Iterator[str]:
 
 def _reads(code: CodeType, names: set[str]) -> Iterable[str]:
     read, holder = set(), ""
-    for instruction in dis.get_instructions(code) if names & set(code.co_names) else ():
+    instructions = list(dis.get_instructions(code)) if names & set(code.co_names) else []
+    for instruction in instructions:
         value = instruction.argval
         if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_NAME") and not _HOLDS_OPTIONS.fullmatch(holder):
             read.add(value)

@@ -1,1 +1,1 @@
-"""Turns a loader into steps: global batches, cut into micro-batches and dealt to the processes."""
+"""Turns a loader into steps: global batches, split into micro-batches that are assigned to ranks."""

@@ -1,4 +1,4 @@
-"""Picks the feed for a loader."""
+"""Checks a user's loader, and wraps it in the ``DistributedLoader`` that suits it."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from powertrain.errors import ConfigError
-from powertrain.runners.data.feed import Dealing, Feed, known_length
-from powertrain.runners.data.iterable import StreamFeed
-from powertrain.runners.data.map_style import IndexedFeed, is_indexed
-from powertrain.runners.data.per_process import PerProcess, PerProcessFeed, distributed_sampler
+from powertrain.runners.data.distributed_loader import Batching, DistributedLoader, known_length
+from powertrain.runners.data.iterable import IterableLoader
+from powertrain.runners.data.map_style import MapStyleLoader, is_indexed
+from powertrain.runners.data.per_process import PerProcess, PerProcessLoader, distributed_sampler
 
 
 def check_loader(key: str, loader: Any) -> None:
@@ -37,12 +37,12 @@ def empty_loader_error(key: str, loader: Any) -> ConfigError:
     return ConfigError(f"The loader {key!r} gives no batches. {fix}")
 
 
-def make_feed(key: str, loader: Any, dealing: Dealing, train: bool) -> Feed:
+def distribute(key: str, loader: Any, batching: Batching, train: bool) -> DistributedLoader:
     if isinstance(loader, PerProcess):
-        return PerProcessFeed(key, loader.loader, dealing, train)
+        return PerProcessLoader(key, loader.loader, batching, train)
     if distributed_sampler(loader) is not None:
-        return PerProcessFeed(key, loader, dealing, train)
-    return (IndexedFeed if is_indexed(loader) else StreamFeed)(key, loader, dealing, train)
+        return PerProcessLoader(key, loader, batching, train)
+    return (MapStyleLoader if is_indexed(loader) else IterableLoader)(key, loader, batching, train)
 
 
 def in_order(loader: Any) -> Any:

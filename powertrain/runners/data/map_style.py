@@ -1,4 +1,4 @@
-"""A DataLoader over an indexed data set: every process walks its sampler, and loads only its own micro-batches."""
+"""A DataLoader over a map-style data set: every rank walks its sampler, and loads only its own micro-batches."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from powertrain.batches import map_tensors
 from powertrain.compute.devices import is_discrete, pin
 from powertrain.compute.workload import MicroBatch, Step
 from powertrain.heartbeat import beat
-from powertrain.runners.data.feed import Feed
+from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.runners.data.main_module import iterate
 from powertrain.runners.data.probe import half_sizes
-from powertrain.runners.data.reader import Reader
+from powertrain.runners.data.reader import StepReader
 from powertrain.seeding import derive_seed, has_used_rng_since, seed_host
 
-# These draw all their randomness when a pass begins, and carry nothing from one pass to the next.
+# These draw all their randomness when an epoch begins, and carry nothing from one epoch to the next.
 _PLAIN_SAMPLERS = (
     data.SequentialSampler,
     data.RandomSampler,
@@ -42,7 +42,7 @@ def is_indexed(loader: Any) -> bool:
     )
 
 
-def _cut_indexes(indexes: list[Any], sizes: Sequence[int]) -> list[list[Any]]:
+def _split_indexes(indexes: list[Any], sizes: Sequence[int]) -> list[list[Any]]:
     return [indexes[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes))]
 
 
@@ -78,12 +78,12 @@ class _Plans:
         return self.current()
 
 
-class IndexedFeed(Feed):
+class MapStyleLoader(DistributedLoader):
     _workers: DataLoader[Any] | None = None
 
     @functools.cached_property
     def _has_plain_sampler(self) -> bool:
-        batch_sampler = self.loader.batch_sampler
+        batch_sampler = self.wrapped.batch_sampler
         return type(batch_sampler) is data.BatchSampler and type(batch_sampler.sampler) in _PLAIN_SAMPLERS
 
     def close(self) -> None:
@@ -98,11 +98,11 @@ class IndexedFeed(Feed):
             self.close()
 
     def _with_workers(self) -> DataLoader[Any]:
-        loader = self.loader
+        loader = self.wrapped
         if self._workers is not None:
             return self._workers
         self._workers = DataLoader(
-            Reader(loader),  # type: ignore[arg-type]
+            StepReader(loader),  # type: ignore[arg-type]
             batch_size=None,
             sampler=_Plans(),
             collate_fn=_Loaded,  # type: ignore[arg-type]
@@ -122,24 +122,25 @@ class IndexedFeed(Feed):
         try:
             batches = itertools.islice(self._index_batches(epoch), start, None)
             first = list(itertools.islice(batches, 1))
-            self.check_agreement([self.length, *first])
+            self.check_ranks_agree([self.length, *first])
             plans = self._plans(itertools.chain(first, batches), epoch, start)
-            if self.loader.num_workers:
+            if self.wrapped.num_workers:
                 workers = self._with_workers()
                 workers.sampler.current = lambda: plans  # type: ignore[attr-defined]
                 steps: Iterator[Step] = (loaded.step for loaded in iterate(workers))
             else:
-                steps = map(Reader(self.loader).__getitem__, plans)
-            may_look_ahead = self.loader.num_workers or (self.is_unwatched and self._has_plain_sampler)
+                steps = map(StepReader(self.wrapped).__getitem__, plans)
+            may_look_ahead = self.wrapped.num_workers or (self.has_no_user_events and self._has_plain_sampler)
             yield from self._one_ahead(steps) if self.engine.copies_ahead and may_look_ahead else steps
         finally:
             restore_generators()
 
     def _one_ahead(self, steps: Iterator[Step]) -> Iterator[Step]:
+        """Give each step a ``prefetch``, which loads the next and starts its copy to the device."""
         waiting: list[Step] = []
 
         def prefetch() -> None:
-            for step in itertools.islice(steps, 0 if waiting else 1):
+            if not waiting and (step := next(steps, None)):
                 step.micro_batches[0].sent = self.engine.send_ahead(step.micro_batches[0].batch)
                 waiting.append(step)
 
@@ -147,10 +148,10 @@ class IndexedFeed(Feed):
             step.prefetch = prefetch
             yield step
 
-    def draws_for_pieces(self) -> bool:
+    def uses_rng_in_loading(self) -> bool:
         self.set_epoch(1)
         micro_batch = MicroBatch(next(self._index_batches(1))[:8], size=0, index=0, seed=0, rows=0)
-        Reader(self.loader)[Step([micro_batch], 0, 1)]
+        StepReader(self.wrapped)[Step([micro_batch], 0, 1)]
         return has_used_rng_since(micro_batch.seed ^ 1)
 
     def resume(self, epoch: int, state: Any) -> None:
@@ -162,29 +163,30 @@ class IndexedFeed(Feed):
                 restore_generators()
 
     def _index_batches(self, epoch: int) -> Iterator[Any]:
-        place = self.place(epoch)
-        seed_host(derive_seed(*place, "order"))
+        seed_key = self.seed_key(epoch)
+        seed_host(derive_seed(*seed_key, "order"))
         if self._has_plain_sampler:
-            yield from self.loader.batch_sampler
+            yield from self.wrapped.batch_sampler
             return
-        for number, indexes in enumerate(self.loader.batch_sampler):
+        for number, indexes in enumerate(self.wrapped.batch_sampler):
             beat()
             yield list(indexes)
-            seed_host(derive_seed(*place, "order", number))  # training has used the generators meanwhile
+            seed_host(derive_seed(*seed_key, "order", number))  # training has used the generators meanwhile
 
     def _plans(self, batches: Iterator[Any], epoch: int, start: int) -> Iterator[Step]:
-        place = self.place(epoch)
+        seed_key = self.seed_key(epoch)
         # Planning many steps at once is several times cheaper. A user's sampler may watch the training.
         ahead = _PLANNED_AHEAD if self._has_plain_sampler else 1
         numbered = enumerate(batches, start)
         while chunk := list(itertools.islice(numbered, ahead)):
-            yield from [self._plan(indexes, place, number) for number, indexes in chunk]
+            yield from [self._plan(indexes, seed_key, number) for number, indexes in chunk]
 
-    def _plan(self, indexes: list[Any], place: tuple[Any, ...], number: int) -> Step:
-        step = self.own_share(indexes, len(indexes), _cut_indexes, place, number)
+    def _plan(self, indexes: list[Any], seed_key: tuple[Any, ...], number: int) -> Step:
+        """A step whose micro-batches still hold indexes, for ``StepReader`` to load."""
+        step = self.local_step(indexes, len(indexes), _split_indexes, seed_key, number)
         if self.is_probed(number, step):
             # From the batch's two ends, which differ most if it is sorted by length.
             sizes = self.sizes(len(indexes))
             first, last = half_sizes(sizes)
-            step.probe = [indexes[:first], indexes[-last:]], derive_seed(*place, number, "probe"), sizes[0] == 1
+            step.probe = [indexes[:first], indexes[-last:]], derive_seed(*seed_key, number, "probe"), sizes[0] == 1
         return step

@@ -1,4 +1,4 @@
-"""Data that the user has already split between the processes."""
+"""Data that the user has already split between the ranks."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from torch.utils.data import DistributedSampler
 from powertrain.compute.workload import MicroBatch, Step
 from powertrain.distributed.watchdog.failed_ranks import OtherRankError
 from powertrain.errors import ConfigError
-from powertrain.runners.data.feed import Dealing
-from powertrain.runners.data.iterable import StreamFeed
+from powertrain.runners.data.distributed_loader import Batching
+from powertrain.runners.data.iterable import IterableLoader
 from powertrain.runners.data.probe import Probe, probe_of_stream
 from powertrain.seeding import derive_seed
 
@@ -21,7 +21,11 @@ T = TypeVar("T")
 
 
 class PerProcess:
-    """Marks a loader that gives each process its own batches. They make up one global batch together."""
+    """Marks a loader that gives each data-parallel rank its own batches. Together they make up one global batch.
+
+    Args:
+        loader: This rank's loader. Split the data by ``engine.data_rank`` and ``engine.data_size``.
+    """
 
     def __init__(self, loader: Iterable[Any]) -> None:
         self.loader = loader
@@ -41,11 +45,13 @@ def distributed_sampler(loader: Any) -> DistributedSampler[Any] | None:
     return next((sampler for sampler in samplers if isinstance(sampler, DistributedSampler)), None)
 
 
-class PerProcessFeed(StreamFeed):
+class PerProcessLoader(IterableLoader):
+    """The ranks all-gather their micro-batch sizes at each step, and those with fewer micro-batches add padding."""
+
     is_per_process = True
 
-    def __init__(self, key: str, loader: Any, dealing: Dealing, train: bool) -> None:
-        super().__init__(key, loader, dealing, train)
+    def __init__(self, key: str, loader: Any, batching: Batching, train: bool) -> None:
+        super().__init__(key, loader, batching, train)
         engine = self.engine
         self._real_samples: int | None = None
         if (sampler := distributed_sampler(loader)) is not None:
@@ -77,22 +83,22 @@ class PerProcessFeed(StreamFeed):
     def resume(self, epoch: int, state: Any) -> None:
         super().resume(epoch, state and state[self.engine.data_rank])
 
-    def _local_pieces(self, epoch: int, start: int) -> Iterator[list[tuple[Any, int]]]:
+    def _local_micro_batches(self, epoch: int, start: int) -> Iterator[list[tuple[Any, int]]]:
         left = self._real_samples
         for number, batch in self.batches(epoch, start):
             samples = 0 if self.is_dropped(batch) else self.count(batch, number)
             if left is not None:
                 if 0 < left < samples:
-                    batch = self.cut(batch, [left, samples - left])[0]
+                    batch = self.split(batch, [left, samples - left])[0]
                 samples, left = min(samples, left), max(0, left - samples)
             sizes = self.sizes(samples) if samples else ()
             self._latest = batch, sizes
-            yield list(zip(self.cut(batch, sizes), sizes)) if sizes else []
+            yield list(zip(self.split(batch, sizes), sizes)) if sizes else []
 
     def _steps(self, epoch: int, start: int) -> Generator[Step, None, None]:
-        engine, place = self.engine, self.place(epoch)
-        local = self._local_pieces(epoch, start)
-        spare: tuple[Any, int] | None = None  # a real micro-batch to repeat
+        engine, seed_key = self.engine, self.seed_key(epoch)
+        local = self._local_micro_batches(epoch, start)
+        padding: tuple[Any, int] | None = None  # a real micro-batch, to repeat where this rank has fewer than another
         for number in itertools.count(start):
             own, error = None, None
             try:
@@ -102,33 +108,33 @@ class PerProcessFeed(StreamFeed):
                     raise
                 error = caught
             if number == start:
-                self.check_peers_agree(own)
-            reports = self._gather_reports((None if own is None else [size for _, size in own], spare is None), error)
+                self.check_replica_agrees(own)
+            reports = self._gather_reports((None if own is None else [size for _, size in own], padding is None), error)
             if all(sizes is None for sizes, _ in reports):
                 return
-            shares = [sizes or [] for sizes, _ in reports]
-            rounds = max(map(len, shares))
+            sizes_by_rank = [sizes or [] for sizes, _ in reports]
+            rounds = max(map(len, sizes_by_rank))
             if not rounds:
                 continue
-            leader = [len(share) for share in shares].index(rounds)
-            spare = copy.deepcopy(own[-1]) if own and spare is None else spare
-            if any(lacks_spare and not sizes for sizes, lacks_spare in reports):
-                lent = engine.broadcast(spare if engine.data_rank == leader else None, leader)
-                spare = spare or lent
-            assert spare is not None
+            leader = [len(sizes) for sizes in sizes_by_rank].index(rounds)
+            padding = copy.deepcopy(own[-1]) if own and padding is None else padding
+            if any(lacks_padding and not sizes for sizes, lacks_padding in reports):
+                of_leader = engine.broadcast(padding if engine.data_rank == leader else None, leader)
+                padding = padding or of_leader
+            assert padding is not None
             micro_batches, index = [], 0
-            for turn in range(rounds):
-                is_real = [turn < len(share) for share in shares]
+            for position in range(rounds):
+                is_real = [position < len(sizes) for sizes in sizes_by_rank]
                 mine = index + sum(is_real[: engine.data_rank])
-                batch, rows = own[turn] if own and turn < len(own) else copy.deepcopy(spare)
+                batch, rows = own[position] if own and position < len(own) else copy.deepcopy(padding)
                 size = rows if is_real[engine.data_rank] else 0
                 micro_batches.append(
-                    MicroBatch(batch, size, mine, derive_seed(*place, number, mine), rows, not all(is_real))
+                    MicroBatch(batch, size, mine, derive_seed(*seed_key, number, mine), rows, not all(is_real))
                 )
                 index += sum(is_real)
-            samples = sum(map(sum, shares))
+            samples = sum(map(sum, sizes_by_rank))
             step = Step(micro_batches, samples, index, leader, is_short=self.is_short(samples, number))
-            self.tell_cut([size for share in shares for size in share])
+            self.report_sizes([size for sizes in sizes_by_rank for size in sizes])
             if self.is_probed(number, step):
                 step.probe = engine.broadcast(self._probe() if engine.data_rank == leader else None, leader)
             yield step
@@ -142,13 +148,13 @@ class PerProcessFeed(StreamFeed):
         return [report for report, _ in gathered]
 
     def _probe(self) -> Probe:
-        """Batches that are collated already cannot be joined, so this cuts one rank's."""
+        """Batches that are collated already cannot be joined, so this splits one rank's."""
         batch, sizes = self._latest
         if len(sizes) > 1:
-            return probe_of_stream(batch, sizes, self.cut)
+            return probe_of_stream(batch, sizes, self.split)
         if sizes[0] == 1:
             return Probe(obstacle="a process's batch has one sample")
         half = sizes[0] // 2
-        probe = probe_of_stream(batch, [half, half, sizes[0] % 2], self.cut)
+        probe = probe_of_stream(batch, [half, half, sizes[0] % 2], self.split)
         probe.outgrows_step = False
         return probe

@@ -25,11 +25,13 @@ class Collated(NamedTuple):
 
 @dataclasses.dataclass
 class Probe:
+    """The input of the self-check."""
+
     halves: Sequence[Collated] = ()
-    whole: Collated | None = None
+    together: Collated | None = None
     is_stream: bool = False
-    outgrows_step: bool = False  # the step's micro-batches have one sample, and the whole has two
-    draws_in_loading: bool = False
+    outgrows_step: bool = False  # the step's micro-batches have one sample, and ``together`` has two
+    uses_rng_in_loading: bool = False
     obstacle: str = ""  # why nothing can be concluded from it
 
 
@@ -40,19 +42,19 @@ def half_sizes(sizes: Sequence[int]) -> tuple[int, int]:
     return (half, half) if sizes[0] == sizes[1] or half == 1 else (half, min(half - 1, sizes[1]))
 
 
-def probe_of_stream(batch: Any, sizes: Sequence[int], cut: Callable[[Any, Sequence[int]], Sequence[Any]]) -> Probe:
-    """The samples on both sides of the first cut."""
+def probe_of_stream(batch: Any, sizes: Sequence[int], split: Callable[[Any, Sequence[int]], Sequence[Any]]) -> Probe:
+    """The samples on both sides of the first micro-batch's end."""
     first, second = half_sizes(sizes)
     before, after = sizes[0] - first, sum(sizes[1:]) - second
 
     def take(*wanted: int) -> list[Collated]:
-        parts = cut(batch, [size for size in (before, *wanted, after) if size])[bool(before) :]
+        parts = split(batch, [size for size in (before, *wanted, after) if size])[bool(before) :]
         return [Collated(copy_batch(part), size, size) for part, size in zip(parts, wanted)]
 
     try:
         return Probe(take(first, second), take(first + second)[0], True, sizes[0] == 1)
     except Exception as error:
-        return Probe(obstacle=f"cutting raised {error!r}")
+        return Probe(obstacle=f"splitting raised {error!r}")
 
 
 def copy_batch(batch: Any) -> Any:

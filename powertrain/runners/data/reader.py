@@ -1,4 +1,4 @@
-"""Loads and collates the micro-batches of an indexed data set, in this process or in a loader's worker."""
+"""Loads and collates the micro-batches of a map-style data set, in this process or in a loader's worker."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from powertrain.runners.data.probe import Collated, Probe, copy_batch
 from powertrain.seeding import next_random_numbers, seed_host
 
 
-def _at_once(dataset: Any, rows: list[Any]) -> list[torch.Tensor] | None:
+def _index_tensors(dataset: Any, rows: list[Any]) -> list[torch.Tensor] | None:
     """What collating these samples would give, for data that can be indexed a whole micro-batch at once."""
     if type(dataset) is data.Subset and type(dataset.dataset) in (data.Subset, data.TensorDataset):
         indices = dataset.indices
         chosen = indices[rows].tolist() if hasattr(indices, "tolist") else [indices[row] for row in rows]  # type: ignore[call-overload]
-        return _at_once(dataset.dataset, chosen)
+        return _index_tensors(dataset.dataset, chosen)
     if type(dataset) is not data.TensorDataset or set(map(type, rows)) != {int}:
         return None
     if any(type(tensor) is not torch.Tensor or tensor.layout != torch.strided for tensor in dataset.tensors):
@@ -31,7 +31,7 @@ def _at_once(dataset: Any, rows: list[Any]) -> list[torch.Tensor] | None:
     return [tensor[index].contiguous() for tensor in dataset.tensors]
 
 
-class Reader:
+class StepReader:
     """Replaces the indexes in a step with collated samples."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
@@ -47,7 +47,7 @@ class Reader:
             seed_host(micro_batch.seed ^ 1)  # the micro-batch's own seed is for its forward pass
             indexes = micro_batch.batch
             if is_plain:
-                micro_batch.batch = _at_once(self.dataset, indexes) or self.collate(self._load(indexes))
+                micro_batch.batch = _index_tensors(self.dataset, indexes) or self.collate(self._load(indexes))
                 continue
             micro_batch.batch, samples, rows = self._collate(self._load(indexes), len(indexes))
             if rows != samples:
@@ -96,23 +96,25 @@ class Reader:
         untouched = next_random_numbers()
         seed_host(seed)
         samples = self._load(groups[2])
-        draws_in_loading = next_random_numbers() != untouched
-        cut, collated, draws = len(halves[0]), [], set()
-        for indexes, span in zip(groups, (slice(cut), slice(cut, None), slice(None))):
+        uses_rng_in_loading = next_random_numbers() != untouched
+        middle = len(halves[0])
+        collated = []
+        rng_states = set()
+        for indexes, span in zip(groups, (slice(middle), slice(middle, None), slice(None))):
             seed_host(seed)
             snapshot.rewind_generators()
             # Loaded once, so that both sides have the same augmentation. __getitems__ may give a whole batch, though.
             loaded = copy_batch(samples[span]) if type(samples) is list else self._load(indexes)
             collated.append(self._collate(loaded, len(indexes)))
-            draws.add(None if snapshot.rewind_generators() else next_random_numbers())
+            rng_states.add(None if snapshot.rewind_generators() else next_random_numbers())
         # One choice for the whole batch, such as an image size, is the same on both sides. Torch draws for samples.
-        is_alike = len(draws) == 1 and all(found and found[0] == untouched[0] for found in draws)
-        obstacle = "" if is_alike else "collating draws random numbers"
-        draws_in_loading |= bool(draws - {None, untouched})
-        return Probe(collated[:2], collated[2], draws_in_loading=draws_in_loading, obstacle=obstacle)
+        is_same_on_both_sides = len(rng_states) == 1 and all(found and found[0] == untouched[0] for found in rng_states)
+        obstacle = "" if is_same_on_both_sides else "collating draws random numbers"
+        uses_rng_in_loading |= bool(rng_states - {None, untouched})
+        return Probe(collated[:2], collated[2], uses_rng_in_loading=uses_rng_in_loading, obstacle=obstacle)
 
 
-def _rebuild_reader(attributes: bytes) -> Reader:
-    reader = Reader.__new__(Reader)
+def _rebuild_reader(attributes: bytes) -> StepReader:
+    reader = StepReader.__new__(StepReader)
     vars(reader).update(loader_workers.unpack_in_loader(attributes))
     return reader

@@ -1,10 +1,10 @@
-"""What all sources of steps share."""
+"""The base class of the wrappers that turn a user's loader into this rank's steps."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,38 +16,47 @@ from powertrain.batches import leaves
 from powertrain.compute.workload import MicroBatch, Step
 from powertrain.engines.engine import Engine
 from powertrain.errors import ConfigError
-from powertrain.runners.data.assignment import deal, micro_batch_sizes
+from powertrain.runners.data.assignment import assign_micro_batches, micro_batch_sizes
 from powertrain.runners.data.probe import PROBED_BATCHES
 from powertrain.seeding import derive_seed, seed_host
 
-Cut = Callable[[Any, Sequence[int]], Sequence[Any]]
+Split = Callable[[Any, Sequence[int]], Sequence[Any]]
 
 
 @dataclass
-class Dealing:
+class Batching:
     """What decides how a loader's batches become micro-batches."""
 
     engine: Engine
     seed: int
     micro_batch_size: int | None
-    join_lone: bool
+    has_batchnorm: bool
     get_batch_size: Callable[[Any], int]
-    split_batch: Cut
+    split_batch: Split
+    overridden_hooks: Collection[str]  # the defaults of those two guess a batch's layout
     is_checked: bool = False  # some steps carry a probe
 
 
-class Feed:
+class DistributedLoader:
+    """Each batch of ``wrapped`` is a global batch. A ``Step`` holds the micro-batches of it that this rank runs."""
+
     is_per_process = False
-    is_unwatched = False  # no event runs user code, which might change the data between steps
-    on_first_cut: Callable[[Sequence[int]], None] | None = None  # hears the sizes of the first batch's micro-batches
+    has_no_user_events = False  # no event runs user code, which might change the data between steps
+    on_first_sizes: Callable[[Sequence[int]], None] | None = (
+        None  # is given the sizes of the first batch's micro-batches
+    )
     _told_epoch = 0
 
-    def __init__(self, key: str, loader: Any, dealing: Dealing, train: bool) -> None:
-        self.key, self.loader, self.dealing, self.train = key, loader, dealing, train
-        self.engine = dealing.engine
+    def __init__(self, key: str, loader: Any, batching: Batching, train: bool) -> None:
+        self.key = key
+        self.wrapped = loader
+        self.batching = batching
+        self.train = train
+        self.engine = batching.engine
         self.length = known_length(loader)
-        self._largest = 0
-        self._given = self._given_before = 0  # steps; the second is less those that this pass has passed over
+        self._largest = 0  # of the global batches so far
+        self._parts: list[Any] = []  # the loader, its samplers and its data set
+        self._given = self._given_before = 0  # steps; the second is less those that a resumed epoch has skipped
         self.is_length_exact = not isinstance(getattr(loader, "dataset", loader), IterableDataset)
 
     def steps(self, epoch: int, start: int = 0) -> Generator[Step, None, None]:
@@ -62,25 +71,27 @@ class Feed:
         raise NotImplementedError
 
     def is_probed(self, number: int, step: Step) -> bool:
-        """Whether the batch ``number`` of this pass carries a probe. It is the same on all ranks."""
+        """Whether the batch ``number`` of this epoch carries a probe. It is the same on all ranks."""
         return (
-            self._given_before + number + 1 in PROBED_BATCHES and step.micro_batch_count > 1 and self.dealing.is_checked
+            self._given_before + number + 1 in PROBED_BATCHES
+            and step.micro_batch_count > 1
+            and self.batching.is_checked
         )
 
-    def is_cut_foreseen(self) -> bool:
-        """Whether the loader's batch size tells how a batch will be cut."""
+    def are_sizes_known(self) -> bool:
+        """Whether the loader's batch size tells the sizes of the micro-batches."""
         return self.batch_size() is not None
 
-    def tell_cut(self, sizes: Sequence[int]) -> None:
-        listener, self.on_first_cut = self.on_first_cut, None
+    def report_sizes(self, sizes: Sequence[int]) -> None:
+        listener, self.on_first_sizes = self.on_first_sizes, None
         if listener is not None:
             listener(sizes)
 
     def measure(self, epoch: int) -> None:
-        """Tell the data its epoch, and take its length anew. Every process calls this."""
+        """Tell the data its epoch, and take its length anew. Every rank calls this."""
         self.set_epoch(epoch)
-        seed_host(derive_seed(*self.place(epoch), "order"))  # a sampler may draw its batches to count them
-        self.length = known_length(self.loader)
+        seed_host(derive_seed(*self.seed_key(epoch), "order"))  # a sampler may draw its batches to count them
+        self.length = known_length(self.wrapped)
 
     def close(self) -> None:
         """When the run ends."""
@@ -93,42 +104,43 @@ class Feed:
         return {
             "batches": self.length,
             "batch size": self.batch_size(),
-            "samples": known_length(self.loader.dataset) if isinstance(self.loader, DataLoader) else None,
+            "samples": known_length(self.wrapped.dataset) if isinstance(self.wrapped, DataLoader) else None,
         }
 
     def batch_size(self) -> int | None:
-        owners = (getattr(self.loader, "batch_sampler", None), self.loader)
+        owners = (getattr(self.wrapped, "batch_sampler", None), self.wrapped)
         sizes = (getattr(owner, "batch_size", None) for owner in owners)
         return next((size for size in sizes if isinstance(size, int)), None)
 
-    def draws_for_pieces(self) -> bool:
+    def uses_rng_in_loading(self) -> bool:
         """Whether loading draws random numbers for each micro-batch, as augmentation does."""
         return False
 
     def state_dict(self) -> Any:
-        """The state of a stream that can resume by itself. Every process calls this."""
+        """The state of a stream that can resume by itself. Every rank calls this."""
 
     def resume(self, epoch: int, state: Any) -> None:
         """Get ready to go on in ``epoch``."""
 
     def sizes(self, samples: int) -> tuple[int, ...]:
-        dealing = self.dealing
-        processes = 1 if self.is_per_process else self.engine.data_size
-        return micro_batch_sizes(samples, dealing.micro_batch_size, processes, dealing.join_lone and self.train)
+        batching = self.batching
+        ranks = 1 if self.is_per_process else self.engine.data_size
+        return micro_batch_sizes(samples, batching.micro_batch_size, ranks, batching.has_batchnorm and self.train)
 
     def full_batch(self) -> tuple[int, ...]:
-        """The micro-batches of a whole global batch, if the loader tells its size."""
+        """The micro-batch sizes of a full global batch, if the loader tells its size."""
         size = self.batch_size()
         return self.sizes(size) * (self.engine.data_size if self.is_per_process else 1) if size else ()
 
-    def place(self, epoch: int) -> tuple[int, str, int]:
-        """What all seeds of a pass derive from. Every evaluation sees the same noise."""
-        return (self.dealing.seed, self.key, epoch) if self.train else (self.dealing.seed, "", 0)
+    def seed_key(self, epoch: int) -> tuple[int, str, int]:
+        """What all seeds of an epoch derive from. Every evaluation sees the same noise."""
+        return (self.batching.seed, self.key, epoch) if self.train else (self.batching.seed, "", 0)
 
     def set_epoch(self, epoch: int) -> None:
         if self.train and self._told_epoch == epoch:  # a user's set_epoch may be costly, or shuffle in place
             return
-        self._told_epoch, loader = epoch, self.loader
+        self._told_epoch = epoch
+        loader = self.wrapped
         batch_sampler = getattr(loader, "batch_sampler", None)
         parts = [loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
         parts += [getattr(loader, "sampler", None), getattr(loader, "dataset", None)]
@@ -144,10 +156,10 @@ class Feed:
         )
 
     def reseed_own_generators(self, epoch: int) -> Callable[[], None]:
-        """Make a sampler's own generator follow the epoch, not its past. Returns the way back."""
+        """Make a sampler's own generator follow the epoch, not its past. Returns a function that undoes this."""
         states = [(generator, generator.get_state()) for generator in self.own_generators()]
         for generator, _ in states:
-            generator.manual_seed(derive_seed(*self.place(epoch), generator.initial_seed()))
+            generator.manual_seed(derive_seed(*self.seed_key(epoch), generator.initial_seed()))
 
         def restore() -> None:
             for generator, state in states:
@@ -155,28 +167,30 @@ class Feed:
 
         return restore
 
-    def own_share(self, batch: Any, samples: int, cut: Cut, place: tuple[Any, ...], number: int) -> Step:
-        """This process's micro-batches of the global batch ``number``."""
+    def local_step(self, batch: Any, samples: int, split: Split, seed_key: tuple[Any, ...], number: int) -> Step:
+        """This rank's micro-batches of the global batch ``number``."""
         if not samples:
             raise ConfigError(f"Batch {number + 1} of the loader {self.key!r} is empty. Have the loader leave it out.")
         sizes = self.sizes(samples)
-        self.tell_cut(sizes)
-        parts = cut(batch, sizes) if len(sizes) > 1 else [batch]
+        self.report_sizes(sizes)
+        parts = split(batch, sizes) if len(sizes) > 1 else [batch]
         micro_batches = [
             MicroBatch(
                 parts[i],
-                0 if is_filler else sizes[i],
+                0 if is_padding else sizes[i],
                 i,
-                derive_seed(*place, number, i),
+                derive_seed(*seed_key, number, i),
                 sizes[i],
                 runs_beside_padding,
             )
-            for i, is_filler, runs_beside_padding in deal(len(sizes), self.engine.data_rank, self.engine.data_size)
+            for i, is_padding, runs_beside_padding in assign_micro_batches(
+                len(sizes), self.engine.data_rank, self.engine.data_size
+            )
         ]
         return Step(micro_batches, samples, len(sizes), is_short=self.is_short(samples, number))
 
     def is_short(self, samples: int, number: int) -> bool:
-        """Whether the batch ``number`` is a pass's last, and smaller than one before it."""
+        """Whether the batch ``number`` is an epoch's last, and smaller than one before it."""
         self._largest = max(self._largest, samples)
         is_last = number + 1 == self.length if self.length else samples < (self.batch_size() or 0)
         return is_last and samples < self._largest
@@ -185,16 +199,16 @@ class Feed:
         seen = set(self.engine.gather_from_all((group, _digest(batch)))) if self.engine.world_size > 1 else set()
         return len(seen) > len(dict(seen))
 
-    def check_agreement(self, first_batch: Any) -> None:
-        """Cutting a global batch is right only if every process sees the same one."""
+    def check_ranks_agree(self, first_batch: Any) -> None:
+        """Splitting a global batch is right only if every rank sees the same one."""
         if self._differs_within(0, first_batch):
             raise ConfigError(
                 f"The loader {self.key!r} gives each process different batches. If it splits the data by itself, "
                 "wrap it in pt.PerProcess(loader). If it shuffles with a generator of its own, give that a seed."
             )
 
-    def check_peers_agree(self, first_batch: Any) -> None:
-        """Processes that share one copy of the model have to get the same samples."""
+    def check_replica_agrees(self, first_batch: Any) -> None:
+        """Tensor- or pipeline-parallel ranks share one copy of the model, so they have to get the same samples."""
         engine = self.engine
         if engine.world_size > engine.data_size and self._differs_within(engine.data_rank, first_batch):
             raise ConfigError(

@@ -1,4 +1,4 @@
-"""An engine's whole weights and optimizer state in a spool, where they take no memory until they are asked for."""
+"""The full weights and optimizer state at the end of a run, in a file, where they take no memory until needed."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from powertrain.compute.workload import Workload
 from powertrain.distributed.launcher.ipc import SharedFile
 from powertrain.distributed.launcher.pickling import is_dense
 from powertrain.engines.engine import Engine
-from powertrain.runners.checkpointing.save import load_optimizers_into
+from powertrain.runners.checkpointing.resume import load_optimizers_into
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +36,8 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     return type(value)(_mapped(item, change) for item in value) if type(value) in (list, tuple) else change(value)
 
 
-def _sections(work: Workload) -> dict[str, nn.Module]:
-    return {"model": work.model, "criterion": work.criterion}
+def _sections(workload: Workload) -> dict[str, nn.Module]:
+    return {"model": workload.model, "criterion": workload.criterion}
 
 
 @contextlib.contextmanager
@@ -54,27 +54,29 @@ def _parameters_as_state(module: nn.Module) -> Iterator[None]:
 
 
 @dataclasses.dataclass
-class SpooledState:
-    spool: SharedFile
-    outline: dict[str, Any]  # of the engine's export, with each tensor's place in the spool
+class StateFile:
+    """How a sharded run gets its result to the caller, without any rank holding the full model."""
+
+    file: SharedFile
+    outline: dict[str, Any]  # of the engine's export, with each tensor's place in the file
 
     @classmethod
-    def write(cls, engine: Engine, spare: str | os.PathLike[str] | None) -> SpooledState | None:
-        """Every rank calls this, and each host's first one writes, a tensor at a time."""
+    def write(cls, engine: Engine, fallback: str | os.PathLike[str] | None) -> StateFile | None:
+        """Every rank calls this, and each node's first one writes, a tensor at a time."""
         with _parameters_as_state(engine.workload.model), _parameters_as_state(engine.workload.criterion):
             state = engine.export_state()
-        spool = None if engine.local_rank else SharedFile(fallback=spare)
+        file = None if engine.local_rank else SharedFile(fallback=fallback)
         stored: dict[int, Any] = {}  # a tied weight is written once
 
         def write(tensor: torch.Tensor) -> Any:
-            if spool is None:
+            if file is None:
                 return None
             with unguarded():
                 on_host = tensor.detach().cpu()
             if not is_dense(on_host):  # sparse, or quantized
                 return tensor
             on_host = on_host.clone(memory_format=torch.contiguous_format)  # with a storage of its own size
-            return _Stored(spool.append_storage(on_host.untyped_storage()), on_host.shape, on_host.dtype)
+            return _Stored(file.append_storage(on_host.untyped_storage()), on_host.shape, on_host.dtype)
 
         def store(value: Any) -> Any:
             if not isinstance(value, (Deferred, torch.Tensor)):
@@ -84,35 +86,35 @@ class SpooledState:
             return stored[id(value)]
 
         outline = _mapped({name: state[name] for name in ("model", "criterion", "optimizers")}, store)
-        return cls(spool, outline) if spool else None
+        return cls(file, outline) if file else None
 
     @classmethod
-    def write_for_all(cls, engine: Engine, spare: str | os.PathLike[str] | None) -> SpooledState:
-        """As ``write``, and the host's other ranks open the same file."""
-        own, host = cls.write(engine, spare), socket.gethostname()
-        offer = own and (host, f"/proc/{os.getpid()}/fd/{own.spool.descriptor}", own.outline)
+    def write_for_all(cls, engine: Engine, fallback: str | os.PathLike[str] | None) -> StateFile:
+        """As ``write``, and the node's other ranks open the same file."""
+        own, host = cls.write(engine, fallback), socket.gethostname()
+        offer = own and (host, f"/proc/{os.getpid()}/fd/{own.file.descriptor}", own.outline)
         offers = {found[0]: found[1:] for found in engine.gather_from_all(offer) if found}
         if own is None:
             own = cls(SharedFile(os.open(offers[host][0], os.O_RDONLY)), offers[host][1])
         engine.barrier()
         return own
 
-    def parameters_in(self, work: Workload) -> Iterator[tuple[nn.Parameter, _Stored]]:
+    def parameters_in(self, workload: Workload) -> Iterator[tuple[nn.Parameter, _Stored]]:
         """Those whose values are here."""
-        for section, module in _sections(work).items():
+        for section, module in _sections(workload).items():
             for name, parameter in module.named_parameters():
                 if isinstance(stored := self.outline[section].get(plain_name(name)), _Stored):
                     yield parameter, stored
 
     def read(self, section: str, mapped: bool = True) -> Any:
-        """As a checkpoint's."""
+        """As ``Checkpoint.read``, so that this can be loaded like one."""
         return _mapped(self.outline[section], lambda value: self._map(value) if isinstance(value, _Stored) else value)
 
     def _map(self, stored: _Stored) -> torch.Tensor:
-        return self.spool.map_tensor(stored.offset, stored.shape, stored.dtype)
+        return self.file.map_tensor(stored.offset, stored.shape, stored.dtype)
 
-    def load_into(self, work: Workload) -> None:
-        for parameter, stored in self.parameters_in(work):
+    def load_into(self, workload: Workload) -> None:
+        for parameter, stored in self.parameters_in(workload):
             values = self._map(stored)
             with unguarded():
                 # Master weights of mixed precision must not be rounded on the way.
@@ -121,4 +123,4 @@ class SpooledState:
                 room = torch.empty_like(like, dtype=dtype, device=parameter.device)
             restore(parameter, room.copy_(values))
             drop_file_pages(values)
-        load_optimizers_into(work, self)  # type: ignore[arg-type]
+        load_optimizers_into(workload, self)  # type: ignore[arg-type]

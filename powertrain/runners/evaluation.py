@@ -1,0 +1,123 @@
+"""The evaluation loop, and when a training run validates: on its schedule, and once more if it stops in between."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Mapping
+
+from powertrain.errors import UnloggedMetricError
+from powertrain.runners import metric_reduction, steps, stopping
+from powertrain.runners.active_run import ActiveRun, TrainingRun
+from powertrain.runners.data.distributed_loader import DistributedLoader
+from powertrain.runners.data.factory import empty_loader_error
+from powertrain.runners.modes import evaluating
+
+_LOADER_ATTRIBUTES = ("loader_key", "is_train_loader", "loader_metrics", "loader_batch_step", "loader_batch_len")
+
+
+def evaluate(
+    run: ActiveRun, loader: DistributedLoader, max_batches: int | None, after_batch: Callable[[], None] = lambda: None
+) -> dict[str, float]:
+    """Run a loader in eval mode and without gradients. Returns its metrics."""
+    runner = run.runner
+    sums: metric_reduction.Sums = {}
+    with evaluating(run.workload.module), contextlib.ExitStack() as stack:
+        loader = start_loader(run, loader, 0, max_batches)
+        global_batches = stack.enter_context(contextlib.closing(loader.steps(runner.epoch_step)))
+        for step in itertools.islice(global_batches, max_batches):
+            values = steps.publish(run, steps.run_without_update(run, step, train=False))
+            metric_reduction.add_to(sums, values)
+            run.fire("on_global_batch_end")
+            if step.probe is not None and values:
+                run.self_check.check(step.probe, train=False, is_manual=False)
+            runner.loader_batch_step += 1
+            run.log(runner.batch_metrics, "batch")
+            after_batch()
+        if not runner.loader_batch_step:
+            raise empty_loader_error(loader.key, loader.wrapped)
+        return end_loader(run, metric_reduction.means(sums))
+
+
+def start_loader(
+    run: ActiveRun, loader: DistributedLoader, position: int, max_batches: int | None = None
+) -> DistributedLoader:
+    """Fire ``on_loader_start``, in training too. Returns the loader to run, since the event may replace it."""
+    runner = run.runner
+    runner.loader_key = loader.key
+    runner.is_train_loader = loader.train
+    runner.loader_metrics = {}
+    runner.loader_batch_step = position
+    loader = _measured(run, loader, max_batches)
+    run.fire("on_loader_start")
+    return _measured(run, loader, max_batches) if run.events.runs_user_code("on_loader_start") else loader
+
+
+def _measured(run: ActiveRun, loader: DistributedLoader, max_batches: int | None) -> DistributedLoader:
+    loader = run.up_to_date(loader)
+    run.runner.loader_batch_len = min(filter(None, (loader.length, max_batches)), default=None)
+    return loader
+
+
+def end_loader(run: ActiveRun, means: Mapping[str, float]) -> dict[str, float]:
+    """Fire a loader's end events, in training too. Returns its metrics, with those that callbacks have added."""
+    runner = run.runner
+    runner.loader_metrics.update(means)
+    run.fire("on_loader_end")
+    run.fire("on_loader_closed")
+    runner.loader_metrics = metric_reduction.average_over_ranks(runner.loader_metrics, run.engine)
+    with run.engine.user_code():
+        run.log(runner.loader_metrics, "loader")
+    return dict(runner.loader_metrics)
+
+
+def validate_if_step_is_due(run: TrainingRun, key: str) -> None:
+    """For ``valid_every_steps``, in the middle of the train loader ``key``."""
+    runner, progress = run.runner, run.progress
+    every = run.settings.valid_every_steps
+    if not every or progress.step % every or progress.validated_step == progress.step:
+        return
+    if not all(loader.train for loader in run.loaders) or run.events.runs_user_code("on_validation_end"):
+        run.saver.save_provisional()
+    runner.epoch_metrics[key] = progress.last_metrics[key] = progress.train_metrics(key)
+    of_train_loader = {name: getattr(runner, name) for name in _LOADER_ATTRIBUTES}
+    runner.is_mid_epoch_validation = True
+    validate(run, is_scheduled=True)
+    vars(runner).update(of_train_loader, is_mid_epoch_validation=False)
+    if run.state.observer:
+        run.state.observer.pause()
+
+
+def validate_epoch(run: TrainingRun) -> None:
+    """After an epoch's training, if ``valid_every_epochs`` says so or the run ends here."""
+    epoch, every = run.progress.epoch, run.settings.valid_every_epochs
+    is_scheduled = run.runner.is_epoch_finished and bool(every) and epoch % every == 0
+    is_last = epoch == run.settings.num_epochs or run.should_stop()
+    if is_scheduled or is_last:
+        validate(run, is_scheduled, only_due_loaders=not is_last)
+
+
+def validate(run: TrainingRun, is_scheduled: bool, only_due_loaders: bool = False) -> None:
+    """Run the evaluation loaders. The run is saved by now, so neither an error nor a signal here costs an update."""
+    runner, progress = run.runner, run.progress
+    if progress.validated_step == progress.step and run.trains:
+        return
+    loaders = [loader for loader in run.loaders if not loader.train]
+    if loaders and only_due_loaders:
+        loaders = [loader for loader in loaders if run.state.is_loader_due(loader.key, runner.epoch_step)]
+        if not loaders:
+            return
+    runner.is_scheduled_validation = is_scheduled
+    for loader in loaders:
+        # A suspended run needs no other save, and validates again when it resumes.
+        values = evaluate(
+            run, loader, run.settings.max_valid_batches, lambda: stopping.suspend_if_asked(run, save=False)
+        )
+        runner.epoch_metrics[loader.key] = progress.last_metrics[loader.key] = values
+    progress.validated_step = progress.step
+    try:
+        run.fire("on_validation_end")
+    except UnloggedMetricError:  # it shows only now, on every rank
+        run.saver.wait()
+        raise
+    run.sync_requests()
