@@ -58,7 +58,8 @@ class MultiProcessRuntime(Runtime):
         return devices.count(self.device) or 2
 
     def choose_device(self, device_types: tuple[str, ...] | None) -> torch.device:
-        device = super().choose_device(tuple(kind for kind in device_types or devices.all_device_types() if kind != "mps"))
+        kinds = device_types or devices.all_device_types()
+        device = super().choose_device(tuple(kind for kind in kinds if kind != "mps"))
         if devices.is_discrete(device) and device.index is not None:
             raise ConfigError(
                 f"Each process takes a GPU of its own, so use device={device.type!r}, not '{device}'. "

@@ -104,7 +104,8 @@ class FusedStep:
 
     def run_after_other_hooks(self) -> None:
         """Pre-hooks that were registered later, such as the engine's for manual steps, have to precede the update."""
-        self._pre_hook.hooks_dict_ref().move_to_end(self._pre_hook.id)
+        pre_hooks: Any = self._pre_hook.hooks_dict_ref()
+        pre_hooks.move_to_end(self._pre_hook.id)
 
     def _step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
