@@ -15,7 +15,7 @@ from powertrain.compute.workload import Forward
 from powertrain.strategy import ActiveStep, Context, LocalGradients, Loss, MicroBatch
 
 
-class Replicate:
+class PlainDataParallel:
     """Each data-parallel rank holds all of its part of the model, and gradients are averaged after the last backward.
 
     It has the methods of ``FullyShard``, which takes its place under the option ``shard``.

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from powertrain.backends.fsdp import dtensors
 from powertrain.backends.fsdp.fully_shard import REFUSALS, FullyShard
-from powertrain.backends.mesh.data_parallel import Replicate
+from powertrain.backends.mesh.data_parallel import PlainDataParallel
 from powertrain.backends.mesh.device_mesh import COLUMNS, DATA, STAGE, NamedMesh
 from powertrain.backends.mesh.gradient_sync import GradientSync
 from powertrain.backends.mesh.pipeline.other_stages import OtherStagesView
@@ -180,13 +180,13 @@ class Mesh(Strategy):
             self.context.cleanup.enter_context(self.tensor_parallel.applied(self._compiled))
 
     def _apply_data_parallel(self) -> None:
-        self.data_parallel: FullyShard | Replicate
+        self.data_parallel: FullyShard | PlainDataParallel
         if self.options.shard:
             without_values = self.state.remote | {weight for weight in self.state.stages_of if not weight.numel()}
             submesh = self.mesh.submesh(DATA, "fsdp")
             self.data_parallel = FullyShard(self.context, self.view, submesh, self._blocks, without_values)
         else:
-            self.data_parallel = Replicate(self.context)
+            self.data_parallel = PlainDataParallel(self.context)
 
     def _apply_pipeline(self) -> None:
         if self.pipeline:
