@@ -94,7 +94,7 @@ class PartitionedEngine(DistributedEngine):
     """
 
     strategy: PartitionedOverrides
-    _base_strategy: Any = PartitionedOverrides
+    _base_strategy = PartitionedOverrides
     sharded = True
     refusals: Mapping[str, str] = FLAT_REFUSALS
     _trained: list[nn.Parameter]

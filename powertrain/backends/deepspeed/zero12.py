@@ -97,7 +97,8 @@ class Zero0Library(_DeepSpeedLibrary):
         return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.clone()
 
     def local_gradients(self) -> tuple[list[torch.Tensor], Scalar]:
-        tensors = gradients.dense_gradients(self._trained)
+        groups = users_optimizer(self._context).param_groups
+        tensors = gradients.dense_gradients(parameter for group in groups for parameter in group["params"])
         return tensors, gradients.squared_norm(tensors) / self._context.data_size
 
     def step(self) -> None:

@@ -206,13 +206,13 @@ class Zero3Library(BlockLibrary):
         return start, min(size, parameter.numel() - start)
 
     def shard_of(self, parameter: nn.Parameter) -> FlatShard:
-        proxy = self._proxy_of[parameter]
+        proxy, (start, length) = self._proxy_of[parameter], self._span(parameter)
         if not proxy.requires_grad:
             self._swap.read_frozen(proxy)
-            return FlatShard(proxy.ds_tensor, 0, *self._span(parameter))
+            return FlatShard(proxy.ds_tensor, 0, start, length)
         group, offset, _ = self._zero.grad_position[self._zero.get_param_id(proxy)]
         self._swap.read_group(group)
-        return FlatShard(self._zero.fp32_partitioned_groups_flat[group], offset, *self._span(parameter))
+        return FlatShard(self._zero.fp32_partitioned_groups_flat[group], offset, start, length)
 
     def all_gather(self, parameter: nn.Parameter, key: str | None) -> torch.Tensor | None:
         proxy, utils = self._proxy_of[parameter], self._deepspeed.utils

@@ -1,7 +1,7 @@
 """FairScale's FullyShardedDataParallel, on flat proxies of each block's weights.
 
-The private names here are those of FairScale 0.4.13, its last release. Its public ``summon_full_params`` copies the
-weights, and cannot be entered within a forward or a backward.
+The private names here are those of FairScale 0.4.13, its last release. Its public ``summon_full_params`` cannot be
+entered within a forward or a backward.
 """
 
 from __future__ import annotations

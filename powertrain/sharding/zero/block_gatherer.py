@@ -50,6 +50,7 @@ class BlockLibrary(Library, Protocol):
 
     def before_forward(self) -> None:
         """Called before the first micro-batch of each step, in evaluation too."""
+        return
 
 
 class BlockBackend(Protocol):

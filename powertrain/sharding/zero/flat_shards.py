@@ -33,7 +33,9 @@ class FlatShard(NamedTuple):
         """The shard's part of a tensor of the parameter's shape. It is a view if that is contiguous."""
         return full.detach().reshape(-1).narrow(0, self.start, self.length)
 
-    of_whole = of_full  # its released name
+    def of_whole(self, whole: torch.Tensor) -> torch.Tensor:
+        """The released name of ``of_full``."""
+        return self.of_full(whole)
 
 
 def is_shardable_state(key: str, value: Any) -> bool:

@@ -41,7 +41,7 @@ class GradientOrder:
         """Enter once the library has put its hooks on the parameters."""
         for parameter in self._parameters:
             hooks = hook_tables(parameter)[1] or {}
-            for key in hooks.keys() & self._hooks.librarys:
+            for key in hooks.keys() & self._hooks.library_keys:
                 hooks[key] = self._unless_held(hooks[key])
         with self._on_nodes:
             self.find_nodes()

@@ -62,6 +62,7 @@ class Library(Protocol):
 
     def finish_reduction(self) -> None:
         """Called once a step, after the last backward."""
+        return
 
     def drop_gradient(self, parameter: nn.Parameter) -> None:
         """Leave the parameter out of this update."""
@@ -69,6 +70,7 @@ class Library(Protocol):
 
     def zero_grad(self) -> None:
         """Drop the gradients that the library holds, also after an update that was skipped."""
+        return
 
     def all_gather(self, parameter: nn.Parameter, key: str | None) -> torch.Tensor | None:
         """The full master weights, or the optimizer state ``key``. None if the library has no way of its own."""
@@ -85,6 +87,7 @@ class Library(Protocol):
 
     def close(self) -> None:
         """Free what dropping this object would not. The model and the optimizer are plain again by then."""
+        return
 
 
 def users_optimizer(context: Context) -> Optimizer:

@@ -40,35 +40,40 @@ class OptimizerSync:
     attributes. So each call starts from the values before the update, and its changes reach the user's optimizer once.
 
     Args:
-        users: The user's optimizer.
-        librarys: The one that the library steps.
+        user_optimizer: The one that the user has built.
+        library_optimizer: The one that the library steps.
         group_numbers: For each of the latter's groups, the index of the user's group that it comes from.
         before_each_step: Runs before each call of the latter's ``step``.
     """
 
     def __init__(
-        self, users: Optimizer, librarys: Optimizer, group_numbers: Sequence[int], before_each_step: Callable[[], None]
+        self,
+        user_optimizer: Optimizer,
+        library_optimizer: Optimizer,
+        group_numbers: Sequence[int],
+        before_each_step: Callable[[], None],
     ) -> None:
-        self._users, self._librarys = users, librarys
+        self._user_optimizer, self._library_optimizer = user_optimizer, library_optimizer
         self._group_numbers, self._before_each_step = group_numbers, before_each_step
-        self._is_torchs = type(users).__module__.startswith("torch.")  # these keep all that changes in their state
+        # Torch's own keep all that changes in their state.
+        self._is_torchs = type(user_optimizer).__module__.startswith("torch.")
         self._targets: dict[int, dict[str, Any]] = {}  # by the id of a dict of the library's: the user's counterpart
         self._changes: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        self._step = librarys.step
+        self._step = library_optimizer.step
         # Not a pre-hook: torch calls those twice where a subclass's step calls its parent's.
-        vars(librarys)["step"] = self._one_call
+        vars(library_optimizer)["step"] = self._one_call
 
     def update(self, step_library: Callable[[], None]) -> None:
         """Make one update by calling ``step_library``."""
-        users, librarys = self._users, self._librarys
-        mark_as_stepped(users)
-        self._targets = {id(vars(librarys)): vars(users)}
+        user_optimizer, library_optimizer = self._user_optimizer, self._library_optimizer
+        mark_as_stepped(user_optimizer)
+        self._targets = {id(vars(library_optimizer)): vars(user_optimizer)}
         self._changes = []
-        for group, number in zip(librarys.param_groups, self._group_numbers):
-            group.update(settings_of(users.param_groups[number]))
-            self._targets[id(group)] = users.param_groups[number]
+        for group, number in zip(library_optimizer.param_groups, self._group_numbers):
+            group.update(settings_of(user_optimizer.param_groups[number]))
+            self._targets[id(group)] = user_optimizer.param_groups[number]
         if not self._is_torchs:
-            vars(librarys).update(attributes_of(users))
+            vars(library_optimizer).update(attributes_of(user_optimizer))
         step_library()
         for target, changes in self._changes:
             target.update(changes)
@@ -91,8 +96,8 @@ class OptimizerSync:
 
     def _values(self) -> list[tuple[dict[str, Any], Mapping[str, Any]]]:
         """Each dict that a step may change, with a copy of what it holds."""
-        groups = [(group, settings_of(group)) for group in self._librarys.param_groups]
-        return [(vars(self._librarys), attributes_of(self._librarys)), *groups]
+        groups = [(group, settings_of(group)) for group in self._library_optimizer.param_groups]
+        return [(vars(self._library_optimizer), attributes_of(self._library_optimizer)), *groups]
 
 
 def _is_scalar_tensor(value: Any) -> bool:

@@ -43,31 +43,31 @@ class OptimizerState:
     def __init__(self, context: Context, library: Library, dtypes: dict[nn.Parameter, torch.dtype]) -> None:
         assert library.optimizer is not None
         self._context, self._library, self._dtypes = context, library, dtypes
-        self._users, self._librarys = users_optimizer(context), library.optimizer
-        self._librarys.state.clear()
+        self._user_optimizer, self._library_optimizer = users_optimizer(context), library.optimizer
+        self._library_optimizer.state.clear()
         self._vote = StateVote(context.collectives, context.runtime.timeout / 2)
         self._placeholders: StatePlaceholders | None = None
         self._are_keys_known = False
 
     def shard(self) -> None:
         """Give the library this rank's shards of the user's state, and leave placeholders in its place."""
-        groups = [group for group in self._users.param_groups if group.get("fused") or group.get("capturable")]
+        groups = [group for group in self._user_optimizer.param_groups if group.get("fused") or group.get("capturable")]
         count_on_device = {parameter for group in groups for parameter in group["params"]}
         keys = {}
         for parameter in self._dtypes:
-            state = self._users.state.pop(parameter, {})
+            state = self._user_optimizer.state.pop(parameter, {})
             shard = self._library.shard_of(parameter)
             if state and shard:
                 self._copy_to_library(state, parameter, shard, parameter in count_on_device)
             keys[parameter] = list(state)
-        self._placeholders = StatePlaceholders(self._users, self._dtypes)
+        self._placeholders = StatePlaceholders(self._user_optimizer, self._dtypes)
         self._placeholders.show(keys.__getitem__)
         self._are_keys_known = False
 
     def _copy_to_library(
         self, state: dict[str, Any], parameter: nn.Parameter, shard: FlatShard, counts_on_device: bool
     ) -> None:
-        own = self._librarys.state[shard.master]
+        own = self._library_optimizer.state[shard.master]
         for key, value in state.items():
             if is_elementwise_state(parameter, key, value):
                 if key not in own:
@@ -87,7 +87,7 @@ class OptimizerState:
         states = self.with_users_changes(self.sharded_values())
         self._placeholders.remove()
         for parameter, state in states.items():
-            self._users.state[parameter] = {
+            self._user_optimizer.state[parameter] = {
                 key: value.fetch().to(device) if isinstance(value, Deferred) else value for key, value in state.items()
             }
 
@@ -117,7 +117,7 @@ class OptimizerState:
         self._vote.note_update()
         if self._are_keys_known or self._placeholders is None:
             return
-        own = dict.fromkeys(key for state in self._librarys.state.values() for key in state)
+        own = dict.fromkeys(key for state in self._library_optimizer.state.values() for key in state)
         by_rank = self._context.collectives.all_gather_object(list(own))
         keys = dict.fromkeys(key for keys in by_rank.values() for key in keys)
         self._placeholders.show(lambda _: keys)
@@ -136,7 +136,7 @@ class OptimizerState:
         outlines = {}
         for index, parameter in enumerate(self._dtypes):
             shard = self._library.shard_of(parameter)
-            if shard is not None and (state := self._librarys.state.get(shard.master)):
+            if shard is not None and (state := self._library_optimizer.state.get(shard.master)):
                 outlines[index] = {key: _outline(shard.master, key, value) for key, value in state.items()}
         for others in self._context.collectives.all_gather_object(outlines).values():
             outlines = others | outlines
@@ -161,9 +161,9 @@ class OptimizerState:
     def load_shard(self, parameter: nn.Parameter, key: str, values: Shard) -> None:
         """Overwrite this rank's shard of one entry, or its copy of a counter."""
         shard = self._library.shard_of(parameter)
-        if shard is None or key not in self._librarys.state.get(shard.master, {}):
+        if shard is None or key not in self._library_optimizer.state.get(shard.master, {}):
             return
-        target = self._librarys.state[shard.master][key]
+        target = self._library_optimizer.state[shard.master][key]
         if is_elementwise_state(shard.master, key, target):
             target = local_view(self._library, shard, key)
         target.copy_(values.tensor)
@@ -183,7 +183,7 @@ class OptimizerState:
             self.unshard(self._context.device)
             summaries.append(None if was_changed else self._summary())
 
-        with filled_on_first_use(self._users, fill):
+        with filled_on_first_use(self._user_optimizer, fill):
             yield
         if not summaries:
             self._vote.decline()
@@ -193,7 +193,10 @@ class OptimizerState:
     def _summary(self) -> list[dict[str, Any]]:
         """All of the user's state but the values of its elementwise tensors, to compare."""
         return [
-            {key: _comparable(parameter, key, value) for key, value in self._users.state.get(parameter, {}).items()}
+            {
+                key: _comparable(parameter, key, value)
+                for key, value in self._user_optimizer.state.get(parameter, {}).items()
+            }
             for parameter in self._dtypes
         ]
 

@@ -19,38 +19,40 @@ Hook = Callable[[Any], Any]
 class ParameterHooks:
     """Within backward a hook would see a scaled part of the gradient, or none, since the library has taken it.
 
-    Make this object before the library starts, and call ``note_librarys`` afterwards.
+    Make this object before the library starts, and call ``record_library_hooks`` afterwards.
     """
 
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
         self.parameters = parameters
         self._earlier = self._all_keys()
-        self.librarys: set[int] = set()  # the ids of the library's own hooks
+        self.library_keys: set[int] = set()  # the ids of the library's own hooks
 
     def _all_keys(self) -> set[int]:
         with unguarded():
             return {key for parameter in self.parameters for table in hook_tables(parameter) for key in table or ()}
 
-    def note_librarys(self) -> None:
-        self.librarys = self._all_keys() - self._earlier
+    def record_library_hooks(self) -> None:
+        self.library_keys = self._all_keys() - self._earlier
 
     def hooked(self) -> list[nn.Parameter]:
         """The parameters that have a hook of the user's."""
-        are_librarys, hooked = self.librarys.issuperset, []
+        are_of_library, hooked = self.library_keys.issuperset, []
         with unguarded():
             for parameter in self.parameters:
                 before, after = hook_tables(parameter)
-                if not (are_librarys(before or ()) and are_librarys(after or ())):
+                if not (are_of_library(before or ()) and are_of_library(after or ())):
                     hooked.append(parameter)
         return hooked
 
-    def _users(self, table: dict[int, Hook] | None) -> dict[int, Hook]:
-        return {key: hook for key, hook in (table or {}).items() if key not in self.librarys}
+    def _user_hooks(self, table: dict[int, Hook] | None) -> dict[int, Hook]:
+        return {key: hook for key, hook in (table or {}).items() if key not in self.library_keys}
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """A context in which torch does not call the user's hooks."""
-        held = [(table, self._users(table)) for parameter in self.hooked() for table in hook_tables(parameter) if table]
+        held = [
+            (table, self._user_hooks(table)) for parameter in self.hooked() for table in hook_tables(parameter) if table
+        ]
         for table, hooks in held:
             table.update(dict.fromkeys(hooks, lambda _: None))
         try:
@@ -62,7 +64,7 @@ class ParameterHooks:
     @torch.no_grad()
     def run(self, parameter: nn.Parameter, gradient: torch.Tensor) -> torch.Tensor:
         """Call the hooks on the full ``gradient``, which they may change in place, and return what they make of it."""
-        before, after = map(self._users, hook_tables(parameter))
+        before, after = map(self._user_hooks, hook_tables(parameter))
         for hook in before.values():
             changed = hook(gradient)
             gradient = gradient if changed is None else changed

@@ -39,6 +39,7 @@ class ReplicatedLibrary(Library, Protocol):
 
     def keep_changes(self) -> None:
         """Carry into the masters what the user has written to those parts."""
+        return
 
 
 def is_one_real_dtype(dtypes: set[torch.dtype], half_dtype: torch.dtype | None) -> bool:
@@ -93,7 +94,7 @@ class ReplicatedWeights(ModelWeights):
         cleanup.callback(self._forget_library)
         exact = self._cast_and_move(trained, cleanup)
         library = self._library = self._start_library(groups, cleanup)
-        hooks.note_librarys()
+        hooks.record_library_hooks()
         self._order = GradientOrder(hooks, context.collectives)
         cleanup.enter_context(self._order.installed())
         dtypes = {parameter: values.dtype for parameter, values in exact.items()}

@@ -39,7 +39,7 @@ class ShardedGradients:
         is_half: bool,
     ) -> None:
         self._context, self._library, self._dtypes, self._hooks = context, library, dtypes, hooks
-        self._is_sharded = is_sharded
+        self._replicas = 1 if is_sharded else context.data_size
         self._trained_ids = set(map(id, dtypes))
         self._placeholders = {p: placeholder_like(p, stands_for=GRADIENT) for p in dtypes} if is_sharded else {}
         # Unscaled in 16 bits, small gradients would vanish. So that waits until the masters have them.
@@ -48,15 +48,12 @@ class ShardedGradients:
 
     def local(self, parameters: list[nn.Parameter]) -> LocalGradients:
         """As ``Strategy.local_gradients``."""
-        if not self._is_sharded:
-            tensors = gradients.dense_gradients(parameters)
-            return LocalGradients(tensors, gradients.squared_norm(tensors) / self._context.data_size)
         if self._trained_ids.issubset(map(id, parameters)):
             tensors, squared_norm = self._library.local_gradients()
             return LocalGradients(tensors, squared_norm, self._defer_scaling if self._scales_in_step else None)
         shards = (self._library.gradient_of(parameter) for parameter in parameters if parameter in self._dtypes)
         tensors = [shard for shard in shards if shard is not None]
-        return LocalGradients(tensors, gradients.squared_norm(tensors))
+        return LocalGradients(tensors, gradients.squared_norm(tensors) / self._replicas)
 
     def _defer_scaling(self, factor: float) -> None:
         self._factor_in_step = factor
@@ -98,7 +95,7 @@ class ShardedGradients:
     def run_hooks(self, totals: StepStats) -> None:
         """Run them on one full gradient at a time, and put the new squared norm in ``totals``."""
         context = self._context
-        hooked = {index: ranks for index, ranks in totals.hooked.items() if ranks}
+        hooked = {index: float(ranks) for index, ranks in totals.hooked.items() if ranks}
         if not hooked:
             return
         for name in context.workload.objectives:

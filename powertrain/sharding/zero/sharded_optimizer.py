@@ -70,12 +70,15 @@ class ModelWeights(Protocol):
 
     def before_step(self) -> None:
         """Called before each training step."""
+        return
 
     def before_all_reduce(self, step: ActiveStep) -> None:
         """Called after a step's last backward."""
+        return
 
     def before_update(self, after_hooks: bool) -> None:
         """Called before the library's step. ``after_hooks`` says that the user's code has run since the all-reduce."""
+        return
 
     def after_update(self) -> None:
         """Called after it."""
@@ -181,7 +184,7 @@ class ShardedOptimizer:
                 "Use --engine=ddp."
             )
 
-    def _librarys_groups(self) -> tuple[Groups, list[int]]:
+    def _library_groups(self) -> tuple[Groups, list[int]]:
         """The user's groups, split by step count where masters are flat; and the index of the one each comes from."""
         users_groups = self._users_groups()
         members: dict[tuple[int, Any], list[nn.Parameter]] = {}
@@ -196,7 +199,7 @@ class ShardedOptimizer:
 
     def _start(self) -> None:
         context, is_sharded = self._context, self._layout != "replicated"
-        groups, group_numbers = self._librarys_groups()
+        groups, group_numbers = self._library_groups()
         dtypes = {parameter: parameter.dtype for group in groups for parameter in group["params"]}
         hooks = ParameterHooks(list(dtypes))
         # Torch 2.13 renames two collectives that the libraries call at each step; users can do nothing about it.

@@ -39,9 +39,11 @@ class ProxyLibrary(Protocol):
 
     def refresh(self) -> None:
         """The fp32 shards have changed. Bring up to date any copies of them that the library all-gathers."""
+        return
 
     def close(self) -> None:
         """As ``Library.close``."""
+        return
 
 
 class SlicedOptimizer(BlockLibrary):

@@ -79,11 +79,11 @@ class StatePlaceholders:
         """The library's ``state``, with what the user has since put in or taken out."""
         state = dict(state)
         for parameter in filter(self._is_changed, self._shown):
-            librarys = state.pop(parameter, {})
+            sharded = state.pop(parameter, {})
             entry = {
-                key: librarys[key] if is_placeholder(value) else value
+                key: sharded[key] if is_placeholder(value) else value
                 for key, value in self.optimizer.state.get(parameter, {}).items()
-                if key in librarys or not is_placeholder(value)
+                if key in sharded or not is_placeholder(value)
             }
             if entry:
                 state[parameter] = entry
