@@ -11,8 +11,8 @@ from torch import nn
 from powertrain.compute import devices
 from powertrain.compute.workload import Forward, Loss, MicroBatch, Workload
 from powertrain.distributed.batchnorm import batchnorm_layers
-from powertrain.runners.checks.startup_report import drops_out
-from powertrain.runners.data.feed import Feed
+from powertrain.runners.checks.startup_report import has_dropout
+from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.seeding import has_used_rng_since, preserved_generators
 
 if TYPE_CHECKING:
@@ -51,12 +51,12 @@ class JobProperties:
 class PropertyProbe:
     """Finds a job's properties, from its model and loaders and by watching its first training step."""
 
-    def __init__(self, runner: Runner, workload: Workload, feeds: list[Feed]) -> None:
+    def __init__(self, runner: Runner, workload: Workload, loaders: list[DistributedLoader]) -> None:
         self.runner = runner
         self.engine = runner.engine
-        self.feeds = feeds
+        self.loaders = loaders
         self.batchnorm_layers = batchnorm_layers(workload.module)
-        self.uses_rng = any(map(drops_out, workload.module.modules()))
+        self.uses_rng = any(map(has_dropout, workload.module.modules()))
         self.has_16_bit_weights = any(p.requires_grad and p.element_size() == 2 for p in workload.module.parameters())
         self.gathers = False
 
@@ -84,8 +84,8 @@ class PropertyProbe:
             has_batchnorm=bool(self.batchnorm_layers),
             has_sync_bn=self.engine.options.sync_bn or has_sync_layers,
             uses_rng_in_forward=self.uses_rng,
-            uses_rng_in_loading=any(feed.draws_for_pieces() for feed in self.feeds),
+            uses_rng_in_loading=any(loader.uses_rng_in_loading() for loader in self.loaders),
             gathers=self.gathers,
-            is_per_process=any(feed.is_per_process for feed in self.feeds),
+            is_per_process=any(loader.is_per_process for loader in self.loaders),
             has_16_bit_weights=self.has_16_bit_weights,
         )

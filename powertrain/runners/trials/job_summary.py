@@ -16,7 +16,7 @@ from powertrain.batches import leaves
 from powertrain.compute.tuning import convolutions
 from powertrain.compute.workload import Workload
 from powertrain.engines.registry import get_engine
-from powertrain.runners.data.feed import Feed
+from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.runners.setup import build_loaders
 from powertrain.runners.trials.trial import Trial
 from powertrain.sharding.shape_only_init import shape_only_init
@@ -39,7 +39,7 @@ class JobSummary:
 class SummaryTrial(Trial[JobSummary]):
     """Builds the model, optimizers and loaders, and loads one batch."""
 
-    def _build(self, has_weights: bool) -> list[Feed]:
+    def _build(self, has_weights: bool) -> list[DistributedLoader]:
         build_loaders(self.runner)
         with contextlib.nullcontext() if has_weights else shape_only_init():
             return self.task.build()[1]
@@ -49,14 +49,14 @@ class SummaryTrial(Trial[JobSummary]):
         with tempfile.TemporaryDirectory(prefix="powertrain-") as folder:
             self._attach(runner, get_engine("cpu"), Path(folder))
             self._build(has_weights=False)
-        return self.task.work
+        return self.task.workload
 
     def run(self, stack: contextlib.ExitStack) -> JobSummary:
         # With real weights where they fit, since a hook may cache what it builds.
-        feeds = self._build(has_weights=not self.engine.options.lazy_init)
-        runner, workload = self.runner, self.task.work
-        feed = next(feed for feed in feeds if feed.train)
-        with contextlib.closing(feed.steps(1)) as steps:
+        loaders = self._build(has_weights=not self.engine.options.lazy_init)
+        runner, workload = self.runner, self.task.workload
+        loader = next(loader for loader in loaders if loader.train)
+        with contextlib.closing(loader.steps(1)) as steps:
             step = next(steps, None)
         facts = [
             [(name, p.shape, p.dtype, p.requires_grad) for name, p in workload.module.named_parameters()],
@@ -67,16 +67,16 @@ class SummaryTrial(Trial[JobSummary]):
                 for value in vars(kind).values()
                 if inspect.isfunction(value)
             ],
-            [_loading(feed) for feed in feeds],
+            [_loading(loader) for loader in loaders],
             step and [t.shape for t in leaves(step.micro_batches[0].batch) if isinstance(t, torch.Tensor)],
         ]
         digest = hashlib.sha256(repr(facts).encode()).hexdigest()
-        size = max(feed.batch_size() or 1, step.samples if step else 1)
+        size = max(loader.batch_size() or 1, step.samples if step else 1)
         return JobSummary(size, digest, runner.total_steps, bool(convolutions(workload.module)))
 
 
-def _loading(feed: Feed) -> tuple[object, ...]:
-    return feed.key, feed.batch_size(), getattr(feed.loader, "num_workers", None)
+def _loading(loader: DistributedLoader) -> tuple[object, ...]:
+    return loader.key, loader.batch_size(), getattr(loader.wrapped, "num_workers", None)
 
 
 def _code(function: Any) -> tuple[object, ...]:

@@ -15,8 +15,8 @@ import torch
 from powertrain.compute import devices
 from powertrain.compute.workload import Forward, Step
 from powertrain.loader_names import of_evaluation
-from powertrain.runners.data.feed import Feed
-from powertrain.runners.loop import Loop
+from powertrain.runners.active_run import TrainingRun
+from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.runners.trials.job_properties import JobProperties, PropertyProbe
 from powertrain.runners.trials.trial import Trial
 
@@ -71,8 +71,8 @@ class TimingTrial(Trial[Timing]):
         self._marks: list[Any] = []
         return super().run(stack)
 
-    def built(self, feeds: list[Feed]) -> None:
-        self._probe = PropertyProbe(self.runner, self.task.work, [feed for feed in feeds if feed.train])
+    def built(self, loaders: list[DistributedLoader]) -> None:
+        self._probe = PropertyProbe(self.runner, self.task.workload, [loader for loader in loaders if loader.train])
 
     def wrap_forward(self, forward: Forward, train: bool) -> Forward:
         return self._probe.around(forward) if train and not self._step_times else forward
@@ -95,14 +95,14 @@ class TimingTrial(Trial[Timing]):
     def before_step(self, step: Step) -> None:
         self._marks.append(self._mark())
 
-    def after_step(self, loop: Loop, step: Step) -> None:
+    def after_step(self, training: TrainingRun, step: Step) -> None:
         runner = self.runner
         marks = [*self._marks, self._mark()]
         if runner.step == 1:
             self._startup = time.time() - self._began
             self._first_step = dict(runner.batch_metrics)
             self._batch_size = step.samples
-            loop.saver.background.wait()
+            training.saver.background.wait()
         if runner.step <= _WARM_UP:
             self._loaders_memory = _memory_of_children()
             self._warm_at = time.monotonic()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 from powertrain.compute.oom_advice import add_advice
 from powertrain.engines.engine import Engine
-from powertrain.runners.checkpointing.resume_source import Wish
+from powertrain.runners.checkpointing.resume_source import ResumeRequest
 from powertrain.runners.observer import RunObserver
 from powertrain.runners.settings import read_settings
 from powertrain.runners.tasks import Train
@@ -64,7 +64,7 @@ class Trial(RunObserver, Generic[T]):
             limit = read_settings(runner, with_properties=False).max_valid_batches or _VALID_BATCHES
             pinned.update(max_valid_batches=min(limit, _VALID_BATCHES), valid_every_steps=None, load_best_on_end=False)
         self.task = Train(runner)
-        self.task.wish = Wish.of(runner)
+        self.task.resume_request = ResumeRequest.of(runner)
 
     def run(self, stack: contextlib.ExitStack) -> T:
         """Train, and return the findings. ``stack`` is unwound afterwards."""

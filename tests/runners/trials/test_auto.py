@@ -158,7 +158,7 @@ def test_a_runner_that_cannot_be_sent_runs_on_one_device_and_says_so(capfd):
 def test_under_torchrun_it_says_what_to_do():
     place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
     done = python("-c", "import jobs; jobs.Classifier(engine='auto').run()", env=place, check=False)
-    assert "Run it once on one host" in done.stderr
+    assert "Run it once on one node" in done.stderr
 
 
 def test_mixed_precision_is_tried_only_if_allowed(monkeypatch):

@@ -44,17 +44,17 @@ def resolve_auto(runner: Runner, task: Task[Any]) -> None:
     given = given_micro_batch_size(runner)
     state.tuned_micro_batch_size = None
     if given == "auto" or (candidates and given is None):
-        checkpoint = find_resumed(task.wish.resume, task.wish.logdir, verify=False)
+        checkpoint = find_resumed(task.resume_request.resume, task.resume_request.logdir, verify=False)
         if checkpoint:
             state.tuned_micro_batch_size = checkpoint.read("run").get("found_micro_batch_size")
     needs_size = given == "auto" and state.tuned_micro_batch_size is None
     if not candidates and not needs_size:
         return
     what = "The engine 'auto'" if candidates else "micro_batch_size='auto'"
-    instead = "Run it once on one host, and give the job what it has found."
+    instead = "Run it once on one node, and give the job what it has found."
     refuse_within_job(what, instead)
     if not runner.engine.runtime.is_single_node:
-        raise ConfigError(f"{what} works on one host. {instead}")
+        raise ConfigError(f"{what} works on one node. {instead}")
     say = functools.partial(_say, runner)
     with tempfile.TemporaryDirectory(prefix="powertrain-") as scratch:
         launcher = TrialLauncher(runner, Path(scratch))

@@ -53,7 +53,7 @@ def likely_cause(
     Args:
         mismatch: The first one of ``trace``.
         trace: Of the engine under test.
-        reference: The reference's.
+        reference: Of the reference engine.
         properties: Of the job.
         has_same_micro_batches: Whether both engines ran the same micro-batches.
     """

@@ -20,8 +20,8 @@ from powertrain.checkpoints.writer import WriteOptions, write_checkpoint
 from powertrain.compute.backend_flags import without_tf32
 from powertrain.compute.workload import Forward, Loss, MicroBatch, Step
 from powertrain.loader_names import of_evaluation
-from powertrain.runners.data.feed import Feed
-from powertrain.runners.loop import Loop
+from powertrain.runners.active_run import TrainingRun
+from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.runners.trials.parity.rank_reads import watching_rank_reads
 from powertrain.runners.trials.trial import Trial
 
@@ -110,8 +110,8 @@ class RecordingTrial(Trial[Trace]):
 
         return with_hooks if train and not self._steps else forward
 
-    def built(self, feeds: list[Feed]) -> None:
-        workload, engine = self.task.work, self.engine
+    def built(self, loaders: list[DistributedLoader]) -> None:
+        workload, engine = self.task.workload, self.engine
         own = {"model": module_state(workload.model), "criterion": module_state(workload.criterion)}
         is_first = all(engine.gather_from_all(not self.initial_weights.exists()))
         self._had_other_weights = False
@@ -130,7 +130,7 @@ class RecordingTrial(Trial[Trace]):
     @torch.no_grad()
     def _perturb_weights(self) -> None:
         signs = torch.Generator().manual_seed(0)
-        for parameter in self.task.work.module.parameters():
+        for parameter in self.task.workload.module.parameters():
             if not torch.nn.parameter.is_lazy(parameter) and parameter.is_floating_point():
                 sign = torch.randint(2, parameter.shape, generator=signs, dtype=torch.int8) * 2 - 1
                 size = math.copysign(max(abs(self.nudge), torch.finfo(parameter.dtype).eps), self.nudge)
@@ -165,7 +165,7 @@ class RecordingTrial(Trial[Trace]):
             if parameter in self._captured:
                 optimizer.state[parameter][_GRADIENT] = self._captured[parameter]
 
-    def after_step(self, loop: Loop, step: Step) -> None:
+    def after_step(self, training: TrainingRun, step: Step) -> None:
         state = self.engine.export_state()
         metrics = self.runner.batch_metrics
         if not self._steps:
@@ -176,10 +176,10 @@ class RecordingTrial(Trial[Trace]):
         movement = {name: now[name] - start for name, start in self._start.items() if now[name].shape == start.shape}
         self._steps.append(TracedStep(step.samples, self._data, losses, norms, movement))
         if len(self._steps) == self.steps:
-            loop.stop_now()
+            training.stop_now()
 
     def _loss_names(self, metrics: Mapping[str, Any]) -> list[str]:
-        named = [name for name in self.task.work.objectives if name in metrics]
+        named = [name for name in self.task.workload.objectives if name in metrics]
         return named or [name for name, value in metrics.items() if "loss" in name and isinstance(value, float)]
 
     def _take_gradients(self, state: dict[str, Any]) -> None:
@@ -203,7 +203,7 @@ class RecordingTrial(Trial[Trace]):
             steps=self._steps,
             start=self._start,
             gradients=self._gradients,
-            parameters=set(self.task.work.named_parameters()),
+            parameters=set(self.task.workload.named_parameters()),
             valid_losses={
                 f"{key} {name}": values[name] for key, values in valid.items() for name in self._loss_names(values)
             },
