@@ -66,6 +66,11 @@ def call_at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def are_saved_tensor_hooks_active() -> bool:
+    """Whether this is within ``saved_tensors_hooks``, as it is under activation checkpointing."""
+    return bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
+
+
 def is_in_func_transform() -> bool:
     """Whether a transform of ``torch.func`` is running, such as ``vmap`` or ``grad``."""
     return torch._C._are_functorch_transforms_active()

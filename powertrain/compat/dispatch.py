@@ -21,8 +21,9 @@ __all__ = [
 ]
 
 is_torch_function_enabled = torch._C._is_torch_function_enabled
-torch_function_enabled = torch._C._EnableTorchFunction  # a context that undoes DisableTorchFunctionSubclass
-torch_function_disabled = torch._C.DisableTorchFunction  # a context without __torch_function__, of modes too
+torch_function_enabled = torch._C._EnableTorchFunction  # a context that undoes the next two
+subclasses_disabled = torch._C.DisableTorchFunctionSubclass  # a context in which only modes are called
+torch_function_disabled = torch._C.DisableTorchFunction  # a context in which neither subclasses nor modes are
 no_torch_function: Any = torch._C._disabled_torch_function_impl  # for a subclass whose results are plain tensors
 
 

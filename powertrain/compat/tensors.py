@@ -32,6 +32,11 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+def set_data(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """``tensor.data = values``, for a subclass that overrides that property."""
+    torch._C.TensorBase.data.__set__(tensor, values)  # type: ignore[attr-defined]
+
+
 def is_alias_of(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Whether they share a storage, even an empty one."""
     return torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]

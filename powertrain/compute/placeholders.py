@@ -14,8 +14,7 @@ import torch
 from torch import nn
 
 from powertrain.checkpoints.pages import drop_file_pages
-from powertrain.compat.dispatch import is_torch_function_enabled, tree_leaves
-from powertrain.compat.tensor_overrides import subclasses_disabled
+from powertrain.compat.dispatch import is_torch_function_enabled, subclasses_disabled, tree_leaves
 from powertrain.compat.tensors import GRAD_ATTRIBUTES, make_subclass
 from powertrain.errors import ConfigError
 

@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from powertrain.checkpoints.optimizers import with_inner
+from powertrain.compat.optimizers import supports_hooks
 from powertrain.compute import gradients
 from powertrain.compute.workload import MicroBatch
 from powertrain.engines.reduction import GradientReduction
@@ -51,7 +52,7 @@ class ManualSteps:
             for key, outer in self._context.workload.optimizers.items():
                 for optimizer in with_inner(outer):
                     self._has_wrapper |= optimizer is not outer
-                    if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # not if it has skipped Optimizer.__init__
+                    if supports_hooks(optimizer):
                         undo.enter_context(optimizer.register_step_pre_hook(functools.partial(self._before_step, key)))
                         undo.enter_context(optimizer.register_step_post_hook(self._after_step))
             yield

@@ -7,6 +7,7 @@ import math
 from torch import nn
 from torch.optim import Optimizer
 
+from powertrain.compat.optimizers import step_hook_tables
 from powertrain.compute import gradients
 from powertrain.compute.workload import Scalar
 from powertrain.distributed.collectives import Collectives
@@ -110,5 +111,5 @@ def _run_hooks(step: ActiveStep, parameters: list[nn.Parameter]) -> LocalGradien
 
 def may_draw_in_step(optimizer: Optimizer) -> bool:
     """Torch's own optimizers draw no random numbers, so their update needs no seed."""
-    has_hooks = any(getattr(optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))
+    has_hooks = any(step_hook_tables(optimizer))
     return has_hooks or not type(optimizer).__module__.startswith("torch.optim")

@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 
 from powertrain.backends.apex.fused_kernels import fused_norms
 from powertrain.backends.colossalai.startup import start_colossalai
+from powertrain.compat.dispatch import torch_function_disabled
 from powertrain.compat.patching import replaced
-from powertrain.compat.tensor_overrides import torch_function_disabled
 from powertrain.compute.precision import DTYPES
 from powertrain.engine_options import BlockOptions
 from powertrain.errors import UnsupportedError

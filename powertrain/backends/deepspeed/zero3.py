@@ -13,7 +13,7 @@ from torch import nn
 from powertrain.backends.deepspeed.offload import OffloadOptions, Swap
 from powertrain.backends.deepspeed.startup import Startup, local_gradients
 from powertrain.checkpoints.pages import drop_file_pages
-from powertrain.compat.tensor_overrides import are_saved_tensor_hooks_active
+from powertrain.compat.autograd import are_saved_tensor_hooks_active
 from powertrain.compat.tensors import base_of
 from powertrain.compute.workload import Scalar
 from powertrain.sharding.zero.block_gatherer import (

@@ -17,11 +17,10 @@ from torch import nn
 
 from powertrain.batches import leaves, map_tensors
 from powertrain.compat.autograd import is_in_backward
-from powertrain.compat.dispatch import no_torch_function
+from powertrain.compat.dispatch import no_torch_function, subclasses_disabled
 from powertrain.compat.module_calls import Call
 from powertrain.compat.modules import own_parameters
-from powertrain.compat.tensor_overrides import set_data, subclasses_disabled
-from powertrain.compat.tensors import base_of, version_of
+from powertrain.compat.tensors import base_of, set_data, version_of
 from powertrain.compute.placeholders import WEIGHT
 from powertrain.distributed.collectives import GroupCollectives
 from powertrain.errors import ConfigError, UnsupportedError
