@@ -110,7 +110,7 @@ class Context:
     @property
     def data_size(self) -> int:
         """The number of data-parallel ranks."""
-        return self.runtime.data_size
+        return self.runtime.world_size // self.runtime.model_size
 
     @property
     def collectives(self) -> Any:

@@ -17,7 +17,6 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 import powertrain as pt
-from powertrain.backends.single import SingleDeviceEngine
 from powertrain.compat.c10d import collective_counts
 from powertrain.compute import devices, tuning
 from powertrain.compute.backend_flags import without_tf32
@@ -97,7 +96,7 @@ def test_ddps_own_reducer_reduces_once_an_update_into_its_buckets(engine, sync_b
     def look(runner):
         counts.append(collective_counts()[dist.group.WORLD.group_name])
         assert len({p.grad.untyped_storage().data_ptr() for p in runner.model.parameters()}) == 1
-        assert not runner.engine._ddp.find_unused_parameters
+        assert not runner.engine.strategy.reducer.ddp.find_unused_parameters
 
     model, loader = nn.Sequential(nn.BatchNorm1d(4), mlp()), DataLoader(points(40), 8)
     train(engine.replace(sync_bn=sync_bn), classify, model, loader, micro_batch_size=2, callbacks=[on(step_end=look)])
@@ -222,16 +221,16 @@ def test_a_set_smaller_than_its_batch_size_is_compiled_with_its_channels_last():
 def test_the_next_batch_is_sent_before_the_step_waits_for_its_numbers():
     events = []
 
-    class Ahead(SingleDeviceEngine):
+    class Ahead(pt.Engine):
         copies_ahead = True
 
         def send_ahead(self, batch):
             events.append("send")
             return lambda: events.append("arrive") or batch
 
-        def reduce_step(self, sums):
+        def reduce_gradients(self, reported):
             events.append("wait")
-            return super().reduce_step(sums)
+            return super().reduce_gradients(reported)
 
     def noisy(runner, batch):
         return classify(runner, [batch[0] + torch.randn_like(batch[0]), batch[1]])
