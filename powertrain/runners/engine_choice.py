@@ -52,7 +52,7 @@ def choose_engine(scripted: Any, name: str | None = None, **overrides: Any) -> E
 
 
 def carried_over(options: Mapping[str, Any]) -> dict[str, Any]:
-    """What still holds on another engine. A job on several hosts must not fall apart into one on each."""
+    """What still holds on another engine. A job on several nodes must not fall apart into one on each."""
     kept = field_types(EngineOptions).keys() - {"precision"}
     if options.get("nnodes") not in (None, 1) or options.get("world_size") not in (None, options.get("nproc")):
         kept = field_types(DistributedOptions).keys() - {"precision", "backend"}

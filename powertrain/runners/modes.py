@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import nn
 
+from powertrain.compat.modules import BatchNormBase, DropoutBase
 from powertrain.compute.workload import Workload
 
 
@@ -34,8 +35,8 @@ def overruled_parts(workload: Workload) -> list[str]:
 
 
 def _has_modes(module: nn.Module) -> bool:
-    rate = module.p if isinstance(module, nn.modules.dropout._DropoutNd) else getattr(module, "dropout", 0.0)
-    return isinstance(module, nn.modules.batchnorm._BatchNorm) or (isinstance(rate, float) and rate > 0)
+    rate = module.p if isinstance(module, DropoutBase) else getattr(module, "dropout", 0.0)
+    return isinstance(module, BatchNormBase) or (isinstance(rate, float) and rate > 0)
 
 
 def _is_frozen(part: nn.Module) -> bool:

@@ -17,7 +17,7 @@ def assert_goes_on_after_an_error(name, launcher, logdir):
     assert "a corrupt sample" in failed.stderr
     assert Checkpoint(logdir / "checkpoints/last").read("progress")["step"] == 3
     assert failed.stderr.count("Did you mean 'on_epoch_end'?") == 1
-    assert failed.stderr.count("depends on how the batch is cut") == 1
+    assert failed.stderr.count("depends on how the batch is split") == 1
     python(*command, "finish")
 
 

@@ -52,7 +52,7 @@ def test_an_error_on_one_host_is_shown_on_the_other(hosts, rank):
 
 
 @pytest.mark.parametrize(
-    ("owner", "words"), [(0, "no checkpoint at"), pytest.param(1, "the first host has none", marks=pytest.mark.full)]
+    ("owner", "words"), [(0, "no checkpoint at"), pytest.param(1, "the first node has none", marks=pytest.mark.full)]
 )
 def test_a_host_that_sees_another_folder_is_refused(hosts, tmp_path, owner, words):
     folders = [tmp_path / "a", tmp_path / "b"]
@@ -60,7 +60,7 @@ def test_a_host_that_sees_another_folder_is_refused(hosts, tmp_path, owner, word
         folder.mkdir()
     Doomed(engine="cpu", logdir=folders[owner] / "logs", max_steps=2).run()
     for launcher in by_flags(hosts, "--logdir=logs", folders=folders):
-        assert all(part in launcher.ends_with(1) for part in ("Rank 1, on", words, "file system that all hosts share"))
+        assert all(part in launcher.ends_with(1) for part in ("Rank 1, on", words, "file system that all nodes share"))
     assert saved_step(folders[owner] / "logs") == 2
 
 

@@ -193,7 +193,7 @@ def test_the_parts_of_a_loss_are_averaged_as_the_loss_is():
 
 
 @each_family
-def test_a_metric_object_in_the_model_does_not_count_fillers(engine):
+def test_a_metric_object_in_the_model_does_not_count_padding(engine):
     class Seen(nn.Module):
         def __init__(self):
             super().__init__()

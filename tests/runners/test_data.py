@@ -135,7 +135,7 @@ def test_a_loaders_worker_finds_the_users_data_set():
 
 
 @pytest.mark.engines("ddp:2")
-def test_a_process_loads_only_its_own_pieces(engine):
+def test_a_process_loads_only_its_own_micro_batches(engine):
     sizes = []
     loader = DataLoader(range(12), 6, collate_fn=lambda rows: sizes.append(len(rows)) or torch.tensor(rows))
     batches_seen(engine, loader)
@@ -291,7 +291,7 @@ class Collects(Scripted):
 
 
 @everywhere
-def test_a_filler_is_not_counted_by_the_users_code(engine):
+def test_padding_is_not_counted_by_the_users_code(engine):
     gathered = []
     gatherer = on(batch_end=lambda runner: gathered.extend(runner.engine.gather(runner.batch).tolist()))
     runner = Collects(None, engine=engine)

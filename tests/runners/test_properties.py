@@ -19,7 +19,7 @@ micro_sizes = st.none() | st.integers(1, 9)
 
 @seeded
 @given(st.integers(1, 70), micro_sizes, st.integers(1, 9), st.booleans())
-def test_each_piece_runs_once_and_all_processes_run_equally_many(samples, micro, processes, avoid_single_sample):
+def test_each_micro_batch_runs_once_and_all_processes_run_equally_many(samples, micro, processes, avoid_single_sample):
     sizes = micro_batch_sizes(samples, micro, processes, avoid_single_sample)
     assert sum(sizes) == samples
     assert min(sizes) >= (2 if avoid_single_sample and samples > 1 and micro != 1 else 1)

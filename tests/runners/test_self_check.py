@@ -1,4 +1,4 @@
-"""A run checks that its loss does not depend on how a batch is cut, says so where it does, and leaves no trace."""
+"""A run checks that its loss does not depend on how a batch is split, says so where it does, and leaves no trace."""
 
 import collections
 import contextlib
@@ -533,7 +533,7 @@ def test_a_probe_is_never_larger_than_a_micro_batch_and_costs_few_passes(tmp_pat
 
     def handle(runner, batch):
         with record.open("a") as file:
-            file.write(f"{len(batch[0])} {int(runner.is_filler)}\n")
+            file.write(f"{len(batch[0])} {int(runner.is_padding)}\n")
         return classify(runner, batch)
 
     train("de", handle, mlp(), DataLoader(points(600), 6), micro_batch_size=3, num_epochs=10)

@@ -157,7 +157,7 @@ def warnings_heard():
 
 def alarms_in(text):
     """The lines in which a run says that the script is likely to be wrong."""
-    signs = "how the batch is cut|has no effect|will fail|stepped once|[Tt]he ranks"
+    signs = "how the batch is split|has no effect|will fail|stepped once|[Tt]he ranks"
     return re.findall(f".*(?:{signs}).*", text)
 
 

@@ -15,6 +15,7 @@ from powertrain.checkpoints import modules, optimizers
 from powertrain.checkpoints.python_objects import with_objects, without_objects
 from powertrain.checkpoints.rank_state import RankStates
 from powertrain.checkpoints.reader import Checkpoint
+from powertrain.compat.tensors import version_of
 from powertrain.compute.workload import Workload
 from powertrain.errors import CheckpointError
 from powertrain.runners.checkpointing import frozen
@@ -133,14 +134,14 @@ class Resume:
         """Around a start event that fires again. Afterwards, what it has reset or replaced is loaded again."""
         workload, saver = self.workload, self.saver
         self._outline = ObjectOutline(workload, saver.schedulers)
-        versions = [parameter._version for parameter in workload.module.parameters()]
+        versions = [version_of(parameter) for parameter in workload.module.parameters()]
         with contextlib.ExitStack() as undo:
             for optimizer in workload.optimizers.values():
                 undo.enter_context(ignoring_known_groups(optimizer))
             if runs_user_code:
                 undo.enter_context(self._keeping_states())
             yield
-        is_written = versions != [parameter._version for parameter in workload.module.parameters()]
+        is_written = versions != [version_of(parameter) for parameter in workload.module.parameters()]
         if runs_user_code and (is_written or not self.engine.shards_weights):  # a write to .data shows in no version
             self._waiting.add("model")
         elif runs_user_code:
@@ -156,7 +157,7 @@ class Resume:
         members = [member for outer in self.workload.optimizers.values() for member in optimizers.with_inner(outer)]
         states = [(o, {p: copy.copy(own) for p, own in o.state.items()}) for o in members if hasattr(o, "state")]
         tensors = [leaf for _, state in states for leaf in leaves(state) if isinstance(leaf, torch.Tensor)]
-        versions = [tensor._version for tensor in tensors]
+        versions = [version_of(tensor) for tensor in tensors]
         yield
         for scheduler, state in schedules:
             if not _is_equal(without_objects(scheduler.state_dict(), scheduler), state):
@@ -165,7 +166,7 @@ class Resume:
             if state:
                 optimizer.state.clear()
                 optimizer.state.update(state)
-        if versions != [tensor._version for tensor in tensors]:
+        if versions != [version_of(tensor) for tensor in tensors]:
             self._waiting.add("optimizer")
 
     def load_replaced(self) -> None:

@@ -130,16 +130,16 @@ def agree_on_start(
     try:
         checkpoint = _open(start, request, is_other_node=engine.rank > 0 and engine.local_rank == 0)
     except CheckpointError as error:
-        fault = f"Rank {engine.rank}, on {socket.gethostname()}, does not see what the first host sees. {error}"
+        fault = f"Rank {engine.rank}, on {socket.gethostname()}, does not see what the first node sees. {error}"
     if fault := next(filter(None, engine.gather_from_all(fault)), None):
-        raise CheckpointError(f"{fault} Put the run's folder on a file system that all hosts share, under one path.")
+        raise CheckpointError(f"{fault} Put the run's folder on a file system that all nodes share, under one path.")
     return start, checkpoint
 
 
 def _open(start: StartingPoint, request: ResumeRequest, is_other_node: bool) -> Checkpoint | None:
     if start.resumed is None:
         if is_other_node and request.resume and start.logdir and RunFolder(start.logdir).checkpoints():
-            raise CheckpointError(f"It has a checkpoint in {start.logdir}, and the first host has none.")
+            raise CheckpointError(f"It has a checkpoint in {start.logdir}, and the first node has none.")
         return None
     checkpoint = Checkpoint(start.resumed, verify=is_other_node)
     if checkpoint.checksum != start.checksum:

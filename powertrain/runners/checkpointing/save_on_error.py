@@ -17,6 +17,7 @@ from torch.utils.data import BatchSampler
 from powertrain.callbacks.base import Callback, with_wrapped
 from powertrain.callbacks.metrics.base import SetMetric
 from powertrain.checkpoints.layout import draft_of
+from powertrain.compat.modules import BatchNormBase, own_buffers, persistent_buffer_names
 from powertrain.compute.workload import Step
 from powertrain.distributed.watchdog import monitor
 from powertrain.engines.engine import Engine
@@ -274,9 +275,9 @@ class SaveOnError:
         """Some values of each buffer and frozen weight. One that never changes is not changed by a forward."""
         root, tensors = self.run.workload.module, {}
         for prefix, module in root.named_modules():
-            if not isinstance(module, nn.modules.batchnorm._BatchNorm):  # the engine takes those back
-                saved = set(module._buffers.keys()) - set(module._non_persistent_buffers_set)
-                tensors.update({f"{prefix}.{name}": module._buffers[name] for name in sorted(saved)})
+            if not isinstance(module, BatchNormBase):  # the engine takes those back
+                saved = persistent_buffer_names(module)
+                tensors.update({f"{prefix}.{name}": own_buffers(module)[name] for name in sorted(saved)})
         if not self.engine.sharded:
             tensors.update({name: weight for name, weight in root.named_parameters() if not weight.requires_grad})
         return {

@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 from powertrain.callbacks.scheduler import step_scheduler
 from powertrain.checkpoints.optimizers import group_settings
 from powertrain.checkpoints.python_objects import is_function, with_objects, without_objects
+from powertrain.compat.optimizers import LAST_LR, mark_as_stepped
 from powertrain.errors import CheckpointError
 
 log = logging.getLogger("powertrain")
@@ -62,7 +63,7 @@ def check_schedulers(
         state = saved[key]
         if isinstance(scheduler, LambdaLR) and not may_have_new_function:  # its functions are not in its state
             factors = [function(state["last_epoch"]) for function in scheduler.lr_lambdas]
-            if any(base * factor != rate for base, factor, rate in zip(state["base_lrs"], factors, state["_last_lr"])):
+            if any(base * factor != rate for base, factor, rate in zip(state["base_lrs"], factors, state[LAST_LR])):
                 raise CheckpointError("The checkpoint's LambdaLR has another function than this run's.")
 
 
@@ -88,7 +89,7 @@ def restore_schedulers(
             loaded = GroupSettings([optimizer])
             at_start.restore(only=optimizer)
             for key, scheduler in own.items():
-                optimizer._opt_called = True  # or torch warns that no update has come first
+                mark_as_stepped(optimizer)
                 for _ in range(saved[key]["last_epoch"]):
                     step_scheduler(scheduler)
             if not _are_same_plans(own, saved):
@@ -115,7 +116,7 @@ def _is_same_plan(mine: Any, theirs: Any) -> bool:
     if isinstance(mine, dict) and isinstance(theirs, dict):
         if "lr_lambdas" in mine or is_function(mine):  # what a function depends on cannot be seen
             return False
-        return all(_is_same_plan(value, theirs.get(key)) for key, value in mine.items() if key != "_last_lr")
+        return all(_is_same_plan(value, theirs.get(key)) for key, value in mine.items() if key != LAST_LR)
     if isinstance(mine, list) and isinstance(theirs, list):
         return len(mine) == len(theirs) and all(map(_is_same_plan, mine, theirs))
     return bool(torch.as_tensor(mine == theirs).all())

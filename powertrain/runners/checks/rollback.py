@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from powertrain.compat.tensors import base_of
 from powertrain.compute import gradients
 from powertrain.compute.backend_flags import backend_flags_kept
 from powertrain.compute.workload import Workload
@@ -87,7 +88,7 @@ class SideEffectGuard(TorchFunctionMode):
             self.has_16_bits |= result.dtype in (torch.float16, torch.bfloat16)
             self.has_drawn_normal |= name in _NORMAL_DRAWS and result.numel() > 1
             if args and (source := self._origin(args[0])) is not None and result is not source:
-                is_view = name in ("detach", "to_local") or _is_data(func) or self._origin(result._base) is not None
+                is_view = name in ("detach", "to_local") or _is_data(func) or self._origin(base_of(result)) is not None
                 if is_view:
                     self._aliases[result] = source
         return result

@@ -135,7 +135,7 @@ class SelfCheck:
         if runner.step:
             seen += f" at step {runner.step}"
         subject = "What is logged" if first.kind == "metric" else "The result"
-        words = f"{subject} depends on how the batch is cut. {seen}: {'; '.join(one.words for one in shown[:3])}. "
+        words = f"{subject} depends on how the batch is split. {seen}: {'; '.join(one.words for one in shown[:3])}. "
         words += self._remedy(first, probe, apart, together)
         # The engine itself warns of a gather that sees a part of the batch, and of buffers that differ.
         if not self.engine.has_warned_of_gather and (first.kind != "buffer" or self.engine.data_size == 1):

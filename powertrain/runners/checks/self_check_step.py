@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +16,10 @@ from torch.optim import Optimizer
 
 from powertrain.callbacks.base import with_wrapped
 from powertrain.callbacks.mixup import MixupCallback
+from powertrain.compat.compiler import may_have_compiled
+from powertrain.compat.modules import NormBase, own_buffers, persistent_buffer_names
+from powertrain.compat.patching import replaced
+from powertrain.compat.tensors import base_of
 from powertrain.compute import devices, gradients
 from powertrain.compute.workload import Loss, MicroBatch, Step, Workload
 from powertrain.distributed.batchnorm import batchnorm_layers
@@ -178,10 +181,11 @@ def _buffer_sizes(workload: Workload) -> dict[str, tuple[float, float]]:
     """The sum and the norm of each buffer that a checkpoint keeps, but for those of BatchNorm."""
     sizes = {}
     for prefix, module in workload.module.named_modules():
-        if isinstance(module, nn.modules.batchnorm._NormBase):
+        if isinstance(module, NormBase):
             continue
-        for name, buffer in module._buffers.items():
-            if type(buffer) is not torch.Tensor or name in module._non_persistent_buffers_set:
+        for name in persistent_buffer_names(module):
+            buffer = own_buffers(module)[name]
+            if type(buffer) is not torch.Tensor:
                 continue
             is_small = buffer.numel() <= (_LARGEST_BUFFER if buffer.is_floating_point() else _LARGEST_BUFFER // 256)
             if is_small and buffer.layout == torch.strided and not (buffer.is_meta or buffer.is_complex()):
@@ -215,17 +219,13 @@ def _held_fixed(workload: Workload, listeners: list[Any]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         # In torch's own namespace, so that a block that runs again in backward meets the same.
         for name in _DROPOUTS:
-            _replace(undo, name, lambda input, *_, **__: input)
-        _replace(undo, "batch_norm", _without_batch_statistics(F.batch_norm))
-        _replace(undo, "scaled_dot_product_attention", _without_dropout(F.scaled_dot_product_attention))
-        if "torch._dynamo" in sys.modules:  # else nothing is compiled
+            undo.enter_context(replaced(F, name, lambda input, *_, **__: input))
+        undo.enter_context(replaced(F, "batch_norm", _without_batch_statistics(F.batch_norm)))
+        attention = _without_dropout(F.scaled_dot_product_attention)
+        undo.enter_context(replaced(F, "scaled_dot_product_attention", attention))
+        if may_have_compiled():
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         yield
-
-
-def _replace(undo: contextlib.ExitStack, name: str, function: Callable[..., Any]) -> None:
-    undo.callback(setattr, F, name, getattr(F, name))
-    setattr(F, name, function)
 
 
 def _without_batch_statistics(batch_norm: Callable[..., Any]) -> Callable[..., Any]:
@@ -262,7 +262,7 @@ def _with_activations_offloaded(engine: Engine, own: Measurement) -> contextlib.
 
     def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         nonlocal left
-        is_weight = type(tensor) is not torch.Tensor or isinstance(tensor._base, nn.Parameter)
+        is_weight = type(tensor) is not torch.Tensor or isinstance(base_of(tensor), nn.Parameter)
         if is_weight or tensor.layout != torch.strided or not tensor.is_floating_point() or tensor.numel() < 1024:
             return functools.partial(lambda kept: kept, tensor if is_weight else tensor.detach())
         left -= tensor.nbytes

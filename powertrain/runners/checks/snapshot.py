@@ -22,6 +22,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
 
 from powertrain.callbacks.base import Callback
+from powertrain.compat.autograd import hook_tables
+from powertrain.compat.modules import BUFFER_TABLE, NormBase, hook_tables_of, own_children
+from powertrain.compat.tensors import version_of
 from powertrain.compute.workload import Workload
 from powertrain.engines.engine import Engine
 
@@ -39,8 +42,7 @@ _PLAIN = (*_SCALARS, list, tuple, dict, set, collections.deque, np.ndarray, np.n
 _THREADING = ("threading", "_thread", "queue", "_queue", "concurrent.futures.thread")
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 # Engines swap parameters and hooks in these while a module runs.
-_MODULE_MACHINERY = frozenset(vars(nn.Module())) - {"training", "_buffers"}
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_MODULE_MACHINERY = frozenset(vars(nn.Module())) - {"training", BUFFER_TABLE}
 
 
 @functools.cache
@@ -168,15 +170,15 @@ class Snapshot:
             skipped = {*skipped, *_RUNNERS_OWN}
         if isinstance(owner, nn.Module):
             skipped = _MODULE_MACHINERY.union(skipped) if skipped else _MODULE_MACHINERY
-            for child in owner._modules.values():
+            for child in own_children(owner).values():
                 self.note(child, depth)
             if self._with_code:
-                for name in _HOOKS:
-                    self.note(getattr(owner, name), depth)
+                for table in hook_tables_of(owner):
+                    self.note(table, depth)
                 for parameter in owner.parameters(recurse=False):
                     self.note(parameter, depth)
-                    self.note(parameter._backward_hooks, depth)
-                    self.note(parameter._post_accumulate_grad_hooks, depth)
+                    for table in hook_tables(parameter):
+                        self.note(table, depth)
         self._note_dict(vars(owner), depth, skipped, is_attributes=True)
         if self._with_code:
             self.note(type(owner), depth)
@@ -237,13 +239,13 @@ class Snapshot:
             self.copy_tensor(tensor)
 
     def copy_tensor(self, tensor: torch.Tensor) -> None:
-        values, version = tensor.clone(), tensor._version
+        values, version = tensor.clone(), version_of(tensor)
 
         def put_back() -> None:
             # Through .data, since a backward that is still to come would refuse a tensor with a newer version.
             if tensor.shape != values.shape or tensor.dtype != values.dtype:
                 tensor.data = values
-            elif 0 not in tensor.stride() and (tensor._version != version or _may_have_changed(tensor, values)):
+            elif 0 not in tensor.stride() and (version_of(tensor) != version or _may_have_changed(tensor, values)):
                 tensor.data.copy_(values)
 
         self._values.append(put_back)
@@ -373,5 +375,5 @@ def _without_weights(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         if next(child.parameters(), None) is not None:
             yield from _without_weights(child)
-        elif not any(isinstance(inner, nn.modules.batchnorm._NormBase) for inner in child.modules()):
+        elif not any(isinstance(inner, NormBase) for inner in child.modules()):
             yield child

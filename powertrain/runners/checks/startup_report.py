@@ -16,6 +16,7 @@ from powertrain.callbacks.losses import CriterionCallback
 from powertrain.callbacks.metric_watcher import MetricWatcher
 from powertrain.callbacks.metrics.base import SetMetric
 from powertrain.callbacks.mixup import MixupCallback
+from powertrain.compat.modules import DropoutBase
 from powertrain.compute.workload import Workload
 from powertrain.distributed.batchnorm import batchnorm_layers
 from powertrain.errors import suggest
@@ -152,7 +153,7 @@ def random_layer_notes(workload: Workload, callbacks: Iterable[object]) -> list[
 
 
 def has_dropout(module: nn.Module) -> bool:
-    if isinstance(module, nn.modules.dropout._DropoutNd):
+    if isinstance(module, DropoutBase):
         return module.p > 0
     return isinstance(module, (nn.MultiheadAttention, nn.RNNBase)) and module.dropout > 0
 

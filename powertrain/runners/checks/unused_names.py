@@ -83,7 +83,7 @@ def _instead_of_method(name: str, owner: object, hooks: list[str]) -> str | None
     if not isinstance(owner, Callback):
         if name.startswith("on_") and (name in other_trainers.HOOKS or name in _EVENTS):
             what = "model" if isinstance(owner, nn.Module) else "logger"
-            return f"A {what} hears no events. In the runner, use {other_trainers.HOOKS.get(name, name)}."
+            return f"A {what} gets no events. In the runner, use {other_trainers.HOOKS.get(name, name)}."
         if not isinstance(owner, Logger):
             return None
     elif name in other_trainers.HOOKS:

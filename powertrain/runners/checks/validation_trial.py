@@ -109,7 +109,7 @@ class ValidationTrial:
     def _try_all(self) -> None:
         self.run.saver.save_provisional()
         self._name = self.engine.gather_from_all(uuid.uuid4().hex)[0]
-        heard = set(self.run.agreed)
+        agreed_before = set(self.run.agreed)
         for loader in self._tried_loaders():
             try:
                 self._try(copy.copy(loader))  # a loader counts its batches
@@ -128,7 +128,7 @@ class ValidationTrial:
                     *(loader.key, self.progress.step),
                 )
                 raise
-        self.run.agreed.intersection_update(heard)
+        self.run.agreed.intersection_update(agreed_before)
 
     def _may_be_too_early(self, error: Exception) -> bool:
         """Whether it lacks something that a later step may make, such as an average of the weights."""

@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, default_collate
 
 from powertrain import batch_splitting
+from powertrain.compat.loaders import has_shuffle_buffer
 from powertrain.compute.workload import Step
 from powertrain.errors import ConfigError
 from powertrain.heartbeat import beat
@@ -22,21 +23,14 @@ log = logging.getLogger("powertrain")
 _END = object()
 
 
-def _has_shuffle_buffer(stream: Any) -> bool:
-    """The state of a Hugging Face stream leaves out the samples that wait in that buffer."""
-    if type(stream).__name__ == "BufferShuffledExamplesIterable":
-        return True
-    sources = [getattr(stream, name, None) for name in ("_ex_iterable", "ex_iterable")]
-    return any(map(_has_shuffle_buffer, filter(None, [*sources, *getattr(stream, "ex_iterables", ())])))
-
-
 class IterableLoader(DistributedLoader):
     _resumed_state: Any = None
 
     def _stateful(self) -> Any:
         """The loader or its data set, if it can save its position. A data set in workers cannot."""
         dataset = getattr(self.wrapped, "dataset", None)
-        if _has_shuffle_buffer(self.wrapped if dataset is None else dataset):
+        # The state of a Hugging Face stream leaves out the samples that wait in that buffer.
+        if has_shuffle_buffer(self.wrapped if dataset is None else dataset):
             return None
         if getattr(self.wrapped, "num_workers", 0) or not isinstance(dataset, IterableDataset):
             dataset = None
@@ -120,7 +114,7 @@ class IterableLoader(DistributedLoader):
         is_unsplit = samples == 1 and expected and len(self.sizes(expected)) > 1
         if is_unsplit and self.length != 1 and self.engine.rank == 0:
             log.warning(
-                "Note: The loader %r collates its %d samples into one row, which cannot be cut: micro_batch_size has "
+                "Note: The loader %r collates its %d samples into one row, which cannot be split: micro_batch_size has "
                 "no effect, and one process does all the work. %s, or give each process its own by pt.PerProcess.",
                 self.key,
                 expected,

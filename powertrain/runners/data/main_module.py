@@ -17,6 +17,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from powertrain.compat.python import is_importing_main_in_child
 from powertrain.distributed.launcher import loader_workers
 from powertrain.errors import ConfigError
 
@@ -77,7 +78,7 @@ def _script_hidden() -> Iterator[None]:
 
 
 def refuse_while_imported_again() -> None:
-    if getattr(multiprocessing.current_process(), "_inheriting", False):
+    if is_importing_main_in_child():
         raise ConfigError(
             "A new process is importing the script, and would start the run again. Python does that where it does "
             "not fork (macOS, Python 3.14), for your own multiprocessing and for a DataLoader within another object. "

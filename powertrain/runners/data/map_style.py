@@ -12,6 +12,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset
 
 from powertrain.batches import map_tensors
+from powertrain.compat.loaders import iterates_as_torchs, stop_persistent_workers
 from powertrain.compute.devices import is_discrete, pin
 from powertrain.compute.workload import MicroBatch, Step
 from powertrain.heartbeat import beat
@@ -33,10 +34,9 @@ _PLANNED_AHEAD = 32
 
 def is_indexed(loader: Any) -> bool:
     """Whether the loader is no more than its data set, batch sampler and collate function."""
-    kind = type(loader)
     return (
         isinstance(loader, DataLoader)
-        and (kind.__iter__, kind._get_iterator) == (DataLoader.__iter__, DataLoader._get_iterator)
+        and iterates_as_torchs(loader)
         and not isinstance(loader.dataset, IterableDataset)
         and loader.batch_sampler is not None
     )
@@ -88,8 +88,8 @@ class MapStyleLoader(DistributedLoader):
 
     def close(self) -> None:
         workers, self._workers = self._workers, None
-        if workers is not None and workers._iterator is not None:
-            workers._iterator._shutdown_workers()  # type: ignore[attr-defined]
+        if workers is not None:
+            stop_persistent_workers(workers)
 
     def measure(self, epoch: int) -> None:
         before = self.length
