@@ -60,7 +60,7 @@ class MeshState:
         device: torch.device,
     ) -> None:
         self.workload, self.specs, self._pipeline, self._device = workload, specs, pipeline, device
-        self.stage = pipeline.stage.index if pipeline else 0
+        self.stage = pipeline.stage.number if pipeline else 0
         stage_of, stage_count = (pipeline.stage_of, pipeline.stage_count) if pipeline else ({}, 1)
         self.stages_of = stages_of_parameters(workload.module, stage_of, stage_count)
         self.remote = {parameter for parameter, stages in self.stages_of.items() if self.stage not in stages}

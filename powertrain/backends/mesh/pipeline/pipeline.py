@@ -83,7 +83,7 @@ class Pipeline:
 
     @property
     def own_layers(self) -> list[nn.Module]:
-        return [layer for layer, owner in self.stage_of.items() if owner == self.stage.index]
+        return [layer for layer, owner in self.stage_of.items() if owner == self.stage.number]
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -95,7 +95,7 @@ class Pipeline:
 
     def _wrap_call(self, layer: nn.Module, index: int, owner: int, call: Call) -> Call:
         modules = list(layer.modules())
-        is_own = owner == self.stage.index
+        is_own = owner == self.stage.number
 
         def call_on_its_stage(*args: Any, **kwargs: Any) -> Any:
             if self.is_bypassed or self._is_in_layer:
@@ -253,7 +253,7 @@ class Pipeline:
             is_last: The micro-batch is the step's last, so all are due.
         """
         self._pending_backwards.append(run)
-        ahead = self.stage_count - 1 - self.stage.index if self._is_overlapped and not is_last else 0
+        ahead = self.stage_count - 1 - self.stage.number if self._is_overlapped and not is_last else 0
         while len(self._pending_backwards) > ahead:
             self._pending_backwards.popleft()()
         while len(self._pending_sends) > (0 if is_last else 2 * self.stage_count):  # older ones have arrived

@@ -31,7 +31,7 @@ _DIFFERENT_CALLS = (
 class StageInfo(NamedTuple):
     """This rank's stage, and its connections to the others."""
 
-    index: int
+    number: int
     ranks: list[int]  # of each stage
     collectives: GroupCollectives  # among those ranks
     activations: P2PChannel  # towards later stages
@@ -41,7 +41,7 @@ class StageInfo(NamedTuple):
 
     @property
     def is_last(self) -> bool:
-        return self.index == len(self.ranks) - 1
+        return self.number == len(self.ranks) - 1
 
 
 class StageFinished(BaseException):
@@ -156,7 +156,7 @@ class ScheduleSequential(Schedule):
 
     def _run_and_broadcast(self, layer: int, owner: int, run: Callable[[], LayerResult], inputs: Any) -> LayerResult:
         group, device = self.stage.collectives, self.stage.device
-        is_owner = owner == self.stage.index
+        is_owner = owner == self.stage.number
         try:
             _, own_metadata, own_tensors = self._run_and_split(layer, run) if is_owner else (None, None, [])
         except Exception as error:
@@ -215,7 +215,7 @@ class Schedule1F1B(Schedule):
         self._calls: list[tuple[int, int]] = []
         self._outputs: list[tuple[int, OutputMetadata, list[torch.Tensor]]] = []  # each with its index in _calls
         self._received: collections.deque[tuple[OutputMetadata, list[Any]]] = collections.deque()
-        for source in range(stage.index):
+        for source in range(stage.number):
             self._receive_outputs(source)
 
     def _receive_outputs(self, source: int) -> None:
@@ -238,9 +238,9 @@ class Schedule1F1B(Schedule):
 
     def call_layer(self, layer: int, owner: int, run: Callable[[], LayerResult], inputs: Any) -> LayerResult:
         self._calls.append((layer, owner))
-        if owner > self.stage.index:
+        if owner > self.stage.number:
             raise StageFinished
-        if owner == self.stage.index:
+        if owner == self.stage.number:
             if self.stage.is_last:
                 return run()
             result, metadata, tensors = self._run_and_split(layer, run)
@@ -262,7 +262,7 @@ class Schedule1F1B(Schedule):
         is_as_traced = self._calls == self._trace.calls[: len(self._calls)]
         outputs, self._outputs = self._outputs, []
         tensors = [(call, metadata, tensor) for call, metadata, own in outputs for tensor in own]
-        for target in range(self.stage.index + 1, len(self.stage.ranks)):
+        for target in range(self.stage.number + 1, len(self.stage.ranks)):
             are_sent = [
                 call in self._trace.needed_by[target]
                 or metadata.is_opaque
