@@ -101,7 +101,7 @@ def find_shared_gpu(participants: Sequence[Participant], launcher: str | None) -
                 fix = _ONE_FOR_EACH_GPU.get(launcher or "", _ONE_START_FOR_EACH_NODE)
                 return (
                     f"Ranks {owner.rank} and {other.rank} have the same GPU, which {other.backend} cannot serve: "
-                    f"{node} has {len(local)} processes for {gpus} GPU{'s' if gpus > 1 else ''}. To mend that, "
+                    f"{node} has {len(local)} processes for {gpus} GPU{'s' if gpus > 1 else ''}. To fix that, "
                     f"{fix.format(gpus=gpus)}. Or share the GPUs with the option backend='gloo'."
                 )
     return None

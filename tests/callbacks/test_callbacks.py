@@ -105,7 +105,7 @@ TARGETS = torch.tensor([0, 1, 0, 1])
         (torch.tensor([[-1.0], [2.0], [3.0], [-4.0]]), torch.tensor([[0.0], [1.0], [1.0], [1.0]]), (0.75, 1.0)),
     ],
 )
-def test_accuracy(scores, targets, expected):
+def test_accuracy_takes_every_layout_of_scores_and_targets(scores, targets, expected):
     runner = pt.SupervisedRunner(micro_batch_size=1)
     metrics = runner.evaluate_loader(
         [(scores, targets)], model=nn.Identity(), callbacks=[pt.AccuracyCallback(topk=[2])]

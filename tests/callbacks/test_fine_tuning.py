@@ -179,7 +179,7 @@ def test_the_best_weights_come_with_their_average(tmp_path):
     assert_same(runner.model, expected.model, 0)
 
 
-def test_a_best_without_a_layer_that_was_thawed_since_is_not_mixed_in(tmp_path, caplog):
+def test_a_best_without_a_layer_that_was_unfrozen_since_is_not_mixed_in(tmp_path, caplog):
     runner = Tuned(logdir=tmp_path, **BEST)
     with caplog.at_level(logging.WARNING, "powertrain"):
         runner.train(callbacks=[best_in(1), *trains_base_in(2)])

@@ -69,7 +69,7 @@ def areas(true, scores):
 
 @ONE_TO_THREE
 @pytest.mark.parametrize("micro_batch_size", [None, 2])
-def test_classes(engine, micro_batch_size):
+def test_metrics_of_classes_match_their_references(engine, micro_batch_size):
     confusion, shares = pt.ConfusionMatrixCallback(), pt.ConfusionMatrixCallback(normalize=True)
     callbacks = [pt.AccuracyCallback(topk=(1, 3)), pt.PrecisionRecallF1Callback(per_class=True), pt.AUCCallback()]
     values = measure(engine, [*callbacks, confusion, shares], LOGITS, CLASSES, micro_batch_size=micro_batch_size)
@@ -82,7 +82,7 @@ def test_classes(engine, micro_batch_size):
 
 
 @ONE_TO_THREE
-def test_tokens_with_padding(engine):
+def test_padding_tokens_do_not_count(engine):
     logits, targets = draw(COUNT, 6, 4), draw(COUNT, 6, 4, seed=1).argmax(2)
     targets[draw(COUNT, 6, seed=2) > 0.3] = targets[3:5] = targets[-1] = -100
     confusion = pt.ConfusionMatrixCallback()
@@ -93,7 +93,7 @@ def test_tokens_with_padding(engine):
 
 
 @ONE_TO_THREE
-def test_labels(engine):
+def test_multilabel_metrics_match_their_references(engine):
     callbacks = [
         pt.MultilabelAccuracyCallback(),
         pt.MultilabelPrecisionRecallF1Callback(per_class=True),
@@ -105,7 +105,7 @@ def test_labels(engine):
 
 
 @ONE_TO_THREE
-def test_one_score_for_each_sample(engine):
+def test_one_score_for_each_sample_is_a_binary_logit(engine):
     scores, true = (20 * LOGITS[:, :1]).round(decimals=-1), LABELS[:, 0]  # with ties, and too large for a sigmoid
     callbacks = [pt.AUCCallback(), pt.PrecisionRecallF1Callback(), pt.MultilabelPrecisionRecallF1Callback(prefix="m_")]
     values = measure(engine, callbacks, scores, true)
@@ -139,7 +139,7 @@ def test_a_process_that_never_has_a_sample(engine):
 
 
 @ONE_TO_THREE
-def test_overlap(engine):
+def test_overlap_metrics_match_their_references(engine):
     logits, classes = draw(COUNT, 3, 4, 5), draw(COUNT, 3, 4, 5, seed=1).argmax(1)
     classes[:, 0, :2] = -100
     callbacks = [pt.IoUCallback(per_class=True), pt.DiceCallback(), pt.TverskyCallback(alpha=0.8)]
@@ -154,7 +154,7 @@ def test_overlap(engine):
 
 
 @ONE_TO_THREE
-def test_overlap_of_soft_masks(engine):
+def test_overlap_of_soft_masks_matches_its_reference(engine):
     scores = torch.tensor([[[1, 0.5], [0, 0]], [[0.25, 0], [0, 0]], [[0.75, 1], [0, 0]]])
     masks = torch.tensor([[[1.0, 0], [0, 0]], [[1, 1], [0, 0]], [[1, 1], [0, 0]]])
     callbacks = [pt.IoUCallback(weights=[0.25, 0.75]), pt.DiceCallback(threshold=0.6, class_names="ab", per_class=True)]
@@ -171,7 +171,7 @@ def test_overlap_of_soft_masks(engine):
 
 
 @ONE_TO_THREE
-def test_ranking(engine):
+def test_ranking_metrics_match_their_references(engine):
     kinds = pt.HitRateCallback, pt.MRRCallback, pt.MAPCallback
     scores = torch.tensor([[4.0, 3, 2, 1], [1, 2, 3, 4], [1, 2, 3, 4]])
     relevant = torch.tensor([[1.0, 0, 1, 1], [1, 0, 1, 0], [0, 0, 0, 0]])  # at the places 1, 3, 4; 2, 4; none
@@ -186,7 +186,7 @@ def test_ranking(engine):
 
 @ONE_TO_THREE
 @pytest.mark.parametrize("outputs", [1, 4])
-def test_r2(engine, outputs):
+def test_r2_matches_its_reference(engine, outputs):
     true = (LOGITS + draw(COUNT, 4, seed=4) + 1000)[:, :outputs].squeeze(1)  # far from 0, where fp32 sums cancel
     scores = LOGITS[:, :outputs] + 1000
     expected = {"r2squared": sk.r2_score(true.double(), scores.double())}
@@ -194,7 +194,7 @@ def test_r2(engine, outputs):
 
 
 @ONE_TO_THREE
-def test_torchmetrics(engine):
+def test_a_torchmetrics_metric_sees_the_full_data_set(engine):
     import torchmetrics as tm
 
     collection = tm.MetricCollection({"kappa": tm.CohenKappa("multiclass", num_classes=4)})
@@ -360,7 +360,7 @@ def test_the_state_of_summed_metrics_does_not_grow():
         (lambda: pt.FunctionMetricCallback(lambda a, b: "good", "mark"), "no number"),
     ],
 )
-def test_a_slip_says_what_to_change(make, message):
+def test_a_misused_metric_says_what_to_change(make, message):
     with pytest.raises(pt.ConfigError, match=message):
         measure("de", [make()], LOGITS, CLASSES)
 
@@ -425,7 +425,7 @@ def test_a_probability_out_of_range_is_refused(device, stray):
 
 
 @pytest.mark.engines("ddp:2", *in_full("pp:2"))
-def test_every_process_stops_at_the_step_in_which_one_has_met_a_stray(engine):
+def test_every_rank_stops_at_the_step_in_which_one_has_a_class_out_of_range(engine):
     steps, targets = [], with_stray(CLASSES, 4)
     if engine.device.type == "cpu":  # there a process raises at once and alone, which would end the shared launch
         targets[5:10] = 4

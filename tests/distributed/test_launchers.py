@@ -129,7 +129,7 @@ BROKEN = {"host": "broken", "device": "cpu", "backend": "gloo"}
         ([member(0), member(1, backend="gloo")], "rank 1 on node1 has gloo, and rank 0 on node0 has nccl"),
         ([member(0), member(1, 4, gpus=2)], "counts 4 processes, and rank 0 on node0 counts 2. They see 2 and 1 GPUs"),
         ([member(0, 3), member(1, 3), member(1, 3, "twin")], "run rank 1. Give each node its own --node-rank"),
-        ([member(0, host="a"), member(1, host="a")], "a has 2 processes for 1 GPU. To mend that, give srun --ntasks"),
+        ([member(0, host="a"), member(1, host="a")], "a has 2 processes for 1 GPU. To fix that, give srun --ntasks"),
     ],
 )
 def test_every_process_hears_why_the_job_cannot_start(environment, members, words):
@@ -242,7 +242,7 @@ def test_a_node_that_has_lost_its_gpus_is_named():
 def test_more_processes_than_gpus_are_refused_under_torchrun():
     port = free_port()
     for done in run_anywhere([torchrun(rank, 1, 2, port) | gpus(0) for rank in range(2)]):
-        assert "2 processes for 1 GPU. To mend that, give torchrun --nproc-per-node=1" in done.stderr
+        assert "2 processes for 1 GPU. To fix that, give torchrun --nproc-per-node=1" in done.stderr
 
 
 @on_gpus(2)

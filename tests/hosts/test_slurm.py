@@ -139,7 +139,7 @@ def test_the_sbatch_example_has_gpus_and_lets_the_first_task_outlast_the_others(
         ("-N2 --ntasks-per-node=1 --gpus-per-node=2", 0, "engine ddp: 4 processes on cuda"),
         ("-N1 --ntasks-per-node=2 --gpus-per-task=1", 0, "engine ddp: 2 processes on cuda"),
         ("-N1 --ntasks-per-node=2 --gpus-per-node=3", 0, "Note: The job uses 2 of the 3 GPUs"),
-        ("-N1 --ntasks-per-node=2 --gpus-per-node=1", 1, "has 2 processes for 1 GPU. To mend that, give srun"),
+        ("-N1 --ntasks-per-node=2 --gpus-per-node=1", 1, "has 2 processes for 1 GPU. To fix that, give srun"),
     ],
 )
 def test_slurms_layouts_on_simulated_cuda(slurm, layout, status, words):

@@ -20,7 +20,7 @@ def read(path):
         return list(csv.DictReader(file))
 
 
-def test_the_run_folder(tmp_path):
+def test_a_run_writes_its_logs_and_summary(tmp_path):
     runner = Classifier(logdir=tmp_path, num_epochs=2, hparams={"lr": torch.tensor(0.5), "odd": float("nan")})
     runner.run()
     summary = json.loads((tmp_path / "summary.json").read_text(), parse_constant=pytest.fail)
