@@ -1,10 +1,12 @@
 """DeepSpeed's own config and settings. What all ZeRO libraries have to do is in tests/sharding."""
 
+import copy
 import json
 
 import pytest
 import torch
 from jobs import assert_same, classify, mlp, on, plain_loop, points, train
+from torch import nn
 from torch.utils.data import DataLoader
 
 import powertrain as pt
@@ -98,3 +100,24 @@ def test_zero3_has_written_its_shards_before_it_gathers_them():
     model, engine = mlp(), pt.get_engine("ds-zero3", device="cuda", nproc=1, config=config)
     runner = train(engine, classify, model, LOADER, optimizer=Slow(model.parameters()), callbacks=[start, look])
     assert runner.idle == [True, True]
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)  # on a fresh machine DeepSpeed compiles for minutes
+@pytest.mark.engines("ds-zero3:2:timeout=1500")
+def test_local_shards_on_nvme_put_a_run_back(engine, folder):
+    def after_step(runner):
+        if runner.step == 1:
+            runner.kept = copy.deepcopy(runner.engine.local_shards())
+        elif runner.step == 2:
+            runner.engine.load_shards(runner.kept)
+
+    def run(steps, *callbacks):
+        torch.manual_seed(0)
+        frozen = nn.Linear(900, 900).requires_grad_(False)  # all are large enough for DeepSpeed to swap
+        model = nn.Sequential(nn.Linear(4, 900), frozen, nn.Tanh(), nn.Linear(900, 900), nn.Linear(900, 3))
+        settings = {"optimizer": torch.optim.AdamW(model.parameters()), "max_steps": steps, "callbacks": callbacks}
+        offloading = engine.replace(offload="nvme", nvme_path=folder)
+        return train(offloading, classify, model, DataLoader(points(8), 8), **settings).model
+
+    assert_same(run(3, on(step_end=after_step)), run(2), 0)
