@@ -83,7 +83,7 @@ def assert_the_others_count(engine, fault):
 @pytest.mark.parametrize("fault", ["skip", "half", 0, 2, 3])
 def test_the_other_micro_batches_count_as_ever(engine, fault):
     assert_the_others_count(engine := engine.replace(), fault)
-    assert engine.name != "pp" or engine._pipeline.flow.obstacle is None
+    assert engine.name != "pp" or engine.strategy.pipeline.trace.why_no_overlap is None
 
 
 @pytest.mark.engines("fsdp:2", *in_full("tp:4:tp=2:shard=true", "pp:4:pp=2:shard=true"))
