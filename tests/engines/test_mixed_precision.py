@@ -54,7 +54,7 @@ def test_an_unfrozen_16_bit_layer_gets_fp32_updates(engine):
     job = (engine.replace(precision="bf16"), lambda r, b: r.model(b).float().mean(), model)
     if engine.name == "fsdp":
         model.bias = nn.Parameter(model.bias.detach().bfloat16(), requires_grad=False)
-        with pytest.raises(pt.UnsupportedError, match="thawed"):
+        with pytest.raises(pt.UnsupportedError, match="has been unfrozen"):
             train(*job, DataLoader(torch.ones(200, 1), 2), 1e-4, callbacks=[thaw])
     else:
         train(*job, DataLoader(torch.ones(200, 1), 2), 1e-4, callbacks=[thaw])
