@@ -26,7 +26,10 @@ class ParameterState:
     @property
     def unsharded(self) -> Any:
         """The all-gathered copy, whose memory is freed between uses. None before the first use."""
-        return getattr(self._param, "_unsharded_param", None)
+        try:
+            return self._param._unsharded_param
+        except AttributeError:
+            return None
 
     @property
     def in_module(self) -> Any:

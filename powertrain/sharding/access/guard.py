@@ -6,7 +6,7 @@ import collections
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -41,12 +41,6 @@ class FullySharded(Protocol):
         """Move a DTensor's values to new memory, so that its aliases no longer see what is written to it."""
 
 
-class _Swap(NamedTuple):
-    tensor: Any
-    plain_class: type
-    attribute: str
-
-
 class ShardGuard:
     """One rank alone may need a full tensor. The others then join its all-gather when they next wait.
 
@@ -76,7 +70,7 @@ class ShardGuard:
         self.why_no_gather: str | None = "outside handle_batch and the events"
         self.full_weights: dict[str, torch.Tensor] = {}
         self._kept_alive: dict[str, torch.Tensor] = {}  # full tensors whose addresses were given out, by key
-        self._swaps: dict[int, _Swap] = {}
+        self._swaps: dict[int, tuple[Any, type, str]] = {}  # by id: a tensor, its own class, the attribute set
         self._held: dict[Label, ShardRecord] = {}
         self._records: weakref.WeakSet[ShardRecord] = weakref.WeakSet()
 
@@ -104,7 +98,7 @@ class ShardGuard:
         """Mix the class ``guarded`` into a tensor's, and set an attribute, until the user's code has ended."""
         if id(tensor) not in self._swaps:
             plain: Any = type(tensor)
-            self._swaps[id(tensor)] = _Swap(tensor, plain, attribute)
+            self._swaps[id(tensor)] = tensor, plain, attribute
             tensor.__class__ = mixed_class(guarded, plain)
             vars(tensor)[attribute] = value
 
@@ -117,24 +111,28 @@ class ShardGuard:
         """Give these tensors their own classes back."""
         for tensor in tensors:
             if swap := self._swaps.pop(id(tensor), None):
-                tensor.__class__ = swap.plain_class
-                vars(tensor).pop(swap.attribute, None)
+                _, tensor.__class__, attribute = swap
+                vars(tensor).pop(attribute, None)
 
     def release_all(self) -> None:
-        self.release(*(swap.tensor for swap in self._swaps.values()))
+        """Give every tensor its own class back."""
+        for tensor, plain, attribute in self._swaps.values():
+            tensor.__class__ = plain
+            vars(tensor).pop(attribute, None)
+        self._swaps.clear()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """A context within the user's code in which every tensor has its own class."""
         swaps = dict(self._swaps)
-        guarded = [(swap, type(swap.tensor), vars(swap.tensor).get(swap.attribute)) for swap in swaps.values()]
+        guarded = [(t, type(t), attribute, vars(t).get(attribute)) for t, _, attribute in swaps.values()]
         self.release_all()
         try:
             yield
         finally:
-            for swap, kind, value in guarded:
-                swap.tensor.__class__ = kind
-                vars(swap.tensor)[swap.attribute] = value
+            for tensor, kind, attribute, value in guarded:
+                tensor.__class__ = kind
+                vars(tensor)[attribute] = value
             self._swaps.update(swaps)
 
     def held_record(self, tensor: Any) -> ShardRecord:

@@ -41,7 +41,8 @@ class UserHooks:
             return
         view = self._view
         tensors = [*view.originals.values(), *view.parameters.values()]
-        tensors += [copy for parameter in view.parameters.values() for copy in view.unsharded_copies(parameter)]
+        if fsdp := view.guard.fsdp:
+            tensors += [copy for parameter in view.parameters.values() for copy in fsdp.unsharded_copies(parameter)]
         with unguarded():
             hooks = HeldHooks(tensors)
         if hooks:

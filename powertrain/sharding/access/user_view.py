@@ -196,7 +196,7 @@ class UserView:
     def _hold(self, name: str) -> None:
         guard, parameter = self.guard, self.parameters[name]
         guard.hold(parameter, (name,))
-        freed = [] if guard.is_in_micro_batch else self.unsharded_copies(parameter)
+        freed = guard.fsdp.unsharded_copies(parameter) if guard.fsdp and not guard.is_in_micro_batch else []
         for tensor in (self.originals[name], *freed):
             if tensor is not parameter:
                 guard.swap(tensor, Alias, "_target", functools.partial(self._in_module, name))
