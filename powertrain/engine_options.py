@@ -1,4 +1,4 @@
-"""The options that every engine takes, and those that its family shares."""
+"""The options that every engine takes, and those that distributed and sharded engines add."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ import torch
 from powertrain.errors import ConfigError
 from powertrain.validation import Count, Natural, Port, Positive, WorldSize
 
-MAX_NPROC = 128  # or one for each of the host's CPUs, if that is more
+MAX_NPROC = 128  # or one for each of the node's CPUs, if that is more
 
 
 def check_nproc(nproc: int) -> int:
-    """Each process imports torch, so a slip here would take all of the host's memory."""
+    """Each process imports torch, so a typo here would take all of the node's memory."""
     if nproc > (most := max(MAX_NPROC, os.cpu_count() or 1)):
         raise ConfigError(
-            f"nproc={nproc} is past the limit of {most} processes on this host. It counts this host's training "
-            "processes, as --num-workers does, and not a loader's workers. For more hosts, add --nnodes."
+            f"nproc={nproc} is past the limit of {most} processes on this node. It counts this node's training "
+            "processes, as --num-workers does, and not a loader's workers. For more nodes, add --nnodes."
         )
     return nproc
 
@@ -68,4 +68,4 @@ class DistributedOptions(EngineOptions):
 class BlockOptions(DistributedOptions):
     min_block_parameters: Count = 1_000_000
     block_classes: str | list | tuple = ()  # names, in place of the search by size
-    static_blocks: bool = False  # a promise that all processes call the same blocks in the same order
+    static_blocks: bool = False  # a promise that all ranks call the same blocks in the same order

@@ -60,7 +60,7 @@ class Workload:
         objectives: For each loss's name, the keys of the optimizers that minimise it.
         micro_batch_sizes: Of a full batch of the first train loader, if its size is known.
         parallel_plan: Gives the user's plan for tensor parallelism.
-        whole: Gives a context in which tensors that were built under ``lazy_init`` have their values. Every rank has
+        materialized: Gives a context in which tensors built under ``lazy_init`` have their values. Every rank has
             to enter it.
         seed: The run's.
         has_changed: Whether the user's code has changed layers or optimizers within this step.
@@ -75,7 +75,7 @@ class Workload:
     grad_clip_norm: float | None = None
     micro_batch_sizes: tuple[int, ...] = ()
     parallel_plan: Callable[[], Mapping[str, Any] | None] = lambda: None
-    whole: Callable[[Sequence[torch.Tensor]], AbstractContextManager[Any]] = contextlib.nullcontext
+    materialized: Callable[[Sequence[torch.Tensor]], AbstractContextManager[Any]] = contextlib.nullcontext
     seed: int = 0
     has_changed: Callable[[], bool] = lambda: False
     refresh: Callable[[], None] = lambda: None

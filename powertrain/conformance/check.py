@@ -14,12 +14,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from powertrain.compute import devices
+from powertrain.compute.backend_flags import without_tf32
 from powertrain.conformance import models
 from powertrain.conformance.cases import CASES, Case
 from powertrain.conformance.observed import Observed, differences
 from powertrain.conformance.reference import PlainLoop
 from powertrain.conformance.subject import CaseRunner
-from powertrain.distributed.launcher.parent_settings import without_tf32
 from powertrain.engines.engine import Engine
 from powertrain.engines.registry import get_engine
 from powertrain.engines.subclassing import OverridesStrategy
@@ -165,7 +165,7 @@ def _in_16_bits(case: Case) -> Case:
 
 def _plain_device(engine: Engine) -> torch.device:
     """Where the plain loop runs: on the engine's kind of device, if torch serves that by itself."""
-    return engine.device if engine.device.type in devices.all_kinds() else torch.device("cpu")
+    return engine.device if engine.device.type in devices.all_device_types() else torch.device("cpu")
 
 
 def _default_counts(engine: Engine) -> range:

@@ -13,8 +13,8 @@ import torch
 
 from powertrain import versions
 from powertrain.compute import devices
-from powertrain.compute.machine import describe_machine, installed_versions
 from powertrain.conformance.sweep import Verdict
+from powertrain.engines.machine import describe_machine, installed_versions
 from powertrain.errors import ConfigError
 from powertrain.folders import check_writable
 

@@ -11,7 +11,7 @@ from torch import nn
 from powertrain.compat.modules import BatchNormBase
 from powertrain.compat.tensors import foreach_copy_
 from powertrain.compute.workload import as_scalar
-from powertrain.distributed.collectives import summed
+from powertrain.distributed.collectives import all_reduce_small
 
 
 def batchnorm_layers(module: nn.Module) -> list[Any]:
@@ -109,7 +109,7 @@ class RunningStatistics:
         if not is_regular:
             for index, before, after in self._changes:
                 calls[index] = after.counts - before.counts
-            calls = summed(calls, group)
+            calls = all_reduce_small(calls, group)
         total = calls.sum(0)
         later = total - calls.cumsum(0)
 
@@ -126,7 +126,7 @@ class RunningStatistics:
             of_after = torch.where(is_mean, after.counts, keep ** later[index])
             of_before = torch.where(is_mean, before.counts, keep ** (later[index] + calls[index]))
             added += of_after[owner] * after.values - of_before[owner] * before.values
-        added = summed(added, group)
+        added = all_reduce_small(added, group)
 
         counts = start.counts + total
         of_start = torch.where(is_mean, torch.where(counts > 0, start.counts, 1), keep**total)

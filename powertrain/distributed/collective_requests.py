@@ -24,7 +24,7 @@ class Requests:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """While this lasts, this rank serves the requests of the others."""
-        before = self.collectives.serve
+        before = self.collectives.serve_request
 
         def serve(request: int) -> None:
             if request >= _REQUEST:
@@ -32,15 +32,15 @@ class Requests:
             else:
                 before(request)
 
-        self.collectives.serve = serve
+        self.collectives.serve_request = serve
         try:
             yield
         finally:
-            self.collectives.serve = before
+            self.collectives.serve_request = before
 
     def ask(self, service: str, *arguments: Any, last: bool = False) -> Any:
         """Run a service on all ranks, and return its result. With ``last``, after the others' requests."""
-        self.collectives.meet(_REQUEST + last)
+        self.collectives.wait_for_turn(_REQUEST + last)
         return self._serve((service, arguments))
 
     def _serve(self, own: Any) -> Any:

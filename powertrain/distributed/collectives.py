@@ -33,7 +33,7 @@ def _is_latency_bound(size_in_bytes: int, group: Any) -> bool:
     return dist.get_backend(group) == "gloo" and size <= _MOST_FOR_ONE_HOP and size_in_bytes * size <= _FEW_BYTES
 
 
-def summed(tensor: torch.Tensor, group: Any) -> torch.Tensor:
+def all_reduce_small(tensor: torch.Tensor, group: Any) -> torch.Tensor:
     """The sum over the group. For a few numbers, gloo's all-reduce takes three times as long as one all-to-all."""
     if not _is_latency_bound(tensor.nbytes, group):
         dist.all_reduce(tensor, group=group)
@@ -114,8 +114,8 @@ class GroupCollectives(Collectives):
         self.rank, self.size = dist.get_rank(host_group), dist.get_world_size(host_group)
         self.in_lockstep = False
         self.may_be_absent = True  # in lockstep, whether a rank may leave out a user's collective
-        self.serve: Callable[[int], None] = lambda request: None
-        self.loose_ends: list[torch.Tensor] = []  # zeros to add to the loss; see reach_in_backward
+        self.serve_request: Callable[[int], None] = lambda request: None
+        self.dummy_edges: list[torch.Tensor] = []  # zeros to add to the loss; see reach_in_backward
         self.open_gathers: weakref.WeakSet[Any] = weakref.WeakSet()  # autograd nodes that backward has yet to reach
         self._indexes: dict[Any, int] = {}
 
@@ -125,7 +125,7 @@ class GroupCollectives(Collectives):
     def group_for(self, tensor: torch.Tensor) -> Any:
         return self.host_group if tensor.is_cpu else self.device_group
 
-    def meet(self, request: int) -> None:
+    def wait_for_turn(self, request: int) -> None:
         """In lockstep, wait for this request's turn, and meanwhile join in the other ranks' requests."""
         while self.in_lockstep:
             requests = [torch.empty(1, dtype=torch.int64, device="cpu") for _ in range(self.size)]
@@ -144,14 +144,14 @@ class GroupCollectives(Collectives):
                 if any(isinstance(spec, _TensorSpec) for spec in specs.values()):
                     self._all_gather_rows(None, specs)
             else:
-                self.serve(turn)
+                self.serve_request(turn)
 
     def start_micro_batch(self, in_lockstep: bool) -> None:
-        self.in_lockstep, self.loose_ends = in_lockstep, []
+        self.in_lockstep, self.dummy_edges = in_lockstep, []
 
     def with_dummy_edges(self, losses: dict[str, Loss]) -> dict[str, Loss]:
         """The same values, whose backward also reaches the tensors that ``reach_in_backward`` was given."""
-        zeros, self.loose_ends = self.loose_ends, []
+        zeros, self.dummy_edges = self.dummy_edges, []
         if not zeros:
             return losses
         zero = torch.stack(zeros).sum()
@@ -166,18 +166,18 @@ class GroupCollectives(Collectives):
             )
 
     def finish_lockstep(self) -> None:
-        self.meet(_DONE)
+        self.wait_for_turn(_DONE)
         self.in_lockstep = False
 
     @contextlib.contextmanager
-    def serving(self) -> Iterator[None]:
+    def lockstep(self) -> Iterator[None]:
         """Lockstep between steps, so that one rank alone may call a sharded model."""
         self.in_lockstep, self.may_be_absent = True, False
         try:
             yield
             self.finish_lockstep()
         finally:
-            self.in_lockstep, self.may_be_absent, self.loose_ends = False, True, []
+            self.in_lockstep, self.may_be_absent, self.dummy_edges = False, True, []
 
     def _all_gather_object(self, value: Any, present: bool) -> dict[int, Any]:
         boxes: list[Any] = [None] * self.size
@@ -187,7 +187,7 @@ class GroupCollectives(Collectives):
         return {rank: box[0] for rank, box in enumerate(boxes) if box}
 
     def all_gather_object(self, value: Any, present: bool = True) -> dict[int, Any]:
-        self.meet(_ALL_GATHER)
+        self.wait_for_turn(_ALL_GATHER)
         return self._all_gather_object(value, present)
 
     def gather(self, tensor: torch.Tensor, present: bool = True) -> torch.Tensor:
@@ -224,7 +224,7 @@ class GroupCollectives(Collectives):
 
     def reach_in_backward(self, tensor: torch.Tensor) -> None:
         """Have this micro-batch's backward pass through ``tensor``, as it may on other ranks."""
-        self.loose_ends.append(_DummyEdge.apply(tensor, self.device))
+        self.dummy_edges.append(_DummyEdge.apply(tensor, self.device))
 
     def _padded_all_gather(self, tensor: torch.Tensor, rows: list[int]) -> torch.Tensor:
         padded = tensor.new_zeros(max(rows), *tensor.shape[1:])
@@ -251,7 +251,7 @@ class GroupCollectives(Collectives):
                     self.device, non_blocking=True
                 )
                 vector = vector.index_copy(0, indexes, torch.stack(parts)) if parts else vector
-            has_new_names, *sums = summed(vector, self.group_for(vector)).tolist()
+            has_new_names, *sums = all_reduce_small(vector, self.group_for(vector)).tolist()
             if not has_new_names:
                 return dict(zip(self._indexes, sums))
             for names in self._all_gather_object(list(values), present=True).values():
@@ -260,7 +260,7 @@ class GroupCollectives(Collectives):
 
     def any_of(self, flags: list[bool]) -> list[bool]:
         vector = torch.tensor(flags, dtype=torch.int32, device="cpu")
-        return list(map(bool, summed(vector, self.host_group).tolist()))
+        return list(map(bool, all_reduce_small(vector, self.host_group).tolist()))
 
     def average_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         if not parameters:

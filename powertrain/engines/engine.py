@@ -16,10 +16,10 @@ from torch.optim import Optimizer
 
 from powertrain.backends.single import SingleDevice
 from powertrain.checkpoints.codec import fetched
-from powertrain.checkpoints.plain import module_state
+from powertrain.checkpoints.modules import module_state
 from powertrain.compute import devices, precision, tuning
 from powertrain.compute.gradient_hooks import HeldHooks
-from powertrain.compute.lazy_layers import drawn_alike
+from powertrain.compute.lazy_layers import seeded_by_name
 from powertrain.compute.workload import Forward, MicroBatch, Step, Workload, needs_closure
 from powertrain.distributed.batchnorm import RunningStatistics, batchnorm_layers
 from powertrain.distributed.collectives import Collectives
@@ -193,9 +193,9 @@ class Engine(Subclassable):
             self._manual = ManualSteps(context, self._reduction)
         self._refuse_unsupported(work)
         self._reduction.update_may_draw = not self.sharded and any(map(may_draw_in_step, work.optimizers.values()))
-        context.cleanup.enter_context(drawn_alike(work.module, work.seed, self.seed, self.device))
+        context.cleanup.enter_context(seeded_by_name(work.module, work.seed, self.seed, self.device))
         if self.precision != "fp32" and work.optimizers:
-            precision.widen_trainable(work.module)
+            precision.upcast_trainable(work.module)
         with context.setting_up(self.sharded):
             self.strategy.setup()
         if self.options.keep_freed_memory:
@@ -395,7 +395,7 @@ class Engine(Subclassable):
 
     def send_ahead(self, batch: Any) -> Callable[[], Any]:
         """Start to copy ``batch`` to the device. Returns a function that waits for the copy and gives it."""
-        return devices.move_beside(batch, self.device)
+        return devices.move_on_side_stream(batch, self.device)
 
     def user_code(self) -> AbstractContextManager[Any]:
         """The context that every rank enters for a callback or a logger between steps, which may call the model."""

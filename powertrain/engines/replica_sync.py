@@ -16,7 +16,7 @@ from powertrain.compute.model_structure import layout_of
 from powertrain.compute.workload import MicroBatch
 from powertrain.distributed import sync_batchnorm
 from powertrain.distributed.batchnorm import RunningStatistics, batchnorm_layers
-from powertrain.distributed.buffers import SharedBuffers, buffer_at, persistent_buffers
+from powertrain.distributed.buffers import BufferSync, buffer_at, persistent_buffers
 from powertrain.distributed.fingerprint import differing_copies, has_plain_values
 from powertrain.errors import ConfigError, UnsupportedError
 from powertrain.sharding.lazy_init import LazyInit
@@ -56,10 +56,10 @@ class ReplicaSync:
         if lazy_init is not None:
             if context.precision != "fp32" and workload.optimizers:
                 with lazy_init.building():
-                    precision.widen_trainable(workload.module)
+                    precision.upcast_trainable(workload.module)
             lazy_init.finish(parameter for parameter in workload.module.parameters() if parameter.is_floating_point())
-            workload.whole = lazy_init.whole
-            context.cleanup.callback(setattr, workload, "whole", contextlib.nullcontext)
+            workload.materialized = lazy_init.materialized
+            context.cleanup.callback(setattr, workload, "materialized", contextlib.nullcontext)
             tensors = [tensor for tensor in tensors if not lazy_init.needs_no_broadcast(tensor)]
         context.world.broadcast_tensors([tensor.detach() for tensor in tensors if not is_lazy(tensor)])
 
@@ -95,16 +95,16 @@ class ReplicaSync:
         self._has_synced_layers = bool(synced) and context.data_size > 1
         context.cleanup.enter_context(sync_batchnorm.synchronisable(synced))
         self._statistics = RunningStatistics([layer for layer in layers if layer not in synced])
-        self._buffers = SharedBuffers(module, set(layers), are_alike=not context.is_setting_up_again)
+        self._buffers = BufferSync(module, set(layers), same_on_all_ranks=not context.is_setting_up_again)
         self._is_batchnorm_regular = self._compares_buffers = True
         self._has_warned_of_buffers &= context.is_setting_up_again
 
     def find_buffers_again(self) -> None:
         module = self._context.workload.module
-        self._buffers = SharedBuffers(module, set(batchnorm_layers(module)), are_alike=False)
+        self._buffers = BufferSync(module, set(batchnorm_layers(module)), same_on_all_ranks=False)
 
     def compare_buffers(self) -> None:
-        self._compares_buffers |= self._buffers.are_any
+        self._compares_buffers |= self._buffers.has_buffers
 
     # One step
 
@@ -122,7 +122,7 @@ class ReplicaSync:
     @contextlib.contextmanager
     def around_micro_batch(self, micro_batch: MicroBatch) -> Iterator[None]:
         if self._has_synced_layers:
-            with sync_batchnorm.synchronised(self._context.collectives.device_group, is_filler=not micro_batch.size):
+            with sync_batchnorm.synchronised(self._context.collectives.device_group, is_padding=not micro_batch.size):
                 yield
         else:
             yield
@@ -175,5 +175,5 @@ class ReplicaSync:
         """From a rank that has run no padding micro-batch."""
         collectives, source = self._context.collectives, self._context.step.batch.leader
         if are_resized:
-            self._buffers.take_shapes_of(collectives, source)
+            self._buffers.resize_to_match(collectives, source)
         self._buffers.broadcast(collectives, source)

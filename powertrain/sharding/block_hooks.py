@@ -102,7 +102,7 @@ class Router:
             for layer, number in block_of.items():
                 if next(layer.parameters(), None) is not None:
                     stack.enter_context(routed(layer, functools.partial(self._route, number)))
-            self.collectives.serve = self._serve
+            self.collectives.serve_request = self._serve
             yield
 
     @contextlib.contextmanager
@@ -158,7 +158,7 @@ class Router:
             if is_in_backward():  # activation checkpointing is recomputing it
                 return call(*args, **kwargs) if index is None else unit(call, *args, **kwargs)
             if index is None or not self.root.is_open:
-                self.collectives.meet(self._root_request)
+                self.collectives.wait_for_turn(self._root_request)
                 return self._through_root(lambda: through_unit(*args, **kwargs))
             if self.lockstep or self._calls is not None:
                 self._announce(index, args, kwargs)
@@ -174,7 +174,7 @@ class Router:
             if any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves([args, kwargs])):
                 request |= _INPUT_NEEDS_GRAD
         if self.lockstep:
-            self.collectives.meet(request)
+            self.collectives.wait_for_turn(request)
         if self._calls is not None:
             self._calls.append(request)
 
@@ -218,6 +218,6 @@ class Router:
 
         output = self.root(in_lockstep)
         collectives.in_lockstep, collectives.may_be_absent = outer
-        collectives.loose_ends = []
+        collectives.dummy_edges = []
         self.reshard()
         return output

@@ -152,7 +152,7 @@ class LazyInit(TorchDispatchMode):
             self._entries.pop(tensor.untyped_storage(), None)
 
     @contextlib.contextmanager
-    def whole(self, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    def materialized(self, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
         """A context in which tensors have all their values, for a backend to copy. Every rank enters it."""
         entries = (self._entries.get(tensor.untyped_storage()) for tensor in _host_tensors(list(tensors)))
         for number in [entry.number for entry in entries if entry]:

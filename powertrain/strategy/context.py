@@ -63,7 +63,7 @@ class Context:
         placement: For ``setup`` to fill in.
         cleanup: An ``ExitStack`` that is unwound when the engine closes.
         keep_state: Set before that. If False, clean-up must not communicate, since other ranks may be gone.
-        is_lazy: The model was built under ``lazy_init``, so a weight has values only within ``workload.whole``.
+        is_lazy: The model was built under ``lazy_init``, so a weight has values only within ``workload.materialized``.
         step: The step in progress, or the last one.
         micro_batch: The one that is running. None between steps.
         is_manual_step: The user's code has called ``engine.backward`` in this step.

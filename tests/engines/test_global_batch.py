@@ -1,9 +1,11 @@
 """Losses, metrics and gradients are those of the global batch, with values worked out by hand."""
 
+import weakref
+
 import pytest
 import torch
 from hand_worked import mean_of_batch, weights
-from jobs import Scripted, assert_same, everywhere, identity, mlp, plain_loop, points, train
+from jobs import Scripted, assert_same, classify, each_family, everywhere, identity, mlp, plain_loop, points, train
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -99,3 +101,27 @@ def test_infonce_has_no_stray_factor(engine):
     runner = train(engine, lambda r, batch: infonce(r.model, batch, r.engine.gather), mlp(), DataLoader(x, 7))
     assert runner.epoch_metrics["train"]["loss"] == pytest.approx(infonce(mlp(), x).item(), abs=1e-6)
     assert_same(runner.model, plain_loop(mlp(), [x], infonce), 1e-6)
+
+
+@each_family
+def test_a_micro_batchs_graph_is_freed_before_the_next_forward(engine):
+    class Keeping(torch.autograd.Function):
+        """Backward frees saved tensors, but an attribute lives as long as the graph."""
+
+        @staticmethod
+        def forward(ctx, loss):
+            ctx.kept = torch.zeros(1)
+            alive.add(ctx.kept)
+            return loss.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient
+
+    def handle(runner, batch):
+        counts.append(len(alive))
+        return Keeping.apply(classify(runner, batch))
+
+    alive, counts = weakref.WeakSet(), []
+    train(engine, handle, mlp(), DataLoader(points(8), 8), micro_batch_size=2, self_check=False)
+    assert len(counts) > 1 and not any(counts)

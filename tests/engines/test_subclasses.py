@@ -119,3 +119,13 @@ def test_a_strategy_has_to_be_a_class_of_that_kind():
     for wrong in ("ddp", torch.nn.Linear):
         with pytest.raises(pt.ConfigError, match=r"subclass of powertrain\.strategy\.Strategy"):
             pt.Engine(strategy=wrong)
+
+
+def test_prepare_may_set_the_workload_itself():
+    class Early(pt.Engine):
+        def prepare(self, work):
+            self.work = work
+            self.count = len(list(self.work.module.parameters()))
+            super().prepare(work)
+
+    assert train(Early(device="cpu"), classify, mlp(), DataLoader(points(8), 8)).engine.count == 4

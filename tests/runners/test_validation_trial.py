@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import powertrain as pt
-from powertrain.distributed.launcher.parent_settings import backend_flags_kept
+from powertrain.compute.backend_flags import backend_flags_kept
 from powertrain.runners.checks import validation_trial
 
 pytestmark = pytest.mark.once

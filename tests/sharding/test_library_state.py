@@ -527,3 +527,11 @@ def test_a_spawned_run_brings_it_all_back():
     assert "full_parameters()" in callback.error
     assert (optimizer.param_groups[0]["count"], int(optimizer.calls)) == (3, 3)
     assert type(model[0].weight) is nn.Parameter
+
+
+@libraries
+def test_a_parameter_that_leaves_its_group_is_no_longer_trained(engine):
+    def drop_last_bias(model, optimizer):
+        del optimizer.param_groups[0]["params"][3:]
+
+    assert_same(on_engine(engine, drop_last_bias, momentum), plainly(drop_last_bias, momentum))

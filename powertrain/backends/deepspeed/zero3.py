@@ -187,7 +187,7 @@ class Zero3Library(BlockLibrary):
             def _zero_init_param(self, param: nn.Parameter) -> None:
                 """0.20 has no public hook between one parameter and the next."""
                 full = initial_values.pop(param)
-                with workload.whole([full]):
+                with workload.materialized([full]):
                     param.data.view(full.shape).copy_(full)
                 drop_file_pages(full)
                 super()._zero_init_param(param)

@@ -118,7 +118,7 @@ class FullyShard:
     ) -> None:
         context, workload, device = self._context, self._context.workload, self._context.device
         for parameter in (*self._replicated, *(p for p in left_alone if p.device != device and not is_placeholder(p))):
-            with workload.whole([parameter]):
+            with workload.materialized([parameter]):
                 parameter.data = parameter.data.to(device, copy=context.is_lazy)
         offload = OffloadPolicy()
         if context.options.offload:
@@ -127,7 +127,7 @@ class FullyShard:
         for unit in (*blocks, root):
             ignored = {p for p in unit.parameters() if p in not_sharded or isinstance(p, DTensor)}
             own = [parameter for parameter in unit.parameters() if parameter not in ignored]
-            with workload.whole(own):
+            with workload.materialized(own):
                 for parameter in own:  # fully_shard refuses channels_last
                     parameter.data = parameter.data.contiguous()
                 fully_shard(

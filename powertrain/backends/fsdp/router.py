@@ -87,7 +87,7 @@ class FSDPRouter(Router):
             return pre_backward(gradient)
         if self.blocks[index] not in self.pinned:
             if self.lockstep:
-                self.collectives.meet(self._root_request + 1 + index)
+                self.collectives.wait_for_turn(self._root_request + 1 + index)
             self._pin(self.blocks[index])
         return gradient
 

@@ -83,7 +83,7 @@ class MeshState:
     def shard(self) -> None:
         """Free all that other ranks hold."""
         for parameter in self.stages_of:
-            with self.workload.whole([parameter]):
+            with self.workload.materialized([parameter]):
                 full = parameter.data
                 if parameter in self.remote:
                     make_placeholder(parameter, self._device)

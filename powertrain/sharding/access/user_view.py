@@ -157,7 +157,7 @@ class UserView:
     def user_code(self, on_all_ranks: bool) -> AbstractContextManager[Any]:
         """What ``Strategy.user_code`` returns."""
         if not self._is_installed:
-            return self._context.world.serving() if on_all_ranks else contextlib.nullcontext()
+            return self._context.world.lockstep() if on_all_ranks else contextlib.nullcontext()
         return self._event() if on_all_ranks else self.guarded("where the other ranks cannot join in")
 
     @contextlib.contextmanager
@@ -165,7 +165,7 @@ class UserView:
         if self.guard.is_active:  # a logger that is called from within an event
             yield
             return
-        with self.guarded(None), self._context.world.serving():
+        with self.guarded(None), self._context.world.lockstep():
             yield
             # A resumed run tells by version counters what its start events have written, and `p.data` raises none.
             written = [name for name, *rest in self.guard.writes.marks if not rest and name in self.parameters]

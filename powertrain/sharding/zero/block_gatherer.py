@@ -258,7 +258,7 @@ class BlockGatherer(ModelWeights):
     # The user's code
 
     def user_code(self) -> AbstractContextManager[Any]:
-        return self._context.collectives.serving()
+        return self._context.collectives.lockstep()
 
     @contextlib.contextmanager
     def full_parameters(self) -> Iterator[None]:

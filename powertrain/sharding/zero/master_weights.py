@@ -71,7 +71,7 @@ class MasterWeights:
     def write(self, weights: Mapping[nn.Parameter, torch.Tensor]) -> None:
         """Overwrite masters, and any 16-bit copies, from full values. Every rank calls this."""
         for parameter, full in weights.items():
-            with self._context.workload.whole([full]):
+            with self._context.workload.materialized([full]):
                 if shard := self.library.shard_of(parameter):
                     local_view(self.library, shard).copy_(shard.of_full(full))
             drop_file_pages(full)
