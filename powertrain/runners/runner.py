@@ -103,7 +103,7 @@ class Runner(Callback):
     A flag of ``pt.add_arguments`` beats them all.
 
     Args:
-        **settings: Any of those listed below, such as ``num_epochs=3`` or ``engine="ddp"``.
+        **settings: Any of those listed below, such as ``num_epochs=3`` or ``logdir="logs"``.
     """
 
     # The settings. At run time each is a Setting, which looks its value up in the order above.
