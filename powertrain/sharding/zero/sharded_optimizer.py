@@ -119,6 +119,7 @@ class ShardedOptimizer:
         self.cleanup = contextlib.ExitStack()
         self._started: _Started | None = None
         self._started_for: list[list[int]] | None = None  # the ids of each group's trainable parameters
+        self._group_sizes: list[int] = []  # at the last step; these are cheaper to compare
         self._is_full = False  # within full_parameters
         self._awaits_update = False
 
@@ -157,7 +158,9 @@ class ShardedOptimizer:
     def before_step(self, trainable_changed: bool) -> None:
         has_new_state = bool(self._started and self._started.state and self._started.state.has_been_replaced())
         self.weights.before_step()
-        may_differ = trainable_changed or len(self._users_groups()) != len(self._started_for or ())
+        group_sizes = [len(group["params"]) for group in self._users_groups()]
+        may_differ = trainable_changed or group_sizes != self._group_sizes
+        self._group_sizes = group_sizes
         if has_new_state or (may_differ and self._trainable_ids() != self._started_for):
             self._restart()
 
