@@ -115,7 +115,7 @@ class ActiveStep:
         """Weight each loss and accumulate its gradients. It does nothing in evaluation, and in a manual step.
 
         Args:
-            losses: What ``forward`` has returned.
+            losses: What ``forward`` has returned. It is emptied, so that its graph is freed before the next forward.
             backward: Called in place of ``loss.backward``, with the weighted loss and ``retain_graph``.
         """
         context = self._context
@@ -125,14 +125,19 @@ class ActiveStep:
             if len(losses) == 1:
                 ((name, loss),) = losses.items()
                 backward(self._weighted(name, loss), False)
-                return
-            for position, (name, loss) in enumerate(losses.items(), 1):
-                # An optimizer gets the gradient of its own loss alone.
-                own = set(context.workload.parameters_of(name))
-                others = gradients.set_aside(parameter for parameter in context.parameters if parameter not in own)
-                backward(self._weighted(name, loss), position < len(losses))
-                for parameter, gradient in others.items():
-                    parameter.grad = gradient
+            else:
+                self._backward_each(losses, backward)
+        losses.clear()
+
+    def _backward_each(self, losses: dict[str, Loss], backward: Backward) -> None:
+        """An optimizer gets the gradient of its own loss alone."""
+        context = self._context
+        for position, (name, loss) in enumerate(losses.items(), 1):
+            own = set(context.workload.parameters_of(name))
+            others = gradients.set_aside(parameter for parameter in context.parameters if parameter not in own)
+            backward(self._weighted(name, loss), position < len(losses))
+            for parameter, gradient in others.items():
+                parameter.grad = gradient
 
     def _weighted(self, name: str, loss: Loss) -> torch.Tensor:
         (value, weight), stats = loss, self.stats

@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 from hand_worked import mean_of_batch, weights
-from jobs import Scripted, assert_same, classify, each_family, everywhere, identity, mlp, plain_loop, points, train
+from jobs import Scripted, assert_same, classify, everywhere, identity, mlp, plain_loop, points, train
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -103,8 +103,8 @@ def test_infonce_has_no_stray_factor(engine):
     assert_same(runner.model, plain_loop(mlp(), [x], infonce), 1e-6)
 
 
-@each_family
-def test_a_micro_batchs_graph_is_freed_before_the_next_forward(engine):
+@pytest.mark.engines("de", "ddp:2", "fsdp:2", "ds-zero2:2")
+def test_the_graph_of_a_micro_batch_is_freed_before_the_next_forward(engine):
     class Keeping(torch.autograd.Function):
         """Backward frees saved tensors, but an attribute lives as long as the graph."""
 
