@@ -17,7 +17,7 @@ from powertrain.compute.workload import Forward, Loss, MicroBatch, Scalar, Step,
 from powertrain.engine_options import EngineOptions
 from powertrain.engines import work as released
 from powertrain.errors import UnsupportedError
-from powertrain.strategy import ActiveStep, Capabilities, Context, LocalGradients, Shard, StepStats, Strategy
+from powertrain.strategy import ActiveStep, Context, LocalGradients, Shard, StepStats, Strategy
 from powertrain.strategy.stats import StepResult
 
 
@@ -25,6 +25,8 @@ class OverridesStrategy(Strategy):
     engine: Any
 
     def setup(self) -> None:
+        if self.engine.sharded:  # set in the subclass's body, or on the instance
+            self.capabilities = dataclasses.replace(self.capabilities, sharded=True, runs_gradient_hooks=True)
         self.context.apply_model_options()
         self.engine._place()
 
@@ -35,7 +37,7 @@ class OverridesStrategy(Strategy):
     def forward_backward(self, step: ActiveStep) -> None:
         for micro_batch in step:
             with self.context.autocast():
-                losses = self.engine._forward(micro_batch, step.forward_without_autocast)
+                losses = dict(self.engine._forward(micro_batch, step.forward_without_autocast))  # backward empties it
             step.backward(losses, self.engine._backward)
 
     def reduce_gradients(self, step: ActiveStep) -> None:
@@ -102,15 +104,16 @@ class Subclassable:
             cls.reduce_gradients = _through_reduce_step  # type: ignore[attr-defined]
 
     def _strategy_for_overrides(self) -> type[Strategy]:
-        kind, base = type(self), self._base_strategy
-        capabilities: Capabilities = base.capabilities
-        if kind.sharded:
-            capabilities = dataclasses.replace(capabilities, sharded=True, runs_gradient_hooks=True)
-        return type(base.__name__, (base,), {"engine": self, "Options": kind.Options, "capabilities": capabilities})
+        base = self._base_strategy
+        return type(base.__name__, (base,), {"engine": self, "Options": type(self).Options})
 
     @property
     def work(self) -> Workload:
         return self.context.workload
+
+    @work.setter
+    def work(self, workload: Workload) -> None:
+        self.context.workload = workload
 
     @property
     def piece(self) -> MicroBatch | None:

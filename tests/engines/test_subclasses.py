@@ -129,3 +129,13 @@ def test_prepare_may_set_the_workload_itself():
             super().prepare(work)
 
     assert train(Early(device="cpu"), classify, mlp(), DataLoader(points(8), 8)).engine.count == 4
+
+
+@pytest.mark.parametrize(("sharded", "count"), [(False, 1), (True, 4)])
+def test_sharded_may_be_set_on_the_instance(sharded, count):
+    """Such an engine looks after the hooks on parameters, so they are not held back until the step's end."""
+    engine, model, seen = Counting(device="cpu"), mlp(), []
+    engine.sharded = sharded
+    model[0].bias.register_hook(seen.append)
+    train(engine, classify, model, DataLoader(points(8), 8), micro_batch_size=2, self_check=False)
+    assert len(seen) == count
