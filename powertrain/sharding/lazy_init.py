@@ -67,7 +67,7 @@ def _host_tensors(value: Any) -> list[torch.Tensor]:
 
 
 class LazyInit(TorchDispatchMode):
-    """Every rank builds the model within ``building``, calls ``finish``, and takes the weights within ``whole``.
+    """Every rank builds the model in ``building``, calls ``finish``, and takes the weights in ``materialized``.
 
     Args:
         world: The collectives of all ranks.

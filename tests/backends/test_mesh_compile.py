@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from jobs import Classifier, assert_same, classify, in_full, mlp, on, plain_loop, points, train
+from jobs import Classifier, assert_same, classify, in_full, mlp, on, plain_loop, points, train, warnings_heard
 from torch import nn
 from torch.utils.data import DataLoader
 from transformer_jobs import build, plainly_trained, trained
@@ -11,6 +11,7 @@ import powertrain as pt
 
 LOADER = DataLoader(points(), 8)
 PAIR = {"0": "colwise", "2": "rowwise"}
+PAIRS = {"*.0": "colwise", "*.2": "rowwise"}
 APART = {"0": "colwise_gather_output", "2": "rowwise_split_input"}
 
 
@@ -22,6 +23,10 @@ def compiling(engine, backend="aot_eager", **arguments):
 def pair(width, between, outputs=3):
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(4, width), between, nn.Linear(width, outputs), nn.ELU(inplace=True))
+
+
+def blocks():
+    return nn.Sequential(pair(6, nn.Tanh(), outputs=4), pair(6, nn.Tanh(), outputs=4))
 
 
 def fit(engine, model, plan, **settings):
@@ -54,6 +59,14 @@ def test_all_ranks_draw_the_same_numbers_after_dropout_on_shards(engine, width):
     assert first == second != []
 
 
+@pytest.mark.engines(*in_full("tp:2"))
+@pytest.mark.parametrize(("plan", "width", "count"), [(PAIR, 6, 1), (PAIR, 7, 0), (APART, 6, 0)])
+def test_a_run_says_when_shards_get_the_same_dropout_mask(engine, plan, width, count):
+    with warnings_heard() as heard:
+        fit(compiling(engine, "eager"), pair(width, nn.Dropout()), plan, max_steps=1)
+    assert engine.broadcast(sum("draws the same mask" in line for line in heard)) == count
+
+
 @pytest.mark.once
 @pytest.mark.engines(*in_full("tp:2"))
 def test_gpt2_with_its_fused_layers_and_tied_embedding(engine):
@@ -64,11 +77,13 @@ def test_gpt2_with_its_fused_layers_and_tied_embedding(engine):
 @pytest.mark.engines(*in_full("tp:4:tp=2"))
 @pytest.mark.parametrize("options", [{"tp": "2x2"}, {"shard": True, "activation_checkpointing": True}, {"pp": 2}])
 def test_hybrids(engine, options):
-    def blocks():
-        return nn.Sequential(pair(6, nn.Tanh(), outputs=4), pair(6, nn.Tanh(), outputs=4))
+    model = fit(compiling(engine.replace(**options)), blocks(), PAIRS, micro_batch_size=4)
+    assert_same(model, plain_loop(blocks(), LOADER))
 
-    plan = {"*.0": "colwise", "*.2": "rowwise"}
-    model = fit(compiling(engine.replace(**options)), blocks(), plan, micro_batch_size=4)
+
+@pytest.mark.engines("tp:2")
+def test_checkpointed_blocks_run_the_same_graph_again(engine):
+    model = fit(compiling(engine.replace(activation_checkpointing=True), fullgraph=True), blocks(), PAIRS)
     assert_same(model, plain_loop(blocks(), LOADER))
 
 

@@ -46,6 +46,11 @@ from powertrain.strategy import ActiveStep, Capabilities, Context, LocalGradient
 _FSDP_OPTIONS = {"offload", "mp_policy", "reshard_after_forward", "block_classes", "static_blocks"}
 _NEEDS_FULL_MATRICES = "it needs full matrices, and tensor parallel shards them. Use --engine=pp or ddp."
 _NEEDS_ALL_WEIGHTS = "it works on all weights together, and a stage has some. Use --engine=ddp."
+_OWN_MASKS = "Between two layers that tensor parallel has sharded, each rank draws dropout masks of its own."
+_REPEATED_MASKS = (
+    "Under compile, any dropout between a colwise and a rowwise layer, such as attention's, draws the same mask on all "
+    "tensor-parallel ranks, so it drops their features or heads together. Unset compile for independent masks."
+)
 _NAN_IN_STAGES = (
     " In a pipeline, another stage's activations that the first micro-batch did not need read as NaN; "
     "-o schedule=sequential sends them all. Read another stage's weights within engine.full_parameters()."
@@ -53,7 +58,7 @@ _NAN_IN_STAGES = (
 
 
 class Mesh(Strategy):
-    """Any combination of the three. Ranks that the options leave over go to tensor parallelism, if ``tp`` is unset."""
+    """Tensor, pipeline and data parallelism in any mix. If ``tp`` is unset, it takes the ranks that are left over."""
 
     Options = MeshOptions
     Runtime = MeshRuntime
@@ -101,8 +106,11 @@ class Mesh(Strategy):
         self.gradient_sync = GradientSync(self.mesh, self.state, axes)
         self._blocks = self._choose_fsdp_blocks() if self.options.shard else []
         own_layers = self.pipeline.own_layers if self.pipeline else None
-        self._compiled = self._compile_targets() if self.options.compile else []
-        context.apply_model_options(self._compiled, own_layers, self._recomputing)
+        targets = self._compile_targets() if self.options.compile else []
+        context.apply_model_options(targets, own_layers, self._recomputing)
+        # Checkpointed blocks are compiled in place of the target around them, and backward calls them by themselves.
+        checkpointed = context.recomputation.blocks if context.recomputation else []
+        self._compiled = [module for target in targets for module in blocks_within([target], checkpointed) or [target]]
 
         context.cleanup.callback(lambda: self.state.unshard(context.keep_state))
         self.state.shard()
@@ -125,10 +133,9 @@ class Mesh(Strategy):
         if note:
             placement.notes.append(note)
         tensor_parallel = TensorParallel(workload.module, plan, self.mesh, bool(self.options.compile))
-        masks = "dropout masks of its own" if tensor_parallel.rng.is_on else "the same dropout mask for its features"
-        placement.dropout_differences.append(
-            f"Between two layers that tensor parallel has sharded, each rank draws {masks}."
-        )
+        if tensor_parallel.repeats_dropout_masks:
+            placement.notes.append(_REPEATED_MASKS)
+        placement.dropout_differences.append(_REPEATED_MASKS if tensor_parallel.repeats_dropout_masks else _OWN_MASKS)
         return tensor_parallel
 
     def _plan_pipeline(self) -> Pipeline:
@@ -368,6 +375,6 @@ class Mesh(Strategy):
 
 
 class PipelineMesh(Mesh):
-    """The same, but ranks that the options leave over go to the pipeline, if ``pp`` and ``balance`` are unset."""
+    """The engine ``pp``: if ``pp`` and ``balance`` are unset, the pipeline takes the ranks that are left over."""
 
     Runtime = PipelineMeshRuntime

@@ -239,6 +239,7 @@ class TensorParallel:
     Attributes:
         axes: The mesh's two tensor-parallel axes, by name.
         specs: How each weight that the plan shards is sharded.
+        repeats_dropout_masks: The shards of an activation all get the same dropout mask.
         is_bypassed: While True, the model has its full weights and runs as it is.
     """
 
@@ -249,6 +250,8 @@ class TensorParallel:
         # Reseeding breaks a compiled graph. Without it the ranks' generators stay equal only if their shards are.
         forks_rng = columns.size > 1 and (not is_compiled or _has_uneven_pair(plan, columns.size))
         self.rng = RNGTracker(mesh.device, columns.rank if forks_rng else None)
+        has_pair = any(style.shards == "outputs" and not style.full_activations for style in plan.values())
+        self.repeats_dropout_masks = has_pair and columns.size > 1 and not forks_rng
         self.is_bypassed = self._is_in_compiled = False
         self.specs: dict[nn.Parameter, ShardingSpec] = {}
         self._layers: dict[nn.Module, ParallelLayer] = {}
