@@ -34,7 +34,7 @@ class AveragingCallback(Callback):
         self._live: dict[str, torch.Tensor] | None = None  # the trained weights, while the average is in the model
 
     def on_experiment_start(self, runner: RunnerLike) -> None:
-        self._engine: Engine = runner.engine
+        self._engine_in_use: Engine = runner.engine
         self._keeps_frozen = runner.save_frozen
         if runner.callback_context.is_training_run:
             self.weights = {}
@@ -47,12 +47,12 @@ class AveragingCallback(Callback):
         self._names = {}
 
     def _is_mine(self, name: str) -> bool:
-        engine = self._engine
+        engine = self._engine_in_use
         return not engine.sharded or self._names[name] % engine.world_size == engine.rank
 
     def _names_to_average(self) -> set[str]:
         """Frozen weights that an optimizer holds count too, as they may be unfrozen, unless checkpoints omit them."""
-        workload = self._engine.workload
+        workload = self._engine_in_use.workload
         held = workload.optimized_parameters() if self._keeps_frozen else set()
         names = {name for name, p in workload.named_parameters().items() if p.requires_grad or p in held}
         names.update(self._names)
@@ -62,7 +62,7 @@ class AveragingCallback(Callback):
     @torch.no_grad()
     def _blend(self, fraction: float) -> None:
         """Move the averages by ``fraction`` of the way to the weights."""
-        engine = self._engine
+        engine = self._engine_in_use
         wanted = self._names_to_average()
         averages = []
         weights = []
@@ -98,7 +98,7 @@ class AveragingCallback(Callback):
 
     def _fetch(self, held: dict[str, torch.Tensor], name: str) -> torch.Tensor:
         """The tensor ``name``, from whichever rank has it in ``held``."""
-        engine = self._engine
+        engine = self._engine_in_use
         if engine.world_size == 1 or all(engine.gather_from_all(name in held)):
             return held[name]
         by_rank = engine.gather_from_all(held[name].cpu() if name in held else None)
@@ -107,7 +107,7 @@ class AveragingCallback(Callback):
     @torch.no_grad()
     def _swap_in(self, held: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Give the model these values, and return its previous ones for the tensors that this rank owns."""
-        engine = self._engine
+        engine = self._engine_in_use
         with engine.full_parameters():
             state = module_state(engine.workload.model)
             resized = {name for name in held.keys() & state.keys() if held[name].shape != state[name].shape}
@@ -118,7 +118,7 @@ class AveragingCallback(Callback):
         return before
 
     def on_loader_start(self, runner: RunnerLike) -> None:
-        self._engine = runner.engine
+        self._engine_in_use = runner.engine
         if self.evaluate and self._names and not runner.is_train_loader:
             self._live = self._swap_in(self.weights)
 
@@ -144,7 +144,7 @@ class AveragingCallback(Callback):
         self.weights = {name: tensor for name, tensor in fetched if runner.engine.rank == 0 or self._is_mine(name)}
 
     def state_dict(self) -> dict[str, Any]:
-        if not self._engine.sharded:
+        if not self._engine_in_use.sharded:
             return {"count": self._count, AVERAGE: dict(self.weights)}
         later = {name: Deferred(functools.partial(self._fetch, self.weights, name)) for name in self._names}
         return {"count": self._count, AVERAGE: later}

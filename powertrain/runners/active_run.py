@@ -119,7 +119,7 @@ class TrainingRun(ActiveRun):
         self.progress = saver.progress
         self.first_step = self.progress.step  # of this call, which may be a resume
         self.trains = any(loader.train for loader in loaders)
-        self.waiting_saves: list[tuple[Sequence[Path], bool]] = []  # asked for within on_step_end
+        self.waiting_saves: list[tuple[Sequence[Path], bool]] = []  # asked for in the events that end a step
 
         # Of the latest steps
         self.needs_closure = False  # an optimizer evaluates the loss again, as LBFGS does
@@ -153,7 +153,7 @@ class TrainingRun(ActiveRun):
     def _after_user_code(self, event: str) -> None:
         if event not in ("on_experiment_end", "on_exception"):
             self.changes.detect()
-        if event == "on_step_end":
+        if event in _EVERY_STEP:
             self.sync_requests()
 
     def sync_requests(self) -> None:
@@ -182,7 +182,7 @@ class TrainingRun(ActiveRun):
     def save_to(self, folders: Sequence[Path], wait: bool) -> None:
         """Write a checkpoint on a callback's behalf. Every rank calls this."""
         self.replicas.is_due = True
-        if self.state.event == "on_step_end":  # the scheduler has yet to step
+        if self.state.event in _EVERY_STEP and self.runner.is_train_loader:  # the scheduler has yet to step
             self.waiting_saves.append((folders, wait))
             return
         self.engine.barrier()  # first, since a rank that is still in a callback may need the others' shards

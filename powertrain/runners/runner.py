@@ -569,7 +569,7 @@ class Runner(Callback):
         """Write a checkpoint, between steps. Every rank has to call this.
 
         Args:
-            folder: Where it goes. From ``on_step_end`` it is written once that event is over.
+            folder: Where it goes. From an event that ends a training step, it is written after ``on_step_end``.
         """
         self._run_state.training_between_steps("save_checkpoint").save_to(
             [local_path(folder, "The checkpoint")], wait=True

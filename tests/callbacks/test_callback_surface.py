@@ -107,6 +107,33 @@ def test_the_finer_events_and_the_context():
     assert heard == [*steps["train"], (True, False, {"get_batch_weight"}), *steps["valid"], False]
 
 
+def test_a_stop_in_on_global_batch_end_follows_that_update():
+    class Stopping(pt.Callback):
+        def on_global_batch_end(self, runner):
+            runner.stop()
+
+    assert train(pt.SupervisedRunner(), callbacks=[Stopping()]).step == 1
+
+
+def test_a_checkpoint_from_on_global_batch_end_counts_the_update_that_it_holds(tmp_path):
+    class Saving(pt.Callback):
+        def on_global_batch_end(self, runner):
+            if runner.step == 0:
+                runner.save_checkpoint(tmp_path / "first")
+
+    unbroken = train(pt.SupervisedRunner(), callbacks=[Saving()])
+    resumed = train(pt.SupervisedRunner(), resume=tmp_path / "first")
+    assert torch.equal(resumed.model.weight, unbroken.model.weight)
+
+
+@pytest.mark.parametrize("kind", [pt.EMACallback, pt.R2Callback])
+def test_a_built_in_callback_leaves_a_subclasss_engine_attribute_alone(kind):
+    callback = kind()
+    callback._engine = "mine"
+    train(pt.SupervisedRunner(), callbacks=[callback])
+    assert callback._engine == "mine"
+
+
 def test_is_padding_gives_way_to_a_subclasss_own_attribute():
     class WithMethod(pt.SupervisedRunner):
         def is_padding(self, token):

@@ -102,7 +102,7 @@ class SetMetric(MetricCallback):
 
     def on_loader_start(self, runner: RunnerLike) -> None:
         super().on_loader_start(runner)
-        self._engine: Engine = runner.engine
+        self._engine_in_use: Engine = runner.engine
         self._tallies[runner.loader_key], self._earlier[runner.loader_key] = {}, []
 
     def on_batch_end(self, runner: RunnerLike) -> None:
@@ -137,14 +137,14 @@ class SetMetric(MetricCallback):
 
     def _joined(self, key: str) -> list[Tally]:
         own = map_tensors([*self._earlier[key], self._tallies[key]], torch.Tensor.cpu)
-        return [tally for of_rank in self._engine.gather_objects(own) for tally in of_rank if tally]
+        return [tally for of_rank in self._engine_in_use.gather_objects(own) for tally in of_rank if tally]
 
     def state_dict(self) -> dict[str, Any]:
         return {key: self._joined(key) for key in self._tallies if is_trained_on(key)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for key in self._tallies.keys() & state.keys():
-            self._earlier[key] = state[key] if self._engine.data_rank == 0 else []
+            self._earlier[key] = state[key] if self._engine_in_use.data_rank == 0 else []
 
 
 class SummedMetric(SetMetric):
