@@ -16,8 +16,8 @@ from powertrain.callbacks.losses import CriterionCallback as AnyCriterionCallbac
 from powertrain.callbacks.losses import LossSumCallback
 from powertrain.callbacks.scheduler import SchedulerCallback as AnySchedulerCallback
 from powertrain.dl import flow, meters, stages, training, utils
-from powertrain.dl.bookkeeper import Bookkeeper
 from powertrain.dl.checkpoint import CheckpointCallback
+from powertrain.dl.counters import Bookkeeper
 from powertrain.dl.engines import get_available_engine, with_catalyst_methods
 from powertrain.dl.events import ICallback, ICheckpointCallback, ICriterionCallback, ISchedulerCallback
 from powertrain.dl.loggers import ConsoleLogger, TensorboardLogger

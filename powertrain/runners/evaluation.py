@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Mapping
 
 from powertrain.errors import UnloggedMetricError
-from powertrain.runners import metric_reduction, steps, stopping
+from powertrain.runners import metric_reduction, steps, suspension
 from powertrain.runners.active_run import ActiveRun, TrainingRun
 from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.runners.data.factory import empty_loader_error
@@ -111,7 +111,7 @@ def validate(run: TrainingRun, is_scheduled: bool, only_due_loaders: bool = Fals
     for loader in loaders:
         # A suspended run needs no other save, and validates again when it resumes.
         values = evaluate(
-            run, loader, run.settings.max_valid_batches, lambda: stopping.suspend_if_asked(run, save=False)
+            run, loader, run.settings.max_valid_batches, lambda: suspension.suspend_if_asked(run, save=False)
         )
         runner.epoch_metrics[loader.key] = progress.last_metrics[loader.key] = values
     progress.validated_step = progress.step

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 
 from powertrain.compute.workload import Step
-from powertrain.runners import evaluation, phases, steps, stopping
+from powertrain.runners import evaluation, phases, steps, suspension
 from powertrain.runners.active_run import TrainingRun
 
 
 def train(run: TrainingRun) -> None:
     """Run the epochs that are left. ``phases`` keeps the counters, logs and checkpoints around each event."""
-    with stopping.deferring_signals_and_errors(run):
+    with suspension.deferring_signals_and_errors(run):
         phases.start_run(run)  # on_experiment_start
         for epoch in phases.remaining_epochs(run):
             phases.start_epoch(run, epoch)  # on_epoch_start
@@ -24,7 +24,7 @@ def train(run: TrainingRun) -> None:
                 phases.end_train_loader(run, loader)  # on_loader_end, on_loader_closed
             phases.end_training(run)  # on_epoch_trained
             evaluation.validate_epoch(run)  # the other loaders' events, on_validation_end
-            phases.end_epoch(run)  # on_epoch_end
+            phases.end_epoch(run)  # on_epoch_end, then the epoch's log and checkpoint
         phases.end_run(run)  # on_experiment_end
 
 

@@ -1,4 +1,4 @@
-"""How trials and ``compare`` guard a run, or take it over at its start."""
+"""How trials and ``compare`` observe a run, or take it over at its start."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterator
 
 from powertrain.compute.workload import Step
 from powertrain.errors import ConfigError
-from powertrain.runners import evaluation, metric_reduction, stopping
+from powertrain.runners import evaluation, metric_reduction, suspension
 from powertrain.runners.active_run import TrainingRun
 from powertrain.runners.checks.schedule_notes import notes_on_schedules
 from powertrain.runners.checks.startup_report import warn_of_unseen_metrics
@@ -49,7 +49,7 @@ def end_run(run: TrainingRun) -> None:
         run.fire("on_experiment_end")
     run.saver.write_summary()
     run.sync_requests()
-    stopping.suspend_if_asked(run)  # else a signal would be lost on whatever the script does next
+    suspension.suspend_if_asked(run)  # else a signal would be lost on whatever the script does next
 
 
 # An epoch
@@ -59,7 +59,7 @@ def remaining_epochs(run: TrainingRun) -> Iterator[int]:
     if run.progress.is_mid_epoch:  # even with no step left, to validate and report as the stopped run did
         yield run.progress.epoch
     while not run.should_stop():
-        stopping.suspend_if_asked(run)
+        suspension.suspend_if_asked(run)
         yield run.progress.epoch
 
 
@@ -91,7 +91,7 @@ def end_epoch(run: TrainingRun) -> None:
     run.fire("on_epoch_end")
     run.changes.detect_in_properties()
     run.sync_requests()
-    if run.should_stop() and progress.validated_step != progress.step:  # that event has asked for the stop
+    if run.should_stop() and progress.validated_step != progress.step:  # on_epoch_end has asked for the stop
         evaluation.validate(run, is_scheduled=False)
 
     metric_reduction.average_epoch_over_ranks(runner.epoch_metrics, run.engine)
@@ -207,7 +207,7 @@ def after_step(run: TrainingRun, step: Step, key: str) -> None:
     run.replicas.is_due |= run.progress.step - run.first_step == _EARLY_STEP
     if run.replicas.is_due and run.runner.loader_batch_step != run.runner.loader_batch_len:
         _compare_replicas_if_due(run)
-    stopping.suspend_if_asked(run)
+    suspension.suspend_if_asked(run)
     if run.validation_trial.is_pending:
         run.validation_trial.after_step()
     if run.state.observer:

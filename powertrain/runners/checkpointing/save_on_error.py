@@ -23,7 +23,7 @@ from powertrain.distributed.watchdog import monitor
 from powertrain.engines.engine import Engine
 from powertrain.errors import Interrupted
 from powertrain.loggers.base import Logger, Scope
-from powertrain.runners import stopping
+from powertrain.runners import suspension
 from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.runners.data.map_style import MapStyleLoader
 from powertrain.runners.steps import publish, run_without_update
@@ -37,7 +37,7 @@ _SAMPLED_VALUES = 1024
 
 
 class SaveOnError:
-    """Without a logdir it lets every error pass. A save takes all ranks, so there are three ways to one:
+    """Does nothing without a logdir. A save takes all ranks, and there are three ways to bring them to one:
 
     - after an error that leaves the step intact, the rank finishes the step, and all stop as on a signal;
     - an error that all ranks meet at the same place is followed by a save;
@@ -68,9 +68,9 @@ class SaveOnError:
 
     def end(self) -> None:
         """A logger's error in the last epoch has no next update at which the ranks would learn of it."""
-        if self._is_on and stopping.gather_errors(self.run):
+        if self._is_on and suspension.gather_errors(self.run):
             self.run.agreed.add("suspend")
-            stopping.suspend_if_asked(self.run)
+            suspension.suspend_if_asked(self.run)
 
     def before_loader_end(self) -> None:
         """What follows may change the state that a checkpoint holds, so a save after its error would be too late."""
@@ -183,13 +183,13 @@ class SaveOnError:
         return True
 
     def _request_discard(self, error: Exception) -> None:
-        stopping.defer_error(self.run, error)
+        suspension.defer_error(self.run, error)
         self.run.state.requests.add("discard")
 
     def abandon(self, step: Step) -> NoReturn:
         """Every rank calls this in place of the update, once all know that one has failed within ``step``."""
         self._step = None
-        stopping.gather_errors(self.run)
+        suspension.gather_errors(self.run)
         self._save_before(step)
         raise self.run.agreed_error or Interrupted
 
@@ -229,7 +229,7 @@ class SaveOnError:
                 self.saver.save_last()
             self.saver.wait()
             if not doubt:
-                stopping.say_where_saved(self.run)
+                suspension.say_where_saved(self.run)
             elif self.engine.rank == 0:
                 log.warning(
                     "The run is saved after step %d, but %s. Go on from there with --resume %s, or exactly from the "
@@ -318,7 +318,7 @@ class _Deferring:
         try:
             self._function(*arguments)
         except Exception as error:
-            stopping.defer_error(self._run, error)
+            suspension.defer_error(self._run, error)
 
 
 class _DeferringLogger(Logger):
@@ -333,11 +333,11 @@ class _DeferringLogger(Logger):
         try:
             self._logger.log_metrics(metrics, scope, runner)
         except Exception as error:
-            stopping.defer_error(self._run, error)
+            suspension.defer_error(self._run, error)
 
     def state_dict(self) -> dict[str, Any]:
         try:
             self._state = self._logger.state_dict()
         except Exception as error:
-            stopping.defer_error(self._run, error)
+            suspension.defer_error(self._run, error)
         return self._state

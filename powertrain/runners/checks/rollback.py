@@ -46,7 +46,6 @@ _PASSING_ON = (
     "torch.distributed.distributed_c10d",
     "torch.distributed.c10d_logger",
     "torch.distributed.nn",
-    "powertrain.backends.fsdp.unsharded_writes",
 )
 _OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "xor")}
 _NORMAL_DRAWS = {"randn", "randn_like", "normal", "normal_", "log_normal_"}
@@ -146,9 +145,14 @@ def _written(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[An
     return [] if target is None else list(target) if isinstance(target, (list, tuple)) else [target]
 
 
+def _passes_calls_on(module: str) -> bool:
+    """Those of ``_PASSING_ON``, and a backend's ``unsharded_writes``, which passes on the user's writes."""
+    return module.startswith(_PASSING_ON) or (module.startswith(_ENGINES) and module.endswith(".unsharded_writes"))
+
+
 def _is_called_by_engine() -> bool:
     frame: Any = sys._getframe(2)
-    while frame.f_globals.get("__name__", "").startswith(_PASSING_ON):
+    while _passes_calls_on(frame.f_globals.get("__name__", "")):
         frame = frame.f_back
     return frame.f_globals.get("__name__", "").startswith(_ENGINES)
 
