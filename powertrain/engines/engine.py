@@ -116,6 +116,10 @@ class Engine(Subclassable):
             self.on_rank_read("rank")
         return self.runtime.rank
 
+    @rank.setter
+    def rank(self, value: int) -> None:
+        self.runtime.rank = value
+
     @property
     def local_rank(self) -> int:
         """Its number on its node."""
@@ -123,12 +127,20 @@ class Engine(Subclassable):
             self.on_rank_read("local_rank")
         return self.runtime.local_rank
 
+    @local_rank.setter
+    def local_rank(self, value: int) -> None:
+        self.runtime.local_rank = value
+
     @property
     def world_size(self) -> int:
         """The number of processes in the job."""
         if self.on_rank_read:
             self.on_rank_read("world_size")
         return self.runtime.world_size
+
+    @world_size.setter
+    def world_size(self, value: int) -> None:
+        self.runtime.world_size = value
 
     @property
     def data_rank(self) -> int:

@@ -303,6 +303,15 @@ def test_padding_is_not_counted_by_the_users_code(engine):
     assert engine.broadcast(gathered) == list(range(7))
 
 
+@pytest.mark.engines("ddp:2")
+def test_padding_keeps_its_own_loss_when_an_early_callback_holds_the_runner(engine):
+    holder = on(experiment_start=lambda runner: setattr(holder, "runner", runner))
+    holder.kind = pt.CallbackKind.TRANSFORM
+    model, loader = mlp(), DataLoader(points(9), 4)
+    train(engine, classify, model, loader, callbacks=[holder])
+    assert_same(model, plain_loop(mlp(), loader))
+
+
 @everywhere
 def test_a_users_callback_may_make_the_loss(engine):
     def forward(runner, batch):

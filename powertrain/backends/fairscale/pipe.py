@@ -153,7 +153,8 @@ class FairScalePipe(Strategy):
         for micro_batch in step:
             with across_devices(self._devices):
                 losses = step.forward(micro_batch)
-            step.backward({name: Loss(value.to(device), weight) for name, (value, weight) in losses.items()})
+            losses = {name: Loss(value.to(device), weight) for name, (value, weight) in losses.items()}
+            step.backward(losses)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
         if closure is None:

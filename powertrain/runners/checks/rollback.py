@@ -197,8 +197,7 @@ def rolled_back(runner: Runner, workload: Workload, listeners: Iterable[Any]) ->
     snapshot = Snapshot(_COPIED_AT_ONCE, with_code=True, left_alone=[engine, *runner._run_state.loggers])
     for loader in (vars(runner).get("loaders") or {}).values():
         snapshot.add_data(getattr(loader, "dataset", None), getattr(loader, "collate_fn", None))
-    for listener in (runner, *listeners):
-        snapshot.add(listener)
+    snapshot.add(runner, *listeners)
     snapshot.note([workload.module, *workload.optimizers.values(), runner.criterion, runner.scheduler])
     with contextlib.ExitStack() as undo:
         if training := runner._run_state.training:

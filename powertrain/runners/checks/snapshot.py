@@ -81,10 +81,11 @@ class Snapshot:
         self._is_in_data = False
         self._counters_left, self._array_bytes_left = _MOST_COUNTERS if with_code else 0, _ARRAY_BYTES
 
-    def add(self, owner: Any, skipped: Collection[str] = ()) -> None:
-        """Note an object's attributes, whatever its class."""
-        if id(owner) not in self._seen:
-            self._seen[id(owner)] = owner
+    def add(self, *owners: Any, skipped: Collection[str] = ()) -> None:
+        """Note the objects' attributes, whatever their classes. ``skipped`` holds even if one refers to another."""
+        new = {id(owner): owner for owner in owners if id(owner) not in self._seen}
+        self._seen.update(new)
+        for owner in new.values():
             self._note_object(owner, _DEPTH, skipped)
 
     def add_data(self, *parts: Any) -> None:
@@ -364,8 +365,7 @@ def snapshot_for_padding(listeners: Iterable[Callback], workload: Workload) -> S
     counters = list(_without_weights(workload.module))
     left_alone = set(workload.module.modules()).difference(inner for counter in counters for inner in counter.modules())
     snapshot = Snapshot(_LARGEST_COPY_FOR_PADDING, left_alone=[*left_alone, *workload.optimizers.values()])
-    for listener in listeners:
-        snapshot.add(listener, skipped=("batch", "batch_metrics"))
+    snapshot.add(*listeners, skipped=("batch", "batch_metrics"))
     for counter in counters:
         snapshot.note(counter)
     return snapshot
