@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import nn
 
 from powertrain.checkpoints.pages import drop_file_pages
 from powertrain.compat.dispatch import is_torch_function_enabled, subclasses_disabled, tree_leaves
@@ -185,9 +184,3 @@ def restore(parameter: Any, values: torch.Tensor) -> None:
         parameter.__class__ = parameter._plain_class
         vars(parameter).pop("_stands_for", None)
     parameter.data = values
-
-
-def make_room(module: nn.Module) -> None:
-    """Give the placeholders among a module's parameters memory again, to load values into."""
-    for parameter in filter(is_placeholder, module.parameters()):
-        restore(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device))

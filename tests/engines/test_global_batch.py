@@ -103,7 +103,7 @@ def test_infonce_has_no_stray_factor(engine):
     assert_same(runner.model, plain_loop(mlp(), [x], infonce), 1e-6)
 
 
-@pytest.mark.engines("de", "ddp:2", "fsdp:2", "ds-zero2:2")
+@pytest.mark.engines("de", "fs-pp", "ddp:2", "fsdp:2", "ds-zero2:2")
 def test_the_graph_of_a_micro_batch_is_freed_before_the_next_forward(engine):
     class Keeping(torch.autograd.Function):
         """Backward frees saved tensors, but an attribute lives as long as the graph."""
