@@ -7,6 +7,7 @@ import dataclasses
 import json
 import random
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -559,7 +560,7 @@ def test_spawned_workers_say_it_and_keep_it_in_the_summary(tmp_path):
         "import torch, powertrain as pt; from jobs import mlp, train; from test_self_check import per_box, scenes\n"
         f"train('ddp', per_box, mlp(), scenes(), logdir={str(tmp_path)!r})"
     )
-    assert python("-c", script).stderr.count("get_batch_weight") == 1
+    assert python("-c", script, cwd=Path(__file__).parent).stderr.count("get_batch_weight") == 1
     assert json.loads((tmp_path / "summary.json").read_text())["checks"]["cut"]["train"]["verdict"] == "differs"
 
 
