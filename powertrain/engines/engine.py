@@ -438,7 +438,7 @@ class Engine(Subclassable):
         return self.strategy.sharded_state_dict()
 
     def local_shards(self) -> list[Shard]:
-        """This rank's shards of every tensor in ``export_state``. Every rank calls this, and no tensor is sent.
+        """This rank's shards of every tensor in ``export_state``. Every rank calls this. It gathers no weights.
 
         They may share memory with the run's state, so clone what has to outlive the next step.
         """

@@ -79,6 +79,22 @@ def test_local_shards_add_up_to_the_full_state(engine):
     assert max(job.engine.gather_from_all(counts["qkv"])) == (3 if engine.name == "tp" else 1)
 
 
+class SavesCopies(nn.Sequential):
+    def state_dict(self, *args, **kwargs):
+        state = super().state_dict(*args, **kwargs)
+        return {name: value.clone() if "running" in name else value for name, value in state.items()}
+
+
+@pytest.mark.once
+@pytest.mark.engines("pp:2")
+def test_a_copy_of_another_stages_buffer_is_up_to_date(engine):
+    seen = {}
+    look = on(step_end=lambda runner: seen.update(runner.engine.whole_weights()))
+    model = SavesCopies(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 8), nn.Linear(8, 3))
+    train(engine.replace(balance=[3, 1]), classify, model, LOADER, micro_batch_size=4, callbacks=[look])
+    assert_same(seen, model, 0)
+
+
 @pytest.mark.engines(*ON_FOUR)
 def test_a_checkpoint_goes_from_one_hybrid_to_another(engine, folder):
     meshes = [{"tp": 2, "pp": 2}, {"tp": 2, "shard": True, "lazy_init": True}, {"tp": 1, "pp": 2, "shard": True}]

@@ -299,6 +299,7 @@ class Mesh(Strategy):
 
     def sharded_state_dict(self) -> dict[str, Any]:
         with self.view.paused():
+            self.state.broadcast_buffers()  # a model's own state dict may give copies of another stage's
             return self.state.as_sharded_values(self.data_parallel.state_dict())
 
     # The user's code
