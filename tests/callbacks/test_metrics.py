@@ -337,7 +337,7 @@ def test_the_state_of_summed_metrics_does_not_grow():
     sizes = []
 
     def note_size(runner):
-        held = leaves([{**vars(callback), "_strays": None} for callback in callbacks])  # a number each, on a device
+        held = leaves([{**vars(callback), "_bad_values": None} for callback in callbacks])  # a number each, on a device
         sizes.append(sum(leaf.numel() for leaf in held if isinstance(leaf, torch.Tensor)))
 
     measure("de", [*callbacks, on(batch_end=note_size)], LOGITS, CLASSES)
