@@ -87,15 +87,22 @@ def all_gather_shards(
     return full
 
 
+def named_leaves(state: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of a nested state dict, under the names that their shards have."""
+    if not isinstance(state, (Mapping, list, tuple)):
+        yield name, state
+        return
+    for key, value in state.items() if isinstance(state, Mapping) else enumerate(state):
+        yield from named_leaves(value, f"{name}/{key}" if name else str(key))
+
+
 def local_shards(state: Any, name: str = "") -> Iterator[Shard]:
     """This rank's shards of all tensors in a nested state dict. A tensor that is not sharded is one shard."""
-    if isinstance(state, ShardedValue):
-        yield from (dataclasses.replace(shard, name=name) for shard in state.shards())
-    elif isinstance(state, torch.Tensor):
-        yield dataclasses.replace(Shard.of_all(state.detach()), name=name)
-    elif isinstance(state, (Mapping, list, tuple)):
-        for key, value in state.items() if isinstance(state, Mapping) else enumerate(state):
-            yield from local_shards(value, f"{name}/{key}" if name else str(key))
+    for path, value in named_leaves(state, name):
+        if isinstance(value, ShardedValue):
+            yield from (dataclasses.replace(shard, name=path) for shard in value.shards())
+        elif isinstance(value, torch.Tensor):
+            yield dataclasses.replace(Shard.of_all(value.detach()), name=path)
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import gc
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Literal, TypeVar
 
@@ -31,7 +31,7 @@ from powertrain.sharding.zero.parameter_hooks import ParameterHooks
 from powertrain.sharding.zero.sharded_gradients import ShardedGradients
 from powertrain.sharding.zero.state_placeholders import State
 from powertrain.strategy import ActiveStep, Context, LocalGradients, Shard, ShardedValue, StepStats, Strategy
-from powertrain.strategy.shards import copy_shards, local_shards
+from powertrain.strategy.shards import copy_shards, local_shards, named_leaves
 
 StrategyClass = TypeVar("StrategyClass", bound=type[Strategy])
 
@@ -327,7 +327,9 @@ class ShardedOptimizer:
         # A rank that holds no shard of a weight still has to help bring the model's copy up to date.
         names = set().union(*self._context.collectives.all_gather_object({shard.name for shard in shards}).values())
         state_dict, weights, states = self._state_dict()
-        targets = [(value, list(local_shards(value, name))) for name, value in _entries(state_dict) if name in names]
+        targets = [
+            (value, list(local_shards(value, name))) for name, value in named_leaves(state_dict) if name in names
+        ]
         copy_shards(shards, [shard for _, own in targets for shard in own])
         if self._started is None:
             return
@@ -371,15 +373,6 @@ def _take_back(started: _Started, keep_state: bool) -> dict[nn.Parameter, torch.
         started.state.discard()
     masters = started.masters
     return {parameter: masters.all_gather(parameter).cpu() for parameter in masters.dtypes} if keep_state else {}
-
-
-def _entries(state: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """The leaves of a nested state dict, under the names that their shards have."""
-    if not isinstance(state, (Mapping, list, tuple)):
-        yield path, state
-        return
-    for key, value in state.items() if isinstance(state, Mapping) else enumerate(state):
-        yield from _entries(value, f"{path}/{key}" if path else str(key))
 
 
 def delegates_to(attribute: str) -> Callable[[StrategyClass], StrategyClass]:
