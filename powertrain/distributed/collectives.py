@@ -74,6 +74,18 @@ class Collectives:
         """The ``value`` of each rank that is ``present``, by rank."""
         return {0: value}
 
+    def gather_object(self, value: Any) -> list[Any]:
+        """On rank 0, every rank's ``value``; on the others, an empty list. Not for use in lockstep."""
+        return [value]
+
+    def scatter_object(self, values: Sequence[Any]) -> Any:
+        """This rank's entry of rank 0's ``values``. Not for use in lockstep."""
+        return values[0]
+
+    def broadcast_object(self, value: Any, source: int = 0) -> Any:
+        """The ``value`` of the rank ``source``. Not for use in lockstep."""
+        return value
+
     def gather(self, tensor: torch.Tensor, present: bool = True) -> torch.Tensor:
         """The rows of each rank that is ``present``, concatenated. Gradients flow back."""
         return tensor
@@ -189,6 +201,21 @@ class GroupCollectives(Collectives):
     def all_gather_object(self, value: Any, present: bool = True) -> dict[int, Any]:
         self.wait_for_turn(_ALL_GATHER)
         return self._all_gather_object(value, present)
+
+    def gather_object(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self.size if self.rank == 0 else []
+        dist.gather_object(value, values or None, group=self.host_group, group_dst=0)
+        return values
+
+    def scatter_object(self, values: Sequence[Any]) -> Any:
+        box = [None]
+        dist.scatter_object_list(box, list(values) if self.rank == 0 else None, group=self.host_group, group_src=0)
+        return box[0]
+
+    def broadcast_object(self, value: Any, source: int = 0) -> Any:
+        box = [value]
+        dist.broadcast_object_list(box, group=self.host_group, group_src=source)
+        return box[0]
 
     def gather(self, tensor: torch.Tensor, present: bool = True) -> torch.Tensor:
         tensor = tensor if present else tensor[:0]
