@@ -25,6 +25,7 @@ from powertrain.runners.data.main_module import refuse_while_imported_again
 from powertrain.runners.engine_choice import EngineSetting
 from powertrain.runners.metric_reduction import as_float, is_number
 from powertrain.runners.observer import offer_run
+from powertrain.runners.prediction.task import Predict
 from powertrain.runners.settings import NAMES, MicroBatchSizeSetting, Setting, Sources, check_settings, given_setting
 from powertrain.runners.state import RunState, SubclassHooks
 from powertrain.seeding import preserved_generators, seed_host
@@ -441,7 +442,7 @@ class Runner(Callback):
             The predictions for each of the loader's batches, in its order and on the CPU.
         """
         with self._using(model=model):
-            return self._execute(tasks.Predict(self, loader, check_settings(settings)))
+            return self._execute(Predict(self, loader, check_settings(settings)))
 
     @contextlib.contextmanager
     def _using(self, **objects: Any) -> Iterator[None]:

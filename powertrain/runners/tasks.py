@@ -9,14 +9,12 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 
-from powertrain.batch_splitting import join_batches
-from powertrain.batches import map_tensors
 from powertrain.callbacks.averaging import AveragingCallback
 from powertrain.callbacks.base import Callback, CallbackKind, with_wrapped
 from powertrain.callbacks.metric_watcher import MetricWatcher
 from powertrain.checkpoints.modules import load_module
 from powertrain.checkpoints.reader import Checkpoint
-from powertrain.compute.workload import Loss, MicroBatch, Step, Workload
+from powertrain.compute.workload import Workload
 from powertrain.errors import CheckpointError, ConfigError
 from powertrain.loader_names import is_trained_on
 from powertrain.loggers.base import Logger
@@ -30,9 +28,8 @@ from powertrain.runners.checkpointing.run_folder import RunFolder
 from powertrain.runners.checkpointing.save import Saver
 from powertrain.runners.checks.startup_report import announce
 from powertrain.runners.data.distributed_loader import DistributedLoader
-from powertrain.runners.data.factory import check_loader, distribute, empty_loader_error, in_order
+from powertrain.runners.data.factory import check_loader, distribute
 from powertrain.runners.events import EVENTS
-from powertrain.runners.modes import evaluating
 from powertrain.runners.settings import Settings, read_settings
 from powertrain.runners.state import Progress
 
@@ -188,7 +185,7 @@ def _close_all(loaders: list[DistributedLoader]) -> None:
         loader.close()
 
 
-class _SingleLoaderTask(Task[T]):
+class SingleLoaderTask(Task[T]):
     """Runs one loader once, with the model that the runner has."""
 
     def __init__(self, runner: Runner, loader: Any, settings: Mapping[str, Any]) -> None:
@@ -220,7 +217,7 @@ class _SingleLoaderTask(Task[T]):
         return loader
 
 
-class Evaluate(_SingleLoaderTask[dict[str, float]]):
+class Evaluate(SingleLoaderTask[dict[str, float]]):
     """``evaluate_loader()``."""
 
     has_other_model = False
@@ -255,39 +252,3 @@ class Evaluate(_SingleLoaderTask[dict[str, float]]):
             if is_first_use:
                 run.fire("on_experiment_end")
         return values
-
-
-class Predict(_SingleLoaderTask[list[Any]]):
-    """``predict_loader()``."""
-
-    def run(self, stack: contextlib.ExitStack) -> list[Any]:
-        loader = self._prepare(in_order(self.loader), is_checked=False)
-        self.runner.is_train_loader = False
-        with evaluating(self.workload.module):
-            steps = [parts for step in loader.steps(0) if (parts := self._predict(step))]
-        if not steps:
-            raise empty_loader_error(loader.key, loader.wrapped)
-        _, sizes, outputs = zip(*(part for parts in steps for part in parts))
-        return join_batches(outputs, sizes, [len(parts) for parts in steps])
-
-    def _to_host(self, tensor: torch.Tensor) -> torch.Tensor:
-        is_16_bit = self.runner.engine.precision != "fp32" and tensor.dtype in (torch.float16, torch.bfloat16)
-        return tensor.to("cpu", torch.float32 if is_16_bit else None)
-
-    def _predict(self, step: Step) -> list[tuple[int, int, Any]]:
-        """The index, size and predictions of each micro-batch, from all ranks."""
-        runner, engine = self.runner, self.runner.engine
-        own = []
-
-        def forward(micro_batch: MicroBatch) -> dict[str, Loss]:
-            if micro_batch.is_empty:
-                return {}
-            engine.seed(micro_batch.seed)
-            runner.batch_size, runner.is_filler = micro_batch.rows, not micro_batch.size
-            output = runner.predict_batch(engine.to_device(micro_batch.batch))
-            if micro_batch.size:
-                own.append((micro_batch.index, micro_batch.rows, map_tensors(output, self._to_host)))
-            return {}
-
-        engine.forward_backward(step, forward, train=False)
-        return sorted((part for parts in engine.gather_objects(own) for part in parts), key=lambda part: part[0])
