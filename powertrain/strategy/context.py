@@ -38,6 +38,7 @@ class Placement:
         replica_group: For a weight or buffer, gives a key that this rank shares with those that should hold the same
             values; None if there are none. By default, all ranks hold the same values of each plain tensor.
         gather_kept_shards: Called on every rank as a run ends, to all-gather the shards that the user's code has kept.
+        times_resharded: A strategy that moves weights between ranks within a run adds 1 each time, on every rank.
     """
 
     notes: list[str] = dataclasses.field(default_factory=list)
@@ -46,6 +47,7 @@ class Placement:
     stepped_optimizers: Callable[[], list[Optimizer]] | None = None
     replica_group: Callable[[torch.Tensor], Hashable | None] | None = None
     gather_kept_shards: Callable[[], None] | None = None
+    times_resharded: int = 0
 
 
 class Context:
@@ -67,6 +69,8 @@ class Context:
         step: The step in progress, or the last one.
         micro_batch: The one that is running. None between steps.
         is_manual_step: The user's code has called ``engine.backward`` in this step.
+        is_weights_only: The caller of ``sharded_state_dict`` or ``load_shards`` has no use for the optimizers' state,
+            so ``state_dict`` lists no optimizer.
     """
 
     workload: Workload
@@ -87,7 +91,7 @@ class Context:
         self.cleanup = contextlib.ExitStack()
         self.placement = Placement()
         self.micro_batch: MicroBatch | None = None
-        self.keep_state = self.is_lazy = self.is_manual_step = False
+        self.keep_state = self.is_lazy = self.is_manual_step = self.is_weights_only = False
         self.is_setting_up_again = False  # within a run, after the user's code has changed layers or optimizers
         self.home_device = runtime.device  # where the model was before the run
         self.recomputation: Recomputation | None = None
@@ -133,6 +137,12 @@ class Context:
     def state_dict(self) -> dict[str, Any]:
         """The state of the model, the criterion and the optimizers as they are on this rank, under plain names."""
         workload = self.workload
+        if self.is_weights_only:
+            return {
+                "model": module_state(workload.model),
+                "criterion": module_state(workload.criterion),
+                "optimizers": {},
+            }
         names = {parameter: name for name, parameter in workload.named_parameters().items()}
         return {
             "model": module_state(workload.model),

@@ -13,11 +13,13 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from powertrain.backends.fsdp import dtensors, torch_internals
-from powertrain.backends.fsdp.parameter_swap import ParameterSwap
+from powertrain.backends.fsdp.parameter_swap import ParameterSwap, reduce_partial_state
 from powertrain.backends.fsdp.router import FSDPRouter
 from powertrain.backends.fsdp.unsharded_writes import UnshardedWrites
+from powertrain.checkpoints.optimizers import with_inner
 from powertrain.compat.modules import NormBase
 from powertrain.compat.patching import replaced
 from powertrain.compat.transformers import generating_alone
@@ -87,6 +89,8 @@ class FullyShard:
         cleanup.enter_context(self._router.installed(module))
         self._units = {unit: state for unit, state in self._router.states.items() if state.parameters}
         self._parameters = {p.shard: p for state in self._units.values() for p in state.parameters}
+        for parameter in self._parameters.values():
+            cleanup.callback(parameter.free)
         self._names = {p: name for name, p in workload.named_parameters().items() if p in self._parameters}
         self._slots = [slot for slot in slots_of(module) if slot.original in self._parameters]
         self._writes = UnshardedWrites(self._router, view, self._names, options.reshard_after_forward is False)
@@ -220,11 +224,15 @@ class FullyShard:
         """Call this in ``optimizer_step``."""
         self._router.settle(is_training=True)
 
+    def after_update(self, optimizer: Optimizer) -> None:
+        """Call this after the optimizer's step."""
+        if not is_from_torch(optimizer):
+            reduce_partial_state(optimizer)
+
     # State, and full parameters
 
     def state_dict(self) -> dict[str, Any]:
         """``context.state_dict()`` with a ``ShardedValue`` for each DTensor. Call this within ``view.paused()``."""
-        self._swap.reduce_partial_state()
         return dtensors.as_sharded_values(self._context.state_dict())
 
     @property
@@ -291,6 +299,11 @@ class FullyShard:
             state.reallocate()
         else:  # a gradient, or optimizer state
             torch_internals.reallocate(shard)
+
+
+def is_from_torch(optimizer: Optimizer) -> bool:
+    """Torch's own optimizers draw no random numbers, and keep no norms."""
+    return all(type(inner).__module__.startswith("torch.optim") for inner in with_inner(optimizer))
 
 
 def _mixed_precision_policy(context: Context) -> MixedPrecisionPolicy:

@@ -178,6 +178,7 @@ class ShardedOptimizer:
         if context.precision != "fp32":
             precision.upcast_trainable(context.workload.module)
         self._start()
+        context.placement.times_resharded += 1
         self._started_for = self._trainable_ids()
 
     def _check_optimizer(self, optimizer: Optimizer) -> None:
@@ -313,7 +314,7 @@ class ShardedOptimizer:
         weights = {} if self._is_full else masters.sharded_values()
         for section in ("model", "criterion"):
             state_dict[section] = map_tensors(state_dict[section], lambda tensor: weights.get(tensor, tensor))
-        if state is None:
+        if state is None or self._context.is_weights_only:
             return state_dict, weights, {}
         names = {parameter: name for name, parameter in self._context.workload.named_parameters().items()}
         states = state.sharded_values()
