@@ -7,7 +7,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -29,7 +29,7 @@ from powertrain.engines.candidates import Candidates
 from powertrain.engines.manual import ManualSteps
 from powertrain.engines.reduction import GradientReduction, may_draw_in_step
 from powertrain.engines.replica_sync import ReplicaSync
-from powertrain.engines.subclassing import Subclassable
+from powertrain.engines.subclassing import OverridesStrategy, Subclassable
 from powertrain.errors import ConfigError, UnsupportedError
 from powertrain.sizes import parse_bytes
 from powertrain.strategy import ActiveStep, Context, Shard, StepStats, Strategy, shards
@@ -444,13 +444,35 @@ class Engine(Subclassable):
         """
         return list(shards.local_shards(self.export_state()))
 
-    def load_shards(self, shards: Iterable[Shard]) -> None:
+    def sharded_weights(self) -> dict[str, Any]:
+        """``export_state()["model"]``, without the cost of the optimizers' state. Every rank calls this."""
+        if not self.sharded:
+            return module_state(self.workload.model)
+        with self._weights_only(self.can_load_shards):  # an override of export_state may expect the optimizers
+            return self.export_state()["model"]
+
+    @contextmanager
+    def _weights_only(self, is_wanted: bool) -> Iterator[None]:
+        before, self.context.is_weights_only = self.context.is_weights_only, is_wanted
+        try:
+            yield
+        finally:
+            self.context.is_weights_only = before
+
+    @property
+    def can_load_shards(self) -> bool:
+        """False for an engine that subclasses ``Engine``. Write to its weights within ``full_parameters``."""
+        return not isinstance(self.strategy, OverridesStrategy)
+
+    def load_shards(self, shards: Iterable[Shard], weights_only: bool = False) -> None:
         """Overwrite weights and optimizer state, between steps. Every rank calls this.
 
         Args:
             shards: New values for some of ``local_shards``, under the same names and offsets.
+            weights_only: None of them is optimizer state, on any rank, which saves time.
         """
-        self.strategy.load_shards(shards)
+        with self._weights_only(weights_only):
+            self.strategy.load_shards(shards)
 
     def full_parameters(self) -> AbstractContextManager[None]:
         """A context in which the model has its full weights, to read or change. Every rank has to enter it."""
@@ -458,8 +480,7 @@ class Engine(Subclassable):
 
     def whole_weights(self) -> Iterator[tuple[str, Any]]:
         """The model's state dict, to read, all-gathered one entry at a time. Every rank has to read all of it."""
-        state = self.export_state()["model"] if self.sharded else module_state(self.workload.model)
-        return ((name, fetched(value)) for name, value in state.items())
+        return ((name, fetched(value)) for name, value in self.sharded_weights().items())
 
     # Manual steps and gradient norms
 
