@@ -36,6 +36,10 @@ class DamagedCheckpointError(CheckpointError):
     ADVICE = " Copy it again, or use another."
 
 
+class StorageError(CheckpointError):
+    """Object storage cannot be reached, or refuses a request. This says nothing about what is stored there."""
+
+
 class NonFiniteError(PowertrainError, FloatingPointError):
     """A loss or a gradient was NaN or infinite, under ``on_nonfinite="raise"``."""
 
