@@ -35,7 +35,7 @@ def _directions(device: torch.device) -> torch.Tensor:
 
 def _sketch(tensor: torch.Tensor) -> torch.Tensor:
     """The norm and some random projections. Those of two tensors differ by about the norm of their difference."""
-    tensor = tensor.detach()
+    tensor = getattr(tensor, "to_local", tensor.detach)().detach()  # of a DTensor, this rank's shard
     flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
     folded = torch.zeros(_WIDTH, dtype=torch.float32, device=flat.device)
     norm = folded.new_zeros(())

@@ -1,6 +1,8 @@
 """FSDP's state as local shards, and the collectives of its backward."""
 
 import dataclasses
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -10,6 +12,7 @@ from torch import nn
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.utils.data import DataLoader
 
+from powertrain.backends.fsdp import dtensors
 from powertrain.strategy import ShardedValue
 from powertrain.strategy.shards import all_gather_shards
 
@@ -63,6 +66,60 @@ def test_the_local_shards_make_up_the_state_and_put_it_back(engine, offload, kin
     assert_same(model, plain_loop(expected, batches[::2], optimizer=kind(expected.parameters(), 0.01)))
     values, empty = (18, 6) if kind is torch.optim.Adam else (12, 2)
     assert counts == [(values, empty if engine.rank else 0)] * 3
+
+
+@pytest.mark.engines("fsdp:2")
+def test_listing_the_shards_communicates_nothing(engine):
+    names = []
+
+    def list_shards(runner):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            assert any(shard.name.endswith("squared_norm") for shard in runner.engine.local_shards())
+        names.extend(event.name for event in profile.events())
+
+    model = uneven()
+    optimizer = KeepsNorms(model.parameters(), 0.01)
+    train(engine, classify, model, LOADER, optimizer=optimizer, callbacks=[on(step_end=list_shards)], max_steps=1)
+    assert names and not [name for name in names if "c10d" in name]
+
+
+@pytest.mark.engines("fsdp:2")
+def test_the_shards_are_freed_with_the_run_and_a_kept_parameter_leads_to_the_weight(engine):
+    kept, storages = [], []
+
+    def keep(runner):
+        kept.append(runner.model[0].weight)
+        shards = [shard.tensor for shard in runner.engine.local_shards() if shard.tensor.ndim]
+        storages.extend(weakref.ref(shard.untyped_storage()) for shard in shards)
+        assert all(storage() is not None for storage in storages)
+
+    model = uneven()
+    gc.disable()
+    try:
+        optimizer = torch.optim.Adam(model.parameters())
+        runner = train(engine, classify, model, LOADER, optimizer=optimizer, callbacks=[on(step_end=keep)])
+        assert storages and not [storage for storage in storages if storage() is not None]
+    finally:
+        gc.enable()
+    assert torch.equal(kept[0], runner.model[0].weight)
+
+
+@pytest.mark.gpu
+@pytest.mark.engines("fsdp:2")
+def test_only_a_ranks_own_slice_reaches_the_device(engine):
+    peaks = []
+
+    def shard(runner):
+        with runner.engine.strategy.view.paused():
+            before = torch.cuda.memory_allocated()
+            torch.cuda.reset_peak_memory_stats()
+            own = dtensors.shard_like(full, runner.model.weight).to_local()
+            peaks.append(torch.cuda.max_memory_allocated() - before)
+        assert torch.equal(own.cpu(), full.chunk(2)[engine.rank])
+
+    full = torch.arange(4096.0).view(1024, 4)
+    train(engine, classify, nn.Linear(4, 1024), LOADER, callbacks=[on(step_end=shard)], max_steps=1)
+    assert peaks == [full.nbytes // 2]
 
 
 @pytest.mark.engines("fsdp:2")

@@ -1,4 +1,4 @@
-"""Converts between full tensors, the DTensors of a one-dimensional device mesh, and local shards."""
+"""Converts between full tensors, FSDP's DTensors, and local shards."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from powertrain.batches import map_tensors
+from powertrain.checkpoints.codec import Deferred
 from powertrain.checkpoints.pages import drop_file_pages
 from powertrain.compute.placeholders import unguarded
 from powertrain.strategy import Shard, ShardedValue
@@ -43,17 +44,38 @@ class AllGather(torch.autograd.Function):
         ctx.on_backward(gradient is not None)
         if gradient is None:
             gradient = torch.zeros(shard.shape, dtype=shard.dtype, device=mesh.device_type)
-        partial = DTensor.from_local(gradient.contiguous() / mesh.size(), mesh, [Partial()])
+        partial = DTensor.from_local(gradient.contiguous() / mesh.size(), mesh, [Partial()] * mesh.ndim)
         return partial.redistribute(mesh, shard.placements).to(shard.device), None
 
 
+def _box(tensor: DTensor) -> tuple[slice, ...]:
+    """Where this rank's shard lies in the full tensor. As with ``torch.chunk``, the last ranks get less, or nothing."""
+    mesh, box = tensor.device_mesh, [slice(0, size) for size in tensor.shape]
+    for placement, count, index in zip(tensor.placements, mesh.shape, mesh.get_coordinate() or ()):
+        if placement.is_shard():
+            dim: int = placement.dim  # type: ignore[attr-defined]
+            start, stop = box[dim].start, box[dim].stop
+            rows = -(-(stop - start) // count)
+            box[dim] = slice(min(start + index * rows, stop), min(start + (index + 1) * rows, stop))
+    return tuple(box)
+
+
+@torch.no_grad()
 def shard_like(full: torch.Tensor, parameter: DTensor) -> torch.Tensor:
-    """``full``, which every rank has, sharded as ``parameter`` is. It is replicated if its shape is another."""
-    placements = parameter.placements if full.shape == parameter.shape else [Replicate()]
-    shard = distribute_tensor(full.detach().contiguous(), parameter.device_mesh, placements, src_data_rank=None)
-    copy = shard.to(parameter.device, copy=True)  # it may be a view of the full tensor, or of a checkpoint's file
-    drop_file_pages(full)
-    return copy
+    """A copy of ``full``, which every rank has, sharded as ``parameter`` is. It is replicated if its shape is another.
+
+    Only this rank's slice is read. ``distribute_tensor`` would move all of it to the device first.
+    """
+    mesh = parameter.device_mesh
+    with unguarded():
+        if full.shape != parameter.shape:
+            copy = full.detach().to(mesh.device_type, copy=True, memory_format=torch.contiguous_format)
+            return DTensor.from_local(copy, mesh, [Replicate()] * mesh.ndim).to(parameter.device)
+        shard: Any = torch.empty_like(parameter, dtype=full.dtype)
+        own = full.detach()[_box(parameter)]
+    shard.to_local().copy_(own)
+    drop_file_pages(own)
+    return shard
 
 
 @torch.no_grad()
@@ -62,24 +84,23 @@ def write_back(shard: torch.Tensor, full: torch.Tensor) -> None:
     shard.copy_(shard_like(full, shard) if isinstance(shard, DTensor) else full)
 
 
-def without_partial(tensor: torch.Tensor) -> torch.Tensor:
-    """All-reduce a DTensor whose reduction is still pending, such as a norm. Anything else comes back as it is."""
-    if not isinstance(tensor, DTensor) or not tensor.placements[0].is_partial():
-        return tensor
-    return _on_mesh_device(tensor).redistribute(placements=[Replicate()]).to(tensor.device)
+def is_partial(value: Any) -> bool:
+    """Whether it is a DTensor whose reduction is still pending, such as a norm. No rank holds any of its values."""
+    return isinstance(value, DTensor) and any(placement.is_partial() for placement in value.placements)
+
+
+def without_partial(tensor: DTensor) -> torch.Tensor:
+    """Make the pending all-reduce, which every rank has to do."""
+    placements = [Replicate() if placement.is_partial() else placement for placement in tensor.placements]
+    return _on_mesh_device(tensor).redistribute(placements=placements).to(tensor.device)
 
 
 @torch.no_grad()
 def local_shards(tensor: Any) -> list[Shard]:
     """This rank's shard of a DTensor, on the same memory. The list is empty if the rank holds no element."""
-    (placement,), mesh = tensor.placements, tensor.device_mesh
     with unguarded():
-        local, shape = tensor.to_local().detach(), tuple(tensor.shape)
-    offsets = [0] * len(shape)
-    if placement.is_shard():  # as torch.chunk splits: the last ranks get fewer rows, or none
-        rows = -(-shape[placement.dim] // mesh.size())
-        offsets[placement.dim] = rows * mesh.get_local_rank()
-    return [Shard(local, tuple(offsets), shape)] if local.numel() else []
+        local, shape, box = tensor.to_local().detach(), tuple(tensor.shape), _box(tensor)
+    return [Shard(local, tuple(side.start for side in box), shape)] if local.numel() else []
 
 
 def as_sharded_values(state: Any) -> Any:
@@ -89,6 +110,8 @@ def as_sharded_values(state: Any) -> Any:
     def replace(tensor: torch.Tensor) -> Any:
         if not isinstance(tensor, DTensor):
             return tensor
+        if is_partial(tensor):  # one that the optimizer keeps elsewhere than in a parameter's state
+            return Deferred(functools.partial(full_tensor, tensor))
         if id(tensor) not in values:
             fetch, shards = functools.partial(full_tensor, tensor), functools.partial(local_shards, tensor)
             values[id(tensor)] = ShardedValue(fetch, tuple(tensor.shape), tensor.dtype, shards)

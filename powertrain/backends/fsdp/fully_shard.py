@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from powertrain.backends.fsdp import dtensors, torch_internals
+from powertrain.backends.fsdp.hybrid import DeferredAllReduce
 from powertrain.backends.fsdp.parameter_swap import ParameterSwap, reduce_partial_state
 from powertrain.backends.fsdp.router import FSDPRouter
 from powertrain.backends.fsdp.unsharded_writes import UnshardedWrites
@@ -60,7 +61,7 @@ class FullyShard:
     Args:
         context: The strategy's. Its options are ``FSDPOptions``.
         view: The strategy's, which is not installed yet.
-        device_mesh: One dimension, with the data-parallel ranks.
+        device_mesh: Of the data-parallel ranks. If it has two dimensions, the first is that of the replicas.
         blocks: The modules that are all-gathered one at a time.
         left_alone: Parameters that have no values on this rank, such as another pipeline stage's.
     """
@@ -76,7 +77,8 @@ class FullyShard:
         self._context, self._view = context, view
         workload, cleanup = context.workload, context.cleanup
         options: FSDPOptions = context.options
-        module, policy = workload.module, _mixed_precision_policy(context)
+        self._replicas = device_mesh.size() // device_mesh.size(-1)
+        module, policy = workload.module, _mixed_precision_policy(context, self._replicas)
         self._replicated = [p for p in _not_to_shard(context, policy) if p not in left_alone]
         self._swap = ParameterSwap(workload, context.device)
         cleanup.callback(lambda: self._swap.undo(context.keep_state))
@@ -95,6 +97,9 @@ class FullyShard:
         self._slots = [slot for slot in slots_of(module) if slot.original in self._parameters]
         self._writes = UnshardedWrites(self._router, view, self._names, options.reshard_after_forward is False)
         self._used: set[nn.Parameter] = set()  # the shards that this rank's samples have reached in this step
+        self._all_reduce = DeferredAllReduce(self._units)
+        # FSDP's buffer for that would mix the gradients of several losses, and would not be offloaded.
+        self._may_defer = self._replicas > 1 and len(workload.objectives) == 1 and not options.offload
         for unit, state in self._units.items():
             state.remove_state_dict_hooks()
             state.wrap_post_backward(functools.partial(self._reduce_scatter, unit))
@@ -176,6 +181,7 @@ class FullyShard:
             router.catch_up()
             return losses
 
+        self._all_reduce.defer(self._may_defer and step.train and not step.is_last(micro_batch))
         with router.micro_batch(step.train) as lockstep, self._view.guarded(self._why_no_gather):
             return router.root(lambda: step.forward(micro_batch, with_all_blocks, lockstep))
 
@@ -196,7 +202,7 @@ class FullyShard:
         is_reached = state.is_reached_by_backward or unit in self._router.pinned
         if is_reached:
             self._used.update(p.shard for p in state.parameters if p.unsharded.grad is not None)
-        state.reduce_unused(is_reached)
+        state.reduce_unused(self._all_reduce.must_reduce(unit, is_reached))
         post_backward(*args)
 
     def after_micro_batches(self, step: ActiveStep) -> None:
@@ -217,7 +223,8 @@ class FullyShard:
         with torch.no_grad():
             shards = [p.grad.to_local() for p in parameters if isinstance(p.grad, DTensor)]
         replicated = gradients.dense_gradients([p for p in parameters if not isinstance(p, DTensor)])
-        squared_norm = gradients.squared_norm(shards) + gradients.squared_norm(replicated) / self._context.data_size
+        squared_norm = gradients.squared_norm(replicated) / self._context.data_size
+        squared_norm = squared_norm + gradients.squared_norm(shards) / self._replicas
         return LocalGradients(shards + replicated, squared_norm)
 
     def before_update(self) -> None:
@@ -306,13 +313,14 @@ def is_from_torch(optimizer: Optimizer) -> bool:
     return all(type(inner).__module__.startswith("torch.optim") for inner in with_inner(optimizer))
 
 
-def _mixed_precision_policy(context: Context) -> MixedPrecisionPolicy:
+def _mixed_precision_policy(context: Context, replicas: int) -> MixedPrecisionPolicy:
     if context.options.mp_policy is not None:
         return context.options.mp_policy
     if context.precision == "fp32" or context.device.type == "cpu":
         return MixedPrecisionPolicy()
     # A sum of fp16 gradients can overflow where no term does; bf16 has the range of fp32.
-    reduce_dtype = torch.bfloat16 if context.precision == "bf16" else torch.float32
+    # Hybrid sharding also accumulates the micro-batches in this dtype, for which bf16 is too coarse.
+    reduce_dtype = torch.bfloat16 if context.precision == "bf16" and replicas == 1 else torch.float32
     return MixedPrecisionPolicy(DTYPES[context.precision], reduce_dtype, cast_forward_inputs=False)
 
 

@@ -16,6 +16,7 @@ from powertrain.batches import map_tensors
 from powertrain.checkpoints.optimizers import move_state, with_inner
 from powertrain.compute.placeholders import is_placeholder, make_placeholder, restore
 from powertrain.compute.workload import Workload
+from powertrain.sharding.access.sharded_tensors import Alias, mixed_class
 from powertrain.sharding.parameter_slots import slots_of
 
 
@@ -52,14 +53,6 @@ class ParameterSwap:
                 self._kernel_choices.append((group["params"], choices))
                 group.update(dict.fromkeys(choices, False))
 
-    def reduce_partial_state(self) -> None:
-        """An optimizer may keep a norm as one term on each rank. That has no local shard, so sum it. All ranks call."""
-        for optimizer in self._workload.optimizers.values():
-            for states in _states_of(optimizer):
-                for state in states.values():
-                    if isinstance(state, dict):
-                        state.update({k: dtensors.without_partial(v) for k, v in state.items() if type(v) is DTensor})
-
     def undo(self, keep_state: bool) -> None:
         """Put the user's parameters back. With ``keep_state``, all-gather their values and their optimizer state."""
         module, device = self._workload.module, self._original_device
@@ -84,6 +77,8 @@ class ParameterSwap:
 
         originals = {shard: original for original, shard in self._shards.items()}
         self._replace_parameters(originals, all_gather if keep_state else None)
+        for shard, original in originals.items():
+            _retire(shard, original)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._workload.optimizers.values() for group in optimizer.param_groups]
@@ -99,6 +94,22 @@ class ParameterSwap:
             for group in (group for inner in with_inner(optimizer) for group in inner.param_groups):
                 group["params"][:] = [replacements.get(old, old) for old in group["params"]]
             move_state(optimizer)
+
+
+def _retire(shard: Any, original: nn.Parameter) -> None:
+    """Free a shard's memory, whoever still holds it. For those, it leads to the user's parameter from here on."""
+    shard.grad = None
+    torch_internals.free(shard)
+    shard.__class__ = mixed_class(Alias, type(shard))
+    shard._target = lambda: original
+
+
+def reduce_partial_state(optimizer: Optimizer) -> None:
+    """An optimizer may keep a norm as one term on each rank. That has no local shard, so sum it. All ranks call."""
+    for states in _states_of(optimizer):
+        for state in states.values():
+            if isinstance(state, dict):
+                state.update({k: dtensors.without_partial(v) for k, v in state.items() if dtensors.is_partial(v)})
 
 
 def _states_of(optimizer: Optimizer) -> list[dict[Any, Any]]:

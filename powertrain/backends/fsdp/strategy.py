@@ -3,32 +3,41 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-import torch.distributed as dist
+import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from powertrain.backends.fsdp import dtensors
-from powertrain.backends.fsdp.fully_shard import REFUSALS, FSDPOptions, FullyShard
+from powertrain.backends.fsdp.fully_shard import REFUSALS, FSDPOptions, FullyShard, is_from_torch
+from powertrain.backends.fsdp.hybrid import HybridRuntime
 from powertrain.compute.blocks import block_notes, choose_blocks
+from powertrain.distributed.fingerprint import has_plain_values
+from powertrain.seeding import derive_seed
 from powertrain.sharding.access.layout import Layout
 from powertrain.sharding.access.optimizer_view import refuse_loose_state
 from powertrain.sharding.access.user_hooks import UserHooks
 from powertrain.sharding.access.user_view import UserView
-from powertrain.strategy import ActiveStep, Capabilities, Context, LocalGradients, MultiProcessRuntime, Strategy
+from powertrain.strategy import ActiveStep, Capabilities, Context, LocalGradients, Strategy
+from powertrain.validation import Count
+
+
+@dataclasses.dataclass(frozen=True)
+class HybridOptions(FSDPOptions):
+    replicas: Count = 1  # full copies of the model, each sharded over its own ranks
 
 
 class FSDP(Strategy):
     """``FullyShard`` shards and runs the model. ``UserView`` and ``UserHooks`` show the user's code full tensors."""
 
-    Options = FSDPOptions
-    Runtime = MultiProcessRuntime
+    Options = HybridOptions
+    Runtime = HybridRuntime
     capabilities = Capabilities(
         sharded=True,
         shards_weights=True,
@@ -47,13 +56,21 @@ class FSDP(Strategy):
         refuse_loose_state(context)
         originals = workload.named_parameters()
         blocks = choose_blocks(workload.module, context.options)
-        context.placement.notes += block_notes(workload, blocks, context.data_size)
+        context.placement.notes += block_notes(workload, blocks, context.runtime.shard_count)
         context.apply_model_options(compile_targets=blocks or None)
-        device_mesh = DeviceMesh.from_group(dist.group.WORLD, context.device.type)  # type: ignore[arg-type]
         self.view = UserView(context)
-        self.fsdp = FullyShard(context, self.view, device_mesh, blocks)
+        self.fsdp = FullyShard(context, self.view, context.runtime.device_mesh(), blocks)
         self.view.install(originals, _layout_of, self.fsdp)
         self.hooks = UserHooks(context, self.view, self.local_gradients)
+        is_hybrid = context.options.replicas > 1
+        self._update_may_draw = is_hybrid and not all(map(is_from_torch, workload.optimizers.values()))
+        if is_hybrid:
+            context.placement.replica_group = self._replica_group
+
+    def _replica_group(self, tensor: torch.Tensor) -> Hashable | None:
+        if isinstance(tensor, DTensor):
+            return "shard", self.context.runtime.shard_index
+        return "full" if has_plain_values(tensor) else None
 
     def before_step(self, trainable_changed: bool) -> None:
         self.fsdp.before_step(trainable_changed)
@@ -67,6 +84,16 @@ class FSDP(Strategy):
     def reduce_gradients(self, step: ActiveStep) -> None:
         self.fsdp.reduce_gradients(step)
         self.hooks.run_after_all_reduce(step)
+        if self._update_may_draw:
+            self._seed_update(step)
+
+    def _seed_update(self, step: ActiveStep) -> None:
+        """If an optimizer adds noise, the ranks that hold the same shards must add the same."""
+        context, first = self.context, step.batch.micro_batches[0]
+        step.stats.seeds["update"] = float(first.seed if first.size and not first.index else 0)
+        step.after_all_reduce(
+            lambda totals: context.seed(derive_seed(int(totals.seeds["update"]), "update", context.runtime.shard_index))
+        )
 
     def local_gradients(self, parameters: list[nn.Parameter]) -> LocalGradients:
         return self.fsdp.local_gradients(parameters)
@@ -74,6 +101,7 @@ class FSDP(Strategy):
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
         self.fsdp.before_update()
         self.hooks.optimizer_step(optimizer, closure)
+        self.fsdp.after_update(optimizer)
 
     def sharded_state_dict(self) -> dict[str, Any]:
         with self.view.paused():

@@ -43,6 +43,15 @@ class ParameterState:
         self._param._sharded_param_data = padded = padded.pin_memory() if self._param.pin_memory else padded
         self.shard._local_tensor = padded[: local.numel()].view(local.shape)
 
+    def free(self) -> None:
+        """Let go of the padded tensor, of which the shard is a view."""
+        self._param._sharded_param_data = None
+
+
+def free(dtensor: Any) -> None:
+    """Let go of a DTensor's local tensor. Whoever holds a view of that keeps its values."""
+    dtensor._local_tensor = torch.empty(0, dtype=dtensor.dtype, device="cpu")
+
 
 def reallocate(dtensor: Any) -> None:
     """Move a DTensor that is no parameter to new memory. Assigning its ``data`` would not reach the local tensor."""

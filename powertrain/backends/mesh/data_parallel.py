@@ -57,3 +57,6 @@ class PlainDataParallel:
 
     def before_update(self) -> None:
         pass
+
+    def after_update(self, optimizer: torch.optim.Optimizer) -> None:
+        pass

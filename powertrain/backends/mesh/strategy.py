@@ -288,6 +288,7 @@ class Mesh(Strategy):
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
         self.data_parallel.before_update()
         self.hooks.optimizer_step(optimizer, closure)
+        self.data_parallel.after_update(optimizer)
 
     def zero_grad(self) -> None:
         if self.other_stages:
