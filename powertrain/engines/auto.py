@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from powertrain.compute import devices, precision, tuning
+from powertrain.compute import allocator, devices, precision
 from powertrain.engine_options import EngineOptions
 from powertrain.engines.candidates import Candidates, Variant, split_outside_brackets
 from powertrain.engines.engine import Engine
@@ -51,7 +51,7 @@ class AutoEngine(Engine):
         if "compile" not in given:
             tunings.append({"compile": True})
         plain, thrifty = self._own_choice() if options.engines is None else (self._named(options.engines), [])
-        is_glibc_host = self.device.type == "cpu" and tuning.has_glibc()
+        is_glibc_host = self.device.type == "cpu" and allocator.has_glibc()
         switches = [name for name in ["channels_last", *["keep_freed_memory"] * is_glibc_host] if name not in given]
         return Candidates(plain, thrifty, switches, tunings, shared, options.budget, options.remember)
 

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from powertrain.backends.single import SingleDevice
 from powertrain.checkpoints.codec import fetched
 from powertrain.checkpoints.modules import module_state
-from powertrain.compute import devices, precision, tuning
+from powertrain.compute import allocator, devices, precision
 from powertrain.compute.gradient_hooks import HeldHooks
 from powertrain.compute.lazy_layers import seeded_by_name
 from powertrain.compute.workload import Forward, MicroBatch, Step, Workload, needs_closure
@@ -30,6 +30,7 @@ from powertrain.engines.manual import ManualSteps
 from powertrain.engines.reduction import GradientReduction, may_draw_in_step
 from powertrain.engines.replica_sync import ReplicaSync
 from powertrain.engines.subclassing import OverridesStrategy, Subclassable
+from powertrain.engines.unread_weights import reading_unread
 from powertrain.errors import ConfigError, UnsupportedError
 from powertrain.sizes import parse_bytes
 from powertrain.strategy import ActiveStep, Context, Shard, StepStats, Strategy, shards
@@ -180,7 +181,7 @@ class Engine(Subclassable):
         """Run ``job`` on every rank, and return what the first rank of this node returns."""
         if self.runtime.spawns:
             return self.runtime.spawn(functools.partial(self.launch, job))
-        with self.runtime.running():
+        with self.runtime.running(), allocator.returning_freed_memory() if self.sharded else nullcontext():
             return job()
 
     def building(self) -> AbstractContextManager[None]:
@@ -208,10 +209,13 @@ class Engine(Subclassable):
         context.cleanup.enter_context(seeded_by_name(work.module, work.seed, self.seed, self.device))
         if self.precision != "fp32" and work.optimizers:
             precision.upcast_trainable(work.module)
-        with context.setting_up(self.sharded):
+        is_large = allocator.is_large(work.module)
+        with reading_unread(context, self.strategy), context.setting_up(self.sharded):
             self.strategy.setup()
+        if self.sharded:
+            allocator.after_sharding(goes_on_returning=is_large and self.device.type == "cpu")
         if self.options.keep_freed_memory:
-            context.cleanup.enter_context(tuning.keeping_freed_memory())
+            context.cleanup.enter_context(allocator.keeping_freed_memory())
         context.cleanup.enter_context(self._manual.watching())
         self._batchnorm_statistics = RunningStatistics(batchnorm_layers(work.module))
         self._trainable = self._unfinished_step = None
@@ -534,13 +538,16 @@ class Engine(Subclassable):
         Returns:
             Every rank's rows, concatenated in order of rank.
         """
+        self._note_collective_on(tensor)
+        group, counts = self._user_group()
+        return group.gather(torch.atleast_1d(tensor), counts)
+
+    def _note_collective_on(self, tensor: torch.Tensor) -> None:
         self.gathers_gradients |= tensor.requires_grad
         if self.context.micro_batch is not None:
             self.gathers_in_steps = True
             if tensor.requires_grad and len(self.context.step.batch.micro_batches) > 1:
                 self._warn_of_partial_gather()
-        group, counts = self._user_group()
-        return group.gather(torch.atleast_1d(tensor), counts)
 
     def _warn_of_partial_gather(self) -> None:
         if self.rank == 0 and not self.has_warned_of_gather:
@@ -551,7 +558,7 @@ class Engine(Subclassable):
         self.has_warned_of_gather = True
 
     def reduce(self, value: torch.Tensor | float, op: Literal["sum", "mean", "min", "max"] = "mean") -> torch.Tensor:
-        """All-reduce over the data-parallel ranks.
+        """All-reduce over the data-parallel ranks. Gradients flow back.
 
         Args:
             value: A number, or a tensor of the same shape on every rank.
@@ -562,12 +569,9 @@ class Engine(Subclassable):
         """
         check_value("op", op, Literal["sum", "mean", "min", "max"])
         tensor = value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.float64)
-        stacked = self.gather(tensor.unsqueeze(0))
-        if op == "mean":
-            return stacked.sum(0) / len(stacked)
-        if op == "sum":
-            return stacked.sum(0)
-        return stacked.amin(0) if op == "min" else stacked.amax(0)
+        self._note_collective_on(tensor)
+        group, counts = self._user_group()
+        return group.reduce(tensor, op, counts)
 
     def gather_objects(self, value: T) -> list[T]:
         """Every data-parallel rank's ``value``, in order of rank. It has to be picklable."""
@@ -580,15 +584,19 @@ class Engine(Subclassable):
         return list(self.runtime.world.all_gather_object(value).values())
 
     def broadcast(self, value: T, source: int = 0) -> T:
-        """The ``value`` of the data-parallel rank ``source``, on every rank. It has to be picklable."""
+        """The ``value`` of the data-parallel rank ``source``, on every rank.
+
+        Large tensors in it are sent as they are, from device to device. The rest has to be picklable.
+        """
+        if source not in range(self.context.data_size):
+            raise ConfigError(f"source must be a data-parallel rank, from 0 to {self.data_size - 1}, not {source!r}.")
         if self.context.micro_batch is not None:
-            return self.runtime.collectives.all_gather_object(value, self.data_rank == source)[source]
-        rank = source * self.runtime.model_size
-        return self.runtime.world.all_gather_object(value, self.rank == rank)[rank]
+            return self.runtime.collectives.broadcast(value, source)
+        return self.runtime.world.broadcast(value, source * self.runtime.model_size)
 
     def barrier(self) -> None:
         """Wait for the other ranks."""
-        self._user_group()[0].all_gather_object(None)
+        self._user_group()[0].barrier()
 
     # For the run's report, and for compare
 

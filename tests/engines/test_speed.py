@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 import powertrain as pt
 from powertrain.compat.c10d import collective_counts
-from powertrain.compute import devices, tuning
+from powertrain.compute import allocator, devices
 from powertrain.compute.backend_flags import without_tf32
 
 READS = ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__")
@@ -125,7 +125,7 @@ IMAGES = DataLoader(TensorDataset(torch.linspace(-9, 9, 14 * 72).sin().view(14, 
 def test_the_tunings_change_no_result_and_leave_no_trace(engine):
     layouts, model = [], convnet()
     model[2].register_forward_hook(lambda _, args, __: layouts.append(args[0].stride(1)))
-    engine = engine.replace(channels_last=True, keep_freed_memory=tuning.has_glibc())
+    engine = engine.replace(channels_last=True, keep_freed_memory=allocator.has_glibc())
     model = train(engine, classify, model, IMAGES).model
     assert set(layouts) <= {1} or engine.device.type == "xla"
     assert_same(model, plain_loop(convnet(), IMAGES))
