@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from powertrain.compat.modules import (
     save_method,
     state_dict_hooks,
 )
+from powertrain.compat.patching import replaced_items
 from powertrain.errors import CheckpointError
 
 _EXTRA_STATE = "_extra_state"  # torch's key for what get_extra_state returns
@@ -73,6 +74,19 @@ def module_state(module: nn.Module) -> dict[str, Any]:
         for prefix, member in _members(module).items()
         for name, value in _own_state(member).items()
     }
+
+
+@contextlib.contextmanager
+def parameters_as_state(module: nn.Module) -> Iterator[None]:
+    """Here ``module_state`` gives just the parameters. A module's own state dict may omit, rename or convert them."""
+    with contextlib.ExitStack() as undo:
+        for member in _members(module).values():
+            undo.enter_context(replaced_items(vars(member), {"state_dict": _listing_parameters(member)}))
+        yield
+
+
+def _listing_parameters(module: nn.Module) -> Callable[..., dict[str, nn.Parameter]]:
+    return lambda *_, **__: dict(module.named_parameters(remove_duplicate=False))
 
 
 def load_module(module: nn.Module, saved: Mapping[str, Any], what: str, left_out: Collection[str] = ()) -> None:

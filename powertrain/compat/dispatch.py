@@ -27,6 +27,13 @@ torch_function_disabled = torch._C.DisableTorchFunction  # a context in which ne
 no_torch_function: Any = torch._C._disabled_torch_function_impl  # for a subclass whose results are plain tensors
 
 
+def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Those that an operator writes to, in a call that a dispatch mode has been given."""
+    parameters = operator._schema.arguments
+    given = {**{parameter.name: value for parameter, value in zip(parameters, args)}, **kwargs}
+    return [given.get(one.name) for one in parameters if one.alias_info is not None and one.alias_info.is_write]
+
+
 def is_mutating(operator: Any) -> bool:
     """Whether an operator that a dispatch mode has been given writes to one of its arguments."""
     return operator._schema.is_mutable

@@ -62,6 +62,8 @@ class Workload:
         parallel_plan: Gives the user's plan for tensor parallelism.
         materialized: Gives a context in which tensors built under ``lazy_init`` have their values. Every rank has
             to enter it.
+        unread: The parameters that have no values yet, on an engine that shards weights. Once they are sharded, each
+            rank reads its slices by ``read_into(shard)`` of the entry here. With None, the runner loads them later.
         seed: The run's.
         has_changed: Whether the user's code has changed layers or optimizers within this step.
         refresh: Brings this object up to date after such a change.
@@ -79,6 +81,7 @@ class Workload:
     seed: int = 0
     has_changed: Callable[[], bool] = lambda: False
     refresh: Callable[[], None] = lambda: None
+    unread: dict[nn.Parameter, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.module = StepModule(self.model, self.criterion)
@@ -107,6 +110,10 @@ class Workload:
             if parameter not in seen:
                 named[f"criterion:{plain_name(name)}"] = parameter
         return named
+
+    def sections(self) -> dict[str, nn.Module]:
+        """The modules by the keys that their state has in a state dict."""
+        return {"model": self.model, "criterion": self.criterion}
 
     def device(self, otherwise: torch.device) -> torch.device:
         """Where the model is."""

@@ -8,19 +8,33 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from powertrain.checkpoints import pages
 from powertrain.compute import precision
 from powertrain.compute.model_structure import layout_of
 from powertrain.compute.workload import MicroBatch
 from powertrain.distributed import sync_batchnorm
+from powertrain.distributed.agreement import is_same_on_all_ranks, ranges_over_ranks
 from powertrain.distributed.batchnorm import RunningStatistics, batchnorm_layers
 from powertrain.distributed.buffers import BufferSync, buffer_at, persistent_buffers
 from powertrain.distributed.fingerprint import differing_copies, has_plain_values
+from powertrain.engines.unread_weights import clear_unread
 from powertrain.errors import ConfigError, UnsupportedError
+from powertrain.heartbeat import beat
 from powertrain.sharding.lazy_init import LazyInit
+from powertrain.sharding.replay import is_host_tensor
 from powertrain.strategy import ActiveStep, Context, StepStats
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    beat()
+    if pages.is_as_in_file(tensor):  # of which a rank may need only a slice
+        return pages.sampled_crc(tensor)
+    values = tensor.detach().contiguous()
+    return pages.crc_of_memory(values.data_ptr(), values.nbytes)
 
 
 class ReplicaSync:
@@ -45,23 +59,37 @@ class ReplicaSync:
         return self.lazy_init.building()
 
     def broadcast_model(self) -> None:
-        """Give every rank the weights and buffers of rank 0."""
+        """Give every rank the weights and buffers of rank 0. Only those that differ are sent."""
         context, workload = self._context, self._context.workload
-        tensors = [*workload.module.parameters(), *workload.module.buffers()]
-        layouts = context.world.all_gather_object(list(map(layout_of, tensors)))
-        if any(layout != layouts[0] for layout in layouts.values()):
+        layouts = [layout_of(tensor) for tensor in (*workload.module.parameters(), *workload.module.buffers())]
+        if not is_same_on_all_ranks(layouts, context.world):
             raise ConfigError("The processes built models of different shapes. get_model must not depend on the rank.")
         lazy_init, self.lazy_init = self.lazy_init, None
         context.is_lazy = lazy_init is not None
+        clear_unread(workload)
         if lazy_init is not None:
-            if context.precision != "fp32" and workload.optimizers:
-                with lazy_init.building():
-                    precision.upcast_trainable(workload.module)
-            lazy_init.finish(parameter for parameter in workload.module.parameters() if parameter.is_floating_point())
-            workload.materialized = lazy_init.materialized
-            context.cleanup.callback(setattr, workload, "materialized", contextlib.nullcontext)
-            tensors = [tensor for tensor in tensors if not lazy_init.needs_no_broadcast(tensor)]
-        context.world.broadcast_tensors([tensor.detach() for tensor in tensors if not is_lazy(tensor)])
+            self._finish_lazy_init(lazy_init)
+        tensors = [*workload.module.parameters(), *workload.module.buffers()]
+        tensors = [tensor for tensor in tensors if tensor not in workload.unread and not is_lazy(tensor)]
+        self._broadcast_differing([tensor for tensor in tensors if not (lazy_init and lazy_init.is_sharded(tensor))])
+
+    def _finish_lazy_init(self, lazy_init: LazyInit) -> None:
+        context, workload = self._context, self._context.workload
+        if context.precision != "fp32" and workload.optimizers:
+            with lazy_init.building():
+                precision.upcast_trainable(workload.module)
+        weights = [parameter for parameter in workload.module.parameters() if parameter.is_floating_point()]
+        workload.unread = lazy_init.finish(weights) | workload.unread
+        clear_unread(workload)
+        workload.materialized = lazy_init.materialized
+        context.cleanup.callback(setattr, workload, "materialized", contextlib.nullcontext)
+
+    def _broadcast_differing(self, tensors: list[torch.Tensor]) -> None:
+        world = self._context.world
+        # A tensor that has no checksum gets a number that differs between the ranks.
+        checksums = [_checksum(tensor) if is_host_tensor(tensor) else -1 - world.rank for tensor in tensors]
+        ranges = ranges_over_ranks(checksums, world)
+        world.broadcast_tensors([tensor.detach() for tensor, (least, most) in zip(tensors, ranges) if least != most])
 
     def broadcast_new_tensors(self) -> None:
         """The same for the parameters and buffers that are new since the last set-up."""
@@ -71,12 +99,17 @@ class ReplicaSync:
         buffers = {name: (slot, buffer_at(slot)) for name, slot in persistent_buffers(workload.module).items()}
         new = {name: b for name, (slot, b) in buffers.items() if b is not None and slot not in self._known_buffers}
         new |= {name: p for name, p in parameters.items() if not is_lazy(p) and self._known.get(p) != layout_of(p)}
-        by_rank = world.all_gather_object({(name, layout_of(tensor)) for name, tensor in new.items()})
-        names = sorted(name for name, _ in set.intersection(*by_rank.values()))
-        world.broadcast_tensors([new[name].detach() for name in names])
+        names = sorted(new)
+        if not is_same_on_all_ranks([(name, layout_of(new[name])) for name in names], world):
+            by_rank = world.all_gather_object({(name, layout_of(tensor)) for name, tensor in new.items()})
+            names = sorted(name for name, _ in set.intersection(*by_rank.values()))
+        self._broadcast_differing([new[name] for name in names])
 
     def _check_same_layouts(self, parameters: dict[str, nn.Parameter]) -> None:
-        layouts = self._context.world.all_gather_object({name: layout_of(p) for name, p in parameters.items()})
+        own = {name: layout_of(parameters[name]) for name in sorted(parameters)}
+        if is_same_on_all_ranks(own, self._context.world):
+            return
+        layouts = self._context.world.all_gather_object(own)
         for rank, theirs in layouts.items():
             if differing := sorted(name for name, _ in theirs.items() ^ layouts[0].items()):
                 raise ConfigError(

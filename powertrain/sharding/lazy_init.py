@@ -1,7 +1,8 @@
 """The option ``lazy_init``: builds a model by its own code, while each rank keeps only a shard of each large tensor.
 
 A sharded tensor keeps its shape and address, and returns the memory pages outside its rank's shard to the operating
-system. An operation that needs its values all-gathers it first. So the initial weights are exactly those of an
+system. When its values are needed, each rank replays the operations that made them, and checks the result against a
+checksum. Only if that fails on some rank are the shards all-gathered. So the initial weights are exactly those of an
 ordinary build, which the meta device could not give.
 """
 
@@ -22,22 +23,34 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
-from powertrain.checkpoints.pages import discard_pages, drop_file_pages, is_mapped_from_file
-from powertrain.compat.dispatch import TorchDispatchMode, dispatch_modes_disabled, torch_function_disabled, tree_leaves
+from powertrain.checkpoints import pages
+from powertrain.checkpoints.shards import Shard
+from powertrain.compat.dispatch import (
+    TorchDispatchMode,
+    dispatch_modes_disabled,
+    torch_function_disabled,
+    tree_leaves,
+    written_arguments,
+)
 from powertrain.compat.patching import replaced_items
+from powertrain.distributed.agreement import hash_of, is_same_on_all_ranks, ranges_over_ranks
 from powertrain.distributed.collectives import GroupCollectives
 from powertrain.errors import ConfigError
 from powertrain.heartbeat import beat
+from powertrain.sharding.replay import FileCopy, History, Operation, Result, Zeros, is_host_tensor
 
 MIN_BYTES = 2**14  # a smaller tensor is left alone
 _KEPT_FULL = 2  # the latest tensors, since an initialiser works on one several times
 _aten = torch.ops.aten
 _OVERWRITES = {_aten.normal_, _aten.uniform_, _aten.fill_, _aten.zero_, _aten.copy_}
+_ALLOCATES = {_aten.empty, _aten.empty_strided, _aten.empty_like, _aten.new_empty}
 _NEED_NO_VALUES = {
     _aten.empty_like,
     _aten.zeros_like,
     _aten.ones_like,
     _aten.full_like,
+    _aten.rand_like,
+    _aten.randn_like,
     _aten.new_empty,
     _aten.new_zeros,
 }
@@ -50,10 +63,21 @@ _RANKS_DIFFER = (
 
 @dataclasses.dataclass
 class _Entry:
-    """A large storage that the build has made."""
+    """A large storage that the build has made.
 
-    number: int  # the same on every rank, since all run the same code
+    Attributes:
+        number: The same on every rank, since all run the same code.
+        history: None if its values cannot be computed again.
+        is_full: Whether all its values are in its memory.
+        crc: Of all its values, when it was last sharded.
+        file_copy: A copy into it that has been put off. Until that is made, it holds no values.
+    """
+
+    number: int
+    history: History | None = None
     is_full: bool = True
+    crc: int = 0
+    file_copy: FileCopy | None = None
 
 
 def loading_in_this_thread() -> AbstractContextManager[Any]:
@@ -62,8 +86,23 @@ def loading_in_this_thread() -> AbstractContextManager[Any]:
 
 
 def _host_tensors(value: Any) -> list[torch.Tensor]:
-    tensors = (leaf for leaf in tree_leaves(value) if type(leaf) in (torch.Tensor, torch.nn.Parameter))
-    return [t for t in tensors if not torch.nn.parameter.is_lazy(t) and t.is_cpu and t.layout == torch.strided]
+    return list(filter(is_host_tensor, tree_leaves(value)))
+
+
+def _fills_storage(tensor: torch.Tensor) -> bool:
+    return tensor.nbytes == tensor.untyped_storage().nbytes() and tensor.is_contiguous()
+
+
+def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+
+
+def _as_zeros(tensor: torch.Tensor) -> Zeros:
+    return Zeros(tensor.untyped_storage().nbytes())
+
+
+def _crc(storage: torch.UntypedStorage) -> int:
+    return pages.crc_of_memory(storage.data_ptr(), storage.nbytes())
 
 
 class LazyInit(TorchDispatchMode):
@@ -87,95 +126,230 @@ class LazyInit(TorchDispatchMode):
         with loading_in_this_thread(), _MemoryAccess(self), self:
             yield
 
+    # Following the build
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.is_view or func.namespace != "aten":
             return func(*args, **kwargs)
+        if (target := self._put_off_file_copy(func, args, kwargs)) is not None:
+            return target
+        written = _host_tensors(written_arguments(func, args, kwargs))
+        self._before_write(written)
         inputs = [] if func.overloadpacket in _NEED_NO_VALUES else _host_tensors([args, kwargs])
-        overwrites_first = func.overloadpacket in _OVERWRITES and bool(inputs) and inputs[0] is args[0]
-        for position, tensor in reversed(list(enumerate(inputs))):  # the target last, since it may be a source too
-            storage = tensor.untyped_storage()
-            is_target = overwrites_first and position == 0
-            self._all_gather(storage, is_target and tensor.nbytes == storage.nbytes() and tensor.is_contiguous())
-        result = func(*args, **kwargs)
-        used = {tensor.untyped_storage(): tensor for tensor in inputs}
-        for tensor in _host_tensors(result):
-            storage = tensor.untyped_storage()
-            if storage not in used and storage not in self._entries and storage.nbytes() >= MIN_BYTES:
-                self._entries[storage] = entry = _Entry(next(self._numbers))
-                self._storages[entry.number] = storage
-            used[storage] = tensor
-        for storage, tensor in used.items():
-            if storage in self._entries:
-                self._recent[self._entries[storage].number] = None
-                self._recent.move_to_end(self._entries[storage].number)
-            elif tensor.nbytes >= MIN_BYTES:
-                drop_file_pages(tensor)
-        self._shard_oldest(keep=_KEPT_FULL)
+        overwritten = None
+        if func.overloadpacket in _OVERWRITES and written and _fills_storage(written[0]):
+            overwritten = written[0].untyped_storage()
+            if any(source.untyped_storage() is overwritten for source in inputs[1:]):
+                overwritten = None
+        for tensor in inputs:
+            if tensor.untyped_storage() is not overwritten:
+                self._restore(tensor.untyped_storage())
+        if overwritten is not None and (entry := self._entries.get(overwritten)):
+            entry.history, entry.is_full, entry.file_copy = Zeros(overwritten.nbytes()), True, None
+        result = self._call_and_record(func, args, kwargs, {tensor.untyped_storage() for tensor in written})
+        self._note_use([*inputs, *_host_tensors(result)])
         return result
+
+    def _call_and_record(self, func: Any, args: Any, kwargs: Any, written: set[torch.UntypedStorage]) -> Any:
+        operation = None
+        if all(storage in self._entries for storage in written):  # a replay must write to nothing of the user's
+            history_of = _as_zeros if func.overloadpacket in _NEED_NO_VALUES else self._history_of
+            operation = Operation.record(func, (args, kwargs), history_of, MIN_BYTES)
+        before = {tensor.untyped_storage() for tensor in _host_tensors([args, kwargs])}
+        result = func(*args, **kwargs)
+        for position, tensor in enumerate([*tree_leaves((args, kwargs)), *tree_leaves(result)]):
+            if not is_host_tensor(tensor):
+                continue
+            storage = tensor.untyped_storage()
+            is_new = storage not in before and self._add(storage)
+            if is_new and func.overloadpacket in _ALLOCATES:  # so that what is computed from it can be replayed too
+                pages.clear_pages(storage)
+                self._entries[storage].history = Zeros(storage.nbytes())
+            elif is_new or (storage in written and storage in self._entries):
+                self._entries[storage].history = Result(operation, position) if operation else None
+        return result
+
+    def _add(self, storage: torch.UntypedStorage) -> bool:
+        """Follow it from here on, if it is large and not followed yet."""
+        if storage in self._entries or storage.nbytes() < MIN_BYTES or pages.is_mapped_from_file(storage):
+            return False
+        self._entries[storage] = entry = _Entry(next(self._numbers))
+        self._storages[entry.number] = storage
+        return True
+
+    def _history_of(self, tensor: torch.Tensor) -> History | None:
+        entry = self._entries.get(tensor.untyped_storage())
+        return entry.history if entry else None
+
+    def _note_use(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if entry := self._entries.get(tensor.untyped_storage()):
+                self._recent[entry.number] = None
+                self._recent.move_to_end(entry.number)
+            elif tensor.nbytes >= MIN_BYTES:
+                pages.drop_file_pages(tensor)
+        while len(self._recent) > _KEPT_FULL:
+            self._shard_oldest()
+
+    # Copies from mapped files
+
+    def _file_copy_of(self, tensor: Any) -> FileCopy | None:
+        if not is_host_tensor(tensor) or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+            return None
+        if (entry := self._entries.get(tensor.untyped_storage())) is None:
+            return FileCopy(tensor.detach()) if pages.is_mapped_from_file(tensor.untyped_storage()) else None
+        copy = entry.file_copy
+        return copy if copy and (copy.source.shape, copy.dtypes[-1]) == (tensor.shape, tensor.dtype) else None
+
+    def _put_off_file_copy(self, func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+        """If the operator copies or casts all of a mapped tensor: its result, which has no values yet."""
+        if func is _aten.copy_.default:
+            target, copy = args[0], self._file_copy_of(args[1])
+            if copy is None or not is_host_tensor(target) or target.untyped_storage() not in self._entries:
+                return None
+            if target.shape != copy.source.shape or not _fills_storage(target):
+                return None
+        elif func in (_aten._to_copy.default, _aten.clone.default) and (copy := self._file_copy_of(args[0])):
+            options = {key: value for key, value in kwargs.items() if key != "non_blocking"}
+            if torch.device(options.get("device") or "cpu").type != "cpu" or options.get("pin_memory"):
+                return None
+            target = torch.empty_like(args[0], **options)
+            if not _fills_storage(target) or not self._add(target.untyped_storage()):
+                return None
+        else:
+            return None
+        entry = self._entries[target.untyped_storage()]
+        entry.history, entry.is_full, entry.file_copy = None, False, copy.cast(target.dtype)
+        pages.clear_pages(target.untyped_storage())
+        beat()
+        return target
+
+    def _before_write(self, tensors: list[torch.Tensor]) -> None:
+        """Make the copies that have been put off, before their source changes."""
+        for tensor in tensors:
+            if pages.is_mapped_from_file(tensor.untyped_storage()):
+                for storage, entry in list(self._entries.items()):
+                    if entry.file_copy and entry.file_copy.overlaps(tensor):
+                        self._restore(storage)
+                        self._note_use([_as_bytes(storage)])
+
+    def _make_file_copy(self, storage: torch.UntypedStorage, entry: _Entry, copy: FileCopy) -> None:
+        target = _as_bytes(storage).view(copy.dtypes[-1]).view(copy.source.shape)
+        copy.read_into(Shard.of_all(target))
+        entry.history, entry.file_copy = copy, None
+
+    # Sharding a storage, and getting its values back
 
     def _shard_bytes(self, storage: torch.UntypedStorage) -> int:
         return storage.nbytes() // self._world.size  # every rank keeps the few bytes that are left over
 
-    def _shard_oldest(self, keep: int) -> None:
-        while len(self._recent) > keep:
-            storage = self._storages.get(self._recent.popitem(last=False)[0])
-            if storage is not None and storage in self._entries:
-                start, size, rank = storage.data_ptr(), self._shard_bytes(storage), self._world.rank
-                discard_pages(start, start + rank * size)
-                discard_pages(start + (rank + 1) * size, start + self._world.size * size)
-                self._entries[storage].is_full = False
-                beat()
+    def _shard_oldest(self) -> None:
+        storage = self._storages.get(self._recent.popitem(last=False)[0])
+        if storage is not None and storage in self._entries and self._entries[storage].is_full:
+            self._entries[storage].crc = _crc(storage)
+            self._shard(storage)
 
-    def _all_gather(self, storage: torch.UntypedStorage, will_be_overwritten: bool = False) -> None:
+    def _shard(self, storage: torch.UntypedStorage) -> None:
+        start, size, rank = storage.data_ptr(), self._shard_bytes(storage), self._world.rank
+        pages.discard_pages(start, start + rank * size)
+        pages.discard_pages(start + (rank + 1) * size, start + self._world.size * size)
+        self._entries[storage].is_full = False
+        beat()
+
+    def _restore(self, storage: torch.UntypedStorage) -> None:
+        """Give a storage all its values. Every rank calls this."""
         entry = self._entries.get(storage)
         if entry is None or entry.is_full:
             return
         entry.is_full = True
-        if will_be_overwritten:
-            return
-        with dispatch_modes_disabled(), torch_function_disabled():
-            self._check_same((entry.number, storage.nbytes()))
-            as_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-            size = self._shard_bytes(storage)
-            for rank in range(self._world.size):
-                dist.broadcast(as_bytes[rank * size : (rank + 1) * size], group=self._world.host_group, group_src=rank)
-
-    def _check_same(self, value: Any) -> None:
-        if len(set(self._world.all_gather_object(value).values())) > 1:
-            raise ConfigError(_RANKS_DIFFER)
+        with dispatch_modes_disabled(), torch_function_disabled(), torch.no_grad():
+            if entry.file_copy:
+                self._make_file_copy(storage, entry, entry.file_copy)
+                return
+            replayed = _replayed(entry)
+            identities, crcs, (_, has_any_failed) = ranges_over_ranks(
+                [hash_of((entry.number, storage.nbytes())), entry.crc, replayed is None], self._world
+            )
+            if identities[0] != identities[1]:
+                raise ConfigError(_RANKS_DIFFER)
+            as_bytes, group = _as_bytes(storage), self._world.host_group
+            if replayed is None or has_any_failed:
+                size = self._shard_bytes(storage)
+                for rank in range(self._world.size):
+                    dist.broadcast(as_bytes[rank * size : (rank + 1) * size], group=group, group_src=rank)
+                return
+            as_bytes.copy_(_as_bytes(replayed))
+            if crcs[0] != crcs[1]:  # as after an ordinary build, rank 0's values count
+                dist.broadcast(as_bytes, group=group, group_src=0)
 
     def release(self, tensors: Iterable[torch.Tensor]) -> None:
-        """All-gather tensors, and never shard them again. Every rank calls this, with the same ones."""
-        for tensor in _host_tensors(list(tensors)):
-            self._all_gather(tensor.untyped_storage())
-            self._entries.pop(tensor.untyped_storage(), None)
+        """Give tensors all their values, and never shard them again. Every rank calls this, with the same ones."""
+        with dispatch_modes_disabled(), torch_function_disabled():
+            plain = _host_tensors(list(tensors))
+            self._before_write(plain)
+            for tensor in plain:
+                self._restore(tensor.untyped_storage())
+                self._entries.pop(tensor.untyped_storage(), None)
+
+    # After the build
+
+    def finish(self, parameters: Iterable[torch.nn.Parameter]) -> dict[torch.nn.Parameter, FileCopy]:
+        """Leave ``parameters`` sharded, and give all else that the build has made, such as buffers, its values.
+
+        Returns:
+            The parameters that are nothing but copies from mapped files. Each rank can read its own slice of them.
+        """
+        while self._recent:
+            self._shard_oldest()
+        gc.collect()
+        weights = list(parameters)
+        storages = {weight.untyped_storage() for weight in _host_tensors(weights)}
+        others = {entry.number: storage for storage, entry in self._entries.items() if storage not in storages}
+        if not is_same_on_all_ranks(sorted(others), self._world):
+            raise ConfigError(_RANKS_DIFFER)
+        for number in sorted(others):
+            self._restore(others[number])
+            del self._entries[others[number]]
+        copies = {weight: self._file_copy_of(weight) for weight in weights}
+        ranges = ranges_over_ranks([_identity(copy) for copy in copies.values()], self._world)
+        agreed = {}
+        for (weight, copy), (least, greatest) in zip(copies.items(), ranges):
+            if least != greatest:  # the ranks have read different files
+                self.release([weight])
+            elif copy and least >= 0:
+                agreed[weight] = copy
+        return agreed
+
+    def is_sharded(self, tensor: torch.Tensor) -> bool:
+        """If so, it has values only within ``materialized``, and there the same on all ranks."""
+        return is_host_tensor(tensor) and tensor.untyped_storage() in self._entries
 
     @contextlib.contextmanager
     def materialized(self, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
         """A context in which tensors have all their values, for a backend to copy. Every rank enters it."""
-        entries = (self._entries.get(tensor.untyped_storage()) for tensor in _host_tensors(list(tensors)))
-        for number in [entry.number for entry in entries if entry]:
-            self._all_gather(self._storages[number])
-            self._recent[number] = None
+        numbers = [self._entries[tensor.untyped_storage()].number for tensor in tensors if self.is_sharded(tensor)]
+        for number in numbers:
+            self._restore(self._storages[number])
         yield
-        self._shard_oldest(keep=0)
+        for number in numbers:
+            if (storage := self._storages.get(number)) is not None:  # the backend has usually dropped it
+                self._shard(storage)
 
-    def needs_no_broadcast(self, tensor: torch.Tensor) -> bool:
-        """Whether it is the same on all ranks anyway, because it is all-gathered from shards or mapped from a file."""
-        storage = tensor.untyped_storage() if _host_tensors(tensor) else None
-        return storage is not None and (storage in self._entries or is_mapped_from_file(storage))
 
-    def finish(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Leave ``parameters`` sharded, and all-gather all else that the build has made, such as buffers."""
-        self._shard_oldest(keep=0)
-        gc.collect()
-        weights = {parameter.untyped_storage() for parameter in _host_tensors(list(parameters))}
-        others = {entry.number: storage for storage, entry in self._entries.items() if storage not in weights}
-        self._check_same(frozenset(others))
-        for number in sorted(others):
-            self._all_gather(others[number])
-            del self._entries[others[number]]
+def _identity(copy: FileCopy | None) -> int:
+    """A number that tells the ranks whether they have the same file. It is -1 if there is none to rely on."""
+    return pages.sampled_crc(copy.source) if copy and pages.is_as_in_file(copy.source) else -1
+
+
+def _replayed(entry: _Entry) -> torch.UntypedStorage | None:
+    """None if the values may not be the same again, as after a write that no operator has made."""
+    try:
+        storage = None if entry.history is None else entry.history.replay()
+    except (RuntimeError, IndexError):
+        return None
+    beat()
+    return storage if storage is not None and _crc(storage) == entry.crc else None
 
 
 class _MemoryAccess(TorchFunctionMode):
