@@ -318,10 +318,15 @@ def _mixed_precision_policy(context: Context, replicas: int) -> MixedPrecisionPo
         return context.options.mp_policy
     if context.precision == "fp32" or context.device.type == "cpu":
         return MixedPrecisionPolicy()
+    return gpu_policy(context.precision, replicas)
+
+
+def gpu_policy(precision: str, replicas: int) -> MixedPrecisionPolicy:
+    """What a 16-bit ``precision`` means for FSDP on an accelerator."""
     # A sum of fp16 gradients can overflow where no term does; bf16 has the range of fp32.
     # Hybrid sharding also accumulates the micro-batches in this dtype, for which bf16 is too coarse.
-    reduce_dtype = torch.bfloat16 if context.precision == "bf16" and replicas == 1 else torch.float32
-    return MixedPrecisionPolicy(DTYPES[context.precision], reduce_dtype, cast_forward_inputs=False)
+    reduce_dtype = torch.bfloat16 if precision == "bf16" and replicas == 1 else torch.float32
+    return MixedPrecisionPolicy(DTYPES[precision], reduce_dtype, cast_forward_inputs=False)
 
 
 def _not_to_shard(context: Context, policy: MixedPrecisionPolicy) -> list[nn.Parameter]:
