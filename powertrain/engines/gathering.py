@@ -12,14 +12,8 @@ from torch import nn
 
 from powertrain.compute.workload import Forward, Loss, MicroBatch
 from powertrain.engines.partitioned import OverridesLibrary, PartitionedEngine, PartitionedOverrides
-from powertrain.sharding.zero.block_gatherer import (
-    CAPABILITIES,
-    BlockGatherer,
-    BlockLibrary,
-    GatheringOptions,
-    is_plain_float,
-)
-from powertrain.sharding.zero.library import Groups
+from powertrain.sharding.zero.block_gatherer import CAPABILITIES, BlockGatherer, BlockLibrary, GatheringOptions
+from powertrain.sharding.zero.library import Groups, is_plain_float
 from powertrain.sharding.zero.proxy_parameters import Proxies, ProxyBlock, Weights
 from powertrain.strategy import ActiveStep
 

@@ -16,6 +16,7 @@ from powertrain.compat.optimizers import has_replaced_step
 from powertrain.seeding import preserved_generators
 from powertrain.sharding.zero.flat_shards import is_shardable_state
 from powertrain.sharding.zero.optimizer_copy import attributes_of, optimizer_like, settings_of
+from powertrain.strategy import ShardedValue
 
 # Large enough for optimizers that factor or quantise the state of large matrices only.
 _SHAPE, _STEPS = (128, 160), 12
@@ -121,11 +122,15 @@ def _copy_on(optimizer: Optimizer, group: dict[str, Any], parameters: list[nn.Pa
     vars(trial).update({key: _own_copy(value) for key, value in attributes_of(optimizer).items()})
     like = next((parameter for parameter in group["params"] if optimizer.state.get(parameter)), None)
     state = {} if like is None else optimizer.state[like]
-    tensors = {key: value for key, value in state.items() if is_shardable_state(key, value) and value.numel() > 1}
-    if like is not None and all(value.shape == like.shape for value in tensors.values()):
-        for parameter in parameters:
+    shapes = {
+        key: value.shape
+        for key, value in state.items()
+        if isinstance(value, ShardedValue) or (is_shardable_state(key, value) and value.numel() > 1)
+    }
+    if like is not None and all(shape == like.shape for shape in shapes.values()):
+        for parameter in parameters:  # any positive value does: in a resume, the real ones have not been read yet
             trial.state[parameter] = {
-                key: torch.full_like(parameter, abs(value.flatten()[0].item())) if key in tensors else _own_copy(value)
+                key: torch.full_like(parameter, 0.01) if key in shapes else _own_copy(value)
                 for key, value in state.items()
             }
     if callable(train := getattr(trial, "train", None)):  # a schedule-free one steps in that mode only

@@ -22,8 +22,8 @@ from powertrain.compute.precision import DTYPES
 from powertrain.engine_options import BlockOptions
 from powertrain.errors import UnsupportedError
 from powertrain.requirements import APEX
-from powertrain.sharding.zero.block_gatherer import CAPABILITIES, BlockGatherer, is_plain_float
-from powertrain.sharding.zero.library import Groups, users_optimizer
+from powertrain.sharding.zero.block_gatherer import CAPABILITIES, BlockGatherer
+from powertrain.sharding.zero.library import Groups, is_plain_float, users_optimizer
 from powertrain.sharding.zero.library_adam import library_adam, why_no_library_adam
 from powertrain.sharding.zero.optimizer_copy import optimizer_like
 from powertrain.sharding.zero.proxy_parameters import Proxies, ProxyBlock, Run

@@ -16,15 +16,10 @@ from powertrain.checkpoints.pages import drop_file_pages
 from powertrain.compat.autograd import are_saved_tensor_hooks_active
 from powertrain.compat.tensors import base_of
 from powertrain.compute.workload import Scalar
-from powertrain.sharding.zero.block_gatherer import (
-    CAPABILITIES,
-    BlockGatherer,
-    BlockLibrary,
-    GatheringOptions,
-    is_plain_float,
-)
+from powertrain.sharding.zero.block_gatherer import CAPABILITIES, BlockGatherer, BlockLibrary, GatheringOptions
+from powertrain.sharding.zero.flat_collectives import Span
 from powertrain.sharding.zero.flat_shards import FlatShard
-from powertrain.sharding.zero.library import Groups
+from powertrain.sharding.zero.library import Groups, is_plain_float
 from powertrain.sharding.zero.proxy_parameters import Proxies, ProxyBlock, Run, Weights
 from powertrain.sharding.zero.sharded_optimizer import ShardedOptimizer, delegates_to
 from powertrain.strategy import Context, MultiProcessRuntime, Strategy
@@ -181,16 +176,18 @@ class Zero3Library(BlockLibrary):
         self._wait_for_shards()
 
     def _shard(self, root: nn.Module, initial_values: dict[nn.Parameter, torch.Tensor], config: dict[str, Any]) -> None:
-        workload = self._context.workload
+        context = self._context
 
         class OneAtATime(self._deepspeed.zero.Init):  # type: ignore[name-defined]
-            def _zero_init_param(self, param: nn.Parameter) -> None:
-                """0.20 has no public hook between one parameter and the next."""
+            def _zero_init_param(self, param: Any) -> None:
+                """0.20 has no public hook between two parameters, and would broadcast what all ranks have already."""
                 full = initial_values.pop(param)
-                with workload.materialized([full]):
-                    param.data.view(full.shape).copy_(full)
+                span = Span.even(full.numel(), context.rank, context.world_size)
+                with context.workload.materialized([full]):
+                    span.of(param.data).copy_(span.of(full.reshape(-1)))
                 drop_file_pages(full)
-                super()._zero_init_param(param)
+                self._convert_to_deepspeed_param(param)
+                param.partition()
 
         OneAtATime(module=root, config_dict_or_path=config)
 

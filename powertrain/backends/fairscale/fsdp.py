@@ -22,9 +22,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from powertrain.compat.patching import replaced
-from powertrain.sharding.zero.block_gatherer import CAPABILITIES, BlockGatherer, GatheringOptions, is_plain_float
+from powertrain.sharding.zero.block_gatherer import CAPABILITIES, BlockGatherer, GatheringOptions
 from powertrain.sharding.zero.half_weights import half_dtype
-from powertrain.sharding.zero.library import Groups, users_optimizer
+from powertrain.sharding.zero.library import Groups, is_plain_float, users_optimizer
 from powertrain.sharding.zero.optimizer_copy import optimizer_like
 from powertrain.sharding.zero.proxy_parameters import Proxies, ProxyBlock, Run
 from powertrain.sharding.zero.sharded_optimizer import ShardedOptimizer, delegates_to

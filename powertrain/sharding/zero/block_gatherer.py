@@ -78,11 +78,6 @@ class BlockBackend(Protocol):
         """
 
 
-def is_plain_float(parameter: nn.Parameter) -> bool:
-    """What every library asks of a parameter that it shards."""
-    return type(parameter) is nn.Parameter and parameter.is_floating_point() and parameter.numel() > 0
-
-
 class BlockGatherer(ModelWeights):
     """The user's parameters stay in the model and the optimizer, as placeholders outside their block's call.
 

@@ -95,7 +95,7 @@ class GradientOrder:
     def _release(self) -> None:
         self._is_watching = False
         if not self._order:
-            arrivals = self._collectives.all_gather_object(sorted(self._held, key=self._early.__contains__))[0]
+            arrivals = self._collectives.broadcast(sorted(self._held, key=self._early.__contains__), 0)
             self._order = list(dict.fromkeys([*arrivals, *range(len(self._parameters))]))
         for position in self._order[self._turn :]:
             parameter, gradient = self._parameters[position], self._held.pop(position, None)

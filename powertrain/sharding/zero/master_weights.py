@@ -13,8 +13,9 @@ from torch import nn
 from powertrain.checkpoints.pages import drop_file_pages
 from powertrain.compute.placeholders import restore
 from powertrain.sharding.shared_writes import writes_shared
+from powertrain.sharding.zero.flat_collectives import all_gather_flat, all_gather_spans
 from powertrain.sharding.zero.half_weights import keep_changes
-from powertrain.sharding.zero.library import Library, all_gather, local_shards_of, local_view, sum_of_shards
+from powertrain.sharding.zero.library import Library, all_gather, local_shards_of, local_view, span_of
 from powertrain.strategy import Context, Shard, ShardedValue
 
 
@@ -52,8 +53,12 @@ class MasterWeights:
         shards = local_shards_of(self.library, parameter, None, self.dtypes[parameter])
         if not shards or not self._has_half_copies:
             return shards
-        values = shards[0].tensor.clone()  # the 16-bit copy may hold other values only for a while, such as an average
-        keep_changes(values, shards[0].within(parameter.detach().reshape(-1)).to(values.device))
+        values = shards[0].tensor
+        working = shards[0].within(parameter.detach().reshape(-1)).to(values.device)
+        if values.is_cpu and torch.equal(values.to(working.dtype), working):  # on a device, this would wait for it
+            return shards
+        values = values.clone()  # the 16-bit copy may hold other values only for a while, such as an average
+        keep_changes(values, working)
         return [dataclasses.replace(shards[0], tensor=values)]
 
     def sharded_values(self) -> dict[nn.Parameter, ShardedValue]:
@@ -81,15 +86,18 @@ class MasterWeights:
         if weights:
             self._after_write()
 
-    def load_shards(self, shards: Mapping[nn.Parameter, list[Shard]]) -> None:
-        """The same from local shards. Every rank calls this with the same parameters."""
-        for parameter, own in shards.items():
+    def load_shards(self, shards: Mapping[nn.Parameter, torch.Tensor | None]) -> None:
+        """The same from this rank's shards; one that is None stays. Every rank calls this with the same parameters."""
+        collectives = self._context.collectives
+        for parameter, values in shards.items():
             shard = self.library.shard_of(parameter)
-            values = own[0].tensor if own else None
+            if values is None:
+                values = next((own.tensor for own in self._local_shards(parameter)), None)
             if shard is not None and values is not None:
-                local_view(self.library, shard).copy_(values)
+                values = local_view(self.library, shard).copy_(values)
             if self._has_half_copies:
-                parameter.data.copy_(sum_of_shards(self._context, parameter, parameter.dtype, shard, values))
+                spans = all_gather_spans(collectives, span_of(shard))
+                parameter.data.copy_(all_gather_flat(collectives, spans, values, parameter.shape, parameter.dtype))
             torch.autograd.graph.increment_version(parameter)
         if shards:
             self._after_write()

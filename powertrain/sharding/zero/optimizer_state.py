@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 
-from powertrain.checkpoints.codec import Deferred
 from powertrain.checkpoints.pages import drop_file_pages
+from powertrain.compat.dispatch import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from powertrain.errors import ConfigError
+from powertrain.sharding.zero.flat_collectives import Span, redistribute
 from powertrain.sharding.zero.flat_shards import FlatShard, is_elementwise_state
-from powertrain.sharding.zero.library import Library, all_gather, local_shards_of, local_view, users_optimizer
+from powertrain.sharding.zero.library import (
+    ShardHolder,
+    all_gather,
+    local_shards_of,
+    local_view,
+    span_of,
+    users_optimizer,
+)
+from powertrain.sharding.zero.state_outline import Elementwise, Number, Unsplit, merge_outlines, outline_of
 from powertrain.sharding.zero.state_placeholders import FIX, State, StatePlaceholders, StateVote, filled_on_first_use
 from powertrain.strategy import Context, Shard, ShardedValue
 
-
-@dataclasses.dataclass
-class _Elementwise:
-    """Stands for a sharded tensor when the ranks tell each other which keys a parameter's state has."""
-
-    dtype: torch.dtype | None  # None for the parameter's own
+_HOST = torch.device("cpu")
 
 
 class OptimizerState:
@@ -38,58 +41,83 @@ class OptimizerState:
         context: The strategy's.
         library: One that has an optimizer.
         dtypes: The trained parameters, each with the type that the user gave it.
+        waits_on_host: The shards reach the masters' device only with the first update.
     """
 
-    def __init__(self, context: Context, library: Library, dtypes: dict[nn.Parameter, torch.dtype]) -> None:
+    def __init__(
+        self, context: Context, library: ShardHolder, dtypes: dict[nn.Parameter, torch.dtype], waits_on_host: bool
+    ) -> None:
         assert library.optimizer is not None
-        self._context, self._library, self._dtypes = context, library, dtypes
+        self._context, self._library, self._dtypes, self._waits_on_host = context, library, dtypes, waits_on_host
         self._user_optimizer, self._library_optimizer = users_optimizer(context), library.optimizer
         self._library_optimizer.state.clear()
         self._vote = StateVote(context.collectives, context.runtime.timeout / 2)
         self._placeholders: StatePlaceholders | None = None
+        self._outlines: list[dict[str, Any]] | None = None  # of all ranks' state, until a key or a counter may change
         self._are_keys_known = False
 
     def shard(self) -> None:
-        """Give the library this rank's shards of the user's state, and leave placeholders in its place."""
+        """Give the library this rank's shards of the user's state, and leave placeholders in its place.
+
+        Of a full tensor it reads only this rank's shard. The state may also be as ``release`` has left it.
+        """
         groups = [group for group in self._user_optimizer.param_groups if group.get("fused") or group.get("capturable")]
         count_on_device = {parameter for group in groups for parameter in group["params"]}
         keys = {}
         for parameter in self._dtypes:
             state = self._user_optimizer.state.pop(parameter, {})
             shard = self._library.shard_of(parameter)
-            if state and shard:
-                self._copy_to_library(state, parameter, shard, parameter in count_on_device)
+            for key, value in state.items():
+                if isinstance(value, ShardedValue) or is_elementwise_state(parameter, key, value):
+                    self._take_shard(shard, key, value)
+                elif shard:
+                    is_on_device = parameter in count_on_device or key not in ("step", "mu_product")  # as in torch
+                    copy = functools.partial(_copied, device=shard.master.device if is_on_device else None)
+                    self._library_optimizer.state[shard.master][key] = tree_map_only(torch.Tensor, copy, value)
             keys[parameter] = list(state)
         self._placeholders = StatePlaceholders(self._user_optimizer, self._dtypes)
         self._placeholders.show(keys.__getitem__)
-        self._are_keys_known = False
+        self._outlines, self._are_keys_known = None, False
 
-    def _copy_to_library(
-        self, state: dict[str, Any], parameter: nn.Parameter, shard: FlatShard, counts_on_device: bool
-    ) -> None:
-        own = self._library_optimizer.state[shard.master]
-        for key, value in state.items():
-            if is_elementwise_state(parameter, key, value):
-                if key not in own:
-                    own[key] = torch.zeros_like(shard.master, dtype=None if value.is_floating_point() else value.dtype)
-                shard.of_master(own[key]).copy_(shard.of_full(value))
-                drop_file_pages(value)
-            elif isinstance(value, torch.Tensor):
-                is_on_device = counts_on_device or key not in ("step", "mu_product")  # where torch keeps them
-                own[key] = value.to(shard.master.device if is_on_device else value.device, copy=True)
-            else:
-                own[key] = value
+    def _take_shard(self, shard: FlatShard | None, key: str, value: Any) -> None:
+        if isinstance(value, ShardedValue):
+            held = next(iter(value.shards()), Shard(torch.empty(0, dtype=value.dtype, device=_HOST), (0,), ()))
+            source = Span(held.offsets[0], len(held.tensor))
+            values = redistribute(self._context.collectives, held.tensor, source, span_of(shard))
+        if shard is None:
+            return
+        master, own = shard.master, self._library_optimizer.state[shard.master]
+        if key not in own:
+            dtype = master.dtype if value.dtype.is_floating_point else value.dtype
+            own[key] = torch.zeros(master.shape, dtype=dtype, device=_HOST if self._waits_on_host else master.device)
+        shard.of_master(own[key]).copy_(values if isinstance(value, ShardedValue) else shard.of_full(value))
+        if isinstance(value, torch.Tensor):
+            drop_file_pages(value)
 
     def unshard(self, device: torch.device) -> None:
         """Put the full state, on ``device``, in the user's optimizer."""
-        if self._placeholders is None:
-            return
-        states = self.with_users_changes(self.sharded_values())
-        self._placeholders.remove()
-        for parameter, state in states.items():
+        for parameter, state in self._take_out().items():
+            self._user_optimizer.state[parameter] = all_gathered(state, device)
+
+    def release(self) -> None:
+        """Leave the state in the user's optimizer for another library, with shards on the host for its flat tensors."""
+
+        def detached(value: ShardedValue) -> ShardedValue:
+            shards = [dataclasses.replace(shard, tensor=shard.tensor.cpu()) for shard in value.shards()]
+            return ShardedValue.from_shards(shards, value.shape, value.dtype, self._context.collectives)
+
+        for parameter, state in self._take_out().items():
             self._user_optimizer.state[parameter] = {
-                key: value.fetch().to(device) if isinstance(value, Deferred) else value for key, value in state.items()
+                key: detached(value)
+                if isinstance(value, ShardedValue) and value.shape == parameter.shape
+                else all_gathered(value, _HOST)
+                for key, value in state.items()
             }
+
+    def _take_out(self) -> State:
+        states = self.with_users_changes(self.sharded_values())
+        self.discard()
+        return states
 
     def discard(self) -> None:
         """Remove the placeholders, without communication."""
@@ -107,19 +135,24 @@ class OptimizerState:
 
     def before_update(self) -> None:
         if self._placeholders is None:
+            self._waits_on_host = False
             self.shard()
         elif self._placeholders.are_changed():
             name = self._context.name
             raise ConfigError(f"The optimizer's state was changed within a step, and {name} shards it. {FIX}")
+        if self._waits_on_host:
+            self._waits_on_host = False
+            for master, state in self._library_optimizer.state.items():
+                state.update({k: v.to(master.device) for k, v in state.items() if is_elementwise_state(master, k, v)})
 
     def after_update(self) -> None:
         """An optimizer makes its state in its first step, so that needs new placeholders."""
         self._vote.note_update()
+        self._outlines = None
         if self._are_keys_known or self._placeholders is None:
             return
         own = dict.fromkeys(key for state in self._library_optimizer.state.values() for key in state)
-        by_rank = self._context.collectives.all_gather_object(list(own))
-        keys = dict.fromkeys(key for keys in by_rank.values() for key in keys)
+        keys = self._context.collectives.union(list(own))
         self._placeholders.show(lambda _: keys)
         self._are_keys_known = True
 
@@ -133,40 +166,64 @@ class OptimizerState:
         """The library's state by parameter: a ``ShardedValue`` for each sharded tensor, and a copy of all else."""
         if self._placeholders is None:
             return {}
-        outlines = {}
-        for index, parameter in enumerate(self._dtypes):
-            shard = self._library.shard_of(parameter)
-            if shard is not None and (state := self._library_optimizer.state.get(shard.master)):
-                outlines[index] = {key: _outline(shard.master, key, value) for key, value in state.items()}
-        for others in self._context.collectives.all_gather_object(outlines).values():
-            outlines = others | outlines
+        if self._context.collectives.on_any_rank(self._outlines is None) or self._outlines is None:
+            self._outlines = merge_outlines(self._context.collectives, self._own_outlines())
         return {
-            parameter: {key: self._value(parameter, key, outline) for key, outline in outlines[index].items()}
-            for index, parameter in enumerate(self._dtypes)
-            if index in outlines
+            parameter: {key: self._value(parameter, key, outline) for key, outline in state.items()}
+            for parameter, state in zip(self._dtypes, self._outlines)
+            if state
         }
 
+    def _own_outlines(self) -> list[dict[str, Any]]:
+        by_master: dict[torch.Tensor, dict[str, Any]] = {}
+        outlines = []
+        for shard in map(self._library.shard_of, self._dtypes):
+            if shard is not None and shard.master not in by_master:
+                by_master[shard.master] = outline_of(shard.master, self._state_of(shard))
+            outlines.append({} if shard is None else by_master[shard.master])
+        return outlines
+
+    def _state_of(self, shard: FlatShard | None) -> dict[str, Any]:
+        return {} if shard is None else self._library_optimizer.state.get(shard.master, {})
+
     def _value(self, parameter: nn.Parameter, key: str, outline: Any) -> Any:
-        if not isinstance(outline, _Elementwise):
-            return copy.deepcopy(outline)
-        dtype = outline.dtype or self._dtypes[parameter]
-        fetch = functools.partial(all_gather, self._context, self._library, parameter, key, dtype)
-        shards = functools.partial(local_shards_of, self._library, parameter, key, dtype)
-        return ShardedValue(fetch, tuple(parameter.shape), dtype, shards)
+        context = self._context
+        if isinstance(outline, Elementwise):
+            dtype = outline.dtype or self._dtypes[parameter]
+            fetch = functools.partial(all_gather, context, self._library, parameter, key, dtype)
+            shards = functools.partial(local_shards_of, self._library, parameter, key, dtype)
+            return ShardedValue(fetch, tuple(parameter.shape), dtype, shards)
+        leaves, structure = tree_flatten(outline)
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, Number):
+                leaves[index] = leaf.tensor(context.device)
+            elif isinstance(leaf, Unsplit):
+                state = self._state_of(self._library.shard_of(parameter))
+                own = [Shard.of_all(tree_leaves(state[key])[index].detach())] if key in state else []
+                leaves[index] = ShardedValue.from_shards(own, leaf.shape, leaf.dtype, context.collectives)
+        return tree_unflatten(leaves, structure)
 
     def with_users_changes(self, states: State) -> State:
         """The result of ``sharded_values``, with what the user has since put in or taken out."""
         return self._placeholders.with_changes(states) if self._placeholders else states
 
-    def load_shard(self, parameter: nn.Parameter, key: str, values: Shard) -> None:
-        """Overwrite this rank's shard of one entry, or its copy of a counter."""
-        shard = self._library.shard_of(parameter)
-        if shard is None or key not in self._library_optimizer.state.get(shard.master, {}):
-            return
-        target = self._library_optimizer.state[shard.master][key]
-        if is_elementwise_state(shard.master, key, target):
-            target = local_view(self._library, shard, key)
-        target.copy_(values.tensor)
+    def load(self, states: State, given: Mapping[int, torch.Tensor]) -> None:
+        """Overwrite this rank's shards and counters. ``given`` has new ones by the ids of the values in ``states``."""
+        for parameter, entries in states.items():
+            for key, value in entries.items():
+                new = [given.get(id(leaf)) for leaf in tree_leaves(value)]
+                if all(values is None for values in new):
+                    continue
+                shard = self._library.shard_of(parameter)
+                if shard is None or key not in (state := self._state_of(shard)):
+                    continue
+                is_flat = is_elementwise_state(shard.master, key, state[key])
+                if not is_flat:
+                    self._outlines = None
+                targets = [local_view(self._library, shard, key)] if is_flat else tree_leaves(state[key])
+                for target, values in zip(targets, new):
+                    if values is not None:
+                        target.copy_(values)
 
     @contextlib.contextmanager
     def unsharded_on_use(self) -> Iterator[None]:
@@ -201,10 +258,13 @@ class OptimizerState:
         ]
 
 
-def _outline(master: torch.Tensor, key: str, value: Any) -> Any:
-    if is_elementwise_state(master, key, value):
-        return _Elementwise(None if value.is_floating_point() else value.dtype)
-    return value
+def all_gathered(state: Any, device: torch.device) -> Any:
+    """``state`` with a full tensor on ``device`` for each ``ShardedValue``."""
+    return tree_map_only(ShardedValue, lambda value: value.fetch().to(device), state)
+
+
+def _copied(tensor: torch.Tensor, device: torch.device | None) -> torch.Tensor:
+    return tensor.to(device or tensor.device, copy=True)
 
 
 def _comparable(parameter: nn.Parameter, key: str, value: Any) -> Any:

@@ -12,7 +12,8 @@ from torch import nn
 from powertrain.compute import gradients
 from powertrain.compute.placeholders import GRADIENT, placeholder_like, unguarded
 from powertrain.errors import ConfigError
-from powertrain.sharding.zero.library import Library, sum_of_shards
+from powertrain.sharding.zero.flat_collectives import Span, all_gather_flat, all_gather_spans
+from powertrain.sharding.zero.library import Library, span_of
 from powertrain.sharding.zero.parameter_hooks import ParameterHooks
 from powertrain.strategy import Context, LocalGradients, StepStats
 
@@ -45,6 +46,7 @@ class ShardedGradients:
         # Unscaled in 16 bits, small gradients would vanish. So that waits until the masters have them.
         self._scales_in_step = is_half or library.scales_in_step
         self._factor_in_step = 1.0
+        self._spans: dict[nn.Parameter, list[Span]] = {}  # each rank's, of the parameters that have hooks
 
     def local(self, parameters: list[nn.Parameter]) -> LocalGradients:
         """As ``Strategy.local_gradients``."""
@@ -121,5 +123,8 @@ class ShardedGradients:
         library, dtype = self._library, self._dtypes[parameter]
         if (full := library.all_gather_gradient(parameter)) is not None:
             return full.view(parameter.shape).to(dtype)
+        collectives = self._context.collectives
+        if parameter not in self._spans:
+            self._spans[parameter] = all_gather_spans(collectives, span_of(library.shard_of(parameter)))
         local = library.gradient_of(parameter)
-        return sum_of_shards(self._context, parameter, dtype, library.shard_of(parameter), local)
+        return all_gather_flat(collectives, self._spans[parameter], local, parameter.shape, dtype)

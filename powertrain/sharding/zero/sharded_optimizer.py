@@ -16,22 +16,20 @@ from torch import nn
 from torch.optim import Optimizer
 from typing_extensions import Protocol
 
-from powertrain.batches import map_tensors
 from powertrain.compat import kernel_builds
 from powertrain.compute import precision
 from powertrain.compute.placeholders import restore
 from powertrain.errors import UnsupportedError
 from powertrain.sharding.optimizer_check import why_not_shardable
 from powertrain.sharding.zero.flat_shards import counters_of
-from powertrain.sharding.zero.library import Groups, Library, users_optimizer
+from powertrain.sharding.zero.library import Groups, HostShards, Library, is_plain_float, users_optimizer
 from powertrain.sharding.zero.master_weights import MasterWeights
 from powertrain.sharding.zero.optimizer_copy import OptimizerSync, settings_of, users_step_hooks
-from powertrain.sharding.zero.optimizer_state import OptimizerState
+from powertrain.sharding.zero.optimizer_state import OptimizerState, all_gathered
 from powertrain.sharding.zero.parameter_hooks import ParameterHooks
 from powertrain.sharding.zero.sharded_gradients import ShardedGradients
-from powertrain.sharding.zero.state_placeholders import State
+from powertrain.sharding.zero.state_dict import StateDict
 from powertrain.strategy import ActiveStep, Context, LocalGradients, Shard, ShardedValue, StepStats, Strategy
-from powertrain.strategy.shards import copy_shards, local_shards, named_leaves
 
 StrategyClass = TypeVar("StrategyClass", bound=type[Strategy])
 
@@ -86,12 +84,11 @@ class ModelWeights(Protocol):
 
 @dataclasses.dataclass
 class _Started:
-    """What lives from a start of the library to its stop. The last two are None unless state is sharded."""
+    """What lives from a start of the library to its stop. The last is None unless state is sharded."""
 
     library: Library
     masters: MasterWeights
     gradients: ShardedGradients
-    state: OptimizerState | None = None
     sync: OptimizerSync | None = None
 
 
@@ -99,7 +96,8 @@ class ShardedOptimizer:
     """It has a strategy's methods, which ``delegates_to`` can forward to it.
 
     The library starts when it is first needed, and again whenever the trained parameters change. Between two starts,
-    the full weights and optimizer state wait on the host.
+    the full weights and the shards of the optimizer's state wait on the host. Where the weights are not sharded it
+    first starts with the first step, so that the start events see them in full precision, and may freeze some.
 
     Args:
         context: The strategy's.
@@ -118,6 +116,7 @@ class ShardedOptimizer:
         self._context, self._layout = context, layout
         self.cleanup = contextlib.ExitStack()
         self._started: _Started | None = None
+        self._state: OptimizerState | None = None  # the library's, or what waits for its first start
         self._started_for: list[list[int]] | None = None  # the ids of each group's trainable parameters
         self._group_sizes: list[int] = []  # at the last step; these are cheaper to compare
         self._is_full = False  # within full_parameters
@@ -142,11 +141,25 @@ class ShardedOptimizer:
         self.weights.apply_model_options()
         (place or self.weights.place)()
         context.fuse_optimizers()  # the library's optimizer copies the settings
-        context.cleanup.callback(lambda: self._stop(context.keep_state))
+        context.cleanup.callback(self._close)
         if self._layout != "replicated":
             context.placement.stepped_optimizers = self._stepped_optimizers
         if self.weights.is_sharded:
             self._restart()
+        elif self._layout != "replicated" and (parameters := self._trainable_with_state()):
+            self._check_optimizer(users_optimizer(context))
+            holder = HostShards(context, parameters, is_flat=self._layout == "flat")
+            self._state = OptimizerState(context, holder, {p: p.dtype for p in parameters}, waits_on_host=True)
+            self._state.shard()
+
+    def _trainable_with_state(self) -> list[nn.Parameter]:
+        trainable = [p for group in self._users_groups() for p in group["params"] if p.requires_grad]
+        state = getattr(users_optimizer(self._context), "state", {}) if trainable else {}
+        return [parameter for parameter in trainable if state.get(parameter)]
+
+    def _close(self) -> None:
+        self._stop(self._context.keep_state)
+        self._settle_released_state(self._context.keep_state)
 
     def _move_state_to_parameters(self) -> None:
         if self._context.keep_state:
@@ -156,7 +169,7 @@ class ShardedOptimizer:
         return [self.library.optimizer] if self.library and self.library.optimizer else []
 
     def before_step(self, trainable_changed: bool) -> None:
-        has_new_state = bool(self._started and self._started.state and self._started.state.has_been_replaced())
+        has_new_state = bool(self._state and self._state.has_been_replaced())
         self.weights.before_step()
         group_sizes = [len(group["params"]) for group in self._users_groups()]
         may_differ = trainable_changed or group_sizes != self._group_sizes
@@ -172,14 +185,25 @@ class ShardedOptimizer:
 
     def _restart(self) -> None:
         context = self._context
+        if self._state:
+            self._state.release()
+            self._state = None
         self._stop(keep_state=True)
         if self._layout != "replicated" and context.workload.optimizers:
             self._check_optimizer(users_optimizer(context))
         if context.precision != "fp32":
             precision.upcast_trainable(context.workload.module)
         self._start()
+        self._settle_released_state(keep_state=True)
         context.placement.times_resharded += 1
         self._started_for = self._trainable_ids()
+
+    def _settle_released_state(self, keep_state: bool) -> None:
+        """All-gather or drop the shards that no library has taken over, such as those of a weight that is frozen."""
+        for optimizer in self._context.workload.optimizers.values() if self._layout != "replicated" else ():
+            for parameter, state in list(getattr(optimizer, "state", {}).items()):
+                if isinstance(state, dict) and any(isinstance(value, ShardedValue) for value in state.values()):
+                    optimizer.state[parameter] = all_gathered(state, torch.device("cpu")) if keep_state else {}
 
     def _check_optimizer(self, optimizer: Optimizer) -> None:
         if reason := why_not_shardable(optimizer, self._context.device, is_flat=self._layout == "flat"):
@@ -219,27 +243,27 @@ class ShardedOptimizer:
             context.workload.move_optimizer_state()
         if not is_sharded or library.optimizer is None:
             return
-        started.state = OptimizerState(context, library, dtypes)
         started.sync = OptimizerSync(
             users_optimizer(context), library.optimizer, group_numbers, gradients.scale_masters
         )
         # ZeRO 1 and 2 hold all gradients of their first backward at once. So there, as in a fresh run, the state
         # reaches the device only with the first update.
-        if self.weights.is_sharded:
-            started.state.shard()
+        self._state = OptimizerState(context, library, dtypes, waits_on_host=not self.weights.is_sharded)
+        if self.weights.is_sharded or self._trainable_with_state():
+            self._state.shard()
 
     def _stop(self, keep_state: bool) -> None:
         started, self._started = self._started, None
+        state, self._state = self._state, None
         self._started_for, self._awaits_update = None, False
-        if started is None:
-            self.cleanup.close()  # after a start that has failed, or has found nothing to shard
-            return
         with self.cleanup:
-            weights = _take_back(started, keep_state)
+            weights = _take_back(state, started.masters if started else None, keep_state)
+        if started is None:  # it has not started, or failed to, or found nothing to shard
+            return
         for parameter, full in weights.items():
             restore(parameter, full)
         started.library.close()
-        del started
+        del started, state
         if self._context.device.type != "cpu":
             gc.collect()  # the libraries' objects refer to each other, and a full device does not set this off
 
@@ -269,21 +293,21 @@ class ShardedOptimizer:
         return self._running.gradients.local(parameters)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
-        started = self._running
+        started, state = self._running, self._state
         self._awaits_update = False
-        if started.state is None or started.sync is None:
+        if state is None or started.sync is None:
             started.library.step()
             return
         pre_hooks, post_hooks = users_step_hooks(optimizer)
         if pre_hooks:
             with started.gradients.hidden():
                 self._call_step_hooks(pre_hooks, optimizer)
-        started.state.before_update()
+        state.before_update()
         self.weights.before_update(after_hooks=bool(pre_hooks))
         started.sync.update(started.library.step)
         self.weights.after_update()
         started.gradients.show_placeholders()
-        started.state.after_update()
+        state.after_update()
         if post_hooks:
             self._call_step_hooks(post_hooks, optimizer)
 
@@ -302,59 +326,31 @@ class ShardedOptimizer:
     # State
 
     def sharded_state_dict(self) -> dict[str, Any]:
-        return self._state_dict()[0]
+        return self._state_dict().entries
 
-    def _state_dict(self) -> tuple[dict[str, Any], dict[nn.Parameter, ShardedValue], State]:
-        """The state dict, and those of its weights and optimizer states that come from the library."""
-        if self._started is None:
-            return self._context.state_dict(), {}, {}
-        masters, state = self._started.masters, self._started.state
-        with state.placeholders_hidden() if state else contextlib.nullcontext():
-            state_dict = self._context.state_dict()
-        weights = {} if self._is_full else masters.sharded_values()
-        for section in ("model", "criterion"):
-            state_dict[section] = map_tensors(state_dict[section], lambda tensor: weights.get(tensor, tensor))
-        if state is None or self._context.is_weights_only:
-            return state_dict, weights, {}
-        names = {parameter: name for name, parameter in self._context.workload.named_parameters().items()}
-        states = state.sharded_values()
-        for saved in state_dict["optimizers"].values():
-            saved["state"].update({names[p]: own for p, own in state.with_users_changes(states).items()})
-        return state_dict, weights, states
-
-    @torch.no_grad()
     def load_shards(self, shards: Iterable[Shard]) -> None:
-        shards = list(shards)
-        # A rank that holds no shard of a weight still has to help bring the model's copy up to date.
-        names = set().union(*self._context.collectives.all_gather_object({shard.name for shard in shards}).values())
-        state_dict, weights, states = self._state_dict()
-        targets = [
-            (value, list(local_shards(value, name))) for name, value in named_leaves(state_dict) if name in names
-        ]
-        copy_shards(shards, [shard for _, own in targets for shard in own])
-        if self._started is None:
-            return
-        # Some of the targets are copies, so all are written back.
-        loaded = {id(value): own for value, own in targets}
-        masters, state = self._started.masters, self._started.state
-        masters.load_shards({p: loaded[id(value)] for p, value in weights.items() if id(value) in loaded})
-        for parameter, entries in states.items():
-            for key, value in entries.items():
-                if state and (own := loaded.get(id(value))):
-                    state.load_shard(parameter, key, own[0])
+        self._state_dict().load_shards(shards)
+
+    def _state_dict(self) -> StateDict:
+        masters, replicated = None, []
+        if self._started and not self._is_full:
+            masters = self._started.masters
+        if self._layout != "replicated" and not self.weights.is_sharded and not self._is_full:
+            replicated = [p for group in self._users_groups() for p in group["params"] if is_plain_float(p)]
+        return StateDict(self._context, masters, replicated, self._state)
 
     # The user's code
 
     @contextlib.contextmanager
     def full_parameters(self) -> Iterator[None]:
-        if self._is_full or self._started is None:
+        if self._is_full or not (self._started or self._state):
             yield
             return
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.weights.full_parameters())
             if self._context.micro_batch is None:
-                if self._started.state:
-                    stack.enter_context(self._started.state.unsharded_on_use())
+                if self._state:
+                    stack.enter_context(self._state.unsharded_on_use())
                 self._is_full = True
                 stack.callback(setattr, self, "_is_full", False)
             yield
@@ -366,14 +362,17 @@ class ShardedOptimizer:
         return self.weights.user_code() if on_all_ranks else contextlib.nullcontext()
 
 
-def _take_back(started: _Started, keep_state: bool) -> dict[nn.Parameter, torch.Tensor]:
+def _take_back(
+    state: OptimizerState | None, masters: MasterWeights | None, keep_state: bool
+) -> dict[nn.Parameter, torch.Tensor]:
     """Leave the user's optimizer without placeholders, and return the full master weights, on the host."""
-    if started.state and keep_state:
-        started.state.unshard(torch.device("cpu"))
-    elif started.state:
-        started.state.discard()
-    masters = started.masters
-    return {parameter: masters.all_gather(parameter).cpu() for parameter in masters.dtypes} if keep_state else {}
+    if state and keep_state:
+        state.unshard(torch.device("cpu"))
+    elif state:
+        state.discard()
+    if masters is None or not keep_state:
+        return {}
+    return {parameter: masters.all_gather(parameter).cpu() for parameter in masters.dtypes}
 
 
 def delegates_to(attribute: str) -> Callable[[StrategyClass], StrategyClass]:
