@@ -50,6 +50,7 @@ class MeshState:
         stage: This rank's.
         stages_of: The stages that hold each parameter.
         remote: The parameters that only other stages hold.
+        derives_entries: The state dict has more than the parameters and buffers themselves, such as copies of them.
     """
 
     def __init__(
@@ -73,6 +74,12 @@ class MeshState:
             | module_state(module)
             for section, module in (("model", workload.model), ("criterion", workload.criterion))
         }
+        buffers = set(map(id, workload.module.buffers()))
+        self.derives_entries = any(
+            not isinstance(value, nn.Parameter) and id(value) not in buffers
+            for entries in self._state_dict_entries.values()
+            for value in entries.values()
+        )
         self._optimizers = [inner for outer in workload.optimizers.values() for inner in with_inner(outer)]
 
     def _optimizer_states(self) -> list[dict[Any, Any]]:
@@ -80,8 +87,13 @@ class MeshState:
         states = (getattr(optimizer, "state", None) for optimizer in self._optimizers)
         return list({id(state): state for state in states if state is not None}.values())
 
-    def shard(self) -> None:
-        """Free all that other ranks hold."""
+    def shard(self, copies_state: bool) -> None:
+        """Free all that other ranks hold.
+
+        Args:
+            copies_state: False leaves views of the optimizers' full state, for FSDP to copy its own part of.
+        """
+        take = self._take_shard if copies_state else self._view_shard
         for parameter in self.stages_of:
             with self.workload.materialized([parameter]):
                 full = parameter.data
@@ -94,7 +106,7 @@ class MeshState:
                 state = states.pop(parameter, None)
                 if state and parameter not in self.remote:
                     states[parameter] = {
-                        key: self._take_shard(parameter, value) if is_shardable_state(key, value) else value
+                        key: take(parameter, value) if is_shardable_state(key, value) else value
                         for key, value in state.items()
                     }
 
@@ -102,6 +114,9 @@ class MeshState:
         local = self.specs[parameter].take_shard(full) if parameter in self.specs else full.clone()
         drop_file_pages(full)
         return local
+
+    def _view_shard(self, parameter: nn.Parameter, full: torch.Tensor) -> torch.Tensor:
+        return self.specs[parameter].view_shard(full) if parameter in self.specs else full
 
     def unshard(self, keep_state: bool) -> None:
         """Make the model and the optimizers plain again. Without ``keep_state``, they are left without values."""
@@ -235,7 +250,7 @@ class MeshState:
     def _buffer(self, buffer: torch.Tensor, stages: tuple[int, ...]) -> ShardedValue:
         own = buffer.detach()
         fetch = functools.partial(self.broadcast_from, stages[-1], own, own.shape, own.dtype)
-        shards = [Shard.of_all(own)] if self.stage in stages else []
+        shards = [Shard.of_all(own)] if self.stage == stages[-1] else []
         return ShardedValue(fetch, tuple(own.shape), own.dtype, shards.copy)
 
     def all_gather_metadata(self, own: OptimizerState) -> OptimizerState:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -41,7 +41,7 @@ from powertrain.sharding.access.user_view import UserView
 from powertrain.sharding.block_hooks import refuse_transforms
 from powertrain.sharding.optimizer_check import why_not_shardable
 from powertrain.sharding.parameter_slots import substituted
-from powertrain.strategy import ActiveStep, Capabilities, Context, LocalGradients, Strategy
+from powertrain.strategy import ActiveStep, Capabilities, Context, LocalGradients, Shard, Strategy
 
 _FSDP_OPTIONS = {"offload", "mp_policy", "reshard_after_forward", "block_classes", "static_blocks"}
 _NEEDS_FULL_MATRICES = "it needs full matrices, and tensor parallel shards them. Use --engine=pp or ddp."
@@ -113,7 +113,7 @@ class Mesh(Strategy):
         self._compiled = [module for target in targets for module in blocks_within([target], checkpointed) or [target]]
 
         context.cleanup.callback(lambda: self.state.unshard(context.keep_state))
-        self.state.shard()
+        self.state.shard(copies_state=not self.options.shard)
         # Each transform wraps the layers' calls, the innermost first: a call goes to its pipeline stage, where FSDP
         # all-gathers the tensor-parallel shard, with which the layer then computes.
         for transform in (self._apply_tensor_parallel, self._apply_data_parallel, self._apply_pipeline):
@@ -219,7 +219,7 @@ class Mesh(Strategy):
             if not self._has_full_parameters:
                 refuse_transforms()
                 if self.context.world.in_lockstep:  # in an event, this raises if some ranks do not make the call
-                    self.context.world.all_gather_object(None)
+                    self.context.world.barrier()
             return call(*args, **kwargs)
 
         return checked
@@ -300,8 +300,14 @@ class Mesh(Strategy):
 
     def sharded_state_dict(self) -> dict[str, Any]:
         with self.view.paused():
-            self.state.broadcast_buffers()  # a model's own state dict may give copies of another stage's
+            if self.state.derives_entries:  # perhaps from another stage's buffers
+                self.state.broadcast_buffers()
             return self.state.as_sharded_values(self.data_parallel.state_dict())
+
+    def load_shards(self, shards: Iterable[Shard]) -> None:
+        super().load_shards(shards)
+        with self.view.paused():
+            self.state.broadcast_buffers()  # the code between the layers reads them on every stage
 
     # The user's code
 
@@ -348,7 +354,7 @@ class Mesh(Strategy):
                 "training batch. Enter it in on_step_end, or use --engine=fsdp."
             )
         if context.micro_batch is None:
-            context.world.all_gather_object(None)  # raises if some ranks have not entered
+            context.world.barrier()  # raises if some ranks have not entered
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.data_parallel.all_gathered())
             stack.enter_context(self._all_gathered_in_graph() if is_in_graph else self.state.all_gathered())

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from powertrain.backends.mesh.device_mesh import STAGE, NamedMesh
-from powertrain.backends.mesh.pipeline.p2p import P2PChannel, StageError
+from powertrain.backends.mesh.pipeline.p2p import P2PChannel
 from powertrain.backends.mesh.pipeline.remote_tensors import refuse_remote
 from powertrain.backends.mesh.pipeline.schedules import (
     LayerResult,
@@ -202,7 +202,7 @@ class Pipeline:
             losses = {name: Loss(torch.zeros(()), weight) for name in objectives}
         except Exception as error:
             if isinstance(schedule, ScheduleSequential):
-                schedule.all_gather_status(StageError.of(error))
+                schedule.fail(error)
             raise
         finally:
             self._schedule = self._leak_detector = None
@@ -230,14 +230,17 @@ class Pipeline:
     def _finish_sequential(
         self, schedule: ScheduleSequential, new_trace: DataflowTrace | None, losses: dict[str, Loss]
     ) -> None:
-        is_skipped = all(type(loss.weight) is float and not loss.weight for loss in losses.values())
-        replayed_hooks = {key for key, is_own in self._hooked.items() if not is_own}
-        reports = schedule.all_gather_status((is_skipped, replayed_hooks))
+        is_complete = schedule.finish()
         if new_trace is None:
             return
         new_trace.release_tensors()
+        if not is_complete:
+            return
+        is_skipped = all(type(loss.weight) is float and not loss.weight for loss in losses.values())
+        replayed_hooks = {key for key, is_own in self._hooked.items() if not is_own}
+        reports = self.stage.collectives.all_gather_object((is_skipped, replayed_hooks)).values()
         # A micro-batch that was skipped, or has failed, says nothing about the later ones.
-        if reports and all(type(report) is tuple and not report[0] for report in reports):
+        if not any(skipped for skipped, _ in reports):
             self.trace = new_trace
             self._hooked_only_here = self._hooked.keys() - set().union(*(hooks for _, hooks in reports))
             if new_trace.why_no_overlap and self._logs:

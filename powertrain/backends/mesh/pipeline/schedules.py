@@ -7,6 +7,7 @@ stage computes the output, and the others receive it.
 from __future__ import annotations
 
 import collections
+import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from powertrain.errors import UnsupportedError
 
 Gradients = Sequence[torch.Tensor | None]
 LayerResult = tuple[Any, SideEffects]
+_END, _FAILED = -1, -2  # where a stage is, if not at a layer
 _DIFFERENT_CALLS = (
     "The stages of the pipeline have called different layers. Which are called must not depend on the rank, or on a "
     "layer's side effects."
@@ -137,17 +139,48 @@ class ScheduleSequential(Schedule):
         self._trace = trace
         self._is_over = False  # a stage has failed or left handle_batch, and all stages know
 
-    def all_gather_status(self, own: Any) -> list[Any]:
-        """Each stage's output metadata, or its report at the end of the forward. One stage's error is raised on all."""
+    def _meet(self, position: int, size: int = 0, error: Exception | None = None) -> int | None:
+        """All-reduce three numbers, to learn whether all stages are at one point. One stage's error is raised on all.
+
+        Args:
+            position: The index of the layer that is being called, or ``_END`` or ``_FAILED``.
+            size: Of the message that this stage is about to broadcast.
+            error: This stage's.
+
+        Returns:
+            The size of the message. None if the stages are at different points, or the micro-batch was over already.
+        """
         if self._is_over:
-            return []
-        statuses: list[Any] = [None] * len(self.stage.ranks)
-        dist.all_gather_object(statuses, own, self.stage.collectives.host_group)
-        self._is_over = not all(status is None or isinstance(status, OutputMetadata) for status in statuses)
-        errors = [status for status in statuses if isinstance(status, StageError)]
-        if errors and not isinstance(own, StageError):
-            errors[0].reraise()
-        return statuses
+            return None
+        group = self.stage.collectives.host_group
+        numbers = torch.tensor([position, -position, size], device="cpu")
+        dist.all_reduce(numbers, dist.ReduceOp.MAX, group)
+        highest, negated_lowest, size = numbers.tolist()
+        self._is_over = highest != -negated_lowest or highest < 0
+        if -negated_lowest == _FAILED:
+            errors: list[Any] = [None] * len(self.stage.ranks)
+            dist.all_gather_object(errors, None if error is None else StageError.of(error), group)
+            if error is None:
+                next(filter(None, errors)).reraise()
+        return size if highest == -negated_lowest else None
+
+    def fail(self, error: Exception) -> None:
+        """Have the other stages raise this one's error too."""
+        self._meet(_FAILED, error=error)
+
+    def finish(self) -> bool:
+        """Wait for the end of the forward on all stages. False if some have failed, or gone on to call a layer."""
+        return self._meet(_END) is not None
+
+    def _broadcast_metadata(self, layer: int, owner: int, own: OutputMetadata | None) -> OutputMetadata:
+        pickled = bytearray() if own is None else bytearray(pickle.dumps(own))
+        size = self._meet(layer, len(pickled))
+        if size is None:
+            raise UnsupportedError(_DIFFERENT_CALLS)
+        pickled = pickled or bytearray(size)
+        group = self.stage.collectives.host_group
+        dist.broadcast(torch.frombuffer(pickled, dtype=torch.uint8), self.stage.ranks[owner], group)
+        return pickle.loads(pickled) if own is None else own
 
     def call_layer(self, layer: int, owner: int, run: Callable[[], LayerResult], inputs: Any) -> LayerResult:
         if self._trace is None:
@@ -160,13 +193,9 @@ class ScheduleSequential(Schedule):
         try:
             _, own_metadata, own_tensors = self._run_and_split(layer, run) if is_owner else (None, None, [])
         except Exception as error:
-            self.all_gather_status(StageError.of(error))
+            self.fail(error)
             raise
-        announced = [status for status in self.all_gather_status(own_metadata) if status is not None]
-        if self._is_over or len(announced) != 1:
-            self._is_over = True
-            raise UnsupportedError(_DIFFERENT_CALLS)
-        metadata: OutputMetadata = announced[0]
+        metadata = self._broadcast_metadata(layer, owner, own_metadata)
         self._accept(metadata, layer)
         if is_owner:
             values = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in own_tensors]
@@ -198,10 +227,18 @@ class ScheduleSequential(Schedule):
         return metadata.rebuild(_replaced_at(values, with_grad, attached))
 
 
+class StageOutputs(NamedTuple):
+    """What the layers of one stage have returned in a micro-batch."""
+
+    metadata: list[OutputMetadata]
+    sent_to: dict[int, list[bool]]  # for each later stage that gets any of the tensors, which ones
+
+
 class Schedule1F1B(Schedule):
     """A stage receives what it needs from the earlier ones, runs its layers, and is free for the next micro-batch.
 
-    ``Pipeline.backward`` interleaves the backward passes.
+    The outputs' metadata is passed on from each stage to the next. So two stages that are not neighbours exchange
+    messages only if one needs a tensor of the other. ``Pipeline.backward`` interleaves the backward passes.
 
     Args:
         stage: This rank's.
@@ -215,11 +252,18 @@ class Schedule1F1B(Schedule):
         self._calls: list[tuple[int, int]] = []
         self._outputs: list[tuple[int, OutputMetadata, list[torch.Tensor]]] = []  # each with its index in _calls
         self._received: collections.deque[tuple[OutputMetadata, list[Any]]] = collections.deque()
-        for source in range(stage.number):
-            self._receive_outputs(source)
+        self._earlier: list[StageOutputs] = []  # by stage
+        if stage.number:
+            self._earlier, from_previous = stage.activations.receive(stage.number - 1)
+            for source, (outputs, sent_to) in enumerate(self._earlier[:-1]):
+                if stage.number in sent_to:
+                    self._take_outputs(source, stage.activations.receive(source)[1])
+                else:
+                    self._received.extend((metadata, [None] * len(metadata.specs)) for metadata in outputs)
+            self._take_outputs(stage.number - 1, from_previous)
 
-    def _receive_outputs(self, source: int) -> None:
-        (outputs, are_sent), tensors = self.stage.activations.receive(source)
+    def _take_outputs(self, source: int, tensors: list[torch.Tensor]) -> None:
+        outputs, are_sent = self._earlier[source].metadata, self._earlier[source].sent_to[self.stage.number]
         specs = [spec for metadata in outputs for spec in metadata.specs]
         sent_specs = [spec for spec, is_sent in zip(specs, are_sent) if is_sent]
         with_grad = [index for index, spec in enumerate(sent_specs) if spec.requires_grad]
@@ -261,16 +305,21 @@ class Schedule1F1B(Schedule):
         """Once the forward has ended here, send each later stage the outputs that it needs."""
         is_as_traced = self._calls == self._trace.calls[: len(self._calls)]
         outputs, self._outputs = self._outputs, []
-        tensors = [(call, metadata, tensor) for call, metadata, own in outputs for tensor in own]
-        for target in range(self.stage.number + 1, len(self.stage.ranks)):
+        tensors = [(call, metadata, tensor) for call, metadata, returned in outputs for tensor in returned]
+        following = self.stage.number + 1
+        own = StageOutputs([metadata for _, metadata, _ in outputs], {})
+        for target in range(following, len(self.stage.ranks)):
             are_sent = [
                 call in self._trace.needed_by[target]
                 or metadata.is_opaque
                 or not (is_as_traced and tensor.is_floating_point())
                 for call, metadata, tensor in tensors
             ]
+            if target == following or any(are_sent):
+                own.sent_to[target] = are_sent
+        for target, are_sent in own.sent_to.items():
             sent = [tensor for (*_, tensor), is_sent in zip(tensors, are_sent) if is_sent]
-            header = [metadata for _, metadata, _ in outputs], are_sent
+            header = [*self._earlier, own] if target == following else None
             self._requests += self.stage.activations.send(target, header, sent)
 
             def receive_gradients(_: Gradients, target: int = target) -> Gradients:

@@ -146,11 +146,15 @@ class ShardingSpec:
 
     def take_shard(self, full: torch.Tensor) -> torch.Tensor:
         """A copy of this rank's part."""
+        return self.view_shard(full).clone(memory_format=torch.contiguous_format)
+
+    def view_shard(self, full: torch.Tensor) -> torch.Tensor:
+        """This rank's part. It is a view, unless it joins the chunks of fused outputs."""
         for axis, dim, fused in self._splits():
             outputs = full.unflatten(dim, (fused, full.shape[dim] // fused))
             own = outputs.narrow(dim + 1, *chunk_range(outputs.shape[dim + 1], axis.rank, axis.size))
             full = own.flatten(dim, dim + 1)
-        return full.clone(memory_format=torch.contiguous_format)
+        return full
 
     def all_gather(self, local: torch.Tensor) -> torch.Tensor:
         """The full tensor. Gradients flow back."""
