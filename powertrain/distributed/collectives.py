@@ -2,47 +2,35 @@
 
 Ranks do not always make the same calls. One may run a padding micro-batch and so skip the metric callbacks, or take
 another path through a sharded model. Where that can happen they go in *lockstep*: before each collective they
-all-gather what each wants next, and all join in whichever comes first.
+all-reduce a header that says what each wants next, and all join in whichever comes first.
 """
 
 from __future__ import annotations
 
 import contextlib
-import operator
+import itertools
+import pickle
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from powertrain.batches import map_tensors
 from powertrain.compute.workload import Loss, Scalar
+from powertrain.distributed import pickled, tensor_collectives
+from powertrain.distributed.call_header import Call, Header, Kind, all_reduce_header, signature_of
+from powertrain.distributed.pickled import Pickled
 from powertrain.distributed.sync_batchnorm import is_synchronising
+from powertrain.distributed.tensor_collectives import Op, all_reduce_small, reduce_rows
 from powertrain.errors import ConfigError
 
+T = TypeVar("T")
+Item = TypeVar("Item", bound=Hashable)
 BUCKET_BYTES = 64 * 2**20
-_FEW_BYTES = 2**20  # of all ranks together
-_MOST_FOR_ONE_HOP = 16
-_DONE, _ALL_GATHER = -2, -1  # what a rank wants next in lockstep; numbers from 0 are a strategy's own requests
-
-
-def _is_latency_bound(size_in_bytes: int, group: Any) -> bool:
-    size = dist.get_world_size(group)
-    return dist.get_backend(group) == "gloo" and size <= _MOST_FOR_ONE_HOP and size_in_bytes * size <= _FEW_BYTES
-
-
-def all_reduce_small(tensor: torch.Tensor, group: Any) -> torch.Tensor:
-    """The sum over the group. For a few numbers, gloo's all-reduce takes three times as long as one all-to-all."""
-    if not _is_latency_bound(tensor.nbytes, group):
-        dist.all_reduce(tensor, group=group)
-        return tensor
-    # Not an all-gather, which users' collectives are: if a rank skipped one, gloo would pair it with this and abort.
-    copies = tensor.expand(dist.get_world_size(group), *tensor.shape).contiguous()
-    parts = torch.empty_like(copies)
-    dist.all_to_all_single(parts, copies, group=group)
-    return parts.sum(0)
+_MOST_BROADCASTS = 8  # for a union, after which one gather is faster
+_DIFFERENT_CALLS = "The processes called different collectives. Make the same calls on each."
 
 
 class _TensorSpec(NamedTuple):
@@ -54,18 +42,20 @@ class _TensorSpec(NamedTuple):
     requires_grad: bool
 
 
-class _ForOwnDevice:
-    """Unpickles on the receiver's GPU, where a pickled tensor would land on the sender's."""
+class _ReduceSpec(NamedTuple):
+    """What the ranks have to agree on in an all-reduce."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.methodcaller("to", self.tensor.device.type), (self.tensor.detach().cpu(),)
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    on_cpu: bool
+    op: Op
 
 
 class Collectives:
-    """The collectives of a job with one rank, which communicate nothing."""
+    """The collectives of a job with one rank, which communicate nothing.
+
+    What a rank receives in a gather grows with the world size. In the other collectives it does not.
+    """
 
     rank = 0
     size = 1
@@ -90,6 +80,47 @@ class Collectives:
         """The rows of each rank that is ``present``, concatenated. Gradients flow back."""
         return tensor
 
+    def reduce(self, tensor: torch.Tensor, op: Op, present: bool = True) -> torch.Tensor:
+        """All-reduce the tensors of the ranks that are ``present``. Gradients flow back."""
+        return reduce_rows(self.gather(tensor.unsqueeze(0), present), op)
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """The ``value`` of the rank ``source``. Large tensors in it are sent as they are, and the rest as a pickle."""
+        return self.all_gather_object(value, self.rank == source)[source]
+
+    def barrier(self) -> None:
+        """Wait for the other ranks."""
+
+    def is_same(self, value: Any) -> bool:
+        """Whether ``repr(value)`` is the same on all ranks."""
+        return True
+
+    def on_any_rank(self, flag: bool) -> bool:
+        """Whether any rank has set the flag."""
+        return bool(flag)
+
+    def first_of(self, value: T | None) -> T | None:
+        """The ``value`` of the lowest rank on which it is not None. If there is none, no more than a flag is sent."""
+        return value
+
+    def union(self, items: Iterable[Item]) -> list[Item]:
+        """The items of all ranks, each once, in order of rank. If all give the same, only a hash is sent."""
+        own = list(dict.fromkeys(items))
+        if self.is_same(own):
+            return own
+        found: dict[Item, None] = {}
+        for _ in range(_MOST_BROADCASTS):
+            new = self.first_of([item for item in own if item not in found] or None)
+            if new is None:
+                return list(found)
+            found.update(dict.fromkeys(new))
+        rest = self.gather_object([item for item in own if item not in found])
+        return self.broadcast(list(found | dict.fromkeys(itertools.chain(*rest))))
+
+    def max_of(self, numbers: Sequence[float]) -> list[float]:
+        """For each of the numbers, the largest on any rank."""
+        return self.reduce(torch.tensor(numbers, dtype=torch.float64, device="cpu"), "max").tolist()
+
     def sum_by_name(self, values: Mapping[Any, Scalar]) -> dict[Any, float]:
         """All-reduce numbers, with one read of the device. A missing name counts as 0."""
         sums: dict[Any, Any] = dict(values)
@@ -102,6 +133,10 @@ class Collectives:
     def any_of(self, flags: list[bool]) -> list[bool]:
         """For each flag, whether any rank has set it. On the host, so that no device is waited for."""
         return flags
+
+    def sum_on_host(self, numbers: Sequence[float]) -> list[float]:
+        """For each of the numbers, the sum over the ranks. No device is waited for. Not for use in lockstep."""
+        return list(numbers)
 
     def average_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         """All-reduce the parameters' gradients to their mean. One that no rank has stays None."""
@@ -128,35 +163,49 @@ class GroupCollectives(Collectives):
         self.may_be_absent = True  # in lockstep, whether a rank may leave out a user's collective
         self.serve_request: Callable[[int], None] = lambda request: None
         self.dummy_edges: list[torch.Tensor] = []  # zeros to add to the loss; see reach_in_backward
-        self.open_gathers: weakref.WeakSet[Any] = weakref.WeakSet()  # autograd nodes that backward has yet to reach
+        self._pending: weakref.WeakSet[Any] = weakref.WeakSet()  # autograd nodes that backward has yet to reach
         self._indexes: dict[Any, int] = {}
 
     def are_due_in_backward(self) -> bool:
-        return bool(self.open_gathers) or is_synchronising()
+        return bool(self._pending) or is_synchronising()
 
     def group_for(self, tensor: torch.Tensor) -> Any:
         return self.host_group if tensor.is_cpu else self.device_group
 
     def wait_for_turn(self, request: int) -> None:
-        """In lockstep, wait for this request's turn, and meanwhile join in the other ranks' requests."""
-        while self.in_lockstep:
-            requests = [torch.empty(1, dtype=torch.int64, device="cpu") for _ in range(self.size)]
-            dist.all_gather(requests, torch.tensor([request], device="cpu"), self.host_group)
-            wanted = [int(other) for other in requests]
-            turn = min((other for other in wanted if other >= 0), default=max(wanted))
-            if turn == _ALL_GATHER and _DONE in wanted and not self.may_be_absent:
+        """In lockstep, wait for the turn of a strategy's request, and meanwhile join in the other ranks' requests."""
+        if self.in_lockstep:
+            self._announce(Call(request=request))
+
+    def _announce(self, call: Call) -> Header:
+        """Returns when it is the call's turn. Until then this rank joins in what the others have called."""
+        while True:
+            header = all_reduce_header(call, self.host_group, self.rank, self.size, self.in_lockstep)
+            if header.request is not None:
+                if header.request == call.request:
+                    return header
+                self.serve_request(header.request)
+            elif header.kind is not None and header.any_waits and not self.may_be_absent:
                 raise ConfigError(
                     "Only some processes have called a collective, entered engine.full_parameters(), or called a "
                     "tensor- or pipeline-parallel model. Do that on all of them, and test the rank afterwards."
                 )
-            if turn == request:
-                return
-            if turn == _ALL_GATHER:
-                specs = self._all_gather_object(None, present=False)
-                if any(isinstance(spec, _TensorSpec) for spec in specs.values()):
-                    self._all_gather_rows(None, specs)
+            elif header.kinds_differ:
+                raise ConfigError(_DIFFERENT_CALLS)
+            elif header.kind == call.kind:
+                return header
             else:
-                self.serve_request(turn)
+                self._join_without_value(header)
+
+    def _join_without_value(self, header: Header) -> None:
+        if header.kind == Kind.ALL_GATHER:
+            specs = self._all_gather_pickles(Pickled(), header)
+            if any(isinstance(spec, _TensorSpec) for spec in specs.values()):
+                self._all_gather_rows(None, specs)
+        elif header.kind == Kind.BROADCAST:
+            self._broadcast_pickle(Pickled(), header)
+        elif header.kind == Kind.REDUCE and header.first is not None:
+            self._all_reduce(None, Pickled(), header)
 
     def start_micro_batch(self, in_lockstep: bool) -> None:
         self.in_lockstep, self.dummy_edges = in_lockstep, []
@@ -171,14 +220,15 @@ class GroupCollectives(Collectives):
 
     def wait_in_full_parameters(self) -> None:
         """A barrier that raises, and does not hang, if a rank has not entered ``full_parameters()``."""
-        if len(self.all_gather_object(None)) < self.size:
+        if self._announce(Call(Kind.HEADER_ONLY)).any_waits:
             raise ConfigError(
                 "Every process has to enter engine.full_parameters(). A process without samples skips "
                 "on_batch_end, so enter it in handle_batch or on_step_end."
             )
 
     def finish_lockstep(self) -> None:
-        self.wait_for_turn(_DONE)
+        if self.in_lockstep:
+            self._announce(Call())
         self.in_lockstep = False
 
     @contextlib.contextmanager
@@ -191,16 +241,56 @@ class GroupCollectives(Collectives):
         finally:
             self.in_lockstep, self.may_be_absent, self.dummy_edges = False, True, []
 
-    def _all_gather_object(self, value: Any, present: bool) -> dict[int, Any]:
-        boxes: list[Any] = [None] * self.size
-        if self.device.type != "cpu":
-            value = map_tensors(value, lambda tensor: tensor if tensor.is_cpu else _ForOwnDevice(tensor))
-        dist.all_gather_object(boxes, (value,) if present else (), self.host_group)
-        return {rank: box[0] for rank, box in enumerate(boxes) if box}
+    def barrier(self) -> None:
+        self._announce(Call(Kind.HEADER_ONLY))
+
+    def is_same(self, value: Any) -> bool:
+        return not self._announce(Call(Kind.HEADER_ONLY, signature=signature_of(value))).signatures_differ
+
+    def on_any_rank(self, flag: bool) -> bool:
+        return self._announce(Call(Kind.HEADER_ONLY, has_value=bool(flag))).first is not None
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        own = pickled.dumps_without_large_tensors(value, self.device) if self.rank == source else Pickled()
+        header = self._announce(Call(Kind.BROADCAST, None, bool(own.data), signature_of(int(source)), len(own.data)))
+        received = self._broadcast_pickle(own, header)
+        if header.signatures_differ:
+            raise ConfigError("The processes gave broadcast different sources. Give it the same on each.")
+        if header.first is None:
+            raise ConfigError(
+                f"Rank {source}, the source of a broadcast, has not called it. A process without samples skips "
+                "on_batch_end, so call it in handle_batch or on_step_end."
+            )
+        return received
+
+    def first_of(self, value: T | None) -> T | None:
+        own = Pickled() if value is None else pickled.dumps_without_large_tensors(value, self.device)
+        header = self._announce(Call(Kind.BROADCAST, has_value=value is not None, nbytes=len(own.data)))
+        return self._broadcast_pickle(own, header)
+
+    def _broadcast_pickle(self, own: Pickled, header: Header) -> Any:
+        if header.first is None:
+            return None
+
+        def broadcast(tensor: torch.Tensor) -> None:
+            dist.broadcast(tensor, group=self.group_for(tensor), group_src=header.first)
+
+        own = own if self.rank == header.first else Pickled()
+        data = own.padded_to(header.nbytes)
+        broadcast(data)
+        return pickled.loads(data, own, self.device, broadcast)
 
     def all_gather_object(self, value: Any, present: bool = True) -> dict[int, Any]:
-        self.wait_for_turn(_ALL_GATHER)
-        return self._all_gather_object(value, present)
+        own = pickled.dumps(value, self.device) if present else Pickled()
+        header = self._announce(Call(Kind.ALL_GATHER, has_value=present, nbytes=len(own.data)))
+        return self._all_gather_pickles(own, header)
+
+    def _all_gather_pickles(self, own: Pickled, header: Header) -> dict[int, Any]:
+        if header.first is None:
+            return {}
+        of_ranks = torch.zeros(self.size, header.nbytes, dtype=torch.uint8, device="cpu")
+        dist.all_gather(list(of_ranks), own.padded_to(header.nbytes), self.host_group)
+        return {rank: pickle.loads(row.data) for rank, row in enumerate(of_ranks.numpy()) if row[0]}
 
     def gather_object(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self.size if self.rank == 0 else []
@@ -225,7 +315,7 @@ class GroupCollectives(Collectives):
 
     def _all_gather_rows(self, tensor: torch.Tensor | None, specs: dict[int, Any]) -> torch.Tensor:
         if not all(isinstance(spec, _TensorSpec) for spec in specs.values()):
-            raise ConfigError("The processes called different collectives. Make the same calls on each.")
+            raise ConfigError(_DIFFERENT_CALLS)
         filled = [spec for spec in specs.values() if spec.shape[0]] or list(specs.values())[:1]
         if len({(spec.shape[1:], spec.dtype, spec.on_cpu) for spec in filled}) > 1:
             found = ", ".join(f"{spec.shape} {spec.dtype}" for spec in filled)
@@ -239,28 +329,58 @@ class GroupCollectives(Collectives):
             tensor = torch.empty(0)
         if not rows[self.rank]:
             tensor = tensor.to(device, like.dtype).reshape(0, *like.shape[1:])
+        group = self.group_for(tensor)
         if not any(spec.requires_grad for spec in specs.values()):
-            return self._padded_all_gather(tensor.detach(), rows)
-        with torch.enable_grad():
-            gathered = _AllGather.apply(
-                tensor if tensor.requires_grad else tensor.detach().requires_grad_(), rows, self
+            return tensor_collectives.padded_all_gather(tensor.detach(), rows, group)
+        return self._with_grad(tensor, lambda own: tensor_collectives.AllGather.apply(own, rows, group, self._pending))
+
+    def reduce(self, tensor: torch.Tensor, op: Op, present: bool = True) -> torch.Tensor:
+        spec = _ReduceSpec(tuple(tensor.shape), tensor.dtype, tensor.is_cpu, op)
+        own = Pickled(pickle.dumps(spec)) if present else Pickled()
+        needs_grad = tensor.requires_grad and torch.is_grad_enabled()
+        signature = signature_of(spec) if present else None
+        header = self._announce(Call(Kind.REDUCE, None, present, signature, len(own.data), needs_grad))
+        if header.first is None:
+            return reduce_rows(tensor.unsqueeze(0)[:0], op)
+        return self._all_reduce(tensor, own, header)
+
+    def _all_reduce(self, tensor: torch.Tensor | None, own: Pickled, header: Header) -> torch.Tensor:
+        if header.signatures_differ:
+            specs = dict.fromkeys(self._all_gather_pickles(own, header).values())
+            found = ", ".join(
+                f"the {spec.op} of {spec.shape} {spec.dtype}{' on the CPU' if spec.on_cpu else ''}" for spec in specs
             )
+            raise ConfigError(
+                f"reduce needs the same op, shape, type and kind of device on every rank, and got {found}. "
+                "Pad the tensors, or use gather_objects."
+            )
+        counts = bool(own.data)
+        spec: _ReduceSpec = self._broadcast_pickle(own, header) if header.any_lacks_value else pickle.loads(own.data)
+        if tensor is None or not counts:  # zeros in the right shape, which backward still leads to the tensor
+            zero = torch.zeros((), device="cpu") if tensor is None else tensor.flatten()[:0].sum()
+            tensor = zero.to("cpu" if spec.on_cpu else self.device, spec.dtype).expand(spec.shape)
+        op, group = "sum" if spec.op == "mean" else spec.op, self.group_for(tensor)
+        count = self.size
+        if spec.op == "mean" and header.any_lacks_value:
+            count = int(all_reduce_small(torch.tensor([int(counts)], device="cpu"), self.host_group))
+
+        def run(values: torch.Tensor) -> torch.Tensor:
+            result = tensor_collectives.all_reduce(values, op, counts, group, self._pending)
+            return result / count if spec.op == "mean" else result
+
+        return self._with_grad(tensor, run) if header.needs_grad else run(tensor.detach())
+
+    def _with_grad(self, tensor: torch.Tensor, collective: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        """Some rank's tensor requires grad, so every rank has to run the collective's backward."""
+        with torch.enable_grad():
+            result = collective(tensor if tensor.requires_grad else tensor.detach().requires_grad_())
         if self.in_lockstep:
-            self.reach_in_backward(gathered)
-        return gathered
+            self.reach_in_backward(result)
+        return result
 
     def reach_in_backward(self, tensor: torch.Tensor) -> None:
         """Have this micro-batch's backward pass through ``tensor``, as it may on other ranks."""
-        self.dummy_edges.append(_DummyEdge.apply(tensor, self.device))
-
-    def _padded_all_gather(self, tensor: torch.Tensor, rows: list[int]) -> torch.Tensor:
-        padded = tensor.new_zeros(max(rows), *tensor.shape[1:])
-        padded[: len(tensor)] = tensor
-        parts = [torch.empty_like(padded) for _ in rows]
-        if padded.numel():  # as bytes, since no backend takes every type
-            as_bytes = [part.view(-1).view(torch.uint8) for part in (padded, *parts)]
-            dist.all_gather(as_bytes[1:], as_bytes[0], self.group_for(tensor))
-        return torch.cat([part[:count] for part, count in zip(parts, rows)])
+        self.dummy_edges.append(tensor_collectives.DummyEdge.apply(tensor, self.device))
 
     def sum_by_name(self, values: Mapping[Any, Scalar]) -> dict[Any, float]:
         # One vector in an agreed order of names. Its first entry counts the ranks that have new names.
@@ -281,13 +401,15 @@ class GroupCollectives(Collectives):
             has_new_names, *sums = all_reduce_small(vector, self.group_for(vector)).tolist()
             if not has_new_names:
                 return dict(zip(self._indexes, sums))
-            for names in self._all_gather_object(list(values), present=True).values():
-                for name in names:
-                    self._indexes.setdefault(name, len(self._indexes) + 1)
+            for name in self.union(name for name in values if name not in self._indexes):
+                self._indexes[name] = len(self._indexes) + 1
 
     def any_of(self, flags: list[bool]) -> list[bool]:
         vector = torch.tensor(flags, dtype=torch.int32, device="cpu")
         return list(map(bool, all_reduce_small(vector, self.host_group).tolist()))
+
+    def sum_on_host(self, numbers: Sequence[float]) -> list[float]:
+        return all_reduce_small(torch.tensor(numbers, dtype=torch.float64, device="cpu"), self.host_group).tolist()
 
     def average_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         if not parameters:
@@ -337,32 +459,3 @@ class GroupCollectives(Collectives):
             collective(flat)
             for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket])):
                 tensor.copy_(part.view_as(tensor))
-
-
-class _DummyEdge(torch.autograd.Function):
-    """A zero that leads backward to a tensor, and brings it no gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-        return torch.zeros((), device=device)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None]:
-        return None, None
-
-
-class _AllGather(torch.autograd.Function):
-    """Each rank's loss depends on all rows, so a row's gradient is the sum over the ranks."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, rows: list[int], collectives: GroupCollectives) -> torch.Tensor:
-        ctx.rows, ctx.collectives = rows, collectives
-        collectives.open_gathers.add(ctx)
-        return collectives._padded_all_gather(tensor, rows)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        total = gradient.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=ctx.collectives.group_for(total))
-        ctx.collectives.open_gathers.discard(ctx)
-        return total.split(ctx.rows)[ctx.collectives.rank], None, None
