@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
-from powertrain.errors import StorageError
+from powertrain.errors import PowertrainError, StorageError
 from powertrain.heartbeat import beat
 
 T = TypeVar("T")
@@ -91,7 +91,7 @@ class RemotePath:
         return f"{self.store}/{self.key}" if self.key else self.store
 
     def __truediv__(self, name: str | os.PathLike[str]) -> RemotePath:
-        return RemotePath(self.store, posixpath.normpath(f"/x/../{self.key}/{os.fspath(name)}").lstrip("/"))
+        return RemotePath(self.store, posixpath.normpath(f"/{self.key}/{os.fspath(name)}").lstrip("/"))
 
     @property
     def name(self) -> str:
@@ -117,6 +117,9 @@ class RemotePath:
     def resolve(self) -> RemotePath:
         return self
 
+    def absolute(self) -> RemotePath:
+        return self
+
     def is_symlink(self) -> bool:
         return False
 
@@ -135,12 +138,14 @@ class RemotePath:
             except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
                 _answering.add(self.store)
                 raise FileNotFoundError(errno.ENOENT, str(error), str(self)) from None
+            except PowertrainError:
+                raise
             except Exception as error:
-                if type(error).__module__.startswith("powertrain"):
-                    raise
                 cause = str(error).rstrip(".") or type(error).__name__
+                if time.monotonic() > deadline:  # the clean-up that follows should not wait as long again
+                    _answering.discard(self.store)
                 # A store that has never answered is more likely misconfigured than down.
-                if not (_is_transient(error) and self.store in _answering and time.monotonic() < deadline):
+                if not (_is_transient(error) and self.store in _answering):
                     advice = "Check the store's address, the credentials and what they permit."
                     raise StorageError(f"Cannot {verb} {self}: {cause}. {advice}") from error
                 if pause == 4:
@@ -228,20 +233,24 @@ class RemotePath:
     def write_from(self, write: Callable[[BinaryIO], object]) -> None:
         """Upload what ``write`` puts into its stream, a part at a time. After a failure it is called anew."""
 
-        def upload(fs: Any, url: str) -> None:
-            stream = _Upload(fs, url)
-            try:
-                write(stream)  # type: ignore[arg-type]
-                self._check_guards()
+        def upload(fs: Any, url: str) -> Exception | None:
+            """Returns an error that is ``write``'s own, and so is not the store's to explain."""
+            with contextlib.closing(_Upload(fs, url)) as stream:
+                try:
+                    write(stream)  # type: ignore[arg-type]
+                except Exception as error:
+                    if stream.error is None:
+                        return error
+                    raise stream.error from None  # which torch.save hides behind one of its own
+                if stream.file is not None:  # it has taken a while
+                    self._check_guards()
                 stream.commit()
-            except BaseException:
-                stream.discard()
-                if stream.error is not None:  # torch.save hides it behind an error of its own
-                    raise stream.error from None
-                raise
+            return None
 
         with self._needing_bucket():
-            self._change("write", upload)
+            error = self._change("write", upload)
+        if error is not None:
+            raise error
 
     def copy_from(self, source: RemotePath) -> None:
         """Within one store, which copies the bytes itself."""
@@ -347,8 +356,10 @@ class _Upload:
         else:
             self.file.close()
             self.file.commit()
+            self.file = None
 
-    def discard(self) -> None:
+    def close(self) -> None:
+        """Abandon what has not been committed."""
         if self.file is not None:
             with contextlib.suppress(Exception):
                 self.file.closed = True  # or it would upload the rest when it is collected

@@ -8,12 +8,12 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 from powertrain.errors import ConfigError, suggest
-from powertrain.folders import as_local
+from powertrain.folders import as_local, as_local_or_url
 from powertrain.other_trainers import instead_of_setting
 
 T = TypeVar("T")
@@ -44,24 +44,26 @@ def field_types(cls: type) -> dict[str, Any]:
     return typing.get_type_hints(cls, include_extras=True)
 
 
-def check_value(label: str, value: Any, hint: Any) -> Any:
+def check_value(label: str, value: Any, hint: Any, takes_url: bool = False) -> Any:
     """Return ``value``, with NumPy's numbers and file URLs made plain, or raise an error starting with ``label``."""
     if not isinstance(value, bool) and isinstance(value, numbers.Real):
         value = int(value) if isinstance(value, numbers.Integral) else float(value)
     if not _fits(value, hint):
         raise ConfigError(f"{label} must be {_describe(hint)}, not {value!r}.")
     is_path = isinstance(value, (str, os.PathLike)) and os.PathLike in typing.get_args(hint)
-    return as_local(value, label) if is_path else value
+    if not is_path:
+        return value
+    return as_local_or_url(value, label) if takes_url else as_local(value, label)
 
 
-def check_fields(cls: type, values: Mapping[str, Any], what: str) -> dict[str, Any]:
-    """The checked values for the fields of ``cls``. None means "not set", and is left out."""
+def check_fields(cls: type, values: Mapping[str, Any], what: str, urls: Collection[str] = ()) -> dict[str, Any]:
+    """The checked values for the fields of ``cls``. None means "not set", and is left out. ``urls`` may hold a URL."""
     hints = field_types(cls)
     for name in values:
         if name not in hints:
             raise ConfigError(f"Unknown {what} {name!r}. {instead_of_setting(name) or suggest(name, hints)}".strip())
     return {
-        name: check_value(f"The {what} {name!r}", value, hints[name])
+        name: check_value(f"The {what} {name!r}", value, hints[name], name in urls)
         for name, value in values.items()
         if value is not None
     }

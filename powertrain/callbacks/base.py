@@ -13,7 +13,7 @@ from powertrain.batches import open_container
 from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.compute.workload import MicroBatch
 from powertrain.errors import ConfigError, suggest
-from powertrain.folders import local_path
+from powertrain.folders import any_path
 
 T = TypeVar("T")
 Handler = Callable[[Any], None]
@@ -220,4 +220,4 @@ def output_folder(callback: Callback, runner: RunnerLike, given: str | os.PathLi
     """The folder given to a callback, or else ``name`` in the logdir."""
     if not given and runner.logdir is None:
         raise ConfigError(f"{type(callback).__name__} has nowhere to write. Give it a folder, or the runner a logdir.")
-    return local_path(given or Path(runner.logdir or "") / name, f"{type(callback).__name__}'s folder")
+    return any_path(given or any_path(runner.logdir or "") / name, f"{type(callback).__name__}'s folder")

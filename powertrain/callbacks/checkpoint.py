@@ -15,15 +15,17 @@ from powertrain.checkpoints.layout import locate, series
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.rotation import own_files, repair, set_aside
 from powertrain.errors import ConfigError, DamagedCheckpointError
+from powertrain.folders import any_path, is_remote
 from powertrain.validation import Count, check_value
 
 log = logging.getLogger("powertrain")
 
 
-def _set_aside_if_damaged(folder: Path) -> bool:
+def _set_aside_if_damaged(folder: Path, reads_files: bool) -> bool:
+    """Without ``reads_files``, only the manifest and the sizes of the files are checked."""
     try:
         if own_files(folder):
-            Checkpoint(folder).verify()
+            Checkpoint(folder, verify=reads_files).verify()
     except DamagedCheckpointError as error:
         log.warning("%s It is kept as %s.damaged.", error, folder.name)
         set_aside(folder)
@@ -70,14 +72,16 @@ class CheckpointCallback(MetricWatcher):
     def _folders(self, runner: RunnerLike) -> Sequence[Path]:
         if runner.logdir is None:
             raise ConfigError("CheckpointCallback has nowhere to write. Set logdir.")
-        return series(Path(runner.logdir) / "checkpoints" / self.name, self.keep or runner.keep_best)
+        return series(any_path(runner.logdir) / "checkpoints" / self.name, self.keep or runner.keep_best)
 
     def on_experiment_start(self, runner: RunnerLike) -> None:
         # The scores to beat are those on the disk, which may be newer than the checkpoint resumed.
         folders = self._folders(runner)
         kept = []
         if runner.engine.rank == 0:
-            were_damaged = [_set_aside_if_damaged(folder) for folder in itertools.takewhile(Path.exists, folders)]
+            reads_files = not (runner.engine.sharded or is_remote(folders[0]))  # else it is more than a rank's share
+            present = itertools.takewhile(lambda folder: folder.exists(), folders)
+            were_damaged = [_set_aside_if_damaged(folder, reads_files) for folder in present]
             if any(were_damaged):
                 repair(folders[0].parent)
             kept = [self._read(folder, runner) for folder in itertools.takewhile(locate, folders)]

@@ -18,6 +18,7 @@ from powertrain.checkpoints.modules import module_state
 from powertrain.errors import CheckpointError, ConfigError
 from powertrain.extras import require
 from powertrain.folders import check_writable, local_path
+from powertrain.working_folder import staged
 
 
 def export_model(model: nn.Module, example: Any, path: Path, dynamic_batch: bool = True, **options: Any) -> None:
@@ -166,8 +167,8 @@ class SavePretrainedCallback(Callback):
                 on_cpu = weight.detach().cpu() if isinstance(weight, torch.Tensor) else weight
                 weights[name.removeprefix(prefix)] = copies.setdefault(id(live[name]), on_cpu)
         if engine.rank == 0:
-            folder = output_folder(self, runner, self.folder, "pretrained")
-            self._model(runner).save_pretrained(folder, state_dict=weights)
-            if self.tokenizer is not None:
-                self.tokenizer.save_pretrained(folder)
+            with staged(output_folder(self, runner, self.folder, "pretrained")) as folder:
+                self._model(runner).save_pretrained(folder, state_dict=weights)
+                if self.tokenizer is not None:
+                    self.tokenizer.save_pretrained(folder)
         engine.barrier()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from powertrain.callbacks.base import Callback, CallbackKind, output_folder, ran
 from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.folders import check_writable
 from powertrain.validation import Count, Natural, check_value
+from powertrain.working_folder import staged
 
 
 @rank_invariant
@@ -69,7 +71,10 @@ class ProfilerCallback(Callback):
         profile.stop()
         if runner.step == self._first:  # no update was left, and an earlier start's trace should stay
             return
-        folder = output_folder(self, runner, self.folder, "profile")
+        with staged(output_folder(self, runner, self.folder, "profile")) as folder:
+            self._write(profile, folder, runner)
+
+    def _write(self, profile: Any, folder: Path, runner: RunnerLike) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         trace, table = (folder / f"rank-{runner.engine.rank}.{suffix}" for suffix in ("json", "txt"))
         if "on_trace_ready" not in self.options:  # torch exports a trace only once

@@ -1,11 +1,15 @@
-"""Writes a checkpoint's weights as one file that needs no powertrain."""
+"""Writes a checkpoint's weights as one file that needs no powertrain, with one tensor in memory at a time."""
 
 from __future__ import annotations
 
+import collections
 import functools
 import json
 import logging
+import mmap
 import os
+import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,11 +17,15 @@ import torch
 from safetensors import SafetensorError, deserialize
 from safetensors.torch import save
 
+from powertrain.checkpoints.layout import AVERAGE
 from powertrain.checkpoints.pages import drop_file_pages
 from powertrain.checkpoints.reader import Checkpoint
+from powertrain.checkpoints.stored import StoredTensor
 from powertrain.errors import CheckpointError, ConfigError
+from powertrain.folders import is_remote, write_file
 
 log = logging.getLogger("powertrain")
+_ALIGNMENT = 64  # bytes
 
 
 def export_weights(
@@ -26,20 +34,15 @@ def export_weights(
     """Write ``file`` in the format that its suffix names, and return the number of entries."""
     if file.suffix not in (".safetensors", ".pth", ".pt"):
         raise ConfigError(f"Cannot tell the format of {file}: end its name in .safetensors or .pth.")
+    if is_remote(file):
+        file.check_bucket()
     if file.exists() and not overwrite:
         raise ConfigError(f"{file} exists. Choose another name, or pass --overwrite.")
     source = Checkpoint(checkpoint)
-    weights = source.weights(averaged, mapped=True)
+    weights = _stored_weights(source, averaged)
     left_out = source.left_out
-    draft = file.with_name(f".{file.name}.new")
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            write = _write_safetensors if file.suffix == ".safetensors" else _write_pth
-            write(weights, draft)
-            draft.replace(file)
-        finally:
-            draft.unlink(missing_ok=True)
+        (_write_safetensors if file.suffix == ".safetensors" else _write_pth)(weights, file)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"Cannot write {file}: {error}.") from error
     if left_out:
@@ -51,18 +54,32 @@ def export_weights(
     return len(weights)
 
 
+def _stored_weights(source: Checkpoint, averaged: bool) -> dict[str, Any]:
+    weights = source.stored("model")
+    if not averaged:
+        return weights
+    states = source.stored("callbacks").values()
+    average = next((state[AVERAGE] for state in states if isinstance(state, dict) and state.get(AVERAGE)), None)
+    if average is None:
+        raise CheckpointError(f"{source.folder} has no averaged weights: no EMACallback or SWACallback had begun.")
+    ties = {id(weights[name]): value for name, value in average.items() if name in weights}
+    return {name: ties.get(id(value), value) for name, value in weights.items()}
+
+
 def _write_safetensors(weights: dict[str, Any], file: Path) -> None:
-    """Only one tensor is in memory at a time: the others are memory-mapped, and their pages are released."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     for name, value in weights.items():
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        if (
+            not isinstance(value, (StoredTensor, torch.Tensor))
+            or getattr(value, "layout", torch.strided) != torch.strided
+        ):
             raise ConfigError(f"{name} is not a tensor, so safetensors cannot hold it. Export to .pth.")
         try:
             _dtype_name(value.dtype)
         except (KeyError, RuntimeError, SafetensorError):
             raise ConfigError(f"{name} is of {value.dtype}, which safetensors cannot hold. Export to .pth.") from None
     # The library's own writer wants all tensors at once, and refuses tied weights, which a strict load needs.
-    names = sorted(weights, key=lambda name: -weights[name].element_size())  # the widest first, to align them
+    names = sorted(weights, key=lambda name: -weights[name].dtype.itemsize)  # the widest first, to align them
     start = 0
     for name in names:
         tensor = weights[name]
@@ -71,10 +88,13 @@ def _write_safetensors(weights: dict[str, Any], file: Path) -> None:
         start += tensor.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with file.open("wb") as stream:
+
+    def write(stream: BinaryIO) -> None:
         stream.write(len(text).to_bytes(8, "little") + text)
         for name in names:
-            _copy_into(stream, weights[name])
+            stream.write(_bytes_of(_read(weights[name])))
+
+    write_file(file, write)
 
 
 @functools.cache
@@ -82,23 +102,52 @@ def _dtype_name(dtype: torch.dtype) -> str:
     return deserialize(save({"": torch.zeros(1, dtype=dtype)}))[0][1]["dtype"]
 
 
-def _copy_into(stream: BinaryIO, tensor: torch.Tensor) -> None:
-    stream.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    drop_file_pages(tensor)
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data
+
+
+def _read(value: Any) -> Any:
+    """With the tensors in it, as a module's extra state may have."""
+    if isinstance(value, StoredTensor):
+        return value.read()
+    if type(value) is dict:
+        return {key: _read(item) for key, item in value.items()}
+    if type(value) is collections.deque:
+        return collections.deque(map(_read, value), value.maxlen)
+    return type(value)(map(_read, value)) if type(value) in (list, tuple) else value
 
 
 def _write_pth(weights: dict[str, Any], file: Path) -> None:
-    def own(tensor: torch.Tensor) -> torch.Tensor:
-        """The same memory as a storage of its own, since a mapped tensor's storage is its whole file."""
-        if tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel():
-            return tensor.clone()
-        raw = torch.frombuffer(tensor.reshape(-1).view(torch.uint8).numpy().data, dtype=tensor.dtype)
-        return raw.view(tensor.shape)
+    large = dict.fromkeys(value for value in weights.values() if isinstance(value, StoredTensor) and value.nbytes)
+    if not is_remote(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(prefix="powertrain-", dir=None if is_remote(file) else file.parent) as scratch:
+        mapped = _mapped(large, scratch)
+        state = {
+            name: mapped[id(value)] if id(value) in mapped else _read(value) for name, value in weights.items()
+        }  # ties stay ties
+        write_file(file, lambda stream: torch.save(state, _PageReleasingFile(stream, mapped)))  # type: ignore[arg-type]
 
-    copies = {id(value): own(value) for value in weights.values() if isinstance(value, torch.Tensor)}  # ties stay ties
-    with file.open("wb") as stream:
-        releasing: Any = _PageReleasingFile(stream, copies)
-        torch.save({name: copies.get(id(value), value) for name, value in weights.items()}, releasing)
+
+def _mapped(tensors: Iterable[StoredTensor], scratch: Any) -> dict[int, torch.Tensor]:
+    """By id. ``torch.save`` wants all at once, so they are mapped: from the checkpoint, or else from ``scratch``."""
+    mappings: dict[Any, Any] = {}
+    found: dict[int, torch.Tensor] = {}
+    offsets: dict[StoredTensor, int] = {}
+    for stored in tensors:
+        tensor = stored.mapped(mappings)
+        if tensor.untyped_storage().resizable():  # it had to be read
+            offsets[stored] = scratch.seek(-scratch.tell() % _ALIGNMENT, os.SEEK_CUR)
+            scratch.write(_bytes_of(tensor))
+        else:  # a storage of its own, since a mapped tensor's storage is its whole file
+            found[id(stored)] = torch.frombuffer(_bytes_of(tensor), dtype=stored.dtype).view(stored.shape)
+    if offsets:
+        scratch.flush()
+        memory = mmap.mmap(scratch.fileno(), 0, access=mmap.ACCESS_COPY)
+        for stored, offset in offsets.items():
+            values = torch.frombuffer(memory, dtype=stored.dtype, count=stored.shape.numel(), offset=offset)
+            found[id(stored)] = values.view(stored.shape)
+    return found
 
 
 class _PageReleasingFile:

@@ -10,12 +10,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from powertrain.heartbeat import beat
-
 FORMAT = "powertrain-checkpoint"
 VERSION = 2
 MANIFEST = "manifest.json"
-MANIFEST_BYTES = 64 * 2**20
+SHARED_FILES = "shared-files"  # beside a run's checkpoints in object storage, with a folder for each save
+SAVE_ID = re.compile("[0-9a-f]{32}")
+MANIFEST_BYTES = 256 * 2**20
 MAX_FILES = 100_000
 HISTORY_FILES = "history-*-*.jsonl"
 AVERAGE = "averaged_weights"  # in the state of a callback
@@ -75,15 +75,6 @@ def is_marked(folder: Path, mark: str) -> bool:
             return f'"{mark}": true'.encode() in file.read(200)
     except OSError:
         return False
-
-
-def file_checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            checksum = zlib.crc32(block, checksum)
-            beat()
-    return checksum
 
 
 def manifest_checksum(manifest: Mapping[str, Any]) -> int:

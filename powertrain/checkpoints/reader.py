@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import functools
 import json
 import logging
+import math
 import os
 import re
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from powertrain.checkpoints.background import wait_for_writes
-from powertrain.checkpoints.codec import decode
+from powertrain.checkpoints.codec import decode, dtype_named, name_of
 from powertrain.checkpoints.layout import (
     AVERAGE,
     FORMAT,
@@ -24,64 +27,79 @@ from powertrain.checkpoints.layout import (
     MAX_FILES,
     SECTION_KEYS,
     VERSION,
-    file_checksum,
     locate,
     manifest_checksum,
     series,
 )
 from powertrain.checkpoints.metric_history import read_segment
+from powertrain.checkpoints.plan import file_name, shard_key
 from powertrain.checkpoints.rotation import own_files
+from powertrain.checkpoints.storage import Storage, storage_for
+from powertrain.checkpoints.stored import StoredFile, StoredShard, StoredTensor
 from powertrain.errors import CheckpointError, DamagedCheckpointError
-from powertrain.folders import local_path
+from powertrain.folders import any_path, is_remote
 
 log = logging.getLogger("powertrain")
 _FILE_NAME = re.compile(r"\w[\w.-]{0,200}")
+_SHARED_FOLDER = re.compile(r"((\.\./shared-files/)?[0-9a-f]{32})?")
 
 
 class Checkpoint:
     """A checkpoint whose manifest is intact, and whose files are there at their full size.
 
-    With ``verify``, a file's checksum is checked before it is first read.
+    With ``verify``, each block of a file is checked when it is first read.
     """
 
-    def __init__(self, path: str | os.PathLike[str], verify: bool = True) -> None:
-        self.folder = _find(local_path(path, "The checkpoint"))
+    def __init__(self, path: str | os.PathLike[str], verify: bool = True, storage: Storage | None = None) -> None:
+        self.folder = _find(any_path(path, "The checkpoint"))
+        self.storage = storage or storage_for(self.folder)
         self._refuse_link(self.folder / MANIFEST)
         manifest = _read_manifest(self.folder / MANIFEST)
         self._state: dict[str, Any] = manifest["state"]
-        self._files: dict[str, Any] = manifest["files"]
-        for name, entry in self._files.items():
-            self._check_file(name, entry)
+        self._listings: dict[Any, dict[Any, int]] = {}
+        self.files = {name: self._open(name, entry, verify) for name, entry in manifest["files"].items()}
         self.checksum = manifest_checksum(manifest)
         if self.checksum != manifest.get("crc32"):
             raise self._damaged(f"{MANIFEST} does not match its checksum")
-        self._unverified = set(self._files) if verify else set()
 
     def verify(self, names: Iterable[str] | None = None) -> None:
-        for name in sorted(self._unverified.intersection(self._files if names is None else names)):
-            try:
-                is_intact = file_checksum(self.folder / name) == self._files[name].get("crc32")
-            except OSError as error:
-                raise _unreadable(self.folder / name, error) from None
-            if not is_intact:
-                raise self._damaged(f"{name} does not match its checksum")
-            self._unverified.remove(name)
+        """Check all of these files, by default of every one."""
+        for name in sorted(self.files if names is None else names):
+            self.files[name].verify()
 
     def _refuse_link(self, file: Path) -> None:
-        if file.is_symlink() and file.resolve().parent != self.folder.resolve():
+        if self.storage.is_local and file.is_symlink() and file.resolve().parent != file.parent.resolve():
             raise CheckpointError(
                 f"{file} is a link out of its checkpoint's folder, which is not followed. Copy the folder with cp -rL."
             )
 
-    def _check_file(self, name: str, entry: Any) -> None:
-        file = self.folder / name
-        if not _FILE_NAME.fullmatch(name) or not isinstance(entry, dict):
+    def _path_of(self, name: str, entry: Any) -> Path:
+        """In object storage, checkpoints keep their files in folders that they share."""
+        place = entry.get("folder", "") if isinstance(entry, dict) else None
+        if not _FILE_NAME.fullmatch(name) or not isinstance(place, str) or not _SHARED_FOLDER.fullmatch(place):
             raise self._damaged(f"its manifest has a bad entry for the file {name!r}")
-        self._refuse_link(file)
-        if not file.is_file():
+        if place.startswith("../"):
+            return self.folder.absolute().parent / place.removeprefix("../") / name
+        return self.folder / place / name if place else self.folder / name
+
+    def _open(self, name: str, entry: Any, verify: bool) -> StoredFile:
+        path = self._path_of(name, entry)
+        self._refuse_link(path)
+        if (size := self._size_of(path)) is None:
             raise self._damaged(f"{name} is missing")
-        if file.stat().st_size != entry.get("bytes"):
-            raise self._damaged(f"{name} has {file.stat().st_size} bytes, not {entry.get('bytes')}")
+        if size != entry.get("bytes"):
+            raise self._damaged(f"{name} has {size} bytes, not {entry.get('bytes')}")
+        try:
+            return StoredFile(self.storage, path, entry, verify, functools.partial(_failure, self.folder))
+        except (LookupError, TypeError, ValueError):
+            raise self._damaged(f"its manifest has a bad entry for the file {name!r}") from None
+
+    def _size_of(self, path: Path) -> int | None:
+        if not is_remote(path):
+            return path.stat().st_size if path.is_file() else None
+        if path.parent not in self._listings:  # one request for a thousand files
+            self._listings[path.parent] = path.parent.sizes()
+        return self._listings[path.parent].get(path)
 
     def _damaged(self, cause: str) -> CheckpointError:
         return _damaged(self.folder, cause)
@@ -108,40 +126,77 @@ class Checkpoint:
         if not isinstance(entries, dict) or not all(map(_FILE_NAME.fullmatch, entries)):
             raise self._damaged("the part 'history' of its manifest is malformed")
         for name, entry in entries.items():
-            if (found := read_segment(self.folder / name, entry)) is None:
-                log.warning("%s is missing or damaged, so experiment_metrics lacks its epochs.", self.folder / name)
+            if (found := read_segment(path := self._path_of(name, entry), entry)) is None:
+                log.warning("%s is missing or damaged, so experiment_metrics lacks its epochs.", path)
             epochs.update(found or {})
         return epochs
 
-    def _read(self, section: str, mapped: bool = False) -> Any:
-        handles: dict[str, Any] = {}
-        tensors: dict[tuple[str, str], torch.Tensor] = {}
+    def stored(self, section: str) -> Any:
+        """As ``read``, with a ``StoredTensor`` in place of each plain tensor. None of those is read."""
+        return self._read(section, is_lazy=True)
 
-        def fetch(reference: list[str]) -> torch.Tensor:
-            name, key, *marks = reference
-            if name not in self._files:
-                raise self._damaged(f"its manifest points to {name!r}, which is not one of its files")
-            if (name, key) not in tensors:
-                try:
-                    if name not in handles:
-                        self.verify([name])
-                        handles[name] = safe_open(self.folder / name, framework="pt")
-                    tensor = handles[name].get_tensor(key)
-                except (SafetensorError, OSError) as error:
-                    raise self._damaged(f"{name} cannot be read ({error})") from None
-                if "complex" in marks:  # a copy, since complex128 has to be aligned as the file's pairs are not
-                    tensor = torch.view_as_complex(tensor.clone())
-                tensors[name, key] = tensor if mapped else tensor.clone()
-            return tensors[name, key]
+    def _read(self, section: str, mapped: bool = False, is_lazy: bool = False) -> Any:
+        mappings: dict[StoredFile, Any] = {}
+        # A tied weight is one object. Tensors are held weakly, since a StoredDict may keep `fetch` for long.
+        stored: dict[str, StoredTensor] = {}
+        tensors: weakref.WeakValueDictionary[StoredTensor, torch.Tensor] = weakref.WeakValueDictionary()
 
-        try:
+        def find(reference: Any) -> StoredTensor:
+            identity = repr(
+                reference[:2] if isinstance(reference, list) else (reference.get("file"), reference["name"])
+            )
+            if identity not in stored:
+                stored[identity] = self._stored_tensor(reference)
+            return stored[identity]
+
+        def fetch(reference: Any) -> torch.Tensor:
+            found = find(reference)
+            if (tensor := tensors.get(found)) is None:
+                tensor = tensors[found] = found.mapped(mappings) if mapped else found.read()
+            return tensor
+
+        with self._reporting_malformed(section):
             if missing := SECTION_KEYS.get(section, set()) - set(self._state[section]):
                 raise KeyError(min(missing))
-            return decode(self._state[section], fetch)
+            return decode(self._state[section], fetch, find if is_lazy else None)
+
+    @contextlib.contextmanager
+    def _reporting_malformed(self, section: str) -> Iterator[None]:
+        try:
+            yield
         except CheckpointError:
             raise
-        except (LookupError, TypeError, ValueError, RuntimeError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
             raise self._damaged(f"the part {section!r} of its manifest is malformed ({error!r})") from None
+
+    def _file(self, name: str) -> StoredFile:
+        if name not in self.files:
+            raise self._damaged(f"its manifest points to {name!r}, which is not one of its files")
+        return self.files[name]
+
+    def _stored_tensor(self, reference: Any) -> StoredTensor:
+        if isinstance(reference, list):  # format 1
+            name, key, *marks = reference
+            _, dtype, shape = self._file(name).find(key)[0]
+            if "complex" in marks:
+                dtype, shape = dtype.to_complex(), shape[:-1]
+            reference = {"name": key, "dtype": name_of(dtype), "shape": shape, "file": name}
+        shards = functools.partial(self._shards_of, reference)
+        return StoredTensor(reference["shape"], dtype_named(reference["dtype"]), shards)
+
+    def _shards_of(self, reference: dict[str, Any]) -> list[StoredShard]:
+        key, shape = reference["name"], tuple(reference["shape"])
+        if "file" in reference:
+            return [StoredShard(self._file(reference["file"]), key, (0,) * len(shape), shape)]
+        with self._reporting_malformed("shards"):
+            places = self._state["shards"][reference["shards"]]
+            if sum(math.prod(size) for _, size in places) != math.prod(shape):
+                raise ValueError(f"they do not cover {key}")
+            files = [self._file(file_name(reference["stem"], number)) for number in reference["files"]]
+            return [
+                StoredShard(file, shard_key(key, offsets), tuple(offsets), tuple(size))
+                for file, (offsets, size) in zip(files, places, strict=True)
+            ]
 
     @property
     def left_out(self) -> dict[str, list[float]]:
@@ -167,10 +222,12 @@ def _damaged(folder: Path, cause: str) -> CheckpointError:
     return DamagedCheckpointError(f"The checkpoint {folder} is damaged: {cause}.{DamagedCheckpointError.ADVICE}")
 
 
-def _unreadable(file: Path, error: OSError) -> CheckpointError:
-    if error.errno == errno.EIO:
-        return _damaged(file.parent, f"{file.name} cannot be read ({error.strerror})")
-    return CheckpointError(f"Cannot read {file}: {error.strerror}.")
+def _failure(folder: Path, file: Path, cause: str | OSError) -> CheckpointError:
+    if isinstance(cause, str):
+        return _damaged(folder, f"{file.name} {cause}")
+    if cause.errno == errno.EIO and storage_for(folder).is_local:  # a bucket's errors say nothing of its objects
+        return _damaged(folder, f"{file.name} cannot be read ({cause.strerror})")
+    return CheckpointError(f"Cannot read {file}: {cause.strerror or cause}.")
 
 
 def _find(path: Path) -> Path:
@@ -198,7 +255,7 @@ def _read_manifest(path: Path) -> dict[str, Any]:
             raise _damaged(path.parent, f"{MANIFEST} has {size >> 20} MiB, over the limit of {MANIFEST_BYTES >> 20}")
         manifest = json.loads(path.read_bytes())
     except OSError as error:
-        raise _unreadable(path, error) from None
+        raise _failure(path.parent, path, error) from None
     except (ValueError, RecursionError) as error:
         raise _damaged(path.parent, f"{MANIFEST} cannot be read ({error})") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:

@@ -1,4 +1,7 @@
-"""Rotates checkpoints (``last``, ``last-2``, ...) by renames, so that a kill at any moment leaves one to resume."""
+"""Rotates checkpoints (``last``, ``last-2``, ...) by renames, so that a kill at any moment leaves one to resume.
+
+What is in object storage is handed on to ``object_storage``, which does the same without renames.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,13 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from powertrain.checkpoints import object_storage
 from powertrain.checkpoints.layout import (
     FORMAT,
     HISTORY_FILES,
     MANIFEST,
+    SAVE_ID,
+    SHARED_FILES,
     draft_of,
     is_marked,
     position_in_series,
@@ -19,6 +25,9 @@ from powertrain.checkpoints.layout import (
     series,
 )
 from powertrain.errors import CheckpointError
+from powertrain.folders import is_remote
+
+_NUMBER = "[0-9]" * 5
 
 
 def sync(path: Path) -> None:
@@ -33,7 +42,10 @@ def sync(path: Path) -> None:
 
 def own_files(folder: Path) -> list[Path]:
     """The files of a checkpoint, even a damaged one, without those that the user has put beside them."""
-    tensors = [path for stem in ("model", "state") for path in folder.glob(f"{stem}-{'[0-9]' * 5}.safetensors")]
+    if is_remote(folder) and folder.parent.name == "checkpoints":  # there the others are shared
+        return [folder / MANIFEST] if (folder / MANIFEST).is_file() else []
+    stems = ("model", "state", f"rank-{_NUMBER}")
+    tensors = [path for stem in stems for path in folder.glob(f"{stem}-{_NUMBER}.safetensors")]
     manifest = folder / MANIFEST
     if not tensors and manifest.is_file():
         with manifest.open("rb") as file:
@@ -51,7 +63,9 @@ def link(source: Path, target: Path) -> bool:
 
 
 def check_replaceable(folder: Path) -> None:
-    if folder.is_file() or (folder.is_dir() and any(folder.iterdir()) and not own_files(folder)):
+    # In object storage, a killed save leaves the folder of its files.
+    has_content = folder.is_dir() and not all(SAVE_ID.fullmatch(path.name) for path in folder.iterdir())
+    if folder.is_file() or (has_content and not own_files(folder)):
         raise CheckpointError(f"{folder} exists and is not a checkpoint. Move it, or save elsewhere.")
 
 
@@ -80,16 +94,23 @@ def put_in_place(draft: Path, names: Iterable[Path]) -> None:
 
 def bring_to_front(source: Path, first: Path) -> None:
     """Put a checkpoint at the head of a series, and drop no other. One of that series moves; any other is copied."""
+    if is_remote(first):
+        object_storage.bring_to_front(source, first)
+        return
     name, position = position_in_series(source)
     is_member = source.with_name(name).resolve() == first.resolve()
     draft = draft_of(first)
     try:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
-        for path in own_files(source):
-            if not (is_member and link(path, draft / path.name)):
-                sync(shutil.copyfile(path, draft / path.name))
-        sync(draft)
+        if is_member:
+            for path in own_files(source):
+                if not link(path, draft / path.name):
+                    shutil.copyfile(path, draft / path.name)
+        else:
+            (draft / MANIFEST).write_bytes(object_storage.copy_files(source, lambda name: (draft / name, None)))
+        for path in (*draft.iterdir(), draft):
+            sync(path)
         put_in_place(draft, series(first, position) if is_member else series(first))
     except OSError as error:
         raise CheckpointError(f"Cannot make {source} the checkpoint {first}: {error}. Both are unharmed.") from error
@@ -99,6 +120,11 @@ def bring_to_front(source: Path, first: Path) -> None:
 
 def repair(root: Path) -> None:
     """Undo what a kill has left half done in a folder of checkpoints, and close the gaps in each series."""
+    if is_remote(root):
+        object_storage.repair(root)
+        return
+    for draft in root.glob(f".*.new-{'[0-9a-f]' * 8}"):
+        shutil.rmtree(draft, ignore_errors=True)
     for dropped in root.glob(".*.old"):
         folder = dropped.with_name(dropped.name[1:].removesuffix(".old"))
         if folder.exists():
@@ -114,6 +140,7 @@ def repair(root: Path) -> None:
             for (_, path), target in zip(sorted(members), series(root / name, len(members))):
                 if not target.exists():
                     path.rename(target)
+    object_storage.collect_unused(root / SHARED_FILES)  # of a run that has been downloaded
 
 
 def _move_user_files(folder: Path, destination: Path) -> None:
@@ -134,11 +161,17 @@ def _delete(folder: Path, user_files_to: Path) -> None:
 def set_aside(folder: Path) -> None:
     """Keep a damaged checkpoint under a name that no run looks at."""
     target = folder.with_name(f"{folder.name.lstrip('.')}.damaged")
-    _delete(target, user_files_to=folder)
-    folder.rename(target)
+    if is_remote(folder):
+        object_storage.set_aside(folder, target)
+    else:
+        _delete(target, user_files_to=folder)
+        folder.rename(target)
 
 
 def remove_checkpoint(folder: Path) -> None:
+    if is_remote(folder):
+        object_storage.remove_checkpoint(folder)
+        return
     for version in (previous_of(folder), folder):
         for path in own_files(version):
             path.unlink(missing_ok=True)

@@ -18,7 +18,7 @@ from powertrain.cli.run import run_script
 from powertrain.compat.python import run_exit_handlers
 from powertrain.errors import Interrupted, PowertrainError
 from powertrain.flags import add_arguments, add_arguments_except
-from powertrain.folders import local_path
+from powertrain.folders import any_path
 from powertrain.scripts import Script
 from powertrain.sizes import parse_bytes
 from powertrain.validation import WorldSize, check_value
@@ -64,8 +64,9 @@ def _estimate(args: argparse.Namespace) -> int:
     nproc = check_value("--nproc", args.nproc, WorldSize)
     from powertrain.comparison.estimate import estimate
 
-    options = {"precision": args.precision} if args.precision else {}
-    with flags.overridden({}, options), contextlib.redirect_stdout(sys.stderr):
+    options = {name: getattr(args, name) for name in ("precision", "activation_checkpointing") if getattr(args, name)}
+    settings = {} if args.micro_batch_size is None else {"micro_batch_size": args.micro_batch_size}
+    with flags.overridden(settings, options), contextlib.redirect_stdout(sys.stderr):
         return show(estimate(script, nproc, memory))
 
 
@@ -111,7 +112,7 @@ def counts(text: str) -> list[int]:
 def _export(args: argparse.Namespace) -> None:
     from powertrain.checkpoints.export import export_weights
 
-    count = export_weights(args.checkpoint, local_path(args.file, "The file"), args.overwrite, args.averaged)
+    count = export_weights(args.checkpoint, any_path(args.file, "The file"), args.overwrite, args.averaged)
     print(f"Wrote {count} tensors to {args.file}")
 
 
@@ -157,7 +158,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     _add_compare(commands.add_parser("compare", help="run a script on several engines: speed, memory and agreement"))
 
-    text = "work out the memory of a script's model state on each engine, without allocating it"
+    text = "work out the memory of a script's model and of its step on each engine, without allocating it"
     estimator = commands.add_parser(
         "estimate", help=text, allow_abbrev=False, epilog="Other arguments are the script's."
     )
@@ -166,6 +167,8 @@ def build_parser() -> argparse.ArgumentParser:
     estimator.add_argument("--nproc", type=int, default=1, help="processes, on all nodes together (default: 1)")
     estimator.add_argument("--memory", metavar="SIZE", help="the memory of one device, such as 40GB")
     estimator.add_argument("--precision", choices=["fp32", "bf16", "fp16", "amp"], help="default: the script's")
+    estimator.add_argument("--micro-batch-size", type=int, help="default: the script's")
+    estimator.add_argument("--activation-checkpointing", action="store_true", help="even if the script has it off")
     estimator.add_argument("--json", action="store_true", help="print the estimates as JSON")
 
     exporter = commands.add_parser("export", help="write a checkpoint's plain weights to one file")

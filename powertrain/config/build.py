@@ -6,7 +6,6 @@ import contextlib
 import difflib
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -22,6 +21,7 @@ from powertrain.config.targets import check_targets, find
 from powertrain.config.tree import PARTS, TOTAL_STEPS, Config, as_bool, escaped, members, walk
 from powertrain.engines.registry import get_engine
 from powertrain.errors import ConfigError, suggest
+from powertrain.folders import any_path
 from powertrain.loggers.base import Logger
 from powertrain.loggers.naming import flat
 from powertrain.runners.engine_choice import carried_over
@@ -236,4 +236,4 @@ class _ConfigKeeper(Logger):
 
     def start(self, runner: Runner) -> None:
         if runner.logdir is not None:
-            (Path(runner.logdir) / SAVED_NAME).write_text(self.text, encoding="utf-8")
+            (any_path(runner.logdir) / SAVED_NAME).write_bytes(self.text.encode())

@@ -6,7 +6,6 @@ import json
 import logging
 import math
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from powertrain.callbacks.metric_watcher import MetricWatcher
 from powertrain.checkpoints.modules import load_module
 from powertrain.dl import utils
 from powertrain.errors import ConfigError, suggest
-from powertrain.folders import as_local
+from powertrain.folders import any_path, as_local_or_url, copy_file
 
 log = logging.getLogger("powertrain")
 
@@ -52,17 +51,17 @@ class CheckpointCallback(MetricWatcher):
         if resume_runner is not None:
             raise ConfigError("In place of resume_runner, give the runner a logdir and resume='auto'.")
         super().__init__(loader_key, metric_key, minimize)
-        self.logdir = as_local(logdir, "CheckpointCallback's logdir")
+        self.logdir = as_local_or_url(logdir, "CheckpointCallback's logdir")
         self.topk = save_n_best or topk
         self.mode = mode
         self.save_last, self.save_best = save_last, save_best
-        self.resume_model = as_local(resume_model, "resume_model")
+        self.resume_model = as_local_or_url(resume_model, "resume_model")
         self.load_best_on_end = load_best_on_end
         self._kept: list[tuple[float, int]] = []  # scores and epochs, the best first
 
     def _path(self, runner: Any, label: str | int) -> Path:
         name = f"model.{label:04d}.pth" if isinstance(label, int) else f"model.{label}.pth"
-        return Path(self.logdir or Path(runner.logdir or ".") / "checkpoints").expanduser() / name
+        return any_path(self.logdir or any_path(runner.logdir or ".") / "checkpoints") / name
 
     def on_experiment_start(self, runner: Any) -> None:
         self._kept = []
@@ -112,11 +111,11 @@ class CheckpointCallback(MetricWatcher):
         if is_writer:
             utils.save_checkpoint(state, paths[0])
             for path in paths[1:]:
-                os.replace(shutil.copy(paths[0], path.with_suffix(".new")), path)
+                copy_file(paths[0], path)
             for epoch in {epoch for _, epoch in before} - {epoch for _, epoch in self._kept}:
                 self._path(runner, epoch).unlink(missing_ok=True)
             storage = [{"logpath": str(self._path(runner, epoch)), "metric": score} for score, epoch in self._kept]
-            paths[0].with_name("model.storage.json").write_text(json.dumps({"storage": storage}, indent=2))
+            paths[0].with_name("model.storage.json").write_bytes(json.dumps({"storage": storage}, indent=2).encode())
         runner.engine.barrier()
 
     def on_experiment_end(self, runner: Any) -> None:

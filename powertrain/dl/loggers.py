@@ -9,7 +9,7 @@ from typing import Any
 
 from powertrain import output
 from powertrain.dl.env_defaults import logs_batches
-from powertrain.folders import as_local
+from powertrain.folders import any_path
 from powertrain.loggers import base, console, csv, mlflow, tensorboard, wandb
 
 _NEVER = 2**62
@@ -59,8 +59,7 @@ class ConsoleLogger(console.ConsoleLogger):
 
 class CSVLogger(csv.CSVLogger):
     def __init__(self, logdir: str | os.PathLike[str], use_logdir_postfix: bool = False) -> None:
-        logdir = as_local(logdir, "CSVLogger's logdir")
-        super().__init__(Path(logdir) / "csv_logger" if use_logdir_postfix else logdir)
+        super().__init__(any_path(logdir, "CSVLogger's logdir") / "csv_logger" if use_logdir_postfix else logdir)
 
 
 class TensorboardLogger(tensorboard.TensorBoardLogger):
@@ -71,8 +70,7 @@ class TensorboardLogger(tensorboard.TensorBoardLogger):
         log_batch_metrics: bool | None = None,
         log_epoch_metrics: bool = True,
     ) -> None:
-        logdir = as_local(logdir, "TensorboardLogger's logdir")
-        folder = Path(logdir) / "tensorboard" if use_logdir_postfix else logdir
+        folder = any_path(logdir, "TensorboardLogger's logdir") / "tensorboard" if use_logdir_postfix else logdir
         super().__init__(folder, every_steps=_period(log_batch_metrics))
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ from powertrain.dl.events import ICallback, ICheckpointCallback, ICriterionCallb
 from powertrain.dl.loggers import ConsoleLogger, TensorboardLogger
 from powertrain.errors import ConfigError, PowertrainError
 from powertrain.extras import is_installed
-from powertrain.folders import as_local
+from powertrain.folders import any_path, as_local_or_url
 from powertrain.loggers.console import ConsoleLogger as AnyConsoleLogger
 from powertrain.loggers.tensorboard import TensorBoardLogger
 from powertrain.runners import runner as core
@@ -160,7 +159,7 @@ class IRunner(ICallback, core.Runner):
     def _before_training(self) -> None:
         self._run_state.loader_periods = {}
         if self.logdir is not None and self.resume is None and not self.overwrite and self.engine.rank == 0:
-            move_aside(as_local(self.logdir, "The setting 'logdir'"))
+            move_aside(self.logdir)
 
     def run(self) -> IRunner:  # type: ignore[override]
         stage = stages.only_stage(self)
@@ -216,7 +215,7 @@ class Runner(IRunner):
         callbacks.update({key: kind() for key, (is_on, kind) in switches.items() if is_on and not _has(given, kind)})
         if self.logdir is not None and not _has(given, CheckpointCallback, ICheckpointCallback):
             callbacks["_checkpoint"] = CheckpointCallback(
-                Path(self.logdir) / "checkpoints",
+                any_path(self.logdir) / "checkpoints",
                 self._valid_loader,
                 self._valid_metric,
                 self._minimize_valid_metric,
@@ -271,7 +270,10 @@ class Runner(IRunner):
         """
         if load_best_on_end and logdir is None and not _has(listed(callbacks), CheckpointCallback):
             raise ConfigError("load_best_on_end takes the weights from a file in logdir. Set that.")
-        logdir, resume = as_local(logdir, "The setting 'logdir'"), as_local(resume, "The setting 'resume'")
+        logdir, resume = (
+            as_local_or_url(logdir, "The setting 'logdir'"),
+            as_local_or_url(resume, "The setting 'resume'"),
+        )
         is_file = resume is not None and os.fspath(resume).endswith((".pth", ".pt"))
         self._model = self.model if model is None else model
         self._loaders, self._criterion, self._optimizer, self._scheduler = loaders, criterion, optimizer, scheduler

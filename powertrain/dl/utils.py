@@ -20,7 +20,7 @@ from powertrain.checkpoints.reader import load_weights
 from powertrain.dl import engines
 from powertrain.errors import ConfigError, UnsupportedError
 from powertrain.extras import require
-from powertrain.folders import as_local
+from powertrain.folders import any_path, as_local, is_remote, write_file
 
 _PathLike = str | os.PathLike[str]
 
@@ -151,16 +151,15 @@ def unpack_checkpoint(
 
 def save_checkpoint(checkpoint: Mapping[str, Any], path: _PathLike) -> None:
     """``torch.save``, atomically."""
-    path = as_local(path, "The checkpoint")
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    torch.save(checkpoint, temporary := f"{path}.new")
-    os.replace(temporary, path)
+    write_file(any_path(path, "The checkpoint"), lambda stream: torch.save(checkpoint, stream))
 
 
 def load_checkpoint(path: _PathLike) -> Any:
     """A file of Catalyst's, which may hold only tensors and plain values, or the weights of a checkpoint's folder."""
-    path = as_local(path, "The checkpoint")
-    return load_weights(path) if Path(path).is_dir() else torch.load(path, map_location="cpu", weights_only=True)
+    path = any_path(path, "The checkpoint")
+    if path.is_dir():
+        return load_weights(path)
+    return torch.load(path.open("rb") if is_remote(path) else path, map_location="cpu", weights_only=True)
 
 
 def trace_model(model: nn.Module, batch: Any, method_name: str = "forward") -> Any:

@@ -12,9 +12,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from powertrain import working_folder
 from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.errors import ConfigError
-from powertrain.folders import as_local
+from powertrain.folders import any_path, as_local_or_url
 from powertrain.loggers.base import Logger, Scope
 from powertrain.loggers.csv_table import Table, as_line, as_text, move_aside
 from powertrain.loggers.naming import as_path, settings_of
@@ -35,7 +36,7 @@ def _keep_earlier(path: Path) -> None:
 
 
 def _listed(index: Path) -> list[tuple[str, str]]:
-    text = index.read_text(encoding="utf-8", errors="replace")
+    text = index.read_bytes().decode(errors="replace").replace("\r\n", "\n")
     entries = re.findall(r"^(\d+) ((?:images|files)/[^\0\n]+)\n", text, re.MULTILINE)
     return [(step, name) for step, name in entries if ".." not in Path(name).parts]
 
@@ -58,7 +59,7 @@ class _Attachments:
         kept = [(step, name) for step, name in entries if last_step is not None and int(step) <= last_step]
         for name in {name for _, name in entries} - {name for _, name in kept}:
             with contextlib.suppress(OSError):
-                (folder / name).unlink()
+                working_folder.delete(folder / name)
         self.index.write_text("".join(f"{step} {name}\n" for step, name in kept), encoding="utf-8")
 
     def add(self, name: str, step: int) -> None:
@@ -73,23 +74,24 @@ class CSVLogger(Logger):
     Settings go to ``settings.csv``, pictures to ``images/NAME-STEP.png``, and files to ``files``.
 
     Args:
-        logdir: The folder to write to. By default, the runner's.
+        logdir: The folder to write to, or its URL. By default, the runner's.
     """
 
     def __init__(self, logdir: str | os.PathLike[str] | None = None) -> None:
-        self.logdir = as_local(logdir, "CSVLogger's logdir")
+        self.logdir = as_local_or_url(logdir, "CSVLogger's logdir")
         self._tables: dict[str, Table] = {}
 
     def start(self, runner: RunnerLike) -> None:
         logdir = self.logdir or runner.logdir
         if logdir is None:
             raise ConfigError("CSVLogger has nowhere to write. Give it or the runner a logdir.")
-        self._folder = Path(logdir).expanduser().absolute()
+        self._folder = working_folder.of(logdir)
         self._folder.mkdir(parents=True, exist_ok=True)
+        working_folder.download(self._folder, "metrics*.csv", "steps*.csv", _INDEX)
         self._settings: dict[str, Any] = {}
         self._failing: set[Path] = set()  # folders, each warned of once
         # The runner itself refuses to start in a logdir that holds another run.
-        is_guarded = runner.logdir is not None and Path(runner.logdir).resolve() == self._folder.resolve()
+        is_guarded = runner.logdir is not None and any_path(runner.logdir).resolve() == any_path(logdir).resolve()
         for scope, name in (("loader", "metrics.csv"), ("batch", "steps.csv")):
             if not (is_guarded or runner.is_resumed or runner.overwrite):
                 _keep_earlier(self._folder / name)

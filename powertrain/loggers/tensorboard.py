@@ -8,10 +8,11 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from powertrain import working_folder
 from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.errors import ConfigError
 from powertrain.extras import require
-from powertrain.folders import as_local
+from powertrain.folders import as_local_or_url
 from powertrain.loggers.tracker import Run, Tracker
 
 if TYPE_CHECKING:
@@ -36,19 +37,20 @@ class TensorBoardLogger(Tracker):
     ) -> None:
         super().__init__(every_steps, timeout)
         require("tensorboard", "tensorboard", "TensorBoardLogger")
-        self.logdir = as_local(logdir, "TensorBoardLogger's logdir")
+        self.logdir = as_local_or_url(logdir, "TensorBoardLogger's logdir")
 
     def start(self, runner: RunnerLike) -> None:
         if self.logdir is None and runner.logdir is None:
             raise ConfigError("TensorBoardLogger has nowhere to write. Give it or the runner a logdir.")
         from torch.utils import tensorboard  # noqa: F401  (an import in another thread could race with a fork)
 
+        self._folder = working_folder.of(self.logdir) if self.logdir else None
         super().start(runner)
 
     def _open(self, run: Run) -> Any:
         from torch.utils.tensorboard import SummaryWriter
 
-        folder = Path(self.logdir).expanduser() if self.logdir else Path(run.logdir or "") / "tensorboard"
+        folder = self._folder or Path(run.logdir or "") / "tensorboard"
         # TensorBoard then hides what a killed run had logged after its checkpoint.
         return SummaryWriter(os.fspath(folder), purge_step=run.step + 1 if run.is_resumed else 0)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from powertrain import working_folder
 from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.loggers.base import Logger, Scope
 from powertrain.loggers.call_queue import STEP_METRICS, CallQueue, Row
@@ -67,7 +68,7 @@ class Tracker(Logger):
         raise NotImplementedError
 
     def start(self, runner: RunnerLike) -> None:
-        logdir = None if runner.logdir is None else Path(runner.logdir).absolute()
+        logdir = None if runner.logdir is None else working_folder.of(runner.logdir)
         run = Run(runner.run_id, logdir, runner.step, runner.is_resumed)
         self._queue = CallQueue(type(self).__name__, lambda: self._open(run), self._write_rows, self._batch_size)
         self._runner = runner

@@ -8,7 +8,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar, overload
 
 import torch
 
@@ -17,7 +17,7 @@ from powertrain.callbacks.base import Callback, listed, with_wrapped
 from powertrain.callbacks.runner_protocol import CallbackContext
 from powertrain.engines.engine import Engine
 from powertrain.errors import ConfigError, Interrupted
-from powertrain.folders import as_local, local_path
+from powertrain.folders import any_path, as_local
 from powertrain.loggers.images import as_pixels
 from powertrain.output import in_notebook
 from powertrain.runners import launch, tasks
@@ -25,7 +25,8 @@ from powertrain.runners.data.main_module import refuse_while_imported_again
 from powertrain.runners.engine_choice import EngineSetting
 from powertrain.runners.metric_reduction import as_float, is_number
 from powertrain.runners.observer import offer_run
-from powertrain.runners.prediction.task import Predict
+from powertrain.runners.prediction.folder import Predictions
+from powertrain.runners.prediction.task import Predict, PredictToFolder
 from powertrain.runners.settings import NAMES, MicroBatchSizeSetting, Setting, Sources, check_settings, given_setting
 from powertrain.runners.state import RunState, SubclassHooks
 from powertrain.seeding import preserved_generators, seed_host
@@ -430,19 +431,39 @@ class Runner(Callback):
         with self._using(model=model, criterion=criterion, callbacks=callbacks):
             return self._execute(task)
 
-    def predict_loader(self, loader: Iterable[Any], *, model: Any = None, **settings: Any) -> list[Any]:
+    @overload
+    def predict_loader(
+        self, loader: Iterable[Any], *, model: Any = None, output: None = None, **settings: Any
+    ) -> list[Any]: ...
+
+    @overload
+    def predict_loader(
+        self, loader: Iterable[Any], *, model: Any = None, output: str | os.PathLike[str], **settings: Any
+    ) -> Sequence[Any]: ...
+
+    def predict_loader(
+        self, loader: Iterable[Any], *, model: Any = None, output: str | os.PathLike[str] | None = None, **settings: Any
+    ) -> Sequence[Any]:
         """Run ``predict_batch`` on one loader.
 
         Args:
             loader: Its batches are global batches.
             model: For this call, in place of the runner's own.
+            output: A folder or its URL, to which the predictions are written as they come. If an earlier call with
+                the same weights and loader has not finished it, this one goes on from there.
             **settings: For this call. ``resume`` takes the weights from a checkpoint.
 
         Returns:
-            The predictions for each of the loader's batches, in its order and on the CPU.
+            The predictions for each of the loader's batches, in its order and on the CPU: a list, or with ``output``
+            a sequence that reads each batch from the folder when it is asked for.
         """
         with self._using(model=model):
-            return self._execute(Predict(self, loader, check_settings(settings)))
+            if output is None:
+                return self._execute(Predict(self, loader, check_settings(settings)))
+            if not isinstance(output, (str, os.PathLike)) or output == "":
+                raise ConfigError(f"output must be the path or URL of a folder, not {output!r}.")
+            folder = any_path(output, "The output").resolve()
+            return Predictions(folder, self._execute(PredictToFolder(self, loader, check_settings(settings), folder)))
 
     @contextlib.contextmanager
     def _using(self, **objects: Any) -> Iterator[None]:
@@ -573,7 +594,7 @@ class Runner(Callback):
             folder: Where it goes. From an event that ends a training step, it is written after ``on_step_end``.
         """
         self._run_state.training_between_steps("save_checkpoint").save_to(
-            [local_path(folder, "The checkpoint")], wait=True
+            [any_path(folder, "The checkpoint")], wait=True
         )
 
     def wait_for_checkpoints(self) -> None:

@@ -32,6 +32,7 @@ from powertrain.runners.data.factory import check_loader, distribute
 from powertrain.runners.events import EVENTS
 from powertrain.runners.settings import Settings, read_settings
 from powertrain.runners.state import Progress
+from powertrain.working_folder import uploading_logs
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -45,6 +46,7 @@ class Task(Generic[T]):
     workload: Workload
     resumed: Path | None = None
     changes_weights = False
+    is_in_worker = False  # of our own launcher, so only the result of a node's first rank is used
 
     def __init__(self, runner: Runner, settings: Mapping[str, Any]) -> None:
         self.runner, self.settings = runner, settings
@@ -131,6 +133,7 @@ class Train(Task[None]):
 
     def _start_loggers(self, loggers: list[Logger], stack: contextlib.ExitStack) -> None:
         runner = self.runner
+        stack.enter_context(uploading_logs())
         for logger in loggers:
             setup.start_logger(runner, logger, stack)
         runner._run_state.loggers = loggers

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from powertrain.folders import is_url
 from powertrain.heartbeat import beat
 
 _CHUNK = 2**23  # bytes
@@ -44,7 +45,7 @@ def memory_file() -> int | None:
 def _new_files(fallback: str | os.PathLike[str] | None) -> Iterator[int]:
     for make in (
         lambda: _file_in(None),
-        lambda: _file_in(fallback) if fallback else None,
+        lambda: _file_in(fallback) if fallback and not is_url(fallback) else None,
         memory_file,
         lambda: _file_in("."),
     ):

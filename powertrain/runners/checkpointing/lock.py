@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from powertrain.errors import CheckpointError
+from powertrain.folders import is_remote
+from powertrain.runners.checkpointing.lease import leased
 
 log = logging.getLogger("powertrain")
 _PATIENCE = 2.0  # seconds, for the workers of a launcher that has just been killed
@@ -28,8 +30,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_in_child)
 
 
+def locked(logdir: Path) -> contextlib.AbstractContextManager[None]:
+    return leased(logdir) if is_remote(logdir) else _locked_on_disk(logdir)
+
+
 @contextlib.contextmanager
-def locked(logdir: Path) -> Iterator[None]:
+def _locked_on_disk(logdir: Path) -> Iterator[None]:
     path = logdir.resolve() / ".lock"
     created = [folder for folder in path.parents if not folder.exists()]
     descriptor = _acquire(path, logdir) if os.name == "posix" else None

@@ -12,9 +12,9 @@ from typing import Any
 
 from powertrain.checkpoints.layout import draft_of, locate, position_in_series
 from powertrain.checkpoints.reader import Checkpoint
-from powertrain.checkpoints.rotation import own_files, remove_checkpoint
-from powertrain.errors import CheckpointError
-from powertrain.folders import check_writable
+from powertrain.checkpoints.rotation import own_files, remove_checkpoint, repair
+from powertrain.errors import CheckpointError, StorageError
+from powertrain.folders import any_path, check_writable, is_remote
 from powertrain.strict_json import as_json
 
 log = logging.getLogger("powertrain")
@@ -25,7 +25,7 @@ _TENSORBOARD_LOGS = ("tensorboard/events.out.tfevents.*", "tensorboard/files/*")
 
 class RunFolder:
     def __init__(self, logdir: str | os.PathLike[str]) -> None:
-        self.path = Path(logdir)
+        self.path = any_path(logdir, "The setting 'logdir'")
         self.last = self.path / "checkpoints" / "last"
         self.summary = self.path / "summary.json"
         self._has_warned = False
@@ -53,6 +53,8 @@ class RunFolder:
         for path in found:
             try:
                 return Checkpoint(path, verify=False).position["run_id"] != run_id
+            except StorageError:
+                raise
             except CheckpointError:  # the user is resuming from another because this one is damaged
                 continue
         return True
@@ -60,6 +62,7 @@ class RunFolder:
     def clear(self) -> None:
         for path in (*self.checkpoints(), self.path / "rescued"):
             remove_checkpoint(path)
+        repair(self.last.parent)  # which deletes the files that they have shared
         (self.path / "rescued.pth").unlink(missing_ok=True)
         for path in self.logs():
             path.unlink()
@@ -70,16 +73,26 @@ class RunFolder:
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         """It is only a log, so a failure does not end the run."""
-        draft, text = draft_of(self.summary), json.dumps(as_json(summary), indent=2, ensure_ascii=False) + "\n"
+        text = json.dumps(as_json(summary), indent=2, ensure_ascii=False) + "\n"
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            draft.write_text(text, encoding="utf-8", errors="replace")
-            draft.replace(self.summary)
-        except OSError as error:
-            with contextlib.suppress(OSError):
-                draft.unlink()
+            if is_remote(self.summary):
+                self.summary.write_bytes(text.encode(errors="replace"))
+            else:
+                _replace(self.summary, text)
+        except (OSError, StorageError) as error:
             if not self._has_warned:
                 log.warning(
                     "Cannot write %s: %s. The run goes on, and tries again after each epoch.", self.summary, error
                 )
             self._has_warned = True
+
+
+def _replace(path: Path, text: str) -> None:
+    draft = draft_of(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(text, encoding="utf-8", errors="replace")
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

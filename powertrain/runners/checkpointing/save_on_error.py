@@ -7,7 +7,6 @@ import logging
 import traceback
 import uuid
 from collections.abc import Callable, Generator, Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -16,12 +15,12 @@ from torch.utils.data import BatchSampler
 
 from powertrain.callbacks.base import Callback, with_wrapped
 from powertrain.callbacks.metrics.base import SetMetric
-from powertrain.checkpoints.layout import draft_of
 from powertrain.compat.modules import BatchNormBase, own_buffers, persistent_buffer_names
 from powertrain.compute.workload import Step
 from powertrain.distributed.watchdog import monitor
 from powertrain.engines.engine import Engine
 from powertrain.errors import Interrupted
+from powertrain.folders import any_path, write_file
 from powertrain.loggers.base import Logger, Scope
 from powertrain.runners import suspension
 from powertrain.runners.data.distributed_loader import DistributedLoader
@@ -222,7 +221,7 @@ class SaveOnError:
     def _save(self, doubt: str | None) -> None:
         """``last`` resumes exactly. With a ``doubt``, which says why this one may not, it goes to ``rescued``."""
         with _reporting_failure():
-            place = Path(self.runner.logdir or "") / "rescued"
+            place = any_path(self.runner.logdir or "") / "rescued"
             if doubt:
                 self.saver.save([place], wait=True)
             else:
@@ -242,17 +241,15 @@ class SaveOnError:
         if self.engine.sharded:
             return
         with _reporting_failure():
-            path = Path(self.runner.logdir or "") / "rescued.pth"
-            draft = draft_of(path.with_name(f"{path.name}.{self.engine.rank}"))
+            path = any_path(self.runner.logdir or "") / "rescued.pth"
             weights = self.engine.whole_weights()
-            torch.save({name: value.cpu() if torch.is_tensor(value) else value for name, value in weights}, draft)
-            draft.replace(path)
+            on_host = {name: value.cpu() if torch.is_tensor(value) else value for name, value in weights}
+            write_file(path, lambda stream: torch.save(on_host, stream))
             log.warning("A checkpoint takes all ranks. The weights after step %d are in %s.", self.progress.step, path)
 
     def _why_loader_is_inexact(self) -> str | None:
         for loader in self.run.train_loaders:
-            state = loader.state_dict() if loader.key == self.runner.loader_key else None
-            if any(part is not None for part in (state if loader.is_per_process and state else [state])):
+            if loader.key == self.runner.loader_key and loader.is_state_ahead():
                 return f"the loader {loader.key!r} has read on into the next batch"
         return None
 
