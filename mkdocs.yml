@@ -62,6 +62,7 @@ nav:
       - Fit a large model: large-models.md
       - Use tensor and pipeline parallelism: model-parallel.md
       - Fine-tune and export: fine-tuning.md
+      - Predict on a large data set: predicting.md
       - Run from a config file: config.md
       - Port from Catalyst or Lightning: catalyst.md
   - Reference:

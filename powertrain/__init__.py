@@ -71,7 +71,11 @@ if TYPE_CHECKING:
     from powertrain.loggers.mlflow import MLflowLogger as MLflowLogger
     from powertrain.loggers.tensorboard import TensorBoardLogger as TensorBoardLogger
     from powertrain.loggers.wandb import WandbLogger as WandbLogger
+    from powertrain.runners.data.file_stream import FileStream as FileStream
     from powertrain.runners.data.per_process import PerProcess as PerProcess
+    from powertrain.runners.data.sharded_stream import ShardedStream as ShardedStream
+    from powertrain.runners.data.shuffle_buffer import ShuffleBuffer as ShuffleBuffer
+    from powertrain.runners.prediction.folder import load_predictions as load_predictions
     from powertrain.runners.runner import Runner as Runner
     from powertrain.runners.supervised import SupervisedRunner as SupervisedRunner
 
@@ -96,6 +100,7 @@ _MODULES = {
     "EarlyStoppingCallback": "callbacks.stopping",
     "Engine": "engines.engine",
     "ExportCallback": "callbacks.export",
+    "FileStream": "runners.data.file_stream",
     "FreezeCallback": "callbacks.freezing",
     "FunctionMetricCallback": "callbacks.metrics.gathered",
     "GradientNormCallback": "callbacks.monitoring",
@@ -127,6 +132,8 @@ _MODULES = {
     "SWACallback": "callbacks.averaging",
     "SavePretrainedCallback": "callbacks.export",
     "SchedulerCallback": "callbacks.scheduler",
+    "ShardedStream": "runners.data.sharded_stream",
+    "ShuffleBuffer": "runners.data.shuffle_buffer",
     "SupervisedRunner": "runners.supervised",
     "TensorBoardLogger": "loggers.tensorboard",
     "ThroughputCallback": "callbacks.monitoring",
@@ -139,6 +146,7 @@ _MODULES = {
     "add_arguments": "flags",
     "compare": "comparison.compare",
     "get_engine": "engines.registry",
+    "load_predictions": "runners.prediction.folder",
     "load_weights": "checkpoints.reader",
     "rank_invariant": "callbacks.base",
 }

@@ -104,7 +104,7 @@ def _run_here(runner: Runner, task: Task[T]) -> T:
 
 
 def _run_in_worker(runner: Runner, task: Task[Any]) -> copy_back.Updates | None:
-    engine = runner.engine
+    engine, task.is_in_worker = runner.engine, True
     given = [*leaves(runner._run_state.parts), *_listeners_of(runner)]  # the run may replace them
     modules = [module for part in given if isinstance(part, nn.Module) for module in part.modules()]
     if not task.changes_weights:

@@ -45,6 +45,7 @@ class DistributedLoader:
     on_first_sizes: Callable[[Sequence[int]], None] | None = (
         None  # is given the sizes of the first batch's micro-batches
     )
+    on_global_batch: Callable[[Any], None] | None = None  # is given each batch, or its indexes, before it is split
     _told_epoch = 0
 
     def __init__(self, key: str, loader: Any, batching: Batching, train: bool) -> None:
@@ -55,7 +56,7 @@ class DistributedLoader:
         self.engine = batching.engine
         self.length = known_length(loader)
         self._largest = 0  # of the global batches so far
-        self._parts: list[Any] = []  # the loader, its samplers and its data set
+        self._parts: list[Any] = []
         self._given = self._given_before = 0  # steps; the second is less those that a resumed epoch has skipped
         self.is_length_exact = not isinstance(getattr(loader, "dataset", loader), IterableDataset)
 
@@ -116,8 +117,16 @@ class DistributedLoader:
         """Whether loading draws random numbers for each micro-batch, as augmentation does."""
         return False
 
-    def state_dict(self) -> Any:
-        """The state of a stream that can resume by itself. Every rank calls this."""
+    def notes(self) -> list[str]:
+        """What the user should hear of it at the start of a run."""
+        return []
+
+    def state_dict(self, position: int) -> Any:
+        """The state of a stream that can resume by itself, after ``position`` steps of the epoch in progress."""
+
+    def is_state_ahead(self) -> bool:
+        """Whether, within a step, ``state_dict`` counts that step's batch as read. Every rank calls this."""
+        return False
 
     def resume(self, epoch: int, state: Any) -> None:
         """Get ready to go on in ``epoch``."""
@@ -132,7 +141,7 @@ class DistributedLoader:
         size = self.batch_size()
         return self.sizes(size) * (self.engine.data_size if self.is_per_process else 1) if size else ()
 
-    def seed_key(self, epoch: int) -> tuple[int, str, int]:
+    def seed_key(self, epoch: int) -> tuple[Any, ...]:
         """What all seeds of an epoch derive from. Every evaluation sees the same noise."""
         return (self.batching.seed, self.key, epoch) if self.train else (self.batching.seed, "", 0)
 
@@ -140,14 +149,8 @@ class DistributedLoader:
         if self.train and self._told_epoch == epoch:  # a user's set_epoch may be costly, or shuffle in place
             return
         self._told_epoch = epoch
-        loader = self.wrapped
-        batch_sampler = getattr(loader, "batch_sampler", None)
-        parts = [loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
-        parts += [getattr(loader, "sampler", None), getattr(loader, "dataset", None)]
-        self._parts = list({id(part): part for part in parts if part is not None}.values())
-        for part in self._parts:
-            if callable(getattr(part, "set_epoch", None)):
-                part.set_epoch(epoch - 1 if self.train else 0)
+        self._parts = parts_of(self.wrapped)
+        pass_epoch_to(self._parts, epoch - 1 if self.train else 0)
 
     def own_generators(self) -> list[torch.Generator]:
         found = (getattr(part, "generator", None) for part in self._parts)
@@ -171,6 +174,8 @@ class DistributedLoader:
         """This rank's micro-batches of the global batch ``number``."""
         if not samples:
             raise ConfigError(f"Batch {number + 1} of the loader {self.key!r} is empty. Have the loader leave it out.")
+        if self.on_global_batch:
+            self.on_global_batch(batch)
         sizes = self.sizes(samples)
         self.report_sizes(sizes)
         parts = split(batch, sizes) if len(sizes) > 1 else [batch]
@@ -196,15 +201,16 @@ class DistributedLoader:
         return is_last and samples < self._largest
 
     def _differs_within(self, group: int, batch: Any) -> bool:
-        seen = set(self.engine.gather_from_all((group, _digest(batch)))) if self.engine.world_size > 1 else set()
+        seen = set(self.engine.gather_from_all((group, digest_of(batch))))
         return len(seen) > len(dict(seen))
 
     def check_ranks_agree(self, first_batch: Any) -> None:
         """Splitting a global batch is right only if every rank sees the same one."""
-        if self._differs_within(0, first_batch):
+        if self.engine.world_size > 1 and not self.engine.runtime.world.is_same(digest_of(first_batch)):
             raise ConfigError(
                 f"The loader {self.key!r} gives each process different batches. If it splits the data by itself, "
-                "wrap it in pt.PerProcess(loader). If it shuffles with a generator of its own, give that a seed."
+                "wrap it in pt.PerProcess(loader), or build a pt.ShardedStream. If it shuffles with a generator of its "
+                "own, give that a seed."
             )
 
     def check_replica_agrees(self, first_batch: Any) -> None:
@@ -217,6 +223,20 @@ class DistributedLoader:
             )
 
 
+def parts_of(loader: Any) -> list[Any]:
+    """The loader, its samplers and its data set."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    parts = [loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
+    parts += [getattr(loader, "sampler", None), getattr(loader, "dataset", None)]
+    return list({id(part): part for part in parts if part is not None}.values())
+
+
+def pass_epoch_to(parts: list[Any], epoch: int) -> None:
+    for part in parts:
+        if callable(getattr(part, "set_epoch", None)):
+            part.set_epoch(epoch)
+
+
 def known_length(sized: Any) -> int | None:
     try:
         return len(sized)
@@ -224,7 +244,7 @@ def known_length(sized: Any) -> int | None:
         return None
 
 
-def _digest(batch: Any) -> str:
+def digest_of(batch: Any) -> str:
     digest = hashlib.blake2b()
     for leaf in leaves(batch):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:

@@ -1,39 +1,53 @@
-"""The loop of ``predict_loader``."""
+"""The loop of ``predict_loader``, which either collects the predictions or writes them to a folder."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from powertrain.batch_splitting import join_batches
 from powertrain.batches import map_tensors
 from powertrain.compute.workload import Loss, MicroBatch, Step
+from powertrain.distributed.launcher import signals
+from powertrain.folders import check_writable
+from powertrain.heartbeat import beat
+from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.runners.data.factory import empty_loader_error, in_order
+from powertrain.runners.data.map_style import MapStyleLoader
 from powertrain.runners.modes import evaluating
+from powertrain.runners.prediction import source
+from powertrain.runners.prediction.folder import Manifest
+from powertrain.runners.prediction.output import Output
+from powertrain.runners.settings import read_settings
 from powertrain.runners.tasks import SingleLoaderTask
 
+if TYPE_CHECKING:
+    from powertrain.runners.runner import Runner
 
-class Predict(SingleLoaderTask[list[Any]]):
-    """``predict_loader()``."""
+T = TypeVar("T")
+_Predicted = list[tuple[int, int, Any]]  # the index, rows and predictions of each micro-batch
 
-    def run(self, stack: contextlib.ExitStack) -> list[Any]:
+
+class _PredictionTask(SingleLoaderTask[T]):
+    def _start(self, stack: contextlib.ExitStack) -> DistributedLoader:
         loader = self._prepare(in_order(self.loader), is_checked=False)
         self.runner.is_train_loader = False
-        with evaluating(self.workload.module):
-            steps = [parts for step in loader.steps(0) if (parts := self._predict(step))]
-        if not steps:
-            raise empty_loader_error(loader.key, loader.wrapped)
-        _, sizes, outputs = zip(*(part for parts in steps for part in parts))
-        return join_batches(outputs, sizes, [len(parts) for parts in steps])
+        stack.enter_context(evaluating(self.workload.module))
+        stack.callback(loader.close)
+        return loader
 
     def _to_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy, since a view such as ``hidden[:, 0]`` would keep all of ``hidden``."""
         is_16_bit = self.runner.engine.precision != "fp32" and tensor.dtype in (torch.float16, torch.bfloat16)
-        return tensor.to("cpu", torch.float32 if is_16_bit else None)
+        return tensor.to("cpu", torch.float32 if is_16_bit else None, copy=True)
 
-    def _predict(self, step: Step) -> list[tuple[int, int, Any]]:
-        """The index, size and predictions of each micro-batch, from all ranks."""
+    def _predict(self, step: Step) -> _Predicted:
+        """For this rank's micro-batches."""
         runner, engine = self.runner, self.runner.engine
         own = []
 
@@ -48,4 +62,98 @@ class Predict(SingleLoaderTask[list[Any]]):
             return {}
 
         engine.forward_backward(step, forward, train=False)
-        return sorted((part for parts in engine.gather_objects(own) for part in parts), key=lambda part: part[0])
+        return own
+
+
+class Predict(_PredictionTask[list[Any]]):
+    """``predict_loader()`` without ``output``."""
+
+    def run(self, stack: contextlib.ExitStack) -> list[Any]:
+        loader = self._start(stack)
+        steps = [parts for step in loader.steps(0) if (parts := self._collect(self._predict(step)))]
+        if self.is_in_worker and self.runner.engine.runtime.local_rank:
+            return []
+        if not steps:
+            raise empty_loader_error(loader.key, loader.wrapped)
+        _, sizes, outputs = zip(*(part for parts in steps for part in parts))
+        return join_batches(outputs, sizes, [len(parts) for parts in steps])
+
+    def _collect(self, own: _Predicted) -> _Predicted:
+        """All ranks' micro-batches, on the ranks whose result reaches a caller: under torchrun, that is each one."""
+        engine = self.runner.engine
+        runtime = engine.runtime
+        if self.is_in_worker and runtime.is_single_node:
+            by_rank = runtime.world.gather_object(own if runtime.is_replica_leader else [])
+        else:
+            by_rank = engine.gather_objects(own)
+        if self.is_in_worker and runtime.local_rank:
+            return []
+        return sorted(itertools.chain.from_iterable(by_rank), key=lambda part: part[0])
+
+
+class PredictToFolder(_PredictionTask[Manifest]):
+    """``predict_loader(output=folder)``."""
+
+    def __init__(self, runner: Runner, loader: Any, settings: Mapping[str, Any], folder: Path) -> None:
+        super().__init__(runner, loader, settings)
+        self.folder = folder
+
+    def check(self) -> None:
+        super().check()
+        manifest = Manifest.read(self.folder)
+        if manifest is None or not manifest.is_complete or self.runner.overwrite:
+            check_writable(self.folder, f"write predictions to {self.folder}")
+
+    def run(self, stack: contextlib.ExitStack) -> Manifest:
+        output, steps = self._open(self._start(stack), stack)
+        if output.manifest.is_complete:
+            return output.manifest
+
+        def on_signal(number: int) -> None:
+            output.is_signalled = True
+
+        with signals.caught(on_signal):
+            while True:
+                try:
+                    if (step := next(steps, None)) is None:
+                        break
+                    predicted = self._predict(step)
+                except BaseException:
+                    if self.runner.engine.world_size == 1:  # other ranks would not come to the commit
+                        output.commit()
+                    raise
+                output.add(predicted)
+            output.commit(is_complete=True)
+        return output.manifest
+
+    def _open(self, loader: DistributedLoader, stack: contextlib.ExitStack) -> tuple[Output, Iterator[Step]]:
+        """Returns the folder, and the steps whose predictions it lacks."""
+        engine, settings = self.runner.engine, read_settings(self.runner, with_properties=False)
+        weights = source.hash_of_weights(engine)
+        steps = stack.enter_context(contextlib.closing(loader.steps(0)))
+        first, data = source.first_step_with_hash(loader, steps)
+        if first is None:
+            raise empty_loader_error(loader.key, loader.wrapped)
+        facts = {"weights": weights, "precision": engine.precision, "data": data, **loader.signature()}
+        output = Output(self.folder, facts, engine, settings, stack)
+        if output.manifest.batches and _can_skip(loader):
+            steps.close()
+            return output, stack.enter_context(contextlib.closing(loader.steps(0, output.manifest.batches)))
+        return output, _unfinished(itertools.chain([first], steps), output)
+
+
+def _can_skip(loader: DistributedLoader) -> bool:
+    """Whether it can start again at any batch, without loading those before it."""
+    if not isinstance(loader, MapStyleLoader):
+        return False
+    return not any(isinstance(one, Iterator) for one in (loader.wrapped.sampler, loader.wrapped.batch_sampler))
+
+
+def _unfinished(steps: Iterator[Step], output: Output) -> Iterator[Step]:
+    """A stream is read again up to where the folder ends."""
+    finished = output.manifest.batches
+    for count in range(finished):
+        if next(steps, None) is None:
+            raise output.of_another_source(f"they are for {finished} batches, and this loader ends after {count}")
+        beat()
+    yield from steps
