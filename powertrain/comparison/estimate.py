@@ -1,7 +1,8 @@
-"""``powertrain estimate``: the memory of a model's state on each engine, worked out without allocating it."""
+"""``powertrain estimate``: the memory of a model's state and of a step on each engine, without allocating it."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
 from typing import Any
@@ -13,6 +14,7 @@ from torch import nn
 from powertrain import flags
 from powertrain.backends.mesh.memory_estimate import fractions_on_mesh
 from powertrain.comparison.capture import with_scripts_runner
+from powertrain.comparison.dry_run.step_memory import NoDryRunError, StepMemory, step_memory
 from powertrain.compute.workload import Workload
 from powertrain.engines.registry import PRESETS, Preset, check_name
 from powertrain.errors import ConfigError, PowertrainError
@@ -24,11 +26,17 @@ from powertrain.sharding.shape_only_init import shape_only_init
 from powertrain.sharding.zero.flat_shards import is_shardable_state
 from powertrain.sharding.zero.optimizer_copy import optimizer_like, settings_of
 from powertrain.sizes import show_bytes
+from powertrain.validation import Count, check_value
 
 LEFT_OUT = (
     "Left out: activations, which grow with the micro-batch; the block that a sharded engine has gathered; buffers for "
     "communication; the process itself, and on a GPU its context; and an unsharded engine's copy for a background "
     "save, on the host. So an engine that barely fits here will not run. `powertrain compare` measures all of it."
+)
+LEFT_OUT_OF_PEAK = (
+    "The peak is that of the tensors in a step on the first batch, from a dry run on fake tensors. It leaves out a "
+    "GPU's context, the kernels' workspaces, NCCL's buffers and the allocator's fragmentation, so leave some room. "
+    "Without a peak, activations and the all-gathered block are left out too. `powertrain compare` measures all of it."
 )
 
 
@@ -41,6 +49,8 @@ class Need:
     gradients: int = 0
     optimizer: int = 0
     reason: str | None = None  # why this engine cannot take the model
+    step: StepMemory | None = None
+    why_no_step: str | None = None
 
     @property
     def total(self) -> int:
@@ -62,16 +72,33 @@ class Estimate:
         """None if no memory was given, or if the engine cannot take the model."""
         return None if self.memory is None or need.reason else need.total <= self.memory
 
+    def step_fits(self, need: Need) -> bool | None:
+        """None if no memory was given, or if the peak is unknown and the model's state alone fits."""
+        if self.memory is None or need.step is None:
+            return False if self.fits(need) is False else None
+        return need.step.peak <= self.memory
+
+    @property
+    def left_out(self) -> str:
+        return LEFT_OUT_OF_PEAK if any(need.step for need in self.needs) else LEFT_OUT
+
     def as_dict(self) -> dict[str, Any]:
         """What ``--json`` prints."""
         parts = ("parameters", "gradients", "optimizer", "total")
         engines = [
             {"name": need.name, "fits": self.fits(need), "reason": need.reason}
             | {f"{part}_bytes": None if need.reason else getattr(need, part) for part in parts}
+            | {
+                "micro_batch_size": need.step and need.step.samples,
+                "activations_bytes": need.step and need.step.activations,
+                "peak_bytes": need.step and need.step.peak,
+                "step_fits": self.step_fits(need),
+                "no_dry_run": need.why_no_step,
+            }
             for need in self.needs
         ]
         facts = {key: value for key, value in vars(self).items() if key not in ("needs", "memory")}
-        return {**facts, "memory_bytes": self.memory, "engines": engines, "left_out": LEFT_OUT}
+        return {**facts, "memory_bytes": self.memory, "engines": engines, "left_out": self.left_out}
 
     def __str__(self) -> str:
         able = [need for need in self.needs if not need.reason]
@@ -80,48 +107,74 @@ class Estimate:
             [need.name, *map(show_bytes, (need.parameters, need.gradients, need.optimizer, need.total))]
             for need in able
         ]
+        has_steps = any(need.step for need in able)
+        if has_steps:
+            heads[-1:] = ["state", "micro-batch", "activations", "peak"]
+            for line, step in zip(table, (need.step for need in able)):
+                line += [str(step.samples), show_bytes(step.activations), show_bytes(step.peak)] if step else ["-"] * 3
+        verdicts = {need.name: self.step_fits(need) if has_steps else self.fits(need) for need in able}
         if self.memory:
             heads.append("fits")
-            for line, need in zip(table, able):
-                line.append("yes" if self.fits(need) else "no")
+            for line, verdict in zip(table, verdicts.values()):
+                line.append({True: "yes", False: "no", None: "unknown"}[verdict])
+        without_step = collections.defaultdict(list)
+        for need in able:
+            if need.why_no_step:
+                without_step[need.why_no_step].append(need.name)
         lines = [
             f"{self.parameter_count:,} parameters, {self.trained_count:,} of them trained, in {self.precision} on "
             f"{self.nproc} process{'es' if self.nproc > 1 else ''}. These are estimates.\n",
             tabulate(table, heads, disable_numparse=True, colalign=["left", *["right"] * (len(heads) - 1)]) + "\n",
             *(f"{need.name}: {need.reason}" for need in self.needs if need.reason),
-            LEFT_OUT,
+            *(f"No dry run on {', '.join(names)}: {why}." for why, names in without_step.items()),
+            self.left_out,
         ]
         if self.memory:
-            names = ", ".join(need.name for need in able if self.fits(need))
-            lines.append(f"Within {show_bytes(self.memory)}: {names or 'none. Add processes, or offload'}.")
+            names = [name for name, verdict in verdicts.items() if verdict]
+            if unsure := [name for name, verdict in verdicts.items() if verdict is None]:
+                names.append(f"{'and ' if names else ''}perhaps {', '.join(unsure)}")
+            fix = "Lower micro_batch_size" if any(map(self.fits, able)) else "Add processes, or offload"
+            lines.append(f"Within {show_bytes(self.memory)}: {', '.join(names) or f'none. {fix}'}.")
         return "\n".join(lines)
 
 
-def _precision_of(runner: Runner) -> str:
+def _options_of(runner: Runner) -> dict[str, Any]:
     """An engine that is given by name is not built, since it need not run on this machine."""
     engine = scripted_engine(runner)
     if isinstance(engine, str):
         preset = PRESETS.get(check_name(engine))
-        scripted = preset.options.get("precision", "fp32") if preset else "fp32"
+        scripted = {"precision": "fp32", **(preset.options if preset else {})}
     else:
-        scripted = engine.precision
-    return flags.given_options().get("precision") or scripted
+        scripted = {**engine.given_options, "precision": engine.precision}
+    return {**scripted, **{key: value for key, value in flags.given_options().items() if value is not None}}
 
 
 def estimate(script: Script, nproc: int, memory: int | None) -> Estimate:
     """Run a script up to its training, with weights that have shapes but no values, and estimate for its model."""
 
     def use(runner: Runner) -> Estimate:
-        precision = _precision_of(runner)
+        options = _options_of(runner)
+        precision, replicas = options["precision"], check_value("replicas", options.get("replicas", 1), Count)
         if precision not in ("fp32", "bf16", "fp16", "amp"):
             raise ConfigError(f"precision must be fp32, bf16, fp16 or amp, not {precision!r}.")
-        return estimate_for(SummaryTrial().build_here(runner), nproc, memory, precision)
+        found = estimate_for(SummaryTrial().build_here(runner), nproc, memory, precision, replicas)
+        found.needs = [need if need.reason else _with_step(need, runner, nproc, options) for need in found.needs]
+        return found
 
     with shape_only_init():  # around the whole script, which may build its model at the top
         return with_scripts_runner(script, use)
 
 
-def estimate_for(workload: Workload, nproc: int, memory: int | None = None, precision: str = "fp32") -> Estimate:
+def _with_step(need: Need, runner: Runner, nproc: int, options: dict[str, Any]) -> Need:
+    try:
+        return dataclasses.replace(need, step=step_memory(runner, need.name, nproc, options))
+    except NoDryRunError as error:
+        return dataclasses.replace(need, why_no_step=str(error))
+
+
+def estimate_for(
+    workload: Workload, nproc: int, memory: int | None = None, precision: str = "fp32", replicas: int = 1
+) -> Estimate:
     """Estimate each engine's memory for weights, gradients and optimizer state.
 
     Args:
@@ -129,13 +182,17 @@ def estimate_for(workload: Workload, nproc: int, memory: int | None = None, prec
         nproc: The world size.
         memory: Bytes of one device, to say which engines fit.
         precision: "fp32", or a mixed one.
+        replicas: The option of ``fsdp``.
     """
     states = _state_counts(workload)
     needs = []
     for name, preset in PRESETS.items():
         if preset.footprint is not None and (precision != "fp32" or not preset.needs_cuda):
             try:
-                needs.append(_need(name, preset, workload, states, nproc, is_mixed=precision != "fp32"))
+                if name == "fsdp" and nproc % replicas:
+                    raise ConfigError(f"replicas={replicas} does not divide the world size, {nproc}.")
+                shards = nproc // replicas if name == "fsdp" else nproc
+                needs.append(_need(name, preset, workload, states, shards, is_mixed=precision != "fp32"))
             except PowertrainError as error:
                 needs.append(Need(name, reason=str(error)))
     parameter_count = sum(parameter.numel() for parameter in workload.module.parameters())

@@ -1,0 +1,103 @@
+"""Makes this process one rank of a job whose other ranks do not exist. They are taken to give what this one gives."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from powertrain.comparison.dry_run.fake_tensors import FakeTensors, ValuesNeededError
+from powertrain.compat.dispatch import dispatch_modes_disabled, tree_leaves
+from powertrain.compat.fakes import finished_work, only_fake_groups, replaced_kernels, schema_of
+from powertrain.distributed import process_groups
+from powertrain.distributed.cluster_env import RankInfo
+
+# By c10d's operator. Its first argument is what it writes, and its second what it reads, if that is another.
+_KINDS = {
+    **dict.fromkeys(["allreduce_", "allreduce_coalesced_"], "all-reduce"),
+    **dict.fromkeys(["allgather_", "_allgather_base_", "allgather_into_tensor_coalesced_"], "all-gather"),
+    **dict.fromkeys(["reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"], "reduce-scatter"),
+    **dict.fromkeys(["alltoall_", "alltoall_base_"], "all-to-all"),
+    **{f"{kind}_": kind for kind in ("broadcast", "reduce", "gather", "scatter", "recv")},
+    **{kind: kind for kind in ("barrier", "send")},
+}
+
+
+class Collective(NamedTuple):
+    """One call. ``rank`` and ``size`` are within its group, and ``root`` is None where all ranks are alike."""
+
+    kind: str
+    outputs: list[torch.Tensor]
+    inputs: list[torch.Tensor]
+    rank: int
+    size: int
+    root: int | None
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _answer(call: Collective, is_sum: bool) -> None:
+    if call.kind in ("all-reduce", "reduce") and is_sum:
+        for tensor in call.outputs:
+            tensor.mul_(call.size)
+    elif call.kind in ("all-gather", "gather"):
+        each = len(call.outputs) // len(call.inputs)  # one for each rank, or one for all
+        for position, output in enumerate(call.outputs):
+            if (source := call.inputs[position // each]).numel():
+                output.view(-1, source.numel()).copy_(source.reshape(1, -1))
+    elif call.kind in ("reduce-scatter", "scatter", "all-to-all") and call.inputs:
+        if len(call.inputs) == 1 and call.inputs[0].numel() % call.size == 0:
+            parts = [call.inputs[0].reshape(call.size, -1)[call.rank]]
+        else:
+            parts = call.inputs[call.rank : call.rank + 1] if len(call.inputs) == call.size else []
+        if not parts or any(output.numel() % max(1, parts[0].numel()) for output in call.outputs):
+            raise ValuesNeededError(f"its {call.kind} needs the other ranks' data")
+        for output in call.outputs:
+            output.view(-1, parts[0].numel()).copy_(parts[0].reshape(1, -1) * (call.size if is_sum else 1))
+
+
+def _run(name: str, tensors: FakeTensors, listener: Callable[[Collective], None] | None, *values: Any) -> Any:
+    schema = schema_of(getattr(torch.ops.c10d, name).default)
+    arguments = dict(zip((argument.name for argument in schema.arguments), values))
+    group = dist.ProcessGroup.unbox(arguments["process_group"])  # type: ignore[attr-defined]
+    outputs, inputs = _tensors(values[0]), _tensors(values[1])
+    call = Collective(_KINDS[name], outputs, inputs, group.rank(), group.size(), arguments.get("root_rank"))
+    if call.kind == "recv":
+        raise ValuesNeededError("it waits for a message from another rank")
+    if listener:
+        listener(call)
+    if not any(map(tensors.is_fake, (*outputs, *inputs))):
+        is_sum = "reduce_op" in arguments and arguments["reduce_op"].op() == int(dist.ReduceOp.SUM)
+        with dispatch_modes_disabled(), torch.no_grad():
+            _answer(call, is_sum)
+    work = finished_work(outputs)
+    return (values[0], work) if len(schema.returns) == 2 else work
+
+
+@contextlib.contextmanager
+def fake_job(
+    rank: int, world_size: int, tensors: FakeTensors, listener: Callable[[Collective], None] | None = None
+) -> Iterator[None]:
+    """A context in which an engine finds itself in a job, and no collective leaves this process.
+
+    Args:
+        rank: This process's. It has its node to itself.
+        world_size: Any number.
+        tensors: Tells which tensors are fake. A collective leaves those alone.
+        listener: Is given each collective.
+    """
+    kernels = {name: functools.partial(_run, name, tensors, listener) for name in _KINDS}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(only_fake_groups())
+        stack.enter_context(replaced_kernels("c10d", "CPU", kernels))
+        process_groups.set_rank_info(RankInfo(rank, 0, world_size, "", 1))
+        stack.callback(process_groups.set_rank_info, None)
+        dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=world_size)
+        stack.callback(process_groups.disconnect)
+        yield
