@@ -8,12 +8,12 @@ from __future__ import annotations
 import itertools
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from powertrain.checkpoints.codec import decode, encode
-from powertrain.checkpoints.rotation import link, sync
+from powertrain.checkpoints.storage import Storage, storage_for
 
 _VALUES_IN_MANIFEST = 500
 
@@ -71,15 +71,22 @@ def _size(epochs: list[Any]) -> int:
     return len(epochs) + sum(len(values) for values in loaders if isinstance(values, dict))
 
 
-def write_segments(folder: Path, segments: tuple[Segment, ...], others: list[Path]) -> dict[str, dict[str, int]]:
+def write_segments(
+    storage: Storage, draft: Path, folder: Path, segments: tuple[Segment, ...], others: Sequence[Path]
+) -> dict[str, dict[str, Any]]:
     """Hard-link the segments that one of the checkpoints ``others`` has, and write the rest. Returns their entries."""
-    entries = {}
+    entries: dict[str, dict[str, Any]] = {}
     for number, segment in enumerate(segments):
-        path = folder / file_name(number, segment.crc32)
-        if not any(_has(other / path.name, segment) and link(other / path.name, path) for other in others):
-            path.write_bytes(segment.text)
-            sync(path)
+        path = draft / file_name(number, segment.crc32)
+        sources = (other / path.name for other in others if storage.is_local and storage_for(other).is_local)
+        if not any(
+            _has(source, segment) and storage.reuse(source, storage.version_of(source), path) for source in sources
+        ):
+            storage.write(path, [segment.text])
+            storage.sync(path)
         entries[path.name] = {"bytes": len(segment.text), "crc32": segment.crc32}
+        if (elsewhere := storage.folder_of(path, folder)) is not None:
+            entries[path.name]["folder"] = elsewhere
     return entries
 
 

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
-from powertrain.checkpoints.codec import Deferred, decode, encode
+from powertrain.checkpoints.codec import Deferred, ShardedDict, encode
+from powertrain.checkpoints.contents import on_host
+from powertrain.checkpoints.shards import Ranks
 from powertrain.errors import CheckpointError
 
 _ONLY_KEY = "__whole__"  # stands for a state that is not a dict
 
 States = Mapping[str, Any]  # by owner, as an error names it
+Keys = dict[str, list[Any]]  # by owner
 
 
 def _entries(state: Any) -> Mapping[Any, Any]:
@@ -24,18 +27,22 @@ def _entries(state: Any) -> Mapping[Any, Any]:
 
 
 def _digest(value: Any, path: str) -> str | None:
-    """A hash of the value, or None if it holds a deferred tensor, which is all-gathered when it is written."""
+    """A hash of the value, or None if it holds something sharded, which all ranks save together."""
     parts: list[Any] = []
 
-    def store(_: str, tensor: torch.Tensor | Deferred) -> Any:
+    def store(_: str, tensor: Any) -> Any:
         parts.append(tensor)
-        if isinstance(tensor, Deferred) or torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
             return None
         flat = tensor.detach().resolve_conj().cpu().clone(memory_format=torch.contiguous_format).view(-1)
         return [list(tensor.shape), str(tensor.dtype), hashlib.sha1(flat.view(torch.uint8).numpy().data).hexdigest()]
 
     text = json.dumps(_canonical(encode(value, store, path)), sort_keys=True)
-    return None if any(isinstance(part, Deferred) for part in parts) else hashlib.sha1(text.encode()).hexdigest()
+    return (
+        None
+        if any(isinstance(part, (Deferred, ShardedDict)) for part in parts)
+        else hashlib.sha1(text.encode()).hexdigest()
+    )
 
 
 def _canonical(data: Any) -> Any:
@@ -49,35 +56,54 @@ def _canonical(data: Any) -> Any:
     return "device" if "$device" in data else {key: _canonical(value) for key, value in data.items()}
 
 
-def _on_host(value: Any) -> Any:
-    return decode(encode(value, lambda _, tensor: [tensor]), lambda held: held[0].detach().to("cpu", copy=True))
-
-
-def differing_states(states: States, all_gather: Callable[[Any], list[Any]]) -> dict[str, list[dict[Any, Any]]]:
-    """For each owner, each rank's values of the entries that differ. Every rank calls this."""
+def section_of_ranks(states: States, ranks: Ranks, data_size: int) -> dict[str, Any] | None:
+    """A checkpoint's section ``ranks``, with this rank's values of what differs, if anything does. All ranks call this."""
     own = {owner: _entries(state) for owner, state in states.items()}
-    digests = all_gather(
-        {
-            owner: {key: _digest(value, f"{owner}/{key}") for key, value in entries.items()}
-            for owner, entries in own.items()
-        }
-    )
-    differing = {}
+    digests = {
+        owner: {key: (_digest(value, f"{owner}/{key}"), _is_blank(value)) for key, value in entries.items()}
+        for owner, entries in own.items()
+    }
+    if not ranks.any_of([ranks.broadcast_object(digests) != digests])[0]:
+        return None
+    keys, only_on_rank_0 = ranks.broadcast_object(_differing(ranks.gather_object(digests)))
+    if not keys:
+        return None
+    values = {owner: {key: own[owner][key] for key in keys[owner] if key in own.get(owner, {})} for owner in keys}
+    return {
+        "world_size": ranks.size,
+        "data_size": data_size,
+        "keys": keys,
+        "only_on_rank_0": only_on_rank_0,
+        "by_rank": ShardedDict({str(ranks.rank): values}),
+    }
+
+
+def _differing(digests: list[dict[str, dict[Any, tuple[str | None, bool]]]]) -> tuple[Keys, Keys]:
+    """The keys whose values differ, and those of them that are blank on all ranks but the first."""
+    differing, only_on_rank_0 = {}, {}
+    absent = "", True
     for owner in dict.fromkeys(owner for found in digests for owner in found):
         by_rank = [found.get(owner, {}) for found in digests]
-        if any(by_rank[1:]):  # a state that only rank 0 gives is meant for all
-            seen = {key: {found.get(key, "") for found in by_rank} for found in by_rank for key in found}
-            if keys := [key for key, values in seen.items() if len(values) > 1 and None not in values]:
-                differing[owner] = keys
-    if not differing:
-        return {}
-    gathered = all_gather(
-        {
-            owner: {key: _on_host(own[owner][key]) for key in keys if key in own.get(owner, {})}
-            for owner, keys in differing.items()
-        }
-    )
-    return {owner: [of_rank[owner] for of_rank in gathered] for owner in differing}
+        if not any(by_rank[1:]):  # a state that only rank 0 gives is meant for all
+            continue
+        all_keys = dict.fromkeys(key for found in by_rank for key in found)
+        seen = {key: {found.get(key, absent)[0] for found in by_rank} for key in all_keys}
+        if keys := [key for key, values in seen.items() if len(values) > 1 and None not in values]:
+            differing[owner] = keys
+            only_on_rank_0[owner] = [key for key in keys if all(found.get(key, absent)[1] for found in by_rank[1:])]
+    return differing, only_on_rank_0
+
+
+def _from_format_1(section: Mapping[str, Any]) -> dict[str, Any]:
+    """It has, for each owner, a list of the ranks' values."""
+    states = section["states"]
+    keys = {owner: list(dict.fromkeys(key for state in by_rank for key in state)) for owner, by_rank in states.items()}
+    only_on_rank_0 = {
+        owner: [key for key in keys[owner] if all(_is_blank(state.get(key)) for state in by_rank[1:])]
+        for owner, by_rank in states.items()
+    }
+    by_rank = {str(rank): {owner: states[owner][rank] for owner in states} for rank in range(section["world_size"])}
+    return {**section, "keys": keys, "only_on_rank_0": only_on_rank_0, "by_rank": by_rank}
 
 
 def _is_blank(value: Any) -> bool:
@@ -90,17 +116,21 @@ class RankStates:
     """One rank's part of a checkpoint's section ``ranks``."""
 
     def __init__(self, section: Mapping[str, Any], rank: int, world_size: int, data_size: int) -> None:
-        self._states: dict[str, list[dict[Any, Any]]] = section.get("states", {})
+        section = _from_format_1(section) if "states" in section else section
+        self._differing: Keys = section.get("keys", {})
+        self._only_on_rank_0: Keys = section.get("only_on_rank_0", {})  # such an entry fits any number of ranks
         self._then = section.get("world_size"), section.get("data_size")
         self._now = world_size, data_size
         self._rank = rank
+        # Read at once, so that damage shows before the run starts.
+        needed = {rank} if self._then == self._now else {0, min(rank, 1)}
+        self._states = {source: section["by_rank"][str(source)] for source in needed if self._differing}
 
     def _is_only_on_rank_0(self, owner: str, key: Any) -> bool:
-        """Such an entry fits any number of ranks."""
-        return all(_is_blank(state.get(key)) for state in self._states[owner][1:])
+        return key in self._only_on_rank_0[owner]
 
     def _keys(self, owner: str) -> list[Any]:
-        return list(dict.fromkeys(key for state in self._states.get(owner, ()) for key in state))
+        return self._differing.get(owner, [])
 
     def check(self, owners: Mapping[str, Collection[Any]]) -> None:
         """Raise if the process count has changed. ``owners`` maps this run's owners to the keys that are exempt."""
@@ -130,13 +160,13 @@ class RankStates:
             rank = self._rank
             if self._then != self._now:  # all take rank 0's, unless that is meant for rank 0 alone
                 rank = min(rank, 1) if self._is_only_on_rank_0(owner, key) else 0
-            if key in self._states[owner][rank]:
-                found[key] = _on_host(self._states[owner][rank][key])
+            if key in self._states[rank][owner]:
+                found[key] = on_host(self._states[rank][owner][key])
         return found
 
     def merged(self, owner: str, first: Any) -> Any:
         """This rank's state, given rank 0's."""
-        if owner not in self._states:
+        if owner not in self._differing:
             return first
         differing = set(self._keys(owner))
         own = self.own(owner)

@@ -222,7 +222,7 @@ def _save_if_due(run: TrainingRun) -> None:
         run.replicas.is_due = True
     while run.waiting_saves:
         run.saver.save(*run.waiting_saves.pop(0))
-    run.saver.background.check()
+    run.saver.writer.check()
 
 
 def _compare_replicas_if_due(run: TrainingRun) -> None:

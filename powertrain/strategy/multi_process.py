@@ -19,6 +19,7 @@ from powertrain.errors import ConfigError, UnsupportedError
 from powertrain.strategy.runtime import Runtime
 
 T = TypeVar("T")
+_DAY_SECONDS = 24 * 3600.0
 
 
 class MultiProcessRuntime(Runtime):
@@ -120,6 +121,11 @@ class MultiProcessRuntime(Runtime):
         """Create the process groups."""
         host_group, device_group = process_groups.connect(self.backend, self.device, self.timeout)
         self.collectives = self.world = GroupCollectives(host_group, device_group, self.device)
+
+    def background_world(self) -> GroupCollectives:
+        # No limit that matters: a slow disk is no hang, and the watchdog ends a rank that waits for a stuck one.
+        group = process_groups.subgroup([list(range(self.world_size))], "gloo", "checkpoints", _DAY_SECONDS)
+        return GroupCollectives(group, group, torch.device("cpu"))
 
     def notes(self) -> list[str]:
         notes, local_world_size = [], process_groups.current_rank_info().local_world_size

@@ -58,6 +58,10 @@ class Runtime:
         """Whether this is the first of the ranks that share a copy of the model."""
         return self.rank % self.model_size == 0
 
+    def background_world(self) -> Collectives:
+        """As ``world``, for the thread that writes checkpoints beside the training. Every rank calls this."""
+        return self.world
+
     # Launching
 
     @property

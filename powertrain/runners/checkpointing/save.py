@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
+import functools
 import itertools
 import logging
 import time
@@ -14,15 +16,14 @@ from typing import TYPE_CHECKING, Any
 import powertrain
 from powertrain.batches import map_tensors
 from powertrain.callbacks.base import Callback, by_key, is_rank_invariant, with_wrapped
-from powertrain.checkpoints.background import BackgroundWriter
 from powertrain.checkpoints.codec import encode
 from powertrain.checkpoints.layout import AVERAGE, is_marked, locate, series
 from powertrain.checkpoints.metric_history import History
 from powertrain.checkpoints.modules import omitted_names, read_entries, untrained_entries
-from powertrain.checkpoints.rank_state import differing_states
+from powertrain.checkpoints.rank_state import section_of_ranks
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.rotation import bring_to_front, check_replaceable, remove_checkpoint
-from powertrain.checkpoints.writer import WriteOptions, write_checkpoint
+from powertrain.checkpoints.writer import CheckpointWriter, WriteOptions
 from powertrain.compute.workload import Workload
 from powertrain.errors import CheckpointError
 from powertrain.loggers.base import Logger
@@ -84,7 +85,7 @@ class Saver:
         self._history, self._neighbours = History(), [self.folder.last] if self.folder else []
         self._has_checkpoint_on_disk = False
         self.saved_at = time.monotonic()
-        self.background = BackgroundWriter()
+        self.writer = CheckpointWriter(self.engine.runtime.world, self.engine.runtime.background_world)
 
     @property
     def schedulers(self) -> dict[str, Any]:
@@ -99,9 +100,8 @@ class Saver:
         return trainable
 
     @property
-    def _saves_in_background(self) -> bool:
-        # A background save copies the full model, and a rank of a sharded engine has room for its shard only.
-        return self.runner.background_save and not self.engine.sharded
+    def _options(self) -> WriteOptions:
+        return WriteOptions(in_background=self.runner.background_save, is_memory_short=self.engine.sharded)
 
     def get_ready(self) -> None:
         """After the first step. State that the format cannot hold should not show only after an epoch."""
@@ -109,15 +109,16 @@ class Saver:
             return
         with contextlib.suppress(AttributeError):
             encode(scheduler_states(self.schedulers), lambda *_: None)
+        callbacks = {}
         for key, owner in self.listeners.items():
             with contextlib.suppress(AttributeError):  # its state may not exist until later in the epoch
-                encode({key: self._state_of(owner)}, lambda *_: None)
+                callbacks[key] = self._state_of(owner)
+        encode(callbacks, lambda *_: None)
         if self.engine.sharded:
             omitted_names(self.workload.model, ())  # which calls an overridden state_dict, that may not work on shards
-        if self._saves_in_background:
-            state = self._frozen.without(self.engine.export_state())
-            if self.engine.rank == 0:
-                self.background.preallocate(state)
+        if self.runner.background_save:
+            state = {**self._frozen.without(self.engine.export_state()), "callbacks": callbacks}
+            self.writer.get_ready(self.folder.last, state, self._options)
 
     def save_last(self, unless_saved: bool = False) -> None:
         """Write ``checkpoints/last``, if there is a logdir. ``unless_saved`` leaves one of this step as it is."""
@@ -156,35 +157,23 @@ class Saver:
             self._frozen.keep_changed()
         trainable = self._note_switched()
         state = self._state(trainable)
-        must_be_finite = {name for name, is_trained in trainable.items() if is_trained}
-        is_copy = self._saves_in_background and not wait
-        step, is_writer = self.progress.step, self.engine.rank == 0
-
         self._neighbours = list(dict.fromkeys([folder, *self._neighbours]))[:4]
-        how = WriteOptions(
-            must_be_finite,
-            None if wait else folders[1:],
-            is_copy,
+        surplus = self._surplus if self.folder and folder == self.folder.last else None
+        self._surplus = None if surplus else self._surplus
+        options = dataclasses.replace(
+            self._options,
+            step=self.progress.step,
+            must_be_finite={name for name, is_trained in trainable.items() if is_trained},
+            rank_specific=tuple(state["ranks"]["keys"].get("model", ())) if "ranks" in state else (),
+            older_folders=None if wait else folders[1:],
+            in_background=self.runner.background_save and not wait,
+            shares_files=not wait,  # the user's own checkpoint is a copy apart
             is_provisional=self._is_provisional,
             history=self._history.segments,
             neighbours=self._neighbours,
+            after_commit=functools.partial(remove_checkpoint, surplus) if surplus else None,
         )
-
-        surplus = self._surplus if self.folder and folder == self.folder.last else None
-        self._surplus = None if surplus else self._surplus
-
-        def write(state: Mapping[str, Any]) -> None:
-            if nonfinite := write_checkpoint(folder if is_writer else None, state, how):
-                log.warning("%s is not written at step %d: %s is not finite.", folder, step, nonfinite[0])
-            elif surplus:
-                remove_checkpoint(surplus)
-
-        if is_copy and is_writer:
-            self.background.start(state, write)
-        else:
-            self.background.wait()
-            write(state)
-        self.engine.barrier()
+        self.writer.write(folder, state, options)
 
     def _state(self, trainable: Mapping[str, bool]) -> dict[str, Any]:
         runner, engine, schedulers = self.runner, self.engine, self.schedulers
@@ -213,8 +202,9 @@ class Saver:
             "callbacks": {key: saved for key, value in self.listeners.items() if (saved := self._state_of(value))},
             "loggers": {key: saved for key, value in self.loggers.items() if (saved := value.state_dict())},
         }
-        if engine.world_size > 1 and (states := differing_states(self._may_differ(state), engine.gather_from_all)):
-            state["ranks"] = {"world_size": engine.world_size, "data_size": engine.data_size, "states": states}
+        world = engine.runtime.world
+        if world.size > 1 and (ranks := section_of_ranks(self._may_differ(state), world, engine.data_size)):
+            state["ranks"] = ranks
         return state
 
     def _state_of(self, listener: Callback) -> Any:
@@ -247,8 +237,8 @@ class Saver:
 
     def wait(self) -> None:
         """Until every checkpoint is on the disk. Every rank calls this."""
-        self.background.wait()
-        self.engine.barrier()
+        self.engine.barrier()  # first, since a rank that is still in a callback may need this one's shards
+        self.writer.wait()
 
     @contextlib.contextmanager
     def finishing(self) -> Iterator[None]:
@@ -257,7 +247,7 @@ class Saver:
             yield
         except (Exception, SystemExit):
             with contextlib.suppress(CheckpointError):
-                self.background.wait(patience=None if self.engine.world_size == 1 else _SECONDS_AFTER_ERROR)
+                self.writer.wait(patience=None if self.engine.world_size == 1 else _SECONDS_AFTER_ERROR)
             raise
 
     def write_summary(self) -> None:
@@ -267,7 +257,7 @@ class Saver:
         peaks = [peak for peak in self.engine.gather_from_all(self.engine.peak_memory()) if peak is not None]
         if self.engine.rank == 0:
             if not self._has_checkpoint_on_disk:  # a summary without a checkpoint would pass for another run's
-                self.background.wait()
+                self.writer.wait()
                 self._has_checkpoint_on_disk = True
             self.folder.write_summary(
                 {

@@ -102,7 +102,7 @@ class TimingTrial(Trial[Timing]):
             self._startup = time.time() - self._began
             self._first_step = dict(runner.batch_metrics)
             self._batch_size = step.samples
-            training.saver.background.wait()
+            training.saver.writer.wait()
         if runner.step <= _WARM_UP:
             self._loaders_memory = _memory_of_children()
             self._warm_at = time.monotonic()
