@@ -109,8 +109,7 @@ class MemoryCallback(Callback):
             own.update(device_memory=allocated, peak_device_memory=engine.peak_memory() or 0)
         elif engine.device.type == "mps":  # it keeps no peak
             own.update(device_memory=torch.mps.current_allocated_memory())
-        by_rank = engine.gather_from_all(own)
-        return {name: max(values[name] for values in by_rank) / 1e6 for name in own}
+        return {name: most / 1e6 for name, most in zip(own, engine.runtime.world.max_of(list(own.values())))}
 
 
 @rank_invariant

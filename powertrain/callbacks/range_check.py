@@ -61,7 +61,7 @@ class RangeCheckingCallback(Callback):
 
     def on_global_batch_end(self, runner: RunnerLike) -> None:
         if _FLAG in runner.batch_metrics:  # on every rank, so that none goes on to log or save this step
-            if message := next(filter(None, runner.engine.gather_from_all(self._read_bad_values())), None):
+            if message := runner.engine.runtime.world.first_of(self._read_bad_values() or None):
                 raise ConfigError(message)
         elif runner.is_train_loader:  # so that the next step is the same program as this one
             self._bad_values.clear()

@@ -75,11 +75,11 @@ class BufferSync:
 
     def resize_to_match(self, collectives: GroupCollectives, source: int) -> None:
         """Give the buffers the shapes and dtypes that they have on the rank ``source``. Every rank calls this."""
-        by_rank = collectives.all_gather_object(dict(zip(self._locations, self._read_layouts())))
-        wanted = {name: layout for name, layout in by_rank[source].items() if layout is not None}
-        self._synced = [name for name in wanted if all(name in layouts for layouts in by_rank.values())]
+        layouts = dict(zip(self._locations, self._read_layouts()))
+        wanted = collectives.broadcast({name: found for name, found in layouts.items() if found is not None}, source)
+        self._synced = collectives.intersection(name for name in wanted if name in layouts)
         for name in self._synced:
-            if by_rank[collectives.rank][name] != wanted[name]:
+            if layouts[name] != wanted[name]:
                 module, key = self._locations[name]
                 shape, dtype = wanted[name]
                 own = buffer_at((module, key))

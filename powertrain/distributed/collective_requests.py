@@ -12,9 +12,9 @@ _REQUEST = 2**40  # above the numbers of a strategy's own requests, which are se
 
 
 class Requests:
-    """Named services that any rank may request, and that every rank then runs as ``service(askers, *arguments)``.
+    """Named services that any rank may request, and that every rank then runs as ``service(is_asker, *arguments)``.
 
-    ``askers`` are the ranks that made that request. The arguments have to be hashable and picklable.
+    ``is_asker`` says whether this rank made that request. The arguments have to be hashable and picklable.
     """
 
     def __init__(self, collectives: GroupCollectives) -> None:
@@ -47,11 +47,9 @@ class Requests:
         in_lockstep = self.collectives.in_lockstep
         self.collectives.in_lockstep = False  # all ranks are here
         try:
-            asked = self.collectives.all_gather_object(own)
             answers = {}
-            for request in dict.fromkeys(filter(None, asked.values())):
-                askers = [rank for rank, other in asked.items() if other == request]
-                answers[request] = self.services[request[0]](askers, *request[1])
+            for request in self.collectives.union([own] if own else []):
+                answers[request] = self.services[request[0]](request == own, *request[1])
             return answers.get(own)
         finally:
             self.collectives.in_lockstep = in_lockstep

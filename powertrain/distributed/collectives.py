@@ -117,6 +117,17 @@ class Collectives:
         rest = self.gather_object([item for item in own if item not in found])
         return self.broadcast(list(found | dict.fromkeys(itertools.chain(*rest))))
 
+    def intersection(self, items: Iterable[Item]) -> list[Item]:
+        """The items that all ranks have, in rank 0's order."""
+        own = dict.fromkeys(items)
+        first = self.broadcast(list(own))
+        is_lacking = self.max_of([item not in own for item in first])
+        return [item for item, lacks in zip(first, is_lacking) if not lacks]
+
+    def sum_of(self, numbers: Sequence[float]) -> list[float]:
+        """For each of the numbers, its sum over the ranks."""
+        return self.reduce(torch.tensor(numbers, dtype=torch.float64, device="cpu"), "sum").tolist()
+
     def max_of(self, numbers: Sequence[float]) -> list[float]:
         """For each of the numbers, the largest on any rank."""
         return self.reduce(torch.tensor(numbers, dtype=torch.float64, device="cpu"), "max").tolist()

@@ -67,17 +67,17 @@ def differing_copies(groups: Mapping[Hashable, Mapping[str, torch.Tensor]], coll
         For each tensor that differs, two ranks that it differs on, as in ``"ranks 0 and 3"``.
     """
     own = {group: _sketches(tensors) for group, tensors in groups.items()}
-    digests = {(group, hashlib.blake2b(b"".join(map(bytes, own[group].values()))).digest()) for group in own}
-    seen = set().union(*collectives.all_gather_object(digests).values())
+    digests = [(group, hashlib.blake2b(b"".join(map(bytes, own[group].values()))).digest()) for group in own]
+    seen = collectives.union(digests)
     if len(seen) == len(dict(seen)):  # one digest for each group
         return {}
     first: dict[tuple[Hashable, str], tuple[int, np.ndarray]] = {}
     differing: dict[str, str] = {}
-    for rank, theirs in collectives.all_gather_object(own).items():
+    for rank, theirs in enumerate(collectives.gather_object(own)):
         for group, sketches in theirs.items():
             for name, sketch in sketches.items():
                 other_rank, other = first.setdefault((group, name), (rank, sketch))
                 limit = _ROUNDING * np.nan_to_num(other[0], posinf=0.0)
                 if not np.allclose(sketch, other, rtol=0, atol=limit, equal_nan=True):
                     differing.setdefault(name, f"ranks {other_rank} and {rank}")
-    return differing
+    return collectives.broadcast(differing)

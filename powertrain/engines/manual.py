@@ -68,8 +68,9 @@ class ManualSteps:
         context = self._context
         if self._fraction is None:
             context.is_manual_step = True
-            by_rank = context.collectives.all_gather_object((micro_batch.weight, micro_batch.seed))
-            total, self._seed = sum(weight for weight, _ in by_rank.values()), by_rank[0][1]
+            seed = 0 if context.collectives.rank else micro_batch.seed  # in halves, which a float holds exactly
+            total, high, low = context.collectives.sum_of([float(micro_batch.weight), *divmod(seed, 2**32)])
+            self._seed = int(high) * 2**32 + int(low)
             self._fraction, self.was_finite, self.norms = micro_batch.weight / total if total else 0.0, True, {}
         parameters = list(context.workload.module.parameters())
         earlier = gradients.set_aside(parameters)
@@ -133,7 +134,7 @@ class ManualSteps:
             return None
         loss = loss.detach()
         part = loss * self._fraction if self._fraction else torch.zeros_like(loss)
-        return self._context.collectives.gather(part.reshape(1)).sum()
+        return self._context.collectives.reduce(part.reshape(()), "sum")
 
     def _check_gradients(self, key: str, optimizer: Optimizer) -> None:
         if self._fraction is None:

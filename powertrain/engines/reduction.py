@@ -94,11 +94,8 @@ class GradientReduction:
         measured, self.squared_norms = self.squared_norms or {}, None
         named = self._context.workload.named_parameters()
         own = Collectives().sum_by_name({name: measured[p] for name, p in named.items() if p in measured})
-        totals: dict[str, float] = {}
-        for of_rank in self._context.world.all_gather_object(own).values():
-            for name, square in of_rank.items():
-                totals[name] = totals.get(name, 0.0) + square
-        return {name: math.sqrt(square) for name, square in totals.items()}
+        sums = self._context.world.sum_of([number for name in named for number in (name in own, own.get(name, 0.0))])
+        return {name: math.sqrt(square) for name, holders, square in zip(named, sums[::2], sums[1::2]) if holders}
 
 
 def _run_hooks(step: ActiveStep, parameters: list[nn.Parameter]) -> LocalGradients:

@@ -170,7 +170,7 @@ class ChangeTracker:
     def _refuse(self, conflict: str) -> None:
         self._take_back()
         can_save = self.saver.folder is not None and self.runner.step > 0 and not self._structure.is_resized()
-        if can_save := all(self.engine.gather_from_all(can_save)):
+        if can_save := not self.engine.runtime.world.on_any_rank(not can_save):
             self.saver.save_last(unless_saved=True)
             self.saver.wait()
         raise refusal(conflict, self.engine.name, self.runner.logdir if can_save else None)
@@ -201,7 +201,8 @@ class ChangeTracker:
         new = self._new_workload()
         conflict = self._structure.conflict_with(new) if new and self.engine.sharded else None
         is_behind = new is not None and (self._is_engine_behind or not self._is_same_to_engine(new))
-        reports = self.engine.gather_from_all((conflict, is_behind, self._summary(new)))
+        own = conflict, is_behind, self._summary(new)
+        reports = [own] if self.engine.runtime.world.is_same(own) else self.engine.gather_from_all(own)
         if conflict := next((theirs for theirs, *_ in reports if theirs), None):
             self._refuse(conflict)
         if difference := first_difference([summary for *_, summary in reports]):

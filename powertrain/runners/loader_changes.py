@@ -38,7 +38,7 @@ class LoaderTracker:
             keys = [*filter(is_trained_on, known), *(key for key in given if not is_trained_on(key))]
         if not run.engine.runtime.world.any_of([set(keys) != set(known)])[0]:
             return
-        by_rank = run.engine.gather_from_all(keys)
+        by_rank = [] if run.engine.runtime.world.is_same(keys) else run.engine.gather_from_all(keys)
         for rank, theirs in enumerate(by_rank):
             if theirs != by_rank[0]:
                 raise ConfigError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,12 +38,16 @@ def as_float(number: Any) -> float:
 def average_over_ranks(metrics: Mapping[str, Any], engine: Engine) -> dict[str, float]:
     """The numbers among ``metrics``, as floats; where the ranks' values differ, their mean."""
     own = {name: as_float(value) for name, value in metrics.items() if is_number(value)}
-    reported: dict[str, list[float]] = {}
-    for numbers in engine.gather_objects(own):
-        for name, value in numbers.items():
-            reported.setdefault(name, []).append(value)
+    world = engine.runtime.world
+    if world.is_same(own):
+        return own
+    own = own if engine.runtime.is_replica_leader else {}
+    names = world.union(own)
+    sums = world.sum_of([number for name in names for number in (own.get(name, 0.0), name in own)])
+    bounds = world.max_of([sign * own[name] if name in own else -math.inf for name in names for sign in (1, -1)])
     return {
-        name: values[0] if len(set(values)) == 1 else sum(values) / len(values) for name, values in reported.items()
+        name: greatest if greatest == -negated_least else total / count
+        for name, total, count, greatest, negated_least in zip(names, sums[::2], sums[1::2], bounds[::2], bounds[1::2])
     }
 
 
@@ -50,7 +55,7 @@ def average_epoch_over_ranks(loaders: dict[str, Any], engine: Engine) -> None:
     """Make floats of what ``on_epoch_end`` has added. A number of no loader goes under ``_epoch_``."""
     for name in [name for name, value in loaders.items() if not isinstance(value, dict)]:
         loaders.setdefault("_epoch_", {})[name] = loaders.pop(name)
-    for key in dict.fromkeys(key for keys in engine.gather_objects(list(loaders)) for key in keys):
+    for key in engine.runtime.world.union(loaders if engine.runtime.is_replica_leader else ()):
         values = average_over_ranks(loaders.setdefault(key, {}), engine)
         loaders[key].clear()
         loaders[key].update(values)

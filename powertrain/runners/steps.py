@@ -40,6 +40,7 @@ def local_stats(run: ActiveRun, step: Step) -> StepStats:
         state.observer.after_forward_backward()
     if step.prefetch is not None:  # before the all-reduce, which waits for the device
         step.prefetch()
+        stats.extra.update(step.loader_report or {})
     run.was_manual_step = run.engine.is_manual_step
     if run.is_signalled:
         state.requests.add("suspend")
@@ -52,7 +53,9 @@ def local_stats(run: ActiveRun, step: Step) -> StepStats:
 def run_without_update(run: ActiveRun, step: Step, train: bool) -> StepResult:
     """The first half of ``loop.train_step``. Without ``train`` there is no backward."""
     run.engine.forward_backward(step, prepare_forward(run, step, train), train)
-    return run.engine.reduce_gradients(local_stats(run, step))
+    result = run.engine.reduce_gradients(local_stats(run, step))
+    step.loader_totals = result.totals.extra
+    return result
 
 
 def publish(run: ActiveRun, result: StepResult) -> dict[str, tuple[float, float]]:
@@ -68,6 +71,7 @@ def publish(run: ActiveRun, result: StepResult) -> dict[str, tuple[float, float]
 def record_result(run: TrainingRun, step: Step, key: str, result: StepResult) -> None:
     """Before the update: add the step's metrics to those of the loader ``key``, or report why it makes no update."""
     values, status = publish(run, result), result.status
+    step.loader_totals = result.totals.extra
     run.may_have_updated = run.was_manual_step
     if "discard" in run.agreed:  # a rank has failed within the step
         run.save_on_error.abandon(step)
@@ -89,7 +93,7 @@ def record_result(run: TrainingRun, step: Step, key: str, result: StepResult) ->
 
 def _wait_for_first_loss(run: TrainingRun, result: StepResult) -> None:
     assert run.steps_without_loss is not None
-    if result.status != "empty" or any(run.engine.gather_from_all(run.micro_batches.has_trained)):
+    if result.status != "empty" or run.engine.runtime.world.on_any_rank(run.micro_batches.has_trained):
         run.steps_without_loss = None
         return
     run.steps_without_loss += 1

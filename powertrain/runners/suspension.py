@@ -57,9 +57,9 @@ def defer_error(run: TrainingRun, error: Exception) -> None:
 def gather_errors(run: TrainingRun) -> bool:
     """Whether any rank has a deferred error. Every rank calls this."""
     own = run.own_error
-    for rank, summary in enumerate(run.engine.gather_from_all(own and _summary(own))):
-        if summary and run.agreed_error is None:
-            run.agreed_error = own or OtherRankError(f"The process of rank {rank} failed: {summary}")
+    first = run.engine.runtime.world.first_of(own and f"The process of rank {run.engine.rank} failed: {_summary(own)}")
+    if first and run.agreed_error is None:
+        run.agreed_error = own or OtherRankError(str(first))
     monitor.hold_error(None)
     return run.agreed_error is not None
 

@@ -25,6 +25,8 @@ def writes_shared(parameters: Mapping[str, nn.Parameter], collectives: GroupColl
     after = _summaries(parameters)
     resized = [name for name, parameter in parameters.items() if parameter.shape != shapes[name]]
     written = {name: after[name] for name in parameters if after[name] != before[name]}
+    if collectives.is_same((resized, written)) and not resized:
+        return
     reports = collectives.all_gather_object((resized, written))
     if resized := [name for names, _ in reports.values() for name in names]:
         raise ConfigError(

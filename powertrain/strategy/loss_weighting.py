@@ -41,8 +41,8 @@ class LossWeighting:
         context = self._context
         if name not in self._weight_per_sample:
             # Measured once, to keep fp16 gradients in range. A power of two changes no rounding.
-            first = context.collectives.all_gather_object((float(first_weight), batch.micro_batches[0].size)).values()
-            ratio = sum(weight for weight, _ in first) / sum(size for _, size in first)
+            weight, size = context.collectives.sum_of([float(first_weight), batch.micro_batches[0].size])
+            ratio = weight / size
             self._weight_per_sample[name] = 2.0 ** round(math.log2(ratio)) if 0 < ratio < math.inf else 1.0
         expected = self._weight_per_sample[name] * batch.samples
         # Backends average over the ranks. Making up for that here saves a pass over the gradients,

@@ -111,7 +111,7 @@ class FullyShard:
         if context.collectives is not context.world:
             self._requests = Requests(context.collectives)
             cleanup.enter_context(self._requests.installed())
-        self._requests.services["all_gather"] = lambda askers, with_grad: self._all_gather_all(with_grad)
+        self._requests.services["all_gather"] = lambda is_asker, with_grad: self._all_gather_all(with_grad)
         if not options.static_blocks:
             cleanup.enter_context(generating_alone())
         if any(isinstance(optimizer, torch.optim.Muon) for optimizer in workload.optimizers.values()):

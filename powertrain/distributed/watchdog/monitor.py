@@ -6,6 +6,7 @@ import contextlib
 import faulthandler
 import hashlib
 import json
+import math
 import os
 import sys
 import threading
@@ -24,6 +25,7 @@ DEFAULT_SECONDS = 1800.0
 _TICK = 0.25  # seconds
 MIN_START_SECONDS = 30.0  # seconds that processes get for the rendezvous, and again to connect, however short the limit
 _HELD_ERROR_SECONDS = 20.0  # without progress, after which the other ranks are taken to be out of reach
+_MOST_READERS = 16  # ranks that read all the others' reports of a stall, in one round
 _GRACE_SECONDS = 1.0  # for this rank to raise by itself the error that another has reported
 
 _active: Watchdog | None = None
@@ -60,6 +62,7 @@ class Watchdog:
         self.is_connecting = False
         self.stalled = 0.0  # seconds since any rank's last progress
         self.reports: dict[int, Report] = {}  # of the stalled ranks
+        self.diagnosis: str | None = None  # from a rank that has read those, if this one has not
         self.failure: str | None = None  # of another rank
         self.held_error: Exception | None = None  # this rank's own, kept back until the run is saved
         self._idle = 0.0  # seconds since this rank's last progress
@@ -116,10 +119,12 @@ class Watchdog:
             have_all_reported = len({*self.reports, self.rank}) == self.size
             lead = (4 if have_all_reported else 2) * _TICK  # a silent rank gets longer to report
             if self.stalled >= seconds - lead and self.stalled > seconds / 2:
-                reports = {**self.reports, self.rank: report_on(self.thread)}
-                self.on_hang(HangError(diagnose(reports, self.size, seconds)))
+                self.on_hang(HangError(self.diagnosis or self._diagnose()))
                 self.stalled = 0.0
         faulthandler.cancel_dump_traceback_later()
+
+    def _diagnose(self) -> str:
+        return diagnose({**self.reports, self.rank: report_on(self.thread)}, self.size, self.seconds)
 
     @property
     def _interval(self) -> float:
@@ -152,15 +157,26 @@ class Watchdog:
                 elif has_reported:
                     has_reported = False
                     self.store.set(f"stall/{self.rank}", "null")
-                # Each rank reads every other's report, so that waits until the limit is near.
                 if self.stalled > max(self.seconds / 4, self.seconds - 10 * self._interval):
-                    self.reports = {rank: report for rank in range(self.size) if (report := self._report_of(rank))}
+                    self._read_reports(stall=own_beats + self._others_beats)
                 else:
-                    self.reports = {}
+                    self.reports, self.diagnosis = {}, None
             except RuntimeError:  # the store was rank 0's
-                if not self.reports:
+                if not self.reports and not self.diagnosis:
                     self.failure = self.failure or "The connection to rank 0 is lost: its process or node is gone."
                 return
+
+    def _read_reports(self, stall: int) -> None:
+        """In a large job only a few ranks read them and tell the others. They take turns, since any may be dead."""
+        key = f"diagnosis/{stall}"
+        one_in = math.ceil(self.size / _MOST_READERS)
+        if one_in == 1 or self.store.add("readers", 1) % one_in == 1:
+            self.reports = {rank: report for rank in range(self.size) if (report := self._report_of(rank))}
+            self.diagnosis = None
+            if one_in > 1:
+                self.store.set(key, self._diagnose())
+        elif self.store.check([key]):
+            self.reports, self.diagnosis = {}, self.store.get(key).decode()
 
     def _report_of(self, rank: int) -> Report | None:
         return json.loads(self.store.get(f"stall/{rank}")) if self.store.check([f"stall/{rank}"]) else None

@@ -17,7 +17,6 @@ from powertrain.distributed.buffers import buffer_at, persistent_buffers
 from powertrain.distributed.fingerprint import differing_copies
 from powertrain.errors import ConfigError
 from powertrain.runners.data.distributed_loader import DistributedLoader
-from powertrain.seeding import derive_seed
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -105,7 +104,7 @@ class ReplicaCheck:
             numbers = getattr(scheduler, "__dict__", {}) if with_schedulers else {}
             own.update({f"{name} of {title}": numbers[name] for name in numbers if _is_plan(name, numbers[name])})
         own = {name: _comparable(value) for name, value in own.items()}
-        if len(set(self.engine.gather_from_all(derive_seed(repr(own))))) == 1:
+        if self.engine.runtime.world.is_same(own):
             return None
         difference = first_difference(self.engine.gather_from_all(own))
         return difference and f"The ranks would train different models: {difference}. {_SAME_VALUE}"

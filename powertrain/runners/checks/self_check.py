@@ -14,6 +14,7 @@ from powertrain.compute.workload import Forward, Loss, MicroBatch, Workload
 from powertrain.runners.checks.self_check_step import Measurement, measure
 from powertrain.runners.checks.startup_report import random_layer_notes
 from powertrain.runners.data.probe import Probe
+from powertrain.runners.data.sharded_stream import ShardedStream
 from powertrain.runners.events import Events
 from powertrain.seeding import has_used_rng_since, preserved_generators
 
@@ -80,12 +81,11 @@ class SelfCheck:
         def run(is_apart: bool) -> Measurement:
             return measure(self.runner, self.workload, self.events, probe, is_apart, train, is_manual)
 
-        obstacles, in_loading, in_forward = zip(
-            *self.engine.gather_from_all((probe.obstacle, probe.uses_rng_in_loading, self._has_used_rng))
-        )
-        if train and (any(in_loading) or any(in_forward)) and self._depends_on_rng():
-            self._report_rng_use("handle_batch" if any(in_forward) else "Loading or collating the samples")
-        if obstacle := next(filter(None, obstacles), ""):
+        world = self.engine.runtime.world
+        in_loading, in_forward = world.max_of([bool(probe.uses_rng_in_loading), bool(self._has_used_rng)])
+        if train and (in_loading or in_forward) and self._depends_on_rng():
+            self._report_rng_use("handle_batch" if in_forward else "Loading or collating the samples")
+        if obstacle := world.first_of(probe.obstacle or None):
             return "inconclusive", obstacle
         if (apart := run(is_apart=True)).obstacle or (together := run(is_apart=False)).obstacle:
             return "inconclusive", apart.obstacle or together.obstacle
@@ -112,8 +112,9 @@ class SelfCheck:
         return _FP32 if self.engine.device.type == "cpu" else _TF32
 
     def _depends_on_rng(self) -> bool:
-        """With micro_batch_size, a sample gets the same random numbers on any engine."""
-        return self.runner.micro_batch_size is None and self.engine.data_size > 1
+        """With micro_batch_size, or in a ShardedStream, a sample gets the same random numbers on any engine."""
+        is_sharded = isinstance(self.runner.loaders.get(self.runner.loader_key), ShardedStream)
+        return self.runner.micro_batch_size is None and self.engine.data_size > 1 and not is_sharded
 
     def _report_rng_use(self, subject: str) -> None:
         words = (

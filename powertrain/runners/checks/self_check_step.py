@@ -23,6 +23,7 @@ from powertrain.compat.tensors import base_of
 from powertrain.compute import devices, gradients
 from powertrain.compute.workload import Loss, MicroBatch, Step, Workload
 from powertrain.distributed.batchnorm import batchnorm_layers
+from powertrain.distributed.collectives import Collectives
 from powertrain.engines.engine import Engine
 from powertrain.runners.checks.rollback import rolled_back
 from powertrain.runners.data.assignment import assign_micro_batches
@@ -115,7 +116,7 @@ def measure(
         own.doubt = guard.interference
     elif guard.has_own_collectives:
         own.doubt = "handle_batch calls torch.distributed by itself"
-    return _joined(engine.gather_from_all(own))
+    return _joined(own, engine.runtime.world)
 
 
 def _run(engine: Engine, step: Step, forward: Any, micro_batches: MicroBatchRunner, own: Measurement) -> None:
@@ -143,18 +144,22 @@ def _step_of(parts: list[Collated], engine: Engine) -> Step:
     return Step(micro_batches, sum(part.samples for part in parts), len(parts), is_short=True)
 
 
-def _joined(ranks: list[Measurement]) -> Measurement:
-    first = ranks[0]
-    is_lost = any(rank.has_lost_gradients for rank in ranks)
+def _joined(own: Measurement, world: Collectives) -> Measurement:
+    """Of each number and text, that of the lowest rank that has one."""
+    means, gradient_norms = world.broadcast((own.means, own.gradient_norms))
+    has_16_bits, is_lost = map(bool, world.max_of([own.has_16_bits, own.has_lost_gradients]))
+    buffers: dict[str, tuple[float, ...]] = {}
+    while more := world.first_of({name: sizes for name, sizes in own.buffers.items() if name not in buffers} or None):
+        buffers.update(more)
     return Measurement(
-        first.means,
-        {} if is_lost else first.gradient_norms,
-        {name: sizes for rank in reversed(ranks) for name, sizes in rank.buffers.items()},
-        set().union(*(rank.rng_states for rank in ranks)),
-        any(rank.has_16_bits for rank in ranks),
+        means,
+        {} if is_lost else gradient_norms,
+        buffers,
+        set(world.union(own.rng_states)),
+        has_16_bits,
         is_lost,
-        next((rank.obstacle for rank in ranks if rank.obstacle and not (is_lost and first.means)), ""),
-        next((rank.doubt for rank in ranks if rank.doubt), ""),
+        "" if is_lost and means else world.first_of(own.obstacle or None) or "",
+        world.first_of(own.doubt or None) or "",
     )
 
 

@@ -108,7 +108,7 @@ class ValidationTrial:
 
     def _try_all(self) -> None:
         self.run.saver.save_provisional()
-        self._name = self.engine.gather_from_all(uuid.uuid4().hex)[0]
+        self._name = self.engine.broadcast(uuid.uuid4().hex)
         agreed_before = set(self.run.agreed)
         for loader in self._tried_loaders():
             try:
@@ -185,7 +185,7 @@ class ValidationTrial:
             self._fire("on_loader_start")
             if runner.loaders.get(loader.key) is not given:  # the event has brought other data
                 return
-            must_not_fail |= engine.sharded and any(engine.gather_from_all(guard.interference))
+            must_not_fail |= engine.sharded and engine.runtime.world.on_any_rank(bool(guard.interference))
             with contextlib.closing(loader), contextlib.closing(loader.steps(runner.epoch_step)) as steps:
                 for step in itertools.islice(steps, min(_BATCHES, self.settings.max_valid_batches or _BATCHES)):
                     if must_not_fail:  # so the batches are only loaded

@@ -208,36 +208,36 @@ class ShardGuard:
         with torch.inference_mode(False):  # a write to an inference tensor could not be detected
             return full.to(tensor.device)
 
-    def _serve_all_gather(self, askers: list[int], name: str, label: Label | None, key: str, with_grad: bool) -> Any:
-        layout = self.layouts[name]
+    def _serve_all_gather(self, is_asker: bool, name: str, label: Label | None, key: str, with_grad: bool) -> Any:
+        layout, world = self.layouts[name], self._requests.collectives
         with torch_function_enabled():
             held = None if label is None or label in self._held else self.find(label)
         with unguarded(), torch.inference_mode(False):
             record = record_of(held) if isinstance(held, Sharded) else self._held.get(label or ())
             if record is None or record.key != key:
                 record = next((other for other in self._records if other.key == key), None)
-            own = None if record is None else (record.shape, record.values.dtype)
-            by_rank = self._requests.collectives.all_gather_object(own, present=not layout.is_absent)
-            lacking = [rank for rank, found in by_rank.items() if found is None]
-            if lacking:
-                return self._serve_without(lacking[0], askers, layout, record)
+            lacking = world.first_of(world.rank if record is None and not layout.is_absent else None)
+            if lacking is not None:
+                return self._serve_without(lacking, is_asker, layout, record)
+            own = None if record is None or layout.is_absent else (record.shape, record.values.dtype)
+            shape, dtype = world.first_of(own) or ()
             if with_grad and record is not None and self.fsdp is not None:
                 with torch.enable_grad():
                     return self.fsdp.all_gather_with_grad(record.values)
-            shape, dtype = next(iter(by_rank.values()))
             with torch.no_grad():
                 return layout.all_gather(record and record.values, shape, dtype).detach().clone()
 
-    def _serve_without(self, lacking: int, askers: list[int], layout: Layout, record: ShardRecord | None) -> Any:
+    def _serve_without(self, lacking: int, is_asker: bool, layout: Layout, record: ShardRecord | None) -> Any:
         """The rank ``lacking`` has not computed its shard. That is no error if each asker holds the full tensor."""
         world = self._requests.collectives
-        has_all = world.all_gather_object(layout.is_full and record is not None)
-        if all(has_all[rank] for rank in askers):
+        has_all = layout.is_full and record is not None
+        asker = world.first_of(world.rank if is_asker and not has_all else None)
+        if asker is None:
             return record and record.values.detach().clone()
-        if self.is_in_micro_batch and world.rank not in askers:
+        if self.is_in_micro_batch and not is_asker:
             return None
         raise ConfigError(
-            f"Rank {askers[0]} needs all of a tensor that comes from the sharded {layout.name}, and rank {lacking} has "
+            f"Rank {asker} needs all of a tensor that comes from the sharded {layout.name}, and rank {lacking} has "
             f"not computed the same. Do the same on all ranks, or do it {IN_FULL_PARAMETERS}."
         )
 
@@ -247,8 +247,7 @@ class ShardGuard:
             by_key = collections.defaultdict(list)
             for record in self._records:
                 by_key[record.key].append(record)
-            keys = self._requests.collectives.all_gather_object(set(by_key))
-            for key in sorted(set.intersection(*keys.values())):
+            for key in self._requests.collectives.intersection(sorted(by_key)):
                 first = by_key[key][0]
                 full = first.layout.all_gather(first.values, first.shape, first.values.dtype).detach()
                 for record in by_key[key]:

@@ -74,8 +74,8 @@ class UserHooks:
 
     def _run_on(self, parameters: set[nn.Parameter]) -> None:
         context, view = self._context, self._view
-        seeds = context.world.all_gather_object(context.step.batch.micro_batches[0].seed)
-        context.seed(int(seeds[0]) + 1)  # a hook that adds noise must add the same on all ranks
+        seed = context.world.broadcast(context.step.batch.micro_batches[0].seed)
+        context.seed(int(seed) + 1)  # a hook that adds noise must add the same on all ranks
         with unguarded():
             gradients = {name: p.grad for name, p in view.parameters.items() if p in parameters and p.grad is not None}
         with view.user_code(on_all_ranks=True), torch.no_grad():

@@ -34,7 +34,7 @@ class Writes:
     def __init__(self, requests: Requests, layouts: Mapping[str, Layout]) -> None:
         self._requests, self._layouts = requests, layouts
         self.marks: dict[Label, str | torch.Tensor] = {}
-        requests.services["compare"] = lambda askers: self.compare()
+        requests.services["compare"] = lambda is_asker: self.compare()
 
     def compare_if_any(self) -> None:
         """At the end of an event. A rank that has written nothing joins when it next waits for the others."""
@@ -47,15 +47,10 @@ class Writes:
         own = {label: mark if isinstance(mark, str) else repr(mark.item()) for label, mark in self.marks.items()}
         self.marks = {}
         absent = {name for name, layout in self._layouts.items() if layout.is_absent}
-        differing = [
-            label
-            for theirs in world.all_gather_object(own).values()
-            for label, mark in theirs.items()
-            if own.get(label) != mark and label[0] not in absent
-        ]
-        names = [labels[0][0] for labels in world.all_gather_object(differing).values() if labels]
-        if names:
+        marks = world.union(own.items())
+        differing = (label[0] for label, mark in marks if own.get(label) != mark and label[0] not in absent)
+        if name := world.first_of(next(differing, None)):
             raise ConfigError(
-                f"The ranks have changed {names[0]} in different ways, and each has only a shard of it. Make "
+                f"The ranks have changed {name} in different ways, and each has only a shard of it. Make "
                 f"the same change on all, from the same values, such as {IN_FULL_PARAMETERS}."
             )

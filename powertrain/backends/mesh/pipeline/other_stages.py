@@ -103,7 +103,7 @@ class OtherStagesView:
             self._view.requests.ask("optimizer state", number)
         return self._state_metadata[number]
 
-    def _serve_state_metadata(self, askers: list[int], number: int) -> None:
+    def _serve_state_metadata(self, is_asker: bool, number: int) -> None:
         state = self._view.optimizers.states[number]
         with unguarded():
             own = {name: state[parameter] for name, parameter in self._view.parameters.items() if state.get(parameter)}
