@@ -1,4 +1,4 @@
-"""The option ``replicas`` of fsdp. On two ranks each replica is one rank, which has all of its paths but uneven shards."""
+"""The option ``replicas`` of fsdp. On two ranks each replica is one rank; the whole matrix has four."""
 
 from unittest import mock
 

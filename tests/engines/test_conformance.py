@@ -48,6 +48,12 @@ def test_a_hybrid_conforms(options):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("nproc", [2, 4])
+def test_hybrid_sharding_conforms(nproc):
+    assert_conforms("fsdp", nproc, replicas=2)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "options"),
     [
