@@ -1,4 +1,4 @@
-"""Private parts of torch's ``DataLoader`` (2.9 to 2.16), and of the streams of Hugging Face's ``datasets``."""
+"""Private parts of torch's ``DataLoader`` (2.9 to 2.16), of torchdata's (0.11), and of Hugging Face's streams."""
 
 from __future__ import annotations
 
@@ -19,9 +19,36 @@ def stop_persistent_workers(loader: DataLoader[Any]) -> None:
         loader._iterator._shutdown_workers()  # type: ignore[attr-defined]
 
 
+def has_run_out(iterator: Any) -> bool:
+    """Whether a DataLoader without workers has reached the end of its stream, as it does to fill a short batch."""
+    return getattr(getattr(iterator, "_dataset_fetcher", None), "ended", False)
+
+
 def has_shuffle_buffer(stream: Any) -> bool:
     """Whether ``shuffle`` has been called on an ``IterableDataset`` of ``datasets``, or on one of its sources."""
     if type(stream).__name__ == "BufferShuffledExamplesIterable":
         return True
     sources = [getattr(stream, name, None) for name in ("_ex_iterable", "ex_iterable")]
     return any(map(has_shuffle_buffer, filter(None, [*sources, *getattr(stream, "ex_iterables", ())])))
+
+
+def is_fast_forwarded(loader: Any, state: Any) -> bool:
+    """Whether it is a ``StatefulDataLoader`` whose stream has no state, and which would resume by reading it again."""
+    if not isinstance(loader, DataLoader) or not isinstance(state, dict):
+        return False
+    workers = state.get("_snapshot", {}).get("_worker_snapshots", {"": state}).values()
+    return any(
+        (fetcher := worker.get("fetcher_state"))
+        and fetcher.get("dataset_iter_state") is None
+        and worker.get("dataset_state") is None
+        for worker in workers
+    )
+
+
+def steps_until_state_is_renewed(loader: Any) -> int:
+    """After a ``StatefulDataLoader`` has loaded a state: the batches until each of its workers has sent a new one.
+
+    Before that, a Hugging Face stream in a worker reports that it is at its start.
+    """
+    workers = getattr(loader, "num_workers", 0)
+    return workers and workers + (getattr(loader, "snapshot_every_n_steps", 1) or 1) - 1

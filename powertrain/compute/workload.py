@@ -194,6 +194,8 @@ class Step:
         is_short: The batch is its loader's last, and smaller than the others.
         prefetch: Loads the next step, while the device works on this one.
         probe: A few of its samples, collated together and apart, for the run's self-check.
+        loader_report: Numbers that ``prefetch`` fills in about the next batch, for this step's all-reduce.
+        loader_totals: After that all-reduce, their sums over the ranks.
     """
 
     micro_batches: list[MicroBatch]
@@ -203,6 +205,8 @@ class Step:
     is_short: bool = False
     prefetch: Callable[[], None] | None = None
     probe: Any = None
+    loader_report: Mapping[str, float] | None = None
+    loader_totals: Mapping[str, Scalar] | None = None
 
 
 class Loss(NamedTuple):

@@ -156,6 +156,7 @@ class Case:
     decay: float = 0.9  # of the learning rate, each update
     is_noisy: bool = False  # shuffled, and with random draws: the reference runs the same micro-batches and seeds
     is_stream: bool = False
+    shards: tuple[range, ...] = ()  # of a ShardedStream: the samples of each, which it gives ``batch_size`` at a time
     depends_on_cut: bool = False  # which the run has to point out; in any other case it must not
     precision: str = "fp32"
     sync_bn: bool = False
@@ -261,4 +262,12 @@ CASES = (
     dataclasses.replace(_NOISY, name="resume from one device", epochs=3, resume="from"),
     dataclasses.replace(_NOISY, name="resume to one device", epochs=3, resume="to"),
     Case("resume with a state dict of the model's own", models.OwnStateModel, on_epoch_start=_cool, resume="to"),
+    Case(
+        "a stream in uneven shards, resumed",
+        shards=(range(6), range(6, 17), range(17, models.SAMPLES)),
+        batch_size=4,
+        micro_batch_size=3,
+        clip=0.5,
+        resume="to",
+    ),
 )

@@ -76,8 +76,9 @@ class PlainLoop:
         place = (SEED, split, epoch) if split == "train" else (SEED, "", 0)
         _seed(derive_seed(*place, "order"))
         order = list(RandomSampler(data)) if case.is_noisy and split == "train" else list(range(len(data)))
-        for number, first in enumerate(range(0, len(order), case.batch_size)):
-            batch = order[first : first + case.batch_size]
+        shards = case.shards or (order,)
+        for number, first in enumerate(range(0, max(map(len, shards)), case.batch_size)):
+            batch = [sample for shard in shards for sample in shard[first : first + case.batch_size]]
             size = case.micro_batch_size if case.is_noisy and case.micro_batch_size else len(batch)
             cuts = [batch[start : start + size] for start in range(0, len(batch), size)]
             if split == "train" and len(cuts) > 1 and len(cuts[-1]) == 1 and "BatchNorm" in kinds_in(self.model):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -17,6 +18,8 @@ from powertrain.callbacks.scheduler import SchedulerCallback
 from powertrain.conformance import cases
 from powertrain.conformance.observed import Observed, final_state, numbers
 from powertrain.conformance.reference import SEED
+from powertrain.runners.data.file_stream import FileStream
+from powertrain.runners.data.sharded_stream import ShardedStream
 from powertrain.runners.runner import Runner
 from powertrain.strategy import Shard
 
@@ -43,6 +46,11 @@ class CaseRunner(Runner):
 
     def get_loaders(self) -> dict[str, Any]:
         case = self.case
+        if case.shards:
+            return {
+                split: ShardedStream(functools.partial(self._open_shard, split), len(case.shards))
+                for split in ("train", "valid")
+            }
         loaders = {
             split: DataLoader(
                 case.data(split), case.batch_size, shuffle=case.is_noisy and split == "train", collate_fn=case.collate
@@ -50,6 +58,10 @@ class CaseRunner(Runner):
             for split in ("train", "valid")
         }
         return {split: list(loader) for split, loader in loaders.items()} if case.is_stream else loaders
+
+    def _open_shard(self, split: str, index: int, num_shards: int) -> DataLoader[Any]:
+        data = self.case.data(split)
+        return DataLoader(FileStream(self.case.shards[index], lambda row: [data[row]]), self.case.batch_size)
 
     def get_model(self) -> Any:
         model = self.case.model()

@@ -38,7 +38,7 @@ class StepStats:
         unused: The parameters that no sample has reached, by their index in ``context.parameters``.
         hooked: The parameters that have gradient hooks, by that index.
         without_gradient: The names of a pipeline stage's trainable parameters that have no gradient.
-        extra: For a strategy's own use.
+        extra: For a strategy's own use. Keys that start with ``loader/`` are the data pipeline's.
     """
 
     metric_sums: dict[Any, Scalar] = field(default_factory=dict)

@@ -6,11 +6,14 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from powertrain.checkpoints.codec import StoredDict
 from powertrain.errors import CheckpointError
 from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.runners.state import Progress
 
 log = logging.getLogger("powertrain")
+# A state for each rank, or for each shard, is of no use with another number of those.
+_UNDIVIDED = {"processes": "any", "shards": "none"}
 
 
 class LoaderPositions:
@@ -33,10 +36,11 @@ class LoaderPositions:
         for loader in self.train_loaders:
             built_loader, at_first = self._built.get(loader.key, (None, None))
             signature, earlier = loader.signature(), self._saved.get(loader.key, {})
+            position = 0 if loader.key in progress.finished else progress.positions.get(loader.key, 0)
             state[loader.key] = {
                 "signature": signature,
-                "state": loader.state_dict(),
-                "is_mid_pass": bool(progress.positions.get(loader.key)) and loader.key not in progress.finished,
+                "state": loader.state_dict(position),
+                "is_mid_pass": bool(position),
                 "is_resized": signature != at_first or earlier.get("is_resized", False),
                 "is_replaced": loader.wrapped is not built_loader or earlier.get("is_replaced", False),
             }
@@ -54,13 +58,22 @@ class LoaderPositions:
             if not _was_changed(entry):  # else the start events may change it again
                 self._check(key, by_key.get(key))
         progress.finished = [key for key in progress.finished if key in by_key or _was_changed(saved.get(key, {}))]
-        for loader in by_key.values():
-            self._resume(loader)
+        # A damaged file shows only on the rank that reads it, so no collective may follow the reading.
+        signatures = {key: loader.signature() for key, loader in by_key.items()}
+        self._saved = {key: {**entry, "state": self._own_part(entry["state"])} for key, entry in saved.items()}
+        for key, loader in by_key.items():
+            self._resume(loader, signatures[key])
 
-    def _resume(self, loader: DistributedLoader) -> None:
+    def _own_part(self, state: Any) -> Any:
+        """Reads the states of this rank's shards at once, since the checkpoint may be moved before they are needed."""
+        if not isinstance(state, StoredDict):
+            return state
+        engine = self._loaders[0].engine
+        return {shard: state[shard] for shard in state if int(shard) % engine.data_size == engine.data_rank}
+
+    def _resume(self, loader: DistributedLoader, signature: Mapping[str, Any]) -> None:
         entry = self._saved.get(loader.key, {"signature": {}})
-        # A state that is one for each rank is of no use at another world size.
-        is_usable = loader.signature().get("processes") == entry["signature"].get("processes")
+        is_usable = all(signature.get(name) == entry["signature"].get(name) for name in _UNDIVIDED)
         epoch = self.progress.epoch + (loader.key in self.progress.finished)
         loader.resume(epoch, entry.get("state") if is_usable else None)
         self._resumed[loader.key] = loader
@@ -79,7 +92,7 @@ class LoaderPositions:
             return
         self._check(loader.key, loader)
         if entry["is_mid_pass"] and self._resumed.get(loader.key) is not loader:
-            self._resume(loader)
+            self._resume(loader, loader.signature())
         is_first_loader = loader.wrapped is self._built.get(loader.key, (None,))[0]
         if entry.get("is_replaced") and is_first_loader and loader.signature() != entry["signature"]:
             log.warning(
@@ -94,10 +107,8 @@ class LoaderPositions:
         entry = self._saved[key]
         if not entry["is_mid_pass"]:
             return
-        then = {"processes": "any", **entry["signature"], "seed": self._saved_seed}
-        changes = (
-            _changes(then, {"processes": "any", **loader.signature(), "seed": self.seed}) if loader else ["it is gone"]
-        )
+        then = {**_UNDIVIDED, **entry["signature"], "seed": self._saved_seed}
+        changes = _changes(then, {**_UNDIVIDED, **loader.signature(), "seed": self.seed}) if loader else ["it is gone"]
         if changes:
             again = "The run itself had changed it: have the start events do so again" if _was_changed(entry) else ""
             raise CheckpointError(

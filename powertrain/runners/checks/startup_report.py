@@ -23,6 +23,7 @@ from powertrain.errors import suggest
 from powertrain.runners.checks.start_notes import describe_best, notes_on_mistakes
 from powertrain.runners.data.assignment import describe_sizes
 from powertrain.runners.data.distributed_loader import DistributedLoader
+from powertrain.runners.data.sharded_loader import ShardedLoader
 from powertrain.runners.events import Events
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ def describe_batch(loader: DistributedLoader) -> str:
     """Such as ``batch 256 = 8 x 32``: other libraries count the batch for each process."""
     if loader.are_sizes_known():
         return describe_sizes(loader.full_batch())
+    if isinstance(loader, ShardedLoader):
+        return f"a micro-batch from each of {loader.num_shards} shards" if loader.num_shards > 1 else "1 shard"
     return "a batch for each process" if loader.is_per_process else "each batch is the global batch"
 
 
@@ -70,6 +73,8 @@ def announce(
         notes += _micro_batch_notes(runner, workload, train_loaders[0], callbacks) + _callback_notes(runner, callbacks)
     else:
         notes.append("No loader's name starts with 'train', so this run only evaluates.")
+    by_kind = {type(loader): own for loader in reversed(loaders) if (own := loader.notes())}  # each is said once
+    notes += [note for own in by_kind.values() for note in own]
     for note in notes:
         log.warning("Note: %s", note)
 
@@ -109,7 +114,13 @@ def _micro_batch_notes(
     count = len(loader.sizes(size)) if size else None
     layers = batchnorm_layers(workload.module)
     is_synced = engine.options.sync_bn or any(isinstance(layer, nn.SyncBatchNorm) for layer in layers)
-    if processes > 1 and micro is None:
+    shards = loader.num_shards if isinstance(loader, ShardedLoader) else 0  # they fix the micro-batches
+    if layers and is_synced and shards > processes:
+        notes.append(
+            "sync_bn normalises over the shards that run together, which is less than the batch and depends on the "
+            "process count. Unset sync_bn, or run a process for each shard."
+        )
+    if processes > 1 and micro is None and not shards:
         if layers and not is_synced:
             notes.append(
                 "BatchNorm normalises over each process's micro-batch, so the result depends on the process count. "
@@ -131,7 +142,11 @@ def _micro_batch_notes(
     is_counted = "get_batch_weight" in runner._run_state.overridden_hooks or any(
         isinstance(c, CriterionCallback) for c in callbacks
     )
-    if (processes > 1 or micro) and not is_counted and any(map(_has_own_mean, workload.criterion.modules())):
+    if (
+        (processes > 1 or micro or shards > 1)
+        and not is_counted
+        and any(map(_has_own_mean, workload.criterion.modules()))
+    ):
         notes.append(
             "The criterion has class weights, an ignore_index or a sum, but each micro-batch's loss counts by its "
             "samples. Apply it through CriterionCallback, or override get_batch_weight."

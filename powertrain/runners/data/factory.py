@@ -13,6 +13,8 @@ from powertrain.runners.data.distributed_loader import Batching, DistributedLoad
 from powertrain.runners.data.iterable import IterableLoader
 from powertrain.runners.data.map_style import MapStyleLoader, is_indexed
 from powertrain.runners.data.per_process import PerProcess, PerProcessLoader, distributed_sampler
+from powertrain.runners.data.sharded_loader import ShardedLoader
+from powertrain.runners.data.sharded_stream import ShardedStream
 
 
 def check_loader(key: str, loader: Any) -> None:
@@ -22,6 +24,8 @@ def check_loader(key: str, loader: Any) -> None:
         raise ConfigError(
             f"The loader {key!r} is a {type(loader).__name__}. Give a DataLoader, or an iterable of batches."
         )
+    if isinstance(loader, PerProcess) and isinstance(loader.loader, ShardedStream):
+        raise ConfigError(f"The loader {key!r} is a ShardedStream, which splits itself. Leave pt.PerProcess out.")
     if not isinstance(loader, PerProcess) and known_length(loader) == 0:
         raise empty_loader_error(key, loader)
 
@@ -30,6 +34,8 @@ def empty_loader_error(key: str, loader: Any) -> ConfigError:
     samples = known_length(getattr(loader, "dataset", None))
     if samples and getattr(loader, "drop_last", False):
         fix = f"drop_last drops its {samples} samples. Lower batch_size from {loader.batch_size}, or unset drop_last."
+    elif isinstance(loader, ShardedStream):
+        fix = "Check its data, and that open_shard gives a new iterable at each call."
     elif known_length(loader) == 0:
         fix = "Check the path, split or filter of its data."
     else:
@@ -38,6 +44,8 @@ def empty_loader_error(key: str, loader: Any) -> ConfigError:
 
 
 def distribute(key: str, loader: Any, batching: Batching, train: bool) -> DistributedLoader:
+    if isinstance(loader, ShardedStream):
+        return ShardedLoader(key, loader, batching, train)
     if isinstance(loader, PerProcess):
         return PerProcessLoader(key, loader.loader, batching, train)
     if distributed_sampler(loader) is not None:

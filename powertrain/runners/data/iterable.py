@@ -7,16 +7,17 @@ import logging
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import default_collate
 
 from powertrain import batch_splitting
-from powertrain.compat.loaders import has_shuffle_buffer
+from powertrain.compat.loaders import has_run_out
 from powertrain.compute.workload import Step
 from powertrain.errors import ConfigError
 from powertrain.heartbeat import beat
 from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.runners.data.main_module import iterate
 from powertrain.runners.data.probe import probe_of_stream
+from powertrain.runners.data.stream_state import stateful_part, why_no_state
 from powertrain.seeding import derive_seed, seed_host
 
 log = logging.getLogger("powertrain")
@@ -25,37 +26,54 @@ _END = object()
 
 class IterableLoader(DistributedLoader):
     _resumed_state: Any = None
+    has_run_out = False  # with the latest batch, as far as that shows before the next is asked for
 
-    def _stateful(self) -> Any:
-        """The loader or its data set, if it can save its position. A data set in workers cannot."""
-        dataset = getattr(self.wrapped, "dataset", None)
-        # The state of a Hugging Face stream leaves out the samples that wait in that buffer.
-        if has_shuffle_buffer(self.wrapped if dataset is None else dataset):
-            return None
-        if getattr(self.wrapped, "num_workers", 0) or not isinstance(dataset, IterableDataset):
-            dataset = None
-        candidates = (self.wrapped, dataset)
-        return next((c for c in candidates if hasattr(c, "state_dict") and hasattr(c, "load_state_dict")), None)
+    def notes(self) -> list[str]:
+        ranks = self.engine.data_size
+        if ranks == 1 or self.is_per_process or self._is_in_memory():
+            return []
+        return [
+            f"Each of the {ranks} processes reads and decodes all of the stream {self.key!r}, and keeps 1/{ranks} of "
+            "it. To have each read only its share, use pt.ShardedStream, or pt.PerProcess."
+        ]
 
-    def state_dict(self) -> Any:
+    def _is_in_memory(self) -> bool:
+        return isinstance(self.wrapped, (list, tuple))
+
+    def state_dict(self, position: int) -> Any:
+        return self.own_state()
+
+    def own_state(self) -> Any:
         if self._resumed_state is not None:  # the stream has yet to load it
             return self._resumed_state
-        stateful = self._stateful()
+        stateful = stateful_part(self.wrapped)
         return None if stateful is None else stateful.state_dict()
+
+    def is_state_ahead(self) -> bool:
+        return self.engine.runtime.world.any_of([self.own_state() is not None])[0]
 
     def resume(self, epoch: int, state: Any) -> None:
         self._resumed_state = state
 
     def batches(self, epoch: int, start: int) -> Iterator[tuple[int, Any]]:
         """Numbered batches from ``start``, reached through the saved state or else by replay."""
-        seed_key = self.seed_key(epoch)
         self.set_epoch(epoch)
         state, self._resumed_state = self._resumed_state, None
-        first = 0
-        is_loaded = state is not None and self._stateful() is not None
-        if is_loaded:
-            self._stateful().load_state_dict(state)
-            first = start
+        if state is not None and (stateful := stateful_part(self.wrapped)) is not None:
+            stateful.load_state_dict(state)
+            return self.read(epoch, start, start, may_be_finished=not start)
+        if start and not self._is_in_memory() and self.engine.rank == 0:
+            log.warning(
+                "Note: The stream %r is read again from the start of the epoch, to skip %d batches: %s.",
+                *(self.key, start, why_no_state(self.wrapped) or "the checkpoint has no state of it"),
+            )
+        return self.read(epoch, 0, start)
+
+    def read(
+        self, epoch: int, first: int, start: int, may_be_finished: bool = False
+    ) -> Generator[tuple[int, Any], None, None]:
+        """The same, from a loader that will give the batch ``first`` next."""
+        seed_key = self.seed_key(epoch)
         restore_generators = self.reseed_own_generators(epoch)
         try:
             seed_host(derive_seed(*seed_key, "order"))
@@ -63,13 +81,14 @@ class IterableLoader(DistributedLoader):
             for number in itertools.count(first):
                 seed_host(derive_seed(*seed_key, "read", number))
                 batch = next(iterator, _END)
-                if batch is _END and is_loaded and number == 0:  # its state was that of a finished epoch
+                if batch is _END and may_be_finished and number == 0:  # its state was that of a finished epoch
                     seed_host(derive_seed(*seed_key, "order"))
                     iterator = iterate(self.wrapped)
                     seed_host(derive_seed(*seed_key, "read", number))
                     batch = next(iterator, _END)
                 if batch is _END:
                     return
+                self.has_run_out = has_run_out(iterator)
                 beat()  # a long replay is no hang
                 if number >= start:
                     yield number, batch
@@ -128,7 +147,7 @@ class IterableLoader(DistributedLoader):
         self.check_ranks_agree(first)
         for number, batch in itertools.chain(first, batches):
             if self.is_dropped(batch):
-                yield self._step_without_samples(seed_key, number)
+                yield self.step_without_samples(seed_key, number)
                 continue
             samples = self.count(batch, number)
             step = self.local_step(batch, samples, self.split, seed_key, number)
@@ -136,7 +155,7 @@ class IterableLoader(DistributedLoader):
                 step.probe = probe_of_stream(batch, self.sizes(samples), self.split)
             yield step
 
-    def _step_without_samples(self, seed_key: tuple[Any, ...], number: int) -> Step:
+    def step_without_samples(self, seed_key: tuple[Any, ...], number: int) -> Step:
         step = self.local_step(None, 1, self.split, seed_key, number)
         step.micro_batches[0].is_empty = True
         return step
