@@ -16,8 +16,10 @@ from powertrain.checkpoints.shards import Ranks
 from powertrain.checkpoints.storage import storage_for
 from powertrain.checkpoints.tensor_files import FileCheck, FileData, HostCopy, WrittenData, file_bytes
 from powertrain.errors import CheckpointError
+from powertrain.remote_path import in_threads
 
 log = logging.getLogger("powertrain")
+_UPLOADS_AT_ONCE = 4  # each buffers a part
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,6 +145,8 @@ class Draft:
         file.entry, file.nonfinite = check.entry(), check.nonfinite
 
     def _complete_files(self) -> None:
+        if not self.storage.is_local:  # one connection is far slower than the network
+            in_threads(self._write, [file for file in self.files.values() if file.path is None], _UPLOADS_AT_ONCE)
         for file in self.files.values():
             if file.path is None:
                 self._write(file)

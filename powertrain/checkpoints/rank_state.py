@@ -57,7 +57,7 @@ def _canonical(data: Any) -> Any:
 
 
 def section_of_ranks(states: States, ranks: Ranks, data_size: int) -> dict[str, Any] | None:
-    """A checkpoint's section ``ranks``, with this rank's values of what differs, if anything does. All ranks call this."""
+    """A checkpoint's section ``ranks``, or None if nothing differs. Every rank calls this."""
     own = {owner: _entries(state) for owner, state in states.items()}
     digests = {
         owner: {key: (_digest(value, f"{owner}/{key}"), _is_blank(value)) for key, value in entries.items()}

@@ -47,25 +47,36 @@ _SHARED_FOLDER = re.compile(r"((\.\./shared-files/)?[0-9a-f]{32})?")
 class Checkpoint:
     """A checkpoint whose manifest is intact, and whose files are there at their full size.
 
-    With ``verify``, each block of a file is checked when it is first read.
+    Args:
+        verify: Check each block of a file when it is first read.
+        storage: To read through, in place of the folder's own.
+        lazily: Look at a file only once it is needed, as a rank should that reads a few of thousands.
     """
 
-    def __init__(self, path: str | os.PathLike[str], verify: bool = True, storage: Storage | None = None) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], verify: bool = True, storage: Storage | None = None, lazily: bool = False
+    ) -> None:
         self.folder = _find(any_path(path, "The checkpoint"))
         self.storage = storage or storage_for(self.folder)
         self._refuse_link(self.folder / MANIFEST)
         manifest = _read_manifest(self.folder / MANIFEST)
         self._state: dict[str, Any] = manifest["state"]
         self._listings: dict[Any, dict[Any, int]] = {}
-        self.files = {name: self._open(name, entry, verify) for name, entry in manifest["files"].items()}
+        self._entries: dict[str, Any] = manifest["files"]
+        self._verifies = verify
+        self._opened = {} if lazily else {name: self._open(name, entry) for name, entry in self._entries.items()}
         self.checksum = manifest_checksum(manifest)
         if self.checksum != manifest.get("crc32"):
             raise self._damaged(f"{MANIFEST} does not match its checksum")
 
+    @property
+    def files(self) -> dict[str, StoredFile]:
+        return {name: self._file(name) for name in self._entries}
+
     def verify(self, names: Iterable[str] | None = None) -> None:
         """Check all of these files, by default of every one."""
-        for name in sorted(self.files if names is None else names):
-            self.files[name].verify()
+        for name in sorted(self._entries if names is None else names):
+            self._file(name).verify()
 
     def _refuse_link(self, file: Path) -> None:
         if self.storage.is_local and file.is_symlink() and file.resolve().parent != file.parent.resolve():
@@ -82,7 +93,7 @@ class Checkpoint:
             return self.folder.absolute().parent / place.removeprefix("../") / name
         return self.folder / place / name if place else self.folder / name
 
-    def _open(self, name: str, entry: Any, verify: bool) -> StoredFile:
+    def _open(self, name: str, entry: Any) -> StoredFile:
         path = self._path_of(name, entry)
         self._refuse_link(path)
         if (size := self._size_of(path)) is None:
@@ -90,7 +101,7 @@ class Checkpoint:
         if size != entry.get("bytes"):
             raise self._damaged(f"{name} has {size} bytes, not {entry.get('bytes')}")
         try:
-            return StoredFile(self.storage, path, entry, verify, functools.partial(_failure, self.folder))
+            return StoredFile(self.storage, path, entry, self._verifies, functools.partial(_failure, self.folder))
         except (LookupError, TypeError, ValueError):
             raise self._damaged(f"its manifest has a bad entry for the file {name!r}") from None
 
@@ -170,9 +181,11 @@ class Checkpoint:
             raise self._damaged(f"the part {section!r} of its manifest is malformed ({error!r})") from None
 
     def _file(self, name: str) -> StoredFile:
-        if name not in self.files:
+        if name not in self._entries:
             raise self._damaged(f"its manifest points to {name!r}, which is not one of its files")
-        return self.files[name]
+        if name not in self._opened:
+            self._opened[name] = self._open(name, self._entries[name])
+        return self._opened[name]
 
     def _stored_tensor(self, reference: Any) -> StoredTensor:
         if isinstance(reference, list):  # format 1

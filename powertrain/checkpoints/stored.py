@@ -46,8 +46,8 @@ class StoredFile:
         failure: Callable[[Path, str | OSError], CheckpointError],
     ) -> None:
         self.storage, self.path, self.size = storage, path, entry["bytes"]
-        self._block_bytes, checksums = block_checksums(entry)
-        self._unchecked = dict(enumerate(checksums)) if verify else {}
+        self._block_bytes, self._checksums = block_checksums(entry)
+        self._is_checked = bytearray([not verify]) * len(self._checksums)
         self._failure = failure
 
     def _read_unchecked(self, start: int, end: int) -> np.ndarray:
@@ -62,19 +62,19 @@ class StoredFile:
 
     def _unchecked_blocks(self, start: int, end: int) -> list[int]:
         blocks = range(start // self._block_bytes, -(-end // self._block_bytes))
-        return [block for block in blocks if block in self._unchecked]
+        return [block for block in blocks if not self._is_checked[block]]
 
     def _span(self, block: int) -> tuple[int, int]:
         return block * self._block_bytes, min((block + 1) * self._block_bytes, self.size)
 
     def _check(self, block: int, checksum: int) -> None:
-        if self._unchecked.get(block, checksum) != checksum:
+        if self._checksums[block] != checksum:
             raise self._failure(self.path, "does not match its checksum")
-        self._unchecked.pop(block, None)
+        self._is_checked[block] = True
 
     def verify(self, start: int = 0, end: int | None = None) -> None:
         """Check the blocks between two positions, by default all."""
-        end = self.size if end is None else end
+        end = self.size if end is None else min(end, self.size)
         if self._block_bytes <= CHUNK_BYTES:
             for first in range(start, end, _READ_BYTES):
                 if self._unchecked_blocks(first, last := min(first + _READ_BYTES, end)):

@@ -11,7 +11,7 @@ import json
 import math
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -222,14 +222,14 @@ class FileCheck:
         return {"bytes": self._size, "block_bytes": BLOCK_BYTES, "block_crc32": base64.b64encode(packed).decode()}
 
 
-def block_checksums(entry: Mapping[str, Any]) -> tuple[int, Sequence[int]]:
+def block_checksums(entry: Mapping[str, Any]) -> tuple[int, Any]:
     """The size of a file's blocks, and their checksums. In format 1 a file is one block."""
     if "block_bytes" not in entry:
         return entry["bytes"], [entry["crc32"]]
     size, packed = entry["block_bytes"], base64.b64decode(entry["block_crc32"])
     if not isinstance(size, int) or size < 1 or len(packed) != 4 * -(-entry["bytes"] // size):
         raise ValueError("it has not one checksum for each block")
-    return size, struct.unpack(f"<{len(packed) // 4}I", packed)
+    return size, np.frombuffer(packed, "<u4")
 
 
 def _is_finite(values: np.ndarray, dtype: torch.dtype) -> bool:

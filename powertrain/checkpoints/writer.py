@@ -26,6 +26,7 @@ from powertrain.errors import CheckpointError
 __all__ = ["CheckpointWriter", "WriteOptions", "write_checkpoint"]
 
 log = logging.getLogger("powertrain")
+_AT_ONCE = WriteOptions()
 
 
 class _OneRank:
@@ -86,7 +87,7 @@ class CheckpointWriter:
                 lambda: self._copies.update({name: HostCopy(*how).touch() for name, how in pinning.items()})
             )
 
-    def write(self, folder: Path, state: Mapping[str, Any], options: WriteOptions = WriteOptions()) -> None:
+    def write(self, folder: Path, state: Mapping[str, Any], options: WriteOptions = _AT_ONCE) -> None:
         """Write ``state``, whose ``"model"`` entry holds the weights."""
         ranks = self._ranks
         folder, save_id = ranks.broadcast_object((folder.absolute(), uuid.uuid4().hex))
@@ -249,7 +250,7 @@ def _is_seen_by_all(folder: Path, ranks: Ranks) -> bool:
     return not is_missed
 
 
-def write_checkpoint(folder: Path | None, state: Mapping[str, Any], options: WriteOptions = WriteOptions()) -> None:
+def write_checkpoint(folder: Path | None, state: Mapping[str, Any], options: WriteOptions = _AT_ONCE) -> None:
     """Have one rank write all of ``state``. The others pass no folder, and only take part in all-gathering it."""
     if folder is None:
         for value in Contents(state, 1, (), is_shared=False).others.values():

@@ -1,10 +1,10 @@
 import collections
 import math
-import os
 
 import numpy as np
 import pytest
 import torch
+from disks import before_each_file, files_of_at_most, run_out_of_space
 from jobs import Classifier, assert_same, each_family, files_of, mlp, on, train
 from safetensors.torch import load_file
 from torch import nn
@@ -35,25 +35,23 @@ def test_state_comes_back_with_its_types(tmp_path):
     torch.testing.assert_close(checkpoint.read("tensors"), tensors)
 
 
-def test_large_state_goes_to_several_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "FILE_BYTES", 100)
+def test_large_state_goes_to_several_files(tmp_path):
     runner = Classifier(logdir=tmp_path)
-    runner.run()
+    with files_of_at_most(100):
+        runner.run()
     names = {path.name for path in (tmp_path / "checkpoints/last").iterdir()}
     assert {"model-00001.safetensors", "state-00001.safetensors"} < names
     assert all(name == "manifest.json" or name.endswith(".safetensors") for name in names)
     assert_same(pt.load_weights(tmp_path / "checkpoints/last"), runner.model, 0)
 
 
-def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
-    def disk_is_full(tensors, path, **_):
-        path.write_bytes(b"half")
-        raise OSError(28, os.strerror(28), str(path))
-
+def test_a_full_disk_leaves_the_last_checkpoint(tmp_path):
     writer.write_checkpoint(tmp_path / "last", {"model": mlp().state_dict()})
     before = files_of(tmp_path)
-    monkeypatch.setattr(writer, "save_file", disk_is_full)
-    with pytest.raises(pt.CheckpointError, match=r"No space left.*model-00000\.safetensors"):
+    with (
+        before_each_file(run_out_of_space),
+        pytest.raises(pt.CheckpointError, match=r"No space left.*model-00000\.safetensors"),
+    ):
         writer.write_checkpoint(tmp_path / "last", {"model": mlp().state_dict()})
     assert files_of(tmp_path) == before
 
@@ -105,7 +103,8 @@ def test_tied_weights_stay_tied_and_export(engine, suffix, folder):
     model = TiedModel()
     train(engine, lambda r, b: r.model(b).square().mean(), model, DataLoader(torch.arange(8), 4), logdir=folder)
     assert model.head.weight is model.embedding.weight
-    assert len(load_file(folder / "checkpoints/last/model-00000.safetensors")) == len(list(model.parameters()))
+    stored = [tensor for file in folder.glob("checkpoints/last/model-*") for tensor in load_file(file).values()]
+    assert sum(map(torch.numel, stored)) == sum(map(torch.numel, model.parameters()))
     file = folder / f"rank{engine.rank}" / f"weights{suffix}"
     assert main(["export", str(folder / "checkpoints/last"), str(file)]) == 0
     fresh = TiedModel()

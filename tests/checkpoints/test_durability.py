@@ -1,5 +1,6 @@
 """Checkpoints that outlive a kill, a crash of the machine and a bad disk."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from disks import before_each_file, run_out_of_space
 from doomed import Doomed, assert_undisturbed, saved_step
 from jobs import (
     ROOT,
@@ -30,7 +32,8 @@ from jobs import (
 from torch.utils.data import DataLoader, Dataset
 
 import powertrain as pt
-from powertrain.checkpoints import background, layout, reader, writer
+from powertrain.checkpoints import background, draft, reader, tensor_files, writer
+from powertrain.checkpoints.storage import LocalStorage
 
 
 def names(logdir):
@@ -180,9 +183,8 @@ def test_the_last_n_and_the_best_k_are_kept_across_a_resume(engine, folder):
     assert scored(engine, folder, scores, resume=folder / "checkpoints/last-3") == expected
 
 
-def test_training_goes_on_during_a_write_which_holds_the_state_of_its_own_step(tmp_path, monkeypatch):
-    has_gone_on, save_file, at_first = threading.Event(), writer.save_file, {}
-    monkeypatch.setattr(writer, "save_file", lambda *args, **named: has_gone_on.wait(60) and save_file(*args, **named))
+def test_training_goes_on_during_a_write_which_holds_the_state_of_its_own_step(tmp_path):
+    has_gone_on, at_first = threading.Event(), {}
 
     def watch(runner):
         if runner.step == 1:
@@ -194,19 +196,16 @@ def test_training_goes_on_during_a_write_which_holds_the_state_of_its_own_step(t
             runner.wait_for_checkpoints()
             assert_same(pt.load_weights(tmp_path / "checkpoints/last"), at_first, 0)
 
-    Classifier(logdir=tmp_path).train(callbacks=[on(step_end=watch)])
+    with before_each_file(lambda _: has_gone_on.wait(60)):
+        Classifier(logdir=tmp_path).train(callbacks=[on(step_end=watch)])
     assert saved_step(tmp_path) == 3
 
 
-def test_a_writers_error_is_raised_in_the_run_and_the_checkpoint_before_resumes(tmp_path, monkeypatch):
-    def disk_is_full(tensors, path, **_):
-        raise OSError(28, os.strerror(28), str(path))
-
+def test_a_writers_error_is_raised_in_the_run_and_the_checkpoint_before_resumes(tmp_path):
     runner = Doomed(engine="cpu", logdir=tmp_path / "logs", checkpoint_every=2)
-    fill = on(
-        step_end=lambda r: r.step == 3 and (r.wait_for_checkpoints(), patch.setattr(writer, "save_file", disk_is_full))
-    )
-    with monkeypatch.context() as patch, pytest.raises(pt.CheckpointError, match=r"No space left.*model-00000"):
+    full_disk = before_each_file(run_out_of_space)
+    fill = on(step_end=lambda r: r.step == 3 and (r.wait_for_checkpoints(), stack.enter_context(full_disk)))
+    with contextlib.ExitStack() as stack, pytest.raises(pt.CheckpointError, match=r"No space left.*model-00000"):
         runner.train(callbacks=[fill, pt.AccuracyCallback(), on(batch_end=lambda _: time.sleep(0.02))])
     assert runner.step < 12
     assert saved_step(tmp_path / "logs") == 2
@@ -215,23 +214,26 @@ def test_a_writers_error_is_raised_in_the_run_and_the_checkpoint_before_resumes(
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("name", "is_killed"), [("ddp", False), ("fsdp", False), ("fsdp", True)])
-def test_a_writer_that_fails_half_way_ends_the_job(tmp_path, name, is_killed):
-    """Under ddp it is a thread. Under fsdp the other process is waiting to hand over the next tensor."""
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize(("name", "is_killed"), [("ddp", False), ("ddp", True), ("fsdp", False), ("fsdp", True)])
+def test_a_writer_that_fails_half_way_ends_the_job(tmp_path, name, is_killed, rank):
+    """Under ddp it is a thread, and under fsdp on CPUs the training's own. The other rank's files are fine."""
 
-    def fail(tensors, path, **_):
-        path.write_bytes(b"half")
-        if is_killed:
-            os.kill(os.getpid(), signal.SIGKILL)
-        raise OSError(28, os.strerror(28), str(path))
+    def fail(path):
+        try:
+            run_out_of_space(path)
+        finally:
+            if is_killed:
+                os.kill(os.getpid(), signal.SIGKILL)
 
     def break_the_writer(runner):
         if runner.step == 3:
             runner.wait_for_checkpoints()
-            writer.save_file, writer.FILE_BYTES = fail, 1  # only in the workers
+            if runner.engine.rank == rank:
+                before_each_file(fail).start()  # only in that worker
 
     runner = Doomed(engine=pt.get_engine(name, device="cpu", timeout=60), logdir=tmp_path / "logs", checkpoint_every=2)
-    kind, words = (pt.WorkerError, "rank 0 was killed") if is_killed else (pt.CheckpointError, "No space.*model-00000")
+    kind, words = (pt.WorkerError, f"rank {rank} was killed") if is_killed else (pt.CheckpointError, "No space.*model-")
     with pytest.raises(kind, match=words):
         runner.train(callbacks=[on(step_end=break_the_writer), pt.AccuracyCallback()])
     assert saved_step(tmp_path / "logs") == 2
@@ -239,30 +241,18 @@ def test_a_writer_that_fails_half_way_ends_the_job(tmp_path, name, is_killed):
     assert_undisturbed(tmp_path / "logs")
 
 
-@each_family
-def test_only_an_unsharded_engine_copies_its_whole_state(engine, folder):
-    copies = []
-
-    def watch(runner):
-        background = runner._run_state.training.saver.background
-        background.start = lambda *args, start=background.start: copies.append(1) or start(*args)
-
-    train(engine, classify, mlp(), DataLoader(points(4), 4), logdir=folder, callbacks=[on(experiment_start=watch)])
-    assert bool(copies) == (engine.rank == 0 and not engine.sharded)
-
-
 def test_the_first_save_finds_its_memory_ready(tmp_path, monkeypatch):
     allocations = []
 
-    def allocate(tensor, allocate=background._buffer_for):
+    def allocate(copy, *args, allocate=tensor_files.HostCopy.__init__):
         allocations.append(threading.current_thread() is threading.main_thread())
-        return allocate(tensor)
+        allocate(copy, *args)
 
-    monkeypatch.setattr(background, "_buffer_for", allocate)
+    monkeypatch.setattr(tensor_files.HostCopy, "__init__", allocate)
     by_step = []
     watch = on(step_end=lambda runner: (runner.wait_for_checkpoints(), by_step.append(list(allocations))))
     train("cpu", classify, mlp(), DataLoader(points(), 8), logdir=tmp_path, checkpoint_every=2, callbacks=[watch])
-    assert by_step == [[], [False] * 4, [False] * 4]
+    assert by_step == [[], [False], [False]]
 
 
 @pytest.mark.slow
@@ -327,10 +317,11 @@ def test_the_limits_of_a_manifest(tmp_path, monkeypatch):
     with pytest.raises(pt.CheckpointError, match="cannot be read"):
         pt.load_weights(tmp_path / "c")
     os.truncate(tmp_path / "c/manifest.json", 2**33)
-    with pytest.raises(pt.CheckpointError, match="8192 MiB, over the limit of 64"):
+    with pytest.raises(pt.CheckpointError, match="8192 MiB, over the limit of 256"):
         pt.load_weights(tmp_path / "c")
+    monkeypatch.setattr(draft, "MANIFEST_BYTES", 2**20)
     with pytest.raises(pt.CheckpointError, match="most of it in 'callbacks'"):
-        writer.write_checkpoint(tmp_path / "d", {"model": {}, "callbacks": "x" * layout.MANIFEST_BYTES})
+        writer.write_checkpoint(tmp_path / "d", {"model": {}, "callbacks": "x" * 2**20})
 
 
 def test_a_link_out_of_the_folder_is_not_followed(tmp_path):
@@ -362,13 +353,13 @@ def test_a_damaged_best_gives_way_to_the_second_and_the_users_own_names_stay(tmp
 
 
 def test_a_last_does_not_land_without_the_best_before_it(tmp_path, monkeypatch):
-    def fails_for_best(tensors, path, save_file=writer.save_file, **named):
+    def fails_for_best(storage, path, sync=LocalStorage.sync):
         if "best" in path.parent.name:
             time.sleep(0.2)
             raise OSError(5, os.strerror(5))
-        save_file(tensors, path, **named)
+        sync(storage, path)
 
-    monkeypatch.setattr(writer, "save_file", fails_for_best)
+    monkeypatch.setattr(LocalStorage, "sync", fails_for_best)
     with pytest.raises(pt.CheckpointError, match="Input/output"):
         Classifier(logdir=tmp_path).run()
     background.wait_for_writes()

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from disks import before_each_file
 from doomed import saved_step
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -97,11 +98,11 @@ def test_a_huge_count_keeps_all(tmp_path):
 
 
 @pytest.mark.parametrize("changes_weights", [False, True])
-def test_the_save_after_a_provisional_one_writes_only_what_has_changed(tmp_path, monkeypatch, changes_weights):
-    written, save_file = [], writer.save_file
-    monkeypatch.setattr(
-        writer, "save_file", lambda t, path, **more: (written.append(path.name), save_file(t, path, **more))
-    )
+def test_the_save_after_a_provisional_one_writes_only_what_has_changed(tmp_path, request, changes_weights):
+    written = []
+    watch = before_each_file(lambda path: written.append(path.name))
+    watch.start()
+    request.addfinalizer(watch.stop)
 
     def end(runner):
         runner._run_state.training.saver.save_provisional()
@@ -120,7 +121,7 @@ def test_the_save_after_a_provisional_one_writes_only_what_has_changed(tmp_path,
         valid_metric="lr",
         minimize_valid_metric=True,
     )
-    assert written.count("model-00000.safetensors") == 1 + 2 * (1 + changes_weights)  # `best` is written once
+    assert written.count("model-00000.safetensors") == 2 * (1 + changes_weights)
     assert (saved_step(tmp_path), saved_step(tmp_path, "last-2")) == (2, 1)
     assert_same(pt.load_weights(tmp_path / "checkpoints/last"), runner.model, 0)
     assert {path.stat().st_nlink for path in tmp_path.rglob("*.safetensors")} == {1}

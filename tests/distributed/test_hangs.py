@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from disks import before_each_file, files_of_at_most
 from jobs import classify, in_full, mlp, on, points, train
 from torch.utils.data import DataLoader
 
@@ -177,11 +178,7 @@ def test_an_error_outside_the_step_ends_all_with_its_rank(place):
 
 @pytest.mark.engines("ddp:2")
 def test_a_slow_save_on_one_process_is_no_hang(engine, folder):
-    def slowly(*args, save_file=writer.save_file, **named):
-        time.sleep(0.7)
-        save_file(*args, **named)
-
-    with mock.patch.object(writer, "save_file", slowly), mock.patch.object(writer, "FILE_BYTES", 1):
+    with before_each_file(lambda _: time.sleep(0 if engine.rank else 1.4)), files_of_at_most(1):
         model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(4)))
         save = on(experiment_end=lambda runner: runner.save_checkpoint(folder / "slow"))
         assert train(engine.replace(timeout=4), classify, model, LOADER, callbacks=[save]).step == 2
@@ -189,7 +186,7 @@ def test_a_slow_save_on_one_process_is_no_hang(engine, folder):
 
 @pytest.mark.engines("fsdp:2")
 def test_a_slow_sharded_save_is_no_hang_though_the_others_have_queued_their_gathers(engine, folder):
-    """NCCL only queues a gather. So rank 0 makes one after the other, while the rest wait at the end of the save."""
+    """Without a shared disk, rank 0 gathers a tensor at a time. NCCL only queues the others' gathers."""
     queued = []
 
     def queue_gather(tensor):
@@ -200,13 +197,10 @@ def test_a_slow_sharded_save_is_no_hang_though_the_others_have_queued_their_gath
             queued[-1].wait()
         return torch.zeros(tensor.shape)
 
-    def slowly(*args, save_file=writer.save_file, **named):
-        time.sleep(0.4)
-        save_file(*args, **named)
-
     def save(runner):
-        slow_disk = mock.patch.multiple(writer, save_file=slowly, FILE_BYTES=1)
-        with slow_disk, mock.patch.object(dtensors, "full_tensor", queue_gather):
+        slow_disk = before_each_file(lambda _: time.sleep(0.4))
+        apart = mock.patch.object(writer, "_is_seen_by_all", return_value=False)
+        with slow_disk, files_of_at_most(1), apart, mock.patch.object(dtensors, "full_tensor", queue_gather):
             runner.save_checkpoint(folder / "slow")
 
     model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(7)))

@@ -7,6 +7,7 @@ import time
 import doomed
 import pytest
 import torch
+from disks import before_each_file
 from doomed import Doomed, assert_undisturbed, saved_step
 from jobs import (
     Classifier,
@@ -25,7 +26,6 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 import powertrain as pt
-from powertrain.checkpoints import writer
 from powertrain.runners.checkpointing import save_on_error
 
 pytestmark = pytest.mark.once
@@ -295,8 +295,7 @@ def test_half_an_update_is_never_saved(tmp_path, is_manual):
 @pytest.mark.parametrize("place", ["validation", *in_full("step_end", "backward")])
 def test_an_error_of_one_spawned_worker_comes_after_the_save(tmp_path, place):
     def write_slowly(runner):
-        save_file = writer.save_file
-        writer.save_file = lambda *args, **named: time.sleep(1) or save_file(*args, **named)
+        before_each_file(lambda _: time.sleep(1)).start()
 
     def break_backward(runner):
         if (runner.step, runner.engine.rank, runner.is_train_loader) == (3, 1, True):

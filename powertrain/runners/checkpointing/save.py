@@ -17,7 +17,7 @@ import powertrain
 from powertrain.batches import map_tensors
 from powertrain.callbacks.base import Callback, by_key, is_rank_invariant, with_wrapped
 from powertrain.checkpoints.codec import encode
-from powertrain.checkpoints.layout import AVERAGE, is_marked, locate, series
+from powertrain.checkpoints.layout import is_marked, locate, series
 from powertrain.checkpoints.metric_history import History
 from powertrain.checkpoints.modules import omitted_names, read_entries, untrained_entries
 from powertrain.checkpoints.rank_state import section_of_ranks
@@ -25,12 +25,14 @@ from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.rotation import bring_to_front, check_replaceable, remove_checkpoint
 from powertrain.checkpoints.writer import CheckpointWriter, WriteOptions
 from powertrain.compute.workload import Workload
-from powertrain.errors import CheckpointError
+from powertrain.errors import CheckpointError, StorageError
 from powertrain.loggers.base import Logger
 from powertrain.runners.checkpointing import frozen
+from powertrain.runners.checkpointing.best import load_best
 from powertrain.runners.checkpointing.changed_objects import ObjectOutline
 from powertrain.runners.checkpointing.loader_positions import LoaderPositions
-from powertrain.runners.checkpointing.resume import Resume, load_weights_into
+from powertrain.runners.checkpointing.loading import sharing_errors
+from powertrain.runners.checkpointing.resume import Resume
 from powertrain.runners.checkpointing.run_folder import RunFolder
 from powertrain.runners.checkpointing.schedules import scheduler_states
 from powertrain.runners.data.distributed_loader import DistributedLoader
@@ -254,7 +256,7 @@ class Saver:
         if self.folder is None:
             return
         runner = self.runner
-        peaks = [peak for peak in self.engine.gather_from_all(self.engine.peak_memory()) if peak is not None]
+        (peak,) = self.engine.runtime.world.max_of([self.engine.peak_memory() or 0])
         if self.engine.rank == 0:
             if not self._has_checkpoint_on_disk:  # a summary without a checkpoint would pass for another run's
                 self.writer.wait()
@@ -268,63 +270,69 @@ class Saver:
                     "step": runner.step,
                     "metrics": self.progress.last_metrics,
                     "checks": self.progress.checks,
-                    "peak_memory_bytes": max(peaks, default=None),
+                    "peak_memory_bytes": int(peak) or None,
                 }
             )
 
     def load_best(self) -> None:
         """Give the model the weights of ``best``, and with them their average."""
-        place = locate(self.folder.last.with_name("best")) if self.folder else None
-        if not all(self.engine.gather_from_all(place is not None)):
-            log.warning("load_best_on_end has found no checkpoint `best` on every node, and keeps the last weights.")
-            return
-        checkpoint = Checkpoint(place or "", verify=False)
-        if lacking := checkpoint.left_out.keys() - self._frozen.samples().keys():
-            log.warning(
-                "load_best_on_end keeps the last weights: `best` lacks %s (save_frozen=False), trained since.",
-                min(lacking),
-            )
-            return
-        with self.engine.full_parameters():
-            load_weights_into(self.workload, checkpoint)
-        for key, state in checkpoint.read("callbacks", mapped=True).items():
-            if key in self.listeners and isinstance(state, dict) and AVERAGE in state:
-                self.listeners[key].load_state_dict(state)
+        assert self.folder is not None
+        load_best(self.engine, self.workload, self.folder.last.with_name("best"), self.listeners, self._frozen)
 
     # Resuming
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Load all into the plain objects, before the engine takes them."""
-        resume = Resume(self, checkpoint)
-        self.positions.restore(checkpoint.read("data"), resume.run["seed"], self.runner.restart_epoch)
+        """Load into the plain objects, before the engine takes them. ``restore_shards`` and ``go_on_from`` follow."""
+        with sharing_errors(self.engine):  # each rank reads its own entries
+            resume = Resume(self, checkpoint)
+            self.positions.restore(checkpoint.read("data"), resume.run["seed"], self.runner.restart_epoch)
+            self._logger_states = checkpoint.read("loggers")
         self._frozen.follow(checkpoint)
-        resume.load()
-        for key, state in checkpoint.read("loggers").items():
-            if key in self.loggers:
-                self.loggers[key].load_state_dict(state)
+        with sharing_errors(self.engine):
+            resume.load()
+            if resume.has_unread_parts:  # damage has to show before the start events
+                checkpoint.verify()
         self._resume, self._changed, self._switched = resume, set(resume.changed), set(resume.run["trainable"])
+
+    def restore_shards(self) -> None:
+        """Once the engine is prepared."""
+        assert self._resume is not None
+        self._resume.read_rest()
+        self.engine.loss_scale.load_state_dict(self._resume.run["loss_scale"])
+
+    def go_on_from(self, checkpoint: Checkpoint) -> None:
+        """The restored checkpoint, where its folder is by now, has proved intact on every rank."""
+        assert self._resume is not None
+        self._resume.checkpoint = checkpoint
+        for key in self._logger_states.keys() & self.loggers.keys():
+            self.loggers[key].load_state_dict(self._logger_states[key])
         if self.folder is None:
             return
         if checkpoint.folder.resolve() != self.folder.last.resolve():
             if not self._roll_back(checkpoint, self.folder.last):
                 return
-            resume.checkpoint = checkpoint = Checkpoint(self.folder.last, verify=False)
+            self._resume.checkpoint = checkpoint = Checkpoint(self.folder.last, verify=False)
         self._provisional_step = self.progress.step
         self._saved_step = None if is_marked(checkpoint.folder, "provisional") else self.progress.step
 
     def _roll_back(self, checkpoint: Checkpoint, last: Path) -> bool:
         """The logs are about to be cut back to an earlier checkpoint, so that has to be where "auto" goes on."""
         is_behind = False
-        with contextlib.suppress(CheckpointError):
-            latest = Checkpoint(last, verify=False).position
-            is_behind = latest["run_id"] == self.progress.run_id and latest["step"] > self.progress.step
-        if not all(self.engine.gather_from_all(is_behind)):
+        with sharing_errors(self.engine):
+            try:
+                latest = Checkpoint(last, verify=False).position
+                is_behind = latest["run_id"] == self.progress.run_id and latest["step"] > self.progress.step
+            except StorageError:
+                raise
+            except CheckpointError:
+                pass
+        if self.engine.runtime.world.any_of([not is_behind])[0]:
             return False
-        if self.engine.rank == 0:
-            count = len(list(itertools.takewhile(locate, series(last))))
-            bring_to_front(checkpoint.folder, last)
-            self._surplus = series(last)[count] if count == self.runner.keep_last else None
-        self.engine.gather_from_all(None)
+        with sharing_errors(self.engine):
+            if self.engine.rank == 0:
+                count = len(list(itertools.takewhile(locate, series(last))))
+                bring_to_front(checkpoint.folder, last)
+                self._surplus = series(last)[count] if count == self.runner.keep_last else None
         return True
 
     @contextlib.contextmanager
