@@ -15,6 +15,7 @@ from powertrain.checkpoints import quantized
 from powertrain.compat.compiler import original_module, original_name
 from powertrain.compat.modules import (
     copy_state_dict_metadata,
+    has_load_post_hooks,
     has_load_pre_hooks,
     keeping_vars,
     load_method,
@@ -78,15 +79,23 @@ def module_state(module: nn.Module) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def parameters_as_state(module: nn.Module) -> Iterator[None]:
-    """Here ``module_state`` gives just the parameters. A module's own state dict may omit, rename or convert them."""
+    """Here ``module_state`` gives the parameters and buffers as they are. A module's own may omit or convert them."""
     with contextlib.ExitStack() as undo:
         for member in _members(module).values():
             undo.enter_context(replaced_items(vars(member), {"state_dict": _listing_parameters(member)}))
         yield
 
 
-def _listing_parameters(module: nn.Module) -> Callable[..., dict[str, nn.Parameter]]:
-    return lambda *_, **__: dict(module.named_parameters(remove_duplicate=False))
+def _listing_parameters(module: nn.Module) -> Callable[..., dict[str, torch.Tensor]]:
+    def state_dict(*_: Any, **__: Any) -> dict[str, torch.Tensor]:
+        found: dict[str, torch.Tensor] = {}
+        for prefix, layer in module.named_modules(remove_duplicate=False):  # in the order of torch's own
+            buffers = {name: own_buffers(layer)[name] for name in persistent_buffer_names(layer)}
+            own = (*own_parameters(layer).items(), *buffers.items())
+            found.update({f"{prefix}.{name}".lstrip("."): tensor for name, tensor in own if tensor is not None})
+        return found
+
+    return state_dict
 
 
 def load_module(module: nn.Module, saved: Mapping[str, Any], what: str, left_out: Collection[str] = ()) -> None:
@@ -150,6 +159,25 @@ def _has_custom_loader(layer: nn.Module) -> bool:
     methods = layer.load_state_dict, load_method(layer), save_method(layer)
     is_torchs = all(getattr(method, "__module__", "").startswith("torch.nn.modules.") for method in methods)
     return not is_torchs or has_load_pre_hooks(layer)
+
+
+def loaded_as_is(module: nn.Module, names: Collection[str]) -> set[str]:
+    """Those of the state dict's ``names`` that torch's own code copies in and out, unseen by an override or a hook."""
+    layers = _layers(module)
+    is_custom = {
+        prefix: _has_custom_loader(layer) or _has_custom_saver(layer) or has_load_post_hooks(layer)
+        for prefix, layer in layers.items()
+    }
+
+    def is_as_is(name: str) -> bool:
+        prefixes = ["", *(name[: end + 1] for end, letter in enumerate(name) if letter == ".")]
+        if any(is_custom.get(prefix, True) for prefix in prefixes):
+            return False
+        # A layer's set_extra_state runs once its own weights are loaded, and may read them.
+        has_extra_state = type(layers[prefixes[-1]]).set_extra_state is not nn.Module.set_extra_state
+        return not has_extra_state or name.endswith(_EXTRA_STATE)
+
+    return set(filter(is_as_is, names))
 
 
 def _fit_buffers(layers: Mapping[str, nn.Module], saved: Mapping[str, Any]) -> None:

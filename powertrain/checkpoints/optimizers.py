@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from powertrain.checkpoints.python_objects import with_objects, without_objects
-from powertrain.compat.optimizers import supports_hooks
+from powertrain.compat.optimizers import has_state_dict_hooks, supports_hooks
 from powertrain.errors import CheckpointError
 
 # These choose a kernel, not a result, so they stay as the resuming script has them.
@@ -54,6 +54,13 @@ def with_inner(optimizer: Optimizer) -> list[Optimizer]:
 def _is_sharded(optimizer: Optimizer) -> bool:
     """As torch's ZeroRedundancyOptimizer is, which has a state dict only on the rank that has collected it."""
     return hasattr(optimizer, "consolidate_state_dict")
+
+
+def is_loaded_as_is(optimizer: Optimizer) -> bool:
+    """Whether torch's own code copies its state in and out, unseen by an override, a hook or a wrapper."""
+    methods = optimizer.state_dict, optimizer.load_state_dict, optimizer.__setstate__
+    is_torchs = all((getattr(method, "__module__", None) or "").startswith("torch.optim.") for method in methods)
+    return is_torchs and supports_hooks(optimizer) and not has_state_dict_hooks(optimizer) and not _wrapped(optimizer)
 
 
 def _own_state_dict(optimizer: Any) -> Any:

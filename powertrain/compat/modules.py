@@ -81,6 +81,10 @@ def has_load_pre_hooks(module: nn.Module) -> bool:
     return bool(module._load_state_dict_pre_hooks)
 
 
+def has_load_post_hooks(module: nn.Module) -> bool:
+    return bool(module._load_state_dict_post_hooks)
+
+
 def save_method(module: nn.Module) -> Callable[..., None]:
     """The method that ``state_dict`` calls for the module's own tensors, which a subclass may override."""
     return module._save_to_state_dict

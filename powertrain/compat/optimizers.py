@@ -15,6 +15,14 @@ def step_hook_tables(optimizer: Optimizer) -> tuple[dict[int, Any], dict[int, An
     return getattr(optimizer, "_optimizer_step_pre_hooks", {}), getattr(optimizer, "_optimizer_step_post_hooks", {})
 
 
+def has_state_dict_hooks(optimizer: Optimizer) -> bool:
+    """Whether a hook runs before or after its ``state_dict`` or ``load_state_dict``."""
+    tables = (
+        f"_optimizer_{call}_{when}_hooks" for call in ("state_dict", "load_state_dict") for when in ("pre", "post")
+    )
+    return any(getattr(optimizer, table, None) for table in tables)
+
+
 def supports_hooks(optimizer: Optimizer) -> bool:
     """False for a wrapper that has skipped ``Optimizer.__init__``. Torch's ``state_dict`` fails on that too."""
     return hasattr(optimizer, "_optimizer_step_pre_hooks")

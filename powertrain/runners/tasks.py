@@ -5,25 +5,28 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import torch
 
 from powertrain.callbacks.averaging import AveragingCallback
 from powertrain.callbacks.base import Callback, CallbackKind, with_wrapped
 from powertrain.callbacks.metric_watcher import MetricWatcher
-from powertrain.checkpoints.modules import load_module
+from powertrain.checkpoints.layout import AVERAGE
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.compute.workload import Workload
-from powertrain.errors import CheckpointError, ConfigError
+from powertrain.errors import CheckpointError, ConfigError, DamagedCheckpointError
 from powertrain.loader_names import is_trained_on
 from powertrain.loggers.base import Logger
 from powertrain.runners import evaluation, loop, setup
 from powertrain.runners.active_run import ActiveRun, TrainingRun
+from powertrain.runners.checkpointing import resume_source, slices
+from powertrain.runners.checkpointing.callback_states import has_average
 from powertrain.runners.checkpointing.earlier_runs import move_failed_run_aside, note_failure
+from powertrain.runners.checkpointing.fallback import undone_on_error
 from powertrain.runners.checkpointing.frozen import check_same_base
-from powertrain.runners.checkpointing.resume import load_weights_into
-from powertrain.runners.checkpointing.resume_source import ResumeRequest, agree_on_start, choose_start, find_resumed
+from powertrain.runners.checkpointing.loading import sharing_errors
+from powertrain.runners.checkpointing.resume_source import ResumeRequest, ResumeSource, find_resumed
 from powertrain.runners.checkpointing.run_folder import RunFolder
 from powertrain.runners.checkpointing.save import Saver
 from powertrain.runners.checks.startup_report import announce
@@ -63,6 +66,14 @@ class Task(Generic[T]):
         raise NotImplementedError
 
 
+class _Prepared(NamedTuple):
+    settings: Settings
+    loaders: list[DistributedLoader]
+    callbacks: dict[str, Any]
+    loggers: dict[str, Logger]
+    saver: Saver
+
+
 class Train(Task[None]):
     """``run()``: builds the objects, restores a checkpoint into them, prepares the engine, and enters the loop."""
 
@@ -85,7 +96,8 @@ class Train(Task[None]):
         # With several nodes, the others would wait for one that has given up here.
         if runner.engine.spawns and runner.engine.runtime.is_single_node:
             with contextlib.ExitStack() as stack:
-                choose_start(request, stack, check_only=True)
+                resume_source.lock_logdir(request, stack)
+                resume_source.choose_start(request, find_resumed(request.resume, request.logdir))
 
     def note_failure(self) -> None:
         if self.resume_request.logdir is not None and self._found_no_run:
@@ -93,7 +105,32 @@ class Train(Task[None]):
 
     def run(self, stack: contextlib.ExitStack) -> None:
         runner, engine = self.runner, self.runner.engine
-        start, checkpoint = agree_on_start(runner, self.resume_request, stack)
+        source = ResumeSource(engine, self.resume_request, stack)
+        while isinstance(prepared := self._prepare(source), DamagedCheckpointError):
+            source.pass_over(prepared)
+        settings, loaders, callbacks, loggers, saver = prepared
+        if source.checkpoint:
+            source.set_aside_damaged()
+            self.resumed = source.start.resumed
+            saver.go_on_from(source.checkpoint)
+        engine.zero_grad()
+        if source.start.replaces_run and saver.folder and engine.rank == 0:
+            saver.folder.clear()
+        announce(runner, self.workload, loaders, list(with_wrapped(callbacks.values())), self.resumed)
+        self._start_loggers(list(loggers.values()), stack)
+        stack.callback(_close_all, loaders)
+        run = TrainingRun(runner, settings, loaders, callbacks, loggers, saver, stack)
+        for loader in loaders:
+            loader.has_no_user_events = not any(map(run.events.runs_user_code, EVENTS))
+        runner._run_state.has_trained = True
+        runner._run_state.training = run
+        stack.callback(setattr, runner._run_state, "training", None)
+        with run.firing_on_exception(), saver.finishing(), torch.enable_grad():
+            loop.train(run)
+
+    def _prepare(self, source: ResumeSource) -> _Prepared | DamagedCheckpointError:
+        """Build the objects, load the checkpoint and prepare the engine. Damage is returned, with all taken back."""
+        runner, start, checkpoint = self.runner, source.start, source.checkpoint
         runner._run_state.sources.pinned.update(seed=start.seed, logdir=start.logdir)
         progress = Progress(**checkpoint.read("progress")) if checkpoint else Progress(start.run_id)
         self.resumed = start.resumed
@@ -107,24 +144,20 @@ class Train(Task[None]):
         loggers = setup.build_loggers(runner)
         with self._building():
             saver = Saver(runner, self.workload, loaders, callbacks, loggers, progress)
-            if checkpoint:
-                saver.restore(checkpoint)
-        setup.prepare_engine(runner, self.workload)
-        engine.zero_grad()
-        engine.loss_scale.load_state_dict(checkpoint.read("run")["loss_scale"] if checkpoint else None)
-        if start.replaces_run and saver.folder and engine.rank == 0:
-            saver.folder.clear()
-        announce(runner, self.workload, loaders, list(with_wrapped(callbacks.values())), self.resumed)
-        self._start_loggers(list(loggers.values()), stack)
-        stack.callback(_close_all, loaders)
-        run = TrainingRun(runner, settings, loaders, callbacks, loggers, saver, stack)
-        for loader in loaders:
-            loader.has_no_user_events = not any(map(run.events.runs_user_code, EVENTS))
-        runner._run_state.has_trained = True
-        runner._run_state.training = run
-        stack.callback(setattr, runner._run_state, "training", None)
-        with run.firing_on_exception(), saver.finishing(), torch.enable_grad():
-            loop.train(run)
+        if checkpoint is None:
+            setup.prepare_engine(runner, self.workload)
+            return _Prepared(settings, loaders, callbacks, loggers, saver)
+        is_passed_in = "model" in runner._run_state.passed_in
+        try:
+            with undone_on_error(runner, self.workload, checkpoint, is_passed_in):
+                with self._building():
+                    saver.restore(checkpoint)
+                setup.prepare_engine(runner, self.workload)
+                saver.restore_shards()
+        except DamagedCheckpointError as error:
+            _close_all(loaders)
+            return error.with_traceback(None)  # whose frames hold this model
+        return _Prepared(settings, loaders, callbacks, loggers, saver)
 
     def _building(self) -> contextlib.AbstractContextManager[None]:
         return (
@@ -199,25 +232,50 @@ class SingleLoaderTask(Task[T]):
         super().check()
         runner = self.runner
         check_loader("valid", self.loader)
-        resume = self.settings.get("resume", None if runner._run_state.has_trained else runner.resume)
-        checkpoint = find_resumed(resume, runner.logdir, verify=True)
+        self._resume = self.settings.get("resume", None if runner._run_state.has_trained else runner.resume)
+        self._passed_over: resume_source.Damage = {}
+        checkpoint = find_resumed(self._resume, runner.logdir, damaged=self._passed_over)
         self.resumed = checkpoint.folder if checkpoint else None
         if "resume" in self.settings and self.resumed is None:
             raise CheckpointError(f"There is no checkpoint in {runner.logdir} to take the weights from.")
-        self.changes_weights = runner.model is None or self.resumed is not None
+        self.changes_weights = runner._run_state.lacks_model or self.resumed is not None
 
     def _prepare(self, given: Any, is_checked: bool = True) -> DistributedLoader:
-        runner = self.runner
-        with runner.engine.building() if runner.model is None else contextlib.nullcontext():
-            setup.build_model(runner, keep=True)
-            self.workload = setup.make_workload(runner)
-            if self.resumed is not None:
-                checkpoint = Checkpoint(self.resumed, verify=False)
-                check_same_base(self.workload, checkpoint)
-                load_weights_into(self.workload, checkpoint)
-        loader = distribute("valid", given, setup.make_batching(runner, self.workload, is_checked), train=False)
-        setup.prepare_engine(runner, self.workload)
-        return loader
+        runner, engine = self.runner, self.runner.engine
+        runner._run_state.unread_parts -= {"model", "criterion"}  # the engine may need only slices of them
+        is_held = runner.model is not None
+        damaged: resume_source.Damage = {}
+        while True:
+            with contextlib.nullcontext() if is_held else engine.building():
+                setup.build_model(runner, keep=is_held or not damaged)
+                self.workload = setup.make_workload(runner)
+            loader = distribute("valid", given, setup.make_batching(runner, self.workload, is_checked), train=False)
+            if self.resumed is None:
+                setup.prepare_engine(runner, self.workload)
+                return loader
+            with sharing_errors(engine):
+                checkpoint = find_resumed(self._resume if damaged else self.resumed, runner.logdir, damaged=damaged)
+            assert checkpoint is not None
+            try:
+                with undone_on_error(runner, self.workload, checkpoint, is_held):
+                    self._prepare_with(checkpoint, is_held)
+            except DamagedCheckpointError as error:
+                damaged[checkpoint.folder] = error.with_traceback(None)
+                continue
+            self.resumed = checkpoint.folder
+            if engine.rank == 0:
+                resume_source.warn_of_damage(self._passed_over | damaged, checkpoint)
+            return loader
+
+    def _prepare_with(self, checkpoint: Checkpoint, is_held: bool) -> None:
+        """Load the checkpoint's weights, and prepare the engine."""
+        engine = self.runner.engine
+        load = slices.SlicedLoad(engine, self.workload)
+        with sharing_errors(engine), contextlib.nullcontext() if is_held else engine.building():
+            check_same_base(self.workload, checkpoint)
+            load.load_weights(checkpoint)
+        setup.prepare_engine(self.runner, self.workload)
+        load.read()
 
 
 class Evaluate(SingleLoaderTask[dict[str, float]]):
@@ -225,19 +283,22 @@ class Evaluate(SingleLoaderTask[dict[str, float]]):
 
     has_other_model = False
 
+    def _prepare_with(self, checkpoint: Checkpoint, is_held: bool) -> None:
+        """A checkpoint brings its own average."""
+        super()._prepare_with(checkpoint, is_held)
+        self._callbacks = setup.build_callbacks(self.runner, train=False, keep=True)
+        if any(isinstance(one, AveragingCallback) and one.evaluate for one in with_wrapped(self._callbacks.values())):
+            states = filter(has_average, checkpoint.stored("callbacks").values())
+            if average := next((state[AVERAGE] for state in states if state[AVERAGE]), None):
+                slices.read_weights(self.runner.engine, self.workload, checkpoint, average)()
+
     def _without_stale_averages(self, callbacks: Iterable[Callback]) -> list[Callback]:
-        """A run's average stands for the weights that it ended with. A checkpoint brings its own."""
+        """A run's average stands for the weights that it ended with."""
         kept = []
         for callback in callbacks:
             average = next((one for one in with_wrapped([callback]) if isinstance(one, AveragingCallback)), None)
             if average is not None and self.resumed is not None:
                 average.let_go()
-                checkpoint = Checkpoint(self.resumed, verify=False)
-                if average.evaluate and checkpoint.average():
-                    with self.runner.engine.full_parameters():
-                        load_module(
-                            self.workload.model, checkpoint.weights(averaged=True), "model", checkpoint.left_out
-                        )
             elif average is None or not self.has_other_model:
                 kept.append(callback)
         return kept
@@ -246,7 +307,8 @@ class Evaluate(SingleLoaderTask[dict[str, float]]):
         runner = self.runner
         loader = self._prepare(self.loader)
         is_first_use = not runner._run_state.has_trained
-        callbacks = self._without_stale_averages(setup.build_callbacks(runner, train=False, keep=True).values())
+        named = self._callbacks if self.resumed else setup.build_callbacks(runner, train=False, keep=True)
+        callbacks = self._without_stale_averages(named.values())
         run = ActiveRun(runner, self.workload, [c for c in callbacks if c.kind <= CallbackKind.USER])
         with run.firing_on_exception():
             if is_first_use:  # else it would reset what the callbacks have gathered in training

@@ -16,10 +16,11 @@ from powertrain.checkpoints.python_objects import with_objects, without_objects
 from powertrain.checkpoints.rank_state import RankStates
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.compat.tensors import version_of
-from powertrain.compute.workload import Workload
-from powertrain.errors import CheckpointError
-from powertrain.runners.checkpointing import frozen
+from powertrain.errors import CheckpointError, DamagedCheckpointError, StorageError
+from powertrain.runners.checkpointing import frozen, slices
+from powertrain.runners.checkpointing.callback_states import CallbackStates, is_built_in_average
 from powertrain.runners.checkpointing.changed_objects import ObjectOutline
+from powertrain.runners.checkpointing.loading import load_optimizers_into, read_weights_in_full
 from powertrain.runners.checkpointing.schedules import (
     GroupSettings,
     check_schedulers,
@@ -32,33 +33,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("powertrain")
 _PARTS = ("model", "optimizer", "scheduler")  # each rests on the one before
-
-
-def load_weights_into(workload: Workload, checkpoint: Checkpoint) -> None:
-    modules.load_module(workload.model, checkpoint.read("model", mapped=True), "model", checkpoint.left_out)
-    if checkpoint.has("omitted"):
-        modules.load_entries(workload.model, checkpoint.read("omitted", mapped=True))
-    saved = checkpoint.read("criterion")
-    # Only a criterion that is being trained has to be the checkpoint's.
-    is_trained = bool(workload.optimizers) and next(workload.criterion.parameters(), None) is not None
-    if is_trained or (saved and saved.keys() == modules.module_state(workload.criterion).keys()):
-        modules.load_module(workload.criterion, saved, "criterion")
-
-
-def load_optimizers_into(
-    workload: Workload, checkpoint: Checkpoint, mapped: bool = False, regroup: bool = False
-) -> None:
-    """With ``regroup``, the checkpoint decides which parameters are in which group."""
-    saved, parameters = checkpoint.read("optimizers", mapped), workload.named_parameters()
-    if saved.keys() != workload.optimizers.keys():
-        raise CheckpointError(
-            f"The checkpoint has the optimizers {sorted(saved)}, and this run has {sorted(workload.optimizers)}. "
-            "Build those that it was saved from, or load only its weights with pt.load_weights(path)."
-        )
-    for key, optimizer in workload.optimizers.items():
-        if regroup:
-            optimizers.regroup(optimizer, saved[key], parameters)
-        optimizers.load_optimizer(optimizer, saved[key], parameters)
 
 
 class Resume:
@@ -75,7 +49,8 @@ class Resume:
             statistics = {"model": modules.running_statistics(workload.model), "criterion": ()}
             self.ranks.check({**dict.fromkeys(others, ()), **statistics})
         self._waiting, self._fault = set(_PARTS), ""
-        self._loaded_listeners: set[str] = set()  # since the latest start event
+        self._sliced = slices.SlicedLoad(engine, workload)
+        self._loaded_listeners: dict[str, Any] = {}  # since the latest start event that may have reset them
         self._groups, self._built_schedulers = GroupSettings([]), list(saver.schedulers.values())
         self._outline: ObjectOutline | None = None  # of the objects as they were last loaded, once the engine has them
 
@@ -86,6 +61,8 @@ class Resume:
         for part in (part for part in _PARTS if part in self._waiting):
             try:
                 self._load(part, at_start)
+            except (DamagedCheckpointError, StorageError):
+                raise
             except CheckpointError as error:
                 if part not in self.changed:
                     raise
@@ -96,6 +73,16 @@ class Resume:
             self._waiting.remove(part)
         self._groups = GroupSettings(self.workload.optimizers.values())
 
+    def read_rest(self) -> None:
+        """Once the engine is prepared. Afterwards all that this rank needs has been checked. Every rank calls this."""
+        self._sliced.read()
+        self._callback_states = CallbackStates(self.engine, self.checkpoint, self.saver.listeners)
+
+    @property
+    def has_unread_parts(self) -> bool:
+        """Whether the weights or the optimizers' state fit only after a start event."""
+        return bool(self._waiting - {"scheduler"})
+
     def _advice(self, part: str) -> str:
         way = f"Have get_{part} build it as it was then (self.step and self.epoch_step are set by that time)"
         if part == "scheduler" or not self.engine.sharded:
@@ -105,13 +92,7 @@ class Resume:
     def _load(self, part: str, at_start: GroupSettings) -> None:
         workload, checkpoint, is_prepared = self.workload, self.checkpoint, self._outline is not None
         if part == "model":
-            with self.engine.full_parameters() if is_prepared else contextlib.nullcontext():
-                if not is_prepared or not self.engine.sharded:
-                    frozen.check_same_base(workload, checkpoint)
-                load_weights_into(workload, checkpoint)
-            parameters = workload.named_parameters()
-            for name in self.run["trainable"].keys() & parameters.keys():
-                parameters[name].requires_grad_(self.run["trainable"][name])
+            self._load_model(is_prepared)
         elif part == "optimizer":
             if is_prepared and self.engine.sharded:
                 raise CheckpointError(
@@ -119,7 +100,10 @@ class Resume:
                     "load again once it is sharded. A resumed run fires the start events again: leave that change "
                     "out when runner.step is still the step that get_optimizer saw and runner.is_resumed is true."
                 )
-            load_optimizers_into(workload, checkpoint, self.engine.sharded, regroup="optimizer" in self.changed)
+            if is_prepared:
+                load_optimizers_into(workload, checkpoint, regroup="optimizer" in self.changed)
+            else:
+                self._sliced.load_optimizers(checkpoint, regroup="optimizer" in self.changed)
         else:
             schedulers, saved = self.saver.schedulers, checkpoint.read("schedulers")
             saved = {key: self.ranks.merged(f"scheduler {key}", state) for key, state in saved.items()}
@@ -129,12 +113,32 @@ class Resume:
                 check_schedulers(schedulers, saved, self.run["schedulers"], is_new and is_length_changed)
             restore_schedulers(schedulers, saved, self.run, at_start, is_length_changed)
 
+    def _load_model(self, is_prepared: bool) -> None:
+        engine, workload, checkpoint = self.engine, self.workload, self.checkpoint
+        if not engine.sharded:
+            with engine.full_parameters() if is_prepared else contextlib.nullcontext():
+                frozen.check_same_base(workload, checkpoint)
+                read_weights_in_full(workload, checkpoint)()
+        elif is_prepared:
+            slices.read_weights(engine, workload, checkpoint)()
+        else:
+            frozen.check_same_base(workload, checkpoint)
+            self._restore_trainable()  # which decides what a ZeRO library shards
+            self._sliced.load_weights(checkpoint)
+        self._restore_trainable()
+
+    def _restore_trainable(self) -> None:
+        parameters = self.workload.named_parameters()
+        for name in self.run["trainable"].keys() & parameters.keys():
+            parameters[name].requires_grad_(self.run["trainable"][name])
+
     @contextlib.contextmanager
     def replaying(self, runs_user_code: bool) -> Iterator[None]:
         """Around a start event that fires again. Afterwards, what it has reset or replaced is loaded again."""
         workload, saver = self.workload, self.saver
         self._outline = ObjectOutline(workload, saver.schedulers)
         versions = [version_of(parameter) for parameter in workload.module.parameters()]
+        averages = {key: listener for key, listener in self._loaded_listeners.items() if is_built_in_average(listener)}
         with contextlib.ExitStack() as undo:
             for optimizer in workload.optimizers.values():
                 undo.enter_context(ignoring_known_groups(optimizer))
@@ -145,9 +149,8 @@ class Resume:
         if runs_user_code and (is_written or not self.engine.shards_weights):  # a write to .data shows in no version
             self._waiting.add("model")
         elif runs_user_code:
-            for name, parameter in workload.named_parameters().items():
-                parameter.requires_grad_(self.run["trainable"].get(name, parameter.requires_grad))
-        self._loaded_listeners = set()
+            self._restore_trainable()
+        self._loaded_listeners = averages
         self.load_replaced()
 
     @contextlib.contextmanager
@@ -179,11 +182,11 @@ class Resume:
         if "model" not in self._waiting:  # only now, since an engine starts all ranks from the first one's buffers
             modules.load_entries(self.workload.model, self.ranks.own("model"))
             modules.load_entries(self.workload.criterion, self.ranks.own("criterion"))
-        listeners = {key: value for key, value in self.saver.listeners.items() if key not in self._loaded_listeners}
-        saved = self.checkpoint.read("callbacks") if listeners else {}
-        for key, listener in listeners.items():
-            self._loaded_listeners.add(key)
-            if state := self.ranks.merged(key, saved.get(key)):
+        for key, listener in list(self.saver.listeners.items()):
+            if self._loaded_listeners.get(key) is listener:
+                continue
+            self._loaded_listeners[key] = listener
+            if state := self.ranks.merged(key, self._callback_states.state_for(key, listener, self.checkpoint)):
                 with self.engine.lone_user_code():  # it may copy a full tensor into a shard
                     listener.load_state_dict(state)
 

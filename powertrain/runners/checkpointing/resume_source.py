@@ -1,4 +1,4 @@
-"""Decides where a training run starts from: rank 0 chooses, and all have to see the same."""
+"""Decides where a run starts from, and passes over damaged checkpoints. Rank 0 chooses, and all see the same."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import logging
 import os
 import socket
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,7 +15,9 @@ from powertrain.checkpoints.background import wait_for_writes
 from powertrain.checkpoints.layout import locate
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.rotation import repair, set_aside
-from powertrain.errors import CheckpointError, ConfigError, DamagedCheckpointError, PowertrainError
+from powertrain.engines.engine import Engine
+from powertrain.errors import CheckpointError, ConfigError, DamagedCheckpointError, PowertrainError, StorageError
+from powertrain.folders import is_remote
 from powertrain.runners.checkpointing.lock import locked
 from powertrain.runners.checkpointing.run_folder import RunFolder
 from powertrain.runners.settings import check_settings, given_setting
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
 
 log = logging.getLogger("powertrain")
+Damage = dict[Path, DamagedCheckpointError]  # by the checkpoint's folder, newest first
 
 
 class ResumeRequest(NamedTuple):
@@ -56,51 +60,64 @@ class StartingPoint(NamedTuple):
 
 
 def find_resumed(
-    resume: str | os.PathLike[str] | None, logdir: str | os.PathLike[str] | None, verify: bool, tidy: bool = False
+    resume: str | os.PathLike[str] | None,
+    logdir: str | os.PathLike[str] | None,
+    verify: bool = False,
+    damaged: Damage | None = None,
 ) -> Checkpoint | None:
-    """With ``tidy``, damaged checkpoints that are passed over are set aside, so that rotation keeps the intact ones."""
+    """The checkpoint that ``resume`` stands for. It checks each block when that is first read.
+
+    Args:
+        verify: Check all of a local checkpoint at once.
+        damaged: Those that ``"auto"`` is to pass over. It adds the ones that it finds.
+    """
+    damaged = {} if damaged is None else damaged
     if resume not in (None, "auto"):
-        checkpoint = Checkpoint(resume or "", verify)
-        checkpoint.verify()
-        return checkpoint
+        if damaged:
+            raise next(iter(damaged.values()))
+        return _checked(resume or "", verify)
     if resume is None:
         return None
     if logdir is None:
         raise ConfigError("resume='auto' goes on from logdir, which is not set. Set it, or give a checkpoint's path.")
-    damaged: dict[Path, DamagedCheckpointError] = {}
     for path in RunFolder(logdir).checkpoints():
-        try:
-            checkpoint = Checkpoint(path, verify)
-            checkpoint.verify()
-        except DamagedCheckpointError as error:
-            damaged[locate(path) or path] = error
+        if (folder := locate(path) or path) in damaged:
             continue
-        if verify:
-            for folder, fault in damaged.items():
-                log.warning("%s Going on from %s instead.", str(fault).removesuffix(fault.ADVICE), checkpoint.folder)
-                if tidy:
-                    set_aside(folder)
-        if tidy and damaged:
-            repair(checkpoint.folder.parent)
-            return find_resumed(resume, logdir, verify)
-        return checkpoint
+        try:
+            return _checked(path, verify)
+        except DamagedCheckpointError as error:
+            damaged[folder] = error
     if damaged:
         fault = next(iter(damaged.values()))
         raise CheckpointError(f"{fault} There is no other in {logdir}; to start anew, use overwrite without resume.")
     return None
 
 
-def choose_start(request: ResumeRequest, stack: contextlib.ExitStack, check_only: bool = False) -> StartingPoint:
-    """Lock the folder for as long as ``stack`` lasts. A mere check reads no tensors, and says nothing."""
-    folder = None if request.logdir is None else RunFolder(request.logdir)
-    if folder is not None:
+def _checked(path: str | os.PathLike[str], verify: bool) -> Checkpoint:
+    checkpoint = Checkpoint(path)
+    if verify and not is_remote(checkpoint.folder):
+        checkpoint.verify()
+    return checkpoint
+
+
+def warn_of_damage(damaged: Damage, instead: Checkpoint) -> None:
+    for fault in damaged.values():
+        log.warning("%s Going on from %s instead.", str(fault).removesuffix(fault.ADVICE), instead.folder)
+
+
+def lock_logdir(request: ResumeRequest, stack: contextlib.ExitStack) -> None:
+    """For as long as ``stack`` lasts."""
+    if request.logdir is not None:
+        folder = RunFolder(request.logdir)
         folder.check_writable()
         stack.enter_context(locked(folder.path))
         wait_for_writes()  # a second Ctrl-C in a notebook leaves one running
         repair(folder.last.parent)
-    checkpoint = find_resumed(request.resume, request.logdir, verify=not check_only, tidy=not check_only)
+
+
+def choose_start(request: ResumeRequest, checkpoint: Checkpoint | None) -> StartingPoint:
     run_id = checkpoint.position["run_id"] if checkpoint else None
-    replaces_run = folder is not None and folder.holds_other_run(run_id)
+    replaces_run = request.logdir is not None and RunFolder(request.logdir).holds_other_run(run_id)
     if replaces_run and not request.overwrite:
         raise CheckpointError(
             f"The logdir {request.logdir} holds another run. Go on with that one by resume='auto' (--resume auto), "
@@ -112,36 +129,89 @@ def choose_start(request: ResumeRequest, stack: contextlib.ExitStack, check_only
     return StartingPoint(request.logdir, seed, str(run_id), checkpoint.folder, checkpoint.checksum, replaces_run)
 
 
-def agree_on_start(
-    runner: Runner, request: ResumeRequest, stack: contextlib.ExitStack
-) -> tuple[StartingPoint, Checkpoint | None]:
-    """Every rank calls this, and every rank gets its error."""
-    engine = runner.engine
-    start: StartingPoint | PowertrainError | None = None
-    if engine.rank == 0:
+class ResumeSource:
+    """Where a training run starts. Every rank makes each call, and every rank gets its error.
+
+    Where each rank needs all of a local checkpoint, a node's first rank checks it at once. Otherwise each rank checks
+    what it reads, and the run calls ``pass_over`` if that is damaged.
+
+    Args:
+        stack: The logdir is locked for as long as it lasts.
+    """
+
+    start: StartingPoint
+    checkpoint: Checkpoint | None
+
+    def __init__(self, engine: Engine, request: ResumeRequest, stack: contextlib.ExitStack) -> None:
+        self._engine, self._request = engine, request
+        self._damaged: Damage = {}  # rank 0's
+
+        def begin() -> StartingPoint:
+            lock_logdir(request, stack)
+            return self._choose()
+
+        self._agree_on(begin)
+
+    def _choose(self) -> StartingPoint:
+        request, known = self._request, list(self._damaged)[:-1]  # the latest has not been warned of
+        checkpoint = find_resumed(request.resume, request.logdir, not self._engine.sharded, self._damaged)
+        if checkpoint:
+            warn_of_damage({path: fault for path, fault in self._damaged.items() if path not in known}, checkpoint)
+        return choose_start(request, checkpoint)
+
+    def pass_over(self, error: DamagedCheckpointError) -> None:
+        """Take the checkpoint before the present one. Without ``resume="auto"``, this raises ``error``."""
+        assert self.start.resumed is not None
+        self._damaged[self.start.resumed] = error
+        self._agree_on(self._choose)
+
+    def set_aside_damaged(self) -> None:
+        """Once a checkpoint has been loaded, so that rotation keeps the intact ones. It may get another name."""
+        request = self._request
+
+        def set_aside_all() -> StartingPoint:
+            for folder in self._damaged:
+                set_aside(folder)
+            repair(RunFolder(request.logdir or "").last.parent)
+            checkpoint = find_resumed(request.resume, request.logdir)
+            return self.start._replace(resumed=checkpoint and checkpoint.folder)
+
+        if self._engine.runtime.world.broadcast_object(bool(self._damaged)):
+            self._agree_on(set_aside_all)
+
+    def _agree_on(self, choose: Callable[[], StartingPoint]) -> None:
+        engine, world = self._engine, self._engine.runtime.world
+        start: StartingPoint | PowertrainError | None = None
+        if engine.rank == 0:
+            try:
+                start = choose()
+            except PowertrainError as error:
+                start = error
+        start = world.broadcast_object(start)
+        if not isinstance(start, StartingPoint):
+            raise start or AssertionError
+        self.start, fault = start, None
         try:
-            start = choose_start(request, stack)
-        except PowertrainError as error:
-            start = error
-    start = engine.broadcast(start)
-    if not isinstance(start, StartingPoint):
-        raise start or AssertionError
-    checkpoint, fault = None, None
-    try:
-        checkpoint = _open(start, request, is_other_node=engine.rank > 0 and engine.local_rank == 0)
-    except CheckpointError as error:
-        fault = f"Rank {engine.rank}, on {socket.gethostname()}, does not see what the first node sees. {error}"
-    if fault := next(filter(None, engine.gather_from_all(fault)), None):
-        raise CheckpointError(f"{fault} Put the run's folder on a file system that all nodes share, under one path.")
-    return start, checkpoint
+            self.checkpoint = self._open(start)
+        except StorageError as error:
+            fault = error
+        except CheckpointError as error:
+            fault = CheckpointError(
+                f"Rank {engine.rank}, on {socket.gethostname()}, does not see what the first node sees. {error} "
+                "Put the run's folder on a file system that all nodes share, under one path."
+            )
+        if fault := world.first_of(fault):
+            raise fault
 
-
-def _open(start: StartingPoint, request: ResumeRequest, is_other_node: bool) -> Checkpoint | None:
-    if start.resumed is None:
-        if is_other_node and request.resume and start.logdir and RunFolder(start.logdir).checkpoints():
-            raise CheckpointError(f"It has a checkpoint in {start.logdir}, and the first node has none.")
-        return None
-    checkpoint = Checkpoint(start.resumed, verify=is_other_node)
-    if checkpoint.checksum != start.checksum:
-        raise CheckpointError(f"Its {start.resumed} is another checkpoint.")
-    return checkpoint
+    def _open(self, start: StartingPoint) -> Checkpoint | None:
+        engine = self._engine
+        is_other_node = engine.rank > 0 and engine.local_rank == 0
+        if start.resumed is None:
+            if is_other_node and self._request.resume and start.logdir and RunFolder(start.logdir).checkpoints():
+                raise CheckpointError(f"It has a checkpoint in {start.logdir}, and the first node has none.")
+            return None
+        is_checked_at_once = not engine.sharded and not is_remote(start.resumed)
+        checkpoint = Checkpoint(start.resumed, verify=is_other_node or not is_checked_at_once)
+        if checkpoint.checksum != start.checksum:
+            raise CheckpointError(f"Its {start.resumed} is another checkpoint.")
+        return checkpoint
