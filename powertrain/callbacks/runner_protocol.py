@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -45,6 +45,13 @@ class CallbackContext(Protocol):
 
     def is_loader_due(self, key: str, epoch: int) -> bool:
         """False if the loader ``key`` is left out of ``epoch``, as by Catalyst's ``PeriodicLoaderCallback``."""
+
+    def keep_shards(self, state: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Keep sharded tensors in files, so that any rank can read them after the run. Every rank has to call this.
+
+        Returns:
+            ``state`` with an object for each tensor, whose ``read()`` gives it in full. None if there is no room.
+        """
 
     def save_with_rotation(self, folders: Sequence[Path]) -> None:
         """As ``runner.save_checkpoint``, but in the background where the run saves so. Every rank has to call this.

@@ -132,6 +132,11 @@ class Collectives:
         """For each of the numbers, the largest on any rank."""
         return self.reduce(torch.tensor(numbers, dtype=torch.float64, device="cpu"), "max").tolist()
 
+    def ranges_of(self, numbers: Sequence[float]) -> list[tuple[float, float]]:
+        """For each of the numbers, the least and the largest on any rank."""
+        found = self.max_of([*numbers, *(-number for number in numbers)]) if numbers else []
+        return [(-negated, largest) for largest, negated in zip(found, found[len(numbers) :])]
+
     def sum_by_name(self, values: Mapping[Any, Scalar]) -> dict[Any, float]:
         """All-reduce numbers, with one read of the device. A missing name counts as 0."""
         sums: dict[Any, Any] = dict(values)

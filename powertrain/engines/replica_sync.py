@@ -17,7 +17,6 @@ from powertrain.compute import precision
 from powertrain.compute.model_structure import layout_of
 from powertrain.compute.workload import MicroBatch
 from powertrain.distributed import sync_batchnorm
-from powertrain.distributed.agreement import is_same_on_all_ranks, ranges_over_ranks
 from powertrain.distributed.batchnorm import RunningStatistics, batchnorm_layers
 from powertrain.distributed.buffers import BufferSync, buffer_at, persistent_buffers
 from powertrain.distributed.fingerprint import differing_copies, has_plain_values
@@ -62,7 +61,7 @@ class ReplicaSync:
         """Give every rank the weights and buffers of rank 0. Only those that differ are sent."""
         context, workload = self._context, self._context.workload
         layouts = [layout_of(tensor) for tensor in (*workload.module.parameters(), *workload.module.buffers())]
-        if not is_same_on_all_ranks(layouts, context.world):
+        if not context.world.is_same(layouts):
             raise ConfigError("The processes built models of different shapes. get_model must not depend on the rank.")
         lazy_init, self.lazy_init = self.lazy_init, None
         context.is_lazy = lazy_init is not None
@@ -88,7 +87,7 @@ class ReplicaSync:
         world = self._context.world
         # A tensor that has no checksum gets a number that differs between the ranks.
         checksums = [_checksum(tensor) if is_host_tensor(tensor) else -1 - world.rank for tensor in tensors]
-        ranges = ranges_over_ranks(checksums, world)
+        ranges = world.ranges_of(checksums)
         world.broadcast_tensors([tensor.detach() for tensor, (least, most) in zip(tensors, ranges) if least != most])
 
     def broadcast_new_tensors(self) -> None:
@@ -100,14 +99,14 @@ class ReplicaSync:
         new = {name: b for name, (slot, b) in buffers.items() if b is not None and slot not in self._known_buffers}
         new |= {name: p for name, p in parameters.items() if not is_lazy(p) and self._known.get(p) != layout_of(p)}
         names = sorted(new)
-        if not is_same_on_all_ranks([(name, layout_of(new[name])) for name in names], world):
+        if not world.is_same([(name, layout_of(new[name])) for name in names]):
             by_rank = world.all_gather_object({(name, layout_of(tensor)) for name, tensor in new.items()})
             names = sorted(name for name, _ in set.intersection(*by_rank.values()))
         self._broadcast_differing([new[name] for name in names])
 
     def _check_same_layouts(self, parameters: dict[str, nn.Parameter]) -> None:
         own = {name: layout_of(parameters[name]) for name in sorted(parameters)}
-        if is_same_on_all_ranks(own, self._context.world):
+        if self._context.world.is_same(own):
             return
         layouts = self._context.world.all_gather_object(own)
         for rank, theirs in layouts.items():

@@ -28,7 +28,7 @@ def clear_unread(workload: Workload) -> None:
 
 @contextlib.contextmanager
 def exporting_parameters(workload: Workload) -> Iterator[None]:
-    """A context in which a strategy's state dict has every parameter under its own name, and no buffer."""
+    """A context in which a strategy's state dict has every parameter under its own name."""
     with parameters_as_state(workload.model), parameters_as_state(workload.criterion):
         yield
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import os
 import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,13 +19,14 @@ from torch.optim import Optimizer
 from powertrain.batches import leaves
 from powertrain.callbacks.base import by_key, listed, with_wrapped
 from powertrain.checkpoints.modules import load_module, module_state
+from powertrain.compute import unread
 from powertrain.compute.oom_advice import add_advice
-from powertrain.compute.placeholders import is_placeholder, make_placeholder
+from powertrain.compute.placeholders import is_placeholder
 from powertrain.compute.workload import Workload
 from powertrain.distributed.launcher import copy_back, module_changes, transport
 from powertrain.errors import WorkerError
+from powertrain.runners.final_state import FinalState
 from powertrain.runners.setup import build_optimizers, from_hook, make_workload
-from powertrain.runners.state_file import StateFile
 from powertrain.runners.tasks import Task, Train
 
 if TYPE_CHECKING:
@@ -50,70 +53,104 @@ class _Reply:
     result: Any
     registrations: list[module_changes.Change]
     parts: tuple[nn.Module, nn.Module, dict[str, Optimizer]] | _RebuildState | None = None
-    state: StateFile | None = None  # the values that the parts lack
-    can_wait: bool = False  # nothing but runner.model leads to the weights, so they are read on first use
+    state: FinalState | None = None  # the values that the parts lack
 
 
 def launch(runner: Runner, task: Task[T]) -> T:
     """Returns the task's result. The runner's objects are then as if it had run in this process."""
-    engine = runner.engine
-    runner.model  # noqa: B018  (what an earlier run has left in files is needed now)
-    if not engine.spawns:
-        return engine.launch(functools.partial(_run_here, runner, task))
-    devices = {p.device for part in leaves(runner.model) if isinstance(part, nn.Module) for p in part.parameters()}
+    state = runner._run_state
+    if state.load_parts is not None:
+        runner.model  # noqa: B018  (the hooks build it again)
+    state.caller_pid = os.getpid()
     try:
-        changed = engine.launch(functools.partial(_run_in_worker, runner, task))
+        if runner.engine.spawns:
+            return _run_in_workers(runner, task)
+        return runner.engine.launch(functools.partial(_run_here, runner, task))
+    finally:
+        state.unread_parts = {"model", "criterion", "optimizer"}
+
+
+def _run_task(
+    runner: Runner, task: Task[T], wants_files: Callable[[], bool], needs_values: bool = True
+) -> tuple[T, FinalState | None]:
+    """Without files, a sharded engine all-gathers the values into the objects, if they are needed."""
+    engine = runner.engine
+    try:
+        with contextlib.ExitStack() as stack:
+            result = task.run(stack)
+            # Still within the logdir's lock, and while the checkpoint writer knows the files of `last`.
+            state = FinalState.write(runner) if engine.sharded and needs_values and wants_files() else None
+        engine.gather_kept_shards()
+    except BaseException as error:
+        add_advice(error, engine, runner.batch_size if runner.global_batch_size else 0)
+        engine.close(keep_state=False)  # the other ranks may be gone
+        raise
+    engine.close(keep_state=not engine.sharded or (needs_values and state is None))
+    return result, state
+
+
+def _run_here(runner: Runner, task: Task[T]) -> T:
+    held, earlier = _held_modules(runner), unread.unread_weights(runner._run_state.parts)
+
+    def wants_files() -> bool:
+        """If every rank has to get the full model back, an all-gather is the shorter way."""
+        return runner.engine.runtime.world.on_any_rank(held.isdisjoint(task.workload.model.modules()))
+
+    try:
+        result, state = _run_task(runner, task, wants_files)
+    except BaseException:
+        if not isinstance(task, Train):  # an evaluation that fails does not cost the trained weights
+            for parameter, stored in earlier.items():
+                unread.leave_weight_unread(parameter, stored)
+        raise
+    if state is not None:
+        state.hand_to(task.workload)
+        _read_held(runner, task.workload, held)
+    return result
+
+
+def _run_in_workers(runner: Runner, task: Task[T]) -> T:
+    held = _held_modules(runner)
+    model = runner._run_state.parts.get("model")
+    devices = {p.device for part in leaves(model) if isinstance(part, nn.Module) for p in part.parameters()}
+    try:
+        changed = runner.engine.launch(functools.partial(_run_in_worker, runner, task))
     except Exception as error:
         _receive_partial_result(runner, error)
         raise
     assert changed is not None
     reply: _Reply = changed.apply()
     module_changes.apply(reply.registrations, overwrite=False)
-    load_parts = functools.partial(_load_parts, runner, reply, devices.pop() if len(devices) == 1 else None)
-    if reply.can_wait:
-        runner._run_state.load_parts = load_parts
-    else:
-        load_parts()
+    device = devices.pop() if len(devices) == 1 else None
+    if isinstance(reply.parts, _RebuildState):
+        assert reply.state is not None
+        runner._run_state.load_parts = functools.partial(_build_again, runner, reply.parts, reply.state, device)
+        if held or not runner.engine.sharded:
+            runner.model  # noqa: B018
+    elif reply.parts is not None:
+        workload = Workload(*reply.parts)
+        if reply.state is not None:
+            reply.state.hand_to(workload)
+            _read_held(runner, workload, held)
+        _move_to(device, workload)
     for name in changed.skipped:  # last, since a filter may make it an error
-        warnings.warn(f"{name} could not be brought back from the worker processes.", stacklevel=4)
+        warnings.warn(f"{name} could not be brought back from the worker processes.", stacklevel=5)
     return reply.result
 
 
-@contextlib.contextmanager
-def _running_task(runner: Runner, task: Task[T], keep_state: bool) -> Iterator[T]:
-    try:
-        with contextlib.ExitStack() as stack:
-            result = task.run(stack)
-        yield result
-        runner.engine.gather_kept_shards()
-    except BaseException as error:
-        add_advice(error, runner.engine, runner.batch_size if runner.global_batch_size else 0)
-        runner.engine.close(keep_state=False)  # the other ranks may be gone
-        raise
-    runner.engine.close(keep_state and not runner.engine.context.is_lazy)
-
-
-def _run_here(runner: Runner, task: Task[T]) -> T:
-    with _running_task(runner, task, keep_state=True) as result:
-        state = StateFile.write_for_all(runner.engine, runner.logdir) if runner.engine.context.is_lazy else None
-    if state is not None:  # else every rank under torchrun would hold the full model
-        runner._run_state.load_parts = functools.partial(state.load_into, task.workload)
-        if _refers_to(_parts_of(runner, task.workload), _listeners_of(runner)):
-            runner.model  # noqa: B018
-    return result
-
-
 def _run_in_worker(runner: Runner, task: Task[Any]) -> copy_back.Updates | None:
-    engine, task.is_in_worker = runner.engine, True
-    given = [*leaves(runner._run_state.parts), *_listeners_of(runner)]  # the run may replace them
+    engine, parts, task.is_in_worker = runner.engine, runner._run_state.parts, True
+    given = [*leaves(parts), *_listeners_of(runner)]  # the run may replace them
     modules = [module for part in given if isinstance(part, nn.Module) for module in part.modules()]
     if not task.changes_weights:
         weights = (p for module in modules for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
-        transport.return_by_reference([*weights, *by_key(runner.optimizer).values()])
-    state = None
-    with _sending_partial_result(runner, task), _running_task(runner, task, keep_state=not engine.sharded) as result:
-        if engine.sharded and task.changes_weights:  # a tensor at a time, so that no worker holds the full model
-            state = StateFile.write(engine, runner.logdir)
+        transport.return_by_reference([*weights, *by_key(parts.get("optimizer")).values()])
+    with _sending_partial_result(runner, task):
+        try:
+            result, state = _run_task(runner, task, lambda: True, needs_values=task.changes_weights)
+        finally:  # the caller has the same files
+            optimizers = (part for part in given if isinstance(part, Optimizer))
+            transport.return_by_reference([*unread.unread_weights(given), *filter(unread.unread_states, optimizers)])
     if engine.local_rank:
         return None
     workload, listeners = task.workload, _listeners_of(runner)
@@ -121,8 +158,6 @@ def _run_in_worker(runner: Runner, task: Task[Any]) -> copy_back.Updates | None:
     runner._run_state.must_rebuild_loaders |= isinstance(task, Train) and "loaders" not in runner._run_state.passed_in
     reply = _Reply(result, _registrations_of(workload))
     if task.changes_weights:
-        is_held = any(map(transport.was_received, workload.module.modules()))
-        reply.can_wait = engine.sharded and not is_held and not _refers_to(_parts_of(runner, workload), listeners)
         _add_parts(reply, runner, workload, state)
     owners = [*listeners, *by_key(runner.scheduler).values(), *([] if engine.sharded else given + modules)]
     return copy_back.pack(
@@ -171,9 +206,9 @@ def _registrations_of(workload: Workload) -> list[module_changes.Change]:
     return [change for change in found if not copy_back.why_unsendable(change)]
 
 
-def _add_parts(reply: _Reply, runner: Runner, workload: Workload, state: StateFile | None) -> None:
+def _add_parts(reply: _Reply, runner: Runner, workload: Workload, state: FinalState | None) -> None:
     if state is not None:
-        _free(workload, state)
+        state.free(workload)
     reply.parts, reply.state = (workload.model, workload.criterion, workload.optimizers), state
     built = {name: part for name, part in runner._run_state.parts.items() if not transport.was_received(part)}
     if copy_back.why_unsendable([reply.parts, built]):
@@ -182,7 +217,7 @@ def _add_parts(reply: _Reply, runner: Runner, workload: Workload, state: StateFi
             [parameter.requires_grad for parameter in workload.module.parameters()],
             {key: one.state_dict() for key, one in by_key(runner.scheduler).items() if workload.optimizers},
         )
-        reply.state = state or StateFile.write(runner.engine, runner.logdir)
+        reply.state = state or FinalState.in_memory(runner.engine)
         for name in built:
             del runner._run_state.parts[name]
 
@@ -193,64 +228,49 @@ def _without_weights(state: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _free(workload: Workload, state: StateFile) -> None:
-    for parameter, _ in state.parameters_in(workload):
-        make_placeholder(parameter)
-    for optimizer in workload.optimizers.values():
-        optimizer.state.clear()
-
-
 def _listeners_of(runner: Runner) -> list[Any]:
     return [runner, *with_wrapped(listed(runner.callbacks)), *listed(runner.loggers)]
 
 
-def _parts_of(runner: Runner, workload: Workload) -> list[Any]:
-    return [
-        *workload.module.modules(),
-        *workload.module.parameters(),
-        *workload.module.buffers(),
-        *leaves(runner._run_state.parts),
-    ]
+def _held_modules(runner: Runner) -> weakref.WeakSet[nn.Module]:
+    """The layers with weights that the user has had in hand before this call: passed in, or read after a run."""
+    parts = runner._run_state.parts
+    in_files = unread.unread_weights(parts)
+    modules = (module for part in leaves(parts) if isinstance(part, nn.Module) for module in part.modules())
+    return weakref.WeakSet(m for m in modules if any(p not in in_files for p in m.parameters(recurse=False)))
 
 
-def _refers_to(parts: list[Any], owners: list[Any]) -> bool:
-    """Whether the user holds a part of the model by another way than ``runner.model``."""
-    ids = set(map(id, parts))
+def _read_held(runner: Runner, workload: Workload, held: weakref.WeakSet[nn.Module]) -> None:
+    """What the user holds by another way than the runner's own attributes gets its values at once."""
+    parts = runner._run_state.parts
     values = [
         value
-        for owner in owners
+        for owner in _listeners_of(runner)
         for name, value in vars(owner).items()
         if name not in ("_run_state", *getattr(owner, "_stays_behind", ()))
     ]
-    return any(isinstance(leaf, (nn.Module, nn.Parameter, Optimizer)) and id(leaf) in ids for leaf in leaves(values))
+    passed_in = [parts.get(name) for name in runner._run_state.passed_in]
+    unread.read_all([passed_in, values, [module for module in workload.module.modules() if module in held]])
 
 
-def _load_parts(runner: Runner, reply: _Reply, device: torch.device | None) -> None:
-    if reply.parts is None:
-        return
-    if isinstance(reply.parts, _RebuildState):
-        assert reply.state is not None
-        workload = _build_again(runner, reply.parts, reply.state)
-    else:
-        workload = Workload(*reply.parts)
-        if reply.state is not None:
-            reply.state.load_into(workload)
+def _move_to(device: torch.device | None, workload: Workload) -> None:
     if device is not None and device.type not in ("cpu", "meta"):  # what is new has come to the CPU
         workload.model.to(device)
         workload.move_optimizer_state()
 
 
-def _build_again(runner: Runner, rebuild: _RebuildState, state: StateFile) -> Workload:
+def _build_again(runner: Runner, rebuild: _RebuildState, state: FinalState, device: torch.device | None) -> None:
     for name in ("model", "criterion"):
         from_hook(runner, name)
     workload = make_workload(runner)
-    if state.outline["optimizers"]:
+    if state.optimizers:
         build_optimizers(runner, workload)
-    state.load_into(workload)
+    state.hand_to(workload)
+    unread.read_all([workload.module, workload.optimizers])
     for name, module, buffers in zip(("model", "criterion"), (workload.model, workload.criterion), rebuild.buffers):
         load_module(module, {**module_state(module), **buffers}, name)
     for key, saved in rebuild.schedulers.items():
         by_key(runner.scheduler)[key].load_state_dict(saved)
     for parameter, is_trained in zip(workload.module.parameters(), rebuild.trainable):
         parameter.requires_grad_(is_trained)
-    return workload
+    _move_to(device, workload)

@@ -15,6 +15,7 @@ import torch
 from powertrain import batch_splitting, batches, flags
 from powertrain.callbacks.base import Callback, listed, with_wrapped
 from powertrain.callbacks.runner_protocol import CallbackContext
+from powertrain.compute.unread import read_all
 from powertrain.engines.engine import Engine
 from powertrain.errors import ConfigError, Interrupted
 from powertrain.folders import any_path, as_local
@@ -74,7 +75,11 @@ class _Part:
         if (load_parts := runner._run_state.load_parts) is not None:
             runner._run_state.load_parts = None
             load_parts()
-        return runner._run_state.parts.get(self.name)
+        part = runner._run_state.parts.get(self.name)
+        if self.name in runner._run_state.unread_parts:
+            read_all(part)
+            runner._run_state.unread_parts.discard(self.name)
+        return part
 
     def __set__(self, runner: Any, value: Any) -> None:
         runner._run_state.parts[self.name] = value

@@ -25,6 +25,7 @@ from powertrain.loggers.console import ConsoleLogger
 from powertrain.loggers.csv import CSVLogger
 from powertrain.runners.data.distributed_loader import Batching, DistributedLoader
 from powertrain.runners.data.factory import check_loader
+from powertrain.runners.final_state import take_up_unread
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -96,6 +97,7 @@ def prepare_engine(runner: Runner, workload: Workload) -> None:
             f"The model has lazy layers without shapes, which the engine {engine.name!r} cannot shard. Call it once on "
             "a sample when you build it."
         )
+    take_up_unread(engine, workload)
     engine.prepare(workload)
 
 

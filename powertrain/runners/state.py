@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from powertrain.errors import ConfigError
+from powertrain.runners.checkpointing.scratch import keep_in_files
 from powertrain.runners.metric_reduction import Sums, means
 
 if TYPE_CHECKING:
@@ -79,7 +80,8 @@ class RunState:
     # What outlasts a call of run(), evaluate_loader() or predict_loader()
     parts: dict[str, Any] = field(default_factory=dict)  # the model, criterion, optimizer and scheduler
     passed_in: set[str] = field(default_factory=set)  # names of the objects given to train(), which beat the hooks
-    load_parts: Callable[[], None] | None = None  # after a sharded run, reads the full weights on first use
+    unread_parts: set[str] = field(default_factory=set)  # names of those that a sharded run may have left in files
+    load_parts: Callable[[], None] | None = None  # builds, on first use, the parts that workers could not send back
     must_rebuild_loaders: bool = False  # get_loaders has run in worker processes only
     has_trained: bool = False
     tuned_engine: Engine | None = None  # chosen by the trials of "auto"
@@ -88,6 +90,7 @@ class RunState:
 
     # Of the call in progress
     is_running: bool = False
+    caller_pid: int = 0  # of the process that has made it, which is not a worker's own
     engine: Engine | None = None  # None until runner.engine is first read
     training: TrainingRun | None = None
     observer: RunObserver | None = None
@@ -102,6 +105,7 @@ class RunState:
     # The launcher does not copy these back from a worker process.
     _stays_behind = (
         "subclass",
+        "unread_parts",
         "load_parts",
         "tuned_engine",
         "warned",
@@ -118,6 +122,11 @@ class RunState:
         return self.training is not None
 
     @property
+    def lacks_model(self) -> bool:
+        """As ``runner.model is None``, without reading any weights."""
+        return self.parts.get("model") is None and self.load_parts is None
+
+    @property
     def is_trial(self) -> bool:
         return self.observer is not None
 
@@ -126,6 +135,9 @@ class RunState:
 
     def save_with_rotation(self, folders: Sequence[Path]) -> None:
         self.training_between_steps("Saving a checkpoint").save_to(folders, wait=False)
+
+    def keep_shards(self, state: Mapping[str, Any]) -> dict[str, Any] | None:
+        return keep_in_files(self.training_between_steps("keep_shards").runner, state)
 
     def training_between_steps(self, call: str) -> TrainingRun:
         """The training run. Raises, naming ``call``, outside a training run and within a micro-batch."""

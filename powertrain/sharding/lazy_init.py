@@ -33,7 +33,6 @@ from powertrain.compat.dispatch import (
     written_arguments,
 )
 from powertrain.compat.patching import replaced_items
-from powertrain.distributed.agreement import hash_of, is_same_on_all_ranks, ranges_over_ranks
 from powertrain.distributed.collectives import GroupCollectives
 from powertrain.errors import ConfigError
 from powertrain.heartbeat import beat
@@ -268,10 +267,10 @@ class LazyInit(TorchDispatchMode):
                 self._make_file_copy(storage, entry, entry.file_copy)
                 return
             replayed = _replayed(entry)
-            identities, crcs, (_, has_any_failed) = ranges_over_ranks(
-                [hash_of((entry.number, storage.nbytes())), entry.crc, replayed is None], self._world
+            numbers, sizes, crcs, (_, has_any_failed) = self._world.ranges_of(
+                [entry.number, storage.nbytes(), entry.crc, replayed is None]
             )
-            if identities[0] != identities[1]:
+            if numbers[0] != numbers[1] or sizes[0] != sizes[1]:
                 raise ConfigError(_RANKS_DIFFER)
             as_bytes, group = _as_bytes(storage), self._world.host_group
             if replayed is None or has_any_failed:
@@ -306,13 +305,13 @@ class LazyInit(TorchDispatchMode):
         weights = list(parameters)
         storages = {weight.untyped_storage() for weight in _host_tensors(weights)}
         others = {entry.number: storage for storage, entry in self._entries.items() if storage not in storages}
-        if not is_same_on_all_ranks(sorted(others), self._world):
+        if not self._world.is_same(sorted(others)):
             raise ConfigError(_RANKS_DIFFER)
         for number in sorted(others):
             self._restore(others[number])
             del self._entries[others[number]]
         copies = {weight: self._file_copy_of(weight) for weight in weights}
-        ranges = ranges_over_ranks([_identity(copy) for copy in copies.values()], self._world)
+        ranges = self._world.ranges_of([_identity(copy) for copy in copies.values()])
         agreed = {}
         for (weight, copy), (least, greatest) in zip(copies.items(), ranges):
             if least != greatest:  # the ranks have read different files

@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import powertrain as pt
+from powertrain.compute.placeholders import is_placeholder
 from powertrain.distributed.cluster_env import first_node, rank_info_from_env
 
 LOADER = DataLoader(points(13), 6)
@@ -73,7 +74,7 @@ def test_a_sharded_model_is_put_together_when_asked_for():
     runner, expected = Classifier(engine=cpu("fsdp", min_block_parameters=1)), Classifier()
     runner.run()
     expected.run()
-    assert runner._run_state.load_parts is not None
+    assert is_placeholder(runner._run_state.parts["model"][0].weight)
     assert_same(runner.model, expected.model)
     assert type(runner.model[0]) is nn.Linear
     assert runner.optimizer.state[runner.model[0].weight]["step"] == 3

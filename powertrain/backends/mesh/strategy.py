@@ -27,6 +27,7 @@ from powertrain.backends.mesh.state import MeshState, TensorMetadata
 from powertrain.backends.mesh.tensor_parallel.layers import TensorParallel, local_view
 from powertrain.backends.mesh.tensor_parallel.plans import find_plan
 from powertrain.checkpoints.optimizers import with_inner
+from powertrain.checkpoints.shards import Shard
 from powertrain.compat.module_calls import Call, routed
 from powertrain.compat.transformers import refusing_outputs, without_caches
 from powertrain.compute.blocks import block_notes, blocks_within, choose_blocks
@@ -125,6 +126,7 @@ class Mesh(Strategy):
         self.view.install(originals, self._layout_of, fsdp, self.other_stages)
         self.hooks = UserHooks(context, self.view, self.local_gradients)
         context.placement.replica_group = self._replica_group
+        context.placement.gather_kept_shards = functools.partial(self._end_run, context.placement.gather_kept_shards)
         context.cleanup.callback(self._before_close)
 
     def _plan_tensor_parallel(self) -> TensorParallel:
@@ -232,6 +234,13 @@ class Mesh(Strategy):
             return "stages", self.state.stages_of[tensor]
         return "shard", self.context.rank % self.context.runtime.model_size
 
+    def _end_run(self, gather_kept_shards: Callable[[], None] | None) -> None:
+        """The buffers stay in the model, also where the weights go to files."""
+        if gather_kept_shards:
+            gather_kept_shards()
+        with self.view.paused():
+            self.state.broadcast_buffers()
+
     def _before_close(self) -> None:
         if self.context.keep_state:
             self.state.broadcast_buffers()
@@ -334,8 +343,14 @@ class Mesh(Strategy):
             local = None if is_absent else dtensors.full_tensor(shard)
             return state.all_gather(original, local, TensorMetadata(shape, dtype))
 
+        def locate(shard: Any) -> list[Shard] | None:
+            if is_absent:
+                return []
+            own = dtensors.locate(shard)
+            return own if own is None or spec is None else [located for one in own for located in spec.locate(one)]
+
         kind = stages if spec is None else (stages, tuple(spec.dims.items()), spec.fused)
-        return Layout(name, kind, take_shard, all_gather, spec.shape if spec else None, is_full, is_absent)
+        return Layout(name, kind, take_shard, all_gather, spec.shape if spec else None, is_full, is_absent, locate)
 
     @property
     def _has_full_parameters(self) -> bool:

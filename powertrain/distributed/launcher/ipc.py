@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import mmap
 import os
 import socket
 import tempfile
@@ -22,7 +21,8 @@ from powertrain.heartbeat import beat
 
 _CHUNK = 2**23  # bytes
 _ALIGNMENT = 64
-_MAX_FILES = 16  # in one message
+_MAX_FILES = 64  # in one datagram
+_MORE = "more"  # the tag of a datagram whose files belong to the next message
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> memoryview:
@@ -40,6 +40,21 @@ def _file_in(folder: str | os.PathLike[str] | None) -> int | None:
 def memory_file() -> int | None:
     """Conda's Python is built without ``memfd_create``, and macOS has neither."""
     return os.memfd_create("powertrain") if hasattr(os, "memfd_create") else _file_in("/dev/shm")
+
+
+def allow_more_files(count: int) -> bool:
+    """Raise this process's limit on open files by ``count``, if those are many. Returns False if it cannot."""
+    if count >= _MAX_FILES:
+        import resource  # which Windows lacks
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if soft == resource.RLIM_INFINITY:
+            return True
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft + count, hard))
+        except (OSError, ValueError):
+            return count < soft // 4
+    return True
 
 
 def _new_files(fallback: str | os.PathLike[str] | None) -> Iterator[int]:
@@ -71,7 +86,6 @@ class SharedFile:
         self.descriptor = descriptor
         self._close = weakref.finalize(self, os.close, descriptor)
         self._close.atexit = False
-        self._mapping: mmap.mmap | None = None
 
     def append(self, data: bytes | memoryview) -> int:
         """Returns the offset at which ``data`` starts."""
@@ -125,10 +139,15 @@ class SharedFile:
 
     def read_storage(self, offset: int, size: int) -> torch.UntypedStorage:
         storage = torch.UntypedStorage(size, device="cpu")
-        view = _bytes_of(storage)
-        for start in range(0, size, _CHUNK):
-            os.preadv(self.descriptor, [view[start : start + _CHUNK]], offset + start)
+        self.read_into(offset, _bytes_of(storage))
         return storage
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        done = 0
+        while done < len(buffer):
+            if not (count := os.preadv(self.descriptor, [buffer[done : done + _CHUNK]], offset + done)):
+                raise OSError("it ends too early")
+            done += count
 
     def update_storage(self, offset: int, storage: torch.UntypedStorage) -> None:
         """Overwrite only the chunks that differ, since the storage may be mapped from a read-only file."""
@@ -137,14 +156,6 @@ class SharedFile:
             part = view[start : start + _CHUNK]
             if (new := self.read(offset + start, len(part))) != part.tobytes():
                 part[:] = new
-
-    def map_tensor(self, offset: int, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-        """It takes no memory until it is read, and a write to it does not reach the file."""
-        if not shape.numel():
-            return torch.empty(shape, dtype=dtype, device="cpu")
-        if self._mapping is None:
-            self._mapping = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_COPY)
-        return torch.frombuffer(self._mapping, dtype=dtype, count=shape.numel(), offset=offset).view(shape)
 
 
 class Channel:
@@ -155,6 +166,7 @@ class Channel:
         self._socket.set_inheritable(False)
         self._socket.settimeout(None)
         self.descriptor = descriptor
+        self._files: list[SharedFile] = []  # of a message that has not all come
 
     @classmethod
     def pair(cls) -> tuple[Channel, Channel]:
@@ -162,7 +174,12 @@ class Channel:
         return cls(left.detach()), cls(right.detach())
 
     def send(self, tag: str, files: Sequence[SharedFile]) -> None:
-        socket.send_fds(self._socket, [tag.encode()], [file.descriptor for file in files])
+        descriptors = [file.descriptor for file in files]
+        allow_more_files(len(descriptors))  # those on their way count too
+        while len(descriptors) > _MAX_FILES:
+            socket.send_fds(self._socket, [_MORE.encode()], descriptors[:_MAX_FILES])
+            del descriptors[:_MAX_FILES]
+        socket.send_fds(self._socket, [tag.encode()], descriptors)
 
     def receive(self) -> list[SharedFile]:
         """Waits for the next message."""
@@ -179,10 +196,15 @@ class Channel:
         return messages
 
     def _next(self) -> tuple[str, list[SharedFile]]:
-        tag, descriptors, _, _ = socket.recv_fds(self._socket, 64, _MAX_FILES)
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-        return tag.decode(), [SharedFile(descriptor) for descriptor in descriptors]
+        tag = _MORE.encode()
+        while tag == _MORE.encode():
+            tag, descriptors, _, _ = socket.recv_fds(self._socket, 64, _MAX_FILES)
+            allow_more_files(len(descriptors))
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+            self._files += map(SharedFile, descriptors)
+        files, self._files = self._files, []
+        return tag.decode(), files
 
     def __enter__(self) -> Channel:
         return self

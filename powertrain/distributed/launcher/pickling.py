@@ -26,6 +26,7 @@ from powertrain.compat.autograd import HOOK_TABLES
 from powertrain.compat.optimizers import enable_step_hooks
 from powertrain.compat.tensors import make_subclass, storage_id, untyped
 from powertrain.compute.placeholders import is_placeholder, unguarded
+from powertrain.compute.unread import UnreadState
 from powertrain.distributed.launcher import library_files
 from powertrain.distributed.launcher.ipc import SharedFile
 
@@ -125,6 +126,7 @@ class Writer(cloudpickle.Pickler):
         self.file = file
         self._pickled = io.BytesIO()
         self.storages: list[torch.UntypedStorage] = []
+        self.attached: list[SharedFile] = []  # other files that the objects hold, to be sent beside the pickle
         self.by_value: set[int] = set()  # functions whose name leads to another one in a fresh process
         self._records: dict[int, tuple[Any, ...]] = {}
         self._cells: dict[int, tuple[Any, Any]] = {}
@@ -145,6 +147,9 @@ class Writer(cloudpickle.Pickler):
             return "storage", *self._record(untyped(obj)), obj.dtype
         if kind is torch.UntypedStorage:
             return "storage", *self._record(obj), None
+        if kind is SharedFile:
+            self.attached.append(obj)
+            return "file", len(self.attached) - 1
         return None
 
     def _record(self, storage: torch.UntypedStorage) -> tuple[Any, ...]:
@@ -165,6 +170,8 @@ class Writer(cloudpickle.Pickler):
         kind = type(obj)
         if issubclass(kind, torch.Tensor):
             return _reduce_tensor(obj)
+        if kind is UnreadState:  # its own pickle would read it
+            return object.__new__, (kind,), dict(vars(obj))
         if kind is types.FunctionType:
             return self._reduce_function(obj)
         if kind is types.CodeType:  # cloudpickle would drop the file's name from tracebacks
@@ -214,11 +221,13 @@ class Reader(pickle.Unpickler):
         self.storages: dict[int, torch.UntypedStorage] = {}
         super().__init__(self._pickled)
 
-    def open(self, file: SharedFile) -> None:
-        self._file = file
+    def open(self, file: SharedFile, *attached: SharedFile) -> None:
+        self._file, self._attached = file, attached
         self._pickled.__init__(file.last())  # type: ignore[misc]
 
     def persistent_load(self, pid: Any) -> Any:
+        if pid[0] == "file":
+            return self._attached[pid[1]]
         _, number, offset, size, device, origin, dtype = pid
         if number not in self.storages:
             self.storages[number] = self._read_storage(offset, size, torch.device(device), origin)

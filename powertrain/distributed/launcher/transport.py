@@ -120,11 +120,11 @@ class JobSender:
         del self._writer, self._comparison
 
     def _send(self, channels: Sequence[Channel]) -> None:
-        file = self._writer.seal()
-        self._writer.file = None
+        files = [self._writer.seal(), *self._writer.attached]
+        self._writer.file, self._writer.attached = None, []
         for channel in channels:
             with contextlib.suppress(ConnectionError):  # the launcher will find that worker dead
-                channel.send("job", [file])
+                channel.send("job", files)
 
     def _sendable(self, changes: list[module_changes.Change]) -> list[module_changes.Change]:
         writer = self._writer
@@ -199,18 +199,11 @@ def return_by_reference(objects: Iterable[Any]) -> None:
 
 
 class ReplyWriter(Writer):
-    def __init__(self, file: SharedFile | None) -> None:
-        super().__init__(file)
-        self.attached: list[SharedFile] = []
-
     def persistent_id(self, obj: Any) -> Any:
         if id(obj) in _by_reference and (number := number_of(obj)) is not None:
             return "original", number
         if obj is ORIGINALS:
             return ("originals",)
-        if type(obj) is SharedFile:
-            self.attached.append(obj)
-            return "file", len(self.attached) - 1
         return super().persistent_id(obj)
 
     def reducer_override(self, obj: Any) -> Any:
@@ -225,15 +218,14 @@ class ReplyReader(Reader):
     def __init__(self, files: Sequence[SharedFile], originals: Originals) -> None:
         super().__init__()
         self.originals = originals
-        self._attached = files[1:]
-        self.open(files[0])
+        self.open(*files)
 
     def persistent_load(self, pid: Any) -> Any:
         if pid[0] == "original":
             return self.originals.objects[pid[1]]
         if pid[0] == "originals":
             return self.originals
-        return self._attached[pid[1]] if pid[0] == "file" else super().persistent_load(pid)
+        return super().persistent_load(pid)
 
 
 def pack_reply(value: Any) -> list[SharedFile]:
