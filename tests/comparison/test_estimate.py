@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from jobs import ROOT, python
+from simulated_cuda import is_active
 
 from powertrain.cli.main import main
 from powertrain.compute import devices
@@ -27,6 +28,8 @@ def test_estimate_allocates_nothing():
     assert 2 * count < rows["tp"]["total_bytes"] < rows["pp"]["total_bytes"] < 2.4 * count
     assert [name for name, row in rows.items() if row["fits"]] == ["fsdp", "tp", "pp", "ds-zero3", "fs-fddp"]
     assert int(done.stderr.split()[-1]) < 1.5e9
+    assert [name for name, row in rows.items() if row["peak_bytes"]] == ["ddp", "fsdp", "tp"]
+    assert 16 * count < rows["ddp"]["peak_bytes"] and 2 * count < rows["fsdp"]["peak_bytes"] < 3 * count
 
 
 def test_estimate_counts_frozen_weights_and_the_optimizers_own_state(tmp_path, capsys):
@@ -48,3 +51,87 @@ def test_estimate_takes_the_precision_of_an_engine_that_is_given_by_name(tmp_pat
     (tmp_path / "job.py").write_text("import jobs\njobs.Classifier(engine='amp-ddp').run()\n")
     assert main(["estimate", str(tmp_path / "job.py"), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["precision"] == "amp"
+
+
+_JOB = """
+import torch, powertrain as pt
+from torch import nn
+
+class Job(pt.Runner):
+    def handle_batch(self, batch):
+        hidden = self.model(batch)
+        {body}
+        return hidden.sum()
+
+    def on_step_end(self, runner):
+        raise SystemExit("This could have saved the model.")
+
+    on_exception = on_epoch_end = on_experiment_end = on_step_end
+
+model = nn.Sequential(*(nn.Sequential(nn.Linear(1000, 1000, bias=False), nn.Tanh(), nn.Tanh()) for _ in range(4)))
+data = torch.utils.data.DataLoader(torch.zeros(1000).expand(8000, -1), 8000)
+Job({settings}).train(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.1), loaders={{"train": data}})
+"""
+
+
+def rows_of(folder, capsys, *flags, body="", settings=""):
+    (folder / "job.py").write_text(_JOB.format(body=body, settings=settings))
+    assert main(["estimate", str(folder / "job.py"), "--json", *flags]) == 0
+    return {row["name"]: row for row in json.loads(capsys.readouterr().out)["engines"]}
+
+
+@pytest.mark.every_torch
+@pytest.mark.parametrize(
+    "flags, samples, kept",
+    [  # kept: the bytes of a sample's input and of the outputs that backward needs, in thousands
+        (["--nproc=4"], 2000, 4 + 8 * 4),
+        (["--nproc=400"], 20, 4 + 8 * 4),
+        (["--nproc=4", "--micro-batch-size=100"], 100, 4 + 8 * 4),
+        (["--nproc=4", "--activation-checkpointing"], 2000, 4 + 3 * 4),
+    ],
+)
+def test_a_dry_run_counts_what_backward_needs(tmp_path, capsys, flags, samples, kept):
+    rows = rows_of(tmp_path, capsys, "--memory=60MB", *flags, body="self.log_metric('top', hidden.max().item())")
+    for row in (rows["ddp"], rows["fsdp"]):
+        assert row["micro_batch_size"] == samples
+        assert row["activations_bytes"] == pytest.approx(samples * kept * 1000, abs=1000)
+        assert row["peak_bytes"] > row["parameters_bytes"] + row["activations_bytes"]
+        assert (row["fits"], row["step_fits"]) == (True, samples < 2000)
+    assert (rows["ds-zero3"]["peak_bytes"], rows["ds-zero3"]["step_fits"]) == (None, None)
+    assert "libraries" in rows["ds-zero3"]["no_dry_run"]
+
+
+def test_estimate_follows_hybrid_sharding(tmp_path, capsys):
+    row = rows_of(tmp_path, capsys, "--nproc=8", settings="engine=pt.get_engine('fsdp', replicas=4)")["fsdp"]
+    assert (row["parameters_bytes"], row["micro_batch_size"]) == (8e6, 1000)
+
+
+@pytest.mark.parametrize(
+    "body, settings, cause",
+    [
+        ("hidden = hidden[hidden > 0]", "", "the shape of what `index` gives depends on computed values at job.py:8"),
+        ("hidden = -hidden if hidden.sum() > 0 else hidden", "", "it branches on a computed value at job.py:8"),
+        ("hidden = self.model(hidden[: int(hidden.sum())])", "", "it reads a computed value at job.py:8, and runs"),
+        ("hidden = self.model(hidden[hidden.argmax(0).tolist()])", "", "it reads a computed value at job.py:8"),
+        ("1 / 0", "", "it fails at job.py:8 with ZeroDivisionError"),
+        ("", "engine=pt.get_engine('de', compile=True)", "the compiler decides"),
+        ("", "micro_batch_size='auto'", "Give --micro-batch-size"),
+    ],
+)
+def test_what_cannot_be_dry_run_gets_the_cause_and_no_number(tmp_path, capsys, body, settings, cause):
+    rows = rows_of(tmp_path, capsys, "--nproc=2", body=body, settings=settings)
+    for row in (rows["ddp"], rows["fsdp"]):
+        assert cause in row["no_dry_run"]
+        assert (row["activations_bytes"], row["peak_bytes"]) == (None, None)
+    assert rows["ddp"]["total_bytes"] == 32e6
+    assert not torch.distributed.is_initialized()
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_the_peak_of_a_step_is_the_one_that_the_device_measures():
+    done = python(ROOT / "benchmarks/step_estimate.py", "--nproc=2", "--width=64", "--length=32", "--json")
+    workspaces = 0 if is_active() else 100e6  # cuBLAS takes them from torch's allocator
+    for case, (measured, estimate) in json.loads(done.stdout).items():
+        assert 0.97 * (measured - workspaces) < estimate < 1.03 * measured, case

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from powertrain.comparison.dry_run.fake_tensors import FakeTensors, ValuesNeededError
 from powertrain.compat.dispatch import dispatch_modes_disabled, tree_leaves
 from powertrain.compat.fakes import finished_work, only_fake_groups, replaced_kernels, schema_of
+from powertrain.compat.patching import replaced
 from powertrain.distributed import process_groups
 from powertrain.distributed.cluster_env import RankInfo
 
@@ -28,21 +30,23 @@ _KINDS = {
 
 
 class Collective(NamedTuple):
-    """One call. ``rank`` and ``size`` are within its group, and ``root`` is None where all ranks are alike."""
+    """One call. ``rank`` and ``size`` are within its ``group``, whose name is the same on all its ranks."""
 
     kind: str
     outputs: list[torch.Tensor]
     inputs: list[torch.Tensor]
     rank: int
     size: int
-    root: int | None
+    group: str
+    op: Any  # of a reduction, as a number
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def _answer(call: Collective, is_sum: bool) -> None:
+def _answer(call: Collective) -> None:
+    is_sum = call.op == int(dist.ReduceOp.SUM)
     if call.kind in ("all-reduce", "reduce") and is_sum:
         for tensor in call.outputs:
             tensor.mul_(call.size)
@@ -67,37 +71,37 @@ def _run(name: str, tensors: FakeTensors, listener: Callable[[Collective], None]
     arguments = dict(zip((argument.name for argument in schema.arguments), values))
     group = dist.ProcessGroup.unbox(arguments["process_group"])  # type: ignore[attr-defined]
     outputs, inputs = _tensors(values[0]), _tensors(values[1])
-    call = Collective(_KINDS[name], outputs, inputs, group.rank(), group.size(), arguments.get("root_rank"))
+    op = arguments["reduce_op"].op() if "reduce_op" in arguments else None
+    call = Collective(_KINDS[name], outputs, inputs, group.rank(), group.size(), group.group_name, op)
     if call.kind == "recv":
         raise ValuesNeededError("it waits for a message from another rank")
-    if listener:
-        listener(call)
-    if not any(map(tensors.is_fake, (*outputs, *inputs))):
-        is_sum = "reduce_op" in arguments and arguments["reduce_op"].op() == int(dist.ReduceOp.SUM)
-        with dispatch_modes_disabled(), torch.no_grad():
-            _answer(call, is_sum)
+    with dispatch_modes_disabled(), torch.no_grad():
+        if not any(map(tensors.is_fake, (*outputs, *inputs))):
+            _answer(call)
+        if listener:
+            listener(call)
     work = finished_work(outputs)
     return (values[0], work) if len(schema.returns) == 2 else work
 
 
 @contextlib.contextmanager
 def fake_job(
-    rank: int, world_size: int, tensors: FakeTensors, listener: Callable[[Collective], None] | None = None
+    place: RankInfo, tensors: FakeTensors, listener: Callable[[Collective], None] | None = None
 ) -> Iterator[None]:
     """A context in which an engine finds itself in a job, and no collective leaves this process.
 
     Args:
-        rank: This process's. It has its node to itself.
-        world_size: Any number.
+        place: This process's rank, in a world of any size.
         tensors: Tells which tensors are fake. A collective leaves those alone.
-        listener: Is given each collective.
+        listener: Is given each collective, and may change its outputs.
     """
     kernels = {name: functools.partial(_run, name, tensors, listener) for name in _KINDS}
     with contextlib.ExitStack() as stack:
         stack.enter_context(only_fake_groups())
         stack.enter_context(replaced_kernels("c10d", "CPU", kernels))
-        process_groups.set_rank_info(RankInfo(rank, 0, world_size, "", 1))
+        process_groups.set_rank_info(place)
         stack.callback(process_groups.set_rank_info, None)
-        dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=world_size)
+        stack.enter_context(replaced(sys, "excepthook", sys.excepthook))  # torch has its own print the rank
+        dist.init_process_group("fake", store=dist.HashStore(), rank=place.rank, world_size=place.world_size)
         stack.callback(process_groups.disconnect)
         yield

@@ -142,10 +142,14 @@ class FakeTensors(TorchDispatchMode):
         if (allocation := self.allocations.get(key)) is None:
             allocation = self.allocations[key] = Allocation(made_by=made_by)
             weakref.finalize(storage, self._release, key).atexit = False
-        self.nbytes += storage.nbytes() - allocation.nbytes
-        allocation.nbytes = storage.nbytes()
+        size = self._size_of(storage, allocation)
+        self.nbytes += size - allocation.nbytes
+        allocation.nbytes = size
         self.peak = max(self.peak, self.nbytes)
         return allocation
+
+    def _size_of(self, storage: torch.UntypedStorage, allocation: Allocation) -> int:
+        return storage.nbytes()
 
     def _release(self, key: int) -> None:
         self.nbytes -= self.allocations.pop(key).nbytes

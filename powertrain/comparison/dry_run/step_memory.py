@@ -27,6 +27,7 @@ from powertrain.comparison.dry_run.gpu_kernels import like_a_gpu
 from powertrain.compat.dispatch import dispatch_modes_disabled
 from powertrain.compat.patching import replaced
 from powertrain.compute.workload import Forward, Loss, MicroBatch, Step
+from powertrain.distributed.cluster_env import RankInfo
 from powertrain.engines.engine import Engine
 from powertrain.engines.registry import PRESETS, get_engine
 from powertrain.errors import PowertrainError
@@ -235,7 +236,7 @@ def step_memory(runner: Runner, name: str, world_size: int, options: Mapping[str
         stack.enter_context(dispatch_modes_disabled())
         stack.enter_context(replaced(logging.getLogger("powertrain"), "disabled", True))
         try:
-            stack.enter_context(fake_job(0, world_size, tensors))
+            stack.enter_context(fake_job(RankInfo(0, 0, world_size, ""), tensors))
             engine = _engine_for(runner, name, options)
             with engine.runtime.on_device():
                 engine.runtime.connect()  # type: ignore[attr-defined]
