@@ -55,6 +55,12 @@ def test_engine_conforms_on_one_gpu(name, request):
     assert_passed(shared_report(request, "cuda", 1))
 
 
+@pytest.mark.full
+@pytest.mark.skipif(torch.cuda.device_count() < 4, reason="needs four GPUs")
+def test_hybrid_sharding_conforms_on_four_gpus():
+    assert_conforms_on(4, "fsdp", replicas=2)
+
+
 def test_ddp_conforms_with_two_processes_on_one_gpu(monkeypatch):
     """NCCL refuses to share a GPU. Over gloo this reaches SyncBatchNorm's kernels and the padding all the same."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
