@@ -42,8 +42,8 @@ test-cuda: .venv/.development
 	OMP_WAIT_POLICY=passive $(BIN)/python $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),,tests/simulated_cuda --gpus 4 python) \
 		$(PYTEST) --device=cuda -m "($(SELECTED)) and ($(ON_CUDA)) and not (xla or hosts)"
 
-# As root, with Debian's iproute2, slurmctld, slurmd, slurm-client and munge.
-test-hosts: .venv/.development
+# As root, with Debian's iproute2, slurmctld, slurmd, slurm-client and munge. Without micromamba, put SeaweedFS on PATH.
+test-hosts: .venv/.development $(if $(MICROMAMBA),.venv-seaweedfs/bin/weed)
 	$(BIN)/python -m pytest tests/hosts -m "$(SELECTED)" -p no:cacheprovider
 
 test-full:
@@ -90,13 +90,18 @@ environments: .venv/.development .venv-xla/.development .venv-newest/.developmen
 	touch $@
 
 .venv/.development: .venv/.examples
-	$(IN_TURN) $(BIN)/python $(INSTALL) --editable ".[examples,test,front-test,lint,docs,$(BACKENDS),tensorboard,mlflow,wandb,onnx]"
+	$(IN_TURN) $(BIN)/python $(INSTALL) --editable ".[examples,test,front-test,lint,docs,$(BACKENDS),tensorboard,mlflow,wandb,onnx,s3]"
 	$(BIN)/python $(INSTALL) $(COLOSSALAI)
 	touch $@
 
 .venv/.peers: .venv/.examples
 	$(BIN)/python $(INSTALL) --editable ".[bench,deepspeed]"
 	touch $@
+
+# An S3 server for the tests on several hosts: one static program.
+.venv-seaweedfs/bin/weed:
+	$(MICROMAMBA) create --quiet --yes --prefix $(CURDIR)/.venv-seaweedfs --override-channels --channel conda-forge \
+		--no-deps seaweedfs=4.18
 
 # conda-forge has a CPU build of this torch, of 1 GB. PyPI's brings several GB of CUDA.
 .venv-xla/bin/python:

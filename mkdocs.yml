@@ -57,8 +57,10 @@ nav:
       - Compute metrics: metrics.md
       - Log a run: loggers.md
       - Save and resume: checkpoints.md
+      - Keep a run in object storage: object-storage.md
       - Survive interruptions: long-runs.md
       - Train on several nodes: clusters.md
+      - Stream a large dataset: streams.md
       - Fit a large model: large-models.md
       - Use tensor and pipeline parallelism: model-parallel.md
       - Fine-tune and export: fine-tuning.md

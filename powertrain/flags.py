@@ -33,7 +33,7 @@ _SETTING_FLAGS: list[_Flag] = [
     ("--keep-last", "keep_last", int, "how many of the latest checkpoints to keep"),
     ("--keep-best", "keep_best", int, "how many of the best checkpoints to keep"),
     ("--seed", "seed", int, "seed of the initial weights, the order of the data, augmentation and dropout"),
-    ("--logdir", "logdir", str, "folder for logs and checkpoints"),
+    ("--logdir", "logdir", str, "folder or URL for logs and checkpoints"),
     ("--resume", "resume", str, "a checkpoint's folder, or 'auto' to go on from --logdir"),
     ("--no-strict-resume", "strict_resume", None, "on another world size, take rank 0's state where ranks differed"),
     ("--restart-epoch", "restart_epoch", None, "resume from the start of the checkpoint's epoch"),

@@ -29,10 +29,9 @@ U = TypeVar("U")
 
 log = logging.getLogger("powertrain")
 RETRY_SECONDS = 300.0
-_THREADS = 8
 _WRITE_BYTES = 8 * 2**20
 _LASTING_ERRNOS = (errno.EINVAL, errno.EPERM, errno.EACCES, errno.ENOSYS, errno.ENAMETOOLONG)
-_answering: set[str] = set()  # stores that this process has reached
+_is_up: dict[str, bool] = {}  # by store: it has answered, or has been given up on
 # Each is called before an attempt to change anything under its folder, and raises to forbid it.
 write_guards: dict[RemotePath, Callable[[RemotePath], None]] = {}
 
@@ -48,19 +47,16 @@ def _file_system(store: str, pid: int) -> Any:
 def forget_clients() -> None:
     """Have the next request read the endpoint and the credentials again."""
     _file_system.cache_clear()
-    _answering.clear()
+    _is_up.clear()
 
 
-def in_threads(function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+def in_threads(function: Callable[[T], U], items: Iterable[T], threads: int = 8) -> list[U]:
     """``map``, for calls that spend their time waiting for a store."""
     items = list(items)
     if len(items) < 2:
         return [function(item) for item in items]
-    pool = ThreadPoolExecutor(_THREADS)
-    try:
+    with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(function, items))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _is_transient(error: Exception) -> bool:
@@ -129,23 +125,23 @@ class RemotePath:
     def fs(self) -> Any:
         return _file_system(self.store, os.getpid())
 
-    def request(self, verb: str, call: Callable[[Any, str], T]) -> T:
+    def request(self, verb: str, call: Callable[[Any, str], T], is_write: bool = False) -> T:
         """``call(fs, url)``, tried again while its failure may pass. ``verb`` completes "Cannot ..."."""
         deadline, pause = time.monotonic() + RETRY_SECONDS, 0.25
         while True:
             try:
                 result = call(self.fs, str(self))
             except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
-                _answering.add(self.store)
+                _is_up[self.store] = True
                 raise FileNotFoundError(errno.ENOENT, str(error), str(self)) from None
             except PowertrainError:
                 raise
             except Exception as error:
                 cause = str(error).rstrip(".") or type(error).__name__
                 if time.monotonic() > deadline:  # the clean-up that follows should not wait as long again
-                    _answering.discard(self.store)
-                # A store that has never answered is more likely misconfigured than down.
-                if not (_is_transient(error) and self.store in _answering):
+                    _is_up[self.store] = False
+                # A job begins by reading, and a store that fails then is more likely misconfigured than down.
+                if not (_is_transient(error) and _is_up.get(self.store, is_write)):
                     advice = "Check the store's address, the credentials and what they permit."
                     raise StorageError(f"Cannot {verb} {self}: {cause}. {advice}") from error
                 if pause == 4:
@@ -153,7 +149,7 @@ class RemotePath:
                 time.sleep(min(pause, 15) * random.SystemRandom().uniform(0.5, 1))  # the run's generator stays as it is
                 pause *= 2
             else:
-                _answering.add(self.store)
+                _is_up[self.store] = True
                 return result
             finally:
                 beat()
@@ -163,7 +159,7 @@ class RemotePath:
             self._check_guards()
             return call(fs, url)
 
-        return self.request(verb, guarded)
+        return self.request(verb, guarded, is_write=True)
 
     def _check_guards(self) -> None:
         for folder, guard in list(write_guards.items()):

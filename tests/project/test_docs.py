@@ -34,7 +34,7 @@ pytestmark = pytest.mark.once
 TEXTS = {path.stem: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 QUICK_PAGES = {  # they start no process
     *("batches", "callbacks", "catalyst", "checkpoints", "custom-steps"),
-    *("gradient-accumulation", "loggers", "metrics"),
+    *("gradient-accumulation", "loggers", "metrics", "object-storage", "predicting"),
 }
 
 # Commands that only go through their parsers, with the reason. All others run.
@@ -42,6 +42,7 @@ ONLY_CHECKED = {
     r"^make ": "it installs, or runs these very tests",
     r"^pip install ": "it installs",
     r"--nnodes|^sbatch ": "it needs other hosts",
+    r" s3://": "it needs a bucket",
     r"--check all": "it repeats the conformance tests of every engine",
     r"^python benchmarks/|^powertrain compare --whole": "it is a measurement of many minutes",
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 import os
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from powertrain.checkpoints.layout import MANIFEST, SHARED_FILES
+from powertrain.errors import StorageError
 from powertrain.folders import any_path, is_remote
 from powertrain.loggers.csv import attached_files
 from powertrain.remote_path import RemotePath, in_threads
@@ -21,8 +23,9 @@ _failed: set[Path] = set()  # the logdirs of this process's runs that an error h
 
 def note_failure(logdir: str | os.PathLike[str]) -> None:
     folder = RunFolder(logdir)
-    if not folder.summary.exists():
-        _failed.add(folder.path.resolve())
+    with contextlib.suppress(StorageError):  # which would hide the run's own error
+        if not folder.summary.exists():
+            _failed.add(folder.path.resolve())
 
 
 def move_failed_run_aside(logdir: str | os.PathLike[str], starts_anew: bool) -> None:
