@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from powertrain.callbacks.base import Callback, CallbackKind, rank_invariant
 from powertrain.callbacks.runner_protocol import RunnerLike
-from powertrain.checkpoints.codec import Deferred
+from powertrain.callbacks.weight_average import WeightAverage
+from powertrain.checkpoints.codec import fetched
 from powertrain.checkpoints.layout import AVERAGE
-from powertrain.checkpoints.modules import module_state, plain_name
-from powertrain.compat.tensors import foreach_lerp_
+from powertrain.checkpoints.modules import plain_name
 from powertrain.validation import Count, Fraction, check_value
 
 if TYPE_CHECKING:
@@ -21,138 +20,93 @@ if TYPE_CHECKING:
 
 @rank_invariant
 class AveragingCallback(Callback):
-    """Averages trainable weights and BatchNorm's statistics. On a sharded engine, one rank owns each tensor."""
+    """Averages trainable weights and BatchNorm's statistics. On a sharded engine, each rank averages its shards."""
 
     kind = CallbackKind.TRANSFORM  # so that other callbacks see the average in evaluation, and at the end
 
     def __init__(self, evaluate: bool, apply_on_end: bool) -> None:
         self.evaluate = evaluate
         self.apply_on_end = apply_on_end
-        self.weights: dict[str, torch.Tensor] = {}  # this rank's; all of them on rank 0 once the run has ended
-        self._names: dict[str, int] = {}  # of all ranks' averages, each with the number that decides its owner
+        self._start_anew()
+
+    def _start_anew(self) -> None:
+        self._weight_average = WeightAverage()
         self._count = 0
-        self._live: dict[str, torch.Tensor] | None = None  # the trained weights, while the average is in the model
+        self._stands_for_model = False
+        self._in_model: WeightAverage | None = None
+
+    @property
+    def weights(self) -> dict[str, torch.Tensor]:
+        """The average by name. A sharded engine has it from ``on_experiment_end`` on, and reads it on first use."""
+        return self._weight_average.full_tensors()
+
+    @weights.setter
+    def weights(self, weights: dict[str, torch.Tensor]) -> None:
+        self._weight_average = WeightAverage(weights)
 
     def on_experiment_start(self, runner: RunnerLike) -> None:
         self._engine_in_use: Engine = runner.engine
         self._keeps_frozen = runner.save_frozen
         if runner.callback_context.is_training_run:
-            self.weights = {}
-            self._names = {}
-            self._count = 0
-            self._live = None
+            self._start_anew()
 
     def let_go(self) -> None:
         """Stop evaluating with the average, since the model has been given other weights."""
-        self._names = {}
-
-    def _is_mine(self, name: str) -> bool:
-        engine = self._engine_in_use
-        return not engine.sharded or self._names[name] % engine.world_size == engine.rank
+        self._stands_for_model = False
 
     def _names_to_average(self) -> set[str]:
         """Frozen weights that an optimizer holds count too, as they may be unfrozen, unless checkpoints omit them."""
         workload = self._engine_in_use.workload
         held = workload.optimized_parameters() if self._keeps_frozen else set()
         names = {name for name, p in workload.named_parameters().items() if p.requires_grad or p in held}
-        names.update(self._names)
+        names.update(self._weight_average.names)
         buffers = (plain_name(name) for name, _ in workload.model.named_buffers())
         return names | {name for name in buffers if name.endswith(("running_mean", "running_var"))}
 
-    @torch.no_grad()
     def _blend(self, fraction: float) -> None:
         """Move the averages by ``fraction`` of the way to the weights."""
-        engine = self._engine_in_use
-        wanted = self._names_to_average()
-        averages = []
-        weights = []
-        present = set()
-        for name, weight in engine.whole_weights():
-            if name not in wanted or not weight.is_floating_point():
-                continue
-            present.add(name)
-            if name not in self._names:
-                self._names[name] = max(self._names.values(), default=-1) + 1
-            if not self._is_mine(name):
-                continue
-            weight = weight.detach().to(torch.promote_types(weight.dtype, torch.float32))
-            if name not in self.weights or self.weights[name].shape != weight.shape:  # a layer may be resized
-                self.weights[name] = weight.clone()
-            elif self.weights[name].device != weight.device:
-                self.weights[name] = self.weights[name].to(weight.device).lerp_(weight, fraction)
-            elif engine.sharded:  # at once, so that only one full tensor is alive
-                self.weights[name].lerp_(weight, fraction)
-            else:
-                averages.append(self.weights[name])
-                weights.append(weight)
-        if averages:
-            foreach_lerp_(averages, weights, fraction)
-        self._keep_only(present)
+        self._weight_average.blend(self._engine_in_use, self._names_to_average(), fraction)
+        self._stands_for_model = True
         self._count += 1
 
-    def _keep_only(self, names: set[str]) -> None:
-        """Layers may leave the model during a run."""
-        for name in self._names.keys() - names:
-            del self._names[name]
-            self.weights.pop(name, None)
-
-    def _fetch(self, held: dict[str, torch.Tensor], name: str) -> torch.Tensor:
-        """The tensor ``name``, from whichever rank has it in ``held``."""
-        engine = self._engine_in_use
-        if engine.world_size == 1 or all(engine.gather_from_all(name in held)):
-            return held[name]
-        by_rank = engine.gather_from_all(held[name].cpu() if name in held else None)
-        return next(tensor for tensor in by_rank if tensor is not None)
-
-    @torch.no_grad()
-    def _swap_in(self, held: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Give the model these values, and return its previous ones for the tensors that this rank owns."""
-        engine = self._engine_in_use
-        with engine.full_parameters():
-            state = module_state(engine.workload.model)
-            resized = {name for name in held.keys() & state.keys() if held[name].shape != state[name].shape}
-            self._keep_only(state.keys() - resized)
-            before = {name: state[name].detach().to("cpu", copy=True) for name in self._names if self._is_mine(name)}
-            for name in self._names:
-                state[name].copy_(self._fetch(held, name))
-        return before
+    def _average_to_swap(self, runner: RunnerLike) -> WeightAverage:
+        """A later evaluation takes its shards from the full average, which stays as it is."""
+        average = self._weight_average
+        return average if runner.callback_context.is_training_run else WeightAverage(average.full)
 
     def on_loader_start(self, runner: RunnerLike) -> None:
         self._engine_in_use = runner.engine
-        if self.evaluate and self._names and not runner.is_train_loader:
-            self._live = self._swap_in(self.weights)
+        if self.evaluate and self._stands_for_model and not runner.is_train_loader:
+            average = self._average_to_swap(runner)
+            average.swap_in(runner.engine)
+            self._in_model = average
 
     def on_loader_closed(self, runner: RunnerLike) -> None:
-        live, self._live = self._live, None
-        if live is not None:
-            self._swap_in(live)
+        average, self._in_model = self._in_model, None
+        if average is not None:
+            average.swap_out(runner.engine)
 
     def on_exception(self, runner: RunnerLike) -> None:
         """Put the trained weights back for the caller. The other ranks may not be here, so nothing is communicated."""
-        if runner.engine.world_size == 1:
+        if runner.engine.world_size == 1 or not runner.engine.sharded:
             self.on_loader_closed(runner)
-        elif self._live is not None and not runner.engine.sharded:
-            state = module_state(runner.engine.workload.model)
-            live, self._live = self._live, None
-            for name, weight in live.items():
-                state[name].detach().copy_(weight)
 
     def on_experiment_end(self, runner: RunnerLike) -> None:
-        if self.apply_on_end and self._names:
-            self._swap_in(self.weights)
-        fetched = ((name, self._fetch(self.weights, name).cpu()) for name in self._names)
-        self.weights = {name: tensor for name, tensor in fetched if runner.engine.rank == 0 or self._is_mine(name)}
+        if self.apply_on_end and self._stands_for_model:
+            self._average_to_swap(runner).swap_in(runner.engine, keep_trained=False)
+        sharded = self._weight_average.sharded_values(runner.engine)
+        stored = runner.callback_context.keep_shards(sharded) if sharded else {}
+        if stored is None:  # there is no room for the files
+            stored = {name: value.fetch() for name, value in sharded.items()}
+        self._weight_average = self._weight_average.without_shards(stored)
 
     def state_dict(self) -> dict[str, Any]:
-        if not self._engine_in_use.sharded:
-            return {"count": self._count, AVERAGE: dict(self.weights)}
-        later = {name: Deferred(functools.partial(self._fetch, self.weights, name)) for name in self._names}
-        return {"count": self._count, AVERAGE: later}
+        return {"count": self._count, AVERAGE: self._weight_average.state_dict(self._engine_in_use)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._count = state["count"]
-        self._names = {name: number for number, name in enumerate(state[AVERAGE])}
-        self.weights = {name: weight.clone() for name, weight in state[AVERAGE].items() if self._is_mine(name)}
+        saved = {name: fetched(value) for name, value in state[AVERAGE].items()}
+        self._count, self._stands_for_model, self._weight_average = state["count"], bool(saved), WeightAverage(saved)
+        self._weight_average.load(self._engine_in_use)
 
 
 @rank_invariant

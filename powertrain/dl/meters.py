@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from powertrain.batches import map_tensors
-from powertrain.callbacks.metrics.base import Tally
+from powertrain.callbacks.metrics.tallies import Tally, all_reduced, countable
 
 # The runner whose loader is running.
 running: contextvars.ContextVar[Any] = contextvars.ContextVar("running", default=None)
@@ -108,10 +108,10 @@ def find_meters(owner: Any, path: str, depth: int = _DEPTH) -> Iterator[tuple[st
 
 
 def joint_tallies(meters: Mapping[str, Meter], engine: Any) -> dict[str, list[Tally]]:
-    """All-gather each meter's tallies. Every rank calls this."""
-    own = {path: [tally for tally in (*meter.earlier, meter.own) if tally] for path, meter in meters.items()}
+    """Each meter's tallies of all ranks: all-reduced if they are sums, or else all-gathered. Every rank calls this."""
     joint: dict[str, list[Tally]] = {}
-    for of_rank in engine.gather_objects(map_tensors(own, torch.Tensor.cpu)):
-        for path, tallies in of_rank.items():
-            joint.setdefault(path, []).extend(tallies)
+    for path in engine.runtime.world.union(meters):
+        own = countable([*meters[path].earlier, meters[path].own], engine) if path in meters else []
+        sums = all_reduced(own, engine)
+        joint[path] = [tally for of_rank in engine.gather_objects(own) for tally in of_rank] if sums is None else sums
     return joint

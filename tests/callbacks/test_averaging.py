@@ -1,13 +1,19 @@
 """EMACallback and SWACallback, against plain loops and values worked out by hand."""
 
+from unittest import mock
+
 import pytest
 import torch
 from callback_jobs import BOTH, LOADER, VALID, history, resumed, valid_loss
-from jobs import Classifier, assert_same, classify, each_family, mlp, on, plain_loop, points, train
+from jobs import Classifier, assert_same, classify, each_family, in_full, mlp, on, plain_loop, points, train
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader
 
 import powertrain as pt
+from powertrain.callbacks import weight_average
+from powertrain.compat.c10d import collective_counts
+from powertrain.strategy.shards import local_shards
 
 
 def ones():
@@ -159,3 +165,88 @@ def test_an_average_starts_from_loaded_weights_and_keeps_an_infinite_mask():
     load = on(experiment_start=lambda runner: runner.model[2].bias.data.fill_(5))
     train("cpu", classify, model, DataLoader(points(), 8), lr=0, callbacks=[pt.EMACallback(apply_on_end=True), load])
     assert (model[2].bias.tolist(), model.mask.tolist()) == ([5] * 3, [0, -torch.inf])
+
+
+def torchs_ema(batches, decay=0.5):
+    model = mlp()
+    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(decay))
+    average.update_parameters(model)
+    for batch in batches:
+        average.update_parameters(plain_loop(model, [batch]))
+    return model, average.module
+
+
+@pytest.mark.portable
+@pytest.mark.engines("fsdp:2", "ds-zero2:2", *in_full("fsdp:3", "ds-zero3:2", "fs-fddp:2", "fs-ddp:2", "tp:2", "pp:2"))
+def test_each_rank_averages_its_shards_without_a_collective(engine, folder):
+    calls, seen = [], {}
+
+    @pt.rank_invariant
+    class Counting(pt.EMACallback):
+        def on_step_end(self, runner):
+            before = collective_counts()
+            super().on_step_end(runner)
+            calls.append(before != collective_counts())
+            seen["held"] = sum(shard.tensor.numel() for shard in local_shards(self.state_dict()))
+            seen["weights"] = sum(shard.tensor.numel() for shard in local_shards(engine.sharded_weights()))
+            with pytest.raises(pt.ConfigError, match="only its shards of the average"):
+                self.weights  # noqa: B018
+
+    def at_end(runner):
+        if engine.rank == 0:
+            seen["at the end"] = dict(ema.weights)
+        runner.save_checkpoint(folder / "after")
+
+    ema, (model, average) = Counting(0.5), torchs_ema([*LOADER] * 2)
+    callbacks = [ema, on(experiment_end=at_end)]
+    with (
+        mock.patch.object(pt.Engine, "full_parameters", None),
+        mock.patch.object(weight_average, "_CHUNK", 8),  # so that a swap takes several rounds
+    ):
+        runner = train(engine, classify, mlp(), BOTH, callbacks=callbacks, num_epochs=2, logdir=folder)
+        assert runner.evaluate_loader(VALID) == runner.epoch_metrics["valid"]
+    assert calls == [False] * 6
+    assert seen["held"] == seen["weights"] < sum(weight.numel() for weight in model.parameters())
+    assert runner.epoch_metrics["valid"]["loss"] == pytest.approx(valid_loss(average), abs=1e-5)
+    assert_same(runner.model, model)
+    saved = [pt.load_weights(folder / name, averaged=True) for name in ("checkpoints/last", "after")]
+    for weights in (ema.weights, seen.get("at the end", ema.weights), *saved):
+        assert_same(weights, average)
+
+
+@pytest.mark.portable
+@pytest.mark.engines("fsdp:2", *in_full("ds-zero2:2", "ds-zero3:3", "tp:2", "pp:2"))
+def test_an_average_resumes_on_another_engine(engine, folder):
+    def run(engine, logdir, steps, resume):
+        ema = pt.EMACallback(0.5)
+        train(engine, classify, mlp(), BOTH, callbacks=[ema], max_steps=steps, logdir=folder / logdir, resume=resume)
+        return ema.weights
+
+    alone = f"alone {engine.rank}"
+    run(engine, "first", 2, None)
+    run(pt.get_engine("de", device=engine.device.type), alone, 4, folder / "first/checkpoints/last")
+    engine.barrier()
+    assert_same(run(engine, "third", 6, folder / "alone 0/checkpoints/last"), torchs_ema([*LOADER] * 2)[1])
+
+
+@pytest.mark.portable
+@pytest.mark.engines("ds-zero2:2", *in_full("ds-zero3:2", "colossal-zero2:2", "fs-fddp:2", "fsdp:2"))
+def test_a_swap_rounds_neither_the_weights_nor_the_average(engine):
+    def run(evaluate):
+        options = {"narrow_weights": True} if hasattr(engine.options, "narrow_weights") else {}
+        ema = pt.EMACallback(0.5, evaluate=evaluate)
+        callbacks = [ema, pt.FreezeCallback("0", thaw_step=1)]
+        runner = train(
+            engine.replace(precision="bf16", **options), classify, mlp(), BOTH, callbacks=callbacks, num_epochs=2
+        )
+        return runner.model.state_dict(), ema.weights
+
+    (weights, average), (unswapped_weights, unswapped_average) = run(True), run(False)
+    assert_same(weights, unswapped_weights, 0)
+    assert_same(average, unswapped_average, 0)
+    model, expected = mlp(), mlp()
+    for step, batch in enumerate([*LOADER] * 2):
+        model[0].requires_grad_(step > 0)
+        for mean, weight in zip(expected.parameters(), plain_loop(model, [batch]).parameters()):
+            mean.data = (mean.data + weight.data) / 2
+    assert_same(average, expected, 2e-3)

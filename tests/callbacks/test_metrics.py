@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -255,6 +256,32 @@ def assert_of_each_kind(values, rows):
     expected |= precision_recall(true, logits.argmax(1)) | areas(F.one_hot(true), logits)
     assert {name: values[name] for name in expected} == close_to(expected)
     assert sorted(value for name, value in values.items() if name.startswith("last/")) == rows
+
+
+@pytest.mark.engines("ddp:2", *in_full("tp:2"))
+def test_only_rank_0_gets_the_predictions_and_every_rank_the_value_or_the_error(engine):
+    import torchmetrics as tm
+
+    calls = []
+
+    def accuracy(logits, targets):
+        calls.append(len(targets))
+        metric = tm.Accuracy("multiclass", num_classes=4)
+        metric.update(logits, targets)
+        return metric.compute()  # which would wait for the other ranks, if it knew of them
+
+    def evaluate(*callbacks):
+        loader = loader_of(logits=LOGITS, targets=CLASSES)
+        runner = Scripted(lambda runner, batch: None, engine=engine)
+        return runner.evaluate_loader(loader, model=mlp(), callbacks=callbacks)
+
+    with mock.patch.object(type(engine.runtime.world), "all_gather_object", None):
+        values = evaluate(pt.FunctionMetricCallback(accuracy), pt.PrecisionRecallF1Callback())
+    expected = sk.accuracy_score(CLASSES, LOGITS.argmax(1))
+    assert (values["accuracy"], values["f1/_micro"]) == pytest.approx((expected, expected))
+    assert calls == ([] if engine.rank else [COUNT])
+    with pytest.raises(ZeroDivisionError):
+        evaluate(pt.FunctionMetricCallback(lambda *_: 1 / 0, "broken"))
 
 
 def fit(engine, callbacks, spoiled=None, **settings):

@@ -2,9 +2,11 @@
 
 import ctypes
 import functools
+import json
 import os
 import re
 import signal
+import threading
 import time
 from unittest import mock
 
@@ -22,6 +24,7 @@ from powertrain.backends.fsdp import dtensors
 from powertrain.checkpoints import writer
 from powertrain.distributed import process_groups
 from powertrain.distributed.watchdog import guard, monitor
+from powertrain.distributed.watchdog.diagnosis import report_on
 from powertrain.distributed.watchdog.monitor import Watchdog
 
 LOADER = DataLoader(points(16), 8)
@@ -207,6 +210,19 @@ def test_a_slow_sharded_save_is_no_hang_though_the_others_have_queued_their_gath
     train(engine, classify, mlp(), LOADER)  # imports take long, and are not the point
     assert train(engine.replace(timeout=4), classify, model, LOADER, callbacks=[on(experiment_end=save)]).step == 2
     assert len(queued) == 14
+
+
+def test_in_a_stall_of_a_large_job_few_ranks_read_all_reports():
+    store, size = mock.Mock(wraps=dist.HashStore()), 200
+    watchdogs = [Watchdog(60, None, store, rank, size) for rank in range(size) if rank != 7]
+    for watchdog in watchdogs:
+        store.set(f"stall/{watchdog.rank}", json.dumps(report_on(threading.get_ident())))
+    for watchdog in watchdogs:
+        watchdog._read_reports(stall=0)
+    told = [watchdog.diagnosis for watchdog in watchdogs if not watchdog.reports]
+    assert len(told) == len(watchdogs) - 16
+    assert all("No sign of life from rank 7:" in diagnosis for diagnosis in told)
+    assert len(store.method_calls) < 40 * size
 
 
 def test_ranks_that_wait_for_a_busy_one_leave_the_store_alone():

@@ -3,8 +3,11 @@
 import pytest
 import torch
 import torch.distributed as dist
+from callback_jobs import BOTH, LOADER, resumed, valid_loss
+from jobs import assert_same, classify, mlp, plain_loop, train
 from torch import nn
 
+import powertrain as pt
 from powertrain.conformance import check_engine
 from powertrain.engines.gathering import GatheringEngine
 from powertrain.engines.partitioned import PartitionedEngine
@@ -76,3 +79,20 @@ class ToyGathering(ToyLibrary, GatheringEngine):
 def test_a_subclass_with_the_released_hooks_conforms(engine, kind):
     report = check_engine(kind(device=engine.device.type), 2, CASES)
     assert [result.status for result in report.results] == ["passed"] * len(CASES), str(report)
+
+
+@pytest.mark.portable
+@pytest.mark.engines("ddp:2")
+@pytest.mark.parametrize("kind", [ToyPartitioned, ToyGathering])
+def test_an_average_works_without_load_shards(engine, kind, folder):
+    def run(**settings):
+        toy = kind(device=engine.device.type, **kind.conformance_options)
+        return train(toy, classify, mlp(), BOTH, callbacks=[pt.SWACallback(every_steps=1)], num_epochs=2, **settings)
+
+    model, average = mlp(), torch.optim.swa_utils.AveragedModel(mlp())
+    for batch in [*LOADER] * 2:
+        average.update_parameters(plain_loop(model, [batch]))
+    runner = resumed(run, folder, 4)
+    assert_same(runner.model, average.module)
+    assert runner.epoch_metrics["valid"]["loss"] == pytest.approx(valid_loss(average), abs=1e-5)
+    assert_same(pt.load_weights(folder / "checkpoints/last"), model)

@@ -103,6 +103,13 @@ def local_shards(tensor: Any) -> list[Shard]:
     return [Shard(local, tuple(side.start for side in box), shape)] if local.numel() else []
 
 
+def locate(tensor: torch.Tensor) -> list[Shard] | None:
+    """``local_shards`` for any tensor. None if its values are still to be summed over the ranks."""
+    if not isinstance(tensor, DTensor):
+        return [Shard.of_all(tensor)]
+    return None if is_partial(tensor) else local_shards(tensor)
+
+
 def as_sharded_values(state: Any) -> Any:
     """A nested state dict with a ``ShardedValue`` for each DTensor. Tied weights share one."""
     values: dict[int, ShardedValue] = {}

@@ -123,4 +123,4 @@ def _layout_of(name: str, original: nn.Parameter, parameter: nn.Parameter) -> La
     if not isinstance(parameter, DTensor):
         return None
     take_shard = functools.partial(dtensors.shard_like, parameter=parameter)
-    return Layout(name, "rows", take_shard, all_gather=lambda shard, *_: dtensors.full_tensor(shard))
+    return Layout(name, "rows", take_shard, lambda shard, *_: dtensors.full_tensor(shard), locate=dtensors.locate)

@@ -27,7 +27,6 @@ from powertrain.backends.mesh.state import MeshState, TensorMetadata
 from powertrain.backends.mesh.tensor_parallel.layers import TensorParallel, local_view
 from powertrain.backends.mesh.tensor_parallel.plans import find_plan
 from powertrain.checkpoints.optimizers import with_inner
-from powertrain.checkpoints.shards import Shard
 from powertrain.compat.module_calls import Call, routed
 from powertrain.compat.transformers import refusing_outputs, without_caches
 from powertrain.compute.blocks import block_notes, blocks_within, choose_blocks

@@ -9,16 +9,16 @@ import torch
 
 from powertrain.batches import map_tensors
 from powertrain.callbacks.base import CallbackKind, current_micro_batch, rank_invariant, read_batch
+from powertrain.callbacks.metrics.tallies import Tally, all_reduced, computed_on_rank_0, countable
 from powertrain.callbacks.range_check import RangeCheckingCallback
 from powertrain.callbacks.runner_protocol import RunnerLike
+from powertrain.checkpoints.shards import ShardedDict
 from powertrain.compute.devices import has_float64
 from powertrain.compute.workload import Scalar
 from powertrain.loader_names import is_trained_on
 
 if TYPE_CHECKING:
     from powertrain.engines.engine import Engine
-
-Tally = dict[str, Any]  # of tensors, and of lists that only grow
 
 
 def detached(value: Any) -> Any:
@@ -74,8 +74,10 @@ class MeanMetric(MetricCallback):
 class SetMetric(MetricCallback):
     """A metric of the full data set. Each rank keeps a tally for each loader, and they are merged at its end.
 
-    A checkpoint has all ranks' tallies. In a resumed run, the first data-parallel rank holds those beside its own.
+    A checkpoint has all ranks' tallies. A resumed run's ranks share those out, and hold them beside their own.
     """
+
+    _is_sum = False  # adding two tallies' tensors merges them
 
     def __init__(
         self, input_key: Any = "logits", target_key: Any = "targets", prefix: str = "", suffix: str = ""
@@ -95,6 +97,9 @@ class SetMetric(MetricCallback):
 
     def _publish(self, tallies: list[Tally], runner: RunnerLike) -> None:
         runner.loader_metrics.update(self._values(tallies))
+
+    def _publish_from_rank_0(self, own: list[Tally], runner: RunnerLike) -> None:
+        runner.loader_metrics.update(computed_on_rank_0(self._values, own, runner.engine) or {})
 
     def on_epoch_start(self, runner: RunnerLike) -> None:
         self._tallies, self._earlier = {}, {}
@@ -126,8 +131,12 @@ class SetMetric(MetricCallback):
 
     def on_loader_end(self, runner: RunnerLike) -> None:
         super().on_loader_end(runner)
-        if tallies := self._joined(runner.loader_key):
-            self._publish(tallies, runner)
+        own = self._own_tallies(runner.loader_key)
+        sums = all_reduced(own, runner.engine) if self._is_sum else None
+        if sums is None:
+            self._publish_from_rank_0(own, runner)
+        elif sums:
+            self._publish(sums, runner)
         if not runner.is_train_loader or runner.loader_batch_step == runner.loader_batch_len:  # else a stop has cut it
             del self._tallies[runner.loader_key], self._earlier[runner.loader_key]
 
@@ -135,20 +144,35 @@ class SetMetric(MetricCallback):
         if runner.is_epoch_finished:
             self._tallies, self._earlier = {}, {}
 
-    def _joined(self, key: str) -> list[Tally]:
-        own = map_tensors([*self._earlier[key], self._tallies[key]], torch.Tensor.cpu)
-        return [tally for of_rank in self._engine_in_use.gather_objects(own) for tally in of_rank if tally]
+    def _own_tallies(self, key: str) -> list[Tally]:
+        return countable([*self._earlier[key], self._tallies[key]], self._engine_in_use)
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: self._joined(key) for key in self._tallies if is_trained_on(key)}
+        return {key: self._saved_tallies(key) for key in self._tallies if is_trained_on(key)}
+
+    def _saved_tallies(self, key: str) -> list[Tally] | ShardedDict:
+        engine, own = self._engine_in_use, self._own_tallies(key)
+        if engine.runtime.world.size == 1:
+            return own
+        sums = all_reduced(own, engine) if self._is_sum else None
+        return ShardedDict({str(engine.runtime.rank): own} if own else {}) if sums is None else sums
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for key in self._tallies.keys() & state.keys():
-            self._earlier[key] = state[key] if self._engine_in_use.data_rank == 0 else []
+            engine, saved = self._engine_in_use, state[key]
+            if isinstance(saved, ShardedDict):  # this rank's own, straight from state_dict
+                self._earlier[key] = [tally for own in saved.entries.values() for tally in own]
+            elif isinstance(saved, Mapping):  # by the rank that has saved them
+                names = list(saved)[engine.data_rank :: engine.data_size]
+                self._earlier[key] = [tally for name in names for tally in saved[name]]
+            else:
+                self._earlier[key] = saved if engine.data_rank == 0 else []
 
 
 class SummedMetric(SetMetric):
     """Its tally is one tensor of sums, so its memory does not grow with the set."""
+
+    _is_sum = True
 
     def _sums(self, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError

@@ -69,6 +69,8 @@ class TorchMetricsCallback(SetMetric):
         self._device: torch.device | None = None
         for member in self._members.values():
             member.reset()
+        reductions = (state_reduction(metric, name) for _, metric, name in _states(self._root))
+        self._is_sum = all(getattr(reduce, "__name__", "") == "dim_zero_sum" for reduce in reductions)
 
     def _take(self, tally: Tally, device: torch.device) -> None:
         """Load a tally as the metric's state, since one metric object serves all loaders."""

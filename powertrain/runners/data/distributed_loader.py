@@ -201,7 +201,7 @@ class DistributedLoader:
         return is_last and samples < self._largest
 
     def _differs_within(self, group: int, batch: Any) -> bool:
-        seen = set(self.engine.gather_from_all((group, digest_of(batch))))
+        seen = self.engine.runtime.world.union([(group, digest_of(batch))])
         return len(seen) > len(dict(seen))
 
     def check_ranks_agree(self, first_batch: Any) -> None:

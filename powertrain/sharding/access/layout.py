@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from powertrain.checkpoints.shards import Shard
+
 # Names a tensor of the run: (weight's name,), (name, "grad"), or (name, optimizer's number, key in its state).
 Label = tuple[Any, ...]
 IN_FULL_PARAMETERS = "within `with runner.engine.full_parameters():`, which every rank has to enter"
@@ -25,6 +27,7 @@ class Layout:
         shape: The full shape, if a shard does not report it as a DTensor does.
         is_full: This rank holds all of it, and other pipeline stages hold none.
         is_absent: This rank holds none of it.
+        locate: Gives this rank's shard with its place in the full tensor, or None if it has no such place.
     """
 
     name: str
@@ -34,3 +37,4 @@ class Layout:
     shape: torch.Size | None = None
     is_full: bool = False
     is_absent: bool = False
+    locate: Callable[[Any], list[Shard] | None] = lambda shard: None

@@ -16,6 +16,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from powertrain.checkpoints.codec import Deferred
+from powertrain.checkpoints.shards import ShardedValue
 from powertrain.compat.dispatch import is_torch_function_enabled, tree_leaves, tree_map_only
 from powertrain.compat.tensors import is_alias_of, make_wrapper_subclass, version_of
 from powertrain.compute.placeholders import METADATA, blank_like, name_of, unguarded
@@ -92,13 +93,17 @@ class Sharded(torch.Tensor):
         return (nn.Parameter(full, self.requires_grad) if isinstance(self, nn.Parameter) else full).__reduce_ex__(2)
 
     def deferred(self) -> Deferred | torch.Tensor:
-        """The full tensor for a checkpoint, in which every rank fetches it."""
+        """What stands for it in a checkpoint: its shards if their places are known, or else a way to all-gather it."""
         with unguarded():
             record = record_of(self)
             if record.full is not None:
                 return record.full
             values = values_of(self).detach()
-            return Deferred(functools.partial(record.layout.all_gather, values, record.shape, values.dtype))
+            fetch = functools.partial(record.layout.all_gather, values, record.shape, values.dtype)
+            shards = record.layout.locate(values)
+            if shards is None:
+                return Deferred(fetch)
+            return ShardedValue(fetch, tuple(record.shape), values.dtype, shards.copy)
 
     def full_tensor(self, **options: Any) -> torch.Tensor:
         """As DTensor's, but one rank alone may call it."""

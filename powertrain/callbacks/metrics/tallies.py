@@ -1,0 +1,71 @@
+"""Joins the tallies that the ranks have kept for a metric. Every rank calls these functions, between steps."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from powertrain.batches import map_tensors
+
+if TYPE_CHECKING:
+    from powertrain.engines.engine import Engine
+
+T = TypeVar("T")
+Tally = dict[str, Any]  # of tensors, and of lists that only grow
+
+
+def countable(tallies: list[Tally], engine: Engine) -> list[Tally]:
+    """This rank's tallies on the host, without the empty ones. Of the ranks that see the same samples, one counts."""
+    own = [tally for tally in tallies if tally] if engine.runtime.is_replica_leader else []
+    return map_tensors(own, torch.Tensor.cpu)
+
+
+def all_reduced(own: list[Tally], engine: Engine) -> list[Tally] | None:
+    """One tally with the sums of all ranks, or none if they have none. None if some hold lists or other shapes."""
+
+    def outline_of(tally: Tally) -> Any:
+        is_summable = all(isinstance(part, torch.Tensor) and not part.is_sparse for part in tally.values())
+        return tuple((name, tuple(part.shape), part.dtype) for name, part in tally.items()) if is_summable else None
+
+    world = engine.runtime.world
+    if world.size == 1:
+        return own
+    outlines = world.union(map(outline_of, own))
+    if len(outlines) > 1 or None in outlines:
+        return None
+    if not outlines:
+        return []
+    sums = {}
+    for name, shape, dtype in outlines[0]:
+        parts = [tally[name] for tally in own] or [torch.zeros(shape, dtype=dtype, device="cpu")]
+        sums[name] = world.reduce(torch.stack(parts).sum(0).detach(), "sum")
+    return [sums]
+
+
+def computed_on_rank_0(compute: Callable[[list[Tally]], T], own: list[Tally], engine: Engine) -> T | None:
+    """Only rank 0 gets all the tallies. Every rank gets the result, which is None without any, or raises the error."""
+    world = engine.runtime.world
+    if world.size == 1:
+        return compute(own) if own else None
+    if not world.on_any_rank(bool(own)):
+        return None
+    tallies = [tally for of_rank in world.gather_object(own) for tally in of_rank]
+    try:
+        result = compute(tallies) if world.rank == 0 else None
+    except Exception as error:
+        world.broadcast((None, _sendable(error)))
+        raise
+    result, failure = world.broadcast((result, None))
+    if failure is not None:
+        raise failure
+    return result
+
+
+def _sendable(error: Exception) -> Exception:
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
