@@ -68,10 +68,12 @@ bench: .venv/.peers
 	$(BIN)/python benchmarks/speed/commands.py
 	$(BIN)/python benchmarks/speed/growth.py
 	$(BIN)/python benchmarks/save_stall.py
+	$(BIN)/python benchmarks/sharded_save.py
 	$(BIN)/python benchmarks/model_memory.py
 
 soak: .venv/.development
 	$(BIN)/python benchmarks/soak.py
+	$(BIN)/python benchmarks/soak.py --bucket
 
 # The environments. With --jobs their torches come side by side. Powertrain goes into one at a time, since each
 # install writes powertrain.egg-info. Python compiles what is imported, which is a small part of what is installed.

@@ -1,4 +1,4 @@
-"""The job that soak.py kills: shuffling, augmentation, dropout, BatchNorm, Adam, a schedule and a loader's worker."""
+"""The job that soak.py kills: shuffling, augmentation, dropout, BatchNorm, Adam, a schedule, EMA and a loader's worker."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Job(pt.Runner):
         return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.total_steps)
 
     def get_callbacks(self) -> list[pt.Callback]:
-        return [pt.SchedulerCallback(mode="batch")]
+        return [pt.SchedulerCallback(mode="batch"), pt.EMACallback(0.9)]
 
     def handle_batch(self, batch: Any) -> torch.Tensor:
         x, y, indexes = batch
@@ -79,7 +79,7 @@ class Job(pt.Runner):
 
     def on_experiment_end(self, runner: pt.Runner) -> None:
         if self.engine.rank == 0:
-            (Path(self.logdir) / "used.json").write_text(json.dumps(self.used))
+            (Path(self.args.signs) / "used.json").write_text(json.dumps(self.used))
 
     def state_dict(self) -> dict[str, Any]:
         return {"used": self.used}

@@ -32,7 +32,7 @@ from jobs import (
 from torch.utils.data import DataLoader, Dataset
 
 import powertrain as pt
-from powertrain.checkpoints import background, draft, reader, tensor_files, writer
+from powertrain.checkpoints import background, draft, layout, reader, tensor_files, writer
 from powertrain.checkpoints.storage import LocalStorage
 
 

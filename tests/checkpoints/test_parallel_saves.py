@@ -1,12 +1,13 @@
 """Each rank writes its own share of a checkpoint."""
 
+import re
 import threading
 from unittest import mock
 
 import pytest
 import torch
 from disks import before_each_file, run_out_of_space
-from jobs import also_in_full, assert_same, classify, each_family, mlp, on, points, train
+from jobs import also_in_full, assert_same, classify, each_family, mlp, on, points, train, warnings_heard
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -91,7 +92,7 @@ def test_a_full_disk_on_another_rank_is_an_error_on_all_and_harms_nothing(engine
 
 
 @replicated_and_sharded
-def test_a_weight_that_is_not_finite_in_any_ranks_files_stops_the_checkpoint(engine, folder, caplog):
+def test_a_weight_that_is_not_finite_in_any_ranks_files_stops_the_checkpoint(engine, folder):
     def spoil_and_save(runner):
         for name, parameter in (("first", 0), ("second", 2)):
             with engine.full_parameters(), torch.no_grad():
@@ -99,13 +100,14 @@ def test_a_weight_that_is_not_finite_in_any_ranks_files_stops_the_checkpoint(eng
                 runner.model[parameter].weight[-1, -1] = torch.nan
             runner.save_checkpoint(folder / name)
 
-    train(engine, classify, mlp(), LOADER, callbacks=[on(experiment_end=spoil_and_save)])
+    with warnings_heard() as heard:
+        train(engine, classify, mlp(), LOADER, callbacks=[on(experiment_end=spoil_and_save)])
     assert not any(folder.iterdir())
-    assert engine.rank or ("0.weight is not finite" in caplog.text and "2.weight is not finite" in caplog.text)
+    assert engine.rank or re.findall(r"(\S+) is not finite", "".join(heard)) == ["0.weight", "2.weight"]
 
 
 @replicated_and_sharded
-def test_without_a_shared_disk_rank_0_writes_all_and_says_so(engine, folder, caplog):
+def test_without_a_shared_disk_rank_0_writes_all_and_says_so(engine, folder):
     class Counter(pt.Callback):
         count = None
 
@@ -116,10 +118,11 @@ def test_without_a_shared_disk_rank_0_writes_all_and_says_so(engine, folder, cap
             self.count = state["count"].item()
 
     written, counter = [], Counter()
-    with before_each_file(written.append), mock.patch.object(writer, "_is_seen_by_all", return_value=False):
+    apart = mock.patch.object(writer, "_is_seen_by_all", return_value=False)
+    with before_each_file(written.append), apart, warnings_heard() as heard:
         train(engine, classify, mlp(), LOADER, logdir=folder, max_steps=1, callbacks=[counter])
     assert bool(written) == (engine.rank == 0)
-    assert caplog.text.count("Not all nodes see") == (engine.rank == 0)
+    assert "".join(heard).count("Not all nodes see") == (engine.rank == 0)
     resumed = train(engine, classify, mlp(), LOADER, logdir=folder, resume="auto", num_epochs=1, callbacks=[counter])
     assert counter.count == engine.rank
     assert_same(resumed.model, train("cpu", classify, mlp(), LOADER).model)

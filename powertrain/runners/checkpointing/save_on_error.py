@@ -60,7 +60,7 @@ class SaveOnError:
         """Once the run's start events are over. Every rank calls this."""
         self._is_on = self.saver.folder is not None and not self.run.state.is_trial
         if self._is_on:
-            self._name = self.engine.gather_from_all(uuid.uuid4().hex)[0]
+            self._name = self.engine.runtime.world.broadcast(uuid.uuid4().hex)
             self._untrained_at_start = self._sample_untrained()
             self.run.micro_batches.defer_error = self._defer_error_of_micro_batch
             self.guard_listeners()
@@ -215,8 +215,9 @@ class SaveOnError:
             for listener in with_wrapped(self.events.listeners):
                 if isinstance(listener, SetMetric):
                     listener.on_step_end(self.runner)  # which leaves out a batch that does not count
-            doubts = [self._why_loader_is_inexact(), *self.engine.gather_from_all(self._why_state_is_inexact())]
-            self._save(next(filter(None, doubts), None))
+            of_loader = self._why_loader_is_inexact()
+            of_state = self.engine.runtime.world.first_of(self._why_state_is_inexact())
+            self._save(of_loader or of_state)
 
     def _save(self, doubt: str | None) -> None:
         """``last`` resumes exactly. With a ``doubt``, which says why this one may not, it goes to ``rescued``."""
