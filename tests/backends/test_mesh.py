@@ -161,7 +161,7 @@ def test_one_forward_then_one_backward_and_only_what_is_needed(engine):
     train(engine, classify, model, batches, num_epochs=2, micro_batch_size=2, callbacks=[on(epoch_start=watch)])
     ahead = stages - 1 - stage
     assert "".join(order) == "F" * ahead + "FB" * (6 - ahead) + "B" * ahead
-    assert sum(sent) == (6 if ahead else 0)
+    assert sent == ([1] * 6 if ahead else [])  # one message, with one tensor, however many stages follow
     assert_same(model, plain_loop(expected, [*batches] * 2))
 
 

@@ -26,6 +26,7 @@ NARROW = ["ds-zero1", "ds-zero2", "ds-zero2:offload=cpu:cpu_adam=false", "coloss
 PARTITIONED = [*NARROW, "fs-ddp"]
 IN_BLOCKS = f"min_block_parameters={4 * WIDTH**2}"  # which each layer of an MLP reaches
 ALL = [*PARTITIONED, f"ds-zero3:{IN_BLOCKS}", f"colossal-gemini:{IN_BLOCKS}:search_range_m=0"]
+FS_FDDP = f"fs-fddp:{IN_BLOCKS}"
 
 # Bytes for each parameter. When a collective lets go of its bucket varies, which moves a peak by up to 0.6; a
 # device's share of AdamW's state is at least 2, and the whole state 8.
@@ -103,6 +104,7 @@ def measure(folder):
         found[spec, "restarted"] = usage_of(spec, unfreezes_at=1, max_steps=3)
         if spec in PARTITIONED:
             found[spec, "resumed"] = usage_of(spec, logdir=folder / str(number), max_steps=4, resume="auto")
+    found[FS_FDDP, "fresh"] = usage_of(FS_FDDP, max_steps=2)
     found["fsdp", "found"] = usage_of(f"fsdp:{IN_BLOCKS}", max_steps=2)
     found["fsdp", "named"] = usage_of("fsdp:block_classes=Block", max_steps=2)
     return found
@@ -134,7 +136,7 @@ def test_unfreezing_a_layer_needs_no_more_than_a_fresh_run(usage, spec):
     assert usage[spec, "restarted"].peak <= usage[spec, "fresh"].peak + BUCKET
 
 
-@pytest.mark.parametrize("spec", ALL)
+@pytest.mark.parametrize("spec", [*ALL, FS_FDDP])
 def test_a_finished_run_leaves_no_weights_or_state_on_the_device(usage, spec):
     assert usage[spec, "fresh"].after < 0.05
 

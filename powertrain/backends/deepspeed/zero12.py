@@ -112,7 +112,8 @@ class Zero12Library(_DeepSpeedLibrary):
     """Stages 1 and 2, where each group's parameters lie end to end in a buffer that the ranks divide evenly.
 
     DeepSpeed 0.20 has public functions for full tensors only: ``safe_get_local_*`` need stage 3. So whatever is to
-    stay on one rank goes through a parameter's ``_hp_mapping`` and the optimizer's inner tables.
+    stay on one rank goes through a parameter's ``_hp_mapping`` and the optimizer's inner tables. So do
+    all-gathers of masters, since ``safe_get_full_fp32_param`` all-reduces a full tensor that is mostly zeros.
     """
 
     def __init__(self, startup: Startup, groups: Groups, cleanup: contextlib.ExitStack) -> None:
@@ -129,10 +130,6 @@ class Zero12Library(_DeepSpeedLibrary):
         master = self._zero.single_partition_of_fp32_groups[mapping.param_group_index]
         address = mapping.lp_fragment_address
         return FlatShard(master, mapping.hp_fragment_address.start, address.start, address.numel)
-
-    def all_gather(self, parameter: nn.Parameter, key: str | None) -> torch.Tensor | None:
-        # safe_get_full_optimizer_state knows only the tensors that its first step has left, and no resumed ones.
-        return self._utils.safe_get_full_fp32_param(parameter) if key is None else None
 
     def _wait_for_gradients(self) -> None:
         if self._is_offloaded:  # they are copied to the host on another stream, and no public function waits for that

@@ -57,6 +57,10 @@ class FSDPBlock(ProxyBlock):
             dummy.register_hook(self._after_backward)
         return output
 
+    def remove_hooks(self) -> None:
+        while self.hooks:
+            self.hooks.pop().remove()
+
     def _after_backward(self, gradient: torch.Tensor) -> None:
         if not self.is_pinned:
             self.reshard()
@@ -140,8 +144,7 @@ class FSDPLibrary(ProxyLibrary):
     def backward(self, loss: torch.Tensor) -> None:
         loss.backward()
         for block in self._blocks:
-            while block.hooks:
-                block.hooks.pop().remove()
+            block.remove_hooks()
             # It would take the shard of a one-element gradient for a full one, and reduce it again (0.4.13).
             for proxy in block.proxies:
                 if proxy.grad is not None:
@@ -154,6 +157,13 @@ class FSDPLibrary(ProxyLibrary):
 
     def zero_grad(self) -> None:
         self._gradients.clear()
+
+    def close(self) -> None:
+        """A proxy holds its autograd node and that holds the proxy, in a cycle that Python cannot collect (0.4.13)."""
+        for block in self._blocks:
+            block.remove_hooks()
+            for proxy in block.proxies:
+                vars(proxy).pop("_shard_bwd_hook", None)
 
 
 class _TorchOnCPU:
