@@ -45,10 +45,10 @@ def is_fast_forwarded(loader: Any, state: Any) -> bool:
     )
 
 
-def steps_until_state_is_renewed(loader: Any) -> int:
-    """After a ``StatefulDataLoader`` has loaded a state: the batches until each of its workers has sent a new one.
+def steps_until_state_is_complete(loader: Any) -> int:
+    """The batches that a ``StatefulDataLoader`` has to give until its state is from after a sample of every worker.
 
-    Before that, a Hugging Face stream in a worker reports that it is at its start.
+    Before its first sample, a Hugging Face stream reports neither the state that it has loaded nor its worker's seed.
     """
     workers = getattr(loader, "num_workers", 0)
     return workers and workers + (getattr(loader, "snapshot_every_n_steps", 1) or 1) - 1

@@ -505,7 +505,8 @@ class Engine(Subclassable):
         if (count := len(self.context.step.batch.micro_batches)) > 1:
             raise UnsupportedError(
                 f"A manual step needs one micro-batch a process, and this batch gives each {count}: "
-                "the optimizer would step after every micro-batch. Unset or raise micro_batch_size."
+                "the optimizer would step after every micro-batch. Unset or raise micro_batch_size. A ShardedStream "
+                "needs a process for each shard."
             )
         self._manual.backward(loss, micro_batch, **options)
 
@@ -553,7 +554,8 @@ class Engine(Subclassable):
         if self.rank == 0 and not self.has_warned_of_gather:
             log.warning(
                 "engine.gather sees only the micro-batches that run together, so a loss on its result is not that of "
-                "the whole batch, and depends on the process count. Unset micro_batch_size to let it see all."
+                "the whole batch, and depends on the process count. Unset micro_batch_size to let it see all, and give "
+                "a ShardedStream a process for each shard."
             )
         self.has_warned_of_gather = True
 

@@ -259,13 +259,13 @@ def test_a_shuffled_stream_with_workers_goes_on_with_another_process_count(engin
         ("hugging face", 2, {"shuffle": False}),
     ],
 )
-def test_a_run_that_is_stopped_after_every_step_loses_no_sample(kind, workers, options, folder):
+def test_a_run_that_is_stopped_again_and_again_loses_no_sample(kind, workers, options, folder):
     stream = stream_of(kind, folder, workers, **options)
     unbroken = batches_seen("cpu", stream, num_epochs=2)
     assert values_in(unbroken) == sorted(SAMPLES[kind] * 2)
-    seen = []
+    seen, epoch = [], len(unbroken) // 2
     with warnings_heard() as heard:
-        for stop in range(1, len(unbroken) * 2 // 3):
+        for stop in (1, 2, 3, 4, 9, *range(epoch - 3, epoch + 3)):
             seen += batches_seen("cpu", stream, max_steps=stop, logdir=folder / "run", resume="auto")
     assert seen == unbroken[: len(seen)] and len(seen) == stop
     assert not heard

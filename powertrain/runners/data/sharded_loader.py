@@ -10,7 +10,7 @@ from collections.abc import Generator, Mapping
 from typing import Any
 
 from powertrain.checkpoints.codec import ShardedDict, encode
-from powertrain.compat.loaders import is_fast_forwarded, steps_until_state_is_renewed
+from powertrain.compat.loaders import is_fast_forwarded, steps_until_state_is_complete
 from powertrain.compute.workload import Step
 from powertrain.errors import CheckpointError
 from powertrain.runners.data.distributed_loader import Batching
@@ -22,8 +22,8 @@ from powertrain.seeding import derive_seed, seed_host
 
 log = logging.getLogger("powertrain")
 
-# Where a shard stands after "batches" of its batches. It has one of: "state", with "workers"; "is_finished"; or
-# "reason", which says why it has to be replayed from the start. These names are keys of the checkpoint format.
+# Where a shard stands after "batches" of its batches. Past the start it also has "state" and "workers", or
+# "is_finished". "reason" says why it has no later position. These names are keys of the checkpoint format.
 Position = dict[str, Any]
 _START: Position = {"batches": 0}
 
@@ -61,7 +61,7 @@ class _ShardReader(IterableLoader):
         """From the batch ``start``. In training, the position after each one is added to ``positions``."""
         self.set_epoch(epoch)
         first = self._load(positions.at(start))
-        next_saved = first + (steps_until_state_is_renewed(self.wrapped) if first else 0)
+        next_saved = 0 if self._reason else first + steps_until_state_is_complete(self.wrapped)
         read = start
         with contextlib.closing(self.read(epoch, first, start)) as batches:
             for number, batch in batches:
@@ -140,16 +140,16 @@ class ShardedLoader(LocalBatchesLoader):
     def _note_replayed_shards(self, start: int) -> None:
         runtime = self.engine.runtime
         own = [positions.at(start) for positions in self._positions.values()] if runtime.is_replica_leader else []
-        replayed = [position for position in own if not position.keys() & {"state", "is_finished"}]
-        (count,) = runtime.world.sum_on_host([len(replayed)])
+        reasons = [position["reason"] for position in own if "reason" in position]
+        (count,) = runtime.world.sum_on_host([len(reasons)])
         if not count:
             return
-        reason = runtime.world.first_of(next((one["reason"] for one in replayed if "reason" in one), None))
+        reason = runtime.world.first_of(reasons[0] if reasons else None)
         if runtime.rank == 0:
             log.warning(
                 "Note: The loader %r replays %d of its %d shards: each is read again from the start of the epoch, "
-                "to skip %d batches.%s",
-                *(self.key, count, self.num_shards, start, f" For the first of them, {reason}." if reason else ""),
+                "to skip %d batches. For the first of them, %s.",
+                *(self.key, count, self.num_shards, start, reason),
             )
 
     def local_batches(self, epoch: int, start: int) -> Generator[dict[int, ShardBatch], None, None]:
@@ -187,4 +187,5 @@ class ShardedLoader(LocalBatchesLoader):
         return False
 
     def resume(self, epoch: int, state: Mapping[str, Position] | None) -> None:
-        self._positions = {shard: _Positions((state or {}).get(str(shard), _START)) for shard in self.own_shards}
+        unknown = {"batches": 0, "reason": "the checkpoint has no state"}
+        self._positions = {shard: _Positions((state or {}).get(str(shard), unknown)) for shard in self.own_shards}
