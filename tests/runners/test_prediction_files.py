@@ -27,6 +27,18 @@ def loader(x=X, batch_size=5, **options):
     return DataLoader(StackDataset(x=x, row=range(len(x)), name=NAMES[: len(x)]), batch_size, **options)
 
 
+def stream():
+    return iter(loader())
+
+
+def sharded_stream():
+    def open_shard(index, count):
+        rows = [batch.tensor_split(count)[index].tolist() for batch in torch.arange(23).split(5)]
+        return DataLoader(loader().dataset, batch_sampler=rows)
+
+    return pt.ShardedStream(open_shard, 3)
+
+
 class Stop(BaseException):
     pass
 
@@ -103,15 +115,22 @@ def alone(engine, function):
 
 
 @each_family
-@pytest.mark.parametrize("is_stream", [False, True])
-def test_an_engine_goes_on_where_one_process_has_stopped(engine, folder, is_stream):
-    def data():
-        return iter(loader()) if is_stream else loader()
-
+@pytest.mark.parametrize("data", [loader, stream, sharded_stream])
+def test_an_engine_goes_on_where_one_process_has_stopped(engine, folder, data):
     alone(engine, lambda: stopped(folder, data(), engine="cpu"))
     runner = Scores(engine=engine)
     assert_right(runner.predict_loader(data(), output=folder))
     assert sorted(row for rows in engine.gather_objects(runner.computed) for row in rows) == list(range(10, 23))
+
+
+@pytest.mark.library
+def test_the_folder_may_be_a_url(tmp_path):
+    url = f"memory://{tmp_path.name}/out"
+    stopped(url, loader())
+    runner = Scores()
+    assert_right(runner.predict_loader(loader(), output=url))
+    assert runner.computed == list(range(10, 23))
+    assert_right(pt.load_predictions(url))
 
 
 def test_a_signal_saves_the_batch_in_progress_and_a_finished_folder_is_only_read(tmp_path):

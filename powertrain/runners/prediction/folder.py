@@ -149,7 +149,7 @@ class PartBuffer:
         if self._tensors:
             layout = FileLayout(TensorSpec(key, t.dtype, tuple(t.shape)) for key, t in self._tensors.items())
             file = FileCheck(LiveData(layout, self._tensors), {})
-            storage.write(tensors_path, file.file_bytes())
+            storage.write(tensors_path, file)
             storage.sync(tensors_path)
             checks = file.entry()
         storage.write(index_path, [json.dumps({"micro_batches": self._entries, "safetensors": checks}).encode()])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
 
 T = TypeVar("T")
+log = logging.getLogger("powertrain")
 _Predicted = list[tuple[int, int, Any]]  # the index, rows and predictions of each micro-batch
 
 
@@ -139,6 +141,9 @@ class PredictToFolder(_PredictionTask[Manifest]):
         if output.manifest.batches and _can_skip(loader):
             steps.close()
             return output, stack.enter_context(contextlib.closing(loader.steps(0, output.manifest.batches)))
+        is_read_again = output.manifest.batches and not output.manifest.is_complete
+        if is_read_again and engine.rank == 0 and not isinstance(loader.wrapped, (list, tuple)):
+            log.warning("Note: The stream is read again from its start, to skip %d batches.", output.manifest.batches)
         return output, _unfinished(itertools.chain([first], steps), output)
 
 
