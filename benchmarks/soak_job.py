@@ -1,4 +1,4 @@
-"""The job that soak.py kills: shuffling, augmentation, dropout, BatchNorm, Adam, a schedule, EMA and a loader's worker."""
+"""The job that soak.py kills: shuffling, augmentation, dropout, BatchNorm, Adam, a schedule, EMA and a worker."""
 
 from __future__ import annotations
 
