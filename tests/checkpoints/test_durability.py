@@ -119,8 +119,8 @@ def test_all_processes_pass_over_a_file_cut_short_and_a_draft(engine, folder):
 
 def test_with_all_damaged_a_run_does_not_start_anew(tmp_path):
     Classifier(logdir=tmp_path).run()
-    for name in names(tmp_path):
-        flip_a_bit(tmp_path / "checkpoints" / name)
+    flip_a_bit(tmp_path / "checkpoints/last")  # a file that it shares with `best`
+    assert names(tmp_path) == ["best", "last"]
     before = files_of(tmp_path)
     with pytest.raises(pt.CheckpointError, match=r"last is damaged.*no other"):
         Classifier(logdir=tmp_path, resume="auto").run()

@@ -124,7 +124,8 @@ def test_the_save_after_a_provisional_one_writes_only_what_has_changed(tmp_path,
     assert written.count("model-00000.safetensors") == 2 * (1 + changes_weights)
     assert (saved_step(tmp_path), saved_step(tmp_path, "last-2")) == (2, 1)
     assert_same(pt.load_weights(tmp_path / "checkpoints/last"), runner.model, 0)
-    assert {path.stat().st_nlink for path in tmp_path.rglob("*.safetensors")} == {1}
+    last, before = (tmp_path / f"checkpoints/{name}/model-00000.safetensors" for name in ("last", "last-2"))
+    assert not last.samefile(before)
 
 
 def test_a_summary_that_cannot_be_written_is_one_warning(tmp_path, caplog):

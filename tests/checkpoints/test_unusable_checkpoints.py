@@ -81,7 +81,9 @@ def test_an_unusable_manifest_is_refused(logdir, edit, words):
 
 def test_a_truncated_file_is_refused(logdir):
     file = logdir / "checkpoints/last/state-00000.safetensors"
-    file.write_bytes(file.read_bytes()[:-10])
+    data = file.read_bytes()
+    file.unlink()  # as a copy that broke off would leave it; `best` has a link to the old file
+    file.write_bytes(data[:-10])
     assert_refused(logdir, "state-00000.safetensors has", resume=logdir / "checkpoints/last")
     Classifier(logdir=logdir, resume=logdir / "checkpoints/best").run()
 
