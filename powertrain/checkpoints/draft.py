@@ -62,7 +62,8 @@ class DraftFile:
     Attributes:
         path: Where it is, once it has been written.
         entry: For the manifest, once it has been checked.
-        version: Of the file in its storage, once the checkpoint has been committed.
+        version: Of the file in its storage, once it is complete.
+        is_committed: Its checkpoint has been, so the next may share it.
         same_as: A file of the previous checkpoint that has the same bytes.
     """
 
@@ -72,6 +73,7 @@ class DraftFile:
     path: Path | None = None
     entry: dict[str, Any] | None = None
     version: Any = None
+    is_committed: bool = False
     nonfinite: Sequence[str] = ()
 
 
@@ -126,7 +128,7 @@ class Draft:
     def _write(self, file: DraftFile, reads_back: bool = False) -> None:
         """With ``reads_back``, the checksums are left for later, when training has gone on."""
         target, earlier, file.same_as = self.path / file.name, file.same_as, None
-        if earlier is not None and earlier.path is not None and earlier.version is not None:
+        if earlier is not None and earlier.path is not None and earlier.is_committed:
             file.path = self.storage.reuse(earlier.path, earlier.version, target)
             if file.path is not None:
                 file.entry, file.nonfinite = earlier.entry, earlier.nonfinite
@@ -154,6 +156,8 @@ class Draft:
                 self._check(file, lambda chunks: collections.deque(chunks, maxlen=0))
             if not self.options.is_scratch:
                 self.storage.sync(file.path or self.path)
+            # Before the commit: NFS may go on showing another file under the new name.
+            file.version = self.storage.version_of(file.path or self.path)
 
     def _entry_of(self, file: DraftFile) -> dict[str, Any]:
         folder = self.storage.folder_of(file.path or self.path, self.folder)
@@ -179,7 +183,7 @@ class Draft:
         if failure:
             raise CheckpointError(failure)
         if is_committed:
-            self._attempt(self._follow_files)
+            self._follow_files()
 
     def _commit_if_sound(self, reports: list[_Report]) -> bool:
         self._failure = next((report.failure for report in reports if report.failure), None)
@@ -213,7 +217,7 @@ class Draft:
             file.path = self.storage.after_commit(file.path or self.path, self.folder)
             if isinstance(file.data, WrittenData):
                 file.data.path = file.path
-            file.version = self.storage.version_of(file.path)
+            file.is_committed = True
 
 
 def _manifest(files: dict[str, Any], state: dict[str, Any], options: WriteOptions) -> bytes:

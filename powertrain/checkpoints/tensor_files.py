@@ -127,14 +127,14 @@ class HostCopy:
 
     def __init__(self, layout: FileLayout, is_pinned: bool = False) -> None:
         self.layout = layout
-        self._bytes = torch.empty(layout.data_bytes, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
+        with torch.inference_mode(False):  # it is filled again later, in any mode
+            self._bytes = torch.empty(layout.data_bytes, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
 
     def touch(self) -> HostCopy:
         """Have the system hand out the pages, which takes longer than filling them."""
         self._bytes.numpy().fill(0)
         return self
 
-    @torch.inference_mode()  # which, unlike no_grad, may also write to a buffer that was made under it
     def fill(self, tensors: Mapping[str, torch.Tensor]) -> HostCopy:
         for spec in self.layout.specs:
             if spec.nbytes:

@@ -197,7 +197,7 @@ class CheckpointWriter:
             return
         is_same = False
         # `last` and `last-2` share no file, or one damaged file would cost both.
-        if name in earlier and earlier[name].version is not None and draft.folder not in self._kept_in:
+        if name in earlier and earlier[name].is_committed and draft.folder not in self._kept_in:
             with contextlib.suppress(OSError):  # the user has moved that checkpoint
                 is_same = are_same(live, earlier[name].data)
         draft.add(DraftFile(name, live, same_as=earlier[name] if is_same else None))

@@ -248,7 +248,7 @@ class Saver:
         try:
             yield
         except (Exception, SystemExit):
-            with contextlib.suppress(CheckpointError):
+            with contextlib.suppress(CheckpointError, RuntimeError):  # the latter if a rank is gone
                 self.writer.wait(patience=None if self.engine.world_size == 1 else _SECONDS_AFTER_ERROR)
             raise
 
