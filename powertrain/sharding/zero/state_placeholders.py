@@ -132,7 +132,7 @@ class StateVote:
 
     def __init__(self, collectives: GroupCollectives, seconds: float) -> None:
         self._collectives, self._seconds = collectives, seconds
-        self._prefix = f"powertrain/optimizer-state/{collectives.broadcast_object(uuid.uuid4().hex)}"
+        self._prefix = f"powertrain/optimizer-state/{collectives.broadcast(uuid.uuid4().hex)}"
         self._updates = self._turn = 0
 
     def note_update(self) -> None:
