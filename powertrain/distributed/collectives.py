@@ -109,7 +109,7 @@ class Collectives:
         if self.is_same(own):
             return own
         found: dict[Item, None] = {}
-        for _ in range(_MOST_BROADCASTS):
+        for _ in range(_MOST_BROADCASTS + 1):  # one more, to find that nothing is left
             new = self.first_of([item for item in own if item not in found] or None)
             if new is None:
                 return list(found)
