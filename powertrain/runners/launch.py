@@ -94,6 +94,8 @@ def _run_here(runner: Runner, task: Task[T]) -> T:
 
     def wants_files() -> bool:
         """If every rank has to get the full model back, an all-gather is the shorter way."""
+        if not runner.engine.can_load_shards:  # a subclass of Engine may export its state on rank 0 only
+            return False
         return runner.engine.runtime.world.on_any_rank(held.isdisjoint(task.workload.model.modules()))
 
     try:

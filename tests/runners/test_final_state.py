@@ -5,16 +5,20 @@ import copy
 import gc
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from jobs import Classifier, assert_same, in_full, on, plain_loop, points, warnings_heard
+from buckets import moto_server, objects
+from jobs import Classifier, assert_same, in_full, on, plain_loop, points, python, warnings_heard
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.data import DataLoader
 
 import powertrain as pt
@@ -103,6 +107,19 @@ def test_one_rank_reads_the_result_alone_after_the_logdir_is_gone(engine, folder
         shutil.rmtree(folder / "logs")
         assert_trained(runner.model, runner.optimizer)
     engine.barrier()
+
+
+@sharded
+def test_no_shard_stays_in_memory(engine):
+    class Watched(Job):
+        def on_experiment_end(self, runner):
+            shards = [shard.tensor for shard in self.engine.local_shards() if shard.tensor.numel() > 1]
+            self.storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in shards]
+
+    runner = Watched(engine=engine.replace())
+    runner.run()
+    gc.collect()
+    assert {storage.expired() for storage in runner.storages} == {True}
 
 
 @sharded
@@ -278,3 +295,33 @@ def test_a_sharded_model_that_cannot_be_pickled_is_built_again_when_it_is_read()
     runner = Locked(engine=pt.get_engine("fsdp", nproc=2, device="cpu"))
     runner.run()
     assert_trained(runner.model, runner.optimizer)
+
+
+NODE = """
+import sys, torch, jobs, powertrain as pt
+rank, port, logdir, output = sys.argv[1:]
+engine = pt.get_engine("fsdp", device="cpu", nproc=1, nnodes=2, node_rank=int(rank), master_addr="127.0.0.1",
+                       master_port=int(port))
+runner = jobs.Classifier(engine=engine, logdir=logdir)
+runner.run()
+torch.save(runner.model.state_dict(), output)
+"""
+
+
+@pytest.mark.full
+@pytest.mark.library
+def test_each_nodes_caller_reads_from_a_bucket_and_leaves_nothing_there(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with moto_server() as moto, ThreadPoolExecutor() as pool:
+        logdir, env = f"{moto.new_bucket()}/run", {"GLOO_SOCKET_IFNAME": "lo"}
+        list(pool.map(lambda rank: python("-c", NODE, rank, port, logdir, tmp_path / rank, env=env), "01"))
+        uploads = [path for method, path in moto.requests if method == "PUT" and "powertrain-final" in path]
+        assert uploads
+        assert not [name for name in objects(logdir) if "powertrain-final" in name]
+        assert len({name.split("/")[2] for name in objects(logdir) if "shared-files" in name}) == 1  # those of `last`
+        last = pt.load_weights(f"{logdir}/checkpoints/last")
+    plain = Classifier()
+    plain.run()
+    for weights in (last, torch.load(tmp_path / "0"), torch.load(tmp_path / "1")):
+        assert_same(weights, plain.model)

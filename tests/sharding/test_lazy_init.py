@@ -183,14 +183,17 @@ def test_pretrained_weights_and_a_resume(engine, folder):
         build("llama").save_pretrained(folder / "model")
     engine.barrier()
     for steps in (2, 6):
-        job = trained(
-            "llama",
-            lambda: transformers.AutoModelForCausalLM.from_pretrained(folder / "model"),
-            engine=engine.replace(lazy_init=True),
-            logdir=folder / "logs",
-            resume="auto",
-            max_steps=steps,
-        )
+        with mock.patch.object(FileCopy, "read_into", autospec=True, side_effect=FileCopy.read_into) as read:
+            job = trained(
+                "llama",
+                lambda: transformers.AutoModelForCausalLM.from_pretrained(folder / "model"),
+                engine=engine.replace(lazy_init=True),
+                logdir=folder / "logs",
+                resume="auto",
+                max_steps=steps,
+            )
+        share = sum(call.args[1].tensor.numel() for call in read.call_args_list) / build("llama").num_parameters()
+        assert 0 < share < 0.9 if steps == 2 else share == 0  # a resume overwrites them all
     assert_same(job.model, plainly_trained("llama"))
 
 

@@ -65,7 +65,8 @@ def keep_in_files(runner: Runner, state: Mapping[str, Any], is_like_last: bool =
         ``state`` with a ``StoredTensor`` for each tensor and ``ShardedValue``. The files exist for as long as those
         do. None, on all ranks, if there is no room anywhere.
     """
-    tensors = _mapped(dict(state), lambda value, _: value if _is_storable(value) else None)
+    sections = dict(state) if is_like_last else {"tensors": dict(state)}
+    tensors = _mapped(sections, lambda value, _: value if _is_storable(value) else None)
     files = _Writing(runner, {"model": {}, **tensors}, is_like_last).write()
     if files is None:
         return None
@@ -74,7 +75,8 @@ def keep_in_files(runner: Runner, state: Mapping[str, Any], is_like_last: bool =
     def replace(value: Any, keys: Keys) -> Any:
         return stored.setdefault(id(value), files.tensor(keys, value)) if _is_storable(value) else value
 
-    return _mapped(dict(state), replace)
+    kept = _mapped(sections, replace)
+    return kept if is_like_last else kept["tensors"]
 
 
 class _Writing:
@@ -129,7 +131,7 @@ class _Writing:
         """Other users can look into the temporary folder."""
         if makes_it:
             with contextlib.suppress(OSError):  # then the write fails too
-                folder.mkdir(mode=0o700, exist_ok=True)
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         return folder / "state"
 
     def _write_on_each_node(self, name: str) -> ScratchFiles | None:

@@ -154,7 +154,7 @@ class ScratchFiles:
 
     def _find(self, keys: tuple[Any, ...]) -> StoredTensor:
         if keys[0] not in self._sections:
-            self._checkpoint = self._checkpoint or Checkpoint(self._path)
+            self._checkpoint = self._checkpoint or Checkpoint(self._path, lazily=True)
             self._sections[keys[0]] = self._checkpoint.stored(keys[0])
         return functools.reduce(lambda tree, key: tree[key], keys, self._sections)  # type: ignore[arg-type]
 
