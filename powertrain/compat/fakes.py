@@ -54,6 +54,14 @@ def finished_work(result: list[torch.Tensor]) -> Any:
     return torch._C._distributed_c10d._create_work_from_future(future).boxed()
 
 
+def forget_device_meshes() -> None:
+    """DTensor's caches would give an earlier job's mesh, with its rank and its groups, for an equal one."""
+    from torch.distributed.tensor import DTensor, debug
+
+    DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+    getattr(debug, "_clear_sharding_prop_cache", lambda: None)()  # torch 2.9 has no cache in C++
+
+
 @contextlib.contextmanager
 def only_fake_groups() -> Iterator[None]:
     """A context in which each new process group has torch's backend ``fake``, whichever is asked for."""

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from powertrain.comparison.dry_run.fake_tensors import FakeTensors, ValuesNeededError
 from powertrain.compat.dispatch import dispatch_modes_disabled, tree_leaves
-from powertrain.compat.fakes import finished_work, only_fake_groups, replaced_kernels, schema_of
+from powertrain.compat.fakes import finished_work, forget_device_meshes, only_fake_groups, replaced_kernels, schema_of
 from powertrain.compat.patching import replaced
 from powertrain.distributed import process_groups
 from powertrain.distributed.cluster_env import RankInfo
@@ -103,5 +103,6 @@ def fake_job(
         stack.callback(process_groups.set_rank_info, None)
         stack.enter_context(replaced(sys, "excepthook", sys.excepthook))  # torch has its own print the rank
         dist.init_process_group("fake", store=dist.HashStore(), rank=place.rank, world_size=place.world_size)
+        stack.callback(forget_device_meshes)
         stack.callback(process_groups.disconnect)
         yield
