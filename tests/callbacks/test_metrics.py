@@ -231,8 +231,9 @@ def test_a_function_sees_the_whole_set_in_order(engine, micro_batch_size):
     guess = LOGITS.argmax(1)
     values = measure(engine, callbacks, LOGITS, CLASSES, micro_batch_size=micro_batch_size, names=names, guess=guess)
     assert values == close_to({"seen/n": COUNT, "matthews_corrcoef": sk.matthews_corrcoef(CLASSES, guess)})
-    assert torch.equal(seen[0][0], LOGITS)
-    assert seen[0][1] == names
+    scores, seen_names = engine.broadcast(seen)[0]
+    assert torch.equal(scores, LOGITS)
+    assert seen_names == names
 
 
 def of_each_kind():
