@@ -6,6 +6,7 @@ import collections
 import contextlib
 import os
 import pickle
+import threading
 import types
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -76,7 +77,13 @@ class Meter:
         self._tensors = tensors
         self.counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
         self.phase = "before"
-        self.is_for_manifest = False
+        self._threads: set[int] = set()  # those whose collectives are for the manifest
+
+    @contextlib.contextmanager
+    def for_manifest(self) -> Iterator[None]:
+        self._threads.add(threading.get_ident())
+        yield
+        self._threads.remove(threading.get_ident())
 
     def enter(self, phase: str) -> None:
         counts = self.counts[self.phase]
@@ -84,7 +91,7 @@ class Meter:
         self._tensors.peak, self.phase = self._tensors.nbytes, phase
 
     def add(self, figure: str, nbytes: int, is_for_manifest: bool = False) -> None:
-        suffix = ", for the manifest" if is_for_manifest or self.is_for_manifest else ""
+        suffix = ", for the manifest" if is_for_manifest or threading.get_ident() in self._threads else ""
         self.counts[self.phase][figure + suffix] += nbytes
 
     def add_collective(self, call: Collective) -> None:
@@ -139,13 +146,13 @@ class OtherRanks:
             else:
                 values = self._reports(value, drafts[-1].path) if is_report else self._holdings(value)
                 self._derived.append(values)
-            with replaced(meter, "is_for_manifest", True):
+            with meter.for_manifest():
                 gather(world, max(values, key=lambda one: len(pickle.dumps(one))))  # torch pads all to the largest
             return [] if rank else values
 
         def scatter_object(world: GroupCollectives, values: Any) -> Any:
             self._files = list(values)
-            with replaced(meter, "is_for_manifest", True):
+            with meter.for_manifest():
                 return scatter(world, values)
 
         def finish_draft(own: draft.Draft, ranks: Any) -> None:

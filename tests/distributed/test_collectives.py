@@ -136,5 +136,5 @@ def test_the_ranks_agree_without_a_gather(engine, way):
         assert world.max_of([rank, -rank]) == [last, 0]
         assert world.union("aba") == ["a", "b"]
         assert world.union([rank, "all"]) == [0, "all", *range(1, last + 1)]
-    with mock.patch.object(collectives, "_MOST_BROADCASTS", 1):
+    with mock.patch.object(collectives, "_MOST_BROADCASTS", 0):
         assert world.union([rank, "all"]) == [0, "all", *range(1, last + 1)]
