@@ -234,7 +234,7 @@ class SingleLoaderTask(Task[T]):
         check_loader("valid", self.loader)
         self._resume = self.settings.get("resume", None if runner._run_state.has_trained else runner.resume)
         self._passed_over: resume_source.Damage = {}
-        checkpoint = find_resumed(self._resume, runner.logdir, damaged=self._passed_over)
+        checkpoint = find_resumed(self._resume, runner.logdir, damaged=self._passed_over, lazily=True)
         self.resumed = checkpoint.folder if checkpoint else None
         if "resume" in self.settings and self.resumed is None:
             raise CheckpointError(f"There is no checkpoint in {runner.logdir} to take the weights from.")
@@ -254,7 +254,8 @@ class SingleLoaderTask(Task[T]):
                 setup.prepare_engine(runner, self.workload)
                 return loader
             with sharing_errors(engine):
-                checkpoint = find_resumed(self._resume if damaged else self.resumed, runner.logdir, damaged=damaged)
+                resume = self._resume if damaged else self.resumed
+                checkpoint = find_resumed(resume, runner.logdir, damaged=damaged, lazily=True)
             assert checkpoint is not None
             try:
                 with undone_on_error(runner, self.workload, checkpoint, is_held):

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 OTHERS = in_full("ds-zero3:2", "fs-fddp:2", "fs-ddp:2", "colossal-zero2:2", "tp:2", "pp:2", "fsdp:3")
 sharded = pytest.mark.engines("fsdp:2", "ds-zero2:2", *OTHERS)
 WIDTH = 512
+LARGE = {"width": 1024, "make_model": lambda: layers(1024)}  # beside which a checksum's block is small
 
 
 def batches(count, width=WIDTH):
@@ -80,9 +81,14 @@ class Job(pt.Runner):
         self.steps.append(self.step)
 
 
-def run(engine, folder, parts=(), **settings):
+def job(engine, folder, parts=(), **settings):
     runner = Job(engine=engine, logdir=folder, **settings)
     vars(runner).update(parts)
+    return runner
+
+
+def run(*arguments, **settings):
+    runner = job(*arguments, **settings)
     runner.run()
     return runner
 
@@ -108,17 +114,19 @@ def without_all_gathers(engine):
 
 @sharded
 def test_a_rank_reads_its_share_of_the_weights_the_momentum_and_the_average_once(engine, folder):
-    parts = {"make_callbacks": lambda: [pt.EMACallback(0.5)]}
+    parts = LARGE | {"make_callbacks": lambda: [pt.EMACallback(0.5)]}
     run(engine, folder, parts, max_steps=2)
     size = size_of(folder / "checkpoints/last")
     resumed = run(engine, folder, parts, resume="auto")
     read, sent = (now - then for now, then in zip(resumed.at_first_batch, resumed.when_built))
     assert read < (1 / engine.world_size + 0.1) * size
     assert sent < 0.01 * size or engine.name not in ("fsdp", "tp", "pp")  # the others all-gather before a batch
-    assert_same(resumed.model, after(4))
-    average = layers().state_dict()
-    for step in range(1, 5):
-        average = {name: (average[name] + weight) / 2 for name, weight in after(step).state_dict().items()}
+    model = layers(1024)
+    optimizer, average = sgd(model), copy.deepcopy(model.state_dict())
+    for batch in batches(4, 1024):
+        weights = plain_loop(model, [batch], optimizer=optimizer).state_dict()
+        average = {name: (average[name] + weight) / 2 for name, weight in weights.items()}
+    assert_same(resumed.model, model)
     assert_same(pt.load_weights(folder / "checkpoints/last", averaged=True), average)
 
 
@@ -187,6 +195,33 @@ def test_objects_that_were_passed_in_go_back_to_before_a_layer_was_unfrozen(engi
     optimizer.add_param_group({"params": list(expected[0].requires_grad_(True).parameters()), "lr": 0.05})
     plain_loop(expected, batches(4)[2:], optimizer=optimizer)
     assert_same(train(engine, logdir=folder, resume="auto"), expected)
+
+
+@pytest.mark.engines("fsdp:2", *in_full("ds-zero3:2", "tp:2"))
+def test_a_lazily_built_model_is_built_again_for_the_checkpoint_before(engine, folder):
+    engine = engine.replace(lazy_init=True)
+    run(engine, folder, max_steps=2, checkpoint_every=1)
+    damage(engine, folder / "checkpoints/last", "model", "6.weight")
+    resumed = run(engine, folder, resume="auto")
+    assert resumed.steps == [2, 3, 4]
+    assert_same(resumed.model, after(4))
+
+
+@pytest.mark.engines("fsdp:2")
+def test_a_scheduler_that_was_passed_in_follows_a_longer_run_from_the_checkpoint_before(engine, folder):
+    def train(steps, **settings):
+        model, rates = layers(), []
+        optimizer = sgd(model)
+        scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+        noting = on(batch_start=lambda _: rates.append(optimizer.param_groups[0]["lr"]))
+        runner = job(engine, folder, {"steps": [], "at_first_batch": None}, max_steps=steps, **settings)
+        callbacks = [noting, pt.SchedulerCallback(mode="batch")]
+        runner.train(model=model, optimizer=optimizer, scheduler=scheduler, callbacks=callbacks)
+        return rates
+
+    train(2, checkpoint_every=1)
+    damage(engine, folder / "checkpoints/last", "model", "6.weight")
+    assert train(4, resume="auto") == pytest.approx([0.075, 0.05, 0.025])
 
 
 @pytest.mark.engines("fsdp:2", "ddp:2")
@@ -329,17 +364,14 @@ def test_a_damaged_best_leaves_the_last_weights(engine, folder):
 
 @sharded
 def test_evaluation_reads_slices_and_passes_over_damage(engine, folder):
-    last, data = folder / "checkpoints/last", batches(1)
-    run(engine, folder, {"make_callbacks": lambda: [pt.EMACallback(0.5)]}, max_steps=2, checkpoint_every=1)
+    last, data = folder / "checkpoints/last", batches(1, 1024)
+    with_average = LARGE | {"make_callbacks": lambda: [pt.EMACallback(0.5)]}
+    run(engine, folder, with_average, max_steps=2, checkpoint_every=1)
     with without_all_gathers(engine):
-        averaged = Job(engine=engine)
-        averaged.make_callbacks = lambda: [pt.EMACallback(0.5)]
-        loss = averaged.evaluate_loader(data, resume=last)["loss"]
-        runner, (before, _) = Job(engine=engine), io_counts()
-        runner.get_callbacks = list
-        runner.at_first_batch = None
+        loss = job(engine, None, with_average).evaluate_loader(data, resume=last)["loss"]
+        runner, (before, _) = job(engine, None, LARGE), io_counts()
         runner.evaluate_loader(data, resume=last)
-    model = layers()
+    model = layers(1024)
     weights = sum(weight.nbytes for weight in model.parameters())
     assert runner.at_first_batch[0] - before < (1 / engine.world_size + 0.2) * weights or not engine.shards_weights
     model.load_state_dict(pt.load_weights(last, averaged=True))
@@ -347,6 +379,6 @@ def test_evaluation_reads_slices_and_passes_over_damage(engine, folder):
 
     damage(engine, last, "model", "6.weight")
     with pytest.raises(pt.CheckpointError, match="last is damaged"):
-        Job(engine=engine).predict_loader(data, resume=last)
-    (predicted,) = Job(engine=engine, logdir=folder).predict_loader(data, resume="auto")
-    torch.testing.assert_close(predicted, after(1)(data[0][0]).detach(), atol=1e-5, rtol=0)
+        job(engine, None, LARGE).predict_loader(data, resume=last)
+    (predicted,) = job(engine, folder, LARGE).predict_loader(data, resume="auto")
+    torch.testing.assert_close(predicted, after(1, layers(1024), data)(data[0][0]).detach(), atol=1e-5, rtol=0)

@@ -21,7 +21,7 @@ log = logging.getLogger("powertrain")
 
 
 def load_best(
-    engine: Engine, workload: Workload, best: Path, listeners: Mapping[str, Callback], frozen: FrozenWeights
+    engine: Engine, workload: Workload, best: Path | None, listeners: Mapping[str, Callback], frozen: FrozenWeights
 ) -> None:
     """Load the weights and their average, or else warn and change nothing. Every rank calls this."""
 
@@ -31,7 +31,7 @@ def load_best(
 
     try:
         with sharing_errors(engine):
-            checkpoint = Checkpoint(place) if (place := locate(best)) else None
+            checkpoint = Checkpoint(place, lazily=True) if (place := best and locate(best)) else None
         if engine.runtime.world.any_of([checkpoint is None])[0] or checkpoint is None:
             return keep_last("has found no checkpoint `best` on every node, and keeps the last weights.")
         if lacking := checkpoint.left_out.keys() - frozen.samples().keys():

@@ -10,6 +10,7 @@ import torch
 
 from powertrain.callbacks.averaging import AveragingCallback
 from powertrain.callbacks.base import Callback, with_wrapped
+from powertrain.checkpoints.codec import StoredDict
 from powertrain.checkpoints.layout import AVERAGE
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.shards import Shard
@@ -70,6 +71,11 @@ class CallbackStates:
                     continue
                 if has_average(state) and _takes_slices(listeners[key]):
                     self._slices[key] = _read_slices(state[AVERAGE], weights)
+                elif spread := _stored_dicts(state):  # which point into the folder, so they cannot be kept
+                    read_in_full(state)
+                    for entries in spread:
+                        for name in list(entries)[engine.rank :: engine.world_size]:
+                            entries[name]  # reading checks it
                 else:
                     self._states[key] = read_in_full(state)
 
@@ -83,6 +89,12 @@ class CallbackStates:
         slices = self._slices.pop(key, {})
         average = {name: _ReadAhead(stored, slices.pop(name, [])) for name, stored in state[AVERAGE].items()}
         return {**map_state(read_in_full({**state, AVERAGE: {}}), _copied), AVERAGE: average}
+
+
+def _stored_dicts(state: Any) -> list[StoredDict]:
+    found: list[Any] = []
+    map_state(state, found.append)
+    return [leaf for leaf in found if isinstance(leaf, StoredDict)]
 
 
 def _read_slices(average: Mapping[str, StoredTensor], weights: Mapping[str, Any]) -> dict[str, list[Shard]]:

@@ -64,18 +64,20 @@ def find_resumed(
     logdir: str | os.PathLike[str] | None,
     verify: bool = False,
     damaged: Damage | None = None,
+    lazily: bool = False,
 ) -> Checkpoint | None:
     """The checkpoint that ``resume`` stands for. It checks each block when that is first read.
 
     Args:
         verify: Check all of a local checkpoint at once.
         damaged: Those that ``"auto"`` is to pass over. It adds the ones that it finds.
+        lazily: A missing file is damage only once it is needed.
     """
     damaged = {} if damaged is None else damaged
     if resume not in (None, "auto"):
         if damaged:
             raise next(iter(damaged.values()))
-        return _checked(resume or "", verify)
+        return _checked(resume or "", verify, lazily)
     if resume is None:
         return None
     if logdir is None:
@@ -84,7 +86,7 @@ def find_resumed(
         if (folder := locate(path) or path) in damaged:
             continue
         try:
-            return _checked(path, verify)
+            return _checked(path, verify, lazily)
         except DamagedCheckpointError as error:
             damaged[folder] = error
     if damaged:
@@ -93,8 +95,8 @@ def find_resumed(
     return None
 
 
-def _checked(path: str | os.PathLike[str], verify: bool) -> Checkpoint:
-    checkpoint = Checkpoint(path)
+def _checked(path: str | os.PathLike[str], verify: bool, lazily: bool) -> Checkpoint:
+    checkpoint = Checkpoint(path, lazily=lazily)
     if verify and not is_remote(checkpoint.folder):
         checkpoint.verify()
     return checkpoint
@@ -132,7 +134,7 @@ def choose_start(request: ResumeRequest, checkpoint: Checkpoint | None) -> Start
 class ResumeSource:
     """Where a training run starts. Every rank makes each call, and every rank gets its error.
 
-    Where each rank needs all of a local checkpoint, a node's first rank checks it at once. Otherwise each rank checks
+    Where each rank needs all of a local checkpoint, rank 0 checks it at once. Otherwise each rank checks
     what it reads, and the run calls ``pass_over`` if that is damaged.
 
     Args:
@@ -210,8 +212,10 @@ class ResumeSource:
             if is_other_node and self._request.resume and start.logdir and RunFolder(start.logdir).checkpoints():
                 raise CheckpointError(f"It has a checkpoint in {start.logdir}, and the first node has none.")
             return None
-        is_checked_at_once = not engine.sharded and not is_remote(start.resumed)
-        checkpoint = Checkpoint(start.resumed, verify=is_other_node or not is_checked_at_once)
+        is_local = not is_remote(start.resumed)
+        is_checked = is_local and not engine.sharded and not is_other_node
+        # Another node may have a copy of a local folder. That it lacks a file says nothing of the first node's.
+        checkpoint = Checkpoint(start.resumed, verify=not is_checked, lazily=not (is_local and is_other_node))
         if checkpoint.checksum != start.checksum:
             raise CheckpointError(f"Its {start.resumed} is another checkpoint.")
         return checkpoint

@@ -276,8 +276,8 @@ class Saver:
 
     def load_best(self) -> None:
         """Give the model the weights of ``best``, and with them their average."""
-        assert self.folder is not None
-        load_best(self.engine, self.workload, self.folder.last.with_name("best"), self.listeners, self._frozen)
+        best = self.folder and self.folder.last.with_name("best")
+        load_best(self.engine, self.workload, best, self.listeners, self._frozen)
 
     # Resuming
 
@@ -311,7 +311,7 @@ class Saver:
         if checkpoint.folder.resolve() != self.folder.last.resolve():
             if not self._roll_back(checkpoint, self.folder.last):
                 return
-            self._resume.checkpoint = checkpoint = Checkpoint(self.folder.last, verify=False)
+            self._resume.checkpoint = checkpoint = Checkpoint(self.folder.last, verify=False, lazily=True)
         self._provisional_step = self.progress.step
         self._saved_step = None if is_marked(checkpoint.folder, "provisional") else self.progress.step
 
@@ -320,7 +320,7 @@ class Saver:
         is_behind = False
         with sharing_errors(self.engine):
             try:
-                latest = Checkpoint(last, verify=False).position
+                latest = Checkpoint(last, verify=False, lazily=self.engine.rank > 0).position
                 is_behind = latest["run_id"] == self.progress.run_id and latest["step"] > self.progress.step
             except StorageError:
                 raise
