@@ -207,7 +207,8 @@ class WeightAverage:
         if engine.sharded:
             state.update({name: _in_flat_shards(state[name], engine) for name in self._in_files & state.keys()})
         for name, own in self._sharded.items():
-            state[name] = ShardedValue(functools.partial(_all_gather, own, engine), *own[:2], own.shards.copy)
+            fetch = functools.partial(_all_gather, own, engine)
+            state[name] = ShardedValue(fetch, own.shape, own.dtype, own.shards.copy)
         return state | (dict(_weights_of(engine, swapped)) if swapped else {})
 
     def sharded_values(self, engine: Engine) -> dict[str, ShardedValue]:

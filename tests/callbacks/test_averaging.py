@@ -201,11 +201,13 @@ def test_each_rank_averages_its_shards_without_a_collective(engine, folder):
     callbacks = [ema, on(experiment_end=at_end)]
     with (
         mock.patch.object(pt.Engine, "full_parameters", None),
+        mock.patch.object(weight_average, "_all_gather", side_effect=AssertionError),
         mock.patch.object(weight_average, "_CHUNK", 8),  # so that a swap takes several rounds
     ):
         runner = train(engine, classify, mlp(), BOTH, callbacks=callbacks, num_epochs=2, logdir=folder)
         assert runner.evaluate_loader(VALID) == runner.epoch_metrics["valid"]
-    assert calls == [False] * 6
+    assert calls[1:] == [False] * 5
+    assert not calls[0] or not engine.shards_weights  # ZeRO 1 and 2 start in the first step, which may move shards
     assert seen["held"] == seen["weights"] < sum(weight.numel() for weight in model.parameters())
     assert runner.epoch_metrics["valid"]["loss"] == pytest.approx(valid_loss(average), abs=1e-5)
     assert_same(runner.model, model)

@@ -201,8 +201,11 @@ class DistributedLoader:
         return is_last and samples < self._largest
 
     def _differs_within(self, group: int, batch: Any) -> bool:
-        seen = self.engine.runtime.world.union([(group, digest_of(batch))])
-        return len(seen) > len(dict(seen))
+        world, own = self.engine.runtime.world, (group, digest_of(batch))
+        if world.is_same(own):
+            return False
+        seen = set(world.gather_object(own))
+        return world.broadcast(len(seen) > len(dict(seen)))
 
     def check_ranks_agree(self, first_batch: Any) -> None:
         """Splitting a global batch is right only if every rank sees the same one."""
