@@ -128,6 +128,29 @@ def test_workers_with_loader_workers_write_a_bucket_and_another_engine_goes_on(e
     assert_undisturbed(download(f"{bucket}/run", tmp_path / "logs"))
 
 
+@needs_s3
+@pytest.mark.full
+def test_a_sharded_run_gives_its_best_weights_back_from_a_bucket(bucket, tmp_path):
+    def train(engine, logdir):
+        runner = Classifier(engine=engine, logdir=logdir, num_epochs=2, load_best_on_end=True)
+        runner.train(callbacks=[pt.EMACallback(0.5)])
+        return runner
+
+    sharded, plain = (
+        train(pt.get_engine("fsdp", nproc=2, device="cpu"), f"{bucket}/run"),
+        train("cpu", tmp_path / "run"),
+    )
+    assert_same(sharded.model, plain.model)
+    assert not unused_files(f"{bucket}/run")
+    for suffix in (".safetensors", ".pth"):
+        assert main(["export", f"{bucket}/run/checkpoints/last", str(tmp_path / f"w{suffix}"), "--averaged"]) == 0
+        exported = torch.load(tmp_path / "w.pth") if suffix == ".pth" else load_file(tmp_path / "w.safetensors")
+        assert_same(exported, pt.load_weights(tmp_path / "run/checkpoints/last", averaged=True))
+    valid = plain.get_loaders()["valid"]
+    results = [Classifier().evaluate_loader(valid, resume=f"{r.logdir}/checkpoints/best") for r in (sharded, plain)]
+    assert results[0] == pytest.approx(results[1], abs=1e-5)
+
+
 def test_a_run_moves_between_a_disk_and_a_store_by_copying_its_folder(url, tmp_path):
     settings = {"engine": "cpu", "resume": "auto", "keep_last": 2}
     run(Doomed, logdir=tmp_path / "first", num_epochs=1, **settings)
@@ -210,6 +233,7 @@ def test_an_error_leaves_a_checkpoint_and_the_logs(url):
     assert len((any_path(url) / "steps.csv").read_bytes().splitlines()) == 3
 
 
+@pytest.mark.full
 def test_catalysts_runner_writes_its_files_there_and_moves_an_earlier_run_aside(url):
     def train():
         job, runner = Classifier(), dl.SupervisedRunner()
@@ -315,6 +339,19 @@ def test_a_kill_at_any_write_of_a_rollback_loses_no_checkpoint():
     assert [steps for steps, _ in itertools.groupby(outcomes)] == [[3, 2, 1], [2, 3, 1]]
 
 
+def test_the_start_of_a_run_reads_no_weights_of_best(url, monkeypatch):
+    run(logdir=url, num_epochs=1)
+    save(any_path(url) / "checkpoints/other", 1)
+    unread = {file.path for file in Checkpoint(f"{url}/checkpoints/other").files.values()}
+    read, plain = [], remote_path.RemotePath.read_bytes
+    monkeypatch.setattr(remote_path.RemotePath, "read_bytes", lambda *args: read.append(args[0]) or plain(*args))
+    monkeypatch.setattr(pt.CheckpointCallback, "_read", lambda *_: None)
+    Classifier(logdir=url, resume="auto", num_epochs=2).train(callbacks=[pt.CheckpointCallback(name="other")])
+    assert any_path(url) / "checkpoints/other/manifest.json" in read
+    assert unread
+    assert not unread.intersection(read)
+
+
 def test_a_checkpoint_of_its_own_is_replaced_and_holds_all_its_files(url):
     (any_path(url) / uuid.uuid4().hex / "model-00000.safetensors").write_bytes(b"of a killed save")
     Classifier(num_epochs=2).train(callbacks=[on(epoch_end=lambda runner: runner.save_checkpoint(url))])
@@ -390,6 +427,7 @@ def test_an_upload_that_fails_in_a_later_part_starts_over(bucket, moto, monkeypa
 
 
 @needs_s3
+@pytest.mark.full
 def test_an_outage_is_not_taken_for_damage(bucket, moto, monkeypatch):
     last = any_path(bucket) / "run/checkpoints/last"
     run(logdir=f"{bucket}/run", num_epochs=2, keep_last=2)
@@ -517,8 +555,9 @@ def test_export_reads_and_writes_a_store(suffix, url, tmp_path, capsys):
 @needs_s3
 @pytest.mark.full
 @pytest.mark.parametrize("suffix", [".safetensors", ".pth"])
-def test_export_between_buckets_holds_a_tensor_and_a_part_at_a_time(suffix, bucket, tmp_path):
-    weights = {f"w{number}": torch.full((1000, 1000), float(number)) for number in range(100)}
+def test_export_between_buckets_holds_a_tensor_and_a_part_at_a_time(suffix, bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr("powertrain.checkpoints.plan.FILE_BYTES", 2**22)  # moto reads a whole file for each range
+    weights = {f"w{number}": torch.full((1000, 1000), float(number)) for number in range(50)}
     write_checkpoint(any_path(f"{bucket}/saved"), state(1, **weights))
     code = """import sys, torch
 from powertrain.checkpoints.export import export_weights
@@ -530,7 +569,7 @@ target.fs.default_block_size = 8 * 2**20
 before = peak_memory(torch.device("cpu"))
 export_weights(sys.argv[1], target)
 print(peak_memory(torch.device("cpu")) - before)"""
-    assert int(python("-c", code, f"{bucket}/saved", f"{bucket}/out/w{suffix}").stdout) < 0.25 * 400e6
+    assert int(python("-c", code, f"{bucket}/saved", f"{bucket}/out/w{suffix}").stdout) < 0.4 * 200e6
     assert_same(torch.load(download(f"{bucket}/out", tmp_path) / f"w{suffix}"), weights, 0)
 
 

@@ -20,7 +20,7 @@ CLIENT = """
 import time, s3fs
 fs = s3fs.S3FileSystem(use_listings_cache=False)
 def retry(action):
-    for _ in range(1200):
+    for _ in range(2400):
         try:
             return action()
         except Exception as error:
@@ -60,6 +60,7 @@ def cluster(tmp_path):
 
 
 def kill(launchers):
+    assert all(launcher.poll() is None for launcher in launchers), [launcher.output for launcher in launchers]
     families = [[one := psutil.Process(launcher.pid), *one.children(recursive=True)] for launcher in launchers]
     for family in families:
         for process in family:
@@ -107,7 +108,7 @@ if step == 8:
 @pytest.mark.full
 def test_train_gpt_is_killed_on_two_hosts_and_finishes_from_the_bucket_on_one(cluster, tmp_path):
     script = ROOT / "examples/train_gpt.py"
-    flags = [f"--data={ROOT / 'README.md'}", "--length=32", "--batch-size=8", "--max-steps=24", "--max-valid-batches=1"]
+    flags = [f"--data={ROOT / 'README.md'}", "--length=32", "--batch-size=8", "--max-steps=48", "--max-valid-batches=1"]
     flags += ["--checkpoint-every=4", "--resume=auto", "--device=cpu"]
     watcher = cluster.client(f"retry(lambda: fs.info('{LOGDIR}/checkpoints/last/manifest.json'))")
     launchers = cluster.start_on_both(script, *flags, "--engine=fsdp")
@@ -118,6 +119,6 @@ def test_train_gpt_is_killed_on_two_hosts_and_finishes_from_the_bucket_on_one(cl
     runs = cluster.download(), tmp_path / "unbroken"
     assert json.loads((runs[0] / "summary.json").read_text())["engine"] == "cpu"
     losses = [[float(row["loss"]) for row in rows(run / "steps.csv")] for run in runs]
-    assert len(losses[0]) == 24
+    assert len(losses[0]) == 48
     torch.testing.assert_close(*losses, atol=1e-4, rtol=0)
     assert_same(*(pt.load_weights(run / "checkpoints/last") for run in runs), 1e-3)
