@@ -310,6 +310,20 @@ def test_a_state_that_cannot_be_trusted_is_replayed(kind, reason, folder):
     assert len(heard) == 1 and reason in heard[0]
 
 
+@pytest.mark.once
+def test_an_ordinary_stream_that_passes_on_a_lossy_state_is_pointed_out(folder):
+    import datasets
+
+    def loader():
+        rows = datasets.Dataset.from_dict({"x": list(range(24))}).to_iterable_dataset()
+        return DataLoader(Packing(rows.shuffle(seed=0, buffer_size=4)), 3)
+
+    batches_seen("cpu", loader(), max_steps=1, logdir=folder)
+    with warnings_heard() as heard:
+        batches_seen("cpu", loader(), resume=folder / LAST)
+    assert len(heard) == 1 and "may lose samples" in heard[0]
+
+
 @pytest.mark.library
 def test_another_number_of_workers_is_refused(folder):
     batches_seen("cpu", stream_of("webdataset", folder, 0), max_steps=2, logdir=folder / "run")

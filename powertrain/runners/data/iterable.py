@@ -61,6 +61,8 @@ class IterableLoader(DistributedLoader):
         state, self._resumed_state = self._resumed_state, None
         if state is not None and (stateful := stateful_part(self.wrapped)) is not None:
             stateful.load_state_dict(state)
+            if start and self.engine.rank == 0 and (reason := why_no_state(self.wrapped)):
+                log.warning("Note: The stream %r goes on from a state that may lose samples: %s.", self.key, reason)
             return self.read(epoch, start, start, may_be_finished=not start)
         if start and not self._is_in_memory() and self.engine.rank == 0:
             log.warning(

@@ -10,7 +10,6 @@ from torch.utils.data import IterableDataset
 
 from powertrain.compat.loaders import has_shuffle_buffer
 
-LOSSY_SHUFFLE = "the state of a Hugging Face stream lacks the samples in the buffer of its shuffle()"
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
 _SEARCH_DEPTH = 5
 _SEARCHED_MEMBERS = 256  # of each container, which may be the data itself
@@ -34,10 +33,13 @@ def stateful_part(loader: Any) -> Any:
 def why_no_state(loader: Any) -> str:
     """Why a resume cannot rely on the loader's state. Empty if it can."""
     if _wraps_shuffle_buffer(loader, _SEARCH_DEPTH):
-        return f"{LOSSY_SHUFFLE}. Use pt.ShuffleBuffer in its place"
+        return (
+            "the state of a Hugging Face stream lacks the samples in the buffer of its shuffle(). "
+            "Use pt.ShuffleBuffer in its place"
+        )
     if stateful_part(loader) is not None:
         return ""
-    if has_state(getattr(loader, "dataset", None)) and getattr(loader, "num_workers", 0):
+    if has_state(getattr(loader, "dataset", None)) and getattr(loader, "num_workers", 0) > 0:
         return "a DataLoader cannot reach the state in its workers. Use torchdata's StatefulDataLoader"
     return "it has no state_dict. Add one, or build it from pt.FileStream and pt.ShuffleBuffer"
 
