@@ -51,7 +51,7 @@ def finished_work(result: list[torch.Tensor]) -> Any:
     """What a c10d operator returns. The fake backend's own has no result, which DDP needs."""
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
 
 
 def forget_device_meshes() -> None:

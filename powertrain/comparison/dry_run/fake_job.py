@@ -46,7 +46,7 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 
 def _answer(call: Collective) -> None:
-    is_sum = call.op == int(dist.ReduceOp.SUM)
+    is_sum = call.op == dist.ReduceOp.SUM.value
     if call.kind in ("all-reduce", "reduce") and is_sum:
         for tensor in call.outputs:
             tensor.mul_(call.size)
@@ -69,7 +69,7 @@ def _answer(call: Collective) -> None:
 def _run(name: str, tensors: FakeTensors, listener: Callable[[Collective], None] | None, *values: Any) -> Any:
     schema = schema_of(getattr(torch.ops.c10d, name).default)
     arguments = dict(zip((argument.name for argument in schema.arguments), values))
-    group = dist.ProcessGroup.unbox(arguments["process_group"])  # type: ignore[attr-defined]
+    group = dist.ProcessGroup.unbox(arguments["process_group"])
     outputs, inputs = _tensors(values[0]), _tensors(values[1])
     op = arguments["reduce_op"].op() if "reduce_op" in arguments else None
     call = Collective(_KINDS[name], outputs, inputs, group.rank(), group.size(), group.group_name, op)

@@ -109,7 +109,8 @@ def _hash_of_samples(loader: DistributedLoader, first_indexes: list[Any]) -> str
 
 def first_step_with_hash(loader: DistributedLoader, steps: Iterator[Step]) -> tuple[Step | None, str]:
     """The first of the loader's ``steps``, and on rank 0 a hash to know its data by. Every rank calls this."""
-    runtime, seen = loader.engine.runtime, []
+    runtime = loader.engine.runtime
+    seen: list[Any] = []
     loader.on_global_batch = seen.append
     first = next(steps, None)
     loader.on_global_batch = None
