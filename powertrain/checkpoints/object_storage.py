@@ -35,6 +35,10 @@ _FOLDER = re.compile(rf"(\.\./{SHARED_FILES}/)?{SAVE_ID.pattern}")
 _FILE_NAME = re.compile(r"\w[\w.-]*")
 
 
+def holds(path: Path) -> bool:
+    return is_remote(path)
+
+
 def _remote(path: Path) -> RemotePath:
     assert is_remote(path)
     return path
@@ -153,11 +157,11 @@ def _check_uploaded(text: bytes, folder: Path) -> None:
 
 def _delete_unnamed(files: Iterable[Any], home: Path) -> None:
     """Delete those of ``files`` that no checkpoint points to."""
-    if not (files := set(files)):
+    if not (candidates := set(files)):
         return
     folders = [path for path in home.parent.iterdir() if path != home] if home.name == SHARED_FILES else [home]
     named = set().union(*in_threads(lambda folder: _named_by(_read(folder), folder), folders))
-    unnamed = (file for file in files - named if file.parent not in named and _is_data(file))
+    unnamed = (file for file in candidates - named if file.parent not in named and _is_data(file))
     in_threads(lambda file: file.unlink(missing_ok=True), unnamed)
 
 
@@ -167,8 +171,8 @@ def _is_data(file: Path) -> bool:
 
 def collect_unused(home: Path) -> None:
     """Delete the files of killed saves and of deleted checkpoints. No save may be under way."""
-    files = home.sizes() if is_remote(home) else home.glob("*/*")
-    files = [file for file in files if file.parent.parent == home and SAVE_ID.fullmatch(file.parent.name)]
+    found: Iterable[Any] = home.sizes() if is_remote(home) else home.glob("*/*")
+    files = [file for file in found if file.parent.parent == home and SAVE_ID.fullmatch(file.parent.name)]
     _delete_unnamed(files, home)
     if not is_remote(home):
         for folder in (*{file.parent for file in files}, home):

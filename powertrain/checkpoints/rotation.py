@@ -25,7 +25,6 @@ from powertrain.checkpoints.layout import (
     series,
 )
 from powertrain.errors import CheckpointError
-from powertrain.folders import is_remote
 
 _NUMBER = "[0-9]" * 5
 
@@ -42,7 +41,7 @@ def sync(path: Path) -> None:
 
 def own_files(folder: Path) -> list[Path]:
     """The files of a checkpoint, even a damaged one, without those that the user has put beside them."""
-    if is_remote(folder) and folder.parent.name == "checkpoints":  # there the others are shared
+    if object_storage.holds(folder) and folder.parent.name == "checkpoints":  # there the others are shared
         return [folder / MANIFEST] if (folder / MANIFEST).is_file() else []
     stems = ("model", "state", f"rank-{_NUMBER}")
     tensors = [path for stem in stems for path in folder.glob(f"{stem}-{_NUMBER}.safetensors")]
@@ -94,7 +93,7 @@ def put_in_place(draft: Path, names: Iterable[Path]) -> None:
 
 def bring_to_front(source: Path, first: Path) -> None:
     """Put a checkpoint at the head of a series, and drop no other. One of that series moves; any other is copied."""
-    if is_remote(first):
+    if object_storage.holds(first):
         object_storage.bring_to_front(source, first)
         return
     name, position = position_in_series(source)
@@ -120,7 +119,7 @@ def bring_to_front(source: Path, first: Path) -> None:
 
 def repair(root: Path) -> None:
     """Undo what a kill has left half done in a folder of checkpoints, and close the gaps in each series."""
-    if is_remote(root):
+    if object_storage.holds(root):
         object_storage.repair(root)
         return
     for draft in root.glob(f".*.new-{'[0-9a-f]' * 8}"):
@@ -161,7 +160,7 @@ def _delete(folder: Path, user_files_to: Path) -> None:
 def set_aside(folder: Path) -> None:
     """Keep a damaged checkpoint under a name that no run looks at."""
     target = folder.with_name(f"{folder.name.lstrip('.')}.damaged")
-    if is_remote(folder):
+    if object_storage.holds(folder):
         object_storage.set_aside(folder, target)
     else:
         _delete(target, user_files_to=folder)
@@ -169,7 +168,7 @@ def set_aside(folder: Path) -> None:
 
 
 def remove_checkpoint(folder: Path) -> None:
-    if is_remote(folder):
+    if object_storage.holds(folder):
         object_storage.remove_checkpoint(folder)
         return
     for version in (previous_of(folder), folder):

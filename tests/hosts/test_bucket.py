@@ -33,7 +33,7 @@ def retry(action):
 class Cluster:
     def __init__(self, hosts, folder):
         self.hosts, self.folder = hosts, folder
-        self.env = start_seaweedfs(hosts[0])
+        self.env = {**start_seaweedfs(hosts[0]), "CUDA_VISIBLE_DEVICES": ""}
         self.client("retry(lambda: fs.mkdir('runs')); retry(lambda: fs.pipe('runs/ready', bytes(5000)))").ends_with(0)
 
     def client(self, code):
@@ -109,7 +109,7 @@ if step == 8:
 def test_train_gpt_is_killed_on_two_hosts_and_finishes_from_the_bucket_on_one(cluster, tmp_path):
     script = ROOT / "examples/train_gpt.py"
     flags = [f"--data={ROOT / 'README.md'}", "--length=32", "--batch-size=8", "--max-steps=48", "--max-valid-batches=1"]
-    flags += ["--checkpoint-every=4", "--resume=auto", "--device=cpu"]
+    flags += ["--checkpoint-every=4", "--resume=auto"]
     watcher = cluster.client(f"retry(lambda: fs.info('{LOGDIR}/checkpoints/last/manifest.json'))")
     launchers = cluster.start_on_both(script, *flags, "--engine=fsdp")
     watcher.ends_with(0)
