@@ -176,7 +176,7 @@ class ResumeSource:
                 set_aside(folder)
             repair(RunFolder(request.logdir or "").last.parent)
             checkpoint = find_resumed(request.resume, request.logdir)
-            return self.start._replace(resumed=checkpoint and checkpoint.folder)
+            return self.start._replace(resumed=checkpoint.folder if checkpoint else None)
 
         if self._engine.runtime.world.broadcast_object(bool(self._damaged)):
             self._agree_on(set_aside_all)
@@ -192,7 +192,8 @@ class ResumeSource:
         start = world.broadcast_object(start)
         if not isinstance(start, StartingPoint):
             raise start or AssertionError
-        self.start, fault = start, None
+        self.start = start
+        fault: CheckpointError | None = None
         try:
             self.checkpoint = self._open(start)
         except StorageError as error:

@@ -276,7 +276,7 @@ class Saver:
 
     def load_best(self) -> None:
         """Give the model the weights of ``best``, and with them their average."""
-        best = self.folder and self.folder.last.with_name("best")
+        best = self.folder.last.with_name("best") if self.folder else None
         load_best(self.engine, self.workload, best, self.listeners, self._frozen)
 
     # Resuming
