@@ -220,12 +220,13 @@ class ShardGuard:
             if lacking is not None:
                 return self._serve_without(lacking, is_asker, layout, record)
             own = None if record is None or layout.is_absent else (record.shape, record.values.dtype)
-            shape, dtype = world.first_of(own) or ()
+            outline = world.first_of(own)
+            assert outline is not None
             if with_grad and record is not None and self.fsdp is not None:
                 with torch.enable_grad():
                     return self.fsdp.all_gather_with_grad(record.values)
             with torch.no_grad():
-                return layout.all_gather(record and record.values, shape, dtype).detach().clone()
+                return layout.all_gather(record and record.values, *outline).detach().clone()
 
     def _serve_without(self, lacking: int, is_asker: bool, layout: Layout, record: ShardRecord | None) -> Any:
         """The rank ``lacking`` has not computed its shard. That is no error if each asker holds the full tensor."""
