@@ -95,7 +95,8 @@ def plain_class(value: Any) -> type:
 def unread_weights(parts: Any) -> dict[nn.Parameter, StoredTensor]:
     """Those of the modules in ``parts``, which may be nested, with where their values are."""
     parameters: Any = (p for part in leaves(parts) if isinstance(part, nn.Module) for p in part.parameters())
-    return {parameter: parameter._stands_for for parameter in parameters if isinstance(parameter, UnreadWeight)}
+    unread: list[Any] = [parameter for parameter in parameters if isinstance(parameter, UnreadWeight)]
+    return {parameter: parameter._stands_for for parameter in unread}
 
 
 def read_weight(value: Any) -> Any:

@@ -71,8 +71,8 @@ class FinalState:
             elif values is not None:
                 restore(parameter, values.to(parameter.device))
         parameters = workload.named_parameters()
-        for key, optimizer in workload.optimizers.items():
-            unread.leave_optimizer_unread(optimizer, self.optimizers[key], parameters)
+        for name, optimizer in workload.optimizers.items():
+            unread.leave_optimizer_unread(optimizer, self.optimizers[name], parameters)
 
 
 def _parameters(workload: Workload) -> Iterator[tuple[tuple[str, str], nn.Parameter]]:

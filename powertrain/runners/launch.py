@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from powertrain.batches import leaves
+from powertrain.batches import leaves, map_tensors
 from powertrain.callbacks.base import by_key, listed, with_wrapped
 from powertrain.checkpoints.modules import load_module, module_state
 from powertrain.compute import unread
@@ -86,7 +86,13 @@ def _run_task(
         engine.close(keep_state=False)  # the other ranks may be gone
         raise
     engine.close(keep_state=not engine.sharded or (needs_values and state is None))
+    if engine.sharded:  # the last batch's graph leads to the library's shards, and would keep them on the device
+        runner.batch, runner.batch_metrics = map_tensors([runner.batch, runner.batch_metrics], _without_graph)
     return result, state
+
+
+def _without_graph(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach() if type(tensor) is torch.Tensor and tensor.grad_fn is not None else tensor
 
 
 def _run_here(runner: Runner, task: Task[T]) -> T:

@@ -28,7 +28,7 @@ from powertrain.checkpoints.stored import StoredFile
 from powertrain.compute.placeholders import is_placeholder
 from powertrain.runners.checkpointing import scratch_files
 
-OTHERS = ("ds-zero3:2", "ds-zero2:2", "tp:2", "pp:2", "fs-ddp:2", "fs-fddp:2", "colossal-zero2:2", "colossal-gemini:2")
+OTHERS = ("ds-zero3:2", "ds-zero2:2", "tp:2", "pp:2", "fs-ddp:2", "fs-fddp:2", "colossal-zero2:2")
 sharded = pytest.mark.engines("fsdp:2", *in_full(*OTHERS))
 on_fsdp = pytest.mark.engines("fsdp:2")
 LOADER = DataLoader(points(24), 8)

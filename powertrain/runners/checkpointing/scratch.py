@@ -90,9 +90,8 @@ class _Writing:
         self._checkpoints = None if runner.logdir is None else RunFolder(runner.logdir).last.parent.absolute()
 
     def write(self) -> ScratchFiles | None:
-        name, places = self._world.broadcast(
-            (scratch_files.new_name(self._pid), self._places()) if self._world.rank == 0 else None
-        )
+        own = (scratch_files.new_name(self._pid), self._places()) if self._world.rank == 0 else ("", [])
+        name, places = self._world.broadcast(own)
         for place in places:
             if files := self._write_shards(place, name):
                 return files

@@ -46,10 +46,10 @@ def new_name(pid: int) -> str:
 
 def remove(folder: Path) -> None:
     with contextlib.suppress(OSError, CheckpointError):
+        remove_checkpoint(folder)  # in object storage, with the files that only it points to
         if not is_remote(folder):
             shutil.rmtree(folder, ignore_errors=True)
             return
-        remove_checkpoint(folder)
         for file in folder.sizes():
             file.unlink(missing_ok=True)
 
@@ -156,7 +156,10 @@ class ScratchFiles:
         if keys[0] not in self._sections:
             self._checkpoint = self._checkpoint or Checkpoint(self._path, lazily=True)
             self._sections[keys[0]] = self._checkpoint.stored(keys[0])
-        return functools.reduce(lambda tree, key: tree[key], keys, self._sections)  # type: ignore[arg-type]
+        found: Any = self._sections
+        for key in keys:
+            found = found[key]
+        return found
 
     def _shards_of(self, keys: tuple[Hashable, ...]) -> list[StoredShard]:
         if self._is_marked and not self._sections and not self._marker.exists():
