@@ -178,7 +178,8 @@ class GeminiLibrary(ProxyLibrary):
 
     def shard_of(self, proxy: nn.Parameter) -> tuple[torch.Tensor, int]:
         chunk = self.chunks.get_chunk(proxy)
-        return chunk.paired_chunk.payload, chunk.tensors_info[proxy].offset - chunk.shard_begin
+        offset = int(chunk.tensors_info[proxy].offset - chunk.shard_begin)  # its search gives NumPy integers
+        return chunk.paired_chunk.payload, offset
 
     def make_optimizer(self, groups: Groups) -> Optimizer:
         optimizer = users_optimizer(self._context)

@@ -14,6 +14,7 @@ from powertrain.backends.deepspeed.offload import OffloadOptions, Swap
 from powertrain.backends.deepspeed.startup import Startup, local_gradients
 from powertrain.checkpoints.pages import drop_file_pages
 from powertrain.compat.autograd import are_saved_tensor_hooks_active
+from powertrain.compat.patching import replaced
 from powertrain.compat.tensors import base_of
 from powertrain.compute.workload import Scalar
 from powertrain.sharding.zero.block_gatherer import CAPABILITIES, BlockGatherer, BlockLibrary, GatheringOptions
@@ -168,7 +169,10 @@ class Zero3Library(BlockLibrary):
         for group in groups:
             group["params"] = [self._proxy_of[parameter] for parameter in group["params"]]
         self.optimizer = startup.make_optimizer(groups) if groups else None
-        self.engine = startup.initialize(root, self.optimizer, trained, cleanup)
+        with contextlib.ExitStack() as undo:
+            for proxy in self._proxy_of.values():  # it all-gathers each only to hook it, which needs no values (0.20)
+                undo.enter_context(replaced(proxy, "all_gather", lambda: None))
+            self.engine = startup.initialize(root, self.optimizer, trained, cleanup)
         for block in blocks:
             block.engine = self.engine
         self._zero = self.engine.optimizer
@@ -188,6 +192,7 @@ class Zero3Library(BlockLibrary):
                 drop_file_pages(full)
                 self._convert_to_deepspeed_param(param)
                 param.partition()
+                param.ds_secondary_tensor = None  # ZeRO++ has taken this from the rest, which has no values
 
         OneAtATime(module=root, config_dict_or_path=config)
 
@@ -226,6 +231,8 @@ class Zero3Library(BlockLibrary):
             for group in range(len(self._zero.fp16_groups)):
                 self._swap.read_group(group)
                 self._zero._reassign_or_swap_out_partitioned_parameters(group)  # as after its own step
+        for proxy in self._proxy_of.values():  # ZeRO++'s second shard, which its own step drops too
+            proxy.ds_secondary_tensor = None
         self._swap.write_back()
         self._wait_for_shards()
 
