@@ -117,7 +117,7 @@ def test_train_gpt_is_killed_on_two_hosts_and_finishes_from_the_bucket_on_one(cl
     assert "after step" in cluster.start(1, script, *flags, "--engine=cpu").ends_with(0)
     cluster.start(0, script, *flags, "--engine=cpu", f"--logdir={tmp_path}/unbroken").ends_with(0)
     runs = cluster.download(), tmp_path / "unbroken"
-    assert json.loads((runs[0] / "summary.json").read_text())["engine"] == "cpu"
+    assert json.loads((runs[0] / "summary.json").read_text())["engine_options"]["world_size"] == 1
     losses = [[float(row["loss"]) for row in rows(run / "steps.csv")] for run in runs]
     assert len(losses[0]) == 48
     torch.testing.assert_close(*losses, atol=1e-4, rtol=0)
