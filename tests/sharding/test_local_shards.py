@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import itertools
 import random
 from unittest import mock
 
@@ -196,7 +197,7 @@ def test_flat_shards_of_any_sizes_and_order_are_cut_anew_and_all_gathered(engine
         if choices.random() < 0.3:
             return [Span.even(numel, rank, collectives.size) for rank in range(collectives.size)]
         cuts = sorted([0, numel, *(choices.randint(0, numel) for _ in range(collectives.size - 1))])
-        spans = [Span(start, stop - start) for start, stop in zip(cuts, cuts[1:])]
+        spans = [Span(start, stop - start) for start, stop in itertools.pairwise(cuts)]
         return choices.sample(spans, len(spans))
 
     for numel in [0, 1, 2, 5, 12] * 4:
