@@ -135,3 +135,14 @@ def test_the_peak_of_a_step_is_the_one_that_the_device_measures():
     workspaces = 0 if is_active() else 100e6  # cuBLAS takes them from torch's allocator
     for case, (measured, estimate) in json.loads(done.stdout).items():
         assert 0.97 * (measured - workspaces) < estimate < 1.03 * measured, case
+
+
+@pytest.mark.full
+@pytest.mark.once
+def test_nothing_that_a_simulated_rank_moves_or_holds_grows_with_the_world(tmp_path):
+    python(ROOT / "benchmarks/scale.py", "--layers=1", "--ranks", 32, 64, "--json", tmp_path / "counts.json")
+    state = 12 * (2 * 32000 * 4096 + 4 * 4096**2 + 3 * 4096 * 11008)
+    for counts in json.loads((tmp_path / "counts.json").read_text())["fsdp"]["64"].values():
+        assert counts["later save"]["writes"] == pytest.approx(state / 64, rel=0.01)
+        assert state / 64 < counts["resume"]["reads"] < 1.1 * state / 64
+        assert counts["later save"]["receives"] + counts["end"]["receives"] < 1e4
