@@ -81,16 +81,12 @@ class ShardedValue(Deferred):
     shards: Callable[[], list[Shard]]
 
     @classmethod
-    def from_shards(
-        cls, shards: list[Shard], shape: Sequence[int], dtype: torch.dtype, world: Ranks
-    ) -> ShardedValue:
+    def from_shards(cls, shards: list[Shard], shape: Sequence[int], dtype: torch.dtype, world: Ranks) -> ShardedValue:
         """For a backend that has no all-gather of its own. ``world`` is ``context.world``."""
         return cls(functools.partial(all_gather_shards, shards, shape, dtype, world), tuple(shape), dtype, shards.copy)
 
 
-def all_gather_shards(
-    shards: list[Shard], shape: Sequence[int], dtype: torch.dtype, world: Ranks
-) -> torch.Tensor:
+def all_gather_shards(shards: list[Shard], shape: Sequence[int], dtype: torch.dtype, world: Ranks) -> torch.Tensor:
     """The full tensor, on the host. The lowest rank that holds a shard broadcasts it."""
     own = {(shard.global_shape, shard.offsets, tuple(shard.tensor.shape)): shard.tensor for shard in shards}
     sources: dict[Any, int] = {}

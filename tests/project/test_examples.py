@@ -76,8 +76,17 @@ ON_REAL_DATA = {
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.newest), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
-@pytest.mark.parametrize("name", ["ddp", "fsdp", "ds-zero2"])
-@pytest.mark.parametrize("example", ON_REAL_DATA)
+@pytest.mark.parametrize(
+    ("example", "name"),
+    [
+        ("train_resnet.py", "ddp"),
+        ("train_resnet.py", "ds-zero2"),
+        ("train_albert.py", "fsdp"),
+        pytest.param("train_resnet.py", "fsdp", marks=pytest.mark.full),
+        pytest.param("train_albert.py", "ddp", marks=pytest.mark.full),
+        pytest.param("train_albert.py", "ds-zero2", marks=pytest.mark.full),
+    ],
+)
 def test_an_example_trains_on_real_data_with_no_stray_output(example, name, device, tmp_path):
     data, flags = ON_REAL_DATA[example]
     nproc = min(2, torch.cuda.device_count()) if device == "cuda" else 2
