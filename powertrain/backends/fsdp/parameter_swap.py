@@ -100,7 +100,7 @@ def _retire(shard: Any, original: nn.Parameter) -> None:
     """Free a shard's memory, whoever still holds it. For those, it leads to the user's parameter from here on."""
     shard.grad = None
     torch_internals.free(shard)
-    shard.__class__ = mixed_class(Alias, type(shard))
+    shard.__class__ = mixed_class(Alias, shard.__class__)
     shard._target = lambda: original
 
 
