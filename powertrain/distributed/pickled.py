@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import operator
 import pickle
@@ -71,6 +72,7 @@ def dumps_without_large_tensors(value: Any, device: torch.device) -> Pickled:
     stream = io.BytesIO()
     pickler = _Pickler(stream, device)
 
+    @functools.cache  # so that a tensor that occurs twice is sent once
     def for_own_device(tensor: torch.Tensor) -> Any:
         if tensor.is_cpu:
             return tensor
