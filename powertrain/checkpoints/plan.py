@@ -86,11 +86,13 @@ def make_plan(holdings: Sequence[Mapping[str, Holding]]) -> Plan:
         stem, key = stem_and_key(name)
         places = tuple(sorted(writers[name]))
         is_whole = places == (tensor.whole,)
+        # Sections keep apart, so that a change to one does not have the others written again. So do the counters,
+        # which every rank reads: between rank 0's shards, each would cost a block.
+        section = name.partition("/")[0] if tensor.shape or len(holdings) == 1 else f"{stem} counters"
         numbers = []
         for place in places:
             spec = TensorSpec(key if is_whole else shard_key(key, place[0]), tensor.dtype, place[1])
-            # Sections keep apart, so that a change to one does not have the others written again.
-            rank, section = writers[name][place], name.partition("/")[0]
+            rank = writers[name][place]
             number, size = open_files.get((rank, section), (-1, 0))
             if number < 0 or size + spec.nbytes > FILE_BYTES:
                 number, size = plan.file_counts[stem], 0
