@@ -60,7 +60,7 @@ def check_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("logdir", "resume"):
         if values.get(name) == "":
             raise ConfigError(f"The setting {name!r} is empty. Give a path, or leave it out.")
-    return check_fields(Settings, values, "setting")
+    return check_fields(Settings, values, "setting", urls=("logdir", "resume"))
 
 
 @dataclasses.dataclass
