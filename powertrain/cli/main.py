@@ -64,9 +64,8 @@ def _estimate(args: argparse.Namespace) -> int:
     nproc = check_value("--nproc", args.nproc, WorldSize)
     from powertrain.comparison.estimate import estimate
 
-    options = {name: getattr(args, name) for name in ("precision", "activation_checkpointing") if getattr(args, name)}
-    settings = {} if args.micro_batch_size is None else {"micro_batch_size": args.micro_batch_size}
-    with flags.overridden(settings, options), contextlib.redirect_stdout(sys.stderr):
+    options = {"precision": args.precision} if args.precision else {}
+    with flags.overridden({}, options), contextlib.redirect_stdout(sys.stderr):
         return show(estimate(script, nproc, memory))
 
 
@@ -167,8 +166,6 @@ def build_parser() -> argparse.ArgumentParser:
     estimator.add_argument("--nproc", type=int, default=1, help="processes, on all nodes together (default: 1)")
     estimator.add_argument("--memory", metavar="SIZE", help="the memory of one device, such as 40GB")
     estimator.add_argument("--precision", choices=["fp32", "bf16", "fp16", "amp"], help="default: the script's")
-    estimator.add_argument("--micro-batch-size", type=int, help="default: the script's")
-    estimator.add_argument("--activation-checkpointing", action="store_true", help="even if the script has it off")
     estimator.add_argument("--json", action="store_true", help="print the estimates as JSON")
 
     exporter = commands.add_parser("export", help="write a checkpoint's plain weights to one file")

@@ -54,9 +54,9 @@ def test_estimate_takes_the_precision_of_an_engine_that_is_given_by_name(tmp_pat
 
 
 _JOB = """
-import torch, powertrain as pt
+import argparse, torch, powertrain as pt
 from torch import nn
-
+pt.add_arguments(argparse.ArgumentParser()).parse_args()
 class Job(pt.Runner):
     def handle_batch(self, batch):
         hidden = self.model(batch)
@@ -115,7 +115,7 @@ def test_estimate_follows_hybrid_sharding(tmp_path, capsys):
         ("hidden = self.model(hidden[hidden.argmax(0).tolist()])", "", "it reads a computed value at job.py:8"),
         ("1 / 0", "", "it fails at job.py:8 with ZeroDivisionError"),
         ("", "engine=pt.get_engine('de', compile=True)", "the compiler decides"),
-        ("", "micro_batch_size='auto'", "Give --micro-batch-size"),
+        ("", "micro_batch_size='auto'", "Set it to a number"),
     ],
 )
 def test_what_cannot_be_dry_run_gets_the_cause_and_no_number(tmp_path, capsys, body, settings, cause):

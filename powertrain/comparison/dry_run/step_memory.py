@@ -202,7 +202,7 @@ def _engine_for(runner: Runner, name: str, options: Mapping[str, Any]) -> Engine
     known = vars(get_engine(name, device="cpu").options).keys() - _OF_THE_LAUNCH
     engine = get_engine(name, device="cpu", **{key: value for key, value in options.items() if key in known})
     if runner.micro_batch_size is None and given_setting(runner, "micro_batch_size") == "auto":
-        raise NoDryRunError("micro_batch_size is 'auto', which only real trials can find. Give --micro-batch-size")
+        raise NoDryRunError("micro_batch_size is 'auto', which only real trials can find. Set it to a number")
     if engine.options.compile:
         raise NoDryRunError("the compiler decides what is kept for backward")
     if getattr(engine.options, "offload", None):
