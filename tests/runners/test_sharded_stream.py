@@ -121,6 +121,20 @@ def test_seeds_and_batchnorm_follow_the_shard(engine):
     assert not heard
 
 
+def test_what_set_epoch_draws_does_not_follow_the_other_shards():
+    def drawn_by_first(shards):
+        drawn = {}
+
+        class Shuffled(Rows):
+            def set_epoch(self, epoch):
+                drawn[self.rows] = random.random()
+
+        train("de", classify, mlp(), stream_of(shards, Shuffled))
+        return drawn[shards[0]]
+
+    assert drawn_by_first(UNEVEN) == drawn_by_first(UNEVEN[:1])
+
+
 def test_shards_and_epochs_draw_other_numbers():
     drawn = []
     stream = pt.ShardedStream(lambda *_: [drawn.append(random.random()) or (X, Y)], 2)
@@ -194,6 +208,23 @@ def test_a_shard_without_a_state_is_replayed_and_the_run_says_so(engine, folder)
     assert sorted(read) == own_rows(engine, [range(6, 12), shards[1]])
     assert len(heard) == (engine.rank == 0)
     assert all("replays 1 of its 2 shards" in note and "no state_dict" in note for note in heard)
+
+
+@pytest.mark.parametrize(
+    ("options", "change"), [({"batch_size": 4}, "size was 3 then, and is 4"), ({"num_workers": 1}, "had 0 workers")]
+)
+def test_a_replay_that_would_skip_other_samples_is_refused(options, change, folder):
+    train("de", classify, mlp(), stream_of([range(12)], Rows), max_steps=2, logdir=folder)
+    other = pt.ShardedStream(lambda *_: DataLoader(Rows(range(12), []), **{"batch_size": 3, **options}), 1)
+    with pytest.raises(pt.CheckpointError, match=f"{change}.*restart_epoch"):
+        train("de", classify, mlp(), other, resume=folder / LAST)
+
+
+def test_a_dataset_may_hold_a_config_whose_keys_are_attributes():
+    rows = RowsWithState(range(6), [])
+    rows.config = type("Config", (dict,), {"__getattr__": dict.get})(length=3)
+    runner = train("de", classify, mlp(), pt.ShardedStream(lambda *_: DataLoader(rows, 3), 1))
+    assert_same(runner.model, expected_after([range(6)]))
 
 
 def test_a_state_that_no_checkpoint_can_hold_costs_only_a_replay(folder):
@@ -345,3 +376,31 @@ def test_each_rank_gets_the_state_of_its_own_loader_back(engine, folder):
     read = []
     assert_same(run(read), expected_after([range(12), range(15, 24)]))
     assert read == list([range(6, 12), range(21, 24)][engine.data_rank])
+
+
+@pytest.mark.parametrize("kind", ["reset", "kept"])
+def test_an_ordinary_stream_that_is_saved_on_its_short_last_batch_goes_on_with_the_next_epoch(kind, folder):
+    def run(**settings):
+        files = pt.FileStream([7], lambda count: zip(X[:count], Y[:count]))
+        loader = DataLoader(RowsWithState(range(7), []) if kind == "reset" else files, 3)
+        return train("de", classify, mlp(), loader, num_epochs=2, **settings)
+
+    run(max_steps=3, logdir=folder / "a")
+    saving = on(experiment_end=lambda runner: runner.save_checkpoint(folder / "b"))
+    run(max_steps=3, resume=folder / "a" / LAST, callbacks=[saving])
+    for checkpoint in (folder / "a" / LAST, folder / "b"):
+        runner = run(resume=checkpoint)
+        assert runner.step == 6
+        assert_same(runner.model, expected_after([range(7)], 2))
+
+
+@pytest.mark.engines("ddp:2")
+def test_a_ranks_own_loader_that_has_ended_does_not_start_again_on_resume(engine, folder):
+    shards = [range(12), range(12, 15)]
+
+    def run(**settings):
+        loader = pt.PerProcess(DataLoader(RowsWithState(shards[engine.data_rank], []), 3))
+        return train(engine, classify, mlp(), loader, num_epochs=2, logdir=folder, resume="auto", **settings).model
+
+    run(max_steps=2)
+    assert_same(run(), expected_after(shards, 2))

@@ -22,11 +22,13 @@ from powertrain.seeding import derive_seed, seed_host
 
 log = logging.getLogger("powertrain")
 _END = object()
+_RUN_OUT = "state_after_running_out"  # a key of the checkpoint format
 
 
 class IterableLoader(DistributedLoader):
     _resumed_state: Any = None
-    has_run_out = False  # with the latest batch, as far as that shows before the next is asked for
+    _may_be_finished = False  # it has loaded a state from the end of an epoch, and may give nothing from there
+    has_run_out = False  # in this epoch; a short batch shows that before the next is asked for
 
     def notes(self) -> list[str]:
         ranks = self.engine.data_size
@@ -41,19 +43,22 @@ class IterableLoader(DistributedLoader):
         return isinstance(self.wrapped, (list, tuple))
 
     def state_dict(self, position: int) -> Any:
-        return self.own_state()
+        state = self._own_state()
+        # A data set that has run out may have reset its state, which would then repeat the epoch.
+        return {_RUN_OUT: state} if position and self.has_run_out and state is not None else state
 
-    def own_state(self) -> Any:
+    def _own_state(self) -> Any:
         if self._resumed_state is not None:  # the stream has yet to load it
             return self._resumed_state
         stateful = stateful_part(self.wrapped)
         return None if stateful is None else stateful.state_dict()
 
     def is_state_ahead(self) -> bool:
-        return self.engine.runtime.world.any_of([self.own_state() is not None])[0]
+        return self.engine.runtime.world.any_of([self._own_state() is not None])[0]
 
     def resume(self, epoch: int, state: Any) -> None:
-        self._resumed_state = state
+        self.has_run_out = isinstance(state, dict) and _RUN_OUT in state
+        self._resumed_state = state[_RUN_OUT] if self.has_run_out else state
 
     def batches(self, epoch: int, start: int) -> Iterator[tuple[int, Any]]:
         """Numbered batches from ``start``, reached through the saved state or else by replay."""
@@ -61,9 +66,12 @@ class IterableLoader(DistributedLoader):
         state, self._resumed_state = self._resumed_state, None
         if state is not None and (stateful := stateful_part(self.wrapped)) is not None:
             stateful.load_state_dict(state)
+            self._may_be_finished = not start or self.has_run_out
+            if start and self.has_run_out:
+                return iter(())
             if start and self.engine.rank == 0 and (reason := why_no_state(self.wrapped)):
                 log.warning("Note: The stream %r goes on from a state that may lose samples: %s.", self.key, reason)
-            return self.read(epoch, start, start, may_be_finished=not start)
+            return self.read(epoch, start, start)
         if start and not self._is_in_memory() and self.engine.rank == 0:
             log.warning(
                 "Note: The stream %r is read again from the start of the epoch, to skip %d batches: %s.",
@@ -71,11 +79,10 @@ class IterableLoader(DistributedLoader):
             )
         return self.read(epoch, 0, start)
 
-    def read(
-        self, epoch: int, first: int, start: int, may_be_finished: bool = False
-    ) -> Generator[tuple[int, Any], None, None]:
+    def read(self, epoch: int, first: int, start: int) -> Generator[tuple[int, Any], None, None]:
         """The same, from a loader that will give the batch ``first`` next."""
         seed_key = self.seed_key(epoch)
+        may_be_finished, self._may_be_finished = self._may_be_finished, False
         restore_generators = self.reseed_own_generators(epoch)
         try:
             seed_host(derive_seed(*seed_key, "order"))
@@ -83,14 +90,14 @@ class IterableLoader(DistributedLoader):
             for number in itertools.count(first):
                 seed_host(derive_seed(*seed_key, "read", number))
                 batch = next(iterator, _END)
-                if batch is _END and may_be_finished and number == 0:  # its state was that of a finished epoch
+                if batch is _END and may_be_finished and number == 0:
                     seed_host(derive_seed(*seed_key, "order"))
                     iterator = iterate(self.wrapped)
                     seed_host(derive_seed(*seed_key, "read", number))
                     batch = next(iterator, _END)
+                self.has_run_out = batch is _END or has_run_out(iterator)
                 if batch is _END:
                     return
-                self.has_run_out = has_run_out(iterator)
                 beat()  # a long replay is no hang
                 if number >= start:
                     yield number, batch

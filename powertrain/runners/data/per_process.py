@@ -73,7 +73,7 @@ class PerProcessLoader(LocalBatchesLoader):
         return {**self.engine.broadcast(super().signature()), "processes": self.engine.data_size}
 
     def state_dict(self, position: int) -> Any:
-        state = self.own_state() if self.engine.runtime.is_replica_leader else None
+        state = super().state_dict(position) if self.engine.runtime.is_replica_leader else None
         return ShardedDict({} if state is None else {str(self.engine.data_rank): state})
 
     def resume(self, epoch: int, state: Any) -> None:

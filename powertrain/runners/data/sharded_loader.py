@@ -9,6 +9,8 @@ import logging
 from collections.abc import Generator, Mapping
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from powertrain.checkpoints.codec import ShardedDict, encode
 from powertrain.compat.loaders import is_fast_forwarded, steps_until_state_is_complete
 from powertrain.compute.workload import Step
@@ -22,8 +24,8 @@ from powertrain.seeding import derive_seed, seed_host
 
 log = logging.getLogger("powertrain")
 
-# Where a shard stands after "batches" of its batches. Past the start it also has "state" and "workers", or
-# "is_finished". "reason" says why it has no later position. These names are keys of the checkpoint format.
+# Where a shard stands after "batches" of its batches. Once opened it also has "is_finished", or else its "workers", its
+# "batch_size" and maybe a "state". "reason" says why it has no later position. These are keys of the checkpoint format.
 Position = dict[str, Any]
 _START: Position = {"batches": 0}
 
@@ -52,15 +54,18 @@ class _ShardReader(IterableLoader):
         seed_host(derive_seed(*owner.seed_key(epoch), "shard", index, "open"))
         super().__init__(owner.key, open_checked(owner.wrapped, index), owner.batching, owner.train)
         self.workers: int = getattr(self.wrapped, "num_workers", 0)
+        self.set_epoch(epoch)  # under this shard's seed, since it may shuffle
         self._reason = why_no_state(self.wrapped)
+        self._facts = {"workers": self.workers, "batch_size": self.batch_size()}
 
     def seed_key(self, epoch: int) -> tuple[Any, ...]:
         return (*super().seed_key(epoch), "shard", self.index)
 
     def shard_batches(self, epoch: int, start: int, positions: _Positions) -> Generator[ShardBatch, None, None]:
         """From the batch ``start``. In training, the position after each one is added to ``positions``."""
-        self.set_epoch(epoch)
-        first = self._load(positions.at(start))
+        if not start:
+            positions.add({**_START, **self._facts})
+        first = self._load(positions.at(start), start)
         next_saved = 0 if self._reason else first + steps_until_state_is_complete(self.wrapped)
         read = start
         with contextlib.closing(self.read(epoch, first, start)) as batches:
@@ -77,22 +82,32 @@ class _ShardReader(IterableLoader):
         if not self._reason:
             state = stateful_part(self.wrapped).state_dict()
             if not is_fast_forwarded(self.wrapped, state):
-                return {"batches": batches, "state": copy_state(state), "workers": self.workers}
+                return {"batches": batches, "state": copy_state(state), **self._facts}
             self._reason = why_no_state(self.wrapped.dataset)
-        return {"batches": 0, "reason": self._reason}
+        return {"batches": 0, "reason": self._reason, **self._facts}
 
-    def _load(self, position: Position) -> int:
+    def _load(self, position: Position, start: int) -> int:
         """Returns the number of the batch that the shard will give first."""
-        if "state" not in position:
-            return 0
-        if self._reason or position["workers"] != self.workers:
-            change = self._reason or f"it had {position['workers']} workers then, and has {self.workers} now"
+        if change := self._change_since(position, is_replayed=position["batches"] < start):
             raise CheckpointError(
-                f"Shard {self.index} of the loader {self.key!r} cannot load the checkpoint's state: {change}. Open it "
+                f"Shard {self.index} of the loader {self.key!r} cannot go on from the checkpoint: {change}. Open it "
                 "as before, or start the epoch again from these weights with restart_epoch=True (--restart-epoch)."
             )
-        stateful_part(self.wrapped).load_state_dict(copy_state(position["state"]))
+        if "state" in position:
+            stateful_part(self.wrapped).load_state_dict(copy_state(position["state"]))
         return position["batches"]
+
+    def _change_since(self, position: Position, is_replayed: bool) -> str:
+        """What would make it lose or repeat samples. Empty if nothing."""
+        then = {**self._facts, **position}
+        if "state" in then and self._reason:
+            return self._reason
+        follows_workers = "state" in then or isinstance(getattr(self.wrapped, "dataset", None), IterableDataset)
+        if follows_workers and then["workers"] != self.workers:
+            return f"it had {then['workers']} workers then, and has {self.workers} now"
+        if is_replayed and then["batch_size"] != self.batch_size():
+            return f"its batch size was {then['batch_size']} then, and is {self.batch_size()} now"
+        return ""
 
 
 class ShardedLoader(LocalBatchesLoader):
@@ -180,7 +195,8 @@ class ShardedLoader(LocalBatchesLoader):
             if not self._has_warned_of_state:
                 log.warning("A resume will have to replay a shard of the loader %r. %s", self.key, error)
             self._has_warned_of_state = True
-            return {"batches": 0, "reason": "a checkpoint cannot hold its state"}
+            facts = {name: value for name, value in position.items() if name != "state"}
+            return {**facts, "batches": 0, "reason": "a checkpoint cannot hold its state"}
         return position
 
     def is_state_ahead(self) -> bool:

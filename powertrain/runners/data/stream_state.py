@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -48,7 +48,7 @@ def _wraps_shuffle_buffer(stream: Any, depth: int) -> bool:
     """Also within the user's own iterables, such as one that packs a Hugging Face stream and passes its state on."""
     if type(stream) in _IMMUTABLE or not isinstance(stream, Iterable) or not depth:
         return False
-    if has_shuffle_buffer(stream):
+    if not isinstance(stream, Mapping) and has_shuffle_buffer(stream):  # a config may take any name for a key
         return True
     inner = stream if isinstance(stream, (list, tuple, dict)) else getattr(stream, "__dict__", ())
     members = zip(range(_SEARCHED_MEMBERS), inner.values() if isinstance(inner, dict) else inner)
