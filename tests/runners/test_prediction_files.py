@@ -212,6 +212,16 @@ def test_a_folder_of_other_predictions_is_refused_unless_it_is_to_be_replaced(tm
     assert len(batches) == len(data())
 
 
+def test_the_samples_that_identify_a_data_set_need_not_fit_in_one_batch(tmp_path):
+    data = [torch.ones(1 + row // 2) for row in range(6)]
+    runner = Returns(lambda rows: rows.sum(1))
+    batches = runner.predict_loader(DataLoader(data, 2), model=mlp(), output=tmp_path)
+    assert torch.cat(list(batches)).tolist() == [1, 1, 2, 2, 3, 3]
+    data[2] = -data[2]
+    with pytest.raises(pt.ConfigError, match="other samples"):
+        runner.predict_loader(DataLoader(data, 2), model=mlp(), output=tmp_path)
+
+
 def test_another_stream_is_refused(tmp_path):
     stopped(tmp_path, (batch for batch in loader()))
     with pytest.raises(pt.ConfigError, match="other samples"):

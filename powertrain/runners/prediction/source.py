@@ -94,10 +94,10 @@ def _hash_of_samples(loader: DistributedLoader, first_indexes: list[Any]) -> str
     given, indexes = loader.wrapped, first_indexes[:_SAMPLES]
     if type(getattr(given.batch_sampler, "sampler", None)) is SequentialSampler:
         last = len(given.dataset) - 1
-        indexes = [last * number // max(1, len(indexes) - 1) for number in range(len(indexes))]
+        indexes = sorted({last * number // (_SAMPLES - 1) for number in range(_SAMPLES)})
     few = DataLoader(
         given.dataset,
-        batch_sampler=[indexes],
+        batch_sampler=[[index] for index in indexes],  # those of different batches may differ in shape
         collate_fn=given.collate_fn,
         num_workers=min(1, given.num_workers),  # a file that this process opened would be shared by later workers
         worker_init_fn=given.worker_init_fn,
