@@ -101,6 +101,15 @@ def test_a_dry_run_counts_what_backward_needs(tmp_path, capsys, flags, samples, 
     assert "libraries" in rows["ds-zero3"]["no_dry_run"]
 
 
+def test_a_dry_run_of_a_sharded_stream_starts_no_worker(tmp_path, capsys):
+    stream = "pt.ShardedStream(lambda *_: torch.utils.data.DataLoader(torch.zeros(9, 1000), 3, **workers), 4)"
+    job = _JOB.format(body="", settings="").replace('"train": data', f'"train": {stream}')
+    (tmp_path / "job.py").write_text("workers = dict(num_workers=1, worker_init_fn=lambda _: 1 / 0)" + job)
+    assert main(["estimate", str(tmp_path / "job.py"), "--json", "--nproc=2"]) == 0
+    rows = {row["name"]: row for row in json.loads(capsys.readouterr().out)["engines"]}
+    assert (rows["fsdp"]["no_dry_run"], rows["fsdp"]["micro_batch_size"]) == (None, 3)
+
+
 def test_estimate_follows_hybrid_sharding(tmp_path, capsys):
     row = rows_of(tmp_path, capsys, "--nproc=8", settings="engine=pt.get_engine('fsdp', replicas=4)")["fsdp"]
     assert (row["parameters_bytes"], row["micro_batch_size"]) == (8e6, 1000)
@@ -113,6 +122,7 @@ def test_estimate_follows_hybrid_sharding(tmp_path, capsys):
         ("hidden = -hidden if hidden.sum() > 0 else hidden", "", "it branches on a computed value at job.py:8"),
         ("hidden = self.model(hidden[: int(hidden.sum())])", "", "it reads a computed value at job.py:8, and runs"),
         ("hidden = self.model(hidden[hidden.argmax(0).tolist()])", "", "it reads a computed value at job.py:8"),
+        ("return None", "", "an optimizer makes no update"),
         ("1 / 0", "", "it fails at job.py:8 with ZeroDivisionError"),
         ("", "engine=pt.get_engine('de', compile=True)", "the compiler decides"),
         ("", "micro_batch_size='auto'", "Set it to a number"),

@@ -35,6 +35,7 @@ from powertrain.requirements import TORCH
 from powertrain.runners import loop
 from powertrain.runners.active_run import TrainingRun
 from powertrain.runners.data.distributed_loader import DistributedLoader
+from powertrain.runners.data.sharded_stream import ShardedStream
 from powertrain.runners.runner import Runner
 from powertrain.runners.settings import given_setting
 from powertrain.runners.trials.trial import Trial
@@ -125,12 +126,17 @@ class _DryRun(Trial[None]):
             handlers = training.events.handlers[event]
             handlers[:] = (one for one in handlers if isinstance(getattr(one, "__self__", None), AveragingCallback))
         self.samples = step.micro_batches[0].rows
+        idle = set(training.workload.optimizers)
+        for key, optimizer in training.workload.optimizers.items():
+            self._faking.enter_context(optimizer.register_step_post_hook(lambda *_, key=key: idle.discard(key)))
         gc.collect()
         self.tensors.peak = self.tensors.nbytes
         for _ in range(_STEPS):
             self.activations = 0
             micro_batches = [dataclasses.replace(one) for one in step.micro_batches[:_MICRO_BATCHES]]
             loop.train_step(training, dataclasses.replace(step, micro_batches=micro_batches), self.runner.loader_key)
+        if idle:  # so the peak lacks its state
+            raise NoDryRunError(f"an optimizer makes no update in {_STEPS} steps on the first batch")
         raise _Done
 
     def wrap_forward(self, forward: Forward, train: bool) -> Forward:
@@ -153,14 +159,21 @@ class _DryRun(Trial[None]):
 
 def _first_step_only(loader: DistributedLoader) -> Any:
     """In place of ``loader.steps``. It starts no workers, since a process with huge fake tensors cannot fork."""
-    steps = loader.steps
+    steps, given = loader.steps, loader.wrapped
+
+    def without_workers(stack: contextlib.ExitStack, part: Any) -> Any:
+        if getattr(part, "num_workers", 0):
+            stack.callback(vars(part).update, dict(vars(part)))
+            vars(part).update(num_workers=0, timeout=0)
+        return part
 
     def first_step(epoch: int, start: int = 0) -> Iterator[Step]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(dispatch_modes_disabled())
-            if getattr(loader.wrapped, "num_workers", 0):
-                stack.callback(vars(loader.wrapped).update, dict(vars(loader.wrapped)))
-                vars(loader.wrapped).update(num_workers=0, timeout=0)
+            without_workers(stack, given)
+            if isinstance(given, ShardedStream):
+                open_shard = given.open_shard
+                stack.enter_context(replaced(given, "open_shard", lambda *at: without_workers(stack, open_shard(*at))))
             step = next(stack.enter_context(contextlib.closing(steps(epoch, start))), None)
         if step is not None:
             yield step
