@@ -7,6 +7,7 @@ Here an object is missing only if the store says so. Any other failure is retrie
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dataclasses
 import errno
 import fnmatch
@@ -16,13 +17,14 @@ import logging
 import os
 import posixpath
 import random
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
+from powertrain import heartbeat
 from powertrain.errors import PowertrainError, StorageError
-from powertrain.heartbeat import beat
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -32,6 +34,7 @@ RETRY_SECONDS = 300.0
 _WRITE_BYTES = 8 * 2**20
 _LASTING_ERRNOS = (errno.EINVAL, errno.EPERM, errno.EACCES, errno.ENOSYS, errno.ENAMETOOLONG)
 _is_up: dict[str, bool] = {}  # by store: it has answered, or has been given up on
+_is_progress = contextvars.ContextVar("is_progress", default=True)  # of a thread's requests, for the watchdog
 # Each is called before an attempt to change anything under its folder, and raises to forbid it.
 write_guards: dict[RemotePath, Callable[[RemotePath], None]] = {}
 
@@ -55,8 +58,25 @@ def in_threads(function: Callable[[T], U], items: Iterable[T], threads: int = 8)
     items = list(items)
     if len(items) < 2:
         return [function(item) for item in items]
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads, initializer=_is_progress.set, initargs=(_is_progress.get(),)) as pool:
         return list(pool.map(function, items))
+
+
+def start_periodic(loop: Callable[[threading.Event], None], name: str) -> threading.Event:
+    """Run ``loop`` in a thread until the result is set. Its requests go on in a run that hangs, so are no progress."""
+    stop = threading.Event()
+
+    def run() -> None:
+        _is_progress.set(False)
+        loop(stop)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return stop
+
+
+def _beat() -> None:
+    if _is_progress.get():
+        heartbeat.beat()
 
 
 def _is_transient(error: Exception) -> bool:
@@ -152,7 +172,7 @@ class RemotePath:
                 _is_up[self.store] = True
                 return result
             finally:
-                beat()
+                _beat()
 
     def _change(self, verb: str, call: Callable[[Any, str], T]) -> T:
         def guarded(fs: Any, url: str) -> T:
@@ -338,7 +358,7 @@ class _Upload:
                 self.file.write(self.start)
             for offset in range(0, len(view), _WRITE_BYTES):
                 self.file.write(view[offset : offset + _WRITE_BYTES])
-                beat()
+                _beat()
         except Exception as error:
             self.error = self.error or error
             raise

@@ -16,7 +16,7 @@ from typing import cast
 
 from powertrain.errors import StorageError
 from powertrain.folders import any_path, copy_file, is_remote
-from powertrain.remote_path import RemotePath, in_threads
+from powertrain.remote_path import RemotePath, in_threads, start_periodic
 
 log = logging.getLogger("powertrain")
 UPLOAD_SECONDS = 30.0
@@ -116,8 +116,7 @@ def uploading_logs() -> Iterator[None]:
 def _mirroring(remote: RemotePath) -> Iterator[_Mirror]:
     remote.check_bucket()
     mirror = _open[remote] = _Mirror(remote)
-    stop = threading.Event()
-    threading.Thread(target=mirror.upload_until, args=(stop,), name="powertrain-upload", daemon=True).start()
+    stop = start_periodic(mirror.upload_until, "powertrain-upload")
     try:
         yield mirror
     finally:

@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import powertrain as pt
-from powertrain import dl, remote_path, working_folder
+from powertrain import dl, heartbeat, remote_path, working_folder
 from powertrain.checkpoints.layout import SECTION_KEYS, series
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.rotation import bring_to_front, repair
@@ -495,6 +495,23 @@ def test_of_jobs_that_start_together_one_gets_the_folder(url, monkeypatch):
     for thread in threads:
         thread.join()
     assert sorted(outcomes) == ["holds", "refused", "refused", "refused"]
+
+
+@pytest.mark.usefixtures("quick_lease")
+def test_renewals_and_uploads_of_logs_do_not_hide_a_hang_from_the_watchdog(url, monkeypatch):
+    monkeypatch.setattr(working_folder, "UPLOAD_SECONDS", 0.01)
+    logdir = any_path(url)
+    with locked(logdir), working_folder.uploading_logs():
+        folder, (own,) = working_folder.of(url), (logdir / ".lease").iterdir()
+        beats, deadline = heartbeat.beats, time.monotonic() + 60
+        for name in "ab":
+            (folder / name).write_text("a row")
+        while not logdir.fs.exists(f"{url}/b") or json.loads(logdir.fs.cat_file(str(own)))["renewals"] < 4:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        assert heartbeat.beats == beats
+        assert own.exists()
+        assert heartbeat.beats > beats
 
 
 def test_the_lease_of_a_job_that_was_killed_on_this_machine_is_taken_at_once(url, monkeypatch):

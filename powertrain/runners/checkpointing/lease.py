@@ -24,7 +24,7 @@ from typing import Any
 import psutil
 
 from powertrain.errors import CheckpointError, StorageError
-from powertrain.remote_path import RemotePath, write_guards
+from powertrain.remote_path import RemotePath, start_periodic, write_guards
 
 log = logging.getLogger("powertrain")
 RENEW_SECONDS = 3.0
@@ -38,8 +38,7 @@ def leased(logdir: RemotePath) -> Iterator[None]:
     logdir.check_bucket()
     lease = _Lease(logdir)
     lease.acquire()
-    stop = threading.Event()
-    threading.Thread(target=lease.renew_until, args=(stop,), name="powertrain-lease", daemon=True).start()
+    stop = start_periodic(lease.renew_until, "powertrain-lease")
     write_guards[logdir] = lease.guard
     stray = Path(str(logdir))  # what pathlib makes of the URL
     was_there = os.path.exists(stray)
