@@ -17,7 +17,6 @@ import torch
 from safetensors import SafetensorError, deserialize
 from safetensors.torch import save
 
-from powertrain.checkpoints.layout import AVERAGE
 from powertrain.checkpoints.pages import drop_file_pages
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.stored import StoredTensor
@@ -39,7 +38,7 @@ def export_weights(
     if file.exists() and not overwrite:
         raise ConfigError(f"{file} exists. Choose another name, or pass --overwrite.")
     source = Checkpoint(checkpoint)
-    weights = _stored_weights(source, averaged)
+    weights = source.weights(averaged, is_lazy=True)
     left_out = source.left_out
     try:
         (_write_safetensors if file.suffix == ".safetensors" else _write_pth)(weights, file)
@@ -52,18 +51,6 @@ def export_weights(
             len(left_out),
         )
     return len(weights)
-
-
-def _stored_weights(source: Checkpoint, averaged: bool) -> dict[str, Any]:
-    weights = source.stored("model")
-    if not averaged:
-        return weights
-    states = source.stored("callbacks").values()
-    average = next((state[AVERAGE] for state in states if isinstance(state, dict) and state.get(AVERAGE)), None)
-    if average is None:
-        raise CheckpointError(f"{source.folder} has no averaged weights: no EMACallback or SWACallback had begun.")
-    ties = {id(weights[name]): value for name, value in average.items() if name in weights}
-    return {name: ties.get(id(value), value) for name, value in weights.items()}
 
 
 def _write_safetensors(weights: dict[str, Any], file: Path) -> None:

@@ -200,15 +200,15 @@ class Checkpoint:
     def _shards_of(self, reference: dict[str, Any]) -> list[StoredShard]:
         key, shape = reference["name"], tuple(reference["shape"])
         if "file" in reference:
-            return [StoredShard(self._file(reference["file"]), key, (0,) * len(shape), shape)]
+            return [StoredShard(functools.partial(self._file, reference["file"]), key, (0,) * len(shape), shape)]
         with self._reporting_malformed("shards"):
             places = self._state["shards"][reference["shards"]]
             if sum(math.prod(size) for _, size in places) != math.prod(shape):
                 raise ValueError(f"they do not cover {key}")
-            files = [self._file(file_name(reference["stem"], number)) for number in reference["files"]]
+            names = [file_name(reference["stem"], number) for number in reference["files"]]
             return [
-                StoredShard(file, shard_key(key, offsets), tuple(offsets), tuple(size))
-                for file, (offsets, size) in zip(files, places, strict=True)
+                StoredShard(functools.partial(self._file, name), shard_key(key, offsets), tuple(offsets), tuple(size))
+                for name, (offsets, size) in zip(names, places, strict=True)
             ]
 
     @property
@@ -216,15 +216,13 @@ class Checkpoint:
         """The frozen weights that ``save_frozen=False`` has not saved, with a few values of each."""
         return self.read("run").get("left_out", {})
 
-    def average(self, mapped: bool = True) -> dict[str, Any] | None:
-        states = self.read("callbacks", mapped).values()
-        return next((state[AVERAGE] for state in states if isinstance(state, dict) and state.get(AVERAGE)), None)
-
-    def weights(self, averaged: bool = False, mapped: bool = False) -> dict[str, Any]:
-        weights = self.read("model", mapped)
+    def weights(self, averaged: bool = False, is_lazy: bool = False) -> dict[str, Any]:
+        """With ``is_lazy``, as ``stored`` gives them."""
+        weights = self._read("model", is_lazy=is_lazy)
         if not averaged:
             return weights
-        average = self.average(mapped)
+        states = self._read("callbacks", is_lazy=is_lazy).values()
+        average = next((state[AVERAGE] for state in states if isinstance(state, dict) and state.get(AVERAGE)), None)
         if average is None:
             raise CheckpointError(f"{self.folder} has no averaged weights: no EMACallback or SWACallback had begun.")
         ties = {id(weights[name]): value for name, value in average.items() if name in weights}

@@ -138,10 +138,16 @@ def _spec(key: str, entry: Mapping[str, Any]) -> TensorSpec:
 
 
 class StoredShard(NamedTuple):
-    file: StoredFile
+    """Its file is looked at only when it is needed, or each rank would ask the storage about those of all ranks."""
+
+    open_file: Callable[[], StoredFile]
     key: str
     offsets: Shape
     shape: Shape
+
+    @property
+    def file(self) -> StoredFile:
+        return self.open_file()
 
 
 class _Box(NamedTuple):
@@ -231,8 +237,9 @@ class StoredTensor:
         itemsize, strides = self.dtype.itemsize, _strides(box.shape)
         first = box.position + sum((a - b) * stride for a, b, stride in zip(offsets, box.offsets, strides))
         count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
-        start = stored.file.find(stored.key, math.prod(stored.shape) * itemsize)[1] + first * itemsize
-        values = stored.file.read(start, start + count * itemsize)
+        file = stored.file
+        start = file.find(stored.key, math.prod(stored.shape) * itemsize)[1] + first * itemsize
+        values = file.read(start, start + count * itemsize)
         if values.ctypes.data % itemsize:
             values = values.copy()
         return torch.from_numpy(values).view(self.dtype).as_strided(shape, strides)

@@ -111,6 +111,18 @@ def test_only_the_blocks_that_are_read_are_checked(tmp_path, monkeypatch):
         weight.read_into(Shard(rows, (48, 0), (64, 2**14)))
 
 
+def test_a_rank_looks_only_at_the_files_that_it_reads(tmp_path):
+    full, row = torch.arange(6.0).view(3, 2), torch.empty(1, 2)
+    shards = [Shard(full[rank : rank + 1], (rank, 0), (3, 2)) for rank in range(3)]
+    save_together(tmp_path / "c", [{"model": {"w": sharded(full, [shard])}} for shard in shards])
+    (tmp_path / "c/model-00002.safetensors").unlink()
+    weight = Checkpoint(tmp_path / "c", lazily=True).stored("model")["w"]
+    weight.read_into(Shard(row, (1, 0), (3, 2)))
+    assert row.tolist() == [[2, 3]]
+    with pytest.raises(pt.CheckpointError, match=r"model-00002\.safetensors is missing"):
+        weight.read()
+
+
 @pytest.mark.parametrize("starts", [(0,), (0, 1, 2)])
 def test_shards_with_a_gap_or_an_overlap_are_refused(tmp_path, starts):
     full = torch.ones(4)
