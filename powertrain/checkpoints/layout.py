@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import os
 import re
 import sys
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from powertrain.folders import is_remote
 
 FORMAT = "powertrain-checkpoint"
 VERSION = 2
@@ -62,8 +66,16 @@ def position_in_series(folder: Path) -> tuple[str, int]:
     return (found[1], int(found[2])) if found else (folder.name, 1)
 
 
+def refresh(folder: Path) -> None:
+    """NFS remembers for a while what the names in a folder stood for, or that they were missing, until it is opened."""
+    if not is_remote(folder):
+        with contextlib.suppress(OSError):
+            os.scandir(folder).close()
+
+
 def locate(folder: Path) -> Path | None:
     """The complete checkpoint that goes by the name ``folder``, if there is one."""
+    refresh(folder.parent)  # another node may just have renamed it
     candidates = (folder, previous_of(folder)) if folder.name else (folder,)
     return next((path for path in candidates if (path / MANIFEST).is_file()), None)
 

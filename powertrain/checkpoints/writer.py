@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import os
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -18,6 +17,7 @@ from powertrain.checkpoints.background import BackgroundWrites
 from powertrain.checkpoints.codec import fetched
 from powertrain.checkpoints.contents import Contents, Packer, on_host
 from powertrain.checkpoints.draft import Draft, DraftFile, WriteOptions
+from powertrain.checkpoints.layout import refresh
 from powertrain.checkpoints.shards import Ranks
 from powertrain.checkpoints.storage import storage_for
 from powertrain.checkpoints.tensor_files import FileLayout, HostCopy, LiveData, are_same
@@ -240,10 +240,9 @@ def _is_seen_by_all(folder: Path, ranks: Ranks) -> bool:
             probe = None
     if (probe := ranks.broadcast_object(probe)) is None:
         return True
-    if not probe.exists():  # NFS remembers for a while that a name was missing, until its folder is opened
+    if not probe.exists():
         for parent in reversed(probe.parents):
-            with contextlib.suppress(OSError):
-                os.scandir(parent).close()
+            refresh(parent)
     is_missed = ranks.any_of([not probe.exists()])[0]
     if ranks.rank == 0:
         probe.unlink(missing_ok=True)

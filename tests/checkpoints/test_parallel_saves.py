@@ -1,6 +1,9 @@
 """Each rank writes its own share of a checkpoint."""
 
+import contextlib
+import os
 import re
+import shutil
 import threading
 from unittest import mock
 
@@ -126,6 +129,38 @@ def test_without_a_shared_disk_rank_0_writes_all_and_says_so(engine, folder):
     resumed = train(engine, classify, mlp(), LOADER, logdir=folder, resume="auto", num_epochs=1, callbacks=[counter])
     assert counter.count == engine.rank
     assert_same(resumed.model, train("cpu", classify, mlp(), LOADER).model)
+
+
+@contextlib.contextmanager
+def copies_on_two_nodes(engine, folder, num_epochs):
+    """Each rank has its own folder under the name `run`, with the checkpoints of that many epochs."""
+    train(engine, classify, mlp(), {"train": LOADER, "valid": LOADER}, logdir=folder / "run", num_epochs=num_epochs)
+    shutil.copytree(folder / "run/checkpoints", folder / f"{engine.rank}/run/checkpoints")
+    engine.barrier()
+    before = os.getcwd()
+    os.chdir(folder / str(engine.rank))
+    try:
+        yield
+    finally:
+        os.chdir(before)
+
+
+@pytest.mark.engines("ddp:2")
+def test_no_node_ends_with_its_copy_of_an_earlier_best(engine, folder):
+    settings = {"logdir": "run", "resume": "auto", "num_epochs": 2, "load_best_on_end": True}
+    with copies_on_two_nodes(engine, folder, num_epochs=1), warnings_heard() as heard:
+        model = train(engine, classify, mlp(), {"train": LOADER, "valid": LOADER}, **settings).model
+    assert_same(model, train("cpu", classify, mlp(), LOADER, num_epochs=2).model)
+    assert "".join(heard).count("keeps the last weights") == (engine.rank == 0)
+
+
+@pytest.mark.engines("ddp:2")
+def test_a_node_with_its_own_copy_goes_back_to_the_same_checkpoint(engine, folder):
+    settings = {"logdir": "run", "resume": "run/checkpoints/last-2", "num_epochs": 2}
+    start = on(experiment_start=lambda runner: None)  # after which the weights are read again
+    with copies_on_two_nodes(engine, folder, num_epochs=2):
+        model = train(engine, classify, mlp(), {"train": LOADER, "valid": LOADER}, callbacks=[start], **settings).model
+    assert_same(model, train("cpu", classify, mlp(), LOADER, num_epochs=2).model)
 
 
 @pytest.mark.parametrize("background_save", [True, False])

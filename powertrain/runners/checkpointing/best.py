@@ -32,8 +32,9 @@ def load_best(
     try:
         with sharing_errors(engine):
             checkpoint = Checkpoint(place, lazily=True) if (place := best and locate(best)) else None
-        if engine.runtime.world.any_of([checkpoint is None])[0] or checkpoint is None:
-            return keep_last("has found no checkpoint `best` on every node, and keeps the last weights.")
+        # A node that does not share rank 0's disk may have a copy of an earlier one.
+        if not engine.runtime.world.is_same(checkpoint and checkpoint.checksum) or checkpoint is None:
+            return keep_last("has found no checkpoint `best` that all nodes see, and keeps the last weights.")
         if lacking := checkpoint.left_out.keys() - frozen.samples().keys():
             return keep_last(f"keeps the last weights: `best` lacks {min(lacking)} (save_frozen=False), trained since.")
         load_weights = read_weights(engine, workload, checkpoint)

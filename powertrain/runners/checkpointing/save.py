@@ -311,7 +311,9 @@ class Saver:
         if checkpoint.folder.resolve() != self.folder.last.resolve():
             if not self._roll_back(checkpoint, self.folder.last):
                 return
-            self._resume.checkpoint = checkpoint = Checkpoint(self.folder.last, verify=False, lazily=True)
+            moved = Checkpoint(self.folder.last, verify=False, lazily=True)
+            if moved.position["step"] == self.progress.step:  # else this node has a copy, in which nothing has moved
+                self._resume.checkpoint = checkpoint = moved
         self._provisional_step = self.progress.step
         self._saved_step = None if is_marked(checkpoint.folder, "provisional") else self.progress.step
 
