@@ -11,7 +11,7 @@ from torch import nn
 from powertrain.compat.modules import BatchNormBase
 from powertrain.compat.tensors import foreach_copy_
 from powertrain.compute.workload import as_scalar
-from powertrain.distributed.tensor_collectives import all_reduce_small
+from powertrain.distributed.collectives.tensors import all_reduce_small
 
 
 def batchnorm_layers(module: nn.Module) -> list[Any]:

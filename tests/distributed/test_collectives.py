@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import powertrain as pt
-from powertrain.distributed import call_header, collectives, tensor_collectives
+from powertrain.distributed import collectives
 
 pytestmark = pytest.mark.portable
 
@@ -25,8 +25,8 @@ REFERENCES["max"] = torch.amax
 def as_in_a_large_job():
     """Small jobs take a shorter way for a few numbers. This one must gather nothing."""
     with (
-        mock.patch.object(call_header, "MOST_FOR_ONE_HOP", 0),
-        mock.patch.object(tensor_collectives, "MOST_FOR_ONE_HOP", 0),
+        mock.patch.object(collectives.header, "MOST_FOR_ONE_HOP", 0),
+        mock.patch.object(collectives.tensors, "MOST_FOR_ONE_HOP", 0),
         mock.patch.multiple(dist, all_gather=None, all_gather_object=None, all_to_all_single=None),
     ):
         yield
@@ -85,7 +85,7 @@ def test_a_rank_that_skips_a_callback_joins_its_collectives(engine):
 def test_lockstep_in_a_large_job_gathers_nothing(engine):
     def enter(runner):
         if runner.step == 1:
-            stack.enter_context(mock.patch.object(call_header, "MOST_FOR_ONE_HOP", 0))
+            stack.enter_context(mock.patch.object(collectives.header, "MOST_FOR_ONE_HOP", 0))
             stack.enter_context(mock.patch.object(collectives.GroupCollectives, "_all_gather_pickles", None))
 
     loader = DataLoader(points(17), 8)
@@ -136,5 +136,5 @@ def test_the_ranks_agree_without_a_gather(engine, way):
         assert world.max_of([rank, -rank]) == [last, 0]
         assert world.union("aba") == ["a", "b"]
         assert world.union([rank, "all"]) == [0, "all", *range(1, last + 1)]
-    with mock.patch.object(collectives, "_MOST_BROADCASTS", 0):
+    with mock.patch.object(collectives.base, "_MOST_BROADCASTS", 0):
         assert world.union([rank, "all"]) == [0, "all", *range(1, last + 1)]

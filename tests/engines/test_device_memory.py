@@ -95,7 +95,7 @@ def usage_of(spec, unfreezes_at=0, **settings):
 
 
 # As small beside this model as it is beside a large one; else the first broadcast of the weights is the peak.
-@mock.patch("powertrain.distributed.collectives.BUCKET_BYTES", 2**18)
+@mock.patch("powertrain.distributed.collectives.buckets.BUCKET_BYTES", 2**18)
 def measure(folder):
     usage_of("ddp", max_steps=1)  # cuBLAS keeps the workspaces that it makes
     found = {}

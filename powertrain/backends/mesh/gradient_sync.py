@@ -16,13 +16,14 @@ from powertrain.backends.mesh.device_mesh import STAGE, NamedMesh
 from powertrain.backends.mesh.state import MeshState
 from powertrain.backends.mesh.tensor_parallel.collectives import Axis
 from powertrain.distributed.collectives import GroupCollectives
+from powertrain.distributed.collectives.buckets import in_buckets
 from powertrain.errors import ConfigError
 
 _ROUNDING = 0.05  # of the gradients' norm; nondeterministic kernels differ far less, even in 16 bits
 
 
 def _all_reduce(gradients: Sequence[torch.Tensor], group: GroupCollectives, divisor: int) -> None:
-    group.in_buckets(gradients, lambda flat: dist.all_reduce(flat.div_(divisor), group=group.group_for(flat)))
+    in_buckets(gradients, group.device, lambda flat: dist.all_reduce(flat.div_(divisor), group=group.group_for(flat)))
 
 
 def _local(gradient: Any) -> torch.Tensor:

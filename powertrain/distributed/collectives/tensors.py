@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from powertrain.distributed.call_header import MOST_FOR_ONE_HOP
+from powertrain.distributed.collectives.header import MOST_FOR_ONE_HOP
 
 Op = Literal["sum", "mean", "min", "max"]
 _FEW_BYTES = 2**20  # of all ranks together

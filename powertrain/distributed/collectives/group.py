@@ -1,4 +1,4 @@
-"""The collectives of a process group: on objects, on tensors with gradients, and on a step's numbers.
+"""The collectives on ``torch.distributed``.
 
 Ranks do not always make the same calls. One may run a padding micro-batch and so skip the metric callbacks, or take
 another path through a sharded model. Where that can happen they go in *lockstep*: before each collective they
@@ -8,10 +8,9 @@ all-reduce a header that says what each wants next, and all join in whichever co
 from __future__ import annotations
 
 import contextlib
-import itertools
 import pickle
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -19,17 +18,24 @@ import torch.distributed as dist
 from torch import nn
 
 from powertrain.compute.workload import Loss, Scalar
-from powertrain.distributed import pickled, tensor_collectives
-from powertrain.distributed.call_header import Call, Header, Kind, all_reduce_header, signature_of
-from powertrain.distributed.pickled import Pickled
+from powertrain.distributed.collectives import pickled
+from powertrain.distributed.collectives.base import Collectives
+from powertrain.distributed.collectives.buckets import in_buckets
+from powertrain.distributed.collectives.header import Call, Header, Kind, all_reduce_header, signature_of
+from powertrain.distributed.collectives.pickled import Pickled
+from powertrain.distributed.collectives.tensors import (
+    AllGather,
+    DummyEdge,
+    Op,
+    all_reduce,
+    all_reduce_small,
+    padded_all_gather,
+    reduce_rows,
+)
 from powertrain.distributed.sync_batchnorm import is_synchronising
-from powertrain.distributed.tensor_collectives import Op, all_reduce_small, reduce_rows
 from powertrain.errors import ConfigError
 
 T = TypeVar("T")
-Item = TypeVar("Item", bound=Hashable)
-BUCKET_BYTES = 64 * 2**20
-_MOST_BROADCASTS = 8  # for a union, after which one gather is faster
 _DIFFERENT_CALLS = "The processes called different collectives. Make the same calls on each."
 
 
@@ -49,124 +55,6 @@ class _ReduceSpec(NamedTuple):
     dtype: torch.dtype
     on_cpu: bool
     op: Op
-
-
-class Collectives:
-    """The collectives of a job with one rank, which communicate nothing.
-
-    What a rank receives in a gather grows with the world size. In the other collectives it does not.
-    """
-
-    rank = 0
-    size = 1
-
-    def all_gather_object(self, value: Any, present: bool = True) -> dict[int, Any]:
-        """The ``value`` of each rank that is ``present``, by rank."""
-        return {0: value}
-
-    def gather_object(self, value: Any) -> list[Any]:
-        """On rank 0, every rank's ``value``; on the others, an empty list. Not for use in lockstep."""
-        return [value]
-
-    def scatter_object(self, values: Sequence[Any]) -> Any:
-        """This rank's entry of rank 0's ``values``. Not for use in lockstep."""
-        return values[0]
-
-    def broadcast_object(self, value: Any, source: int = 0) -> Any:
-        """The ``value`` of the rank ``source``. Not for use in lockstep."""
-        return value
-
-    def gather(self, tensor: torch.Tensor, present: bool = True) -> torch.Tensor:
-        """The rows of each rank that is ``present``, concatenated. Gradients flow back."""
-        return tensor
-
-    def reduce(self, tensor: torch.Tensor, op: Op, present: bool = True) -> torch.Tensor:
-        """All-reduce the tensors of the ranks that are ``present``. Gradients flow back."""
-        return reduce_rows(self.gather(tensor.unsqueeze(0), present), op)
-
-    def broadcast(self, value: T, source: int = 0) -> T:
-        """The ``value`` of the rank ``source``. Large tensors in it are sent as they are, and the rest as a pickle."""
-        return self.all_gather_object(value, self.rank == source)[source]
-
-    def barrier(self) -> None:
-        """Wait for the other ranks."""
-
-    def is_same(self, value: Any) -> bool:
-        """Whether ``repr(value)`` is the same on all ranks."""
-        return True
-
-    def on_any_rank(self, flag: bool) -> bool:
-        """Whether any rank has set the flag."""
-        return bool(flag)
-
-    def first_of(self, value: T | None) -> T | None:
-        """The ``value`` of the lowest rank on which it is not None. If there is none, no more than a flag is sent."""
-        return value
-
-    def union(self, items: Iterable[Item]) -> list[Item]:
-        """The items of all ranks, each once, in order of rank. If all give the same, only a hash is sent."""
-        own = list(dict.fromkeys(items))
-        if self.is_same(own):
-            return own
-        found: dict[Item, None] = {}
-        for _ in range(_MOST_BROADCASTS + 1):  # one more, to find that nothing is left
-            new = self.first_of([item for item in own if item not in found] or None)
-            if new is None:
-                return list(found)
-            found.update(dict.fromkeys(new))
-        rest = self.gather_object([item for item in own if item not in found])
-        return self.broadcast(list(found | dict.fromkeys(itertools.chain(*rest))))
-
-    def intersection(self, items: Iterable[Item]) -> list[Item]:
-        """The items that all ranks have, in rank 0's order."""
-        own = dict.fromkeys(items)
-        first = self.broadcast(list(own))
-        is_lacking = self.max_of([item not in own for item in first])
-        return [item for item, lacks in zip(first, is_lacking) if not lacks]
-
-    def sum_of(self, numbers: Sequence[float]) -> list[float]:
-        """For each of the numbers, its sum over the ranks."""
-        return self.reduce(torch.tensor(numbers, dtype=torch.float64, device="cpu"), "sum").tolist()
-
-    def max_of(self, numbers: Sequence[float]) -> list[float]:
-        """For each of the numbers, the largest on any rank."""
-        return self.reduce(torch.tensor(numbers, dtype=torch.float64, device="cpu"), "max").tolist()
-
-    def ranges_of(self, numbers: Sequence[float]) -> list[tuple[float, float]]:
-        """For each of the numbers, the least and the largest on any rank."""
-        found = self.max_of([*numbers, *(-number for number in numbers)]) if numbers else []
-        return [(-negated, largest) for largest, negated in zip(found, found[len(numbers) :])]
-
-    def sum_by_name(self, values: Mapping[Any, Scalar]) -> dict[Any, float]:
-        """All-reduce numbers, with one read of the device. A missing name counts as 0."""
-        sums: dict[Any, Any] = dict(values)
-        if set(map(type, sums.values())) - {float}:
-            waiting = [name for name, value in sums.items() if type(value) is not float]
-            device = sums[waiting[0]].device  # a pipeline's numbers lie on several
-            sums.update(zip(waiting, torch.stack([sums[name].to(device, torch.float32) for name in waiting]).tolist()))
-        return sums
-
-    def any_of(self, flags: list[bool]) -> list[bool]:
-        """For each flag, whether any rank has set it. On the host, so that no device is waited for."""
-        return flags
-
-    def sum_on_host(self, numbers: Sequence[float]) -> list[float]:
-        """For each of the numbers, the sum over the ranks. No device is waited for. Not for use in lockstep."""
-        return list(numbers)
-
-    def average_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
-        """All-reduce the parameters' gradients to their mean. One that no rank has stays None."""
-
-    def broadcast_tensors(self, tensors: Sequence[torch.Tensor], source: int = 0) -> None:
-        """Overwrite the tensors with those of the rank ``source``."""
-
-    def are_due_in_backward(self) -> bool:
-        """Whether backward has yet to run collectives of ours, which a backend's reductions then have to wait for.
-
-        NCCL may hang unless all ranks launch their collectives in one order, across communicators too. A rank
-        that skips a layer starts the backend's later than the others do.
-        """
-        return False
 
 
 class GroupCollectives(Collectives):
@@ -347,8 +235,8 @@ class GroupCollectives(Collectives):
             tensor = tensor.to(device, like.dtype).reshape(0, *like.shape[1:])
         group = self.group_for(tensor)
         if not any(spec.requires_grad for spec in specs.values()):
-            return tensor_collectives.padded_all_gather(tensor.detach(), rows, group)
-        return self._with_grad(tensor, lambda own: tensor_collectives.AllGather.apply(own, rows, group, self._pending))
+            return padded_all_gather(tensor.detach(), rows, group)
+        return self._with_grad(tensor, lambda own: AllGather.apply(own, rows, group, self._pending))
 
     def reduce(self, tensor: torch.Tensor, op: Op, present: bool = True) -> torch.Tensor:
         spec = _ReduceSpec(tuple(tensor.shape), tensor.dtype, tensor.is_cpu, op)
@@ -381,7 +269,7 @@ class GroupCollectives(Collectives):
             count = int(all_reduce_small(torch.tensor([int(counts)], device="cpu"), self.host_group))
 
         def run(values: torch.Tensor) -> torch.Tensor:
-            result = tensor_collectives.all_reduce(values, op, counts, group, self._pending)
+            result = all_reduce(values, op, counts, group, self._pending)
             return result / count if spec.op == "mean" else result
 
         return self._with_grad(tensor, run) if header.needs_grad else run(tensor.detach())
@@ -396,7 +284,7 @@ class GroupCollectives(Collectives):
 
     def reach_in_backward(self, tensor: torch.Tensor) -> None:
         """Have this micro-batch's backward pass through ``tensor``, as it may on other ranks."""
-        self.dummy_edges.append(tensor_collectives.DummyEdge.apply(tensor, self.device))
+        self.dummy_edges.append(DummyEdge.apply(tensor, self.device))
 
     def sum_by_name(self, values: Mapping[Any, Scalar]) -> dict[Any, float]:
         # One vector in an agreed order of names. Its first entry counts the ranks that have new names.
@@ -440,7 +328,7 @@ class GroupCollectives(Collectives):
                 gradient = parameter.grad
                 parameter.grad = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
                 dense.append(parameter.grad)
-        self.in_buckets(dense, lambda flat: dist.all_reduce(flat.div_(self.size), group=self.group_for(flat)))
+        in_buckets(dense, self.device, lambda flat: dist.all_reduce(flat.div_(self.size), group=self.group_for(flat)))
 
     def _average_sparse(self, parameter: nn.Parameter) -> torch.Tensor:
         if parameter.grad is None:
@@ -452,26 +340,8 @@ class GroupCollectives(Collectives):
         return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False).coalesce()
 
     def broadcast_tensors(self, tensors: Sequence[torch.Tensor], source: int = 0) -> None:
-        """Overwrite the tensors with those of the rank ``source``."""
-        self.in_buckets(
+        in_buckets(
             tensors,
+            self.device,
             lambda flat: dist.broadcast(flat.view(torch.uint8), group=self.group_for(flat), group_src=source),
         )
-
-    @torch.no_grad()
-    def in_buckets(self, tensors: Sequence[torch.Tensor], collective: Callable[[torch.Tensor], Any]) -> None:
-        """Run an in-place collective on the tensors, flattened into a few large buffers."""
-        buckets: list[list[torch.Tensor]] = []
-        filling: dict[torch.dtype, tuple[list[torch.Tensor], int]] = {}
-        for tensor in (tensor for tensor in tensors if tensor.numel()):
-            bucket, size = filling.get(tensor.dtype, ([], BUCKET_BYTES))
-            if size >= BUCKET_BYTES:
-                bucket, size = [], 0
-                buckets.append(bucket)
-            bucket.append(tensor)
-            filling[tensor.dtype] = bucket, size + tensor.nbytes
-        for bucket in buckets:
-            flat = torch.cat([tensor.reshape(-1).to(self.device) for tensor in bucket])
-            collective(flat)
-            for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket])):
-                tensor.copy_(part.view_as(tensor))
