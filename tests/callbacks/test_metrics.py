@@ -260,16 +260,16 @@ def assert_of_each_kind(values, rows):
 
 
 @pytest.mark.engines("ddp:2", *in_full("tp:2"))
-def test_only_rank_0_gets_the_predictions_and_every_rank_the_value_or_the_error(engine):
+def test_only_rank_0_gets_the_predictions_unless_the_users_code_computes_the_value(engine):
     import torchmetrics as tm
 
-    calls = []
+    def of_all_ranks(values, _=None):
+        torch.distributed.all_reduce(count := torch.tensor(len(values), device=engine.device))
+        return count
 
-    def accuracy(logits, targets):
-        calls.append(len(targets))
-        metric = tm.Accuracy("multiclass", num_classes=4)
-        metric.update(logits, targets)
-        return metric.compute()  # which would wait for the other ranks, if it knew of them
+    class Count(tm.CatMetric):
+        def compute(self):
+            return of_all_ranks(super().compute())
 
     def evaluate(*callbacks):
         loader = loader_of(logits=LOGITS, targets=CLASSES)
@@ -277,12 +277,14 @@ def test_only_rank_0_gets_the_predictions_and_every_rank_the_value_or_the_error(
         return runner.evaluate_loader(loader, model=mlp(), callbacks=callbacks)
 
     with mock.patch.object(type(engine.runtime.world), "all_gather_object", None):
-        values = evaluate(pt.FunctionMetricCallback(accuracy), pt.PrecisionRecallF1Callback())
-    expected = sk.accuracy_score(CLASSES, LOGITS.argmax(1))
-    assert (values["accuracy"], values["f1/_micro"]) == pytest.approx((expected, expected))
-    assert calls == ([] if engine.rank else [COUNT])
-    with pytest.raises(ZeroDivisionError):
-        evaluate(pt.FunctionMetricCallback(lambda *_: 1 / 0, "broken"))
+        values = evaluate(pt.AUCCallback(), pt.PrecisionRecallF1Callback())
+    expected = sk.roc_auc_score(F.one_hot(CLASSES), LOGITS), sk.accuracy_score(CLASSES, LOGITS.argmax(1))
+    assert (values["auc"], values["f1/_micro"]) == pytest.approx(expected)
+    with mock.patch.object(pt.AUCCallback, "_shares", side_effect=ZeroDivisionError), pytest.raises(ZeroDivisionError):
+        evaluate(pt.AUCCallback())
+    own_class = pt.TorchMetricsCallback(Count(), input_key="targets", target_key=None)
+    values = evaluate(pt.FunctionMetricCallback(of_all_ranks), own_class)
+    assert (values["of_all_ranks"], values["Count"]) == (2 * COUNT, 2 * COUNT)
 
 
 def fit(engine, callbacks, spoiled=None, **settings):

@@ -78,6 +78,7 @@ class SetMetric(MetricCallback):
     """
 
     _is_sum = False  # adding two tallies' tensors merges them
+    _runs_user_code = False  # in _values, so every rank has to call that: it may make collectives, or have side effects
 
     def __init__(
         self, input_key: Any = "logits", target_key: Any = "targets", prefix: str = "", suffix: str = ""
@@ -97,9 +98,6 @@ class SetMetric(MetricCallback):
 
     def _publish(self, tallies: list[Tally], runner: RunnerLike) -> None:
         runner.loader_metrics.update(self._values(tallies))
-
-    def _publish_from_rank_0(self, own: list[Tally], runner: RunnerLike) -> None:
-        runner.loader_metrics.update(computed_on_rank_0(self._values, own, runner.engine) or {})
 
     def on_epoch_start(self, runner: RunnerLike) -> None:
         self._tallies, self._earlier = {}, {}
@@ -132,11 +130,13 @@ class SetMetric(MetricCallback):
     def on_loader_end(self, runner: RunnerLike) -> None:
         super().on_loader_end(runner)
         own = self._own_tallies(runner.loader_key)
-        sums = all_reduced(own, runner.engine) if self._is_sum else None
-        if sums is None:
-            self._publish_from_rank_0(own, runner)
-        elif sums:
-            self._publish(sums, runner)
+        of_all = all_reduced(own, runner.engine) if self._is_sum else None
+        if of_all is None and self._runs_user_code:
+            of_all = [tally for of_rank in runner.engine.gather_objects(own) for tally in of_rank]
+        if of_all is None:
+            runner.loader_metrics.update(computed_on_rank_0(self._values, own, runner.engine) or {})
+        elif of_all:
+            self._publish(of_all, runner)
         if not runner.is_train_loader or runner.loader_batch_step == runner.loader_batch_len:  # else a stop has cut it
             del self._tallies[runner.loader_key], self._earlier[runner.loader_key]
 

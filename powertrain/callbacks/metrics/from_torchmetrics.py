@@ -71,6 +71,8 @@ class TorchMetricsCallback(SetMetric):
             member.reset()
         reductions = (state_reduction(metric, name) for _, metric, name in _states(self._root))
         self._is_sum = all(getattr(reduce, "__name__", "") == "dim_zero_sum" for reduce in reductions)
+        kinds = (type(module) for module in self._root.modules() if isinstance(module, torchmetrics.Metric))
+        self._runs_user_code = not all(kind.__module__.startswith("torchmetrics.") for kind in kinds)
 
     def _take(self, tally: Tally, device: torch.device) -> None:
         """Load a tally as the metric's state, since one metric object serves all loaders."""

@@ -8,14 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from powertrain.batches import map_tensors
 from powertrain.callbacks.base import read_batch
 from powertrain.callbacks.metrics.base import SetMetric, Tally, class_labels, detached
 from powertrain.callbacks.metrics.shapes import as_labels
 from powertrain.callbacks.runner_protocol import RunnerLike
-from powertrain.compat.patching import replaced
 from powertrain.errors import ConfigError
 
 
@@ -62,7 +60,7 @@ class GatheredMetric(SetMetric):
 
 
 class FunctionMetricCallback(GatheredMetric):
-    """Logs ``function(predictions, targets)``, called once with a loader's full data set, on rank 0.
+    """Logs ``function(predictions, targets)``, called once on each rank with a loader's full data set.
 
     Args:
         function: It gets tensors on the CPU, or lists where the batch has lists. It returns a number, one for each
@@ -73,6 +71,8 @@ class FunctionMetricCallback(GatheredMetric):
         keys: Call it with keywords instead, each with its key in the batch, as in
             ``{"y_true": "targets", "y_score": "scores"}``. scikit-learn's functions need this.
     """
+
+    _runs_user_code = True
 
     def __init__(
         self,
@@ -104,9 +104,7 @@ class FunctionMetricCallback(GatheredMetric):
         return [detached(read_batch(runner, key, self)) for key in self.keys.values()]
 
     def _from_columns(self, *columns: Any) -> dict[str, Any]:
-        # Only this rank is here. A library that found a process group, as torchmetrics would, would wait for the rest.
-        with replaced(dist, "is_initialized", lambda: False):
-            result = self.function(*columns) if self.keys is None else self.function(**dict(zip(self.keys, columns)))
+        result = self.function(*columns) if self.keys is None else self.function(**dict(zip(self.keys, columns)))
         return as_numbers(self.name, result)
 
 
