@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +17,8 @@ from powertrain.validation import Count, Fraction, check_value
 
 if TYPE_CHECKING:
     from powertrain.engines.engine import Engine
+
+log = logging.getLogger("powertrain")
 
 
 @rank_invariant
@@ -34,11 +37,23 @@ class AveragingCallback(Callback):
         self._count = 0
         self._stands_for_model = False
         self._in_model: WeightAverage | None = None
+        self._has_warned = False
 
     @property
     def weights(self) -> dict[str, torch.Tensor]:
-        """The average by name. A sharded engine has it from ``on_experiment_end`` on, and reads it on first use."""
-        return self._weight_average.full_tensors()
+        """The average by name. A sharded engine has all of it from ``on_experiment_end`` on, and reads it on first use.
+
+        Before that event, it has only the tensors that this rank holds in full.
+        """
+        held, names = self._weight_average.full_tensors(), self._weight_average.names
+        if len(held) < len(names) and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"{type(self).__name__}.weights lacks {len(names) - len(held)} of its {len(names)} tensors on this "
+                "rank, because the average is sharded until the run ends. Read it in on_experiment_end or after the "
+                "run, or read a checkpoint with pt.load_weights(path, averaged=True)."
+            )
+        return held
 
     @weights.setter
     def weights(self, weights: dict[str, torch.Tensor]) -> None:

@@ -15,7 +15,6 @@ from powertrain.checkpoints.modules import module_state
 from powertrain.checkpoints.shards import Shard, ShardedValue
 from powertrain.checkpoints.stored import StoredTensor, read_shards
 from powertrain.compat.tensors import foreach_lerp_
-from powertrain.errors import ConfigError
 
 if TYPE_CHECKING:
     from powertrain.engines.engine import Engine
@@ -51,17 +50,19 @@ class WeightAverage:
         return {*self.full, *self._sharded}
 
     def full_tensors(self) -> dict[str, torch.Tensor]:
-        """The average by name, read from its files if need be. It does not communicate."""
+        """Those that this rank has in full, by name, read from their files if need be. It does not communicate."""
         self.full.update({name: value.read() for name, value in self.full.items() if isinstance(value, StoredTensor)})
         if not self._sharded:
             return self.full
-        held = sum(shard.tensor.numel() for own in self._sharded.values() for shard in own.shards)
-        if held < sum(math.prod(own.shape) for own in self._sharded.values()):
-            raise ConfigError(
-                "Until the run ends, each rank holds only its shards of the average. Read `weights` in "
-                "on_experiment_end or after the run, or read a checkpoint with pt.load_weights(path, averaged=True)."
-            )
-        return self.full | {name: _filled(own) for name, own in self._sharded.items()}
+        return self.full | {
+            name: _filled(own)
+            for name, own in self._sharded.items()
+            if sum(shard.tensor.numel() for shard in own.shards) == math.prod(own.shape) and not self._is_swapped(name)
+        }
+
+    def _is_swapped(self, name: str) -> bool:
+        """Whether its shards have changed places with the model's, and so hold the trained weight."""
+        return self._trained.get(name) is self._sharded[name].shards
 
     # Following the weights
 
@@ -149,29 +150,29 @@ class WeightAverage:
         """Give the model the average. Shards of the same type change places, and other weights wait on the host."""
         weights = dict(_weights_of(engine, self.names))
         self._follow(engine, weights)
+        swapped = {name for name, own in self._sharded.items() if own.dtype == weights[name].dtype}
+        if engine.world_size == 1:  # where the whole average can be read at any time
+            swapped.clear()
         for names in self._rounds(engine):
             trained = {}
             for name in names if keep_trained else []:
-                device = None if self._swaps(name, weights) else "cpu"
+                device = None if name in swapped else "cpu"
                 trained[name] = [_copy(shard, device) for shard in _shards_of(weights[name])]
             self._write(engine, {name: self._shards(name) for name in names})
             for name, shards in trained.items():
-                self._trained[name] = _overwritten(self._shards(name), shards) if self._swaps(name, weights) else shards
+                self._trained[name] = _overwritten(self._shards(name), shards) if name in swapped else shards
 
     @torch.no_grad()
     def swap_out(self, engine: Engine) -> None:
         """Give the model its own weights back."""
+        swapped = set(filter(self._is_swapped, self._sharded))
         trained, self._trained = self._trained, {}
-        swapped = {name for name, own in self._sharded.items() if trained[name] is own.shards}
         weights = dict(_weights_of(engine, swapped)) if swapped else {}
         for names in self._rounds(engine):
             averages = {name: list(map(_copy, _shards_of(weights[name]))) for name in names if name in swapped}
             self._write(engine, {name: trained[name] for name in names})
             for name, shards in averages.items():
                 _overwritten(self._shards(name), shards)
-
-    def _swaps(self, name: str, weights: Mapping[str, Any]) -> bool:
-        return name in self._sharded and self._sharded[name].dtype == weights[name].dtype
 
     def _rounds(self, engine: Engine) -> list[list[str]]:
         """The names in a few groups of about equal size, the same on all ranks."""
@@ -202,7 +203,7 @@ class WeightAverage:
 
     def state_dict(self, engine: Engine) -> dict[str, Any]:
         """Tensors and ``ShardedValue``s by name."""
-        swapped = [name for name, own in self._sharded.items() if self._trained.get(name) is own.shards]
+        swapped = set(filter(self._is_swapped, self._sharded))
         state = dict(self.full if engine.sharded else self.full_tensors())
         if engine.sharded:
             state.update({name: _in_flat_shards(state[name], engine) for name in self._in_files & state.keys()})

@@ -5,7 +5,19 @@ from unittest import mock
 import pytest
 import torch
 from callback_jobs import BOTH, LOADER, VALID, history, resumed, valid_loss
-from jobs import Classifier, assert_same, classify, each_family, in_full, mlp, on, plain_loop, points, train
+from jobs import (
+    Classifier,
+    assert_same,
+    classify,
+    each_family,
+    in_full,
+    mlp,
+    on,
+    plain_loop,
+    points,
+    train,
+    warnings_heard,
+)
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader
@@ -189,8 +201,7 @@ def test_each_rank_averages_its_shards_without_a_collective(engine, folder):
             calls.append(before != collective_counts())
             seen["held"] = sum(shard.tensor.numel() for shard in local_shards(self.state_dict()))
             seen["weights"] = sum(shard.tensor.numel() for shard in local_shards(engine.sharded_weights()))
-            with pytest.raises(pt.ConfigError, match="only its shards of the average"):
-                self.weights  # noqa: B018
+            seen["in full"] = self.weights
 
     def at_end(runner):
         if engine.rank == 0:
@@ -200,6 +211,7 @@ def test_each_rank_averages_its_shards_without_a_collective(engine, folder):
     ema, (model, average) = Counting(0.5), torchs_ema([*LOADER] * 2)
     callbacks = [ema, on(experiment_end=at_end)]
     with (
+        warnings_heard() as heard,
         mock.patch.object(pt.Engine, "full_parameters", None),
         mock.patch.object(weight_average, "_all_gather", side_effect=AssertionError),
         mock.patch.object(weight_average, "_CHUNK", 8),  # so that a swap takes several rounds
@@ -207,6 +219,8 @@ def test_each_rank_averages_its_shards_without_a_collective(engine, folder):
         runner = train(engine, classify, mlp(), BOTH, callbacks=callbacks, num_epochs=2, logdir=folder)
         assert runner.evaluate_loader(VALID) == runner.epoch_metrics["valid"]
     assert calls[1:] == [False] * 5
+    assert str(heard).count("the average is sharded until the run ends") == 1
+    assert all(torch.equal(held.cpu(), ema.weights[name]) for name, held in seen["in full"].items())
     assert not calls[0] or not engine.shards_weights  # ZeRO 1 and 2 start in the first step, which may move shards
     assert seen["held"] == seen["weights"] < sum(weight.numel() for weight in model.parameters())
     assert runner.epoch_metrics["valid"]["loss"] == pytest.approx(valid_loss(average), abs=1e-5)
@@ -214,6 +228,19 @@ def test_each_rank_averages_its_shards_without_a_collective(engine, folder):
     saved = [pt.load_weights(folder / name, averaged=True) for name in ("checkpoints/last", "after")]
     for weights in (ema.weights, seen.get("at the end", ema.weights), *saved):
         assert_same(weights, average)
+
+
+@pytest.mark.engines("pp:2", *in_full("fsdp:1"))
+def test_the_trained_weights_never_show_as_the_average_in_a_validation(engine):
+    ema, seen = pt.EMACallback(0.5), {}
+
+    def read(runner):
+        seen.clear()
+        seen.update(ema.weights)
+
+    train(engine, classify, mlp(), BOTH, callbacks=[ema, on(loader_start=read)])
+    expected = torchs_ema(LOADER)[1].state_dict()
+    torch.testing.assert_close(seen, {name: expected[name] for name in (seen if engine.world_size > 1 else expected)})
 
 
 @pytest.mark.portable
