@@ -129,7 +129,10 @@ class LazyInit(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.is_view or func.namespace != "aten":
+        if func.is_view:
+            return func(*args, **kwargs)
+        if func.namespace != "aten":  # a library's own operator, or a collective, which may still run after the call
+            self.release(_host_tensors([args, kwargs]))
             return func(*args, **kwargs)
         if (target := self._put_off_file_copy(func, args, kwargs)) is not None:
             return target

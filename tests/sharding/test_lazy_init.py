@@ -165,6 +165,22 @@ def test_a_rank_reads_only_its_slice_of_a_mapped_file(engine, folder):
             assert 0 < elements <= (1 if engine.name == "tp" else 0.8) * 4 * 96 * 96
 
 
+@pytest.mark.engines("fsdp:2")
+def test_a_custom_operator_gets_the_values(engine, folder):
+    library = torch.library.Library("lazy_init_test", "FRAGMENT")
+    library.define("doubled(Tensor weight) -> Tensor")
+    library.impl("doubled", lambda weight: 2 * weight, "CPU")
+    torch.save(torch.ones(96, 96).half(), path := folder / f"{engine.rank}.pt")
+
+    def make():
+        model = layers()
+        for layer, source in ((model[2], torch.load(path, mmap=True).float()), (model[3], model[1].weight.detach())):
+            layer.weight.data = torch.ops.lazy_init_test.doubled(source)
+        return model
+
+    assert_exactly(first_weights(engine, make)[0], make())
+
+
 @lazily
 def test_a_tensor_that_one_rank_makes_is_an_error(engine):
     def callbacks(runner):
