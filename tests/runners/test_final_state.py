@@ -297,6 +297,33 @@ def test_a_sharded_model_that_cannot_be_pickled_is_built_again_when_it_is_read()
     assert_trained(runner.model, runner.optimizer)
 
 
+AT_EXIT = """
+import atexit
+atexit.register(lambda: print(sorted(file.name for file in root.sizes())))  # after all that is registered later
+import os, torch
+from powertrain.checkpoints.writer import WriteOptions, write_checkpoint
+from powertrain.folders import any_path
+from powertrain.runners.checkpointing.scratch_files import ScratchFiles, new_name
+root = any_path("memory://bucket/run/checkpoints")
+write_checkpoint(root / "last", {"model": {"weight": torch.zeros(3)}})
+print(sorted(file.name for file in root.sizes()))
+folder = root / new_name(os.getpid())
+state = {"model": {"weight": torch.ones(3)}, "optimizers": {"moment": torch.ones(3)}}
+write_checkpoint(folder, state, WriteOptions(is_scratch=True))
+files = ScratchFiles(folder, folder, os.getpid())
+files.mark()
+"""
+
+
+@pytest.mark.full
+@pytest.mark.library
+def test_files_in_object_storage_go_when_python_exits():
+    done = python("-c", AT_EXIT)
+    before, after = done.stdout.splitlines()
+    assert before == after
+    assert "Traceback" not in done.stderr
+
+
 NODE = """
 import sys, torch, jobs, powertrain as pt
 rank, port, logdir, output = sys.argv[1:]

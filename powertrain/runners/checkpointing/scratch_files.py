@@ -15,6 +15,7 @@ import re
 import shutil
 import socket
 import tempfile
+import threading
 import uuid
 import weakref
 import zlib
@@ -138,7 +139,11 @@ class ScratchFiles:
     def _take_charge(self) -> None:
         if self._is_marked and os.getpid() == self._pid:
             _alive[str(self._folder)] = self
-            weakref.finalize(self, _let_go, self._marker, self._pid)
+            let_go = weakref.finalize(self, _let_go, self._marker, self._pid)
+            if is_remote(self._folder):
+                # Requests need thread pools, which refuse work in atexit. No public hook runs earlier (Python 3.10+).
+                with contextlib.suppress(RuntimeError):  # Python is already exiting
+                    threading._register_atexit(let_go)  # type: ignore[attr-defined]
 
     def __reduce__(self) -> tuple[Any, ...]:
         checkpoint = None if self._is_marked else self._checkpoint
