@@ -7,7 +7,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -31,6 +31,7 @@ from powertrain.engines.reduction import GradientReduction, may_draw_in_step
 from powertrain.engines.replica_sync import ReplicaSync
 from powertrain.engines.subclassing import OverridesStrategy, Subclassable
 from powertrain.engines.unread_weights import reading_unread
+from powertrain.engines.weights_only import without_optimizers
 from powertrain.errors import ConfigError, UnsupportedError
 from powertrain.sizes import parse_bytes
 from powertrain.strategy import ActiveStep, Context, Shard, StepStats, Strategy, shards
@@ -452,16 +453,8 @@ class Engine(Subclassable):
         """``export_state()["model"]``, without the cost of the optimizers' state. Every rank calls this."""
         if not self.sharded:
             return module_state(self.workload.model)
-        with self._weights_only(self.can_load_shards):  # an override of export_state may expect the optimizers
+        with without_optimizers(self.context, self.strategy):
             return self.export_state()["model"]
-
-    @contextmanager
-    def _weights_only(self, is_wanted: bool) -> Iterator[None]:
-        before, self.context.is_weights_only = self.context.is_weights_only, is_wanted
-        try:
-            yield
-        finally:
-            self.context.is_weights_only = before
 
     @property
     def can_load_shards(self) -> bool:
@@ -475,7 +468,7 @@ class Engine(Subclassable):
             shards: New values for some of ``local_shards``, under the same names and offsets.
             weights_only: None of them is optimizer state, on any rank, which saves time.
         """
-        with self._weights_only(weights_only):
+        with without_optimizers(self.context, self.strategy) if weights_only else nullcontext():
             self.strategy.load_shards(shards)
 
     def full_parameters(self) -> AbstractContextManager[None]:

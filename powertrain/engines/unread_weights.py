@@ -11,6 +11,7 @@ from powertrain.checkpoints.modules import parameters_as_state, plain_name
 from powertrain.checkpoints.pages import clear_pages
 from powertrain.compute.placeholders import restore, unguarded
 from powertrain.compute.workload import Workload
+from powertrain.engines.weights_only import without_optimizers
 from powertrain.heartbeat import beat
 from powertrain.strategy import Context, Strategy
 from powertrain.strategy.shards import local_shards
@@ -47,15 +48,11 @@ def reading_unread(context: Context, strategy: Strategy) -> Iterator[None]:
     yield
     if not sources:
         return
-    context.is_weights_only = True
-    try:
-        with exporting_parameters(workload), torch.no_grad():
-            state, shards = strategy.sharded_state_dict(), []
-            for (section, name), source in sources.items():
-                for shard in local_shards(state[section][name], f"{section}/{name}"):
-                    source.read_into(shard)
-                    shards.append(shard)
-                    beat()
-            strategy.load_shards(shards)  # some may be copies
-    finally:
-        context.is_weights_only = False
+    with without_optimizers(context, strategy), exporting_parameters(workload), torch.no_grad():
+        state, shards = strategy.sharded_state_dict(), []
+        for (section, name), source in sources.items():
+            for shard in local_shards(state[section][name], f"{section}/{name}"):
+                source.read_into(shard)
+                shards.append(shard)
+                beat()
+        strategy.load_shards(shards)  # some may be copies

@@ -25,6 +25,7 @@ from torch.utils.data import DataLoader
 import powertrain as pt
 from powertrain.callbacks import weight_average
 from powertrain.compat.c10d import collective_counts
+from powertrain.strategy import Capabilities, Strategy
 from powertrain.strategy.shards import local_shards
 
 
@@ -228,6 +229,20 @@ def test_each_rank_averages_its_shards_without_a_collective(engine, folder):
     saved = [pt.load_weights(folder / name, averaged=True) for name in ("checkpoints/last", "after")]
     for weights in (ema.weights, seen.get("at the end", ema.weights), *saved):
         assert_same(weights, average)
+
+
+def test_a_strategy_of_the_users_always_finds_the_optimizers_in_the_state_dict():
+    class Own(Strategy):
+        capabilities = Capabilities(sharded=True)
+
+        def sharded_state_dict(self):
+            state = self.context.state_dict()
+            assert state["optimizers"].keys() == self.context.workload.optimizers.keys()
+            return state
+
+    ema = pt.EMACallback(0.5)
+    train(pt.Engine(strategy=Own, device="cpu"), classify, mlp(), BOTH, callbacks=[ema])
+    assert_same(ema.weights, torchs_ema(LOADER)[1])
 
 
 @pytest.mark.engines("pp:2", *in_full("fsdp:1"))
