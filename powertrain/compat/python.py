@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import logging
 import multiprocessing
+import threading
 import types
+from collections.abc import Callable
 from typing import Any
 
 
 def run_exit_handlers() -> None:
     """``os._exit`` skips them."""
     atexit._run_exitfuncs()
+
+
+def call_before_thread_pools_end(function: Callable[[], Any]) -> None:
+    """As ``atexit.register``, by whose time thread pools refuse work."""
+    with contextlib.suppress(RuntimeError):  # Python is already exiting
+        threading._register_atexit(function)  # type: ignore[attr-defined]
 
 
 def format_string_of(formatter: logging.Formatter) -> str | None:

@@ -257,6 +257,11 @@ class SingleLoaderTask(Task[T]):
                 resume = self._resume if damaged else self.resumed
                 checkpoint = find_resumed(resume, runner.logdir, damaged=damaged, lazily=True)
             assert checkpoint is not None
+            if not engine.runtime.world.is_same(checkpoint.checksum):
+                raise CheckpointError(
+                    f"The nodes have different checkpoints at {checkpoint.folder}. Put it on a file system that all "
+                    "share, or copy one to all."
+                )
             try:
                 with undone_on_error(runner, self.workload, checkpoint, is_held):
                     self._prepare_with(checkpoint, is_held)

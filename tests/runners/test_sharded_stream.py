@@ -404,3 +404,21 @@ def test_a_ranks_own_loader_that_has_ended_does_not_start_again_on_resume(engine
 
     run(max_steps=2)
     assert_same(run(), expected_after(shards, 2))
+
+
+@pytest.mark.engines("fsdp:2")
+def test_lazy_init_leaves_a_shards_saved_tensors_alone(engine, folder):
+    class WithBuffer(RowsWithState):
+        def state_dict(self):
+            return {**super().state_dict(), "buffers": [torch.full((2**13,), float(self.rows[0])) for _ in range(4)]}
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            loaded.append(all((buffer == self.rows[0]).all() for buffer in state["buffers"]))
+
+    loaded = []
+    for steps in (1, 2):
+        runner = Scripted(classify, engine=engine.replace(lazy_init=True), logdir=folder, resume="auto")
+        runner.get_model, runner.get_optimizer = mlp, lambda model: torch.optim.SGD(model.parameters(), 0.1)
+        runner.train(loaders={"train": stream_of([range(1, 9), range(9, 17)], WithBuffer)}, max_steps=steps)
+    assert loaded == [True]

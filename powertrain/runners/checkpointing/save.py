@@ -24,6 +24,7 @@ from powertrain.checkpoints.rank_state import section_of_ranks
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.rotation import bring_to_front, check_replaceable, remove_checkpoint
 from powertrain.checkpoints.writer import CheckpointWriter, WriteOptions
+from powertrain.compat.dispatch import dispatch_modes_disabled
 from powertrain.compute.workload import Workload
 from powertrain.errors import CheckpointError, StorageError
 from powertrain.loggers.base import Logger
@@ -283,7 +284,8 @@ class Saver:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Load into the plain objects, before the engine takes them. ``restore_shards`` and ``go_on_from`` follow."""
-        with sharing_errors(self.engine):  # each rank reads its own entries
+        # Each rank reads its own entries, and lazy_init must not take their tensors for weights that all have.
+        with sharing_errors(self.engine), dispatch_modes_disabled():
             resume = Resume(self, checkpoint)
             self.positions.restore(checkpoint.read("data"), resume.run["seed"], self.runner.restart_epoch)
             self._logger_states = checkpoint.read("loggers")

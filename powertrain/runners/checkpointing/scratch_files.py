@@ -15,7 +15,6 @@ import re
 import shutil
 import socket
 import tempfile
-import threading
 import uuid
 import weakref
 import zlib
@@ -27,6 +26,7 @@ from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.rotation import remove_checkpoint
 from powertrain.checkpoints.storage import LocalStorage
 from powertrain.checkpoints.stored import StoredShard, StoredTensor
+from powertrain.compat.python import call_before_thread_pools_end
 from powertrain.distributed.launcher.ipc import SharedFile, allow_more_files
 from powertrain.errors import CheckpointError
 from powertrain.folders import is_remote
@@ -141,9 +141,7 @@ class ScratchFiles:
             _alive[str(self._folder)] = self
             let_go = weakref.finalize(self, _let_go, self._marker, self._pid)
             if is_remote(self._folder):
-                # Requests need thread pools, which refuse work in atexit. No public hook runs earlier (Python 3.10+).
-                with contextlib.suppress(RuntimeError):  # Python is already exiting
-                    threading._register_atexit(let_go)  # type: ignore[attr-defined]
+                call_before_thread_pools_end(let_go)  # requests need them
 
     def __reduce__(self) -> tuple[Any, ...]:
         checkpoint = None if self._is_marked else self._checkpoint
