@@ -186,7 +186,7 @@ def test_the_memory_of_a_device_is_logged():
 def test_memory_is_asked_of_the_devices_own_module(device, expected, monkeypatch):
     monkeypatch.setattr(torch.xpu, "memory_allocated", {torch.device("xpu:1"): 3e6}.get)
     monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 2e6)
-    engine = SimpleNamespace(device=torch.device(device), peak_memory=lambda: 5e6, gather_from_all=lambda own: [own])
+    engine = SimpleNamespace(device=torch.device(device), peak_memory=lambda: 5e6, runtime=pt.get_engine("cpu").runtime)
     runner = SimpleNamespace(engine=engine, loader_metrics={})
     pt.MemoryCallback().on_loader_end(runner)
     assert {name: value for name, value in runner.loader_metrics.items() if "host" not in name} == expected

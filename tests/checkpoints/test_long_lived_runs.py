@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from disks import before_each_file
+from disks import before_each_file, run_out_of_space
 from doomed import saved_step
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 import powertrain as pt
 from powertrain.checkpoints import metric_history, writer
 from powertrain.checkpoints.reader import Checkpoint
+from powertrain.checkpoints.storage import LocalStorage
 
 
 def many_metrics(folder, epochs, *callbacks, **more):
@@ -83,8 +84,8 @@ def test_the_history_holds_what_the_run_holds(tmp_path_factory, epochs):
 def test_a_full_disk_in_the_history_leaves_the_checkpoints(tmp_path, monkeypatch):
     many_metrics(tmp_path, 8)
     before = files_of(tmp_path / "checkpoints")
-    monkeypatch.setattr(metric_history, "link", lambda *_: False)
-    monkeypatch.setattr(metric_history, "sync", lambda path: (_ for _ in ()).throw(OSError(28, os.strerror(28))))
+    monkeypatch.setattr(LocalStorage, "reuse", lambda *_: None)
+    monkeypatch.setattr(LocalStorage, "sync", lambda _, path: path.suffix == ".jsonl" and run_out_of_space(path))
     with pytest.raises(pt.CheckpointError, match="No space"):
         many_metrics(tmp_path, 9)
     assert files_of(tmp_path / "checkpoints") == before

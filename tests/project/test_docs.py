@@ -216,6 +216,8 @@ def check_command(program, *words):
         script, *command = words[next(place for place, word in enumerate(words) if word[0] != "-") :]
         assert "#SBATCH" in Path(script).read_text()
         check_command(*command)
+    elif program == "srun":
+        check_command(*words)
     elif program == "torchrun":
         from torch.distributed.run import get_args_parser
 
