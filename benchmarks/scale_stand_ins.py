@@ -203,7 +203,7 @@ class OtherRanks:
         if kind in ("gather", "barrier"):
             return
         output, source = call.outputs[0], sent[call.rank if kind == "scatter" else 0]
-        if call.op == int(dist.ReduceOp.MAX):
+        if call.op == dist.ReduceOp.MAX:
             source = torch.maximum(output, source)
         if kind == "all-gather" and len(call.outputs) > 1:  # rank 0's part, which may have less padding
             output.zero_().view(-1)[: source.numel()] = source.view(-1)

@@ -2,18 +2,19 @@
 
 python benchmarks/sharded_save.py --engines fsdp,ds-zero3 --nproc 4
 
-Each round times three saves of GPT-2 with its Adam state: the run's own, torch's `async_save` of the same shards,
-and one in which every tensor is all-gathered and rank 0 writes it, as on nodes that share no file system.
+Each round times two saves of GPT-2 with its Adam state: the run's own, and torch's `async_save` of the same shards. The
+first also times one in which every tensor is all-gathered and rank 0 writes it, as on nodes that share no file system.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import powertrain as pt
 from powertrain.checkpoints.writer import write_checkpoint
+
+_NO_DROPOUT: dict[str, Any] = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
 
 
 def counted(name: str) -> int:
@@ -42,7 +45,7 @@ class Job(pt.Runner):
         return {"train": [torch.randint(50257, (self.engine.world_size, 8))] * 100}
 
     def get_model(self) -> torch.nn.Module:
-        config = GPT2Config(n_layer=self.layers, n_embd=self.width, n_head=4, use_cache=False)
+        config = GPT2Config(n_layer=self.layers, n_embd=self.width, n_head=4, use_cache=False, **_NO_DROPOUT)
         return GPT2LMHeadModel(config)
 
     def get_optimizer(self, model: torch.nn.Module) -> torch.optim.Optimizer:
@@ -53,27 +56,33 @@ class Job(pt.Runner):
 
 
 class Saving(Job):
-    """From the second step on, each step ends with a round. The run's own save stalls it until the next batch."""
+    """From the second step on, each step ends with a round. The run's own save lasts until it loads a batch."""
+
+    def get_loaders(self) -> dict[str, Any]:
+        return {"train": self.noting_stalls(super().get_loaders()["train"])}
+
+    def noting_stalls(self, batches: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+        for batch in batches:
+            yield batch
+            if self.asked_at:
+                self.seconds["ours"].append(time.perf_counter() - self.asked_at)
+                self.asked_at = 0.0
+
+    asked_at = 0.0
 
     def on_experiment_start(self, runner: pt.Runner) -> None:
         self.group = dist.new_group(backend="gloo")
         self.seconds: dict[str, list[float]] = {"ours": [], "async_save": [], "through rank 0": []}
-        self.asked_at = 0.0
 
     def on_step_end(self, runner: pt.Runner) -> None:
         self.wait_for_checkpoints()
         if self.step not in (1, self.max_steps):
             self.time("async_save", self.save_by_torch)
-            self.time("through rank 0", self.save_through_rank_0)
+            if self.step == 2:
+                self.time("through rank 0", self.save_through_rank_0)
             self.request_checkpoint()
             self.engine.barrier()
             self.asked_at = time.perf_counter()
-
-    def handle_batch(self, batch: torch.Tensor) -> torch.Tensor:
-        if self.asked_at:
-            self.seconds["ours"].append(time.perf_counter() - self.asked_at)
-            self.asked_at = 0.0
-        return super().handle_batch(batch)
 
     def time(self, name: str, save: Callable[[Path], Any]) -> None:
         folder = Path(self.logdir) / "other"
@@ -146,7 +155,7 @@ def main() -> None:
         ours = saving.stalls.pop("ours")
         print(f"  a save stalls training for {statistics.median(ours):.2f} s")
         for other, seconds in saving.stalls.items():
-            ratios = sorted(mine / theirs for mine, theirs in zip(ours, seconds))
+            ratios = sorted(mine / theirs for mine, theirs in zip(ours, itertools.cycle(seconds)))
             print(
                 f"  {statistics.median(ratios):.2f}x the {statistics.median(seconds):.2f} s of {other} "
                 f"({ratios[0]:.2f} to {ratios[-1]:.2f})",
