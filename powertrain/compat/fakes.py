@@ -58,8 +58,10 @@ def forget_device_meshes() -> None:
     """DTensor's caches would give an earlier job's mesh, with its rank and its groups, for an equal one."""
     from torch.distributed.tensor import DTensor, debug
 
-    DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
-    getattr(debug, "_clear_sharding_prop_cache", lambda: None)()  # torch 2.9 has no cache in C++
+    if hasattr(debug, "_clear_sharding_prop_cache"):
+        debug._clear_sharding_prop_cache()
+    else:  # torch 2.9
+        DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
 
 
 @contextlib.contextmanager

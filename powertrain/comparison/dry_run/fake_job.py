@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import sys
 from collections.abc import Callable, Iterator
@@ -27,6 +28,7 @@ _KINDS = {
     **{f"{kind}_": kind for kind in ("broadcast", "reduce", "gather", "scatter", "recv")},
     **{kind: kind for kind in ("barrier", "send")},
 }
+_reduce_op: contextvars.ContextVar[Any] = contextvars.ContextVar("reduce_op", default=dist.ReduceOp.SUM)
 
 
 class Collective(NamedTuple):
@@ -38,7 +40,7 @@ class Collective(NamedTuple):
     rank: int
     size: int
     group: str
-    op: Any  # of a reduction, as a number
+    op: Any  # a ReduceOp; SUM for all but an all-reduce
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
@@ -46,8 +48,7 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 
 def _answer(call: Collective) -> None:
-    is_sum = call.op == dist.ReduceOp.SUM.value
-    if call.kind in ("all-reduce", "reduce") and is_sum:
+    if call.kind in ("all-reduce", "reduce") and call.op == dist.ReduceOp.SUM:
         for tensor in call.outputs:
             tensor.mul_(call.size)
     elif call.kind in ("all-gather", "gather"):
@@ -62,8 +63,9 @@ def _answer(call: Collective) -> None:
             parts = call.inputs[call.rank : call.rank + 1] if len(call.inputs) == call.size else []
         if not parts or any(output.numel() % max(1, parts[0].numel()) for output in call.outputs):
             raise ValuesNeededError(f"its {call.kind} needs the other ranks' data")
+        terms = call.size if call.kind == "reduce-scatter" else 1
         for output in call.outputs:
-            output.view(-1, parts[0].numel()).copy_(parts[0].reshape(1, -1) * (call.size if is_sum else 1))
+            output.view(-1, parts[0].numel()).copy_(parts[0].reshape(1, -1) * terms)
 
 
 def _run(name: str, tensors: FakeTensors, listener: Callable[[Collective], None] | None, *values: Any) -> Any:
@@ -71,8 +73,7 @@ def _run(name: str, tensors: FakeTensors, listener: Callable[[Collective], None]
     arguments = dict(zip((argument.name for argument in schema.arguments), values))
     group = dist.ProcessGroup.unbox(arguments["process_group"])
     outputs, inputs = _tensors(values[0]), _tensors(values[1])
-    op = arguments["reduce_op"].op() if "reduce_op" in arguments else None
-    call = Collective(_KINDS[name], outputs, inputs, group.rank(), group.size(), group.group_name, op)
+    call = Collective(_KINDS[name], outputs, inputs, group.rank(), group.size(), group.group_name, _reduce_op.get())
     if call.kind == "recv":
         raise ValuesNeededError("it waits for a message from another rank")
     with dispatch_modes_disabled(), torch.no_grad():
@@ -82,6 +83,17 @@ def _run(name: str, tensors: FakeTensors, listener: Callable[[Collective], None]
             listener(call)
     work = finished_work(outputs)
     return (values[0], work) if len(schema.returns) == 2 else work
+
+
+def _noting_op(
+    all_reduce: Callable[..., Any], tensor: Any, op: Any = dist.ReduceOp.SUM, *args: Any, **kwargs: Any
+) -> Any:
+    """On torch 2.9, a kernel cannot read the op that it is given."""
+    token = _reduce_op.set(op)
+    try:
+        return all_reduce(tensor, op, *args, **kwargs)
+    finally:
+        _reduce_op.reset(token)
 
 
 @contextlib.contextmanager
@@ -99,6 +111,7 @@ def fake_job(
     with contextlib.ExitStack() as stack:
         stack.enter_context(only_fake_groups())
         stack.enter_context(replaced_kernels("c10d", "CPU", kernels))
+        stack.enter_context(replaced(dist, "all_reduce", functools.partial(_noting_op, dist.all_reduce)))
         process_groups.set_rank_info(place)
         stack.callback(process_groups.set_rank_info, None)
         stack.enter_context(replaced(sys, "excepthook", sys.excepthook))  # torch has its own print the rank
