@@ -576,6 +576,8 @@ def test_export_between_buckets_holds_a_tensor_and_a_part_at_a_time(suffix, buck
     monkeypatch.setattr("powertrain.checkpoints.plan.FILE_BYTES", 2**22)  # moto reads a whole file for each range
     weights = {f"w{number}": torch.full((1000, 1000), float(number)) for number in range(50)}
     write_checkpoint(any_path(f"{bucket}/saved"), state(1, **weights))
+    write_checkpoint(any_path(f"{bucket}/saved-half"), state(1, **dict(list(weights.items())[:25])))
+    # The client's buffers take about 80 MB, whatever the size. So this compares two sizes.
     code = """import sys, torch
 from powertrain.checkpoints.export import export_weights
 from powertrain.compute.devices import peak_memory
@@ -583,10 +585,11 @@ from powertrain.folders import any_path
 target = any_path(sys.argv[2])
 target.exists()
 target.fs.default_block_size = 8 * 2**20
+export_weights(sys.argv[1] + "-half", target.with_stem("half"))
 before = peak_memory(torch.device("cpu"))
 export_weights(sys.argv[1], target)
 print(peak_memory(torch.device("cpu")) - before)"""
-    assert int(python("-c", code, f"{bucket}/saved", f"{bucket}/out/w{suffix}").stdout) < 0.4 * 200e6
+    assert int(python("-c", code, f"{bucket}/saved", f"{bucket}/out/w{suffix}").stdout) < 0.3 * 100e6
     assert_same(torch.load(download(f"{bucket}/out", tmp_path) / f"w{suffix}"), weights, 0)
 
 
