@@ -166,7 +166,7 @@ def test_a_script_that_cannot_be_sent_or_that_reads_its_engine_is_run_for_each(t
 
 
 @pytest.mark.full
-def test_what_does_not_reach_the_workers_and_what_fixed_micro_batches_hide(tmp_path):
+def test_a_setting_in_another_module_reaches_the_workers_and_fixed_micro_batches_hide_no_sum(tmp_path):
     (tmp_path / "config.py").write_text("RATE = 0.1")
     (tmp_path / "job.py").write_text(
         "import sys, config, jobs, torch\nconfig.RATE = float(sys.argv[1])\nclass Job(jobs.Classifier):\n"
@@ -174,8 +174,8 @@ def test_what_does_not_reach_the_workers_and_what_fixed_micro_batches_hide(tmp_p
         "    def handle_batch(self, batch): return super().handle_batch(batch) * len(batch[0]) + 0 * torch.rand(())\n"
         "Job().run()"
     )
-    assert "in other modules" in compare(tmp_path, *QUICK, "job.py", "0.2")[2]["ddp"]["agreement"]["cause"]
-    assert "sums samples" in compare(tmp_path, *QUICK, "job.py", "0.1")[2]["ddp"]["agreement"]["finding"]
+    agreement = compare(tmp_path, *QUICK, "job.py", "0.2")[2]["ddp"]["agreement"]
+    assert not agreement["cause"] and "sums samples" in agreement["finding"]
 
 
 @pytest.mark.full

@@ -7,7 +7,7 @@ from powertrain.runners.trials.parity.record import Trace
 from powertrain.runners.trials.parity.tolerances import Mismatch, relative
 from powertrain.runners.trials.timing import Timing
 
-_NOT_SENT = "What the script sets in other modules does not reach worker processes; set it in a hook."
+_NOT_SENT = "Not all that the script sets within a library reaches worker processes; set it in a hook."
 _SUBJECTS = {
     "samples": "the number of samples differs",
     "loss": "the loss differs",
