@@ -2,8 +2,8 @@
 
 A *unit* is a set of parameters that are all-gathered together: one for each block, and a root for the rest. Every rank
 has to join a unit's collectives. So in *lockstep* a rank announces each call of a block first, and a rank that is not
-making that call runs the unit on a dummy input. With the option ``static_blocks`` the ranks do so only at first, to
-learn the usual calls.
+making that call runs the unit on a dummy input. Calls that all ranks have made in the last micro-batches need no
+announcement (``usual_calls.py``). With the option ``static_blocks``, a micro-batch's end needs none either.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from powertrain.compat.autograd import is_in_backward, is_in_func_transform
 from powertrain.compat.module_calls import Call, routed
 from powertrain.compat.tensors import base_of
 from powertrain.distributed.collectives import GroupCollectives
+from powertrain.distributed.collectives.usual_calls import UsualCalls
 from powertrain.errors import UnsupportedError
 
 # The call of a block is announced as one number: _PER_BLOCK * its index, plus these flags.
@@ -87,6 +88,7 @@ class Router:
         self.is_bypassed = False
         self._is_static = not lockstep and can_diverge
         self._is_training = False
+        self._expected = {is_training: UsualCalls(self._root_request) for is_training in (False, True)}
         # For static blocks: this micro-batch's calls so far, and the usual ones in training and in evaluation.
         self._calls: list[int] | None = None
         self._usual: dict[bool, list[int]] = {True: [], False: []}
@@ -119,7 +121,8 @@ class Router:
     def micro_batch(self, is_training: bool) -> Iterator[bool]:
         """The context of a micro-batch's forward. It gives whether that has to run in lockstep."""
         if not self._is_static:
-            yield self.lockstep
+            with self.collectives.expecting(self._expected[is_training]) if self.lockstep else contextlib.nullcontext():
+                yield self.lockstep
             return
         self._is_training = is_training
         self._calls = []

@@ -103,8 +103,11 @@ class Collectives:
         found = self.max_of([*numbers, *(-number for number in numbers)]) if numbers else []
         return [(-negated, largest) for largest, negated in zip(found, found[len(numbers) :])]
 
-    def sum_by_name(self, values: Mapping[Any, Scalar]) -> dict[Any, float]:
-        """All-reduce numbers, with one read of the device. A missing name counts as 0."""
+    def sum_by_name(self, values: Mapping[Any, Scalar], on_host: bool = False) -> dict[Any, float]:
+        """All-reduce numbers, with one read of the device. A missing name counts as 0.
+
+        With ``on_host`` they are floats on all ranks, and no device is waited for.
+        """
         sums: dict[Any, Any] = dict(values)
         if set(map(type, sums.values())) - {float}:
             waiting = [name for name, value in sums.items() if type(value) is not float]
@@ -119,6 +122,10 @@ class Collectives:
     def sum_on_host(self, numbers: Sequence[float]) -> list[float]:
         """For each of the numbers, the sum over the ranks. No device is waited for. Not for use in lockstep."""
         return list(numbers)
+
+    def sum_on_device(self, vector: torch.Tensor) -> torch.Tensor:
+        """The sum over the ranks of a few numbers, which may be overwritten. Not for use in lockstep."""
+        return vector
 
     def average_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         """All-reduce the parameters' gradients to their mean. One that no rank has stays None."""

@@ -32,6 +32,7 @@ from powertrain.distributed.collectives.tensors import (
     padded_all_gather,
     reduce_rows,
 )
+from powertrain.distributed.collectives.usual_calls import UsualCalls
 from powertrain.distributed.sync_batchnorm import is_synchronising
 from powertrain.errors import ConfigError
 
@@ -66,6 +67,7 @@ class GroupCollectives(Collectives):
         self.in_lockstep = False
         self.may_be_absent = True  # in lockstep, whether a rank may leave out a user's collective
         self.serve_request: Callable[[int], None] = lambda request: None
+        self._usual_calls: UsualCalls | None = None
         self.dummy_edges: list[torch.Tensor] = []  # zeros to add to the loss; see reach_in_backward
         self._pending: weakref.WeakSet[Any] = weakref.WeakSet()  # autograd nodes that backward has yet to reach
         self._indexes: dict[Any, int] = {}
@@ -78,16 +80,34 @@ class GroupCollectives(Collectives):
 
     def wait_for_turn(self, request: int) -> None:
         """In lockstep, wait for the turn of a strategy's request, and meanwhile join in the other ranks' requests."""
-        if self.in_lockstep:
+        usual = self._usual_calls
+        if self.in_lockstep and not (usual and usual.take_turn(request, self.serve_request)):
             self._announce(Call(request=request))
+
+    @contextlib.contextmanager
+    def expecting(self, usual_calls: UsualCalls) -> Iterator[None]:
+        """Around a micro-batch in lockstep."""
+        usual_calls.start()
+        self._usual_calls = usual_calls
+        try:
+            yield
+        finally:
+            self._usual_calls = None
 
     def _announce(self, call: Call) -> Header:
         """Returns when it is the call's turn. Until then this rank joins in what the others have called."""
+        usual = self._usual_calls
+        if usual and call.request is None:
+            usual.take_turn(None, self.serve_request)
         while True:
+            if usual:
+                call = call._replace(has_served=usual.has_served)
             header = all_reduce_header(call, self.host_group, self.rank, self.size, self.in_lockstep)
             if header.request is not None:
                 if header.request == call.request:
                     return header
+                if usual:
+                    usual.has_served = True
                 self.serve_request(header.request)
             elif header.kind is not None and header.any_waits and not self.may_be_absent:
                 raise ConfigError(
@@ -132,7 +152,10 @@ class GroupCollectives(Collectives):
 
     def finish_lockstep(self) -> None:
         if self.in_lockstep:
-            self._announce(Call())
+            header = self._announce(Call())
+            if self._usual_calls:
+                self._usual_calls.finish(header.any_has_served)
+                self._usual_calls = None
         self.in_lockstep = False
 
     @contextlib.contextmanager
@@ -286,7 +309,7 @@ class GroupCollectives(Collectives):
         """Have this micro-batch's backward pass through ``tensor``, as it may on other ranks."""
         self.dummy_edges.append(DummyEdge.apply(tensor, self.device))
 
-    def sum_by_name(self, values: Mapping[Any, Scalar]) -> dict[Any, float]:
+    def sum_by_name(self, values: Mapping[Any, Scalar], on_host: bool = False) -> dict[Any, float]:
         # One vector in an agreed order of names. Its first entry counts the ranks that have new names.
         while True:
             known = {self._indexes[name]: value for name, value in values.items() if name in self._indexes}
@@ -295,7 +318,7 @@ class GroupCollectives(Collectives):
             for index in known.keys() - tensors.keys():
                 numbers[index] = float(known[index])
             vector = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-            if tensors or self.device.type != "cpu":
+            if tensors or not (on_host or self.device.type == "cpu"):
                 vector = vector.to(self.device, non_blocking=True)
                 parts = [tensor.to(self.device, torch.float64) for tensor in tensors.values()]
                 indexes = torch.tensor(list(tensors), dtype=torch.int64, device="cpu").to(
@@ -314,6 +337,9 @@ class GroupCollectives(Collectives):
 
     def sum_on_host(self, numbers: Sequence[float]) -> list[float]:
         return all_reduce_small(torch.tensor(numbers, dtype=torch.float64, device="cpu"), self.host_group).tolist()
+
+    def sum_on_device(self, vector: torch.Tensor) -> torch.Tensor:
+        return all_reduce_small(vector, self.device_group)
 
     def average_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         if not parameters:

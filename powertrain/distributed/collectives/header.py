@@ -35,6 +35,7 @@ class Call(NamedTuple):
         signature: A hash of the arguments that have to match.
         nbytes: The size of its pickle.
         needs_grad: Its tensor does.
+        has_served: In this lockstep, it has joined a request that it had not made.
     """
 
     kind: Kind | None = None
@@ -43,6 +44,7 @@ class Call(NamedTuple):
     signature: int | None = None
     nbytes: int = 0
     needs_grad: bool = False
+    has_served: bool = False
 
 
 class Header(NamedTuple):
@@ -64,6 +66,7 @@ class Header(NamedTuple):
     any_lacks_value: bool
     needs_grad: bool
     nbytes: int
+    any_has_served: bool
 
 
 def signature_of(value: Any) -> int:
@@ -76,6 +79,7 @@ def all_reduce_header(call: Call, group: Any, rank: int, size: int, in_lockstep:
     ranged = (call.request, call.kind, rank if call.has_value else None, call.signature)
     numbers = [number for value in ranged for number in ((_UNSET, _UNSET) if value is None else (-value, value))]
     numbers += [call.kind is None and call.request is None, not call.has_value, call.needs_grad, call.nbytes]
+    numbers.append(call.has_served)
     vector = torch.tensor(numbers, dtype=torch.int64, device="cpu")
     # If a rank has skipped this call, gloo would pair it with that rank's next collective of the same type, and abort.
     # So begin with a type that a step does not use. The job then waits, and the watchdog says where.
@@ -87,7 +91,7 @@ def all_reduce_header(call: Call, group: Any, rank: int, size: int, in_lockstep:
         if not in_lockstep:
             dist.barrier(group)
         dist.all_reduce(vector, dist.ReduceOp.MAX, group)
-    *bounds, any_waits, any_lacks_value, needs_grad, nbytes = vector.tolist()
+    *bounds, any_waits, any_lacks_value, needs_grad, nbytes, any_has_served = vector.tolist()
     request, kind, first, signature = (None if negated == _UNSET else -negated for negated in bounds[::2])
     _, highest_kind, _, highest_signature = (None if highest == _UNSET else highest for highest in bounds[1::2])
     return Header(
@@ -100,4 +104,5 @@ def all_reduce_header(call: Call, group: Any, rank: int, size: int, in_lockstep:
         bool(any_lacks_value),
         bool(needs_grad),
         nbytes,
+        bool(any_has_served),
     )
