@@ -14,7 +14,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from powertrain.compat.autograd import hooks_suspended
-from powertrain.strategy import ActiveStep, DistributedOptions, Loss, MicroBatch, MultiProcessRuntime, Strategy
+from powertrain.strategy import (
+    ActiveStep,
+    Capabilities,
+    DistributedOptions,
+    Loss,
+    MicroBatch,
+    MultiProcessRuntime,
+    Strategy,
+)
 from powertrain.strategy.active_step import Backward, plain_backward
 from powertrain.strategy.context import Context
 from powertrain.validation import Positive
@@ -30,6 +38,7 @@ class DDPOptions(DistributedOptions):
 class DDP(Strategy):
     Options = DDPOptions
     Runtime = MultiProcessRuntime
+    capabilities = Capabilities(skips_on_device=True)
 
     def setup(self) -> None:
         super().setup()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections.abc import Mapping
@@ -17,6 +18,11 @@ from powertrain.compute.workload import as_scalar
 from powertrain.validation import Count, check_value
 
 _TOKENS = "tokens_per_sample"
+
+
+def _log_for_step(runner: RunnerLike, values: Mapping[str, float]) -> None:
+    for name, value in values.items():
+        runner.log_metric(name, value)
 
 
 @rank_invariant
@@ -45,7 +51,7 @@ class GradientNormCallback(Callback):
             groups: dict[str, list[float]] = {}
             for name, norm in runner.engine.gradient_norms().items():
                 groups.setdefault(".".join(name.split(".")[: self.depth]), []).append(norm)
-            runner.batch_metrics.update({f"grad_norm/{name}": math.hypot(*norms) for name, norms in groups.items()})
+            _log_for_step(runner, {f"grad_norm/{name}": math.hypot(*norms) for name, norms in groups.items()})
 
 
 @rank_invariant
@@ -71,7 +77,7 @@ class LearningRateCallback(Callback):
                     name = f"{key}/{name}"
                 values = {"lr": group.get("lr"), "momentum": group.get("betas", [group.get("momentum")])[0]}
                 self._latest.update({f"{what}/{name}": float(v) for what, v in values.items() if v is not None})
-        runner.batch_metrics.update(self._latest)
+        _log_for_step(runner, self._latest)
 
     def on_loader_end(self, runner: RunnerLike) -> None:
         if runner.is_train_loader:
@@ -95,7 +101,7 @@ class MemoryCallback(Callback):
 
     def on_step_end(self, runner: RunnerLike) -> None:
         if runner.step % self.every_steps == 0:
-            runner.batch_metrics.update(self._measure(runner))
+            _log_for_step(runner, self._measure(runner))
 
     def on_loader_end(self, runner: RunnerLike) -> None:
         runner.loader_metrics.update(self._measure(runner))
@@ -160,14 +166,16 @@ class ThroughputCallback(Callback):
 
     def on_step_end(self, runner: RunnerLike) -> None:
         now = time.perf_counter()
-        samples = runner.global_batch_size
-        tokens = runner.batch_metrics.get(_TOKENS, 0.0) * samples
-        step = {"steps": 1.0, "seconds": now - self._since, "samples": samples, "tokens": tokens}
-        runner.batch_metrics.update(_rates(step))
-        if self._is_warm:
-            self._totals = {name: total + step[name] for name, total in self._totals.items()}
+        step = {"steps": 1.0, "seconds": now - self._since, "samples": runner.global_batch_size}
+        runner.callback_context.with_batch_metrics(runner, functools.partial(self._add_step, step, self._is_warm))
         self._since = now
         self._is_warm = True
+
+    def _add_step(self, step: dict[str, float], is_warm: bool, metrics: dict[str, Any]) -> None:
+        step["tokens"] = metrics.get(_TOKENS, 0.0) * step["samples"]
+        metrics.update(_rates(step))
+        if is_warm:
+            self._totals = {name: total + step[name] for name, total in self._totals.items()}
 
     def on_loader_end(self, runner: RunnerLike) -> None:
         if runner.is_train_loader and self._totals["steps"]:

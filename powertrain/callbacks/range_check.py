@@ -60,11 +60,12 @@ class RangeCheckingCallback(Callback):
         self._bad_values.clear()
 
     def on_global_batch_end(self, runner: RunnerLike) -> None:
-        if _FLAG in runner.batch_metrics:  # on every rank, so that none goes on to log or save this step
-            if message := runner.engine.runtime.world.first_of(self._read_bad_values() or None):
-                raise ConfigError(message)
-        elif runner.is_train_loader:  # so that the next step is the same program as this one
-            self._bad_values.clear()
+        if not runner.is_train_loader:
+            return
+        if _FLAG not in runner.batch_metrics:
+            self._bad_values.clear()  # so that the next step is the same program as this one
+        elif message := runner.engine.runtime.world.first_of(self._read_bad_values() or None):
+            raise ConfigError(message)  # on every rank, so that none goes on to log or save this step
 
     def on_loader_end(self, runner: RunnerLike) -> None:
         self._raise_for_bad_values()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -42,6 +42,13 @@ class CallbackContext(Protocol):
     @property
     def loggers(self) -> Sequence[Any]:
         """Those that ``log_image`` and ``log_file`` reach. Empty on ranks other than 0, and in ``evaluate_loader``."""
+
+    def with_batch_metrics(self, runner: Any, function: Callable[[dict[str, Any]], None]) -> None:
+        """In ``on_step_end``: call ``function(runner.batch_metrics)``, without making the host wait for a GPU.
+
+        The call may come a few steps later, but before this step is logged, and before the loader ends or the run is
+        saved. Ranks make it at different times, so it must make no collective.
+        """
 
     def is_loader_due(self, key: str, epoch: int) -> bool:
         """False if the loader ``key`` is left out of ``epoch``, as by Catalyst's ``PeriodicLoaderCallback``."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 LAST_LR = "_last_lr"  # a key of a scheduler's state dict
 STEP_COUNT = "_step_count"  # an attribute of torch's schedulers
@@ -13,6 +15,13 @@ STEP_COUNT = "_step_count"  # an attribute of torch's schedulers
 def step_hook_tables(optimizer: Optimizer) -> tuple[dict[int, Any], dict[int, Any]]:
     """The pre-hooks and the post-hooks of ``step``, by the handle's id. Torch has no public way to list them."""
     return getattr(optimizer, "_optimizer_step_pre_hooks", {}), getattr(optimizer, "_optimizer_step_post_hooks", {})
+
+
+def first_step_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> RemovableHandle:
+    """As ``register_step_post_hook``, but it runs before the optimizer's other post-hooks."""
+    handle = optimizer.register_step_post_hook(hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+    return handle
 
 
 def has_state_dict_hooks(optimizer: Optimizer) -> bool:

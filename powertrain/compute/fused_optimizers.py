@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from powertrain.compat.optimizers import has_replaced_step, step_hook_tables
 from powertrain.compute.placeholders import is_placeholder
 from powertrain.compute.workload import Workload
 
@@ -37,6 +38,42 @@ def can_fuse(optimizer: Optimizer, workload: Workload, is_sharded: bool) -> bool
             if not all(map(_is_flat, (parameter, *optimizer.state.get(parameter, {}).values()))):
                 return False
     return True
+
+
+def can_skip_on_device(optimizer: Optimizer, is_fused_by_us: bool) -> bool:
+    """Whether its next step runs nothing but fused kernels, which leave all as it is if ``found_inf`` is set."""
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD) or has_replaced_step(optimizer):
+        return False
+    if any(not is_our_hook(hook) for table in step_hook_tables(optimizer) for hook in table.values()):
+        return False
+    if not all(group["fused"] for group in optimizer.param_groups):
+        return False
+    if type(optimizer) is not torch.optim.SGD:
+        return True
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.grad is None:
+                continue
+            if parameter.grad.is_sparse or not parameter.grad.is_contiguous():
+                return False
+            # The kernel would make a first momentum buffer, and a skip would leave that unwritten.
+            if group["momentum"] and not (is_fused_by_us or "momentum_buffer" in optimizer.state.get(parameter, ())):
+                return False
+    return True
+
+
+def is_our_hook(hook: Any) -> bool:
+    return getattr(getattr(hook, "func", hook), "__module__", "").startswith("powertrain.")
+
+
+@contextlib.contextmanager
+def skipping_if(found_inf: torch.Tensor, optimizer: Optimizer) -> Iterator[None]:
+    """Around a fused optimizer's step, as ``torch.amp.GradScaler`` does it."""
+    vars(optimizer)["found_inf"] = found_inf
+    try:
+        yield
+    finally:
+        del vars(optimizer)["found_inf"]
 
 
 def _is_flat(tensor: Any) -> bool:

@@ -59,11 +59,14 @@ def clip_factor(norm: float, limit: float | None) -> float:
     return 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))
 
 
-def scale(tensors: list[torch.Tensor], factor: float) -> None:
+def scale(tensors: list[torch.Tensor], factor: Scalar) -> None:
     """Multiply in place."""
-    if factor != 1.0 and tensors:
-        with torch.no_grad():
-            foreach_mul_(tensors, factor)
+    if not tensors or (not isinstance(factor, torch.Tensor) and factor == 1):
+        return
+    if isinstance(factor, torch.Tensor) and tensors[0].dtype != torch.float64:
+        factor = factor.float()  # torch's fast kernel needs the tensors' type
+    with torch.no_grad():
+        foreach_mul_(tensors, factor)
 
 
 def set_aside(parameters: Iterable[nn.Parameter]) -> dict[nn.Parameter, torch.Tensor | None]:

@@ -58,16 +58,68 @@ def upcast_trainable(module: nn.Module) -> None:
 class LossScale:
     """The dynamic loss scale of fp16, on the schedule of ``torch.amp.GradScaler``.
 
-    That class looks for overflows on each rank. Here they show in the global gradient norm, which the step reads
-    anyway, and which is the same on all ranks.
+    That class looks for overflows on each rank. Here they show in the global gradient norm, which is the same on all
+    ranks. While the steps do not read that, the scale stays on the device too.
     """
 
     GROWTH_INTERVAL = 2000
 
     def __init__(self, initial: float, enabled: bool) -> None:
         self.enabled = enabled
-        self.value = initial if enabled else 1.0
-        self.good_steps = 0
+        self._value = initial if enabled else 1.0
+        self._good_steps = 0
+        self._on_device: tuple[torch.Tensor, torch.Tensor] | None = None  # those two, where they are newer
+
+    def _fetch(self) -> None:
+        if self._on_device is not None:
+            self._value, good_steps = torch.stack(self._on_device).tolist()
+            self._good_steps, self._on_device = int(good_steps), None
+
+    @property
+    def value(self) -> float:
+        """Reading it may wait for the device."""
+        self._fetch()
+        return self._value
+
+    @value.setter
+    def value(self, value: float) -> None:
+        self._fetch()
+        self._value = value
+
+    @property
+    def good_steps(self) -> int:
+        """Since the scale has last changed."""
+        self._fetch()
+        return self._good_steps
+
+    @good_steps.setter
+    def good_steps(self, count: int) -> None:
+        self._fetch()
+        self._good_steps = count
+
+    @property
+    def wherever_it_is(self) -> float | torch.Tensor:
+        """The value, without a wait."""
+        return self._value if self._on_device is None else self._on_device[0]
+
+    def unscaled(self, number: float | torch.Tensor) -> float | torch.Tensor:
+        """``number`` divided by the scale, without a wait."""
+        if not self.enabled:
+            return number
+        return number / (self._value if self._on_device is None else self._on_device[0].double())
+
+    def update_on_device(self, has_updated: torch.Tensor, has_nonfinite_gradient: torch.Tensor) -> torch.Tensor:
+        """As ``update``, without a wait. Returns whether the step has overflowed."""
+        value, good_steps = self._on_device or (
+            torch.full((), number, dtype=torch.float32, device=has_updated.device)
+            for number in (self._value, self._good_steps)
+        )
+        overflowed = has_nonfinite_gradient & (value >= 1)
+        good_steps = good_steps + has_updated
+        grows = good_steps == self.GROWTH_INTERVAL
+        value = torch.where(overflowed, value / 2, torch.where(grows, value * 2, value))
+        self._on_device = value, good_steps.masked_fill(overflowed | grows, 0)
+        return overflowed
 
     def update(self, overflowed: bool) -> None:
         if not self.enabled:

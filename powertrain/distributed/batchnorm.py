@@ -76,6 +76,11 @@ class RunningStatistics:
         if self.layers:
             self._write(self._start)
 
+    def restore_unless(self, is_kept: torch.Tensor) -> None:
+        """The same, if a flag on the device is false."""
+        if self.layers:
+            self._write(_Snapshot(*(torch.where(is_kept, now, start) for now, start in zip(self._read(), self._start))))
+
     def record(self, micro_batch_index: int | None) -> None:
         """Record the change made by the micro-batch that has just run. A padding micro-batch passes None."""
         if self._lazy:

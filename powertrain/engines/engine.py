@@ -18,6 +18,7 @@ from powertrain.backends.single import SingleDevice
 from powertrain.checkpoints.codec import fetched
 from powertrain.checkpoints.modules import module_state
 from powertrain.compute import allocator, devices, precision
+from powertrain.compute.fused_optimizers import skipping_if
 from powertrain.compute.gradient_hooks import HeldHooks
 from powertrain.compute.lazy_layers import seeded_by_name
 from powertrain.compute.workload import Forward, MicroBatch, Step, Workload, needs_closure
@@ -26,6 +27,7 @@ from powertrain.distributed.collectives import Collectives
 from powertrain.distributed.fingerprint import has_plain_values
 from powertrain.engines import startup_notes
 from powertrain.engines.candidates import Candidates
+from powertrain.engines.deferred import DeferredResult, DeferredUpdate
 from powertrain.engines.manual import ManualSteps
 from powertrain.engines.reduction import GradientReduction, may_draw_in_step
 from powertrain.engines.replica_sync import ReplicaSync
@@ -206,6 +208,8 @@ class Engine(Subclassable):
             self._weighting = LossWeighting(context)
             self._manual = ManualSteps(context, self._reduction)
         self._refuse_unsupported(work)
+        is_gpu = devices.is_discrete(self.device) and devices.has_float64(self.device)
+        context.may_defer = is_gpu and self.strategy.capabilities.skips_on_device
         self._reduction.update_may_draw = not self.sharded and any(map(may_draw_in_step, work.optimizers.values()))
         context.cleanup.enter_context(seeded_by_name(work.module, work.seed, self.seed, self.device))
         if self.precision != "fp32" and work.optimizers:
@@ -270,7 +274,8 @@ class Engine(Subclassable):
             keep_state: If False, nothing is communicated, and a sharded engine leaves no values in them.
         """
         self.context.keep_state = keep_state
-        self.context.micro_batch = self._reduction.squared_norms = self._unfinished_step = None
+        self.context.micro_batch = self._unfinished_step = None
+        self._reduction.squared_norms = self._reduction.deferred = None
         if self._replica_sync:
             self._replica_sync.lazy_init = None
         self.context.cleanup.close()
@@ -319,7 +324,8 @@ class Engine(Subclassable):
         """All-reduce the step's numbers, then unscale and clip the gradients. In evaluation, only the former.
 
         Args:
-            reported: This rank's metrics and requests. They share the step's one all-reduce.
+            reported: This rank's metrics and requests. They share the step's all-reduce. If every rank sets the flag
+                ``"may defer"``, the status may be ``"deferred"``: then call ``update``, and see ``deferred_result``.
 
         Returns:
             The sums over all ranks, whether there is an update to make, and the gradient norms.
@@ -330,25 +336,28 @@ class Engine(Subclassable):
         stats.metric_sums, stats.metric_weights = reported.metric_sums, reported.metric_weights
         stats.requests = reported.requests
         stats.extra.update(reported.extra)
+        if not context.is_manual_step:
+            stats.flags.update(reported.flags)
         if not step.train:
-            return StepResult(self._all_reduce_only(step), "empty", {})
+            return self._reduction.reduce_without_gradients(step)
         is_manual = context.is_manual_step
         if context.workload.has_changed() or (sync and not is_manual and sync.has_unfrozen_within_step()):
             stats.flags["objects changed"] = stats.requests["follow"] = 1.0
-        totals, status, norms = self._end_manual_step(step) if is_manual else self._reduction.reduce(step)
+        result = self._end_manual_step(step) if is_manual else self._reduction.reduce(step, self._weighting)
+        totals, status, norms = result
         status = self._after_status(status)
         if sync:
             sync.after_reduction(totals)
         return StepResult(totals, status, norms)
 
-    def _all_reduce_only(self, step: ActiveStep) -> StepStats:
-        totals = self.context.all_reduce(step.stats)
-        for callback in step.callbacks:
-            callback(totals)
-        return totals
+    @property
+    def deferred_result(self) -> DeferredResult:
+        """After ``reduce_gradients`` has given the status ``"deferred"``: the real result, which comes later."""
+        assert self._reduction.deferred is not None
+        return self._reduction.deferred
 
     def _end_manual_step(self, step: ActiveStep) -> StepResult:
-        totals = self._all_reduce_only(step)
+        totals = self._reduction.reduce_without_gradients(step).totals
         if totals.flags.get("objects changed"):
             self._reduction.include_new_parameters()
         status, norms = self._manual.finish()
@@ -359,7 +368,9 @@ class Engine(Subclassable):
     def _after_status(self, status: StepStatus) -> StepStatus:
         """Keep a NaN out of BatchNorm's statistics, and adjust the loss scale."""
         loss_scale = self.context.loss_scale
-        if status == "nonfinite loss":
+        if isinstance(deferred := self._reduction.deferred, DeferredUpdate):
+            self._batchnorm_statistics.restore_unless(deferred.is_loss_finite)
+        elif status == "nonfinite loss":
             self._batchnorm_statistics.restore()
         elif status == "nonfinite gradient" and loss_scale.explains_overflow():
             loss_scale.update(overflowed=True)
@@ -374,10 +385,14 @@ class Engine(Subclassable):
         Args:
             closure: For LBFGS. Given a loss's name, it computes that loss and its gradients again.
         """
-        workload = self.context.workload
+        workload, deferred = self.context.workload, self._reduction.deferred
         for name, keys in workload.objectives.items():
             for key in keys:
                 optimizer = workload.optimizers[key]
+                if isinstance(deferred, DeferredUpdate):
+                    with skipping_if(deferred.found_inf[name], optimizer):
+                        self.strategy.optimizer_step(optimizer, None)
+                    continue
                 own = functools.partial(closure, name) if closure and needs_closure(optimizer) else None
                 self.strategy.optimizer_step(optimizer, own)
 

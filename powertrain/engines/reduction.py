@@ -9,12 +9,16 @@ from torch.optim import Optimizer
 
 from powertrain.compat.optimizers import step_hook_tables
 from powertrain.compute import gradients
+from powertrain.compute.fused_optimizers import can_skip_on_device
 from powertrain.compute.workload import Scalar
 from powertrain.distributed.collectives import Collectives
+from powertrain.engines.deferred import DeferredResult, DeferredUpdate, can_defer
 from powertrain.engines.replica_sync import ReplicaSync
+from powertrain.engines.split_stats import SplitStats
 from powertrain.seeding import derive_seed
 from powertrain.strategy import ActiveStep, Context, LocalGradients, StepStats, Strategy
-from powertrain.strategy.stats import StepResult, StepStatus
+from powertrain.strategy.loss_weighting import LossWeighting
+from powertrain.strategy.stats import StepResult, StepStatus, status_of
 
 
 class GradientReduction:
@@ -24,30 +28,69 @@ class GradientReduction:
         self._context, self._strategy, self._replica_sync = context, strategy, replica_sync
         self.update_may_draw = False  # random numbers, which then have to be the same on all replicas
         self.squared_norms: dict[nn.Parameter, Scalar] | None = None  # this rank's parts, while they are measured
+        self.deferred: DeferredResult | None = None  # of the latest step, if its status was "deferred"
 
-    def reduce(self, step: ActiveStep) -> StepResult:
+    def reduce_without_gradients(self, step: ActiveStep) -> StepResult:
+        """For evaluation, and for a manual step."""
+        totals = self._all_reduce(step.stats)
+        if isinstance(totals, SplitStats):
+            if can_defer(totals, (), self._context.world_size):
+                return self._defer(step, totals, DeferredResult(totals))
+            totals = totals.read()
+        for callback in step.callbacks:
+            callback(totals)
+        return StepResult(totals, "empty", {})
+
+    def reduce(self, step: ActiveStep, weighting: LossWeighting) -> StepResult:
         context, stats = self._context, step.stats
         self._strategy.reduce_gradients(step)
         needs_seed = bool(step.held_hooks) or self.update_may_draw
         if needs_seed:
             first = step.batch.micro_batches[0]
             stats.seeds["update"] = float(first.seed if first.size and not first.index else 0)
-        local, totals = self._all_reduce(stats)
+        local = self._measure_local(stats)
+        if "may defer" in stats.flags and (needs_seed or not self._can_update_unread(local)):
+            del stats.flags["may defer"]
+        totals = self._all_reduce(stats)
+        if isinstance(totals, SplitStats):
+            if can_defer(totals, local, context.world_size):
+                return self._defer(step, totals, DeferredUpdate(totals, context, weighting, local))
+            totals = totals.read()
         for callback in step.callbacks:
             callback(totals)
         if totals.flags.get("objects changed"):
             self.include_new_parameters()
-            local, totals = self._all_reduce(stats)
+            local = self._measure_local(stats)
+            totals = context.all_reduce(stats)
         if needs_seed:
             context.seed(derive_seed(int(totals.seeds["update"]), "update"))
         return self._unscale_and_clip(step, local, totals)
 
-    def _all_reduce(self, stats: StepStats) -> tuple[dict[str, LocalGradients], StepStats]:
+    def _measure_local(self, stats: StepStats) -> dict[str, LocalGradients]:
         workload, local = self._context.workload, {}
         for name in workload.objectives:
             local[name] = self._strategy.local_gradients(workload.parameters_of(name))
             stats.squared_norms[name] = local[name].squared_norm
-        return local, self._context.all_reduce(stats)
+        return local
+
+    def _all_reduce(self, stats: StepStats) -> StepStats | SplitStats:
+        self.deferred = None
+        return SplitStats(self._context, stats) if self._context.may_defer else self._context.all_reduce(stats)
+
+    def _can_update_unread(self, local: dict[str, LocalGradients]) -> bool:
+        context = self._context
+        if self.squared_norms is not None or any(own.scale for own in local.values()):
+            return False
+        if any(tensor.is_cpu for own in local.values() for tensor in own.tensors):  # offloaded
+            return False
+        optimizers = context.workload.optimizers.values()
+        return all(can_skip_on_device(optimizer, optimizer in context.fused_optimizers) for optimizer in optimizers)
+
+    def _defer(self, step: ActiveStep, totals: SplitStats, deferred: DeferredResult) -> StepResult:
+        self.deferred = deferred
+        for callback in step.callbacks:
+            callback(totals.on_host)
+        return StepResult(totals.on_host, "deferred", {})
 
     def include_new_parameters(self) -> None:
         """The user's code has changed the objects within the step. The runner sets the engine up again after it."""
@@ -58,7 +101,7 @@ class GradientReduction:
     def _unscale_and_clip(self, step: ActiveStep, local: dict[str, LocalGradients], totals: StepStats) -> StepResult:
         workload = self._context.workload
         status: StepStatus = "empty"
-        norms = {}
+        norms: dict[str, float] = {}
         for name, own in local.items():
             weight = float(totals.loss_weights.get(name, 0.0))
             if not weight:
@@ -71,12 +114,7 @@ class GradientReduction:
                 own, factor = _run_hooks(step, workload.parameters_of(name)), 1.0
                 norm = math.sqrt(own.squared_norm)
             norms[name] = norm
-            if not math.isfinite(totals.loss_sums[name]):
-                status = "nonfinite loss"
-            elif not math.isfinite(norm) and status != "nonfinite loss":
-                status = "nonfinite gradient"
-            elif status in ("empty", "update"):
-                status = "update"
+            if (status := status_of(totals, norms)) == "update":
                 if self.squared_norms is not None:
                     self.measure(workload.parameters_of(name), factor)
                 own.multiply(factor * gradients.clip_factor(norm, workload.grad_clip_norm))

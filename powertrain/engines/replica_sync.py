@@ -163,7 +163,8 @@ class ReplicaSync:
     def after_micro_batches(self, step: ActiveStep) -> None:
         context, collectives = self._context, self._context.collectives
         # Assuming one call of each BatchNorm a micro-batch saves a collective. The step's all-reduce tells if it held.
-        is_assumed = step.train and self._is_batchnorm_regular and not context.is_manual_step
+        # That takes a read of the device, which would cost a step that needs no other more than the collective.
+        is_assumed = step.train and self._is_batchnorm_regular and not (context.is_manual_step or context.may_defer)
         self._statistics.merge(step.batch.micro_batch_count, collectives.device_group, is_assumed)
         if is_assumed and self._statistics.layers:
             step.stats.flags["batchnorm irregular"] = self._statistics.irregularity()

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 if TYPE_CHECKING:
     import numpy as np
 
 Scope = Literal["batch", "loader", "epoch"]
+Method = TypeVar("Method", bound=Callable[..., None])
+_MAY_COME_LATE = "powertrain_may_come_late"
+
+
+def may_come_late(log_metrics: Method) -> Method:
+    """Declares that for a batch, ``log_metrics`` reads only the runner's counters, so that it can be called later."""
+    vars(log_metrics)[_MAY_COME_LATE] = True
+    return log_metrics
+
+
+def accepts_late_metrics(logger: Logger) -> bool:
+    return getattr(logger.log_metrics, _MAY_COME_LATE, False) is True
 
 
 class Logger:
@@ -18,6 +30,7 @@ class Logger:
     def start(self, runner: Any) -> None:
         """Before the first step. After a resume, ``runner.step`` is where the run goes on."""
 
+    @may_come_late
     def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: Any) -> None:
         """Record metrics.
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from powertrain import output
 from powertrain.callbacks.runner_protocol import RunnerLike
-from powertrain.loggers.base import Logger, Scope
+from powertrain.loggers.base import Logger, Scope, may_come_late
 
 _BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}, {remaining} left"
 _COUNT_FORMAT = "{desc} {n_fmt} batches{postfix}, {elapsed}"
@@ -34,6 +34,7 @@ class ConsoleLogger(Logger):
         self._shows_bar = (_is_terminal() or output.in_notebook()) if self.progress_bar is None else self.progress_bar
         self._epoch_began = time.monotonic()
 
+    @may_come_late
     def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: RunnerLike) -> None:
         if scope == "batch":
             if self._shows_bar:

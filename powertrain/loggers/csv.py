@@ -16,7 +16,7 @@ from powertrain import working_folder
 from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.errors import ConfigError
 from powertrain.folders import any_path, as_local_or_url
-from powertrain.loggers.base import Logger, Scope
+from powertrain.loggers.base import Logger, Scope, may_come_late
 from powertrain.loggers.csv_table import Table, as_line, as_text, move_aside
 from powertrain.loggers.naming import as_path, settings_of
 
@@ -99,6 +99,7 @@ class CSVLogger(Logger):
         self._attachments = _Attachments(self._folder, runner.step if runner.is_resumed else None)
         self._next_flush = 0.0
 
+    @may_come_late
     def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: RunnerLike) -> None:
         if scope == "loader" or (scope == "batch" and runner.is_train_loader):
             self._tables[scope].add(runner.epoch_step, runner.step, runner.loader_key, metrics)

@@ -13,7 +13,7 @@ import numpy as np
 
 from powertrain import working_folder
 from powertrain.callbacks.runner_protocol import RunnerLike
-from powertrain.loggers.base import Logger, Scope
+from powertrain.loggers.base import Logger, Scope, may_come_late
 from powertrain.loggers.call_queue import STEP_METRICS, CallQueue, Row
 from powertrain.loggers.naming import settings_of
 from powertrain.validation import Count, Positive, check_value
@@ -77,6 +77,7 @@ class Tracker(Logger):
         if self._queue is not None:
             self._queue.send(kind, lambda client: write(client, *arguments))
 
+    @may_come_late
     def log_metrics(self, metrics: Mapping[str, Any], scope: Scope, runner: RunnerLike) -> None:
         if scope == "batch" and (not runner.is_train_loader or runner.step % self.every_steps):
             return

@@ -21,6 +21,7 @@ from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.runners.events import Events
 from powertrain.runners.loader_changes import LoaderTracker
 from powertrain.runners.micro_batches import MicroBatchRunner
+from powertrain.runners.pending_steps import PendingSteps
 from powertrain.runners.settings import Settings
 from powertrain.seeding import derive_seed
 
@@ -49,6 +50,7 @@ class ActiveRun:
         self.loggers = list(loggers)
         self.micro_batches = MicroBatchRunner(runner, workload, self.events)
         self.self_check = SelfCheck(runner, workload, self.events)
+        self.pending = PendingSteps(self)
         self.agreed: set[str] = set()  # the requests that all ranks know of
         self.is_signalled = False  # set by a signal's handler, between any two lines
         self.was_manual_step = False  # the last step has called engine.backward
@@ -84,7 +86,8 @@ class ActiveRun:
     @contextlib.contextmanager
     def firing_on_exception(self) -> Iterator[None]:
         try:
-            yield
+            with self.pending.collecting():
+                yield
         except BaseException as error:
             self.runner.exception = error
             self.fire("on_exception")
@@ -125,7 +128,6 @@ class TrainingRun(ActiveRun):
         self.needs_closure = False  # an optimizer evaluates the loss again, as LBFGS does
         self.may_have_updated = True  # the step in progress may have changed the weights
         self.has_gradient = False
-        self.is_update_skipped = False
         self.nonfinite_warnings = 0
         self.steps_without_loss: int | None = 0  # None once a step has had one
 

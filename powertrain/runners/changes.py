@@ -196,6 +196,7 @@ class ChangeTracker:
 
     def apply(self, missed_events: Iterable[str] | None = ()) -> None:
         """Every rank calls this. New callbacks get the ``missed_events``; None leaves the callbacks for later."""
+        self.run.pending.finish()
         self._take_settings()
         joined = [] if missed_events is None else self._take_callbacks()
         new = self._new_workload()

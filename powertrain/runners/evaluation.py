@@ -12,6 +12,7 @@ from powertrain.runners.active_run import ActiveRun, TrainingRun
 from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.runners.data.factory import empty_loader_error
 from powertrain.runners.modes import evaluating
+from powertrain.strategy.stats import StepResult
 
 _LOADER_ATTRIBUTES = ("loader_key", "is_train_loader", "loader_metrics", "loader_batch_step", "loader_batch_len")
 
@@ -22,18 +23,29 @@ def evaluate(
     """Run a loader in eval mode and without gradients. Returns its metrics."""
     runner = run.runner
     sums: metric_reduction.Sums = {}
+
+    def record(result: StepResult) -> dict[str, float]:
+        values = result.totals.weighted_metrics()
+        metric_reduction.add_to(sums, values)
+        return metric_reduction.means(values)
+
     with evaluating(run.workload.module), contextlib.ExitStack() as stack:
         loader = start_loader(run, loader, 0, max_batches)
         global_batches = stack.enter_context(contextlib.closing(loader.steps(runner.epoch_step)))
         for step in itertools.islice(global_batches, max_batches):
-            values = steps.publish(run, steps.run_without_update(run, step, train=False))
-            metric_reduction.add_to(sums, values)
+            may_defer = run.engine.context.may_defer and step.probe is None and run.pending.is_allowed()
+            result = steps.run_without_update(run, step, train=False, may_defer=may_defer)
+            if result.status == "deferred":
+                run.pending.add(run.engine.deferred_result, record)
+            else:
+                metric_reduction.add_to(sums, steps.publish(run, result))
             run.fire("on_global_batch_end")
-            if step.probe is not None and values:
+            if step.probe is not None and result.totals.weighted_metrics():
                 run.self_check.check(step.probe, train=False, is_manual=False)
             runner.loader_batch_step += 1
-            run.log(runner.batch_metrics, "batch")
+            run.pending.end_step()  # logs it
             after_batch()
+        run.pending.finish()
         if not runner.loader_batch_step:
             raise empty_loader_error(loader.key, loader.wrapped)
         return end_loader(run, metric_reduction.means(sums))
@@ -77,6 +89,7 @@ def validate_if_step_is_due(run: TrainingRun, key: str) -> None:
     every = run.settings.valid_every_steps
     if not every or progress.step % every or progress.validated_step == progress.step:
         return
+    run.pending.finish()
     if not all(loader.train for loader in run.loaders) or run.events.runs_user_code("on_validation_end"):
         run.saver.save_provisional()
     runner.epoch_metrics[key] = progress.last_metrics[key] = progress.train_metrics(key)

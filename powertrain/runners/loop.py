@@ -37,16 +37,17 @@ def train_step(run: TrainingRun, step: Step, key: str) -> None:
         engine.forward_backward(step, forward, train=True)
 
         # One all-reduce sums the ranks' loss weights, metrics and requests. The gradients are then clipped.
-        result = engine.reduce_gradients(steps.local_stats(run, step))
+        # On a GPU the result is usually "deferred": the device skips a bad update, and the host records it later.
+        result = engine.reduce_gradients(steps.local_stats(run, step, steps.may_defer(run, step)))
         steps.record_result(run, step, key, result)
-        if result.status == "update":
+        if result.status in ("update", "deferred"):
             engine.update(steps.closure(run, step, result) if run.needs_closure else None)
-        if run.state.is_batch_counted:
+        if run.state.counts_batch:
             run.fire("on_global_batch_end")
 
-        steps.count_step(run, key)
+        steps.count_step(run, key, result)
         run.fire("on_step_end")  # schedulers step here
         if not run.was_manual_step:  # after engine.backward, the gradients are the user's to clear
             engine.zero_grad()
-        run.log(run.runner.batch_metrics, "batch")
+        run.pending.end_step()  # logs it
         phases.after_update(run)

@@ -142,6 +142,7 @@ def start_train_loader(run: TrainingRun, loader: DistributedLoader) -> Distribut
 
 def end_train_loader(run: TrainingRun, loader: DistributedLoader) -> None:
     progress, key = run.progress, loader.key
+    run.pending.finish()
     if key not in progress.finished:
         # Before the events that close a stopped epoch, so that a resumed run knows nothing of them.
         run.saver.save_last(unless_saved=True)

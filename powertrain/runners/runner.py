@@ -63,6 +63,16 @@ class _Computed(Generic[T]):
         return self if runner is None else self._read(runner)  # type: ignore[return-value]
 
 
+class _BatchMetrics:
+    """Asked only while the runner has no attribute of this name, because the latest step's numbers are on a GPU."""
+
+    def __get__(self, runner: Any, owner: type | None = None) -> Any:
+        if runner is None:
+            return self
+        runner._run_state.finish_pending_steps()
+        return vars(runner).setdefault("batch_metrics", {})
+
+
 class _Part:
     """The model or what belongs to it. After a sharded run its full weights are loaded when it is first read."""
 
@@ -168,7 +178,7 @@ class Runner(Callback):
     step: int = 0
     total_steps: int | None = None  # None for a stream of unknown length without max_steps
     exception: BaseException | None = None
-    batch_metrics: dict[str, Any]
+    batch_metrics: dict[str, Any] = _BatchMetrics()  # type: ignore[assignment]
     loader_metrics: dict[str, float]
     epoch_metrics: dict[str, dict[str, float]]
     experiment_metrics: dict[int, dict[str, dict[str, float]]]
@@ -534,7 +544,10 @@ class Runner(Callback):
             value: One number, which is a mean. It may be a tensor on the device.
             weight: The count that it is a mean over, if that is not the micro-batch's samples.
         """
-        self.batch_metrics[name] = value
+        if self._run_state.event == "on_step_end":
+            self._run_state.with_batch_metrics(self, lambda metrics: metrics.update({name: value}))
+        else:
+            self.batch_metrics[name] = value
         if type(value) is not float and not is_number(value):
             if value is not None:
                 self._warn_once(name, _why_not_logged(name, value))
@@ -559,6 +572,7 @@ class Runner(Callback):
         if self._run_state.loggers:
             advice = "Rescale it, as by (image + 1) / 2 or (image - image.min()) / (image.max() - image.min())."
             pixels = as_pixels(image, lambda words: self._warn_once(name, f"The image {name!r} has {words}. {advice}"))
+            self._run_state.finish_pending_steps()  # a tracker takes the steps in order
             for logger in self._run_state.loggers:
                 logger.log_image(name, pixels, self)
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from powertrain.loggers.base import Logger
     from powertrain.runners.active_run import TrainingRun
     from powertrain.runners.observer import RunObserver
+    from powertrain.runners.pending_steps import PendingSteps
     from powertrain.runners.settings import Sources
 
 LoaderMetrics = dict[str, dict[str, float]]
@@ -100,7 +101,8 @@ class RunState:
     event: str = ""  # the one being fired, outside a micro-batch
     requests: set[str] = field(default_factory=set)  # such as "stop", of this rank, not yet all-reduced
     metric_weights: dict[str, Any] = field(default_factory=dict)
-    is_batch_counted: bool = True
+    counts_batch: bool = True  # the latest training step that has been recorded
+    pending: PendingSteps | None = None
 
     # The launcher does not copy these back from a worker process.
     _stays_behind = (
@@ -112,6 +114,7 @@ class RunState:
         "is_running",
         "engine",
         "training",
+        "pending",
         "loggers",
         "requests",
         "metric_weights",
@@ -129,6 +132,22 @@ class RunState:
     @property
     def is_trial(self) -> bool:
         return self.observer is not None
+
+    @property
+    def is_batch_counted(self) -> bool:
+        self.finish_pending_steps()
+        return self.counts_batch
+
+    def finish_pending_steps(self) -> None:
+        """Wait for the device, and bring the loader's sums and the logs up to date."""
+        if self.pending:
+            self.pending.finish()
+
+    def with_batch_metrics(self, runner: Any, function: Callable[[dict[str, Any]], None]) -> None:
+        if self.pending and self.pending.is_latest_pending:
+            self.pending.add_reader(function)
+        else:
+            function(runner.batch_metrics)
 
     def is_loader_due(self, key: str, epoch: int) -> bool:
         return epoch % self.loader_periods.get(key, 1) == 0

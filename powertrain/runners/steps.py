@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,13 +13,14 @@ from powertrain.compute.workload import Forward, Step
 from powertrain.errors import NonFiniteError
 from powertrain.runners import metric_reduction
 from powertrain.runners.micro_batches import NO_LOSS
-from powertrain.strategy.stats import StepResult, StepStats
+from powertrain.strategy.stats import StepResult, StepStats, StepStatus
 
 if TYPE_CHECKING:
     from powertrain.runners.active_run import ActiveRun, TrainingRun
 
 log = logging.getLogger("powertrain")
 
+_Weighted = dict[str, tuple[float, float]]  # each metric's sum and weight
 _MAX_NONFINITE_WARNINGS = 5
 _MAX_STEPS_WITHOUT_LOSS = 10
 
@@ -33,12 +35,24 @@ def prepare_forward(run: ActiveRun, step: Step, train: bool) -> Forward:
     return run.state.observer.wrap_forward(forward, train) if run.state.observer else forward
 
 
-def local_stats(run: ActiveRun, step: Step) -> StepStats:
+def may_defer(run: TrainingRun, step: Step) -> bool:
+    """Whether this rank can end the training step without its numbers."""
+    return (
+        run.engine.context.may_defer
+        and run.steps_without_loss is None
+        and step.probe is None
+        and run.settings.on_nonfinite == "skip"
+        and not run.events.handlers["on_global_batch_end"]  # which is not fired for a loss that is not finite
+        and run.pending.is_allowed()
+    )
+
+
+def local_stats(run: ActiveRun, step: Step, may_defer: bool = False) -> StepStats:
     """After the micro-batches: this rank's metrics and requests, for the step's all-reduce."""
     state, stats = run.state, run.micro_batches.stats
     if state.observer:
         state.observer.after_forward_backward()
-    if step.prefetch is not None:  # before the all-reduce, which waits for the device
+    if step.prefetch is not None:  # before the all-reduce, which may wait for the device
         step.prefetch()
         stats.extra.update(step.loader_report or {})
     run.was_manual_step = run.engine.is_manual_step
@@ -47,19 +61,22 @@ def local_stats(run: ActiveRun, step: Step) -> StepStats:
     if state.requests:
         stats.requests.update(dict.fromkeys(state.requests, 1.0))
         state.requests.clear()
+    if may_defer:
+        stats.flags["may defer"] = 1.0
     return stats
 
 
-def run_without_update(run: ActiveRun, step: Step, train: bool) -> StepResult:
+def run_without_update(run: ActiveRun, step: Step, train: bool, may_defer: bool = False) -> StepResult:
     """The first half of ``loop.train_step``. Without ``train`` there is no backward."""
     run.engine.forward_backward(step, prepare_forward(run, step, train), train)
-    result = run.engine.reduce_gradients(local_stats(run, step))
+    result = run.engine.reduce_gradients(local_stats(run, step, may_defer))
     step.loader_totals = result.totals.extra
     return result
 
 
-def publish(run: ActiveRun, result: StepResult) -> dict[str, tuple[float, float]]:
+def publish(run: ActiveRun, result: StepResult) -> _Weighted:
     """Put the global batch's means in ``batch_metrics``, and note the requests. Returns the sums and weights."""
+    run.pending.finish()
     totals = result.totals
     values = totals.weighted_metrics()
     if totals.requests:
@@ -70,25 +87,50 @@ def publish(run: ActiveRun, result: StepResult) -> dict[str, tuple[float, float]
 
 def record_result(run: TrainingRun, step: Step, key: str, result: StepResult) -> None:
     """Before the update: add the step's metrics to those of the loader ``key``, or report why it makes no update."""
-    values, status = publish(run, result), result.status
+    status = result.status
     step.loader_totals = result.totals.extra
+    if status == "deferred":
+        run.may_have_updated = True
+        return
+    values = publish(run, result)
     run.may_have_updated = run.was_manual_step
     if "discard" in run.agreed:  # a rank has failed within the step
         run.save_on_error.abandon(step)
     if run.steps_without_loss is not None:
         _wait_for_first_loss(run, result)
     run.has_gradient = status == "manual" or any(result.norms.values())
+    run.may_have_updated |= status == "update"
+    _add_to_loader(run, key, run.runner.step + 1, result, values, run.runner.batch_metrics)
+
+
+def _add_to_loader(
+    run: TrainingRun, key: str, number: int, result: StepResult, values: _Weighted, metrics: dict[str, Any]
+) -> None:
+    """``number`` is the step's. Its ``metrics`` get the gradient norms."""
+    status = result.status
     if status in ("update", "manual"):
-        run.may_have_updated |= status == "update"
         for loss, norm in result.norms.items():
             name = "grad_norm" if loss in ("loss", "default") else f"grad_norm/{loss}"
-            run.runner.batch_metrics[name] = norm
+            metrics[name] = norm
             values[name] = norm, 1.0
-    elif status != "empty":
-        _report_skipped_update(run, result)
-    run.state.is_batch_counted = status != "nonfinite loss"
-    if run.state.is_batch_counted:
+    elif status in ("nonfinite loss", "nonfinite gradient"):  # an overflow is routine, as the scale finds its level
+        _report_nonfinite(run, key, number, status)
+    run.state.counts_batch = status != "nonfinite loss"
+    if run.state.counts_batch:
         metric_reduction.add_to(run.progress.sums[key], values)
+
+
+def _record_deferred(run: TrainingRun, key: str, number: int, result: StepResult) -> dict[str, Any]:
+    values = result.totals.weighted_metrics()
+    metrics = metric_reduction.means(values)
+    _add_to_loader(run, key, number, result, values, metrics)
+    _count_if_skipped(run, key, result)
+    return metrics
+
+
+def _count_if_skipped(run: TrainingRun, key: str, result: StepResult) -> None:
+    if result.status in ("overflow", "nonfinite loss", "nonfinite gradient"):
+        run.progress.skipped[key] = run.progress.skipped.get(key, 0) + 1
 
 
 def _wait_for_first_loss(run: TrainingRun, result: StepResult) -> None:
@@ -101,13 +143,9 @@ def _wait_for_first_loss(run: TrainingRun, result: StepResult) -> None:
         log.warning("Note: The first %d steps have made no update: %s", _MAX_STEPS_WITHOUT_LOSS, NO_LOSS)
 
 
-def _report_skipped_update(run: TrainingRun, result: StepResult) -> None:
-    run.is_update_skipped = True
-    if result.status == "overflow":  # routine while the loss scale finds its level
-        return
-    runner = run.runner
-    what = "loss" if result.status == "nonfinite loss" else "gradient"
-    fact = f"The {what} is not finite at step {runner.step + 1} (epoch {runner.epoch_step}, {runner.loader_key!r})"
+def _report_nonfinite(run: TrainingRun, key: str, number: int, status: StepStatus) -> None:
+    what = "loss" if status == "nonfinite loss" else "gradient"
+    fact = f"The {what} is not finite at step {number} (epoch {run.runner.epoch_step}, {key!r})"
     hint = run.engine.nonfinite_hint
     if run.settings.on_nonfinite == "raise":
         raise NonFiniteError(f"{fact}. Check that batch and the learning rate, or set on_nonfinite='skip'.{hint}")
@@ -137,19 +175,27 @@ def closure(run: TrainingRun, step: Step, first: StepResult) -> Callable[[str], 
     return compute_loss
 
 
-def count_step(run: TrainingRun, key: str) -> None:
+def count_step(run: TrainingRun, key: str, result: StepResult) -> None:
     """After the update: advance the counters, and log the learning rates that it has used."""
     runner, progress = run.runner, run.progress
     runner.step = progress.step = progress.step + 1
     runner.loader_batch_step = progress.positions[key] = progress.positions[key] + 1
     progress.is_ended |= "end" in run.agreed
-    if run.is_update_skipped:
-        run.is_update_skipped = False
-        progress.skipped[key] = progress.skipped.get(key, 0) + 1
-    optimizers = run.workload.optimizers
+    optimizers, rates = run.workload.optimizers, {}
     for optimizer_key, optimizer in optimizers.items():
         name = "lr" if len(optimizers) == 1 else f"lr/{optimizer_key}"
-        runner.batch_metrics[name] = rate = float(optimizer.param_groups[0].get("lr") or 0.0)
-        progress.sums[key][name] = [rate, 1.0]  # the latest, not a mean
+        rates[name] = float(optimizer.param_groups[0].get("lr") or 0.0)
+
+    def add_rates(metrics: dict[str, Any]) -> None:
+        for name, rate in rates.items():
+            metrics[name] = rate
+            progress.sums[key][name] = [rate, 1.0]  # the latest, not a mean
+
+    if result.status == "deferred":
+        run.pending.add(run.engine.deferred_result, functools.partial(_record_deferred, run, key, progress.step))
+        run.pending.add_reader(add_rates)
+    else:
+        _count_if_skipped(run, key, result)
+        add_rates(runner.batch_metrics)
     if run.changes.may_have_stale_scheduler:
         run.changes.warn_of_stale_scheduler()

@@ -18,6 +18,8 @@ class Capabilities:
         runs_gradient_hooks: No rank holds all the gradients, so the strategy runs the user's hooks on parameters.
             Otherwise the engine does, once a step.
         lazy_init: It serves the option ``lazy_init``.
+        skips_on_device: Its update is the ``step`` of the user's optimizers, and it needs no loss, loss weight or norm
+            on the host. On a GPU, a step with fused optimizers then does not wait for the device.
         refusals: What it cannot serve, each with the reason and an engine that can. A key is ``"manual steps"``,
             ``"several losses"``, ``"several optimizers"``, ``"sparse gradients"``, ``"lazy layers"``, or the name of
             an optimizer's class.
@@ -41,3 +43,4 @@ class Capabilities:
     instead_of_cuda: str = ""
     nonfinite_hint: str = ""
     conformance_options: Mapping[str, Any] = field(default_factory=dict)
+    skips_on_device: bool = False

@@ -93,6 +93,7 @@ class Context:
         self.micro_batch: MicroBatch | None = None
         self.keep_state = self.is_lazy = self.is_manual_step = self.is_weights_only = False
         self.is_setting_up_again = False  # within a run, after the user's code has changed layers or optimizers
+        self.may_defer = False  # steps may end without reading the device
         self.home_device = runtime.device  # where the model was before the run
         self.recomputation: Recomputation | None = None
         self.fused_optimizers: list[Optimizer] = []

@@ -23,19 +23,25 @@ class LossWeighting:
     def weighted(self, name: str, loss: Loss, batch: Step) -> torch.Tensor:
         """What to call backward on."""
         value, weight = loss
-        factor: Scalar = self._context.loss_scale.value
+        scale = self._context.loss_scale.wherever_it_is
+        factor: Scalar = 1.0 if isinstance(scale, torch.Tensor) else scale
         if batch.micro_batch_count > 1 or self._context.data_size > 1:
             factor = weight * (factor / self._estimated_total(name, batch, weight))
             if type(weight) is float and not weight:
                 gradients.silence_nan(value)
+        if isinstance(scale, torch.Tensor):
+            factor = scale if type(factor) is float and factor == 1 else factor * scale
         return value if type(factor) is float and factor == 1 else value * factor
 
     def gradient_factor(self, name: str, total_weight: float, batch: Step) -> float:
         """What the reduced gradients have to be multiplied by: it corrects the estimate, and undoes the loss scale."""
-        factor = 1 / self._context.loss_scale.value
+        return float(self.correction(name, total_weight, batch)) / self._context.loss_scale.value
+
+    def correction(self, name: str, total_weight: Scalar, batch: Step) -> Scalar:
+        """The part of that which corrects the estimate."""
         if batch.micro_batch_count > 1 or self._context.data_size > 1:
-            factor *= self._estimated_total(name, batch) * self._context.data_size / total_weight
-        return factor
+            return self._estimated_total(name, batch) * self._context.data_size / total_weight
+        return 1.0
 
     def _estimated_total(self, name: str, batch: Step, first_weight: Scalar = 0.0) -> float:
         context = self._context

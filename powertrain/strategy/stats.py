@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
@@ -19,6 +20,7 @@ Flag = Literal[
     "batchnorm irregular",  # a layer was not called exactly once in each micro-batch
     "weights written",  # by the user's code, to a sharded model
     "gradient hooks",  # the user has some, on a sharded model
+    "may defer",  # this rank can go on without the step's numbers
 ]
 
 
@@ -77,9 +79,11 @@ class StepStats:
 
     @classmethod
     def unflatten(cls, values: Mapping[Any, Scalar]) -> StepStats:
+        """Keys of no field are left out."""
         stats = cls()
         for (name, key), value in values.items():
-            getattr(stats, name)[key] = value
+            if name in _FIELDS:
+                getattr(stats, name)[key] = value
         return stats
 
 
@@ -92,7 +96,17 @@ StepStatus = Literal[
     "overflow",  # the loss scale was too high, and has been lowered
     "nonfinite loss",
     "nonfinite gradient",
+    "deferred",  # the device decides, and the host hears of it later
 ]
+
+
+def status_of(totals: StepStats, norms: Mapping[str, float]) -> StepStatus:
+    """``norms`` has the gradient norm of each loss that has any weight."""
+    if not all(math.isfinite(totals.loss_sums[name]) for name in norms):
+        return "nonfinite loss"
+    if not all(map(math.isfinite, norms.values())):
+        return "nonfinite gradient"
+    return "update" if norms else "empty"
 
 
 class StepResult(NamedTuple):

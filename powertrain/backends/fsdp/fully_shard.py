@@ -227,12 +227,12 @@ class FullyShard:
         squared_norm = squared_norm + gradients.squared_norm(shards) / self._replicas
         return LocalGradients(shards + replicated, squared_norm)
 
-    def before_update(self) -> None:
-        """Call this in ``optimizer_step``."""
+    @contextlib.contextmanager
+    def updating(self, optimizer: Optimizer) -> Iterator[None]:
+        """Around the optimizer's step."""
         self._router.settle(is_training=True)
-
-    def after_update(self, optimizer: Optimizer) -> None:
-        """Call this after the optimizer's step."""
+        with self._swap.stepping(optimizer):
+            yield
         if not is_from_torch(optimizer):
             reduce_partial_state(optimizer)
 

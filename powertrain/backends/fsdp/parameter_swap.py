@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 from powertrain.backends.fsdp import dtensors, torch_internals
 from powertrain.batches import map_tensors
 from powertrain.checkpoints.optimizers import move_state, with_inner
+from powertrain.compat.optimizers import first_step_post_hook
 from powertrain.compute.placeholders import is_placeholder, make_placeholder, restore
 from powertrain.compute.workload import Workload
 from powertrain.sharding.access.sharded_tensors import Alias, mixed_class
@@ -28,6 +30,7 @@ class ParameterSwap:
         self._original_device = workload.device(device)
         self._slots = slots_of(workload.module)
         self._shards: dict[nn.Parameter, Any] = {}  # by the user's parameter
+        self._stepped_apart: list[Optimizer] = []
         self._kernel_choices: list[tuple[list[Any], dict[Any, Any]]] = []  # a group's parameters, and its settings
 
     def free_replaced(self) -> None:
@@ -46,12 +49,40 @@ class ParameterSwap:
             return dtensors.shard_like(tensor, parameter) if is_sharded else tensor.clone()
 
         self._replace_parameters(self._shards, shard)
-        for group in self._groups():
-            if len({isinstance(p, DTensor) for p in group["params"] if not is_placeholder(p)}) > 1:
-                # Kernels that take a list of tensors fail on a mix of DTensors and plain ones.
+        for optimizer in self._workload.optimizers.values():
+            # Kernels that take a list of tensors fail on a mix of DTensors and plain ones.
+            mixed = [group for group in optimizer.param_groups if _is_mixed(group["params"])]
+            if mixed and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW):
+                self._stepped_apart.append(optimizer)
+                continue
+            for group in mixed:
                 choices = {key: group[key] for key in ("foreach", "fused") if key in group}
                 self._kernel_choices.append((group["params"], choices))
                 group.update(dict.fromkeys(choices, False))
+
+    @contextlib.contextmanager
+    def stepping(self, optimizer: Optimizer) -> Iterator[None]:
+        """Around its step. Within the user's hooks on that, Adam gets DTensors and plain ones as separate groups."""
+        if optimizer not in self._stepped_apart:
+            yield
+            return
+        groups = optimizer.param_groups
+
+        def split(*_: Any) -> None:
+            optimizer.param_groups = [
+                {**group, "params": [p for p in group["params"] if isinstance(p, DTensor) == is_sharded]}
+                for group in groups
+                for is_sharded in (True, False)
+            ]
+
+        def join(*_: Any) -> None:
+            optimizer.param_groups = groups
+
+        with optimizer.register_step_pre_hook(split), first_step_post_hook(optimizer, join):
+            try:
+                yield
+            finally:
+                join()
 
     def undo(self, keep_state: bool) -> None:
         """Put the user's parameters back. With ``keep_state``, all-gather their values and their optimizer state."""
@@ -115,3 +146,7 @@ def reduce_partial_state(optimizer: Optimizer) -> None:
 def _states_of(optimizer: Optimizer) -> list[dict[Any, Any]]:
     """A wrapper may share its ``state`` with the optimizer within it, or have none."""
     return list({id(inner.state): inner.state for inner in with_inner(optimizer) if hasattr(inner, "state")}.values())
+
+
+def _is_mixed(parameters: list[nn.Parameter]) -> bool:
+    return len({isinstance(p, DTensor) for p in parameters if not is_placeholder(p)}) > 1

@@ -43,6 +43,7 @@ class FSDP(Strategy):
         shards_weights=True,
         runs_gradient_hooks=True,
         lazy_init=True,
+        skips_on_device=True,
         refusals=REFUSALS,
         conformance_options={"min_block_parameters": 1},
     )
@@ -99,9 +100,8 @@ class FSDP(Strategy):
         return self.fsdp.local_gradients(parameters)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
-        self.fsdp.before_update()
-        self.hooks.optimizer_step(optimizer, closure)
-        self.fsdp.after_update(optimizer)
+        with self.fsdp.updating(optimizer):
+            self.hooks.optimizer_step(optimizer, closure)
 
     def sharded_state_dict(self) -> dict[str, Any]:
         with self.view.paused():

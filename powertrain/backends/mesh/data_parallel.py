@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from powertrain.compute import gradients, precision
 from powertrain.compute.placeholders import unguarded
@@ -55,8 +56,5 @@ class PlainDataParallel:
     def after_micro_batches(self, step: ActiveStep) -> None:
         pass
 
-    def before_update(self) -> None:
-        pass
-
-    def after_update(self, optimizer: torch.optim.Optimizer) -> None:
-        pass
+    def updating(self, optimizer: Optimizer) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()

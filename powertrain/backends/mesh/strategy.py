@@ -294,9 +294,8 @@ class Mesh(Strategy):
         return LocalGradients(tensors, squared_norm)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
-        self.data_parallel.before_update()
-        self.hooks.optimizer_step(optimizer, closure)
-        self.data_parallel.after_update(optimizer)
+        with self.data_parallel.updating(optimizer):
+            self.hooks.optimizer_step(optimizer, closure)
 
     def zero_grad(self) -> None:
         if self.other_stages:

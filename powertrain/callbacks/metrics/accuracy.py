@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from powertrain.batches import IGNORED_LABEL
+from powertrain.callbacks.base import Callback
 from powertrain.callbacks.metrics.base import MeanMetric
 from powertrain.callbacks.metrics.shapes import as_labels, as_rows, holds_classes
 from powertrain.compute.devices import move_batch
@@ -35,6 +36,8 @@ class AccuracyCallback(MeanMetric):
         prefix: Put before each logged name.
         suffix: Put after each logged name.
     """
+
+    on_global_batch_end = Callback.on_global_batch_end  # it checks no range, so no step has to wait for its numbers
 
     def __init__(
         self,

@@ -153,6 +153,7 @@ class Saver:
         observer = self.runner._run_state.observer
         if observer and not observer.is_full_run:
             return
+        self.runner._run_state.finish_pending_steps()
         folder = folders[0]
         if self.engine.rank == 0 and (self.folder is None or folder.parent != self.folder.last.parent):
             check_replaceable(folder)

@@ -211,7 +211,8 @@ class SaveOnError:
             return
         with _reporting_failure():
             self.engine.discard_step(step)
-            self.run.state.is_batch_counted = False
+            self.run.pending.finish()
+            self.run.state.counts_batch = False
             for listener in with_wrapped(self.events.listeners):
                 if isinstance(listener, SetMetric):
                     listener.on_step_end(self.runner)  # which leaves out a batch that does not count

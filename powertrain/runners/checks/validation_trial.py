@@ -107,6 +107,7 @@ class ValidationTrial:
         return left >= _FEW_STEPS and (end >= _LONG_STEPS or left * seconds_a_step >= _LONG_SECONDS)
 
     def _try_all(self) -> None:
+        self.run.pending.finish()
         self.run.saver.save_provisional()
         self._name = self.engine.broadcast(uuid.uuid4().hex)
         agreed_before = set(self.run.agreed)

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from powertrain.compat.autograd import hook_tables
 from powertrain.compat.optimizers import step_hook_tables
+from powertrain.compute.fused_optimizers import is_our_hook
 from powertrain.compute.gradient_hooks import HeldHooks
 from powertrain.compute.placeholders import unguarded
 from powertrain.sharding.access.user_view import UserView
@@ -101,7 +102,7 @@ class UserHooks:
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
         """``optimizer.step``, whose pre- and post-hooks run as the user's code."""
         own = [(table, key, hook) for table in step_hook_tables(optimizer) for key, hook in table.items()]
-        users = [(table, key, hook) for table, key, hook in own if not _is_ours(hook)]
+        users = [(table, key, hook) for table, key, hook in own if not is_our_hook(hook)]
         for table, key, hook in users:
             table[key] = functools.partial(self._as_user_code, hook)
         try:
@@ -117,7 +118,3 @@ class UserHooks:
     def _as_user_code(self, hook: Any, *args: Any) -> Any:
         with self._view.user_code(on_all_ranks=True):
             return hook(*args)
-
-
-def _is_ours(hook: Any) -> bool:
-    return getattr(getattr(hook, "func", hook), "__module__", "").startswith("powertrain.")
