@@ -88,7 +88,7 @@ def guard_rank(seconds: float | None, info: RankInfo, barrier: Callable[[], Any]
             except Exception as error:
                 failed_ranks.wait_for_checkpoints(store, info.rank, watchdog.seconds / 2)
                 if info.address.startswith("file:"):  # one launcher has started them all, and tells which was first
-                    if isinstance(error, failed_ranks.OtherRankError):
+                    if any(isinstance(one, failed_ranks.OtherRankError) for one in (error, error.__cause__)):
                         time.sleep(min(_LAUNCHER_SECONDS, watchdog.seconds / 2))
                     raise
                 first = watchdog.first_failure(error, _is_secondary(error))

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from powertrain.batches import leaves
+from powertrain.distributed.watchdog.failed_ranks import OtherRankError
 from powertrain.errors import UnsupportedError
 
 
@@ -88,7 +89,7 @@ class StageError(NamedTuple):
         return cls(pickled, "".join(traceback.format_exception(error)))
 
     def reraise(self) -> NoReturn:
-        raise pickle.loads(self.pickled) from RuntimeError(f"On another stage of the pipeline:\n{self.traceback}")
+        raise pickle.loads(self.pickled) from OtherRankError(f"On another stage of the pipeline:\n{self.traceback}")
 
 
 class P2PChannel:
