@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from powertrain.checkpoints.modules import plain_name
 from powertrain.checkpoints.optimizers import move_state
 
-Scalar = float | torch.Tensor  # a tensor stays on its device until the step's one read
+Scalar = float | torch.Tensor  # a tensor stays on its device until the step's numbers are read
 
 
 def as_scalar(tensor: torch.Tensor) -> Scalar:

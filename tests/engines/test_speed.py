@@ -293,6 +293,7 @@ def test_help_does_not_import_torch():
         ("one_process.py --rounds=2 --steps=5 --contenders plain powertrain", "powertrain with logs"),
         ("backends.py --steps=2 --engines de --jobs transformer", "by hand"),
         ("growth.py --rounds=1 --engines de", "10x the tensors"),
+        ("../sharded_save.py --rounds=1 --engines=fsdp --nproc=2 --layers=1 --width=8", "of async_save"),
     ],
 )
 def test_a_benchmark_runs(command, sign):
