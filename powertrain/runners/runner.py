@@ -68,7 +68,7 @@ class _BatchMetrics:
 
     def __get__(self, runner: Any, owner: type | None = None) -> Any:
         if runner is None:
-            return self
+            raise AttributeError("batch_metrics is an attribute of a runner, and not of its class.")
         runner._run_state.finish_pending_steps()
         return vars(runner).setdefault("batch_metrics", {})
 
