@@ -14,6 +14,7 @@ from powertrain.compute import devices
 
 @pytest.mark.slow
 @pytest.mark.once
+@pytest.mark.full
 def test_estimate_allocates_nothing():
     code = (
         "import sys, torch; from powertrain.cli.main import main; from powertrain.compute.devices import peak_memory\n"

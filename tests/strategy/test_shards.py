@@ -64,6 +64,7 @@ def test_a_replicas_numbers_count_once_and_a_ranks_from_each(engine):
 
 @pytest.mark.slow
 @pytest.mark.once
+@pytest.mark.full
 def test_the_zero1_example_conforms():
     assert len(EXAMPLE.read_text().splitlines()) < 120
     report = check_engine(pt.Engine(strategy=runpy.run_path(str(EXAMPLE))["ZeRO1"], device="cpu"), nproc=2)
