@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 MICROMAMBA := $(shell command -v micromamba)
+HAS_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU)
 
 # Tests are chosen by the markers that pyproject.toml describes. `make test-full` widens these four.
 SELECTED := not full
@@ -39,7 +40,7 @@ test-newest: .venv-newest/.development
 
 # On the GPUs that the driver lists, or else on four simulated ones.
 test-cuda: .venv/.development
-	OMP_WAIT_POLICY=passive $(BIN)/python $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),,tests/simulated_cuda --gpus 4 python) \
+	OMP_WAIT_POLICY=passive $(BIN)/python $(if $(HAS_GPU),,tests/simulated_cuda --gpus 4 python) \
 		$(PYTEST) --device=cuda -m "($(SELECTED)) and ($(ON_CUDA)) and not (xla or hosts)"
 
 # As root, with Debian's iproute2, slurmctld, slurmd, slurm-client and munge. Without micromamba, put SeaweedFS on PATH.
@@ -64,6 +65,7 @@ docs: .venv/.development
 
 bench: .venv/.peers
 	$(BIN)/python benchmarks/speed/one_process.py
+	$(if $(HAS_GPU),,$(BIN)/python tests/simulated_cuda python benchmarks/speed/waits.py)
 	$(BIN)/python benchmarks/speed/backends.py
 	$(BIN)/python benchmarks/speed/commands.py
 	$(BIN)/python benchmarks/speed/growth.py
@@ -73,7 +75,7 @@ bench: .venv/.peers
 
 soak: .venv/.development
 	$(BIN)/python benchmarks/soak.py
-	$(BIN)/python benchmarks/soak.py --bucket
+	$(BIN)/python benchmarks/soak.py --bucket --kills 50
 
 # The environments. With --jobs their torches come side by side. Powertrain goes into one at a time, since each
 # install writes powertrain.egg-info. Python compiles what is imported, which is a small part of what is installed.

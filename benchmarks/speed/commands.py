@@ -43,7 +43,7 @@ def free_port() -> str:
 
 def on_two_processes(contender: str) -> tuple[float, float]:
     arguments = SCRIPT, contender, "MLP", "1500", "--processes=2"
-    if contender == "accelerate":  # without MPI, its own launcher starts only one process on a CPU
+    if contender in ("torchrun", "accelerate"):  # without MPI, the latter's own launcher starts one process on a CPU
         launcher = (
             "-m",
             "torch.distributed.run",
@@ -58,7 +58,7 @@ def on_two_processes(contender: str) -> tuple[float, float]:
 
 
 def two_processes(rounds: int) -> None:
-    names = "powertrain", "lightning", "accelerate"
+    names = "torchrun", "powertrain", "lightning", "accelerate"
     results = in_turn({name: functools.partial(on_two_processes, name) for name in names}, rounds)
     for place, title in enumerate(("from the command to the first step", "a step")):
         show(

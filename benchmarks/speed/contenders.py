@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 from workloads import DEVICE, Job, loss_of
 
 
@@ -46,6 +46,18 @@ def plain(job: Job, logdir: Path | None = None, **kernel: Any) -> None:
 
 def plain_tuned(job: Job, logdir: Path | None = None) -> None:
     plain(job, logdir, fused=True)
+
+
+def torchrun(job: Job, processes: int) -> None:
+    """A bare script for DDP."""
+    torch.distributed.init_process_group()
+    if DEVICE.type == "cuda":
+        torch.cuda.set_device(torch.distributed.get_rank())
+    model = torch.nn.parallel.DistributedDataParallel(job.model.to(DEVICE))
+    sampler = DistributedSampler(job.data)
+    loader = DataLoader(job.data, job.batch_size // processes, sampler=sampler, pin_memory=DEVICE.type == "cuda")
+    _loop(model, job.optimizer(), loader, torch.Tensor.backward, None, moves=DEVICE.type != "cpu")
+    torch.distributed.destroy_process_group()
 
 
 def powertrain(job: Job, logdir: Path | None = None, processes: int = 1, **options: Any) -> None:
