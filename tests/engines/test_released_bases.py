@@ -63,7 +63,7 @@ class ToyGathering(ToyLibrary, GatheringEngine):
         return {parameter: stand_in for unit in self._units for stand_in, (parameter,) in unit.bundles.items()}
 
     def _stand_ins(self, parameters, trained):
-        return {nn.Parameter(p.data.flatten().clone(), p in trained): [p] for p in parameters}
+        return {nn.Parameter(p.data.flatten().to(self.device, copy=True), p in trained): [p] for p in parameters}
 
     def _backward_library(self, loss):
         torch.autograd.backward(loss)

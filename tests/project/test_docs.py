@@ -41,7 +41,7 @@ QUICK_PAGES = {  # they start no process
 ONLY_CHECKED = {
     r"^make ": "it installs, or runs these very tests",
     r"^pip install ": "it installs",
-    r"--nnodes|^sbatch ": "it needs other hosts",
+    r"--nnodes|^sbatch |^srun ": "it needs other hosts",
     r" s3://": "it needs a bucket",
     r"--check all": "it repeats the conformance tests of every engine",
     r"^python benchmarks/|^powertrain compare --whole": "it is a measurement of many minutes",

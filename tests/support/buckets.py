@@ -10,6 +10,8 @@ import uuid
 from pathlib import Path
 from unittest import mock
 
+import fsspec
+
 from powertrain import remote_path
 
 KEY, SECRET = "testing", "testing-secret"
@@ -63,9 +65,10 @@ class Moto:
 def moto_server():
     """This process, and those that it starts, use the server for `s3://`."""
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    with mock.patch.dict(os.environ, client_environment("http://127.0.0.1:1")):
+    with mock.patch.dict(os.environ, client_environment("http://127.0.0.1:1")), mock.patch.dict(fsspec.config.conf):
         moto = Moto()
         os.environ.update(client_environment(moto.endpoint))
+        fsspec.config.conf["s3"] = {"endpoint_url": moto.endpoint}  # it reads the environment only at its import
         threading.Thread(target=moto.server.serve_forever, args=(0.05,), daemon=True).start()
         remote_path.forget_clients()
         try:
