@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +12,7 @@ import torch
 from powertrain.callbacks.base import Callback, CallbackKind, by_key, current_micro_batch, rank_invariant, read_batch
 from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.compute import devices
+from powertrain.compute.timestamp import Timestamp
 from powertrain.compute.workload import as_scalar
 from powertrain.validation import Count, check_value
 
@@ -134,7 +133,8 @@ class ThroughputCallback(Callback):
     def __init__(self, tokens_key: Any = None) -> None:
         self.tokens_key = tokens_key
         self._totals = {"steps": 0.0, "seconds": 0.0, "samples": 0.0, "tokens": 0.0}
-        self._since = 0.0
+        self._since = Timestamp(torch.device("cpu"))
+        self._was_host_ahead = False  # of the device, at that moment
         self._is_warm = False
         self._tokens: Any = None
 
@@ -144,10 +144,10 @@ class ThroughputCallback(Callback):
     def on_loader_start(self, runner: RunnerLike) -> None:
         if runner.is_train_loader:
             self._totals = dict.fromkeys(self._totals, 0.0)
-            self._since = time.perf_counter()
+            self._since, self._was_host_ahead = Timestamp(runner.engine.device), False
 
     def on_validation_end(self, runner: RunnerLike) -> None:
-        self._since = time.perf_counter()
+        self._since, self._was_host_ahead = Timestamp(runner.engine.device), False
 
     def on_batch_start(self, runner: RunnerLike) -> None:
         batch = runner.batch
@@ -165,17 +165,22 @@ class ThroughputCallback(Callback):
             runner.log_metric(_TOKENS, self._tokens / samples, weight=samples)
 
     def on_step_end(self, runner: RunnerLike) -> None:
-        now = time.perf_counter()
-        step = {"steps": 1.0, "seconds": now - self._since, "samples": runner.global_batch_size}
-        runner.callback_context.with_batch_metrics(runner, functools.partial(self._add_step, step, self._is_warm))
+        since, now = self._since, Timestamp(runner.engine.device)
+        samples, is_warm = runner.global_batch_size, self._is_warm
+
+        def add_step(metrics: dict[str, Any]) -> None:
+            # A step that has waited for its numbers is timed on the host, which saves a second wait.
+            is_late = self._since is not since
+            seconds = now.seconds_since(since) if is_late or self._was_host_ahead else now.on_host - since.on_host
+            step = {"steps": 1.0, "seconds": seconds, "samples": samples, "tokens": metrics.get(_TOKENS, 0.0) * samples}
+            metrics.update(_rates(step))
+            if is_warm:
+                self._totals = {name: total + step[name] for name, total in self._totals.items()}
+            self._was_host_ahead = is_late
+
+        runner.callback_context.with_batch_metrics(runner, add_step)
         self._since = now
         self._is_warm = True
-
-    def _add_step(self, step: dict[str, float], is_warm: bool, metrics: dict[str, Any]) -> None:
-        step["tokens"] = metrics.get(_TOKENS, 0.0) * step["samples"]
-        metrics.update(_rates(step))
-        if is_warm:
-            self._totals = {name: total + step[name] for name, total in self._totals.items()}
 
     def on_loader_end(self, runner: RunnerLike) -> None:
         if runner.is_train_loader and self._totals["steps"]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,12 @@ STEP_COUNT = "_step_count"  # an attribute of torch's schedulers
 def step_hook_tables(optimizer: Optimizer) -> tuple[dict[int, Any], dict[int, Any]]:
     """The pre-hooks and the post-hooks of ``step``, by the handle's id. Torch has no public way to list them."""
     return getattr(optimizer, "_optimizer_step_pre_hooks", {}), getattr(optimizer, "_optimizer_step_post_hooks", {})
+
+
+def has_global_step_hooks() -> bool:
+    """Whether ``register_optimizer_step_pre_hook`` or its twin has added a hook for all optimizers."""
+    module = sys.modules["torch.optim.optimizer"]
+    return bool(module._global_optimizer_pre_hooks or module._global_optimizer_post_hooks)
 
 
 def first_step_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> RemovableHandle:
@@ -49,4 +56,8 @@ def mark_as_stepped(optimizer: Optimizer) -> None:
 
 def has_replaced_step(optimizer: Optimizer) -> bool:
     """Whether ``step`` is set on the instance, other than by a scheduler, which only notes the call."""
-    return "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    if "step" not in vars(optimizer):
+        return False
+    # functools.wraps copies the scheduler's mark to whatever wraps its wrapper.
+    step, inner = optimizer.step, getattr(optimizer.step, "__wrapped__", None)
+    return not hasattr(step, "_wrapped_by_lr_sched") or hasattr(inner, "_wrapped_by_lr_sched")

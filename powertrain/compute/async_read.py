@@ -19,8 +19,8 @@ class AsyncRead:
         return self._has_arrived
 
     def tolist(self) -> list[float]:
-        """Waits for the copy, unless ``has_arrived`` has been true. Work queued since then goes on."""
-        if not self._has_arrived:
+        """Waits for the copy, unless it has arrived. Work queued since then goes on."""
+        if not self.has_arrived():
             self._copied.synchronize()
             self._has_arrived = True
         return self._values.tolist()

@@ -84,6 +84,12 @@ def pin(tensor: torch.Tensor) -> torch.Tensor:
     return _without_gaps(tensor).pin_memory()
 
 
+def has_pinned(batch: Any) -> bool:
+    """Whether a tensor of the batch is in pinned memory."""
+    tensors = (leaf for leaf in leaves(batch) if isinstance(leaf, torch.Tensor))
+    return any(tensor.is_cpu and tensor.layout == torch.strided and tensor.is_pinned() for tensor in tensors)
+
+
 def _without_gaps(tensor: torch.Tensor) -> torch.Tensor:
     """Torch pins all that a view spans, such as the whole corpus of ``corpus[:, i:j]``, and refuses an expanded one."""
     outermost_first = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from powertrain.compat.optimizers import has_replaced_step, step_hook_tables
+from powertrain.compat.optimizers import has_global_step_hooks, has_replaced_step, step_hook_tables
 from powertrain.compute.placeholders import is_placeholder
 from powertrain.compute.workload import Workload
 
@@ -44,7 +44,8 @@ def can_skip_on_device(optimizer: Optimizer, is_fused_by_us: bool) -> bool:
     """Whether its next step runs nothing but fused kernels, which leave all as it is if ``found_inf`` is set."""
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD) or has_replaced_step(optimizer):
         return False
-    if any(not is_our_hook(hook) for table in step_hook_tables(optimizer) for hook in table.values()):
+    hooks = (hook for table in step_hook_tables(optimizer) for hook in table.values())
+    if has_global_step_hooks() or not all(map(is_our_hook, hooks)):
         return False
     if not all(group["fused"] for group in optimizer.param_groups):
         return False

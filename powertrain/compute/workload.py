@@ -196,6 +196,8 @@ class Step:
         probe: A few of its samples, collated together and apart, for the run's self-check.
         loader_report: Numbers that ``prefetch`` fills in about the next batch, for this step's all-reduce.
         loader_totals: After that all-reduce, their sums over the ranks.
+        is_in_reusable_memory: A batch lies in the user's own pinned memory, which may be filled again for the next
+            step. So its copy to the device has to be done by then.
     """
 
     micro_batches: list[MicroBatch]
@@ -207,6 +209,7 @@ class Step:
     probe: Any = None
     loader_report: Mapping[str, float] | None = None
     loader_totals: Mapping[str, Scalar] | None = None
+    is_in_reusable_memory: bool = False
 
 
 class Loss(NamedTuple):

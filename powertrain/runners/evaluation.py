@@ -33,8 +33,7 @@ def evaluate(
         loader = start_loader(run, loader, 0, max_batches)
         global_batches = stack.enter_context(contextlib.closing(loader.steps(runner.epoch_step)))
         for step in itertools.islice(global_batches, max_batches):
-            may_defer = run.engine.context.may_defer and step.probe is None and run.pending.is_allowed()
-            result = steps.run_without_update(run, step, train=False, may_defer=may_defer)
+            result = steps.run_without_update(run, step, train=False, may_defer=steps.may_defer(run, step))
             if result.status == "deferred":
                 run.pending.add(run.engine.deferred_result, record)
             else:

@@ -38,7 +38,7 @@ def train_step(run: TrainingRun, step: Step, key: str) -> None:
 
         # One all-reduce sums the ranks' loss weights, metrics and requests. The gradients are then clipped.
         # On a GPU the result is usually "deferred": the device skips a bad update, and the host records it later.
-        result = engine.reduce_gradients(steps.local_stats(run, step, steps.may_defer(run, step)))
+        result = engine.reduce_gradients(steps.local_stats(run, step, steps.may_defer_update(run, step)))
         steps.record_result(run, step, key, result)
         if result.status in ("update", "deferred"):
             engine.update(steps.closure(run, step, result) if run.needs_closure else None)

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
 Metrics = dict[str, Any]
 
-# If the host is this many steps ahead, it waits until two are left: once in ten steps, and the device never runs dry.
-_MOST_PENDING, _LEFT_AFTER_WAIT = 12, 2
+# With this many, the host waits for all but the last two: once in ten steps, and the device never runs dry.
+_MOST_PENDING = 13
 _SECONDS_AFTER_ERROR = 10.0
 
 
@@ -83,21 +83,17 @@ class PendingSteps:
             run.log(run.runner.batch_metrics, "batch")
             return
         steps[-1].runner = _RunnerAtStep(run.runner)
-        # The latest is left alone, so that a run takes one path, however fast its device is.
-        while len(steps) > 1 and steps[0].result.has_arrived():
+        if len(steps) == _MOST_PENDING and not steps[1].result.has_arrived():
+            steps[-3].result.read()
+        # Once the next step's numbers are here, all that this one has queued is done too, such as its update.
+        while len(steps) > 1 and steps[1].result.has_arrived():
             self._finish_oldest()
-        if len(steps) == _MOST_PENDING:
-            self._finish_all_but(_LEFT_AFTER_WAIT)
 
     def finish(self) -> None:
         """Wait for all the steps."""
         if self._steps:
-            self._finish_all_but(0)
-
-    def _finish_all_but(self, left: int) -> None:
-        self._steps[-1 - left].result.read()  # one wait, since those before it have arrived by then
-        while len(self._steps) > left:
-            self._steps[0].result.has_arrived()
+            self._steps[-1].result.read()  # one wait, since those before it have arrived by then
+        while self._steps:
             self._finish_oldest()
 
     def _finish_oldest(self) -> None:

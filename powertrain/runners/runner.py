@@ -544,7 +544,7 @@ class Runner(Callback):
             value: One number, which is a mean. It may be a tensor on the device.
             weight: The count that it is a mean over, if that is not the micro-batch's samples.
         """
-        if self._run_state.event == "on_step_end":
+        if self._run_state.event == "on_step_end" and isinstance(value, (int, float)):  # a tensor may change later
             self._run_state.with_batch_metrics(self, lambda metrics: metrics.update({name: value}))
         else:
             self.batch_metrics[name] = value

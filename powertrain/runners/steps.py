@@ -35,15 +35,19 @@ def prepare_forward(run: ActiveRun, step: Step, train: bool) -> Forward:
     return run.state.observer.wrap_forward(forward, train) if run.state.observer else forward
 
 
-def may_defer(run: TrainingRun, step: Step) -> bool:
-    """Whether this rank can end the training step without its numbers."""
+def may_defer(run: ActiveRun, step: Step) -> bool:
+    """Whether this rank can end the step without waiting for its numbers."""
+    is_needed = step.probe is not None or step.is_in_reusable_memory
+    return run.engine.context.may_defer and not is_needed and run.pending.is_allowed()
+
+
+def may_defer_update(run: TrainingRun, step: Step) -> bool:
+    """The same for a training step."""
     return (
-        run.engine.context.may_defer
+        may_defer(run, step)
         and run.steps_without_loss is None
-        and step.probe is None
         and run.settings.on_nonfinite == "skip"
         and not run.events.handlers["on_global_batch_end"]  # which is not fired for a loss that is not finite
-        and run.pending.is_allowed()
     )
 
 

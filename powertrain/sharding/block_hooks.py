@@ -88,7 +88,7 @@ class Router:
         self.is_bypassed = False
         self._is_static = not lockstep and can_diverge
         self._is_training = False
-        self._expected = {is_training: UsualCalls(self._root_request) for is_training in (False, True)}
+        self._expected = {is_training: UsualCalls(self._block_of) for is_training in (False, True)}
         # For static blocks: this micro-batch's calls so far, and the usual ones in training and in evaluation.
         self._calls: list[int] | None = None
         self._usual: dict[bool, list[int]] = {True: [], False: []}
@@ -134,6 +134,9 @@ class Router:
         finally:
             self._calls = None
             self.lockstep = False
+
+    def _block_of(self, request: int) -> int | None:
+        return request // _PER_BLOCK if request < self._root_request else None
 
     def catch_up(self) -> None:
         """With static blocks, make the usual calls that a skipped or failed micro-batch has left out."""

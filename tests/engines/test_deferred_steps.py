@@ -1,20 +1,24 @@
 """On a GPU a step does not wait for its numbers. All that a run learns, logs and saves is as if it had."""
 
 import csv
+import functools
 import itertools
 import math
 
+import jobs
 import pytest
 import torch
-from jobs import assert_same, classify, in_full, mlp, on, points, train, warnings_heard
+from jobs import assert_same, classify, mlp, on, points, train, warnings_heard
 from simulated_cuda import host_waits, is_active
 from torch import nn
 from torch.nn import functional as F
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 import powertrain as pt
 from powertrain.compute.async_read import AsyncRead
 from powertrain.compute.precision import LossScale
+from powertrain.compute.timestamp import Timestamp
 
 pytestmark = pytest.mark.gpu
 simulated = pytest.mark.skipif(not is_active(), reason="only the simulation counts waits")
@@ -141,15 +145,16 @@ def test_a_slow_device_is_waited_for_once_in_ten_steps_and_never_runs_dry(monkey
         return read._has_arrived
 
     def noting_waits(read):
-        if not read._has_arrived:
+        if not read.has_arrived():
             waited.append((reads.index(read), len(reads) - 1))
+            read._copied.synchronize()
         return tolist(read)
 
     monkeypatch.setattr(AsyncRead, "__init__", lambda read, vector: (start(read, vector), reads.append(read))[0])
     monkeypatch.setattr(AsyncRead, "has_arrived", has_arrived)
     monkeypatch.setattr(AsyncRead, "tolist", noting_waits)
     finished(pt.get_engine("de", device="cuda"), batches() * 2, [waits_by_step(waits)], self_check=False)
-    assert [step for step, count in enumerate(steady(waits, first=3)) for _ in range(count)] == [9, 19, 29, 39]
+    assert [step for step, count in enumerate(steady(waits, first=3)) for _ in range(count)] == [10, 20, 30, 40]
     assert [latest - awaited for awaited, latest in waited[:4]] == [2] * 4
 
 
@@ -257,11 +262,40 @@ def test_raising_on_a_nan_does_so_at_its_step(engine):
     assert runner.step == 10
 
 
-@pytest.mark.engines("de", *in_full("ddp:2"))
-def test_a_hook_on_the_optimizer_sees_no_skipped_update(engine):
-    model, calls = mlp(), []
+def test_a_tensor_that_is_logged_after_a_step_has_that_steps_value(tmp_path):
+    count = torch.zeros(())
+    log = on(step_end=lambda runner: runner.log_metric("count", count.add_(1)))
+    finished(pt.get_engine("de", device="cuda"), batches(), [log], logdir=tmp_path)
+    assert [float(row["count"]) for row in rows_of(tmp_path / "steps.csv")] == list(range(1, STEPS + 1))
+
+
+@simulated
+def test_a_pinned_buffer_that_the_loader_fills_again_is_not_overwritten_in_flight():
+    """The simulation would raise for the race."""
+    buffer, data, waits = torch.empty(8, 4).pin_memory(), [batch[:2] for batch in batches()], {}
+    refilled = ((buffer.copy_(x), y) for x, y in data)
+    runner = train(pt.get_engine("de", device="cuda"), classify, mlp(), refilled, callbacks=[waits_by_step(waits)])
+    assert set(steady(waits)) == {1}
+    assert_same(runner.model, jobs.plain_loop(mlp(), data))
+
+
+def test_throughput_is_timed_on_the_device_while_the_host_is_ahead(monkeypatch):
+    monkeypatch.setattr(Timestamp, "seconds_since", lambda *_: 100.0)
+    runner = finished(pt.get_engine("de", device="cuda"), batches(), [pt.ThroughputCallback()], self_check=False)
+    assert runner.epoch_metrics["train"]["step_seconds"] == 100
+
+
+@pytest.mark.parametrize("how", ["hook", "global hook", "wrapper"])
+def test_the_users_code_around_the_optimizers_step_sees_no_skipped_update(how, request):
+    engine, model, calls = pt.get_engine("de", device="cuda"), mlp(), []
     optimizer = torch.optim.Adam(model.parameters())
-    optimizer.register_step_post_hook(lambda *_: calls.append(1))
+    if how == "wrapper":
+        torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        step = optimizer.step
+        optimizer.step = functools.wraps(step)(lambda: calls.append(1) or step())
+    else:
+        register = optimizer.register_step_post_hook if how == "hook" else register_optimizer_step_post_hook
+        request.addfinalizer(register(lambda *_: calls.append(1)).remove)
     data = [(x * math.nan if step == 9 else x, y) for step, (x, y, _) in enumerate(batches())]
     train(engine, classify, model, data, optimizer=optimizer, self_check=False)
     assert len(calls) == STEPS - 1

@@ -263,7 +263,10 @@ def test_a_batchs_memory_does_not_go_to_the_next_copy_while_it_is_being_read():
 @pytest.mark.engines("de", "ddp:2", "fsdp:2")
 @pytest.mark.parametrize("sync_bn", [False, True])
 def test_how_often_a_step_waits_for_the_device(engine, sync_bn):
-    """Torch's SyncBatchNorm adds three waits a layer, for the masks that leave out empty shares."""
+    """Torch's SyncBatchNorm adds three waits a layer, for the masks that leave out empty shares.
+
+    SGD has no fused kernel for FSDP's shards, so there the host has to decide whether to step.
+    """
     model, seen = nn.Sequential(nn.BatchNorm1d(4), mlp()), []
 
     def handle(runner, batch):
@@ -277,7 +280,7 @@ def test_how_often_a_step_waits_for_the_device(engine, sync_bn):
             train(engine.replace(sync_bn=sync_bn), handle, model, DataLoader(points(40), 8), grad_clip_norm=1.0)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert seen[4] - seen[3] == 1 + 3 * (sync_bn and engine.world_size > 1)
+    assert seen[4] - seen[3] == engine.sharded + 3 * (sync_bn and engine.world_size > 1)
 
 
 @pytest.mark.once

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from jobs import assert_same, in_full, on, points, train
+from jobs import assert_same, in_full, on, plain_loop, points, train
 from torch import nn
 from torch.nn import functional as F
 
@@ -68,6 +68,19 @@ def test_a_late_change_of_path_gives_a_plain_loops_result(engine, who):
         optimizer.step()
     with mock.patch("powertrain.distributed.collectives.usual_calls._MOST_REPEATS", 2):  # so that each comes unawares
         assert_same(run(engine, Blocks(), path_of, steps).model, expected)
+
+
+@pytest.mark.engines("fsdp:2", "ds-zero3:2")
+def test_a_rare_collective_within_a_block_that_is_called_twice(engine):
+    model, twice, steps = Blocks(2), (0, 1, 0, 1), []
+
+    def path_of(step, row):
+        steps.append(step)
+        return twice
+
+    model.blocks[1][0].register_forward_pre_hook(lambda *_: engine.barrier() if steps[-1] == 3 else None)
+    expected = plain_loop(Blocks(2), [torch.arange(12)] * 5, lambda model, rows: loss_of(model, rows, twice))
+    assert_same(run(engine, model, path_of, 5, 6).model, expected)
 
 
 def headers_by_step(engine, model, path_of, steps, micro_batch_size):

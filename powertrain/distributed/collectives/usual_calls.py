@@ -17,14 +17,14 @@ class UsualCalls:
     """The requests with which a micro-batch usually begins. It is the same on all ranks.
 
     Args:
-        limit: Only requests below this are expected again.
+        block_of: Gives the index of the block that a request calls, or None if it is for anything else.
 
     Attributes:
         has_served: In this micro-batch, this rank has joined a request that it has not made.
     """
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self, block_of: Callable[[int], int | None]) -> None:
+        self._block_of = block_of
         self._usual: list[int] = []
         self._repeats = 0  # of those, in a row
         self._repeats_needed = 1  # it doubles with each miss, which may cost needless all-gathers
@@ -35,14 +35,18 @@ class UsualCalls:
         self._is_expecting = self._repeats >= self._repeats_needed
         self._left = collections.deque(self._usual if self._is_expecting else ())
         self._calls: list[int] = []
+        self._called: set[int | None] = set()
         self._is_recording = True
         self.has_served = False
 
     def take_turn(self, request: int | None, serve: Callable[[int], None]) -> bool:
         """Join what is expected before ``request``. Returns False if that has to be announced, as None always has."""
-        self._is_recording &= request is not None and request < self._limit
+        block = None if request is None else self._block_of(request)
+        # Only up to a block's second call, which a rank could not join from within the first.
+        self._is_recording &= block is not None and block not in self._called
         if self._is_recording and request is not None:
             self._calls.append(request)
+            self._called.add(block)
         while self._left:
             if (expected := self._left.popleft()) == request:
                 return True

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from powertrain.batches import leaves
+from powertrain.compute.devices import has_pinned
 from powertrain.compute.workload import MicroBatch, Step
 from powertrain.engines.engine import Engine
 from powertrain.errors import ConfigError
@@ -63,8 +64,11 @@ class DistributedLoader:
     def steps(self, epoch: int, start: int = 0) -> Generator[Step, None, None]:
         """The steps of ``epoch``, from its batch number ``start``."""
         self._given_before = self._given - start
+        pins_anew = getattr(self.wrapped, "pin_memory", False) or getattr(self.wrapped, "num_workers", 0)
+        looks_for_pinned = self.engine.context.may_defer and not pins_anew
         with contextlib.closing(self._steps(epoch, start)) as steps:
             for step in steps:
+                step.is_in_reusable_memory = looks_for_pinned and has_pinned([one.batch for one in step.micro_batches])
                 self._given += 1
                 yield step
 

@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from powertrain.compute import devices
+from powertrain.compute.timestamp import Timestamp
 from powertrain.compute.workload import Forward, Step
 from powertrain.loader_names import of_evaluation
 from powertrain.runners.active_run import TrainingRun
@@ -80,14 +81,8 @@ class TimingTrial(Trial[Timing]):
     def after_forward_backward(self) -> None:
         self._marks.append(self._mark())
 
-    def _mark(self) -> Any:
-        """A timestamp, for ``_seconds_between``."""
-        if not devices.is_discrete(self.engine.device):
-            return time.perf_counter()
-        # On the GPU's own timeline, so that nothing has to wait.
-        event = torch.get_device_module(self.engine.device).Event(enable_timing=True)
-        event.record()
-        return event
+    def _mark(self) -> Timestamp:
+        return Timestamp(self.engine.device)
 
     def pause(self) -> None:
         self._marks = [self._mark()]
@@ -119,7 +114,9 @@ class TimingTrial(Trial[Timing]):
         count = len(self._step_times)
         warm_up = min(max(_WARM_UP, count // 10), count // 2)
         timed = self._step_times[warm_up:]
-        seconds = np.array([[_seconds_between(*pair) for pair in itertools.pairwise(step.marks)] for step in timed])
+        seconds = np.array(
+            [[end.seconds_since(start) for start, end in itertools.pairwise(step.marks)] for step in timed]
+        )
         samples = np.array([step.samples for step in timed])
         blocks = np.array_split(np.arange(len(timed)), min(_BLOCKS, len(timed)))
 
@@ -143,13 +140,6 @@ class TimingTrial(Trial[Timing]):
             properties=self._probe.result(self._batch_size),
             engine=engine.describe(),
         )
-
-
-def _seconds_between(start: Any, end: Any) -> float:
-    if isinstance(start, float):
-        return end - start
-    end.synchronize()
-    return start.elapsed_time(end) / 1000
 
 
 def _shared_memory() -> int:
