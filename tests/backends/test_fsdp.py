@@ -124,6 +124,8 @@ def test_only_a_ranks_own_slice_reaches_the_device(engine):
 
 @pytest.mark.engines("fsdp:2")
 def test_a_block_that_no_rank_calls_is_not_reduced(engine):
+    """But for the first such step, in which each rank has to expect that another calls it."""
+
     def handle(runner, batch):
         hidden = runner.model[0](batch[0])
         return (runner.model[1](hidden) if runner.step == 0 else hidden).square().mean()
@@ -132,5 +134,6 @@ def test_a_block_that_no_rank_calls_is_not_reduced(engine):
     model = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
     with mock.patch.object(_fsdp_param_group, "foreach_reduce", wraps=_fsdp_param_group.foreach_reduce) as reduce:
         callbacks = [on(step_end=lambda runner: counts.append(reduce.call_count))]
-        train(engine.replace(block_classes="Linear"), handle, model, LOADER, callbacks=callbacks, self_check=False)
-    assert counts == [2, 3]
+        engine = engine.replace(block_classes="Linear")
+        train(engine, handle, model, LOADER, callbacks=callbacks, self_check=False, num_epochs=2)
+    assert counts == [2, 4, 5, 6]

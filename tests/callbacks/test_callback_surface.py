@@ -45,6 +45,7 @@ def test_every_built_in_handler_is_declared_rank_invariant():
             getattr(module, name)
     built_in = [kind for kind in subclasses(pt.Callback) if kind.__module__.startswith("powertrain.")]
     methods = [vars(kind)[name] for kind in built_in for name in (*EVENTS, "state_dict") if name in vars(kind)]
+    methods = [method for method in methods if method not in vars(pt.Callback).values()]  # that is no handler
     assert len(methods) > 50
     assert [method.__qualname__ for method in methods if not is_rank_invariant(method)] == []
 

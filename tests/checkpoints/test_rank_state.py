@@ -164,6 +164,7 @@ def test_a_callbacks_copy_of_a_sharded_weight_is_saved_whole(engine, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_spawned_ranks_resume_with_their_own_state(tmp_path):
     class Both(InTheModel):
         def handle_batch(self, batch):

@@ -46,6 +46,7 @@ def test_all_is_every_engine_but_the_one_that_only_chooses(other_engines):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_one_engines_crash_keeps_no_other_from_the_report(other_engines, tmp_path, capsys):
     report = tmp_path / "new folder" / "report.md"
     assert main(["engines", "--check", "crashes,ghost,doubles,de", "--report", str(report)]) == 1

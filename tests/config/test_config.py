@@ -186,6 +186,7 @@ def test_what_is_no_config_is_refused(content):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_vit_under_tensor_parallel_equals_one_device():
     # The gradient of attention's key bias is zero, and Adam would amplify its rounding.
     file, brief = CONFIGS / "vit.yaml", ["max_steps=12", "optimizer.eps=1e-3", "-o", "device=cpu"]

@@ -35,7 +35,7 @@ def test_a_single_sample_joins_the_micro_batch_before_it(engine):
     assert layer.running_mean.item() == pytest.approx(1.6)
 
 
-@also_in_full(everywhere, "ddp:8")
+@also_in_full(pytest.mark.engines(*everywhere.args, "ddp:8"), "ddp:3")
 def test_one_more_sample_than_ranks_leaves_no_micro_batch_of_one(engine):
     layer = run_batchnorm(engine, [float(i) for i in range(engine.data_size + 1)])
     means = {1: [0.5], 2: [1], 3: [0.5, 2.5], 8: [1, 3.5, 5.5, 7.5]}  # nine samples make micro-batches of 3, 2, 2 and 2

@@ -103,6 +103,7 @@ def test_a_process_group_that_never_starts_ends_the_job(call):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_start_that_holds_the_interpreter_in_every_process_is_ended(capfd):
     with pytest.raises(pt.WorkerError, match="exited with status 1"):
         with_faulty_start("init_process_group", lambda rank: ctypes.PyDLL(None).sleep(60)).launch(int)

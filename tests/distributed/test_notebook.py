@@ -40,6 +40,7 @@ Local(engine=engine, logdir="logs").train(model=model, optimizer=optimizer, load
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_notebook_trains_twice_shows_a_bar_and_is_interrupted_cleanly(tmp_path, monkeypatch):
     import nbformat
     from jupyter_client import KernelManager

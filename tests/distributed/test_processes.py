@@ -35,7 +35,7 @@ def free_port():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ddp", "fsdp", *in_full("xla-ddp")])
+@pytest.mark.parametrize("name", ["fsdp", *in_full("ddp", "xla-ddp")])
 def test_the_callers_objects_come_back_trained(name):
     def build():
         model = mlp()
@@ -70,6 +70,7 @@ def test_the_callers_objects_come_back_trained(name):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_sharded_model_is_put_together_when_asked_for():
     runner, expected = Classifier(engine=cpu("fsdp", min_block_parameters=1)), Classifier()
     runner.run()

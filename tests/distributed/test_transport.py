@@ -234,6 +234,7 @@ def test_a_built_model_comes_back_whole_whatever_becomes_of_the_temporary_folder
 
 @pytest.mark.slow
 @pytest.mark.library
+@pytest.mark.full
 def test_a_transformer_keeps_its_registered_attention_and_its_captured_outputs(monkeypatch):
     import transformers
     from transformers.integrations.sdpa_attention import sdpa_attention_forward

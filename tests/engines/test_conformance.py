@@ -22,7 +22,9 @@ def assert_passed(report):
 
 
 def lanes_of(name):
-    return [pytest.mark.once, pytest.mark.slow] if name in WITH_AMP else [pytest.mark.every_torch]
+    if name in WITH_AMP:
+        return [pytest.mark.once, pytest.mark.slow]
+    return [pytest.mark.every_torch, *[pytest.mark.costly] * name.startswith(("fs-", "colossal-"))]
 
 
 @pytest.mark.parametrize("name", sharing_launches(ON_A_CPU, lanes_of))
@@ -88,6 +90,7 @@ def test_a_layer_that_an_engine_declares_to_differ_is_left_out_and_no_more():
 
 @pytest.mark.slow
 @pytest.mark.library
+@pytest.mark.full
 def test_a_pipeline_in_chunks_conforms_but_for_what_it_declares():
     assert_conforms("fs-pp", 2, chunks=2)
 

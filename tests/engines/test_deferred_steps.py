@@ -8,7 +8,7 @@ import math
 import jobs
 import pytest
 import torch
-from jobs import assert_same, classify, mlp, on, points, train, warnings_heard
+from jobs import also_in_full, assert_same, classify, mlp, on, points, train, warnings_heard
 from simulated_cuda import host_waits, is_active
 from torch import nn
 from torch.nn import functional as F
@@ -23,6 +23,7 @@ from powertrain.compute.timestamp import Timestamp
 pytestmark = pytest.mark.gpu
 simulated = pytest.mark.skipif(not is_active(), reason="only the simulation counts waits")
 deferring = pytest.mark.engines("de", "ddp:2", "fsdp:2")
+mainly_ddp = also_in_full(deferring, "de", "ddp:2")
 STEPS = 24
 
 
@@ -180,7 +181,7 @@ def test_skipped_updates_logs_and_rates_are_a_plain_loops(engine, has_batchnorm,
         assert losses == pytest.approx([loss for loss, _ in expected], abs=1e-5, nan_ok=True)
 
 
-@deferring
+@mainly_ddp
 def test_the_loss_scale_follows_the_schedule_that_it_has_on_the_host(engine, folder):
     engine, data = engine.replace(precision="fp16", initial_loss_scale=2.0**12), batches((9,), (13,), (16,))
     interval, LossScale.GROWTH_INTERVAL = LossScale.GROWTH_INTERVAL, 2
@@ -196,7 +197,7 @@ def test_the_loss_scale_follows_the_schedule_that_it_has_on_the_host(engine, fol
     assert_same(*(pt.load_weights(folder / name / "checkpoints/last") for name in ("device", "host")), tolerance=0)
 
 
-@deferring
+@mainly_ddp
 def test_code_that_reads_a_steps_numbers_gets_them_on_one_rank_alone(engine, folder):
     seen, data = {}, batches(bad_losses=(12,))
 
@@ -215,7 +216,7 @@ def test_code_that_reads_a_steps_numbers_gets_them_on_one_rank_alone(engine, fol
         assert [metrics["loss"] for _, metrics in seen.values()] == pytest.approx(expected, abs=1e-5, nan_ok=True)
 
 
-@deferring
+@mainly_ddp
 def test_a_users_logger_is_called_at_each_steps_end(engine):
     calls = []
 
@@ -230,7 +231,7 @@ def test_a_users_logger_is_called_at_each_steps_end(engine):
     assert calls == ([] if engine.rank else [(step, step) for step in range(1, STEPS + 1)])
 
 
-@deferring
+@mainly_ddp
 @pytest.mark.parametrize("how", ["stop", "error", "validation"])
 def test_a_run_that_is_interrupted_has_all_steps_in_its_logs_and_resumes(engine, how, folder):
     data = batches(bad_losses=(14,))
@@ -254,7 +255,7 @@ def test_a_run_that_is_interrupted_has_all_steps_in_its_logs_and_resumes(engine,
     assert rows_of(folder / "broken/steps.csv") == rows_of(folder / "unbroken/steps.csv")
 
 
-@deferring
+@mainly_ddp
 def test_raising_on_a_nan_does_so_at_its_step(engine):
     runner = Job(batches(bad_losses=(11,)), engine=engine, on_nonfinite="raise")
     with pytest.raises(pt.NonFiniteError, match="at step 11"):

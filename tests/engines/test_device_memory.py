@@ -15,6 +15,7 @@ from powertrain.engines.candidates import Variant
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.slow,
+    pytest.mark.costly,
     pytest.mark.library,
     pytest.mark.timeout(1200),
     pytest.mark.xdist_group("device memory"),

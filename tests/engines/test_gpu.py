@@ -22,6 +22,8 @@ two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two G
 
 GPUS = min(2, torch.cuda.device_count())
 ON_CUDA = [name for name in PRESETS if name not in WITH_AMP and not name.startswith(("xla", "auto"))]
+# These conform on the CPU in every run of the tests, and share their code for a device with engines that stay.
+COSTLY = {"ds-ddp", "ds-zero1", "colossal-zero1", "colossal-zero2", "fs-ddp", "fs-fddp", "accelerate", "pp"}
 
 
 def unless_apex_is_missing(name):
@@ -40,7 +42,11 @@ def assert_conforms_on(count, name, **options):
     assert_passed(check_engine(pt.get_engine(name, device="cuda", nproc=count, **options), count))
 
 
-@pytest.mark.parametrize("name", sharing_launches(ON_CUDA, unless_apex_is_missing))
+def marks_on_two_gpus(name):
+    return unless_apex_is_missing(name) + [pytest.mark.costly] * (name in COSTLY)
+
+
+@pytest.mark.parametrize("name", sharing_launches(ON_CUDA, marks_on_two_gpus))
 def test_engine_conforms_on_two_gpus_or_the_only_one(name, request):
     assert_passed(report := shared_report(request, "cuda", GPUS))
     changed = {result.case for result in report.results if "declares to differ" in result.detail}
@@ -61,6 +67,7 @@ def test_hybrid_sharding_conforms_on_four_gpus():
     assert_conforms_on(4, "fsdp", replicas=2)
 
 
+@pytest.mark.costly
 def test_ddp_conforms_with_two_processes_on_one_gpu(monkeypatch):
     """NCCL refuses to share a GPU. Over gloo this reaches SyncBatchNorm's kernels and the padding all the same."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
@@ -71,10 +78,12 @@ def test_ddp_conforms_with_two_processes_on_one_gpu(monkeypatch):
     ("name", "options"),
     [
         ("fsdp", {"offload": "cpu", "lazy_init": True, "activation_checkpointing": True}),
-        ("ds-zero2", {"offload": "cpu", "cpu_adam": False}),
-        ("ds-zero3", {"offload": "cpu", "cpu_adam": False, "lazy_init": True}),
-        ("colossal-gemini", {"offload_optim_frac": 1.0, "offload_param_frac": 1.0}),
-        ("colossal-gemini", {"placement_policy": "auto"}),
+        pytest.param("ds-zero2", {"offload": "cpu", "cpu_adam": False}, marks=pytest.mark.costly),
+        pytest.param("ds-zero3", {"offload": "cpu", "cpu_adam": False, "lazy_init": True}, marks=pytest.mark.costly),
+        pytest.param(
+            "colossal-gemini", {"offload_optim_frac": 1.0, "offload_param_frac": 1.0}, marks=pytest.mark.costly
+        ),
+        pytest.param("colossal-gemini", {"placement_policy": "auto"}, marks=pytest.mark.costly),
     ],
     ids=str,
 )

@@ -5,7 +5,7 @@ import json
 import pytest
 import simulated_cuda
 from conformance_launches import refused_by
-from jobs import python
+from jobs import in_full, python
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -17,7 +17,7 @@ def on_sim():
     return simulated_cuda.environment(gpus=2, kind="sim")
 
 
-@pytest.mark.parametrize("name", ["de", "ddp", "fsdp"])
+@pytest.mark.parametrize("name", ["de", *in_full("ddp", "fsdp")])
 def test_engine_conforms(name, on_sim, tmp_path):
     command = ["engines", "--check", name, "--nproc=2", "--json", "--report", tmp_path / "report.md"]
     rows = json.loads(python("-m", "powertrain", *command, env=on_sim).stdout)

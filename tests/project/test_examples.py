@@ -152,6 +152,7 @@ def test_vit_with_mixup_agrees_on_a_grid(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_glue_reports_its_tasks_metrics(tmp_path):
     run_example("train_glue.py", tmp_path, "--data", real_data("mrpc"), "--model", SMALL_BERT, "--batch-size=8")
     assert json.loads((tmp_path / "summary.json").read_text())["metrics"]["valid"].keys() == {"loss", "accuracy", "f1"}

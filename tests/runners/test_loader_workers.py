@@ -63,6 +63,7 @@ def test_the_scripts_classes_reach_the_loader_of_a_spawned_process_and_come_back
     assert run(tmp_path, ending, method).stdout.count("imported") == 1
 
 
+@pytest.mark.full
 def test_a_script_with_a_guard_still_sets_its_workers_up(tmp_path):
     ending = "if __name__ == '__main__':\n    main(Points())"
     assert run(tmp_path, ending, "spawn").stdout.count("imported") == 2

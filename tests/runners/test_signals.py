@@ -85,6 +85,7 @@ def test_a_handler_of_the_users_own_stays(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_signals_to_one_worker_to_the_launcher_and_to_every_descendant(tmp_path):
     attempts = [
         (2, "ddp", "rank == 1 and os.kill(os.getpid(), signal.SIGUSR1)"),
@@ -103,6 +104,7 @@ def test_signals_to_one_worker_to_the_launcher_and_to_every_descendant(tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_second_ctrl_c_ends_workers_that_are_stuck(tmp_path):
     do = "rank and [(os.kill(launcher(), signal.SIGINT), time.sleep(1)) for _ in range(2)]; time.sleep(600)"
     done = python(doomed.__file__, "--engine=ddp", "--logdir", tmp_path, "--do", do, check=False)

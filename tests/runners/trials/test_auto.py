@@ -46,6 +46,7 @@ class Slow(Classifier):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_it_chooses_remembers_and_leaves_no_mark(tmp_path, capfd, trials):
     state = torch.get_rng_state()
     runner = Slow(engine=auto(engines="de,ddp:2"), logdir=tmp_path / "logs", micro_batch_size=4)
