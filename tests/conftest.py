@@ -78,6 +78,7 @@ def pytest_collection_modifyitems(items):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if item.get_closest_marker("engines") and ":" in parameters["engine"]:
             item.add_marker(pytest.mark.xdist_group(parameters["engine"]))
+            item.add_marker(pytest.mark.timeout(1800))  # the first runs them all; the engine's timeout ends a hang
             if parameters["engine"] not in _QUICK_LAUNCHES:
                 item.add_marker("slow")
         elif "faults" in item.fixturenames:  # one long comparison
