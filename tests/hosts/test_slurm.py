@@ -82,7 +82,7 @@ def test_two_tasks_under_srun_equal_one_device_and_listen_on_loopback(slurm, tmp
 @pytest.mark.parametrize(
     "command",
     [
-        ["srun", "-n3", "--pty"],
+        ["srun", "-n3", "--pty", "--wait=0"],  # the other two tasks end at once, and WaitTime would end this one
         pytest.param(["salloc", "-n3"], marks=pytest.mark.full),
         pytest.param(["srun", "-n1", "-c2"], marks=pytest.mark.full),
     ],
