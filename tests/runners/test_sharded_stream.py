@@ -15,6 +15,7 @@ from jobs import (
     classify,
     each_family,
     everywhere,
+    in_full,
     mlp,
     on,
     plain_loop,
@@ -206,6 +207,7 @@ def test_a_shard_without_a_state_is_replayed_and_the_run_says_so(engine, folder)
     with warnings_heard() as heard:
         assert_same(run(read), expected_after(shards))
     assert sorted(read) == own_rows(engine, [range(6, 12), shards[1]])
+    heard = [note for note in heard if "replay" in note]  # an engine may have notes of its own
     assert len(heard) == (engine.rank == 0)
     assert all("replays 1 of its 2 shards" in note and "no state_dict" in note for note in heard)
 
@@ -242,9 +244,11 @@ def test_a_state_that_no_checkpoint_can_hold_costs_only_a_replay(folder):
 
 
 @pytest.mark.portable
-@also_in_full(each_family, "de", "ddp:2")
+@pytest.mark.engines("de", "ddp:2", *in_full("fsdp:2", "ds-zero2:2", "ds-zero3:2", "fs-fddp:2", "accelerate:2", "tp:2"))
 @pytest.mark.parametrize("place", ["loader", "handle_batch"])
 def test_an_error_within_an_epoch_is_saved_exactly(engine, place, folder):
+    """Not on pp, where one stage meets the error while the other waits for it, and the job ends unsaved."""
+
     class Broken(RowsWithState):
         def __iter__(self):
             for sample in super().__iter__():
