@@ -244,7 +244,12 @@ def test_a_state_that_no_checkpoint_can_hold_costs_only_a_replay(folder):
 
 
 @pytest.mark.portable
-@pytest.mark.engines("de", "ddp:2", *in_full("fsdp:2", "ds-zero2:2", "ds-zero3:2", "fs-fddp:2", "accelerate:2", "tp:2"))
+@pytest.mark.engines(
+    "de",
+    "ddp:2",
+    *in_full("fsdp:2", "ds-zero2:2", "ds-zero3:2", "fs-ddp:2", "fs-fddp:2", "colossal-zero2:2", "accelerate:2"),
+    *in_full("dp", "fs-pp", "xla-ddp:2", "tp:2"),
+)
 @pytest.mark.parametrize("place", ["loader", "handle_batch"])
 def test_an_error_within_an_epoch_is_saved_exactly(engine, place, folder):
     """Not on pp, where one stage meets the error while the other waits for it, and the job ends unsaved."""
