@@ -84,8 +84,8 @@ class WeightAverage:
             elif isinstance(value, ShardedValue):
                 copies = [_with(shard, shard.tensor.to(dtype, copy=True)) for shard in value.shards()]
                 self._sharded[name] = _Sharded(tuple(value.shape), dtype, copies)
-            else:
-                self.full[name] = value.detach().to(dtype, copy=True)
+            else:  # on XLA, `to(copy=True)` shares the weight's buffer, which an update in place then frees
+                self.full[name] = value.detach().to(dtype).clone()
             if waiting > _CHUNK:  # the targets may be copies
                 foreach_lerp_(averages, targets, fraction)
                 averages, targets, waiting = [], [], 0
