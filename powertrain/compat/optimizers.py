@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from torch.autograd import profiler
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -52,6 +53,21 @@ def enable_step_hooks(optimizer: Optimizer) -> None:
 def mark_as_stepped(optimizer: Optimizer) -> None:
     """Otherwise a scheduler warns that it is stepped before its optimizer."""
     vars(optimizer)["_opt_called"] = True
+
+
+def is_profiling() -> bool:
+    """Whether torch's profiler is recording, which shows ``step`` under the optimizer's name."""
+    return profiler._is_profiler_enabled
+
+
+def has_patched_class(optimizer: Optimizer) -> bool:
+    """Whether a function from outside torch has been put in the class of one of torch's optimizers, as its ``step``."""
+    step = type(optimizer).step
+    while step is not None:
+        if not getattr(step, "__globals__", {}).get("__name__", "").startswith("torch.optim."):
+            return True
+        step = getattr(step, "__wrapped__", None)
+    return False
 
 
 def has_replaced_step(optimizer: Optimizer) -> bool:

@@ -386,6 +386,7 @@ class Engine(Subclassable):
             closure: For LBFGS. Given a loss's name, it computes that loss and its gradients again.
         """
         workload, deferred = self.context.workload, self._reduction.deferred
+        self._manual.has_stepped = True
         for name, keys in workload.objectives.items():
             for key in keys:
                 optimizer = workload.optimizers[key]

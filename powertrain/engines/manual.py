@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from powertrain.checkpoints.optimizers import with_inner
 from powertrain.compat.optimizers import supports_hooks
 from powertrain.compute import gradients
+from powertrain.compute.optimizer_step import for_manual_steps
 from powertrain.compute.workload import MicroBatch
 from powertrain.engines.reduction import GradientReduction
 from powertrain.errors import ConfigError
@@ -37,7 +38,7 @@ class ManualSteps:
         self._context, self._reduction = context, reduction
         context.is_manual_step = False
         self._fraction: float | None = None  # of this micro-batch in the global batch; None until a backward
-        self.was_finite, self._has_stepped, self._steps = True, False, 0
+        self.was_finite, self.has_stepped, self._steps = True, False, 0
         self.norms: dict[str, float] = {}
         self._depth = 0  # of calls of step within each other: a wrapper's, or a subclass's
         self._around_step = contextlib.ExitStack()
@@ -60,8 +61,8 @@ class ManualSteps:
             self._warn_if_idle(at_least=1)
 
     def _warn_if_idle(self, at_least: int) -> None:
-        if not self._has_stepped and self._steps >= at_least and self._context.rank == 0:
-            self._has_stepped = True
+        if not self.has_stepped and self._steps >= at_least and self._context.rank == 0:
+            self.has_stepped = True
             log.warning("engine.backward() makes the step your own, and optimizer.step() has never been called.")
 
     def backward(self, loss: torch.Tensor, micro_batch: MicroBatch, **options: Any) -> None:
@@ -111,6 +112,7 @@ class ManualSteps:
             for gradient in dense:
                 gradient.detach().zero_()
 
+    @for_manual_steps
     def _before_step(self, key: str, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._context.micro_batch is None:
             return None
@@ -153,13 +155,14 @@ class ManualSteps:
             self.was_finite = False
             gradients.set_aside(parameters)
 
+    @for_manual_steps
     def _after_step(self, *_: Any) -> None:
         if self._context.micro_batch is not None:
             torch.clear_autocast_cache()  # autocast would go on using its copies of the old weights
             self._depth -= 1
             if not self._depth:
                 self._around_step.close()
-        self._has_stepped = True
+        self.has_stepped = True
 
     def finish(self) -> tuple[StepStatus, dict[str, float]]:
         self._steps += 1

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from typing_extensions import Protocol  # typing's own drops a protocol's __init__ on Python 3.10
 
-from powertrain.compute import gradients, precision
+from powertrain.compute import gradients, optimizer_step, precision
 from powertrain.compute.workload import Scalar
 from powertrain.engine_options import EngineOptions
 from powertrain.strategy import runtime
@@ -100,7 +100,7 @@ class Strategy(Protocol):
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
         """Update the weights of one of the user's optimizers. Only LBFGS gets a closure."""
         if closure is None:
-            optimizer.step()
+            optimizer_step.step(optimizer)
         else:
             optimizer.step(closure)
 
