@@ -191,6 +191,8 @@ class FullyShard:
         self._router.hold_pins()
         loss.backward(retain_graph=retain_graph)
 
+    last_backward = backward  # of a step
+
     def _reduce_scatter(self, unit: Unit, post_backward: Callable[..., None], *args: Any) -> None:
         """The ranks have to reduce the same parameters, so zeros stand in for those that this one has not used.
 

@@ -194,7 +194,13 @@ class Mesh(Strategy):
             submesh = self.mesh.submesh(DATA, "fsdp")
             self.data_parallel = FullyShard(self.context, self.view, submesh, self._blocks, without_values)
         else:
-            self.data_parallel = PlainDataParallel(self.context)
+            self.data_parallel = PlainDataParallel(
+                self.context, self.state.remote, self.gradient_sync.holder_count, self._may_reduce_in_backward
+            )
+
+    def _may_reduce_in_backward(self) -> bool:
+        """The sequential schedule has collectives in backward, and a replica that skips a layer reaches them sooner."""
+        return self.pipeline is None or self.pipeline.is_overlapped
 
     def _apply_pipeline(self) -> None:
         if self.pipeline:
@@ -263,10 +269,11 @@ class Mesh(Strategy):
         self.view.check_writes(step)
 
     def _backward(self, is_last: bool, loss: torch.Tensor, retain_graph: bool) -> None:
+        backward = self.data_parallel.last_backward if is_last else self.data_parallel.backward
         if self.pipeline:
-            self.pipeline.backward(functools.partial(self.data_parallel.backward, loss, retain_graph), is_last)
+            self.pipeline.backward(functools.partial(backward, loss, retain_graph), is_last)
         else:
-            self.data_parallel.backward(loss, retain_graph)
+            backward(loss, retain_graph)
 
     def _reset_rng(self) -> None:
         if self.tensor_parallel:

@@ -48,25 +48,34 @@ class OutputMetadata(NamedTuple):
 
     def rebuild(self, tensors: Sequence[torch.Tensor]) -> Any:
         """The output, given a tensor for each of ``specs``."""
+        return _Unpickler(self.pickled, tensors).load()
 
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, index: int) -> torch.Tensor:
-                return tensors[index]
 
-        return Unpickler(io.BytesIO(self.pickled)).load()
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, pickled: bytes, tensors: Sequence[torch.Tensor]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._tensors = tensors
+
+    def persistent_load(self, index: int) -> torch.Tensor:
+        return self._tensors[index]
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.indexes: dict[torch.Tensor, int] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        return self.indexes.setdefault(value, len(self.indexes)) if isinstance(value, torch.Tensor) else None
 
 
 def split_output(layer: int, output: Any, rng_state: bytes | None) -> tuple[OutputMetadata, list[torch.Tensor]]:
     """Separate any picklable output into its metadata and its distinct tensors."""
-    indexes: dict[torch.Tensor, int] = {}
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: Any) -> int | None:
-            return indexes.setdefault(value, len(indexes)) if isinstance(value, torch.Tensor) else None
-
     pickled = io.BytesIO()
+    pickler = _Pickler(pickled)
+    indexes = pickler.indexes
     try:
-        Pickler(pickled, pickle.HIGHEST_PROTOCOL).dump(output)
+        pickler.dump(output)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise UnsupportedError(f"A layer's output cannot go to the next stage ({error}). Return tensors.") from None
     is_opaque = len(indexes) > len({leaf for leaf in leaves(output) if isinstance(leaf, torch.Tensor)})

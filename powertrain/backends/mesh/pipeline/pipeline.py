@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from powertrain.backends.mesh.device_mesh import STAGE, NamedMesh
+from powertrain.backends.mesh.pipeline.on_demand import CallKey, ScheduleOnDemand
 from powertrain.backends.mesh.pipeline.p2p import P2PChannel
 from powertrain.backends.mesh.pipeline.remote_tensors import refuse_remote
 from powertrain.backends.mesh.pipeline.schedules import (
@@ -46,12 +47,13 @@ class Pipeline:
     Args:
         stage_of: The stage of each layer.
         mesh: The job's.
-        may_overlap: False to keep to the sequential schedule.
+        may_overlap: False to keep to the sequential schedule, in evaluation too.
         replays_hooks: Call a layer's forward hooks on the other stages too.
 
     Attributes:
         trace: That of the first micro-batch that has run to its end.
         is_bypassed: While True, this rank has all the weights and runs every layer itself.
+        is_overlapped: The latest micro-batch has run under 1F1B.
         on_stale_buffer: Called with a module and a name, when another stage has changed that buffer.
     """
 
@@ -76,8 +78,9 @@ class Pipeline:
         self._hooked: dict[tuple[int, int], bool] = {}  # in this micro-batch, and whether the layer is this stage's
         self._hooked_only_here: set[tuple[int, int]] = set()
         self._leak_detector: LeakDetector | None = None
+        self._used_in_evaluation: dict[CallKey, bool] = {}
         self._schedule: Schedule | None = None  # while a micro-batch's forward runs
-        self._is_in_layer = self._is_overlapped = False
+        self._is_in_layer = self.is_overlapped = False
         self._pending_backwards: collections.deque[Callable[[], None]] = collections.deque()
         self._pending_sends: collections.deque[list[Any]] = collections.deque()  # a list for each micro-batch
 
@@ -186,11 +189,13 @@ class Pipeline:
         if could_overlap and self.trace is not None and self.trace.why_no_overlap is None:
             self._pending_sends.append([])
             schedule = Schedule1F1B(self.stage, self.trace, self._pending_sends[-1])
+        elif self._may_overlap and not torch.is_grad_enabled():
+            schedule = ScheduleOnDemand(self.stage, self._used_in_evaluation)
         else:
             schedule = ScheduleSequential(self.stage, new_trace)
             if objectives and not self.stage.is_last:
                 self._leak_detector = LeakDetector()
-        self._is_overlapped = isinstance(schedule, Schedule1F1B)
+        self.is_overlapped = isinstance(schedule, Schedule1F1B)
         self._schedule, self._hooked = schedule, {}
         schedule.is_in_forward = True
         try:
@@ -256,7 +261,7 @@ class Pipeline:
             is_last: The micro-batch is the step's last, so all are due.
         """
         self._pending_backwards.append(run)
-        ahead = self.stage_count - 1 - self.stage.number if self._is_overlapped and not is_last else 0
+        ahead = self.stage_count - 1 - self.stage.number if self.is_overlapped and not is_last else 0
         while len(self._pending_backwards) > ahead:
             self._pending_backwards.popleft()()
         while len(self._pending_sends) > (0 if is_last else 2 * self.stage_count):  # older ones have arrived

@@ -153,9 +153,7 @@ class ScheduleSequential(Schedule):
         if self._is_over:
             return None
         group = self.stage.collectives.host_group
-        numbers = torch.tensor([position, -position, size], device="cpu")
-        dist.all_reduce(numbers, dist.ReduceOp.MAX, group)
-        highest, negated_lowest, size = numbers.tolist()
+        highest, negated_lowest, size = self._all_reduce_max([position, -position, size])
         self._is_over = highest != -negated_lowest or highest < 0
         if -negated_lowest == _FAILED:
             errors: list[Any] = [None] * len(self.stage.ranks)
@@ -163,6 +161,11 @@ class ScheduleSequential(Schedule):
             if error is None:
                 next(filter(None, errors)).reraise()
         return size if highest == -negated_lowest else None
+
+    def _all_reduce_max(self, own: list[int]) -> list[int]:
+        numbers = torch.tensor(own, device="cpu")
+        dist.all_reduce(numbers, dist.ReduceOp.MAX, self.stage.collectives.host_group)
+        return numbers.tolist()
 
     def fail(self, error: Exception) -> None:
         """Have the other stages raise this one's error too."""
@@ -197,13 +200,7 @@ class ScheduleSequential(Schedule):
             raise
         metadata = self._broadcast_metadata(layer, owner, own_metadata)
         self._accept(metadata, layer)
-        if is_owner:
-            values = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in own_tensors]
-        else:
-            values = [spec.empty(device) for spec in metadata.specs]
-        for value in values:
-            if value.numel():
-                dist.broadcast(as_bytes(value), self.stage.ranks[owner], group.group_for(value))
+        values = self._share(owner, metadata, own_tensors)
         with_grad = [index for index, spec in enumerate(metadata.specs) if spec.requires_grad]
         if not with_grad or not torch.is_grad_enabled():
             return metadata.rebuild(values)
@@ -225,6 +222,21 @@ class ScheduleSequential(Schedule):
             sources = [leaf for leaf in leaves(inputs) if type(leaf) is torch.Tensor and leaf.requires_grad]
         attached = self._add_boundary(all_reduce_gradients, sources, [values[index] for index in with_grad])
         return metadata.rebuild(_replaced_at(values, with_grad, attached))
+
+    def _share(self, owner: int, metadata: OutputMetadata, own_tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The tensors of a layer's output, on every stage. Only the ``owner`` has ``own_tensors``."""
+        if owner == self.stage.number:
+            values = contiguous_copies(own_tensors)
+        else:
+            values = [spec.empty(self.stage.device) for spec in metadata.specs]
+        for value in values:
+            if value.numel():
+                dist.broadcast(as_bytes(value), self.stage.ranks[owner], self.stage.collectives.group_for(value))
+        return values
+
+
+def contiguous_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors]
 
 
 class StageOutputs(NamedTuple):
