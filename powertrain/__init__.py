@@ -44,13 +44,13 @@ if TYPE_CHECKING:
     from powertrain.callbacks.monitoring import GradientNormCallback as GradientNormCallback
     from powertrain.callbacks.monitoring import LearningRateCallback as LearningRateCallback
     from powertrain.callbacks.monitoring import MemoryCallback as MemoryCallback
-    from powertrain.callbacks.monitoring import ThroughputCallback as ThroughputCallback
     from powertrain.callbacks.profiler import ProfilerCallback as ProfilerCallback
     from powertrain.callbacks.rate_finder import LearningRateFinderCallback as LearningRateFinderCallback
     from powertrain.callbacks.scheduler import SchedulerCallback as SchedulerCallback
     from powertrain.callbacks.stopping import EarlyStoppingCallback as EarlyStoppingCallback
     from powertrain.callbacks.stopping import OptunaPruningCallback as OptunaPruningCallback
     from powertrain.callbacks.stopping import TimeLimitCallback as TimeLimitCallback
+    from powertrain.callbacks.throughput import ThroughputCallback as ThroughputCallback
     from powertrain.callbacks.transform import BatchTransformCallback as BatchTransformCallback
     from powertrain.checkpoints.reader import load_weights as load_weights
     from powertrain.comparison.compare import compare as compare
@@ -136,7 +136,7 @@ _MODULES = {
     "ShuffleBuffer": "runners.data.shuffle_buffer",
     "SupervisedRunner": "runners.supervised",
     "TensorBoardLogger": "loggers.tensorboard",
-    "ThroughputCallback": "callbacks.monitoring",
+    "ThroughputCallback": "callbacks.throughput",
     "TimeLimitCallback": "callbacks.stopping",
     "TorchMetricsCallback": "callbacks.metrics.from_torchmetrics",
     "TverskyCallback": "callbacks.metrics.overlap",

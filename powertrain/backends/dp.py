@@ -45,6 +45,10 @@ class DataParallelRuntime(Runtime):
         if self.gpus[-1] >= visible:
             raise UnsupportedError(f"nproc={options.nproc}, and {visible} GPUs are visible. Lower it.")
 
+    @property
+    def device_count(self) -> int:
+        return len(self.gpus) or 1
+
     @contextlib.contextmanager
     def on_device(self) -> Iterator[None]:
         with super().on_device(), contextlib.ExitStack() as stack:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     import torch
 
+    from powertrain.compute.flops import FlopCount
     from powertrain.engines.engine import Engine
 
 
@@ -48,6 +49,14 @@ class CallbackContext(Protocol):
 
         The call may come a few steps later, but before this step is logged, and before the loader ends or the run is
         saved. Ranks make it at different times, so it must make no collective.
+        """
+
+    def count_flops(self, function: Callable[[FlopCount | str], None]) -> None:
+        """In ``on_step_end``: have the next step's first micro-batch counted in a dry run. Every rank has to call this.
+
+        Args:
+            function: Is called before that step, with the count or with the reason why there is none. A count's
+                ``scaled_to(batch, rows)`` gives the FLOPs of forward and backward for a micro-batch.
         """
 
     def is_loader_due(self, key: str, epoch: int) -> bool:

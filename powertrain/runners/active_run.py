@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from powertrain.callbacks.base import Callback
+from powertrain.compute.flops import FlopCount
 from powertrain.compute.workload import Workload, needs_closure
 from powertrain.loggers.base import Logger, Scope
 from powertrain.runners.changes import ChangeTracker
@@ -123,6 +124,7 @@ class TrainingRun(ActiveRun):
         self.first_step = self.progress.step  # of this call, which may be a resume
         self.trains = any(loader.train for loader in loaders)
         self.waiting_saves: list[tuple[Sequence[Path], bool]] = []  # asked for in the events that end a step
+        self.flop_requests: list[Callable[[FlopCount | str], None]] = []
 
         # Of the latest steps
         self.needs_closure = False  # an optimizer evaluates the loss again, as LBFGS does

@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterator
 
 from powertrain.compute.workload import Step
 from powertrain.errors import ConfigError
-from powertrain.runners import evaluation, metric_reduction, suspension
+from powertrain.runners import evaluation, flop_count, metric_reduction, suspension
 from powertrain.runners.active_run import TrainingRun
 from powertrain.runners.checks.schedule_notes import notes_on_schedules
 from powertrain.runners.checks.startup_report import warn_of_unseen_metrics
@@ -173,6 +173,8 @@ def remaining_steps(run: TrainingRun, loader: DistributedLoader) -> Generator[St
             if (step := next(steps, None)) is None:
                 progress.finished.append(key)
                 return
+            if run.flop_requests:
+                flop_count.count_for_requests(run, step)
             if run.state.observer:
                 run.state.observer.before_step(step)
             # Rank 0 alone reads the clock, and the step's all-reduce tells the others.

@@ -14,6 +14,7 @@ from powertrain.runners.metric_reduction import Sums, means
 
 if TYPE_CHECKING:
     from powertrain.callbacks.base import Callback
+    from powertrain.compute.flops import FlopCount
     from powertrain.engines.engine import Engine
     from powertrain.loggers.base import Logger
     from powertrain.runners.active_run import TrainingRun
@@ -148,6 +149,9 @@ class RunState:
             self.pending.add_reader(function)
         else:
             function(runner.batch_metrics)
+
+    def count_flops(self, function: Callable[[FlopCount | str], None]) -> None:
+        self.training_between_steps("count_flops").flop_requests.append(function)
 
     def is_loader_due(self, key: str, epoch: int) -> bool:
         return epoch % self.loader_periods.get(key, 1) == 0

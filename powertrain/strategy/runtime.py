@@ -54,6 +54,11 @@ class Runtime:
         return self.world_size // self.model_size
 
     @property
+    def device_count(self) -> int:
+        """How many devices the job uses."""
+        return self.world_size
+
+    @property
     def is_replica_leader(self) -> bool:
         """Whether this is the first of the ranks that share a copy of the model."""
         return self.rank % self.model_size == 0

@@ -58,6 +58,10 @@ class PipeRuntime(Runtime):
             raise ConfigError(f"The devices of a pipeline must be of one kind, not {list(options.devices or ())}.")
         self._other_gpus = list(dict.fromkeys(self.devices))[1:]
 
+    @property
+    def device_count(self) -> int:
+        return len(set(self.devices))
+
     def choose_device(self, device_types: tuple[str, ...] | None) -> torch.device:
         return _stage_device(self.options.devices[0] if self.options.devices else self.options.device)
 

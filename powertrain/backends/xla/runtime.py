@@ -51,11 +51,6 @@ class XLARuntime(Runtime):
         return torch.device("xla", 0)
 
     @property
-    def device_count(self) -> int:
-        """How many of XLA's devices the job uses."""
-        return 1
-
-    @property
     def spawns(self) -> bool:
         """Autograd supports only the devices that it knew at its first backward, so a late import would fail."""
         return "torch_xla" not in sys.modules

@@ -21,6 +21,7 @@ from powertrain.compat.modules import NormBase, own_buffers, persistent_buffer_n
 from powertrain.compat.patching import replaced
 from powertrain.compat.tensors import base_of
 from powertrain.compute import devices, gradients
+from powertrain.compute.flops import FlopCounter
 from powertrain.compute.workload import Loss, MicroBatch, Step, Workload
 from powertrain.distributed.batchnorm import batchnorm_layers
 from powertrain.distributed.collectives import Collectives
@@ -68,8 +69,22 @@ def measure(
 ) -> Measurement:
     """Every rank calls this. ``is_apart`` runs the samples as two micro-batches, and else they are one."""
     assert probe.together is not None
+    step = _step_of(list(probe.halves) if is_apart else [probe.together], runner.engine)
+    return measure_step(runner, workload, events, step, train, is_manual, probe.outgrows_step and not is_apart)
+
+
+def measure_step(
+    runner: Runner,
+    workload: Workload,
+    events: Events,
+    step: Step,
+    train: bool,
+    is_manual: bool,
+    offloads: bool = False,
+    counter: FlopCounter | None = None,
+) -> Measurement:
+    """The same for any step. ``offloads`` keeps its activations on the host, and ``counter`` sees its operations."""
     engine, own = runner.engine, Measurement()
-    step = _step_of(list(probe.halves) if is_apart else [probe.together], engine)
     micro_batches = MicroBatchRunner(runner, workload, events)
     micro_batches.is_observed, micro_batches.is_dry_run = False, True
     micro_batches.start_step(train)
@@ -77,9 +92,8 @@ def measure(
     def forward(micro_batch: MicroBatch) -> dict[str, Loss]:
         try:
             with (
-                _with_activations_offloaded(engine, own)
-                if probe.outgrows_step and not is_apart
-                else contextlib.nullcontext()
+                _with_activations_offloaded(engine, own) if offloads else contextlib.nullcontext(),
+                counter.in_forward() if counter else contextlib.nullcontext(),
             ):
                 losses = micro_batches.forward(micro_batch)
         except Exception as error:  # here, so that this rank goes on with the others
@@ -103,7 +117,7 @@ def measure(
         guard.checks_bounds, runner.global_batch_size = True, step.samples
         before = _buffer_sizes(workload)
         try:
-            _run(engine, step, forward, micro_batches, own)
+            _run(engine, step, forward, micro_batches, own, counter)
         except Exception as error:
             own.obstacle = own.obstacle or f"the step raised {error!r}"
         for name, (total, norm) in _buffer_sizes(workload).items():
@@ -119,10 +133,18 @@ def measure(
     return _joined(own, engine.runtime.world)
 
 
-def _run(engine: Engine, step: Step, forward: Any, micro_batches: MicroBatchRunner, own: Measurement) -> None:
+def _run(
+    engine: Engine,
+    step: Step,
+    forward: Any,
+    micro_batches: MicroBatchRunner,
+    own: Measurement,
+    counter: FlopCounter | None,
+) -> None:
     if micro_batches.train:
         engine.measure_gradients()
-    engine.forward_backward(step, forward, micro_batches.train)
+    with counter or contextlib.nullcontext():
+        engine.forward_backward(step, forward, micro_batches.train)
     result = engine.reduce_gradients(micro_batches.stats)
     own.means = {name: total / weight for name, (total, weight) in result.totals.weighted_metrics().items()}
     if micro_batches.train:
@@ -201,7 +223,7 @@ def _buffer_sizes(workload: Workload) -> dict[str, tuple[float, float]]:
 
 @contextlib.contextmanager
 def _held_fixed(workload: Workload, listeners: list[Any]) -> Iterator[None]:
-    """Assignment off dropout, BatchNorm's use of the batch, and their like, which have notes of their own.
+    """Turns off dropout, BatchNorm's use of the batch, and their like, which have notes of their own.
 
     The rest stays in train mode, where many models compute their loss. Attributes are the caller's to restore.
     """
