@@ -40,14 +40,17 @@ def can_fuse(optimizer: Optimizer, workload: Workload, is_sharded: bool) -> bool
     return True
 
 
-def can_skip_on_device(optimizer: Optimizer, is_fused_by_us: bool) -> bool:
-    """Whether its next step runs nothing but fused kernels, which leave all as it is if ``found_inf`` is set."""
+def is_plain(optimizer: Optimizer) -> bool:
+    """Whether it is torch's Adam, AdamW or SGD, and its step runs none of the user's code."""
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD) or has_replaced_step(optimizer):
         return False
     hooks = (hook for table in step_hook_tables(optimizer) for hook in table.values())
-    if has_global_step_hooks() or not all(map(is_our_hook, hooks)):
-        return False
-    if not all(group["fused"] for group in optimizer.param_groups):
+    return not has_global_step_hooks() and all(map(is_our_hook, hooks))
+
+
+def can_skip_on_device(optimizer: Optimizer, is_fused_by_us: bool) -> bool:
+    """Whether its next step runs nothing but fused kernels, which leave all as it is if ``found_inf`` is set."""
+    if not is_plain(optimizer) or not all(group["fused"] for group in optimizer.param_groups):
         return False
     if type(optimizer) is not torch.optim.SGD:
         return True

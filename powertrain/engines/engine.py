@@ -18,6 +18,7 @@ from powertrain.backends.single import SingleDevice
 from powertrain.checkpoints.codec import fetched
 from powertrain.checkpoints.modules import module_state
 from powertrain.compute import allocator, devices, precision
+from powertrain.compute.async_read import can_read_later
 from powertrain.compute.fused_optimizers import skipping_if
 from powertrain.compute.gradient_hooks import HeldHooks
 from powertrain.compute.lazy_layers import seeded_by_name
@@ -208,8 +209,7 @@ class Engine(Subclassable):
             self._weighting = LossWeighting(context)
             self._manual = ManualSteps(context, self._reduction)
         self._refuse_unsupported(work)
-        is_gpu = devices.is_discrete(self.device) and devices.has_float64(self.device)
-        context.may_defer = is_gpu and self.strategy.capabilities.skips_on_device
+        context.may_defer = self.strategy.capabilities.skips_on_device and can_read_later(self.device)
         self._reduction.update_may_draw = not self.sharded and any(map(may_draw_in_step, work.optimizers.values()))
         context.cleanup.enter_context(seeded_by_name(work.module, work.seed, self.seed, self.device))
         if self.precision != "fp32" and work.optimizers:

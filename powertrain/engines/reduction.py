@@ -84,6 +84,8 @@ class GradientReduction:
         if any(tensor.is_cpu for own in local.values() for tensor in own.tensors):  # offloaded
             return False
         optimizers = context.workload.optimizers.values()
+        if can_skip := context.placement.can_skip_update:
+            return all(map(can_skip, optimizers))
         return all(can_skip_on_device(optimizer, optimizer in context.fused_optimizers) for optimizer in optimizers)
 
     def _defer(self, step: ActiveStep, totals: SplitStats, deferred: DeferredResult) -> StepResult:

@@ -77,7 +77,7 @@ class PendingSteps:
     def end_step(self) -> None:
         """Log the step that has just ended: now, or once its numbers are here."""
         steps, run = self._steps, self._run
-        if steps and "batch_metrics" in vars(run.runner):  # the user's code has replaced them, unread
+        if steps and not self.is_latest_pending:  # the user's code has replaced them, unread
             self.finish()
         if not steps:
             run.log(run.runner.batch_metrics, "batch")

@@ -19,7 +19,7 @@ class Capabilities:
             Otherwise the engine does, once a step.
         lazy_init: It serves the option ``lazy_init``.
         skips_on_device: Its update is the ``step`` of the user's optimizers, and it needs no loss, loss weight or norm
-            on the host. On a GPU, a step with fused optimizers then does not wait for the device.
+            on the host. A step with fused optimizers then does not wait for a GPU.
         refusals: What it cannot serve, each with the reason and an engine that can. A key is ``"manual steps"``,
             ``"several losses"``, ``"several optimizers"``, ``"sparse gradients"``, ``"lazy layers"``, or the name of
             an optimizer's class.

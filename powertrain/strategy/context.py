@@ -38,6 +38,8 @@ class Placement:
         replica_group: For a weight or buffer, gives a key that this rank shares with those that should hold the same
             values; None if there are none. By default, all ranks hold the same values of each plain tensor.
         gather_kept_shards: Called on every rank as a run ends, to all-gather the shards that the user's code has kept.
+        can_skip_update: For a strategy whose ``optimizer_step`` heeds the attribute ``found_inf`` by itself, whether
+            it can in an optimizer's next step. By default, only torch's fused kernels can.
         times_resharded: A strategy that moves weights between ranks within a run adds 1 each time, on every rank.
     """
 
@@ -48,6 +50,7 @@ class Placement:
     replica_group: Callable[[torch.Tensor], Hashable | None] | None = None
     gather_kept_shards: Callable[[], None] | None = None
     times_resharded: int = 0
+    can_skip_update: Callable[[Optimizer], bool] | None = None
 
 
 class Context:

@@ -38,6 +38,31 @@ def test_spmd_cuts_the_batch_and_does_not_compile_each_step(engine):
     assert compiles[-1] == compiles[3]
 
 
+@pytest.mark.engines("xla-ddp:2")
+@pytest.mark.parametrize(
+    "kind", [torch.optim.AdamW, functools.partial(torch.optim.SGD, momentum=0.9)], ids=["AdamW", "SGD"]
+)
+def test_a_step_is_read_after_the_next_is_launched_and_a_nan_is_skipped_all_the_same(engine, kind, folder):
+    from torch_xla.core import xla_model
+    from torch_xla.debug import metrics
+
+    def handle(runner, batch):
+        xla_model.wait_device_ops()  # a program is counted when it ends
+        programs = [(metrics.metric_data(name) or [0])[0] for name in ("CompileTime", "ExecuteReplicatedTime")]
+        seen.append((len(runner._run_state.pending._steps), *programs))
+        return classify(runner, batch)
+
+    batches, model, expected, seen = list(DataLoader(points(64), 8)), mlp(), mlp(), []
+    for number in (3, 4, 7):
+        batches[number][0][0, 0] = torch.nan
+    optimizer, plain = kind(model.parameters(), 0.05), kind(expected.parameters(), 0.05)
+    runner = train(engine, handle, model, batches, optimizer=optimizer, logdir=folder)
+    assert_same(model, plain_loop(expected, batches[:3] + batches[5:7], optimizer=plain))
+    torch.testing.assert_close(optimizer.state_dict()["state"], plain.state_dict()["state"], atol=1e-5, rtol=0)
+    assert runner.epoch_metrics["train"]["skipped_steps"] == 3
+    assert [last - third for last, third in zip(seen[7], seen[3])] == [0, 0, 4 * 2] and seen[7][0] == 1
+
+
 def samples(rows):
     """Ten batches, each with another count of ignored labels."""
     torch.manual_seed(0)

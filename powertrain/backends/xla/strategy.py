@@ -6,15 +6,18 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch.optim import Optimizer
 
 from powertrain.backends.xla.runtime import SPMDRuntime, XLARuntime, torch_xla
+from powertrain.backends.xla.skipping import SkippedUpdates
 from powertrain.backends.xla.workarounds import MatchOtherDevices
 from powertrain.batches import leaves
 from powertrain.compat.autograd import is_in_backward
 from powertrain.compat.module_calls import Call, routed
+from powertrain.compat.optimizers import supports_hooks
 from powertrain.errors import UnsupportedError
 from powertrain.strategy import ActiveStep, Capabilities, Context, EngineOptions, Strategy
 
@@ -36,6 +39,7 @@ class XLA(Strategy):
             "lazy layers": "they have no values to move to XLA. Call the model once on a sample when you build it.",
         },
         conformance_options={"host_dropout": True},
+        skips_on_device=True,
     )
 
     def __init__(self, context: Context) -> None:
@@ -43,12 +47,17 @@ class XLA(Strategy):
         if context.options.compile:
             raise UnsupportedError(f"The engine {context.name!r} compiles every step already. Unset compile.")
         self._match_other_devices = functools.partial(MatchOtherDevices, context.options.host_dropout)
+        self._skipped = SkippedUpdates()
 
     def setup(self) -> None:
         context = self.context
         self._turn_off_other_kernels()
         context.apply_model_options(recompute_context=self._match_other_devices)
         context.move_to_device()
+        context.cleanup.callback(self._skipped.settle)
+        for optimizer in filter(supports_hooks, context.workload.optimizers.values()):
+            context.cleanup.enter_context(optimizer.register_step_pre_hook(self._skipped.before_step))
+        context.placement.can_skip_update = self._skipped.can_skip
         if context.recomputation:
             for block in context.recomputation.blocks:
                 context.cleanup.enter_context(routed(block, _behind_barrier))
@@ -74,10 +83,21 @@ class XLA(Strategy):
                 losses = step.forward(micro_batch)
             step.backward(losses)
             torch_xla().sync()  # else reading the step's numbers would run the micro-batch, and the update run it again
+        if not step.train:  # else the sums would be computed in the next batch's program, which would be a new one
+            step.after_all_reduce(lambda _: torch_xla().sync())
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
-        super().optimizer_step(optimizer, closure)
+        with self._skipped.around_step(optimizer):
+            super().optimizer_step(optimizer, closure)
         torch_xla().sync()
+
+    def sharded_state_dict(self) -> dict[str, Any]:
+        self._skipped.settle()
+        return super().sharded_state_dict()
+
+    def user_code(self, on_all_ranks: bool) -> AbstractContextManager[Any]:
+        self._skipped.settle()
+        return super().user_code(on_all_ranks)
 
 
 class SPMD(XLA):
