@@ -62,7 +62,7 @@ def is_profiling() -> bool:
 
 def has_patched_class(optimizer: Optimizer) -> bool:
     """Whether a function from outside torch has been put in the class of one of torch's optimizers, as its ``step``."""
-    step = type(optimizer).step
+    step: Any = type(optimizer).step
     while step is not None:
         if not getattr(step, "__globals__", {}).get("__name__", "").startswith("torch.optim."):
             return True

@@ -47,7 +47,7 @@ class Unsent(torch.Tensor):
         return func(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For TorchScript and C++, which hold on to this very tensor."""
         args, kwargs = tree_map_only(Unsent, lambda tensor: tensor._read(), (args, kwargs or {}))
         return func(*args, **kwargs)
