@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -63,7 +63,6 @@ class DDPReducer:
         context: The strategy's.
         wrap: Wraps a module in DDP, in place of torch's constructor. It may return None if there is no other rank.
         backward: Called in place of ``loss.backward``.
-        holders: Gives how many ranks hold the parameter with an index, if not just the data-parallel ones.
     """
 
     def __init__(
@@ -71,9 +70,7 @@ class DDPReducer:
         context: Context,
         wrap: Callable[[nn.Module], DistributedDataParallel | None] | None = None,
         backward: Backward = plain_backward,
-        holders: Callable[[int], int] | None = None,
     ) -> None:
-        self._holders = holders
         self._context, self._wrap, self._backward = context, wrap or self._plain_ddp, backward
         self.ddp: DistributedDataParallel | None = None
         self._hooks = context.cleanup.enter_context(contextlib.ExitStack())
@@ -90,18 +87,14 @@ class DDPReducer:
             gradient_as_bucket_view=options.gradient_as_bucket_view,
         )
 
-    def rebuild(self, absent: Collection[nn.Parameter] = ()) -> None:
-        """DDP serves the parameters that were trainable when it was built, so each change needs a new one.
-
-        Args:
-            absent: Parameters that never get a gradient on these ranks.
-        """
-        self.close()
+    def rebuild(self) -> None:
+        """DDP serves the parameters that were trainable when it was built, so each change needs a new one."""
+        self._hooks.close()
         workload, parameters = self._context.workload, self._context.parameters
         # DDP reduces after one backward. Several losses take one each, so their gradients are reduced afterwards.
         left_out = parameters if len(workload.objectives) > 1 else workload.sparse_parameters()
-        self._left_out = [parameter for parameter in left_out if not (is_lazy(parameter) or parameter in absent)]
-        ignored = {*self._left_out, *filter(is_lazy, parameters), *absent}
+        self._left_out = [parameter for parameter in left_out if not is_lazy(parameter)]
+        ignored = {*self._left_out, *filter(is_lazy, parameters)}
         self._served = [parameter for parameter in parameters if parameter.requires_grad and parameter not in ignored]
         if not self._served:
             return
@@ -116,10 +109,6 @@ class DDPReducer:
         self._hooks.callback(accumulators.clear)
         for index, node in enumerate(accumulators):
             self._hooks.enter_context(node.register_hook(functools.partial(self._mark_reached, index)))
-
-    def close(self) -> None:
-        """Drop DDP, until the next ``rebuild``."""
-        self._hooks.close()
 
     def _mark_reached(self, index: int, *_: Any) -> None:
         self._reached.add(index)
@@ -141,15 +130,6 @@ class DDPReducer:
             ddp.require_backward_grad_sync = False
         return losses
 
-    def last_backward(self, step: ActiveStep, loss: torch.Tensor, retain: bool, overlaps: bool) -> None:
-        """For a step whose other passes have run outside DDP. Without ``overlaps``, DDP reduces afterwards."""
-        if (ddp := self.ddp) is None:
-            self._backward(loss, retain)
-            return
-        ddp.require_backward_grad_sync = overlaps and not self._context.collectives.are_due_in_backward()
-        ddp(lambda: None)
-        self._last_backward(ddp, step, loss, retain)
-
     def _last_backward(self, ddp: DistributedDataParallel, step: ActiveStep, loss: torch.Tensor, retain: bool) -> None:
         self._reached.clear()
         self._backward(loss, retain)
@@ -161,9 +141,12 @@ class DDPReducer:
             # The reducer waits for every parameter. Feeding it zeros for those that backward did not
             # reach costs nothing where there are none, unlike its own search of each step's graph.
             missing = [parameter for index, parameter in enumerate(self._served) if index not in self._reached]
-            step.report_unused([parameter for parameter in missing if parameter.grad is None], self._holders)
+            step.report_unused([parameter for parameter in missing if parameter.grad is None])
             zeros = [parameter.new_zeros(()).expand_as(parameter) for parameter in missing]
-            with hooks_suspended(missing, after_accumulation=True):
+            with hooks_suspended(missing, after_accumulation=True), contextlib.ExitStack() as undo:
+                for parameter in missing:
+                    if not parameter.requires_grad:  # frozen within this step
+                        undo.callback(parameter.requires_grad_(True).requires_grad_, False)
                 torch.autograd.backward(missing, zeros)
 
     def average_the_rest(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from torch.autograd import profiler
@@ -64,7 +65,7 @@ def has_patched_class(optimizer: Optimizer) -> bool:
     """Whether a function from outside torch has been put in the class of one of torch's optimizers, as its ``step``."""
     step: Any = type(optimizer).step
     while step is not None:
-        if not getattr(step, "__globals__", {}).get("__name__", "").startswith("torch.optim."):
+        if type(step) is not FunctionType or not step.__globals__.get("__name__", "").startswith("torch.optim."):
             return True
         step = getattr(step, "__wrapped__", None)
     return False
@@ -74,6 +75,6 @@ def has_replaced_step(optimizer: Optimizer) -> bool:
     """Whether ``step`` is set on the instance, other than by a scheduler, which only notes the call."""
     if "step" not in vars(optimizer):
         return False
-    # functools.wraps copies the scheduler's mark to whatever wraps its wrapper.
+    # A scheduler marks its wrapper of a user's step too, and functools.wraps copies the mark to an outer wrapper.
     step, inner = optimizer.step, getattr(optimizer.step, "__wrapped__", None)
-    return not hasattr(step, "_wrapped_by_lr_sched") or hasattr(inner, "_wrapped_by_lr_sched")
+    return not hasattr(step, "_wrapped_by_lr_sched") or inner is not type(optimizer).step

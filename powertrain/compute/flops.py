@@ -71,7 +71,7 @@ class FlopCounter(TorchDispatchMode):
         with_checksums: Other ranks work on the same samples, and may repeat some of the operations.
 
     Attributes:
-        unknown: The name of a kernel that has run, and whose many FLOPs we have no formula for.
+        obstacle: Why the count is not complete: an error, or a kernel whose many FLOPs we have no formula for.
     """
 
     supports_higher_order_operators = True
@@ -79,7 +79,7 @@ class FlopCounter(TorchDispatchMode):
     def __init__(self, with_checksums: bool) -> None:
         super().__init__()
         self.operations: list[Operation] = []
-        self.unknown = ""
+        self.obstacle = ""
         self._with_checksums = with_checksums
         self._is_in_forward = False
 
@@ -89,8 +89,19 @@ class FlopCounter(TorchDispatchMode):
         self._is_in_forward = True
         try:
             yield
+        except Exception as error:
+            self._note(error)
+            raise
         finally:
             self._is_in_forward = False
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
+        super().__exit__(kind, error, trace)
+        if error is not None:
+            self._note(error)
+
+    def _note(self, error: BaseException) -> None:
+        self.obstacle = self.obstacle or f"the dry run has raised {error!r}"
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -114,7 +125,7 @@ class FlopCounter(TorchDispatchMode):
         if operator in flop_registry:
             return flop_registry[operator](*args, **kwargs, out_val=result)
         if _RNN.search(name) or "attention" in name or "grouped_mm" in name:
-            self.unknown = name
+            self.obstacle = self.obstacle or f"there is no formula for the kernel {name}"
         return 0
 
 

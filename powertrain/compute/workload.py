@@ -198,6 +198,7 @@ class Step:
         loader_totals: After that all-reduce, their sums over the ranks.
         is_in_reusable_memory: A batch lies in the user's own pinned memory, which may be filled again for the next
             step. So its copy to the device has to be done by then.
+        is_first: Of this pass over its loader.
     """
 
     micro_batches: list[MicroBatch]
@@ -210,6 +211,7 @@ class Step:
     loader_report: Mapping[str, float] | None = None
     loader_totals: Mapping[str, Scalar] | None = None
     is_in_reusable_memory: bool = False
+    is_first: bool = False
 
 
 class Loss(NamedTuple):

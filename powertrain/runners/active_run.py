@@ -124,7 +124,7 @@ class TrainingRun(ActiveRun):
         self.first_step = self.progress.step  # of this call, which may be a resume
         self.trains = any(loader.train for loader in loaders)
         self.waiting_saves: list[tuple[Sequence[Path], bool]] = []  # asked for in the events that end a step
-        self.flop_requests: list[Callable[[FlopCount | str], None]] = []
+        self.flop_requests: list[tuple[Callable[[FlopCount | str], None], bool]] = []  # each with was_manual_step
 
         # Of the latest steps
         self.needs_closure = False  # an optimizer evaluates the loss again, as LBFGS does

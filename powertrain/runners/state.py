@@ -151,7 +151,8 @@ class RunState:
             function(runner.batch_metrics)
 
     def count_flops(self, function: Callable[[FlopCount | str], None]) -> None:
-        self.training_between_steps("count_flops").flop_requests.append(function)
+        run = self.training_between_steps("count_flops")
+        run.flop_requests.append((function, run.was_manual_step))
 
     def is_loader_due(self, key: str, epoch: int) -> bool:
         return epoch % self.loader_periods.get(key, 1) == 0

@@ -1,6 +1,7 @@
 """What the mesh sends, and when: gradients during backward, and in evaluation only the activations that are used."""
 
 import contextlib
+import itertools
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
+from powertrain.backends.mesh import bucket_reducer
 from powertrain.backends.mesh.pipeline import schedules
 from powertrain.backends.mesh.pipeline.p2p import P2PChannel
 from powertrain.compat.c10d import collective_counts
@@ -24,9 +26,9 @@ def replicated(engine):
     return engine.replace(tp=1) if engine.world_size == 2 else engine
 
 
-def deep(width=4):
+def deep():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, width), *(nn.Linear(width, width) for _ in range(4)), nn.Linear(width, 4))
+    return nn.Sequential(*(nn.Linear(4, 4) for _ in range(6)))
 
 
 @pytest.mark.portable
@@ -39,14 +41,13 @@ def test_gradients_are_reduced_while_the_last_backward_runs(engine):
         if output.requires_grad:
             output.register_hook(lambda _: seen.append(reductions()))
 
-    engine, model, seen = replicated(engine), deep(1024), []
+    engine, model, seen = replicated(engine), deep(), []
     model[0 if engine.name == "tp" or engine.rank % 2 else 3].register_forward_hook(note)
     batches = list(DataLoader(points(16), 4))
-    train(engine, classify, model, batches, lr=0.01, micro_batch_size=1, self_check=False)
+    with mock.patch.object(bucket_reducer, "_BUCKET_BYTES", 1):
+        train(engine, classify, model, batches, lr=0.01, micro_batch_size=1, self_check=False)
     assert seen[-1] > seen[-2]  # from the step's first backward to the last one's last layer
-    assert_same(
-        model, plain_loop(expected := deep(1024), batches, optimizer=torch.optim.SGD(expected.parameters(), 0.01))
-    )
+    assert_same(model, plain_loop(expected := deep(), batches, optimizer=torch.optim.SGD(expected.parameters(), 0.01)))
 
 
 @pytest.mark.portable
@@ -75,20 +76,39 @@ def test_a_layer_that_some_replicas_or_all_skip(engine):
     assert_same(model, plain_loop(expected, batches, loss, adamw(expected)))
 
 
+def added_twice(model, batch):
+    hidden = model[0](batch[0])
+    for _ in range(2):
+        hidden = checkpoint(model[1], hidden, use_reentrant=True)
+    return F.cross_entropy(hidden, batch[1])
+
+
+def sparse(model, batch):
+    return F.embedding(batch[1], model[0].weight, sparse=True).square().mean()
+
+
+def thawed(model, batch):
+    return F.cross_entropy(model.requires_grad_(True)(batch[0]), batch[1])
+
+
+def frozen(model, batch):
+    model[1].requires_grad_(False)
+    return F.cross_entropy(model(batch[0]), batch[1])
+
+
 @pytest.mark.engines("tp:2")
-def test_gradients_that_ddp_cannot_serve_are_reduced_after_backward(engine):
-    def twice(model, batch):
-        hidden = model[0](batch[0])
-        for _ in range(2):
-            hidden = checkpoint(model[1], hidden, use_reentrant=True)
-        return F.cross_entropy(hidden, batch[1])
+@pytest.mark.parametrize("later", [added_twice, sparse, thawed, frozen])
+def test_gradients_that_change_their_kind_within_a_later_step(engine, later):
+    def loss(model, batch, step):
+        return later(model, batch) if step >= 2 else F.cross_entropy(model(batch[0]), batch[1])
 
-    def sparse(model, batch):
-        return F.embedding(batch[1], model[0].weight, sparse=True).square().mean()
-
-    for loss in twice, sparse:
-        runner = train(replicated(engine), lambda runner, batch, loss=loss: loss(runner.model, batch), deep(), LOADER)
-        assert_same(runner.model, plain_loop(deep(), LOADER, loss))
+    model, expected, steps = deep(), deep(), itertools.count()
+    for one in model, expected:
+        one[2].requires_grad_(False)
+    engine = replicated(engine)
+    with mock.patch.object(bucket_reducer, "_BUCKET_BYTES", 1):
+        train(engine, lambda runner, batch: loss(runner.model, batch, runner.step), model, LOADER, self_check=False)
+    assert_same(model, plain_loop(expected, LOADER, lambda model, batch: loss(model, batch, next(steps))))
 
 
 @contextlib.contextmanager
@@ -186,3 +206,16 @@ def test_an_error_in_evaluation_reaches_every_stage(engine):
 
     with pytest.raises(KeyError, match="only here"):
         evaluated(engine, handle, deep())
+
+
+@pipelines
+def test_a_late_use_within_full_parameters(engine):
+    def handle(runner, batch):
+        hidden = runner.model[0](batch[0])
+        if runner.loader_batch_step != 3:
+            return runner.model[1:](hidden).mean()
+        doubled = hidden * 2
+        with runner.engine.full_parameters():
+            return runner.model[1:](doubled / 2).mean()
+
+    assert evaluated(engine, handle, deep())["loss"] == pytest.approx(deep()(points(40)[:][0]).mean().item(), abs=1e-6)

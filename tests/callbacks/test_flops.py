@@ -144,3 +144,37 @@ def test_what_cannot_be_counted_is_left_out_and_named_if_mfu_was_due(peak):
 def test_the_peak_of_a_known_gpu(name, teraflops):
     with mock.patch("torch.cuda.get_device_name", return_value=name):
         assert peak_flops_of(torch.device("cuda")) == (teraflops and teraflops * 1e12)
+
+
+def test_an_optimizer_that_steps_within_backward_makes_no_extra_update():
+    def run(*callbacks):
+        def update(parameter):
+            parameter.data.add_(parameter.grad, alpha=-0.1)
+            parameter.grad = None
+
+        model = mlp()
+        for parameter in model.parameters():
+            parameter.register_post_accumulate_grad_hook(update)
+        return train("cpu", classify, model, LOADER, callbacks=list(callbacks)).model
+
+    assert_same(run(pt.ThroughputCallback()), run(), 0)
+
+
+def test_gradients_that_manual_steps_accumulate_outlast_the_count():
+    def accumulate(runner, batch):
+        loss = runner.batch_metrics["loss"] = classify(runner, batch)
+        if runner.is_train_loader:
+            runner.engine.backward(loss)
+            if runner.step == 2:
+                runner.optimizer.step()
+
+    loaders = {"train": LOADER, "valid": LOADER}
+    counted, steps = steps_of("cpu", accumulate, mlp(), loaders, valid_every_steps=1)
+    assert steps[1]["flops_per_sample"] == OF_MLP
+    assert_same(counted.model, train("cpu", accumulate, mlp(), loaders).model, 0)
+
+
+@pytest.mark.portable
+@pytest.mark.engines("de")
+def test_an_overflow_in_fp16_does_not_cost_the_count(engine):
+    assert flops_of(engine.replace(precision="fp16", initial_loss_scale=2.0**40), classify, mlp(), LOADER)[1] == OF_MLP

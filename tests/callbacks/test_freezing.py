@@ -1,10 +1,13 @@
 """FreezeCallback, against plain loops."""
 
+import itertools
+
 import pytest
 import torch
 from callback_jobs import BOTH, LOADER, VALID, resumed
 from jobs import assert_same, classify, each_family, mlp, plain_loop, points, train
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 import powertrain as pt
@@ -66,3 +69,14 @@ def test_the_released_names_are_aliases():
     assert callback.unfreeze_step == 7
     with pytest.raises(pt.ConfigError, match="thaw_step is another name for unfreeze_step"):
         pt.FreezeCallback("0", unfreeze_step=1, thaw_step=2)
+
+
+@pytest.mark.engines("ddp:2")
+def test_a_layer_that_handle_batch_freezes(engine):
+    def loss(model, batch, step):
+        model[0].requires_grad_(step < 1)
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+    batches, steps = DataLoader(points(), 8), itertools.count()
+    runner = train(engine, lambda runner, batch: loss(runner.model, batch, runner.step), mlp(), batches)
+    assert_same(runner.model, plain_loop(mlp(), batches, lambda model, batch: loss(model, batch, next(steps))))

@@ -1,6 +1,8 @@
 """The engine's short way to a fused Adam's kernel gives the bits of `optimizer.step()`, and hides from nobody."""
 
+import contextlib
 import functools
+import types
 import warnings
 from unittest import mock
 
@@ -47,7 +49,14 @@ def replacing(owner, note):
     return mock.patch.object(owner, "step", functools.wraps(original)(lambda *args: (note(), original(*args))[1]))
 
 
-@pytest.mark.parametrize("watch", [on_the_instance, on_all, replacing, lambda one, note: replacing(type(one), note)])
+def under_a_scheduler(optimizer, note):
+    optimizer.step = types.MethodType(lambda own: (note(), type(own).step(own)), optimizer)
+    return contextlib.nullcontext(torch.optim.lr_scheduler.StepLR(optimizer, 1))
+
+
+@pytest.mark.parametrize(
+    "watch", [on_the_instance, on_all, replacing, under_a_scheduler, lambda one, note: replacing(type(one), note)]
+)
 def test_whoever_watches_step_sees_every_one(watch):
     model, seen = mlp(), []
     optimizer = torch.optim.Adam(model.parameters())

@@ -194,9 +194,7 @@ class Mesh(Strategy):
             submesh = self.mesh.submesh(DATA, "fsdp")
             self.data_parallel = FullyShard(self.context, self.view, submesh, self._blocks, without_values)
         else:
-            self.data_parallel = PlainDataParallel(
-                self.context, self.state.remote, self.gradient_sync.holder_count, self._may_reduce_in_backward
-            )
+            self.data_parallel = PlainDataParallel(self.context, self._may_reduce_in_backward)
 
     def _may_reduce_in_backward(self) -> bool:
         """The sequential schedule has collectives in backward, and a replica that skips a layer reaches them sooner."""
@@ -260,6 +258,8 @@ class Mesh(Strategy):
         if self.pipeline:
             objectives = list(self.context.workload.objectives) if step.train else []
             forward = functools.partial(self.pipeline.forward, forward, objectives, len(step.batch.micro_batches))
+            if step.batch.is_first and not step.train:
+                self.pipeline.start_evaluation()
         for micro_batch in step:
             self._reset_rng()
             with self.view.guarded("outside its layer's call"):
@@ -375,6 +375,8 @@ class Mesh(Strategy):
             )
         if context.micro_batch is None:
             context.world.barrier()  # raises if some ranks have not entered
+        elif self.pipeline:
+            self.pipeline.fetch_unsent()
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.data_parallel.all_gathered())
             stack.enter_context(self._all_gathered_in_graph() if is_in_graph else self.state.all_gathered())

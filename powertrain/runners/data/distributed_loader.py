@@ -67,7 +67,8 @@ class DistributedLoader:
         pins_anew = getattr(self.wrapped, "pin_memory", False) or getattr(self.wrapped, "num_workers", 0)
         looks_for_pinned = self.engine.context.may_defer and not pins_anew
         with contextlib.closing(self._steps(epoch, start)) as steps:
-            for step in steps:
+            for number, step in enumerate(steps):
+                step.is_first = not number
                 step.is_in_reusable_memory = looks_for_pinned and has_pinned([one.batch for one in step.micro_batches])
                 self._given += 1
                 yield step

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from powertrain.compute.placeholders import name_of
 from powertrain.errors import UnsupportedError
 
 CallKey = tuple[int, int]  # a call's position in the micro-batch, and its layer
+_ALL_FETCHED = 2**31  # where a stage is, beyond any layer
 _METADATA = {"__len__", "device", "dim", "dtype", "is_cpu", "is_cuda", "layout", "ndim", "numel", "shape", "size"}
 
 
@@ -81,25 +83,30 @@ class ScheduleOnDemand(ScheduleSequential):
     Args:
         stage: This rank's.
         is_used: Whether this stage has used each call's output in any micro-batch so far. It is updated.
+        final_layers: Their outputs always come as plain tensors, since they may go to compiled code or an extension.
     """
 
-    def __init__(self, stage: StageInfo, is_used: dict[CallKey, bool]) -> None:
+    def __init__(self, stage: StageInfo, is_used: dict[CallKey, bool], final_layers: Collection[int]) -> None:
         super().__init__(stage)
-        self._is_used = is_used
-        self._outputs: list[_Output] = []
+        self._is_used, self._final_layers = is_used, final_layers
+        self._calls = 0
+        self._outputs: dict[int, _Output] = {}  # by position, until no stage has a stand-in; the same on all stages
         self._wants_next = True
         self._wanting: list[int] = []  # the stages, as of the last meeting
 
     def call_layer(self, layer: int, owner: int, run: Callable[[], LayerResult], inputs: Any) -> LayerResult:
         if owner == self.stage.number:
             _make_plain(list(leaves(inputs)))
+        if layer in self._final_layers:
+            self._is_used[self._calls, layer] = True
         # An output is sent the first time too. A stage that has to ask for it waits until the others meet again.
-        self._wants_next = torch.is_grad_enabled() or self._is_used.get((len(self._outputs), layer), True)
+        self._wants_next = torch.is_grad_enabled() or self._is_used.get((self._calls, layer), True)
         return super().call_layer(layer, owner, run, inputs)
 
     def _share(self, owner: int, metadata: OutputMetadata, own_tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        stage, output = self.stage, _Output((len(self._outputs), metadata.layer), owner)
-        self._outputs.append(output)
+        stage, output = self.stage, _Output((self._calls, metadata.layer), owner)
+        self._outputs[self._calls] = output
+        self._calls += 1
         targets = [number for number in self._wanting if number != owner]
         if len(targets) == len(stage.ranks) - 1:
             values = super()._share(owner, metadata, own_tensors)
@@ -153,7 +160,7 @@ class ScheduleOnDemand(ScheduleSequential):
         number, count = self.stage.number, len(self.stage.ranks)
         wants, asks = [0] * count, [0] * count
         wants[number], asks[number] = self._wants_next, 0 if asked is None else asked.key[0] + 1
-        are_alive = [int(bool(output.alive())) for output in self._outputs]
+        are_alive = [int(bool(output.alive())) for output in self._outputs.values()]
         numbers = super()._all_reduce_max([*own, *wants, *asks, *are_alive])
         own, rest = numbers[: len(own)], numbers[len(own) :]
         wants, asks, are_alive = rest[:count], rest[count : 2 * count], rest[2 * count :]
@@ -167,13 +174,19 @@ class ScheduleOnDemand(ScheduleSequential):
                 output.values = self.stage.activations.receive(output.owner)[1]
         if any(asks):
             return None
-        for output, is_alive in zip(self._outputs, are_alive):
-            if not is_alive:
-                output.values = None
+        self._outputs = dict(itertools.compress(self._outputs.items(), are_alive))
         self._wanting = [stage for stage in range(count) if wants[stage]]
         return own
 
+    def _make_all_plain(self) -> None:
+        if not self._is_over:
+            _make_plain([tensor for output in self._outputs.values() for tensor in output.alive()])
+
+    def fetch_all(self) -> None:
+        """Afterwards no stage has to ask for an output made so far."""
+        self._make_all_plain()
+        self._meet(_ALL_FETCHED)
+
     def finish(self) -> bool:
-        for output in self._outputs if not self._is_over else ():  # the user's code has kept these
-            _make_plain(output.alive())
+        self._make_all_plain()  # the user's code has kept these
         return super().finish()

@@ -79,6 +79,8 @@ class Pipeline:
         self._hooked_only_here: set[tuple[int, int]] = set()
         self._leak_detector: LeakDetector | None = None
         self._used_in_evaluation: dict[CallKey, bool] = {}
+        stages = [*stage_of.values(), -1]
+        self._final_layers = {index for index in range(len(stage_of)) if stages[index + 1] < stages[index]}  # of models
         self._schedule: Schedule | None = None  # while a micro-batch's forward runs
         self._is_in_layer = self.is_overlapped = False
         self._pending_backwards: collections.deque[Callable[[], None]] = collections.deque()
@@ -190,7 +192,7 @@ class Pipeline:
             self._pending_sends.append([])
             schedule = Schedule1F1B(self.stage, self.trace, self._pending_sends[-1])
         elif self._may_overlap and not torch.is_grad_enabled():
-            schedule = ScheduleOnDemand(self.stage, self._used_in_evaluation)
+            schedule = ScheduleOnDemand(self.stage, self._used_in_evaluation, self._final_layers)
         else:
             schedule = ScheduleSequential(self.stage, new_trace)
             if objectives and not self.stage.is_last:
@@ -220,6 +222,15 @@ class Pipeline:
         zero = sum(schedule.dummy_edges, torch.zeros((), device=self.stage.device, requires_grad=True) * 1)
         counts = self.stage.is_last
         return {name: Loss(zero + (value if counts else 0), weight) for name, (value, weight) in losses.items()}
+
+    def start_evaluation(self) -> None:
+        """Of a loader, whose code may use other outputs than the last one's."""
+        self._used_in_evaluation.clear()
+
+    def fetch_unsent(self) -> None:
+        """Within a micro-batch, before the stages make other collectives together. Every stage calls this."""
+        if isinstance(self._schedule, ScheduleOnDemand):
+            self._schedule.fetch_all()
 
     def _check_losses(self, losses: dict[str, Loss]) -> None:
         values = [loss.value for loss in losses.values()]
