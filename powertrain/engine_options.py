@@ -43,6 +43,7 @@ class EngineOptions:
     memory: str | Positive | None = None  # the most that a process may use in a trial, such as "40GB"
     cudnn_benchmark: bool | None = None
     cudnn_deterministic: bool | None = None
+    exact_threads: Count | None = None  # of each rank's CPU kernels in exact mode; by default the checkpoint's, or 1
 
     def __post_init__(self) -> None:
         check_nproc(self.nproc or 1)

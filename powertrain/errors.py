@@ -77,3 +77,8 @@ def suggest(name: object, known: Iterable[str]) -> str:
     """Offers the nearest known name, and lists them all."""
     choices = sorted(known)
     return f"{did_you_mean(name, choices)}Known: {', '.join(choices)}." if choices else "There are none."
+
+
+def inexact(what: str, remedy: str) -> UnsupportedError:
+    """The refusal of something whose bits exact mode cannot promise."""
+    return UnsupportedError(f"exact=True cannot promise the same bits with {what}. {remedy}, or unset exact.")

@@ -25,6 +25,7 @@ def count_or_auto(text: str) -> int | str:
 _SETTING_FLAGS: list[_Flag] = [
     ("--engine", "engine", str, "the backend; `powertrain engines` lists them"),
     ("--micro-batch-size", "micro_batch_size", count_or_auto, "samples in one forward pass on one rank, or 'auto'"),
+    ("--exact", "exact", None, "the same bits on any process count and across resumes; needs --micro-batch-size"),
     ("--epochs", "num_epochs", int, "epochs to train"),
     ("--max-steps", "max_steps", int, "stop after this many updates, counted from the run's start"),
     ("--max-valid-batches", "max_valid_batches", int, "validate on only this many batches"),

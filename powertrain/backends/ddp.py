@@ -38,7 +38,7 @@ class DDPOptions(DistributedOptions):
 class DDP(Strategy):
     Options = DDPOptions
     Runtime = MultiProcessRuntime
-    capabilities = Capabilities(skips_on_device=True)
+    capabilities = Capabilities(skips_on_device=True, exact=True)
 
     def setup(self) -> None:
         super().setup()
@@ -46,7 +46,7 @@ class DDP(Strategy):
 
     def before_step(self, trainable_changed: bool) -> None:
         super().before_step(trainable_changed)
-        if trainable_changed:
+        if trainable_changed and not self.context.workload.exact:  # DDP's all-reduce sums in an order of its own
             self.reducer.rebuild()
 
     def forward_backward(self, step: ActiveStep) -> None:

@@ -67,6 +67,7 @@ class Workload:
         seed: The run's.
         has_changed: Whether the user's code has changed layers or optimizers within this step.
         refresh: Brings this object up to date after such a change.
+        exact: Every sum is to have the same bits on any number of ranks.
         module: One module around the model and the criterion.
     """
 
@@ -82,6 +83,7 @@ class Workload:
     has_changed: Callable[[], bool] = lambda: False
     refresh: Callable[[], None] = lambda: None
     unread: dict[nn.Parameter, Any] = field(default_factory=dict)
+    exact: bool = False
 
     def __post_init__(self) -> None:
         self.module = StepModule(self.model, self.criterion)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -24,9 +25,14 @@ class _Snapshot(NamedTuple):
 
 
 class RunningStatistics:
-    """Tracks how one step's micro-batches change the running statistics of some BatchNorm layers."""
+    """Tracks how one step's micro-batches change the running statistics of some BatchNorm layers.
 
-    def __init__(self, layers: Sequence[Any]) -> None:
+    With ``in_order``, the merge has the same bits on any number of ranks: each micro-batch starts from the step's
+    first statistics, and their changes are summed in their order.
+    """
+
+    def __init__(self, layers: Sequence[Any], in_order: bool = False) -> None:
+        self._in_order = in_order
         self._candidates = [layer for layer in layers if layer.track_running_stats]
         self.layers: list[Any] = []
         self._lazy: list[Any] = []
@@ -90,6 +96,9 @@ class RunningStatistics:
             self._latest = self._read()
             if micro_batch_index is not None:
                 self._changes.append((micro_batch_index, before, self._latest))
+            if self._in_order:
+                self._latest = self._start
+                self.restore()
 
     def irregularity(self) -> torch.Tensor | float:
         """Zero if each of this rank's micro-batches has called each layer exactly once."""
@@ -105,7 +114,7 @@ class RunningStatistics:
         mean over n calls, and n * r is a sum.
 
         ``is_regular`` assumes that each micro-batch has called each layer once, which saves the all-reduce of the
-        call counts. If that turns out to be wrong, merge again without it.
+        call counts. If that turns out to be wrong, merge again without it. One process has no ``group``.
         """
         if not self.layers:
             return
@@ -114,7 +123,7 @@ class RunningStatistics:
         if not is_regular:
             for index, before, after in self._changes:
                 calls[index] = after.counts - before.counts
-            calls = all_reduce_small(calls, group)
+            calls = _summed(calls, group)
         total = calls.sum(0)
         later = total - calls.cumsum(0)
 
@@ -126,15 +135,19 @@ class RunningStatistics:
         keep = per_layer([1 - (layer.momentum or 0) for layer in self.layers], torch.float64)
         is_mean = per_layer([layer.momentum is None for layer in self.layers], torch.bool)
 
-        added = torch.zeros_like(start.values, dtype=torch.float64)
+        terms = start.values.new_zeros((micro_batch_count if self._in_order else 1, len(owner)), dtype=torch.float64)
         for index, before, after in self._changes:
             of_after = torch.where(is_mean, after.counts, keep ** later[index])
             of_before = torch.where(is_mean, before.counts, keep ** (later[index] + calls[index]))
-            added += of_after[owner] * after.values - of_before[owner] * before.values
-        added = all_reduce_small(added, group)
+            terms[index % len(terms)] += of_after[owner] * after.values - of_before[owner] * before.values
+        added = functools.reduce(torch.add, _summed(terms, group))
 
         counts = start.counts + total
         of_start = torch.where(is_mean, torch.where(counts > 0, start.counts, 1), keep**total)
         divisor = torch.where(is_mean, counts.clamp(min=1), 1)
         values = (of_start[owner] * start.values + added) / divisor[owner]
         self._write(_Snapshot(values.to(start.values.dtype), counts))
+
+
+def _summed(tensor: torch.Tensor, group: Any) -> torch.Tensor:
+    return tensor if group is None else all_reduce_small(tensor, group)

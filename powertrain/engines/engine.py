@@ -29,13 +29,14 @@ from powertrain.distributed.fingerprint import has_plain_values
 from powertrain.engines import startup_notes
 from powertrain.engines.candidates import Candidates
 from powertrain.engines.deferred import DeferredResult, DeferredUpdate
+from powertrain.engines.exact import ExactSteps, refuse_inexact
 from powertrain.engines.manual import ManualSteps
 from powertrain.engines.reduction import GradientReduction, may_draw_in_step
 from powertrain.engines.replica_sync import ReplicaSync
 from powertrain.engines.subclassing import OverridesStrategy, Subclassable
 from powertrain.engines.unread_weights import reading_unread
 from powertrain.engines.weights_only import without_optimizers
-from powertrain.errors import ConfigError, UnsupportedError
+from powertrain.errors import ConfigError, UnsupportedError, inexact
 from powertrain.sizes import parse_bytes
 from powertrain.strategy import ActiveStep, Context, Shard, StepStats, Strategy, shards
 from powertrain.strategy.loss_weighting import LossWeighting
@@ -91,6 +92,7 @@ class Engine(Subclassable):
         self._reduction = GradientReduction(self.context, self.strategy, self._replica_sync)
         self._trainable: list[bool] | None = None
         self._unfinished_step: Step | None = None
+        self._exact: ExactSteps | None = None
 
     def __repr__(self) -> str:
         options = "".join(f", {key}={value!r}" for key, value in self.given_options.items())
@@ -209,7 +211,11 @@ class Engine(Subclassable):
             self._weighting = LossWeighting(context)
             self._manual = ManualSteps(context, self._reduction)
         self._refuse_unsupported(work)
-        context.may_defer = self.strategy.capabilities.skips_on_device and can_read_later(self.device)
+        if work.exact:
+            refuse_inexact(context, self.strategy.capabilities)
+        context.may_defer = (
+            self.strategy.capabilities.skips_on_device and can_read_later(self.device) and not work.exact
+        )
         self._reduction.update_may_draw = not self.sharded and any(map(may_draw_in_step, work.optimizers.values()))
         context.cleanup.enter_context(seeded_by_name(work.module, work.seed, self.seed, self.device))
         if self.precision != "fp32" and work.optimizers:
@@ -224,6 +230,7 @@ class Engine(Subclassable):
         context.cleanup.enter_context(self._manual.watching())
         self._batchnorm_statistics = RunningStatistics(batchnorm_layers(work.module))
         self._trainable = self._unfinished_step = None
+        self._exact = ExactSteps(context) if work.exact else None
         if sync:
             sync.after_setup(self.sharded)
 
@@ -311,12 +318,17 @@ class Engine(Subclassable):
             is_partial = step.micro_batch_count > 1 or context.data_size > 1 or context.loss_scale.enabled
             if is_partial and not self.strategy.capabilities.runs_gradient_hooks:
                 hooks = HeldHooks(context.parameters)
-        around = sync.around_micro_batch if sync else None
+        around: Any = sync.around_micro_batch if sync else None
+        if exact := self._exact:
+            exact.before_micro_batches(train)
+            around = functools.partial(exact.around_micro_batch, around)
         active = context.step = ActiveStep(context, step, train, forward, self._weighting, hooks, around)
         try:
             self.strategy.forward_backward(active)
         finally:
             active.close()
+        if exact:
+            exact.after_micro_batches(active)
         if sync:
             sync.after_micro_batches(active)
 
@@ -336,6 +348,7 @@ class Engine(Subclassable):
         stats.metric_sums, stats.metric_weights = reported.metric_sums, reported.metric_weights
         stats.requests = reported.requests
         stats.extra.update(reported.extra)
+        stats.terms.update(reported.terms)
         if not context.is_manual_step:
             stats.flags.update(reported.flags)
         if not step.train:
@@ -511,6 +524,8 @@ class Engine(Subclassable):
         if micro_batch is None or not self.context.step.train:
             raise ConfigError("engine.backward() works only in handle_batch, when self.is_train_loader is true.")
         self._refuse("manual steps")
+        if self._exact:
+            raise inexact("manual steps", "Return the loss, or give each optimizer its own with OptimizerCallback")
         if (count := len(self.context.step.batch.micro_batches)) > 1:
             raise UnsupportedError(
                 f"A manual step needs one micro-batch a process, and this batch gives each {count}: "
@@ -537,7 +552,14 @@ class Engine(Subclassable):
         """
         if (micro_batch := self.context.micro_batch) is None:
             return self.runtime.world, self.runtime.is_replica_leader
+        self._refuse_collective_if_exact()
         return self.runtime.collectives, micro_batch.size > 0
+
+    def _refuse_collective_if_exact(self) -> None:
+        if self._exact:
+            raise inexact(
+                "a collective within a batch, which sees one micro-batch for each process", "Call it between steps"
+            )
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """All-gather over the data-parallel ranks. Gradients flow back.
@@ -602,6 +624,7 @@ class Engine(Subclassable):
         if source not in range(self.context.data_size):
             raise ConfigError(f"source must be a data-parallel rank, from 0 to {self.data_size - 1}, not {source!r}.")
         if self.context.micro_batch is not None:
+            self._refuse_collective_if_exact()
             return self.runtime.collectives.broadcast(value, source)
         return self.runtime.world.broadcast(value, source * self.runtime.model_size)
 
@@ -640,7 +663,7 @@ class Engine(Subclassable):
         """What makes a prepared run faster than the script alone would be."""
         kernels = sorted({f"fused {type(optimizer).__name__}" for optimizer in self.context.fused_optimizers})
         options = [name for name in ("channels_last", "keep_freed_memory", "compile") if getattr(self.options, name)]
-        return kernels + options + (["prefetch"] if self.copies_ahead else [])
+        return (["exact"] if self._exact else []) + kernels + options + (["prefetch"] if self.copies_ahead else [])
 
     def stepped_optimizers(self) -> list[Optimizer]:
         """The optimizers whose ``step`` makes the update: the user's, or what a library has put in their place."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -11,10 +13,12 @@ from powertrain.compat.optimizers import step_hook_tables
 from powertrain.compute import gradients
 from powertrain.compute.fused_optimizers import can_skip_on_device
 from powertrain.compute.workload import Scalar
+from powertrain.distributed import exact_norm
 from powertrain.distributed.collectives import Collectives
 from powertrain.engines.deferred import DeferredResult, DeferredUpdate, can_defer
 from powertrain.engines.replica_sync import ReplicaSync
 from powertrain.engines.split_stats import SplitStats
+from powertrain.errors import inexact
 from powertrain.seeding import derive_seed
 from powertrain.strategy import ActiveStep, Context, LocalGradients, StepStats, Strategy
 from powertrain.strategy.loss_weighting import LossWeighting
@@ -69,9 +73,19 @@ class GradientReduction:
     def _measure_local(self, stats: StepStats) -> dict[str, LocalGradients]:
         workload, local = self._context.workload, {}
         for name in workload.objectives:
-            local[name] = self._strategy.local_gradients(workload.parameters_of(name))
+            local[name] = self._local_gradients(workload.parameters_of(name))
             stats.squared_norms[name] = local[name].squared_norm
         return local
+
+    def _local_gradients(self, parameters: list[nn.Parameter]) -> LocalGradients:
+        context = self._context
+        if not context.workload.exact:
+            return self._strategy.local_gradients(parameters)
+        found: list[Any] = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        total = math.fsum(exact_norm.squared_norms(found, context.world))
+        with torch.no_grad():
+            tensors = [gradient.to_local() if hasattr(gradient, "to_local") else gradient for gradient in found]
+        return LocalGradients(tensors, 0.0 if context.rank else total)  # so that the all-reduce adds only zeros
 
     def _all_reduce(self, stats: StepStats) -> StepStats | SplitStats:
         self.deferred = None
@@ -96,7 +110,10 @@ class GradientReduction:
 
     def include_new_parameters(self) -> None:
         """The user's code has changed the objects within the step. The runner sets the engine up again after it."""
-        self._context.workload.refresh()
+        workload = self._context.workload
+        workload.refresh()
+        if workload.exact and not workload.optimized_parameters() <= set(self._context.parameters):
+            raise inexact("a parameter that is added within a batch", "Add it in on_step_end or on_epoch_start")
         if self._replica_sync:
             self._replica_sync.average_new_gradients()
 
@@ -128,7 +145,7 @@ class GradientReduction:
             return
         for parameter in parameters:
             if parameter.requires_grad:
-                self.squared_norms[parameter] = self._strategy.local_gradients([parameter]).squared_norm * factor**2
+                self.squared_norms[parameter] = self._local_gradients([parameter]).squared_norm * factor**2
 
     def measured_norms(self) -> dict[str, float]:
         measured, self.squared_norms = self.squared_norms or {}, None

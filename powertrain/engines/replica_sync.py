@@ -126,7 +126,9 @@ class ReplicaSync:
         synced = [layer for layer in layers if context.options.sync_bn or isinstance(layer, nn.SyncBatchNorm)]
         self._has_synced_layers = bool(synced) and context.data_size > 1
         context.cleanup.enter_context(sync_batchnorm.synchronisable(synced))
-        self._statistics = RunningStatistics([layer for layer in layers if layer not in synced])
+        self._statistics = RunningStatistics(
+            [] if context.workload.exact else [one for one in layers if one not in synced]
+        )
         self._buffers = BufferSync(module, set(layers), same_on_all_ranks=not context.is_setting_up_again)
         self._is_batchnorm_regular = self._compares_buffers = True
         self._has_warned_of_buffers &= context.is_setting_up_again
@@ -141,7 +143,7 @@ class ReplicaSync:
     # One step
 
     def on_trainable_changed(self) -> None:
-        if not self._is_sharded:
+        if not self._is_sharded and not self._context.workload.exact:
             self._frozen = [parameter for parameter in self._context.parameters if not parameter.requires_grad]
 
     def has_unfrozen_within_step(self) -> bool:

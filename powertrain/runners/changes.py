@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("powertrain")
 
-_FIXED_FOR_THE_RUN = ("engine", "seed", "logdir", "resume", "overwrite", "restart_epoch", "save_frozen")
+_FIXED_FOR_THE_RUN = ("engine", "seed", "logdir", "resume", "overwrite", "restart_epoch", "save_frozen", "exact")
 _READ_BY_RANK_0 = ("verbose", "hparams", "checkpoint_every_minutes")
 
 

@@ -79,6 +79,9 @@ class MicroBatchRunner:
         except Exception as error:
             if not self.train or self._collective_in_forward() or not self.defer_error(error):
                 raise
+        finally:
+            if self.workload.exact:
+                self.stats.set_aside(micro_batch.index)
         return self.no_losses()
 
     def no_losses(self) -> dict[str, Loss]:

@@ -7,9 +7,10 @@ import logging
 import time
 from collections.abc import Generator, Iterator
 
+from powertrain import output
 from powertrain.compute.workload import Step
 from powertrain.errors import ConfigError
-from powertrain.runners import evaluation, flop_count, metric_reduction, suspension
+from powertrain.runners import evaluation, exact, flop_count, metric_reduction, suspension
 from powertrain.runners.active_run import TrainingRun
 from powertrain.runners.checks.schedule_notes import notes_on_schedules
 from powertrain.runners.checks.startup_report import warn_of_unseen_metrics
@@ -47,6 +48,10 @@ def end_run(run: TrainingRun) -> None:
     observer = run.state.observer
     if observer is None or observer.is_full_run:  # the event may export or upload the result, or read a checkpoint
         run.fire("on_experiment_end")
+    if run.workload.exact:
+        run.saver.weights_sha256 = exact.hash_weights(run.engine)
+        if run.runner.verbose and run.engine.rank == 0:
+            output.show(f"weights sha256: {run.saver.weights_sha256}")
     run.saver.write_summary()
     run.sync_requests()
     suspension.suspend_if_asked(run)  # else a signal would be lost on whatever the script does next

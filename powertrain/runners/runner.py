@@ -28,7 +28,15 @@ from powertrain.runners.metric_reduction import as_float, is_number
 from powertrain.runners.observer import offer_run
 from powertrain.runners.prediction.folder import Predictions
 from powertrain.runners.prediction.task import Predict, PredictToFolder
-from powertrain.runners.settings import NAMES, MicroBatchSizeSetting, Setting, Sources, check_settings, given_setting
+from powertrain.runners.settings import (
+    NAMES,
+    ExactSetting,
+    MicroBatchSizeSetting,
+    Setting,
+    Sources,
+    check_settings,
+    given_setting,
+)
 from powertrain.runners.state import RunState, SubclassHooks
 from powertrain.seeding import preserved_generators, seed_host
 
@@ -36,7 +44,11 @@ T = TypeVar("T")
 
 log = logging.getLogger("powertrain")
 _BATCH_HOOKS = ("get_batch_weight", "get_batch_size", "split_batch")
-_SPECIAL_SETTINGS: dict[str, type[Setting]] = {"engine": EngineSetting, "micro_batch_size": MicroBatchSizeSetting}
+_SPECIAL_SETTINGS: dict[str, type[Setting]] = {
+    "engine": EngineSetting,
+    "micro_batch_size": MicroBatchSizeSetting,
+    "exact": ExactSetting,
+}
 
 
 def _flag_settings() -> dict[str, Any]:
@@ -132,6 +144,7 @@ class Runner(Callback):
     grad_clip_norm: float | None
     on_nonfinite: Literal["skip", "raise"]
     self_check: bool
+    exact: bool
     valid_every_epochs: int
     valid_every_steps: int | None
     max_valid_batches: int | None

@@ -24,6 +24,7 @@ class Settings:
     grad_clip_norm: Positive | None = None
     on_nonfinite: Literal["skip", "raise"] = "skip"
     self_check: bool = True
+    exact: bool = False
     valid_every_epochs: Natural = 1
     valid_every_steps: Count | None = None
     max_valid_batches: Count | None = None
@@ -120,6 +121,28 @@ class MicroBatchSizeSetting(Setting):
         return value
 
 
+class ExactSetting(Setting):
+    """An older program may keep something of its own under this name, such as a count of exact matches."""
+
+    def __get__(self, runner: Any, owner: type | None = None) -> Any:
+        return (
+            vars(runner)[self.name]
+            if runner is not None and self.name in vars(runner)
+            else super().__get__(runner, owner)
+        )
+
+    def __set__(self, runner: Any, value: Any) -> None:
+        if isinstance(value, (bool, Setting)):
+            vars(runner).pop(self.name, None)
+            super().__set__(runner, value)
+        else:
+            vars(runner)[self.name] = value
+
+
+def is_exact(runner: Any) -> bool:
+    return given_setting(runner, "exact") is True
+
+
 def given_setting(runner: Any, name: str) -> Any:
     """A setting's value from any source but the defaults, or None."""
     return getattr(type(runner), name).given(runner)
@@ -133,8 +156,8 @@ def is_property(runner: Any, name: str) -> bool:
 def read_settings(runner: Any, with_properties: bool = True) -> Settings:
     """The checked settings in force. Properties may need the loaders, so an early check leaves them out."""
     methods = [name for name in _NEWER if inspect.isfunction(getattr(type(runner), name).declared)]
-    names = [name for name in NAMES if name not in ("engine", *methods)]
+    names = [name for name in NAMES if name not in ("engine", "exact", *methods)]
     if not with_properties:
         names = [name for name in names if not is_property(runner, name)]
         return Settings(**check_settings({name: given_setting(runner, name) for name in names}))
-    return Settings(**check_settings({name: getattr(runner, name) for name in names}))
+    return Settings(**check_settings({name: getattr(runner, name) for name in names}), exact=is_exact(runner))

@@ -26,6 +26,7 @@ from powertrain.loggers.csv import CSVLogger
 from powertrain.runners.data.distributed_loader import Batching, DistributedLoader
 from powertrain.runners.data.factory import check_loader
 from powertrain.runners.final_state import take_up_unread
+from powertrain.runners.settings import is_exact
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -86,6 +87,7 @@ def make_workload(runner: Runner) -> Workload:
     except (KeyError, TypeError) as error:
         raise ConfigError(f"A key of the models or criteria cannot name a module: {error}. Rename it.") from None
     workload.parallel_plan, workload.seed = runner.get_parallel_plan, runner.seed
+    workload.exact = is_exact(runner)
     runner._run_state.shifts_labels = shifts_labels(workload.model)
     return workload
 

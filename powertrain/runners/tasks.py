@@ -18,7 +18,7 @@ from powertrain.compute.workload import Workload
 from powertrain.errors import CheckpointError, ConfigError, DamagedCheckpointError
 from powertrain.loader_names import is_trained_on
 from powertrain.loggers.base import Logger
-from powertrain.runners import evaluation, loop, setup
+from powertrain.runners import evaluation, exact, loop, setup
 from powertrain.runners.active_run import ActiveRun, TrainingRun
 from powertrain.runners.checkpointing import resume_source, slices
 from powertrain.runners.checkpointing.callback_states import has_average
@@ -106,7 +106,7 @@ class Train(Task[None]):
     def run(self, stack: contextlib.ExitStack) -> None:
         runner, engine = self.runner, self.runner.engine
         source = ResumeSource(engine, self.resume_request, stack)
-        while isinstance(prepared := self._prepare(source), DamagedCheckpointError):
+        while isinstance(prepared := self._prepare(source, stack), DamagedCheckpointError):
             source.pass_over(prepared)
         settings, loaders, callbacks, loggers, saver = prepared
         if source.checkpoint:
@@ -117,6 +117,7 @@ class Train(Task[None]):
         if source.start.replaces_run and saver.folder and engine.rank == 0:
             saver.folder.clear()
         announce(runner, self.workload, loaders, list(with_wrapped(callbacks.values())), self.resumed)
+        exact.follow_chain(runner, saver.progress.checks)
         self._start_loggers(list(loggers.values()), stack)
         stack.callback(_close_all, loaders)
         run = TrainingRun(runner, settings, loaders, callbacks, loggers, saver, stack)
@@ -128,11 +129,12 @@ class Train(Task[None]):
         with run.firing_on_exception(), saver.finishing(), torch.enable_grad():
             loop.train(run)
 
-    def _prepare(self, source: ResumeSource) -> _Prepared | DamagedCheckpointError:
+    def _prepare(self, source: ResumeSource, stack: contextlib.ExitStack) -> _Prepared | DamagedCheckpointError:
         """Build the objects, load the checkpoint and prepare the engine. Damage is returned, with all taken back."""
         runner, start, checkpoint = self.runner, source.start, source.checkpoint
         runner._run_state.sources.pinned.update(seed=start.seed, logdir=start.logdir)
         progress = Progress(**checkpoint.read("progress")) if checkpoint else Progress(start.run_id)
+        stack.enter_context(exact.fixed_kernels(runner, progress.checks))
         self.resumed = start.resumed
         runner.step, runner.experiment_metrics = progress.step, progress.experiment_metrics
         runner.run_id, runner.is_resumed = progress.run_id, checkpoint is not None
@@ -207,6 +209,7 @@ class Train(Task[None]):
         runner = self.runner
         batching = setup.make_batching(runner, self.workload)
         loaders = [distribute(key, given, batching, is_trained_on(key)) for key, given in runner.loaders.items()]
+        exact.check_loaders(runner, loaders)
         self.workload.micro_batch_sizes = next((loader.full_batch() for loader in loaders if loader.train), ())
         lengths = [loader.length for loader in loaders if loader.train]
         runner.total_steps = settings.max_steps
@@ -250,6 +253,7 @@ class SingleLoaderTask(Task[T]):
                 setup.build_model(runner, keep=is_held or not damaged)
                 self.workload = setup.make_workload(runner)
             loader = distribute("valid", given, setup.make_batching(runner, self.workload, is_checked), train=False)
+            exact.check_loaders(runner, [loader])
             if self.resumed is None:
                 setup.prepare_engine(runner, self.workload)
                 return loader
@@ -311,6 +315,7 @@ class Evaluate(SingleLoaderTask[dict[str, float]]):
 
     def run(self, stack: contextlib.ExitStack) -> dict[str, float]:
         runner = self.runner
+        stack.enter_context(exact.fixed_kernels(runner))
         loader = self._prepare(self.loader)
         is_first_use = not runner._run_state.has_trained
         named = self._callbacks if self.resumed else setup.build_callbacks(runner, train=False, keep=True)

@@ -20,6 +20,7 @@ class Capabilities:
         lazy_init: It serves the option ``lazy_init``.
         skips_on_device: Its update is the ``step`` of the user's optimizers, and it needs no loss, loss weight or norm
             on the host. A step with fused optimizers then does not wait for a GPU.
+        exact: It serves the setting ``exact``. It then leaves the gradients of unsharded parameters to the engine.
         refusals: What it cannot serve, each with the reason and an engine that can. A key is ``"manual steps"``,
             ``"several losses"``, ``"several optimizers"``, ``"sparse gradients"``, ``"lazy layers"``, or the name of
             an optimizer's class.
@@ -44,3 +45,4 @@ class Capabilities:
     nonfinite_hint: str = ""
     conformance_options: Mapping[str, Any] = field(default_factory=dict)
     skips_on_device: bool = False
+    exact: bool = False

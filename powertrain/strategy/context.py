@@ -224,7 +224,7 @@ class Context:
     def fuse_optimizers(self) -> None:
         """Apply ``fused_optimizer``. Call this in ``setup`` only if a library copies the optimizer's settings there."""
         self._has_fused = True
-        wanted = self.workload.optimizers.values() if self.options.fused_optimizer else ()
+        wanted = self.workload.optimizers.values() if self.options.fused_optimizer and not self.workload.exact else ()
         self.fused_optimizers = [
             optimizer for optimizer in wanted if fused_optimizers.can_fuse(optimizer, self.workload, self._is_sharded)
         ]

@@ -25,7 +25,7 @@ class LossWeighting:
         value, weight = loss
         scale = self._context.loss_scale.wherever_it_is
         factor: Scalar = 1.0 if isinstance(scale, torch.Tensor) else scale
-        if batch.micro_batch_count > 1 or self._context.data_size > 1:
+        if self._is_weighted(batch):
             factor = weight * (factor / self._estimated_total(name, batch, weight))
             if type(weight) is float and not weight:
                 gradients.silence_nan(value)
@@ -39,12 +39,18 @@ class LossWeighting:
 
     def correction(self, name: str, total_weight: Scalar, batch: Step) -> Scalar:
         """The part of that which corrects the estimate."""
-        if batch.micro_batch_count > 1 or self._context.data_size > 1:
-            return self._estimated_total(name, batch) * self._context.data_size / total_weight
-        return 1.0
+        if not self._is_weighted(batch):
+            return 1.0
+        averaged_over = 1 if self._context.workload.exact else self._context.data_size
+        return self._estimated_total(name, batch) * averaged_over / total_weight
+
+    def _is_weighted(self, batch: Step) -> bool:
+        return batch.micro_batch_count > 1 or self._context.data_size > 1 or self._context.workload.exact
 
     def _estimated_total(self, name: str, batch: Step, first_weight: Scalar = 0.0) -> float:
         context = self._context
+        if context.workload.exact:  # the same on any number of ranks, whose gradients are summed and not averaged
+            return 2.0 ** (batch.samples - 1).bit_length()
         if name not in self._weight_per_sample:
             # Measured once, to keep fp16 gradients in range. A power of two changes no rounding.
             weight, size = context.collectives.sum_of([float(first_weight), batch.micro_batches[0].size])

@@ -11,8 +11,9 @@ from typing import Any, Literal, NamedTuple
 from powertrain.compute.workload import Scalar
 from powertrain.distributed.collectives import Collectives
 
+_SUMMED_OVER_MICRO_BATCHES = ("metric_sums", "metric_weights", "loss_sums", "loss_weights")
 # Ranks that share a copy of the model compute these from the same samples, so only one of them counts.
-_PER_REPLICA = {"metric_sums", "metric_weights", "loss_sums", "loss_weights", "seeds"}
+_PER_REPLICA = {*_SUMMED_OVER_MICRO_BATCHES, "seeds"}
 
 Flag = Literal[
     "objects changed",  # the user's code has changed layers or optimizers within the step
@@ -41,6 +42,7 @@ class StepStats:
         hooked: The parameters that have gradient hooks, by that index.
         without_gradient: The names of a pipeline stage's trainable parameters that have no gradient.
         extra: For a strategy's own use. Keys that start with ``loader/`` are the data pipeline's.
+        terms: In exact mode, each micro-batch's own part of the first four, by its index, the field and the key.
     """
 
     metric_sums: dict[Any, Scalar] = field(default_factory=dict)
@@ -55,12 +57,26 @@ class StepStats:
     hooked: dict[int, Scalar] = field(default_factory=dict)
     without_gradient: dict[str, Scalar] = field(default_factory=dict)
     extra: dict[Any, Scalar] = field(default_factory=dict)
+    terms: dict[tuple[int, str, Any], Scalar] = field(default_factory=dict)
 
     def all_reduce(self, world: Collectives, is_replica_leader: bool) -> StepStats:
         """The sums over all ranks, as floats. It takes one collective, and one read of the device."""
-        if world.size == 1 and self._is_on_host():
+        if world.size == 1 and not self.terms and self._is_on_host():
             return self
-        return StepStats.unflatten(world.sum_by_name(self.flatten(is_replica_leader)))
+        totals = StepStats.unflatten(world.sum_by_name(self.flatten(is_replica_leader)))
+        for (_, name, key), value in sorted(totals.terms.items(), key=lambda term: term[0][0]):
+            table = getattr(totals, name)
+            table[key] = table.get(key, 0.0) + value
+        totals.terms = {}
+        return totals
+
+    def set_aside(self, index: int) -> None:
+        """Keep what the micro-batch ``index`` has added apart, so that ``all_reduce`` can sum in the order of those."""
+        for name in _SUMMED_OVER_MICRO_BATCHES:
+            table = getattr(self, name)
+            for key, value in table.items():  # a padding micro-batch repeats an index, and adds zeros
+                self.terms[index, name, key] = self.terms.get((index, name, key), 0.0) + value
+            table.clear()
 
     def weighted_metrics(self) -> dict[Any, tuple[float, float]]:
         """After ``all_reduce``: the sum and the weight of each metric that has any weight."""

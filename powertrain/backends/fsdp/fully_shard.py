@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from powertrain.backends.fsdp import dtensors, torch_internals
+from powertrain.backends.fsdp.exact import OrderedReduceScatter
 from powertrain.backends.fsdp.hybrid import DeferredAllReduce
 from powertrain.backends.fsdp.parameter_swap import ParameterSwap, reduce_partial_state
 from powertrain.backends.fsdp.router import FSDPRouter
@@ -30,7 +31,7 @@ from powertrain.compute.precision import DTYPES
 from powertrain.compute.workload import Forward
 from powertrain.distributed.collective_requests import Requests
 from powertrain.engine_options import BlockOptions
-from powertrain.errors import UnsupportedError
+from powertrain.errors import UnsupportedError, inexact
 from powertrain.sharding.access.user_view import UserView
 from powertrain.sharding.block_hooks import Unit
 from powertrain.sharding.parameter_slots import slots_of, substituted
@@ -88,6 +89,7 @@ class FullyShard:
 
         autocast = context.autocast if policy.param_dtype else contextlib.nullcontext
         self._router = FSDPRouter(root, units, context.collectives, not options.static_blocks, autocast)
+        self._router.keeps_aliases = workload.exact
         cleanup.enter_context(self._router.installed(module))
         self._units = {unit: state for unit, state in self._router.states.items() if state.parameters}
         self._parameters = {p.shard: p for state in self._units.values() for p in state.parameters}
@@ -98,8 +100,13 @@ class FullyShard:
         self._writes = UnshardedWrites(self._router, view, self._names, options.reshard_after_forward is False)
         self._used: set[nn.Parameter] = set()  # the shards that this rank's samples have reached in this step
         self._all_reduce = DeferredAllReduce(self._units)
+        self._ordered = (
+            OrderedReduceScatter(context, self._units, blocks, device_mesh.size(-1)) if workload.exact else None
+        )
         # FSDP's buffer for that would mix the gradients of several losses, and would not be offloaded.
-        self._may_defer = self._replicas > 1 and len(workload.objectives) == 1 and not options.offload
+        self._may_defer = (
+            self._replicas > 1 and len(workload.objectives) == 1 and not (options.offload or workload.exact)
+        )
         for unit, state in self._units.items():
             state.remove_state_dict_hooks()
             state.wrap_post_backward(functools.partial(self._reduce_scatter, unit))
@@ -159,6 +166,8 @@ class FullyShard:
     def before_step(self, trainable_changed: bool) -> None:
         """In place of ``Strategy.before_step``."""
         self._used.clear()
+        if self._ordered:
+            self._ordered.before_step()
         if not trainable_changed:
             return
         context = self._context
@@ -189,6 +198,8 @@ class FullyShard:
         """The function to give to ``step.backward``. FSDP reduce-scatters each unit's gradients within it."""
         self._writes.wait()
         self._router.hold_pins()
+        if self._ordered:
+            self._ordered.before_backward()
         loss.backward(retain_graph=retain_graph)
 
     last_backward = backward  # of a step
@@ -202,9 +213,12 @@ class FullyShard:
             return
         state = self._units[unit]
         is_reached = state.is_reached_by_backward or unit in self._router.pinned
-        if is_reached:
-            self._used.update(p.shard for p in state.parameters if p.unsharded.grad is not None)
-        state.reduce_unused(self._all_reduce.must_reduce(unit, is_reached))
+        if self._ordered is None:
+            if is_reached:
+                self._used.update(p.shard for p in state.parameters if p.unsharded.grad is not None)
+            state.reduce_unused(self._all_reduce.must_reduce(unit, is_reached))
+        elif is_reached:
+            self._ordered.add(unit)
         post_backward(*args)
 
     def after_micro_batches(self, step: ActiveStep) -> None:
@@ -216,6 +230,9 @@ class FullyShard:
     def reduce_gradients(self, step: ActiveStep, holders: Callable[[int], int] | None = None) -> None:
         """Average the replicated parameters' gradients, and report the unused shards with ``holders``."""
         context = self._context
+        if self._ordered:
+            self._ordered.finish()
+            return
         context.collectives.average_gradients(self._replicated)
         unused = [p for p in context.parameters if isinstance(p.grad, DTensor) and p not in self._used]
         step.report_unused(unused, holders)
@@ -293,6 +310,8 @@ class FullyShard:
         return [] if unsharded is None else [unsharded]
 
     def all_gather_with_grad(self, shard: Any) -> torch.Tensor:
+        if self._ordered:
+            raise inexact("a weight on fsdp that is used outside its block's call", "Use --engine=ddp")
         full = dtensors.AllGather.apply(shard, functools.partial(self._before_own_reduce_scatter, shard))
         self._context.collectives.reach_in_backward(full)
         return full
@@ -318,7 +337,7 @@ def is_from_torch(optimizer: Optimizer) -> bool:
 def _mixed_precision_policy(context: Context, replicas: int) -> MixedPrecisionPolicy:
     if context.options.mp_policy is not None:
         return context.options.mp_policy
-    if context.precision == "fp32" or context.device.type == "cpu":
+    if context.precision == "fp32" or context.device.type == "cpu" or context.workload.exact:
         return MixedPrecisionPolicy()
     return gpu_policy(context.precision, replicas)
 

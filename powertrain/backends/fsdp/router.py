@@ -11,6 +11,7 @@ import torch
 
 from powertrain.backends.fsdp.torch_internals import UnitState
 from powertrain.batches import leaves
+from powertrain.compat.dispatch import tree_flatten, tree_leaves, tree_unflatten
 from powertrain.compat.module_calls import Call
 from powertrain.distributed.collectives import GroupCollectives
 from powertrain.sharding.block_hooks import Router, Unit
@@ -27,6 +28,7 @@ class FSDPRouter(Router):
         states: Of the root and the blocks.
         pinned: The blocks that this micro-batch has pinned, in order.
         on_pin: Called with each, once it is all-gathered.
+        keeps_aliases: A tensor that a block is given twice stays one tensor, where FSDP would make two views of it.
     """
 
     def __init__(
@@ -36,7 +38,7 @@ class FSDPRouter(Router):
         self.states = {unit: UnitState(unit) for unit in (root, *blocks)}
         self.pinned: dict[Unit, None] = {}
         self.on_pin: Callable[[Unit], None] = lambda unit: None
-        self._is_in_forward = self._holds_pins = False
+        self._is_in_forward = self._holds_pins = self.keeps_aliases = False
         for index, block in enumerate(blocks):
             if (state := self.states[block]).parameters:
                 state.wrap_pre_backward(functools.partial(self._before_backward, index))
@@ -46,6 +48,7 @@ class FSDPRouter(Router):
     def _call_block(self, block: Any, call: Call, args: Any, kwargs: Any) -> Any:
         """A block that raises still has to run FSDP's post-forward hook, and to join backward as on the other ranks."""
         errors: list[Exception] = []
+        call = _with_aliases_of((args, kwargs), call) if self.keeps_aliases else call
 
         def caught(*args: Any, **kwargs: Any) -> Any:
             try:
@@ -110,6 +113,24 @@ class FSDPRouter(Router):
     def _end_backward(self, final_callback: Call) -> None:
         self._holds_pins = False
         final_callback()
+
+
+def _with_aliases_of(arguments: Any, call: Call) -> Call:
+    """``call``, for arguments of the same structure, of which it makes those one tensor that are one here."""
+    first: dict[torch.Tensor, int] = {}
+    sources = [
+        first.setdefault(leaf, index) if isinstance(leaf, torch.Tensor) and leaf.requires_grad else index
+        for index, leaf in enumerate(tree_leaves(arguments))
+    ]
+    if len(set(sources)) == len(sources):
+        return call
+
+    def aliased(*args: Any, **kwargs: Any) -> Any:
+        given, structure = tree_flatten((args, kwargs))
+        args, kwargs = tree_unflatten([given[source] for source in sources], structure)
+        return call(*args, **kwargs)
+
+    return aliased
 
 
 class _DummyOutput(torch.autograd.Function):

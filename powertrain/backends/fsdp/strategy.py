@@ -44,6 +44,7 @@ class FSDP(Strategy):
         runs_gradient_hooks=True,
         lazy_init=True,
         skips_on_device=True,
+        exact=True,
         refusals=REFUSALS,
         conformance_options={"min_block_parameters": 1},
     )

@@ -9,7 +9,14 @@ import torch
 
 from powertrain.batches import map_tensors
 from powertrain.callbacks.base import CallbackKind, current_micro_batch, rank_invariant, read_batch
-from powertrain.callbacks.metrics.tallies import Tally, all_reduced, computed_on_rank_0, countable
+from powertrain.callbacks.metrics.tallies import (
+    Tally,
+    add_exactly,
+    all_reduced,
+    computed_on_rank_0,
+    countable,
+    in_order,
+)
 from powertrain.callbacks.range_check import RangeCheckingCallback
 from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.checkpoints.shards import ShardedDict
@@ -116,7 +123,10 @@ class SetMetric(MetricCallback):
             }
         self._position = runner.loader_batch_step, current_micro_batch(runner).index
         with torch.no_grad(), torch.autocast(runner.engine.device.type, enabled=False):
-            self._add(tally, *self._inputs(runner))
+            own: Tally = {} if runner.engine.workload.exact else tally
+            self._add(own, *self._inputs(runner))
+            if own is not tally:
+                add_exactly(tally, self._position, own, self._is_sum)
         self._flag_bad_values(runner)
 
     def on_step_end(self, runner: RunnerLike) -> None:
@@ -134,9 +144,11 @@ class SetMetric(MetricCallback):
         if of_all is None and self._runs_user_code:
             of_all = [tally for of_rank in runner.engine.gather_objects(own) for tally in of_rank]
         if of_all is None:
-            runner.loader_metrics.update(computed_on_rank_0(self._values, own, runner.engine) or {})
+            runner.loader_metrics.update(
+                computed_on_rank_0(lambda of_all: self._values(in_order(of_all)), own, runner.engine) or {}
+            )
         elif of_all:
-            self._publish(of_all, runner)
+            self._publish(in_order(of_all), runner)
         if not runner.is_train_loader or runner.loader_batch_step == runner.loader_batch_len:  # else a stop has cut it
             del self._tallies[runner.loader_key], self._earlier[runner.loader_key]
 

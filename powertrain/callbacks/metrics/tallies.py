@@ -17,6 +17,27 @@ T = TypeVar("T")
 Tally = dict[str, Any]  # of tensors, and of lists that only grow
 
 
+_APART = "micro-batches"  # the key is in checkpoints
+
+
+def add_exactly(tally: Tally, position: tuple[int, int], own: Tally, is_sum: bool) -> None:
+    """Add one micro-batch's tally. Unless it holds sums of integers it is kept apart, for ``in_order``."""
+    are_counts = (
+        isinstance(part, torch.Tensor) and not (part.is_floating_point() or part.is_complex()) for part in own.values()
+    )
+    if is_sum and all(are_counts):
+        tally.update({name: tally.get(name, 0) + part for name, part in own.items()})
+    else:
+        tally.setdefault(_APART, []).append((position, own))
+
+
+def in_order(tallies: list[Tally]) -> list[Tally]:
+    """With those that ``add_exactly`` has kept apart in the loader's order, whichever ranks have had them."""
+    apart = sorted((entry for tally in tallies for entry in tally.get(_APART, ())), key=lambda entry: entry[0])
+    rest = ({name: part for name, part in tally.items() if name != _APART} for tally in tallies)
+    return [*filter(None, rest), *(own for _, own in apart)]
+
+
 def countable(tallies: list[Tally], engine: Engine) -> list[Tally]:
     """This rank's tallies on the host, without the empty ones. Of the ranks that see the same samples, one counts."""
     own = [tally for tally in tallies if tally] if engine.runtime.is_replica_leader else []

@@ -56,6 +56,7 @@ class Saver:
     """Writes a run's checkpoints and summary, and restores it. Every rank makes each call."""
 
     _is_provisional = False  # of the save in progress
+    weights_sha256: str | None = None  # once an exact run has ended
 
     def __init__(
         self,
@@ -267,12 +268,14 @@ class Saver:
                 {
                     "engine": self.engine.name,
                     "engine_options": self.engine.describe(),
-                    "settings": {name: getattr(runner, name) for name in NAMES} | {"engine": self.engine.name},
+                    "settings": {name: getattr(runner, name) for name in NAMES}
+                    | {"engine": self.engine.name, "exact": self.workload.exact},
                     "epoch": runner.epoch_step,
                     "step": runner.step,
                     "metrics": self.progress.last_metrics,
                     "checks": self.progress.checks,
                     "peak_memory_bytes": int(peak) or None,
+                    **({"weights_sha256": self.weights_sha256} if self.weights_sha256 else {}),
                 }
             )
 

@@ -20,6 +20,7 @@ from powertrain.heartbeat import beat
 from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.runners.data.factory import empty_loader_error, in_order
 from powertrain.runners.data.map_style import MapStyleLoader
+from powertrain.runners.exact import fixed_kernels
 from powertrain.runners.modes import evaluating
 from powertrain.runners.prediction import source
 from powertrain.runners.prediction.folder import Manifest
@@ -37,6 +38,7 @@ _Predicted = list[tuple[int, int, Any]]  # the index, rows and predictions of ea
 
 class _PredictionTask(SingleLoaderTask[T]):
     def _start(self, stack: contextlib.ExitStack) -> DistributedLoader:
+        stack.enter_context(fixed_kernels(self.runner))
         loader = self._prepare(in_order(self.loader), is_checked=False)
         self.runner.is_train_loader = False
         stack.enter_context(evaluating(self.workload.module))

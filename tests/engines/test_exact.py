@@ -1,0 +1,233 @@
+"""Exact mode: the same bits on any process count, and across any resume."""
+
+import functools
+import json
+import math
+import random
+from unittest import mock
+
+import pytest
+import torch
+from exact_jobs import Job, bits_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jobs import Scripted, assert_same, classify, in_full, mlp, on, plain_loop, points, train, warnings_heard
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+
+import powertrain as pt
+from powertrain.distributed.collectives import Collectives
+from powertrain.distributed.exact_norm import squared_norms
+
+LOADER = DataLoader(points(), 8)
+EXACT = {"exact": True, "micro_batch_size": 2}
+SEVERAL = ["ddp:2", "fsdp:2", "ddp:3", *in_full("fsdp:3", "fsdp:4:replicas=2")]
+several = pytest.mark.engines(*SEVERAL)
+
+
+def alone(engine, **settings):
+    """Runs on one device, in rank 0's process."""
+    if engine.rank == 0:
+        Job(engine=pt.get_engine("de", device=engine.device, precision=engine.precision), **settings).run()
+    engine.barrier()
+
+
+def assert_same_bits(engine, first, second):
+    engine.barrier()
+    assert bits_of(first) == bits_of(second)
+
+
+@pytest.mark.portable
+@several
+@pytest.mark.parametrize(("precision", "kind"), [("fp32", "AdamW"), ("bf16", "SGD")])
+def test_the_bits_of_one_device(engine, precision, kind, folder):
+    engine = engine.replace(precision=precision)
+    alone(engine, kind=kind, logdir=folder / "one")
+    Job(kind=kind, engine=engine, logdir=folder / "several").run()
+    assert_same_bits(engine, folder / "several", folder / "one")
+
+
+@pytest.mark.engines("ddp:2")
+def test_without_exact_the_same_job_differs(engine, folder):
+    alone(engine, logdir=folder / "one", exact=False)
+    Job(engine=engine, logdir=folder / "several", exact=False).run()
+    engine.barrier()
+    one, several = (pt.load_weights(folder / name / "checkpoints/last") for name in ("one", "several"))
+    assert not torch.equal(one["head.weight"], several["head.weight"])
+
+
+@several
+def test_any_sizes_and_stops(engine, folder):
+    """The ranks have to draw the same examples, which hypothesis does not promise of a failing search."""
+    draw = random.Random(engine.world_size + engine.sharded)
+    for number in range(3):
+        sizes = {"batch": draw.randint(4, 30), "micro_batch_size": draw.randint(2, 9)}
+        unbroken, broken = folder / f"unbroken {number}", folder / f"broken {number}"
+        alone(engine, logdir=unbroken, **sizes)
+        first, second = sorted(draw.sample(range(1, 6), 2))
+        Job(engine=engine, logdir=broken, max_steps=first, valid_every_steps=1, **sizes).run()
+        engine.barrier()
+        alone(engine, logdir=broken, resume="auto", max_steps=second, **sizes)
+        Job(engine=engine, logdir=broken, resume="auto", **sizes).run()
+        engine.barrier()
+        left, right = bits_of(broken), bits_of(unbroken)
+        assert {**left, "metrics.csv": left["metrics.csv"][-2:]} == {
+            **right,
+            "metrics.csv": right["metrics.csv"][-2:],
+        }, sizes
+
+
+@pytest.mark.engines("fsdp:2")
+@pytest.mark.parametrize(
+    "options",
+    [{"replicas": 2}, {"min_block_parameters": 10**9}, {"offload": "cpu"}, {"activation_checkpointing": True}],
+    ids=str,
+)
+def test_options_that_change_no_bit(engine, options, folder):
+    alone(engine, logdir=folder / "one")
+    Job(engine=engine.replace(**options), logdir=folder / "several").run()
+    assert_same_bits(engine, folder / "several", folder / "one")
+
+
+@pytest.mark.engines("de", "ddp:2", "fsdp:2")
+@pytest.mark.parametrize("scale", [1e-25, 1.0, 1e15])
+def test_it_is_a_plain_loop_on_tiny_and_on_huge_gradients(engine, scale):
+    def loss(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1]) * scale
+
+    runner = train(engine, lambda runner, batch: loss(runner.model, batch), mlp(), LOADER, lr=0.1 / scale, **EXACT)
+    assert_same(runner.model, plain_loop(mlp(), LOADER), 1e-6)
+    norm = train("cpu" if engine.world_size == 1 else engine, classify, mlp(), LOADER).epoch_metrics["train"][
+        "grad_norm"
+    ]
+    assert runner.epoch_metrics["train"]["grad_norm"] / scale == pytest.approx(norm, rel=1e-5)
+
+
+def test_batchnorms_statistics_are_those_of_a_plain_loop():
+    def build():
+        return nn.Sequential(nn.BatchNorm1d(4), mlp(), nn.BatchNorm1d(3, momentum=None))
+
+    plain = train("cpu", classify, build(), LOADER, micro_batch_size=2, lr=0.0)
+    assert_same(train("cpu", classify, build(), LOADER, lr=0.0, **EXACT).model, plain.model, 1e-6)
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(st.integers(0, 40_000), st.integers(-90, 60), st.integers(0, 2**31))
+def test_a_norm_is_precise_and_knows_no_order(count, exponent, seed):
+    generator = torch.Generator().manual_seed(seed)
+    values = torch.randn(count, generator=generator) ** 3 * 2.0**exponent
+    (norm,), (shuffled,) = (squared_norms([one], Collectives()) for one in (values, values[torch.randperm(count)]))
+    assert norm == shuffled == pytest.approx(values.double().square().sum().item(), rel=2e-7, abs=0)
+
+
+@pytest.mark.engines("de", "ddp:2", "fsdp:2")
+def test_a_nan_is_skipped(engine):
+    batches = list(LOADER)
+    batches[1][0][3, 0] = math.nan
+    assert_same(train(engine, classify, mlp(), batches, **EXACT).model, plain_loop(mlp(), batches[::2]), 1e-6)
+
+
+def test_the_hash_is_printed_and_the_callers_settings_come_back(tmp_path, capsys):
+    seen, threads = [], torch.get_num_threads()
+    note = on(step_end=lambda _: seen.append((torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())))
+    model = mlp()
+    train(
+        pt.get_engine("cpu", exact_threads=3),
+        classify,
+        model,
+        LOADER,
+        callbacks=[note],
+        logdir=tmp_path,
+        max_steps=1,
+        **EXACT,
+    )
+    train("cpu", classify, model, LOADER, callbacks=[note], logdir=tmp_path, resume="auto", verbose=True, **EXACT)
+    assert seen == [(3, True)] * 3  # the checkpoint has kept the number
+    assert (torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()) == (threads, False)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert f"weights sha256: {summary['weights_sha256']}" in capsys.readouterr().out
+    assert "broken" not in summary["checks"]["exact"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "why"),
+    [
+        ({}, {"version": "2.99.0"}, "torch is 2.99.0 in place of 2."),
+        ({}, {"micro_batch_size": 4}, "micro_batch_size is 4 in place of 2"),
+        ({}, {"exact": False}, "exact is off"),
+        ({"exact": False}, {}, "the steps before were not exact"),
+    ],
+)
+def test_a_broken_chain_is_said_and_kept_on_record(first, second, why, tmp_path):
+    def run(steps, version=torch.__version__, **settings):
+        with mock.patch.object(torch, "__version__", type(torch.__version__)(version)):
+            train("cpu", classify, mlp(), LOADER, logdir=tmp_path, resume="auto", max_steps=steps, **EXACT | settings)
+
+    run(1, **first)
+    with warnings_heard() as heard:
+        run(2, **second)
+    assert any("chain is broken after step 1" in line and why in line for line in heard)
+    run(3)
+    assert why in json.loads((tmp_path / "summary.json").read_text())["checks"]["exact"]["broken"]
+
+
+def hooked():
+    model = mlp()
+    model[0].weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    return model
+
+
+def manual(runner, batch):
+    runner.engine.backward(classify(runner, batch))
+
+
+def thawing(runner, batch):
+    runner.model.requires_grad_(True)
+    return classify(runner, batch)
+
+
+def half_frozen():
+    model = mlp()
+    model[0].requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("words", "changes"),
+    [
+        ("fp16", {"options": {"precision": "fp16"}}),
+        ("a compiled model", {"options": {"compile": True}}),
+        ("synchronised BatchNorm", {"options": {"sync_bn": True}}),
+        ("the engine 'dp'", {"name": "dp"}),
+        ("lazy layers", {"model": functools.partial(nn.LazyLinear, 3)}),
+        ("hooks on the gradients", {"model": hooked}),
+        ("the buffer parametrizations", {"model": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3))}),
+        ("manual steps", {"handle": manual}),
+        ("unfrozen within a batch", {"handle": thawing, "model": half_frozen}),
+        ("a collective within a batch", {"handle": lambda r, batch: r.engine.gather(r.model(batch[0])).sum()}),
+        ("sparse", {"handle": lambda r, batch: F.embedding(batch[1], r.model[0].weight, sparse=True).sum()}),
+        ("batches of its own", {"loader": pt.PerProcess(LOADER)}),
+        ("needs micro_batch_size", {"micro_batch_size": None}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_it_cannot_promise_is_refused_before_an_update(words, changes):
+    engine = pt.get_engine(changes.get("name", "de"), device="cpu", **changes.get("options", {}))
+    arguments = changes.get("handle", classify), changes.get("model", mlp)(), changes.get("loader", LOADER)
+    never = on(step_end=lambda _: pytest.fail("an update was made"))
+    with pytest.raises(pt.PowertrainError, match=f"exact=True.*{words}"):
+        train(engine, *arguments, callbacks=[never], exact=True, micro_batch_size=changes.get("micro_batch_size", 8))
+
+
+def test_an_older_programs_own_attribute_of_that_name_is_left_alone():
+    class Older(Scripted):
+        def on_loader_start(self, runner):
+            self.exact = 0
+
+        def on_batch_end(self, runner):
+            self.exact += 1
+
+    runner, model = Older(classify, engine="cpu"), mlp()
+    runner.train(model=model, loaders={"train": LOADER}, optimizer=torch.optim.SGD(model.parameters(), 0.1))
+    assert runner.exact == 3
