@@ -48,6 +48,26 @@ class Transformer(nn.Module):
         return self.head(self.blocks(self.embedding(tokens)))
 
 
+class Block(nn.Module):
+    """Its projections are layers of their own, so that torch's ``parallelize_module`` can shard them."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.q, self.k, self.v, self.o = (nn.Linear(width, width) for _ in range(4))
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        normed = self.norms[0](x)
+        heads = [layer(normed).unflatten(-1, (-1, 64)).transpose(1, 2) for layer in (self.q, self.k, self.v)]
+        x = x + self.o(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.norms[1](x))))
+
+
+def decoder(tokens: int, width: int, layers: int) -> nn.Sequential:
+    return nn.Sequential(nn.Embedding(tokens, width), *(Block(width) for _ in range(layers)), nn.Linear(width, tokens))
+
+
 class GPT2(nn.Module):
     def __init__(self) -> None:
         import transformers
@@ -76,6 +96,8 @@ def build(name: str, steps: int) -> Job:
         from train_resnet import resnet9
 
         return Job(resnet9(32, 10), Rows(torch.randn(64 * steps, 3, 32, 32), torch.randint(10, (64 * steps,))), 64)
+    if name == "decoder":
+        return Job(decoder(1000, 256, 4), Rows(*torch.randint(1000, (2, 16 * steps, 64))), 16)
     tokens, length, size = (50257, 512, 8) if name == "GPT-2" else (1000, 64, 16)
     model = GPT2() if name == "GPT-2" else Transformer(tokens, 320, 3)  # its blocks are large enough to be sharded
     return Job(model, Rows(*torch.randint(tokens, (2, size * steps, length))), size)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
+from torch.utils.data._utils import collate
 
 
 def iterates_as_torchs(loader: DataLoader[Any]) -> bool:
@@ -52,3 +54,9 @@ def steps_until_state_is_complete(loader: Any) -> int:
     """
     workers = getattr(loader, "num_workers", 0)
     return workers and workers + (getattr(loader, "snapshot_every_n_steps", 1) or 1) - 1
+
+
+def collates_tuples_as_torch_does() -> bool:
+    """False if the user has told ``default_collate`` another way for tuples or tensors."""
+    functions = collate.default_collate_fn_map
+    return functions.get(torch.Tensor) is collate.collate_tensor_fn and tuple not in functions

@@ -1,18 +1,53 @@
-"""Private state of optimizers and schedulers. It is the same in torch 2.9 to 2.16."""
+"""Private state and kernels of optimizers and schedulers. They are the same in torch 2.9 to 2.16."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch.autograd import profiler
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 LAST_LR = "_last_lr"  # a key of a scheduler's state dict
 STEP_COUNT = "_step_count"  # an attribute of torch's schedulers
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+
+
+class AdamTensors(NamedTuple):
+    """Of the parameters of one group that have gradients. They have one device and one dtype."""
+
+    weights: list[torch.Tensor]
+    gradients: list[torch.Tensor]
+    averages: list[torch.Tensor]
+    squares: list[torch.Tensor]
+    counts: list[torch.Tensor]
+
+
+def fused_adam(tensors: AdamTensors, group: dict[str, Any], found_inf: torch.Tensor | None) -> None:
+    """The kernels that ``torch.optim.adam.adam`` runs for such a group. That function takes as long again."""
+    weights, gradients, averages, squares, counts = tensors
+    if counts[0].is_cpu:  # where a number would be made a tensor anew for each count
+        torch._foreach_add_(counts, [_ONE] * len(counts))
+    else:
+        torch._foreach_add_(counts, 1)
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    kernel(
+        *(weights, gradients, averages, squares, [], counts),
+        lr=group["lr"],
+        beta1=group["betas"][0],
+        beta2=group["betas"][1],
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+        amsgrad=False,
+        maximize=group["maximize"],
+        found_inf=found_inf,
+    )
+    if found_inf is not None:
+        torch._foreach_sub_(counts, [found_inf] * len(counts))
 
 
 def step_hook_tables(optimizer: Optimizer) -> tuple[dict[int, Any], dict[int, Any]]:

@@ -11,7 +11,8 @@ from torch import nn
 from powertrain.compat.tensors import flatten_dense, foreach_mul_, foreach_norm
 from powertrain.compute.workload import Scalar
 
-_MAX_FLATTENED = 100_000  # elements; up to here, one copy on the CPU costs less than a call for each tensor
+# For more than a few tensors with at most this many elements, one copy on the CPU costs less than a call for each.
+_FEW, _MAX_FLATTENED = 8, 100_000
 # FairScale's Pipe passes gradients between CUDA streams in these autograd nodes. They compute nothing, and a hook on
 # them would run on a stream that the next node does not wait for.
 _PIPE_COPY_NODES = {"WaitBackward", "CopyBackward"}
@@ -42,12 +43,12 @@ def squared_norm(tensors: Sequence[torch.Tensor]) -> Scalar:
         if tensors[0].dtype in (torch.float16, torch.bfloat16):  # a norm in 16 bits is coarse, or overflows
             tensors = foreach_norm(list(tensors), 2, dtype=torch.float32)
         return torch.nn.utils.get_total_norm(tensors).float().square()
-    if len(tensors) > 1 and sum(map(torch.numel, tensors)) <= _MAX_FLATTENED:
+    if len(tensors) > _FEW and sum(map(torch.numel, tensors)) <= _MAX_FLATTENED:
         tensors = [flatten_dense(tensors)]
     total = 0.0
     for tensor in tensors:
         if tensor.dtype == torch.float32:  # BLAS is several times faster than torch's norm on a CPU
-            flat = tensor if tensor.ndim == 1 else tensor.reshape(-1)
+            flat = tensor.ravel()
             total += flat.dot(flat).item()
         else:
             total += tensor.abs().double().square().sum().item()

@@ -1,4 +1,4 @@
-"""Steps an optimizer. A fused Adam that nobody watches goes straight to torch's functional form, with the same bits.
+"""Steps an optimizer. A fused Adam that nobody watches goes straight to its kernel, with the same bits.
 
 ``Optimizer.step`` spends longer on hooks, the profiler and the compiler than a small model's kernel takes.
 """
@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.adam import adam
 
 from powertrain.compat.optimizers import (
+    AdamTensors,
+    fused_adam,
     has_global_step_hooks,
     has_patched_class,
     has_replaced_step,
@@ -33,14 +34,20 @@ def for_manual_steps(hook: Hook) -> Hook:
 
 def step(optimizer: Optimizer) -> None:
     """As ``optimizer.step()``."""
-    if _is_unwatched_adam(optimizer) and (groups := _tensors_by_group(optimizer)) is not None:
-        _step_adam(optimizer, groups)
-    else:
+    found_inf = vars(optimizer).get("found_inf")
+    groups = _tensors_by_group(optimizer, found_inf) if _is_unwatched_adam(optimizer) else None
+    if groups is None:
         optimizer.step()
+        return
+    with torch.set_grad_enabled(False):
+        for settings, tensors in zip(optimizer.param_groups, groups):
+            if tensors.weights:
+                fused_adam(tensors, settings, found_inf)
+    mark_as_stepped(optimizer)
 
 
 def _is_unwatched_adam(optimizer: Optimizer) -> bool:
-    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or "grad_scale" in vars(optimizer):
         return False
     if has_replaced_step(optimizer) or has_patched_class(optimizer) or has_global_step_hooks() or is_profiling():
         return False
@@ -51,43 +58,27 @@ def _is_unwatched_adam(optimizer: Optimizer) -> bool:
     return True
 
 
-def _tensors_by_group(optimizer: Optimizer) -> list[list[list[torch.Tensor]]] | None:
-    """The first six arguments of ``adam``. None if a group is not fused, or if ``step`` has state to create."""
-    groups = []
+def _tensors_by_group(optimizer: Optimizer, found_inf: torch.Tensor | None) -> list[AdamTensors] | None:
+    """None if a group is more than one call of the fused kernel, or if ``step`` has state to create."""
+    groups, states = [], optimizer.state
     for group in optimizer.param_groups:
         if not group["fused"] or group["amsgrad"] or group["differentiable"]:
             return None
-        weights, gradients, averages, squares, counts = [], [], [], [], []
+        if not (type(group["lr"]) is type(group["betas"][0]) is type(group["betas"][1]) is float):
+            return None
+        weights, gradients, averages, squares, counts = tensors = AdamTensors([], [], [], [], [])
         for parameter in group["params"]:
             if (gradient := parameter.grad) is None:
                 continue
-            if not (state := optimizer.state.get(parameter)):
+            if not (state := states.get(parameter)):
                 return None
             weights.append(parameter)
             gradients.append(gradient)
             averages.append(state["exp_avg"])
             squares.append(state["exp_avg_sq"])
             counts.append(state["step"])
-        groups.append([weights, gradients, averages, squares, [], counts])
+        kinds = {(weight.device, weight.dtype) for weight in weights}
+        if len(kinds) > 1 or (found_inf is not None and weights and found_inf.device != weights[0].device):
+            return None
+        groups.append(tensors)
     return groups
-
-
-def _step_adam(optimizer: Optimizer, groups: list[list[Any]]) -> None:
-    attributes = vars(optimizer)
-    with torch.set_grad_enabled(False):
-        for group, (weights, gradients, averages, squares, max_squares, counts) in zip(optimizer.param_groups, groups):
-            adam(
-                *(weights, gradients, averages, squares, max_squares, counts),
-                fused=True,
-                amsgrad=False,
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                lr=group["lr"],
-                weight_decay=group["weight_decay"],
-                decoupled_weight_decay=group["decoupled_weight_decay"],
-                eps=group["eps"],
-                maximize=group["maximize"],
-                grad_scale=attributes.get("grad_scale"),
-                found_inf=attributes.get("found_inf"),
-            )
-    mark_as_stepped(optimizer)

@@ -30,9 +30,11 @@ def test_the_same_bits_with_groups_and_a_layer_that_joins_late(kind, options):
         return (model if is_used else model[0])(batch[0]).square().mean()
 
     batches, model, expected = list(LOADER), mlp(), mlp()
-    with mock.patch.object(optimizer_step, "adam", wraps=optimizer_step.adam) as direct:
+    with mock.patch.object(optimizer_step, "fused_adam", wraps=optimizer_step.fused_adam) as direct:
         train("cpu", lambda r, _: loss(r.model, batches[r.step]), model, batches, optimizer=build(model))
-    assert direct.call_count == (0 if "amsgrad" in options else 2 * 3)  # steps 1 and 3 create state
+    assert direct.call_count == (
+        0 if "amsgrad" in options else 1 + 2 + 1
+    )  # in steps 2, 4 and 5; the others create state
     assert_same(model, plain_loop(expected, batches, loss, build(expected)), 0)
 
 

@@ -179,6 +179,17 @@ def test_tensor_data_is_indexed_a_piece_at_once(rows):
     torch.testing.assert_close(seen, expected, rtol=0, atol=0)
 
 
+@pytest.mark.every_torch
+@pytest.mark.parametrize("sample", [(torch.ones(4), torch.tensor(1)), (torch.ones(4), 1), [torch.ones(4)]], ids=str)
+@pytest.mark.parametrize("registered", [{}, {torch.Tensor: lambda batch, **_: torch.stack(batch) + 1}], ids=["", "own"])
+def test_samples_are_collated_as_by_torch(sample, registered):
+    loader, seen = DataLoader([sample] * 3, 2), []
+    with mock.patch.dict(torch.utils.data._utils.collate.default_collate_fn_map, registered):
+        train("cpu", lambda runner, batch: seen.append(batch) or runner.model(batch[0]).sum(), mlp(), loader)
+        torch.testing.assert_close(seen, list(loader), rtol=0, atol=0)
+    assert {type(batch) for batch in seen} == {list}
+
+
 class WorkerIds(Dataset):
     def __len__(self):
         return 2

@@ -9,6 +9,7 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader
 
+from powertrain.compat.loaders import collates_tuples_as_torch_does
 from powertrain.compute.workload import Step
 from powertrain.distributed.launcher import loader_workers
 from powertrain.runners.checks.snapshot import Snapshot
@@ -31,6 +32,18 @@ def _index_tensors(dataset: Any, rows: list[Any]) -> list[torch.Tensor] | None:
     return [tensor[index].contiguous() for tensor in dataset.tensors]
 
 
+def _collate_plainly(samples: Any) -> Any:
+    """``default_collate``, with a short way for the commonest samples: tuples of plain tensors."""
+    first = samples[0] if type(samples) is list else None
+    if type(first) is tuple and collates_tuples_as_torch_does() and data.get_worker_info() is None:
+        is_plain = all(
+            type(part) is torch.Tensor and part.layout is torch.strided and not part.is_nested for part in first
+        )
+        if is_plain and len(set(map(len, samples))) == 1:
+            return [torch.stack(column) for column in zip(*samples)]
+    return data.default_collate(samples)
+
+
 class StepReader:
     """Replaces the indexes in a step with collated samples."""
 
@@ -47,7 +60,7 @@ class StepReader:
             seed_host(micro_batch.seed ^ 1)  # the micro-batch's own seed is for its forward pass
             indexes = micro_batch.batch
             if is_plain:
-                micro_batch.batch = _index_tensors(self.dataset, indexes) or self.collate(self._load(indexes))
+                micro_batch.batch = _index_tensors(self.dataset, indexes) or _collate_plainly(self._load(indexes))
                 continue
             micro_batch.batch, samples, rows = self._collate(self._load(indexes), len(indexes))
             if rows != samples:

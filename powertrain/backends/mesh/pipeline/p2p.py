@@ -16,6 +16,9 @@ from powertrain.batches import leaves
 from powertrain.distributed.watchdog.failed_ranks import OtherRankError
 from powertrain.errors import UnsupportedError
 
+# Each message is a round trip, so a header's length and its first bytes, which are usually all, go in one.
+_LENGTH_BYTES, _FIRST_BYTES = 8, 2**13
+
 
 class TensorSpec(NamedTuple):
     """What a receiver needs to allocate a tensor."""
@@ -120,9 +123,10 @@ class P2PChannel:
     def send(self, stage: int, header: Any, tensors: Sequence[torch.Tensor]) -> list[Any]:
         """Start to send a picklable header and tensors. Keep the requests that this returns, and ``wait`` on each."""
         specs = [TensorSpec.of(tensor) for tensor in tensors]
-        pickled = torch.frombuffer(bytearray(pickle.dumps((header, specs))), dtype=torch.uint8)
-        requests = []
-        for tensor in (torch.tensor([len(pickled)], device="cpu"), pickled, *tensors):
+        pickled = pickle.dumps((header, specs))
+        message = (len(pickled).to_bytes(_LENGTH_BYTES, "little") + pickled).ljust(_FIRST_BYTES, b"\0")
+        as_tensor, requests = torch.frombuffer(bytearray(message), dtype=torch.uint8), []
+        for tensor in (as_tensor[:_FIRST_BYTES], as_tensor[_FIRST_BYTES:], *tensors):
             group, device = self._on_host if tensor.is_cpu else self._on_device
             if tensor.numel():
                 payload = as_bytes(tensor.detach().to(device).contiguous())
@@ -139,9 +143,15 @@ class P2PChannel:
                 dist.recv(as_bytes(tensor), self._ranks[stage], group)
             return tensor if spec.is_on_host else tensor.to(self._device)
 
-        length = int(receive_one(TensorSpec((1,), torch.int64, requires_grad=False, is_on_host=True)))
-        pickled = receive_one(TensorSpec((length,), torch.uint8, requires_grad=False, is_on_host=True))
-        header, specs = pickle.loads(pickled.numpy().tobytes())
+        def receive_bytes(count: int) -> bytes:
+            return (
+                receive_one(TensorSpec((count,), torch.uint8, requires_grad=False, is_on_host=True)).numpy().tobytes()
+            )
+
+        message = receive_bytes(_FIRST_BYTES)
+        if (missing := _LENGTH_BYTES + int.from_bytes(message[:_LENGTH_BYTES], "little") - _FIRST_BYTES) > 0:
+            message += receive_bytes(missing)
+        header, specs = pickle.loads(message[_LENGTH_BYTES:])
         return header, [receive_one(spec) for spec in specs]
 
 
