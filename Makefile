@@ -69,6 +69,7 @@ bench: .venv/.peers
 	$(BIN)/python benchmarks/speed/backends.py
 	$(BIN)/python benchmarks/speed/commands.py
 	$(BIN)/python benchmarks/speed/growth.py
+	$(BIN)/python benchmarks/speed/exact.py
 	$(BIN)/python benchmarks/save_stall.py
 	$(BIN)/python benchmarks/sharded_save.py
 	$(BIN)/python benchmarks/model_memory.py

@@ -50,6 +50,7 @@ nav:
   - How-to guides:
       - Accumulate gradients: gradient-accumulation.md
       - Get the same result on any engine: same-result.md
+      - Get the same bits on any process count: exact.md
       - Choose an engine: engines.md
       - Compare engines: comparing.md
       - Customise the training step: custom-steps.md

@@ -14,6 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from powertrain.compat.autograd import hooks_suspended
+from powertrain.compute.timestamp import Timestamp
+from powertrain.distributed.load_balance import LoadBalancer
+from powertrain.errors import UnsupportedError
 from powertrain.strategy import (
     ActiveStep,
     Capabilities,
@@ -35,25 +38,63 @@ class DDPOptions(DistributedOptions):
     find_unused_parameters: bool = False  # Accepted, and never needed: see DDPReducer._last_backward.
 
 
+@dataclasses.dataclass(frozen=True)
+class BalanceOptions(DDPOptions):
+    load_balance: bool = False  # a faster rank gets more of a step's micro-batches
+
+
 class DDP(Strategy):
-    Options = DDPOptions
+    Options = BalanceOptions
     Runtime = MultiProcessRuntime
     capabilities = Capabilities(skips_on_device=True, exact=True)
 
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        if context.options.load_balance:
+            refusals = {"manual steps": "under load_balance a rank may have several micro-batches. Unset that."}
+            self.capabilities = dataclasses.replace(self.capabilities, skips_on_device=False, refusals=refusals)
+
     def setup(self) -> None:
         super().setup()
-        self.reducer = DDPReducer(self.context)
+        context = self.context
+        self.reducer = DDPReducer(context)
+        if context.options.load_balance:
+            if context.options.sync_bn or any(
+                isinstance(one, nn.SyncBatchNorm) for one in context.workload.module.modules()
+            ):
+                raise UnsupportedError("Synchronised BatchNorm keeps the ranks in step. Unset it, or load_balance.")
+            context.placement.balancer = LoadBalancer(context.data_size)
 
     def before_step(self, trainable_changed: bool) -> None:
         super().before_step(trainable_changed)
-        if trainable_changed and not self.context.workload.exact:  # DDP's all-reduce sums in an order of its own
+        # DDP's all-reduce sums in an order of its own, and the wait for it would count as a rank's own time.
+        if trainable_changed and not (self.context.workload.exact or self.context.placement.balancer):
             self.reducer.rebuild()
 
     def forward_backward(self, step: ActiveStep) -> None:
-        self.reducer.forward_backward(step)
+        if (balancer := self.context.placement.balancer) and step.batch.micro_batches[0].round_sizes:
+            self._run_timed(step, balancer)
+        else:
+            self.reducer.forward_backward(step)
+
+    def _run_timed(self, step: ActiveStep, balancer: LoadBalancer) -> None:
+        context, spans = self.context, []
+        for micro_batch in step:
+            began = Timestamp(context.device)
+            step.backward(step.forward(micro_batch))
+            spans.append((began, Timestamp(context.device)))
+        seconds = sum(ended.seconds_since(began) for began, ended in spans)
+        step.stats.extra["cost", context.rank] = seconds / sum(one.rows for one in step.batch.micro_batches)
+        step.after_all_reduce(
+            lambda totals: balancer.record([float(totals.extra["cost", rank]) for rank in range(context.data_size)])
+        )
 
     def reduce_gradients(self, step: ActiveStep) -> None:
-        self.reducer.average_the_rest()
+        context = self.context
+        if context.placement.balancer and not context.workload.exact:
+            context.collectives.average_gradients(context.parameters)
+        else:
+            self.reducer.average_the_rest()
 
 
 class DDPReducer:

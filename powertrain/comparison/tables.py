@@ -25,6 +25,8 @@ def result_of(row: Row, report: Report) -> str:
         return row.status
     if row is report.reference:
         return "reference"
+    if row.agrees and row.agreement and row.agreement.is_identical:
+        return "identical"
     return {True: "agrees", False: "DISAGREES", None: "not judged"}[row.agrees]
 
 

@@ -165,6 +165,7 @@ class MicroBatch:
         sent: Gives ``batch`` on the device, if the copy has been started already.
         planned: How many samples were loaded, if collating has left another number of rows.
         is_empty: Collating has left nothing, so the user's code does not see it.
+        round_sizes: Under load balancing, how many micro-batches each rank has in this one's round. Else each has one.
     """
 
     batch: Any
@@ -177,6 +178,7 @@ class MicroBatch:
     sent: Callable[[], Any] | None = None
     planned: int = 0
     is_empty: bool = False
+    round_sizes: tuple[int, ...] = ()
 
     @property
     def beside_filler(self) -> bool:
@@ -186,7 +188,7 @@ class MicroBatch:
 
 @dataclass(slots=True)
 class Step:
-    """This rank's part of one global batch. Every rank has the same number of micro-batches.
+    """This rank's part of one global batch. Unless the load is balanced, every rank has as many micro-batches.
 
     Attributes:
         micro_batches: This rank's.

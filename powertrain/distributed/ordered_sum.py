@@ -31,6 +31,7 @@ class OrderedSum:
     def __init__(self, collectives: Any, chunk_count: int, by_rows: bool) -> None:
         self._collectives, self._chunk_count, self._by_rows = collectives, chunk_count, by_rows
         self._totals: dict[Bucket, torch.Tensor] = {}  # this rank's chunks, end to end
+        self._held: dict[Bucket, list[torch.Tensor]] = {}  # this rank's gradients, until its part of a round is done
         self._used: set[nn.Parameter] = set()
         self._finish_last: Callable[[], None] | None = None
 
@@ -39,16 +40,31 @@ class OrderedSum:
         return -(-rows // self._chunk_count) * (parameter.numel() // rows)
 
     @torch.no_grad()
-    def add(self, parameters: Sequence[nn.Parameter], take: Callable[[nn.Parameter], torch.Tensor | None]) -> None:
-        """Add a round of micro-batches. ``take`` gives up this rank's full gradient of a parameter, if it has one."""
+    def add(
+        self,
+        parameters: Sequence[nn.Parameter],
+        take: Callable[[nn.Parameter], torch.Tensor | None],
+        round_sizes: Sequence[int] = (),
+    ) -> None:
+        """Add one of this rank's micro-batches.
+
+        Args:
+            parameters: Those whose gradients to add.
+            take: Gives up this rank's full gradient of a parameter, if it has one.
+            round_sizes: How many micro-batches each rank has in this round, if not one.
+        """
         if self._collectives.size == 1:
             for parameter in parameters:
                 if (gradient := take(parameter)) is not None:
                     self._add_own(parameter, gradient)
             return
-        for bucket in into_buckets(parameters):
-            chunks = torch.cat([self._in_chunks(parameter, take(parameter)) for parameter in bucket], dim=1)
-            self._exchange(tuple(bucket), chunks)
+        sizes = list(round_sizes) or [1] * self._collectives.size
+        for bucket in map(tuple, into_buckets(parameters)):
+            held = self._held.setdefault(bucket, [])
+            held.append(torch.cat([self._in_chunks(parameter, take(parameter)) for parameter in bucket], dim=1))
+            if len(held) == sizes[self._collectives.rank]:
+                del self._held[bucket]
+                self._exchange(bucket, held[0] if len(held) == 1 else torch.stack(held, dim=1).flatten(0, 1), sizes)
 
     def _add_own(self, parameter: nn.Parameter, gradient: torch.Tensor) -> None:
         self._used.add(parameter)
@@ -65,15 +81,14 @@ class OrderedSum:
         flat, padding = gradient.reshape(-1), shape[0] * shape[1] - gradient.numel()
         return (F.pad(flat, (0, padding)) if padding else flat).view(shape)
 
-    def _exchange(self, bucket: Bucket, chunks: torch.Tensor) -> None:
+    def _exchange(self, bucket: Bucket, chunks: torch.Tensor, sizes: list[int]) -> None:
         """One exchange stays in flight, beside whatever is computed next."""
         self._wait()
         if (copies := self._collectives.size // self._chunk_count) > 1:
             chunks = chunks.repeat(copies, 1)
-        received = torch.empty_like(chunks)
-        request: Any = dist.all_to_all_single(
-            received, chunks, group=self._collectives.group_for(chunks), async_op=True
-        )
+        received, sent = chunks.new_empty(sum(sizes), chunks.shape[1]), [sizes[self._collectives.rank]] * len(sizes)
+        group = self._collectives.group_for(chunks)
+        request: Any = dist.all_to_all_single(received, chunks, sizes, sent, group, async_op=True)
 
         def finish() -> None:
             request.wait()

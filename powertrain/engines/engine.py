@@ -552,10 +552,15 @@ class Engine(Subclassable):
         """
         if (micro_batch := self.context.micro_batch) is None:
             return self.runtime.world, self.runtime.is_replica_leader
-        self._refuse_collective_if_exact()
+        self._check_collective_in_batch()
         return self.runtime.collectives, micro_batch.size > 0
 
-    def _refuse_collective_if_exact(self) -> None:
+    def _check_collective_in_batch(self) -> None:
+        if self.context.placement.balancer and self.context.step.train:
+            raise UnsupportedError(
+                "Under load_balance the ranks have different numbers of micro-batches, so a collective within one "
+                "would hang. Call it between steps, or unset load_balance."
+            )
         if self._exact:
             raise inexact(
                 "a collective within a batch, which sees one micro-batch for each process", "Call it between steps"
@@ -624,7 +629,7 @@ class Engine(Subclassable):
         if source not in range(self.context.data_size):
             raise ConfigError(f"source must be a data-parallel rank, from 0 to {self.data_size - 1}, not {source!r}.")
         if self.context.micro_batch is not None:
-            self._refuse_collective_if_exact()
+            self._check_collective_in_batch()
             return self.runtime.collectives.broadcast(value, source)
         return self.runtime.world.broadcast(value, source * self.runtime.model_size)
 

@@ -77,7 +77,7 @@ class ExactSteps:
                 raise inexact(what, "Change it in on_step_end")
         self._statistics.record(micro_batch.index if micro_batch.size else None)
         self._context.step.stats.set_aside(micro_batch.index)
-        self._sum.add(self._trained, _take_gradient)
+        self._sum.add(self._trained, _take_gradient, micro_batch.round_sizes)
 
     def _buffer_versions(self) -> dict[str, Any]:
         buffers = {name: buffer_at(location) for name, location in self._buffers.items()}

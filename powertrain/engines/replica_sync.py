@@ -143,7 +143,7 @@ class ReplicaSync:
     # One step
 
     def on_trainable_changed(self) -> None:
-        if not self._is_sharded and not self._context.workload.exact:
+        if not (self._is_sharded or self._context.workload.exact or self._context.placement.balancer):
             self._frozen = [parameter for parameter in self._context.parameters if not parameter.requires_grad]
 
     def has_unfrozen_within_step(self) -> bool:

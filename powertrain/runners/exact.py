@@ -25,11 +25,16 @@ log = logging.getLogger("powertrain")
 _RECORD = "exact"  # in the run's checks, which checkpoints and summary.json hold
 
 
+def conditions_of(checks: dict[str, Any]) -> dict[str, Any] | None:
+    """What an exact run's bits depend on, from its ``checks``. None for another run."""
+    return checks.get(_RECORD, {}).get("conditions")
+
+
 def fixed_kernels(runner: Runner, checks: dict[str, Any] | None = None) -> contextlib.AbstractContextManager[None]:
     """Around all of a call, since building a model takes kernels too. ``checks`` are a resumed run's."""
     if not is_exact(runner):
         return contextlib.nullcontext()
-    saved = (checks or {}).get(_RECORD, {}).get("conditions", {}).get("threads")
+    saved = (conditions_of(checks or {}) or {}).get("threads")
     return deterministic_kernels(runner.engine.options.exact_threads or saved or 1)
 
 

@@ -20,6 +20,7 @@ from powertrain.compute.activation_checkpointing import Recomputation
 from powertrain.compute.blocks import blocks_to_recompute, blocks_within
 from powertrain.compute.precision import LossScale
 from powertrain.compute.workload import MicroBatch, Workload
+from powertrain.distributed.load_balance import LoadBalancer
 from powertrain.strategy.stats import StepStats
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class Placement:
         gather_kept_shards: Called on every rank as a run ends, to all-gather the shards that the user's code has kept.
         can_skip_update: For a strategy whose ``optimizer_step`` heeds the attribute ``found_inf`` by itself, whether
             it can in an optimizer's next step. By default, only torch's fused kernels can.
+        balancer: Assigns the micro-batches of a training step, if the ranks need not have the same number.
         times_resharded: A strategy that moves weights between ranks within a run adds 1 each time, on every rank.
     """
 
@@ -50,6 +52,7 @@ class Placement:
     replica_group: Callable[[torch.Tensor], Hashable | None] | None = None
     gather_kept_shards: Callable[[], None] | None = None
     times_resharded: int = 0
+    balancer: LoadBalancer | None = None
     can_skip_update: Callable[[Optimizer], bool] | None = None
 
 

@@ -15,8 +15,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from powertrain.batches import leaves
 from powertrain.compute.devices import has_pinned
 from powertrain.compute.workload import MicroBatch, Step
+from powertrain.distributed.load_balance import LoadBalancer
 from powertrain.engines.engine import Engine
-from powertrain.errors import ConfigError
+from powertrain.errors import ConfigError, UnsupportedError
 from powertrain.runners.data.assignment import assign_micro_batches, micro_batch_sizes
 from powertrain.runners.data.probe import PROBED_BATCHES
 from powertrain.seeding import derive_seed, seed_host
@@ -63,6 +64,8 @@ class DistributedLoader:
 
     def steps(self, epoch: int, start: int = 0) -> Generator[Step, None, None]:
         """The steps of ``epoch``, from its batch number ``start``."""
+        if self.balancer:
+            self._check_balanced()
         self._given_before = self._given - start
         pins_anew = getattr(self.wrapped, "pin_memory", False) or getattr(self.wrapped, "num_workers", 0)
         looks_for_pinned = self.engine.context.may_defer and not pins_anew
@@ -72,6 +75,21 @@ class DistributedLoader:
                 step.is_in_reusable_memory = looks_for_pinned and has_pinned([one.batch for one in step.micro_batches])
                 self._given += 1
                 yield step
+
+    @property
+    def balancer(self) -> LoadBalancer | None:
+        return self.engine.context.placement.balancer if self.train else None
+
+    def _check_balanced(self) -> None:
+        if self.is_per_process:
+            raise UnsupportedError(
+                f"load_balance needs data of which any rank can load any micro-batch, and the loader {self.key!r} is "
+                "split by rank. Give one loader of global batches, or unset load_balance."
+            )
+        if self.batching.micro_batch_size is None:
+            raise ConfigError(
+                "load_balance needs micro_batch_size (--micro-batch-size), so that a batch has several for each rank."
+            )
 
     def _steps(self, epoch: int, start: int) -> Generator[Step, None, None]:
         raise NotImplementedError
@@ -184,6 +202,12 @@ class DistributedLoader:
         sizes = self.sizes(samples)
         self.report_sizes(sizes)
         parts = split(batch, sizes) if len(sizes) > 1 else [batch]
+        if (balancer := self.balancer) and len(sizes) >= self.engine.data_size:
+            own = [
+                MicroBatch(parts[i], sizes[i], i, derive_seed(*seed_key, number, i), sizes[i], round_sizes=round_sizes)
+                for i, round_sizes in balancer.assign(len(sizes), self.engine.data_rank)
+            ]
+            return Step(own, samples, len(sizes), is_short=self.is_short(samples, number))
         micro_batches = [
             MicroBatch(
                 parts[i],

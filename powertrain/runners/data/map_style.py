@@ -175,8 +175,8 @@ class MapStyleLoader(DistributedLoader):
 
     def _plans(self, batches: Iterator[Any], epoch: int, start: int) -> Iterator[Step]:
         seed_key = self.seed_key(epoch)
-        # Planning many steps at once is several times cheaper. A user's sampler may watch the training.
-        ahead = _PLANNED_AHEAD if self._has_plain_sampler else 1
+        # Planning many steps at once is several times cheaper. A user's sampler, or a balancer, may watch the training.
+        ahead = _PLANNED_AHEAD if self._has_plain_sampler and not self.balancer else 1
         numbered = enumerate(batches, start)
         while chunk := list(itertools.islice(numbered, ahead)):
             yield from [self._plan(indexes, seed_key, number) for number, indexes in chunk]

@@ -34,6 +34,7 @@ class Agreement:
     mismatch: Mismatch | None = None
     finding: str = ""
     cause: str = ""
+    is_identical: bool = False  # in exact mode: the losses, gradient norms and last weights have the same bits
 
 
 def common_micro_batch_size(properties: JobProperties, data_sizes: list[int], given: list[int | None]) -> int | None:
@@ -139,6 +140,12 @@ class ParityCheck:
             has_same_micro_batches = self.micro_batch_size is not None or engine.data_size == self.engine.data_size
             found.finding = diagnose.describe(mismatch)
             found.cause = diagnose.likely_cause(mismatch, trace, reference, self.properties, has_same_micro_batches)
+        elif trace.exact_conditions is not None and trace.exact_conditions == reference.exact_conditions:
+            found.agrees = found.is_identical = not found.weight_difference and _numbers(trace) == _numbers(reference)
+            found.finding = "" if found.is_identical else "It is close, but exact mode promises the same bits."
+            found.cause = (
+                "" if found.is_identical else "Look for code that depends on the rank, or keeps state on each."
+            )
         if doubt := self._doubt(trace, comparer, mismatch):
             found.agrees = None
             found.cause = doubt
@@ -162,6 +169,12 @@ class ParityCheck:
                 "NumPy or Python, or seed your own."
             )
         return None
+
+
+def _numbers(trace: Trace) -> str:
+    """As text, in which a NaN equals itself."""
+    tables = [table for step in trace.steps for table in (step.losses, step.norms)]
+    return repr([sorted(table.items()) for table in (*tables, trace.valid_losses)])
 
 
 def _losses(trace: Trace) -> list[float | None]:

@@ -22,6 +22,7 @@ from powertrain.compute.workload import Forward, Loss, MicroBatch, Step
 from powertrain.loader_names import of_evaluation
 from powertrain.runners.active_run import TrainingRun
 from powertrain.runners.data.distributed_loader import DistributedLoader
+from powertrain.runners.exact import conditions_of
 from powertrain.runners.trials.parity.rank_reads import watching_rank_reads
 from powertrain.runners.trials.trial import Trial
 
@@ -73,6 +74,7 @@ class Trace:
     differences: list[str]  # known reasons why this engine may learn otherwise
     had_other_weights: bool
     has_overflowed: bool
+    exact_conditions: dict[str, Any] | None = None  # of an exact run. Those with the same have the same bits.
 
 
 @dataclasses.dataclass
@@ -99,6 +101,7 @@ class RecordingTrial(Trial[Trace]):
         self._captured: dict[torch.Tensor, torch.Tensor] = {}
         self._hooks = stack.enter_context(contextlib.ExitStack())
         self._has_hooks = False
+        self._exact_conditions: dict[str, Any] | None = None
         self._reads = stack.enter_context(watching_rank_reads(self.engine))
         stack.enter_context(without_tf32())
         return super().run(stack)
@@ -166,6 +169,7 @@ class RecordingTrial(Trial[Trace]):
                 optimizer.state[parameter][_GRADIENT] = self._captured[parameter]
 
     def after_step(self, training: TrainingRun, step: Step) -> None:
+        self._exact_conditions = conditions_of(training.progress.checks)
         state = self.engine.export_state()
         metrics = self.runner.batch_metrics
         if not self._steps:
@@ -211,6 +215,7 @@ class RecordingTrial(Trial[Trace]):
             differences=engine.differences(self.uses_rng_in_forward),
             had_other_weights=self._had_other_weights,
             has_overflowed=engine.loss_scale.value < self._first_scale,
+            exact_conditions=self._exact_conditions,
         )
 
 
