@@ -48,6 +48,7 @@ def describe_kernels(device: torch.device) -> dict[str, Any]:
     }
     if device.type == "cuda":
         facts |= {"device": torch.cuda.get_device_name(device), "cuDNN": torch.backends.cudnn.version()}
+        facts["CUBLAS_WORKSPACE_CONFIG"] = os.environ.get("CUBLAS_WORKSPACE_CONFIG")
     return facts | {f"torch.backends' {name}": value for name, value in read_flags().items()}
 
 
@@ -59,7 +60,8 @@ def summing_within_modules(root: nn.Module) -> Iterator[None]:
     """
     with contextlib.ExitStack() as undo:
         for module in root.modules():
-            has_one_use = type(module).__module__.startswith("torch.nn.") and next(module.children(), None) is None
+            is_torchs_layer = type(module).__module__.startswith("torch.nn.") and next(module.children(), None) is None
+            has_one_use = is_torchs_layer and not isinstance(module, (nn.RNNBase, nn.RNNCellBase))
             if not (has_one_use or isinstance(module, torch.jit.ScriptModule)):
                 undo.enter_context(module.register_forward_pre_hook(_with_views, prepend=True, with_kwargs=True))
         yield

@@ -20,7 +20,7 @@ from powertrain.dl.counters import Bookkeeper
 from powertrain.dl.engines import get_available_engine, with_catalyst_methods
 from powertrain.dl.events import ICallback, ICheckpointCallback, ICriterionCallback, ISchedulerCallback
 from powertrain.dl.loggers import ConsoleLogger, TensorboardLogger
-from powertrain.errors import ConfigError, PowertrainError
+from powertrain.errors import ConfigError, PowertrainError, inexact
 from powertrain.extras import is_installed
 from powertrain.folders import any_path, as_local_or_url
 from powertrain.loggers.console import ConsoleLogger as AnyConsoleLogger
@@ -28,6 +28,7 @@ from powertrain.loggers.tensorboard import TensorBoardLogger
 from powertrain.runners import runner as core
 from powertrain.runners.checkpointing.earlier_runs import move_aside
 from powertrain.runners.engine_choice import EngineSetting
+from powertrain.runners.settings import is_exact
 
 IRunnerError = PowertrainError
 _PARTS = ("loaders", "model", "criterion", "optimizer", "scheduler")
@@ -157,6 +158,8 @@ class IRunner(ICallback, core.Runner):
         return closing
 
     def _before_training(self) -> None:
+        if is_exact(self):
+            raise inexact("a runner of powertrain.dl, whose meters each rank sums by itself", "Use pt.Runner")
         self._run_state.loader_periods = {}
         if self.logdir is not None and self.resume is None and not self.overwrite and self.engine.rank == 0:
             move_aside(self.logdir)

@@ -21,6 +21,8 @@ from powertrain.distributed.ordered_sum import OrderedSum
 from powertrain.errors import inexact
 from powertrain.strategy import ActiveStep, Capabilities, Context
 
+_COMPARED_STEPS = 2
+
 
 def refuse_inexact(context: Context, capabilities: Capabilities) -> None:
     """Before the strategy is set up."""
@@ -41,6 +43,9 @@ def refuse_inexact(context: Context, capabilities: Capabilities) -> None:
         raise inexact("lazy layers", "Call the model once on a sample when you build it")
     if not all(parameter.is_contiguous() for parameter in parameters):
         raise inexact("weights that are not contiguous", "For that memory format, use the option channels_last")
+    trains_16_bits = any(parameter.requires_grad and parameter.element_size() == 2 for parameter in parameters)
+    if groups and trains_16_bits and context.precision == "fp32":
+        raise inexact("updates in 16 bits, which round otherwise at the end of a shard", "Set precision='bf16'")
     if context.device.type == "cpu" and any(group.get("fused") for group in groups):
         raise inexact("a fused optimizer on a CPU, which rounds otherwise at the end of a shard", "Leave fused unset")
 
@@ -54,12 +59,14 @@ class ExactSteps:
         self._statistics = RunningStatistics(layers, in_order=True)
         self._buffers = {name: at for name, at in persistent_buffers(module).items() if at[0] not in layers}
         self._plain = [parameter for parameter in context.parameters if not hasattr(parameter, "to_local")]
+        self._steps = 0
         context.cleanup.enter_context(summing_within_modules(module))
 
     def before_micro_batches(self, train: bool) -> None:
         context = self._context
         if train and with_hooks(context.parameters):
             raise inexact("hooks on the gradients", "Remove them; grad_clip_norm is exact")
+        self._steps += train
         self._statistics.begin()
         self._trained = [parameter for parameter in self._plain if train and parameter.requires_grad]
         self._sum = OrderedSum(context.collectives, context.data_size, by_rows=False)
@@ -68,20 +75,24 @@ class ExactSteps:
     def around_micro_batch(
         self, inner: Callable[[MicroBatch], AbstractContextManager[Any]] | None, micro_batch: MicroBatch
     ) -> Iterator[None]:
-        before = self._buffer_versions()
+        is_checked = not self._context.step.batch.is_short  # as a dry run is, in which one rank must not raise alone
+        before = self._read_buffers() if is_checked else {}
+        # A write through `data`, or by a kernel, leaves the version as it is. Values take a wait to compare.
+        values = {name: one.clone() for name, (one, _) in before.items()} if self._steps <= _COMPARED_STEPS else {}
         with inner(micro_batch) if inner else contextlib.nullcontext():
             yield
-        for name, version in self._buffer_versions().items():
-            if version != before[name]:
+        for name, (buffer, version) in self._read_buffers().items() if is_checked else ():
+            is_same = name in before and buffer is before[name][0] and version == before[name][1]
+            if not is_same or (name in values and not torch.equal(buffer.nan_to_num(), values[name].nan_to_num())):
                 what = f"the buffer {name.removeprefix('model.')}, which each micro-batch changes for the next"
                 raise inexact(what, "Change it in on_step_end")
         self._statistics.record(micro_batch.index if micro_batch.size else None)
         self._context.step.stats.set_aside(micro_batch.index)
         self._sum.add(self._trained, _take_gradient, micro_batch.round_sizes)
 
-    def _buffer_versions(self) -> dict[str, Any]:
+    def _read_buffers(self) -> dict[str, tuple[torch.Tensor, int]]:
         buffers = {name: buffer_at(location) for name, location in self._buffers.items()}
-        return {name: None if one is None else (id(one), version_of(one)) for name, one in buffers.items()}
+        return {name: (one, version_of(one)) for name, one in buffers.items() if one is not None and not one.is_sparse}
 
     def after_micro_batches(self, step: ActiveStep) -> None:
         collectives = self._context.collectives

@@ -15,7 +15,6 @@ from powertrain.compute.determinism import describe_kernels, deterministic_kerne
 from powertrain.engines.engine import Engine
 from powertrain.errors import ConfigError, inexact
 from powertrain.runners.data.distributed_loader import DistributedLoader
-from powertrain.runners.data.sharded_loader import ShardedLoader
 from powertrain.runners.settings import is_exact
 
 if TYPE_CHECKING:
@@ -42,13 +41,15 @@ def check_loaders(runner: Runner, loaders: Iterable[DistributedLoader]) -> None:
     if not is_exact(runner):
         return
     for loader in loaders:
-        if loader.is_per_process and not isinstance(loader, ShardedLoader):
-            what = f"the loader {loader.key!r}, which gives each process batches of its own"
-            raise inexact(what, "Give one loader of global batches, or a ShardedStream")
-        if runner.micro_batch_size is None and not isinstance(loader, ShardedLoader):
+        if loader.is_per_process:  # a ShardedStream's micro-batches do not go round the ranks in their order
+            raise inexact(
+                f"the loader {loader.key!r}, which is split by rank or by shard", "Give one loader of global batches"
+            )
+        if runner.micro_batch_size is None:
             raise ConfigError(
                 "exact=True needs micro_batch_size (--micro-batch-size), or the process count would decide how a batch "
-                "is split. Give the most samples that a device should take at once."
+                "is split. Give the most samples that a device should take at once. If runner.exact is an attribute of "
+                "your own, rename it."
             )
 
 
@@ -74,6 +75,8 @@ def follow_chain(runner: Runner, checks: dict[str, Any]) -> None:
         _break(runner, record, "the steps before were not exact")
     elif earlier is not None and (difference := _difference(earlier["conditions"], conditions)):
         _break(runner, record, difference)
+    elif runner.step and runner.restart_epoch:
+        _break(runner, record, "restart_epoch has gone back in the data")
 
 
 def _difference(first: dict[str, Any], second: dict[str, Any]) -> str | None:

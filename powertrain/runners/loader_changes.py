@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from powertrain.errors import ConfigError
 from powertrain.loader_names import is_trained_on
-from powertrain.runners import setup
+from powertrain.runners import exact, setup
 from powertrain.runners.checks.schedule_notes import note_on_other_length
 from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.runners.data.factory import check_loader, distribute
@@ -59,7 +59,9 @@ class LoaderTracker:
         runner = self._run.runner
         self._given[key] = given = runner.loaders.get(key, self._given.get(key))
         check_loader(key, given)
-        return distribute(key, given, setup.make_batching(runner, self._run.workload), is_trained_on(key))
+        loader = distribute(key, given, setup.make_batching(runner, self._run.workload), is_trained_on(key))
+        exact.check_loaders(runner, [loader])
+        return loader
 
     def up_to_date(self, key: str) -> DistributedLoader:
         """The loader that now has the name ``key``, with its length in this epoch."""

@@ -140,7 +140,10 @@ class ExactSetting(Setting):
 
 
 def is_exact(runner: Any) -> bool:
-    return given_setting(runner, "exact") is True
+    try:
+        return given_setting(runner, "exact") is True
+    except Exception:  # an older program's property of this name, which has no value yet
+        return False
 
 
 def given_setting(runner: Any, name: str) -> Any:

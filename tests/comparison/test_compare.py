@@ -179,6 +179,14 @@ def test_a_setting_in_another_module_reaches_the_workers_and_fixed_micro_batches
 
 
 @pytest.mark.full
+def test_exact_mode_is_identical(tmp_path):
+    flags = "--engines=de,ddp,fsdp", "--exact", "--micro-batch-size=16"
+    done, _, rows = compare(tmp_path, *QUICK, *flags, ROOT / "examples/train_resnet.py", "--width=4")
+    assert [rows[name]["agreement"]["is_identical"] for name in ("ddp", "fsdp")] == [True, True]
+    assert done.returncode == 0 and done.stdout.count("identical") >= 2
+
+
+@pytest.mark.full
 def test_sync_bn_against_one_device_is_named(tmp_path):
     _, _, rows = compare(tmp_path, *QUICK, "--sync-bn", ROOT / "examples/train_resnet.py", "--width=4")
     assert rows["ddp"]["agrees"] is False

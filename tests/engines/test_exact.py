@@ -178,6 +178,16 @@ def hooked():
     return model
 
 
+class Tracking(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        self.mean.data.lerp_(x.mean(0), 0.1)
+        return super().forward(x)
+
+
 def manual(runner, batch):
     runner.engine.backward(classify(runner, batch))
 
@@ -207,7 +217,10 @@ def half_frozen():
         ("unfrozen within a batch", {"handle": thawing, "model": half_frozen}),
         ("a collective within a batch", {"handle": lambda r, batch: r.engine.gather(r.model(batch[0])).sum()}),
         ("sparse", {"handle": lambda r, batch: F.embedding(batch[1], r.model[0].weight, sparse=True).sum()}),
-        ("batches of its own", {"loader": pt.PerProcess(LOADER)}),
+        ("split by rank", {"loader": pt.PerProcess(LOADER)}),
+        ("'auto'", {"micro_batch_size": "auto"}),
+        ("the buffer mean", {"model": Tracking}),
+        ("updates in 16 bits", {"model": lambda: mlp().bfloat16()}),
         ("needs micro_batch_size", {"micro_batch_size": None}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -231,3 +244,48 @@ def test_an_older_programs_own_attribute_of_that_name_is_left_alone():
     runner, model = Older(classify, engine="cpu"), mlp()
     runner.train(model=model, loaders={"train": LOADER}, optimizer=torch.optim.SGD(model.parameters(), 0.1))
     assert runner.exact == 3
+
+
+def test_and_so_is_its_property_that_has_no_value_at_the_start(tmp_path):
+    class Older(Scripted):
+        exact = property(lambda self: self.hits / self.total)
+
+    runner, model = Older(classify, engine="cpu", logdir=tmp_path), mlp()
+    runner.train(model=model, loaders={"train": LOADER}, optimizer=torch.optim.SGD(model.parameters(), 0.1))
+    assert json.loads((tmp_path / "summary.json").read_text())["settings"]["exact"] is False
+
+
+def test_a_loader_that_is_swapped_in_is_checked_too():
+    swap = on(epoch_end=lambda runner: runner.loaders.update(train=pt.PerProcess(LOADER)))
+    with pytest.raises(pt.UnsupportedError, match="split by rank"):
+        train("cpu", classify, mlp(), LOADER, callbacks=[swap], num_epochs=2, **EXACT)
+
+
+@pytest.mark.portable
+@pytest.mark.engines("fsdp:2")
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_layer_that_only_feeds_an_ignored_input_of_a_block_does_not_decay(engine, exact):
+    class Ignoring(nn.Linear):
+        def forward(self, x, ignored):
+            return super().forward(x)
+
+    class Branched(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.side = nn.Linear(4, 4), nn.Linear(4, 4)
+            self.blocks = nn.ModuleList(Ignoring(4, 4) for _ in range(2))
+
+        def forward(self, x):
+            return self.blocks[1](self.blocks[0](self.stem(x), self.side(x)), None)
+
+    model = Branched()
+    before, optimizer = engine.broadcast(model.side.weight.detach().clone()), torch.optim.AdamW(model.parameters(), 0.1)
+    train(
+        engine.replace(block_classes="Ignoring"),
+        classify,
+        model,
+        LOADER,
+        optimizer=optimizer,
+        **EXACT | {"exact": exact},
+    )
+    assert torch.equal(model.side.weight, before)

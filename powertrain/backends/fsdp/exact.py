@@ -39,6 +39,8 @@ class OrderedReduceScatter:
         workload = context.workload
         if context.options.mp_policy is not None:
             raise inexact("mp_policy, under which fsdp computes otherwise than one device", "Unset it")
+        if context.options.offload and context.device.type != "cpu":
+            raise inexact("offload, under which the CPU's kernels make the update", "Unset it")
         if len(workload.objectives) > 1:
             raise inexact("several losses on fsdp", _USE_DDP)
         for optimizer in (inner for outer in workload.optimizers.values() for inner in with_inner(outer)):

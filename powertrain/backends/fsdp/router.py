@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from powertrain.backends.fsdp import torch_internals
 from powertrain.backends.fsdp.torch_internals import UnitState
 from powertrain.batches import leaves
 from powertrain.compat.dispatch import tree_flatten, tree_leaves, tree_unflatten
@@ -51,6 +52,7 @@ class FSDPRouter(Router):
         call = _with_aliases_of((args, kwargs), call) if self.keeps_aliases else call
 
         def caught(*args: Any, **kwargs: Any) -> Any:
+            torch_internals.pass_on_missing_gradients(leaves([args, kwargs]))
             try:
                 return call(*args, **kwargs)
             except Exception as error:

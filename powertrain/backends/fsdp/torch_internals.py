@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -56,6 +56,14 @@ def free(dtensor: Any) -> None:
 def reallocate(dtensor: Any) -> None:
     """Move a DTensor that is no parameter to new memory. Assigning its ``data`` would not reach the local tensor."""
     dtensor._local_tensor = dtensor._local_tensor.clone()
+
+
+def pass_on_missing_gradients(inputs: Iterable[Any]) -> None:
+    """Within a unit's call. FSDP's node on its inputs would give zeros to one without a gradient, which then decays."""
+    for leaf in inputs:
+        node: Any = leaf.grad_fn if isinstance(leaf, torch.Tensor) else None
+        if type(node).__name__ == "RegisterPostBackwardFunctionBackward":
+            node.set_materialize_grads(False)
 
 
 class UnitState:

@@ -123,10 +123,11 @@ class SetMetric(MetricCallback):
             }
         self._position = runner.loader_batch_step, current_micro_batch(runner).index
         with torch.no_grad(), torch.autocast(runner.engine.device.type, enabled=False):
-            own: Tally = {} if runner.engine.workload.exact else tally
-            self._add(own, *self._inputs(runner))
-            if own is not tally:
-                add_exactly(tally, self._position, own, self._is_sum)
+            inputs = self._inputs(runner)
+            if runner.engine.workload.exact:
+                add_exactly(tally, lambda to: self._add(to, *inputs), self._position, self._is_sum)
+            else:
+                self._add(tally, *inputs)
         self._flag_bad_values(runner)
 
     def on_step_end(self, runner: RunnerLike) -> None:

@@ -20,15 +20,18 @@ Tally = dict[str, Any]  # of tensors, and of lists that only grow
 _APART = "micro-batches"  # the key is in checkpoints
 
 
-def add_exactly(tally: Tally, position: tuple[int, int], own: Tally, is_sum: bool) -> None:
-    """Add one micro-batch's tally. Unless it holds sums of integers it is kept apart, for ``in_order``."""
-    are_counts = (
-        isinstance(part, torch.Tensor) and not (part.is_floating_point() or part.is_complex()) for part in own.values()
-    )
-    if is_sum and all(are_counts):
-        tally.update({name: tally.get(name, 0) + part for name, part in own.items()})
+def add_exactly(tally: Tally, add: Callable[[Tally], None], position: tuple[int, int], is_sum: bool) -> None:
+    """Have ``add`` count a micro-batch. Unless that makes sums of integers, it is kept apart for ``in_order``."""
+    if tally and _APART not in tally:
+        add(tally)
+        return
+    own: Tally = {}
+    add(own)
+    is_count = [isinstance(part, torch.Tensor) and not part.is_floating_point() for part in own.values()]
+    if is_sum and all(is_count) and not tally:
+        tally.update(own)
     else:
-        tally.setdefault(_APART, []).append((position, own))
+        tally.setdefault(_APART, []).append((position, map_tensors(own, torch.Tensor.cpu)))
 
 
 def in_order(tallies: list[Tally]) -> list[Tally]:

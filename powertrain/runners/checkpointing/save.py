@@ -268,7 +268,7 @@ class Saver:
                 {
                     "engine": self.engine.name,
                     "engine_options": self.engine.describe(),
-                    "settings": {name: getattr(runner, name) for name in NAMES}
+                    "settings": {name: getattr(runner, name) for name in NAMES if name != "exact"}
                     | {"engine": self.engine.name, "exact": self.workload.exact},
                     "epoch": runner.epoch_step,
                     "step": runner.step,

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from powertrain import output
 from powertrain.engines.candidates import Candidates
-from powertrain.errors import ConfigError, UnsendableError
+from powertrain.errors import ConfigError, UnsendableError, inexact
 from powertrain.runners.checkpointing.resume_source import find_resumed
-from powertrain.runners.settings import given_setting
+from powertrain.runners.settings import given_setting, is_exact
 from powertrain.runners.tasks import Task, Train
 from powertrain.runners.trials.autotune.cache import CachedChoice
 from powertrain.runners.trials.autotune.micro_batch_size import largest_micro_batch_size
@@ -42,6 +42,8 @@ def resolve_auto(runner: Runner, task: Task[Any]) -> None:
             state.engine = state.tuned_engine or build(candidates.plain[0], candidates)
         return
     given = given_micro_batch_size(runner)
+    if is_exact(runner) and (candidates or given == "auto"):
+        raise inexact("'auto', which chooses by the clock and the memory", "Give the engine and micro_batch_size")
     state.tuned_micro_batch_size = None
     if given == "auto" or (candidates and given is None):
         checkpoint = find_resumed(task.resume_request.resume, task.resume_request.logdir, verify=False)
