@@ -585,7 +585,7 @@ from powertrain.folders import any_path
 target = any_path(sys.argv[2])
 target.exists()
 target.fs.default_block_size = 8 * 2**20
-export_weights(sys.argv[1] + "-half", target.with_stem("half"))
+export_weights(sys.argv[1] + "-half", target.with_name("half" + target.suffix))
 before = peak_memory(torch.device("cpu"))
 export_weights(sys.argv[1], target)
 print(peak_memory(torch.device("cpu")) - before)"""

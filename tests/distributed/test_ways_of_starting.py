@@ -17,7 +17,11 @@ def assert_goes_on_after_an_error(name, launcher, logdir):
     assert "a corrupt sample" in failed.stderr
     assert Checkpoint(logdir / "checkpoints/last").read("progress")["step"] == 3
     assert failed.stderr.count("Did you mean 'on_epoch_end'?") == 1
-    assert failed.stderr.count("depends on how the batch is split") == 1
+    if name == "xla-ddp":  # on an accelerator a metric's difference has to show at two steps, and one is probed here
+        checks = Checkpoint(logdir / "checkpoints/last").read("progress")["checks"]
+        assert checks["cut"]["train"]["detail"].startswith("'largest' is")
+    else:
+        assert failed.stderr.count("depends on how the batch is split") == 1
     python(*command, "finish")
 
 
@@ -31,5 +35,5 @@ def test_an_everyday_job_on_several_processes(name, launcher, tmp_path):
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["de", "dp", "fs-pp", "xla-ddp"])
 def test_an_everyday_job_on_one_process(name, tmp_path):
-    assert not pt.get_engine(name, device="cpu").spawns
+    assert pt.get_engine(name, device="cpu").world_size == 1
     assert_goes_on_after_an_error(name, [], tmp_path)
