@@ -11,7 +11,19 @@ import torch
 from exact_jobs import Job, bits_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jobs import Scripted, assert_same, classify, in_full, mlp, on, plain_loop, points, train, warnings_heard
+from jobs import (
+    Scripted,
+    also_in_full,
+    assert_same,
+    classify,
+    in_full,
+    mlp,
+    on,
+    plain_loop,
+    points,
+    train,
+    warnings_heard,
+)
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -57,7 +69,7 @@ def test_without_exact_the_same_job_differs(engine, folder):
     assert not torch.equal(one["head.weight"], several["head.weight"])
 
 
-@several
+@also_in_full(several, "ddp:2", "fsdp:2")
 def test_any_sizes_and_stops(engine, folder):
     """The ranks have to draw the same examples, which hypothesis does not promise of a failing search."""
     draw = random.Random(engine.world_size + engine.sharded)

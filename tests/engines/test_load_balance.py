@@ -8,7 +8,7 @@ import pytest
 from exact_jobs import Job, bits_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jobs import assert_same, classify, mlp, on, points, train
+from jobs import assert_same, classify, in_full, mlp, on, points, train
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -16,7 +16,7 @@ import powertrain as pt
 from powertrain.compute.timestamp import Timestamp
 from powertrain.distributed.load_balance import LoadBalancer
 
-several = pytest.mark.engines("ddp:2", "ddp:3")
+several = pytest.mark.engines("ddp:2", *in_full("ddp:3"))
 
 
 @contextlib.contextmanager
