@@ -13,7 +13,7 @@ from pathlib import Path
 
 import contenders
 import torch
-from figures import in_turn, show
+from figures import in_turn, show, spread
 from workloads import DEVICE, build, wait_for_device
 
 NAMES = ["plain", "plain_tuned", "powertrain", "powertrain_untuned", "lightning", "fabric", "accelerate", "ignite"]
@@ -54,3 +54,6 @@ if __name__ == "__main__":
     }
     times = {name: values[1:] for name, values in in_turn(calls, args.rounds + 1).items()}  # the first warms up
     show(f"Small MLP, one thread, {DEVICE.type}, torch {torch.__version__}: a step", times)
+    for reference, own in ("plain_tuned", "powertrain"), ("plain with logs", "powertrain with logs"):
+        if reference in times and own in times:
+            print(f"  {own} against {reference}: {spread(times[own], times[reference])}")
