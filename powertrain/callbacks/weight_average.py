@@ -84,7 +84,7 @@ class WeightAverage:
             elif isinstance(value, ShardedValue):
                 copies = [_with(shard, shard.tensor.to(dtype, copy=True)) for shard in value.shards()]
                 self._sharded[name] = _Sharded(tuple(value.shape), dtype, copies)
-            else:  # on XLA, `to(copy=True)` shares the weight's buffer, which an update in place then frees
+            else:  # on a lazy device, `to(copy=True)` shares a buffer that the next update frees
                 self.full[name] = value.detach().to(dtype).clone()
             if waiting > _CHUNK:  # the targets may be copies
                 foreach_lerp_(averages, targets, fraction)

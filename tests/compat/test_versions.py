@@ -42,8 +42,8 @@ def test_engines_says_when_a_version_is_outside_the_tested_range(torch_of_tomorr
 
 
 def test_a_missing_private_function_names_the_tested_versions(torch_of_tomorrow, monkeypatch):
-    monkeypatch.delattr(torch._utils, "_flatten_dense_tensors")
-    words = r'torch 3.1.0 lacks .*_flatten_dense_tensors.* tested with torch 2.9 to 2.16.* "torch==2.16.\*"'
+    monkeypatch.delattr(torch.autograd.profiler, "_is_profiler_enabled")
+    words = r'torch 3.1.0 lacks .*_is_profiler_enabled.* tested with torch 2.9 to 2.16.* "torch==2.16.\*"'
     with pytest.raises(pt.UnsupportedError, match=words):
         Classifier(engine="cpu").run()
 
