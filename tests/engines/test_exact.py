@@ -74,7 +74,8 @@ def test_any_sizes_and_stops(engine, folder):
     """The ranks have to draw the same examples, which hypothesis does not promise of a failing search."""
     draw = random.Random(engine.world_size + engine.sharded)
     for number in range(3):
-        sizes = {"batch": draw.randint(4, 30), "micro_batch_size": draw.randint(2, 9)}
+        # From 6 on, the last batch has more than the one sample that BatchNorm refuses.
+        sizes = {"batch": draw.randint(6, 30), "micro_batch_size": draw.randint(2, 9)}
         unbroken, broken = folder / f"unbroken {number}", folder / f"broken {number}"
         alone(engine, logdir=unbroken, **sizes)
         first, second = sorted(draw.sample(range(1, 6), 2))
