@@ -16,6 +16,7 @@ from powertrain.backends.mesh import bucket_reducer
 from powertrain.backends.mesh.pipeline import schedules
 from powertrain.backends.mesh.pipeline.p2p import P2PChannel
 from powertrain.compat.c10d import collective_counts
+from powertrain.compat.dispatch import torch_function_disabled
 
 LOADER = DataLoader(points(40), 8)
 with_replicas = pytest.mark.engines("tp:2", *in_full("tp:4:tp=2", "pp:4:pp=2"))
@@ -143,16 +144,17 @@ def test_in_evaluation_a_stage_gets_its_own_input_and_the_result(engine):
     assert loss == pytest.approx(F.cross_entropy(deep()(points(40)[:][0]), points(40)[:][1]).item())
 
 
-@torch.jit.script
-def scripted_sum(x: torch.Tensor) -> torch.Tensor:
-    return x.sum()
+def summed_in_cpp(x):
+    """As TorchScript calls an operator: past `__torch_function__`."""
+    with torch_function_disabled():
+        return x.sum()
 
 
 USES = {
     "an operator": lambda hidden, kept: kept.append((hidden * 2).sum().item()),
     "in place": lambda hidden, kept: kept.append(hidden.add_(1).tolist()),
     "numpy": lambda hidden, kept: kept.append(hidden.cpu().numpy().tolist()),
-    "TorchScript": lambda hidden, kept: kept.append(scripted_sum(hidden).item()),
+    "C++": lambda hidden, kept: kept.append(summed_in_cpp(hidden).item()),
     "kept": lambda hidden, kept: kept.append(hidden),
 }
 
