@@ -26,6 +26,18 @@ FOR_USERS = (
     "gradient_norms is_manual_step local_rank measure_gradients name peak_memory precision rank reduce replace "
     "whole_weights world_size"
 )
+# What the manual offers of classes that are not OPEN.
+OFFERED = {
+    "powertrain.callbacks.runner_protocol:CallbackContext": "is_running is_training_run is_trial has_recovered "
+    "is_stopping is_batch_counted with_batch_metrics stop_now",
+    "powertrain:EMACallback": "average_parameters",
+    "powertrain:SWACallback": "average_parameters",
+    "powertrain:FileStream": "state_dict load_state_dict",
+    "powertrain:ShardedStream": "set_epoch",
+    "powertrain:ShuffleBuffer": "state_dict load_state_dict set_epoch",
+}
+# Their other members and arguments are their libraries'.
+TRAINERS = ["powertrain.lightning:Trainer", "powertrain.transformers:Trainer"]
 # What the manual's page on writing an engine offers to a strategy, and then to a subclass of Engine.
 FOR_STRATEGIES = {
     "Strategy": "setup before_step forward_backward reduce_gradients local_gradients optimizer_step zero_grad "
@@ -76,6 +88,12 @@ def described(title, value):
                 yield f"{title}.{name}()", arguments(method)
 
 
+def offered(title, kind, names):
+    for name in names.split():
+        member = getattr(kind, name)
+        yield f"{title}.{name}", arguments(member) if inspect.isroutine(member) else set()
+
+
 def flags_of(parser):
     return {word for action in parser._actions for word in action.option_strings}
 
@@ -85,15 +103,17 @@ def current():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             api.update(described(f"{module.__name__}.{name}", getattr(module, name)))
+    for path in TRAINERS:
+        api[f"{path.replace(':', '.')}()"] = arguments(pkgutil.resolve_name(path).__init__)
+    for path, names in OFFERED.items():
+        api.update(offered(path.replace(":", "."), pkgutil.resolve_name(path), names))
     api["bases of engines"] = {pkgutil.resolve_name(f"powertrain.engines.{name}").__name__ for name in BASES}
     for name in FOR_ENGINES.split():
         member = getattr(DistributedEngine, name)
         api[f"DistributedEngine.{name}"] = arguments(member) if inspect.isfunction(member) else set()
     api["powertrain.strategy"] = set(strategy.__all__)
     for kind, names in FOR_STRATEGIES.items():
-        for name in names.split():
-            member = getattr(getattr(strategy, kind), name)
-            api[f"powertrain.strategy.{kind}.{name}"] = arguments(member) if inspect.isroutine(member) else set()
+        api.update(offered(f"powertrain.strategy.{kind}", getattr(strategy, kind), names))
     for name, preset in PRESETS.items():
         options = pkgutil.resolve_name(preset.strategy).Options
         api[f"options of {name}"] = {field.name for field in dataclasses.fields(options)}

@@ -7,7 +7,7 @@ import json
 import sys
 from typing import Any
 
-from powertrain import versions
+from powertrain import output, versions
 from powertrain.engines.registry import list_engines
 from powertrain.errors import ConfigError, PowertrainError
 from powertrain.folders import local_path
@@ -20,9 +20,9 @@ def show_engines(args: argparse.Namespace) -> None:
     elif args.report:
         raise ConfigError("--report holds the results of a check. Add --check all, or --check NAME.")
     elif args.json:
-        print(json.dumps(list_engines(), indent=2))
+        output.show(json.dumps(list_engines(), indent=2))
     else:
-        print(_listing(list_engines()))
+        output.show(_listing(list_engines()))
 
 
 def _listing(rows: list[dict[str, Any]]) -> str:
@@ -57,13 +57,13 @@ def _check(args: argparse.Namespace) -> None:
         if path:  # after each, so that an interrupted check leaves what it has found
             machine_report.write(path, outcomes, waiting=list(map(str, variants[len(outcomes) :])))
         if len(variants) == 1 and outcome.report and not args.json:
-            print(outcome.report)
+            output.show(outcome.report)
         elif len(variants) > 1:
-            print(f"{outcome.engine}: {outcome.summary}", file=sys.stderr if args.json else sys.stdout, flush=True)
+            output.write(sys.stderr if args.json else sys.stdout, f"{outcome.engine}: {outcome.summary}\n")
     if args.json:
-        print(json.dumps([row for outcome in outcomes for row in outcome.as_rows()], indent=2))
+        output.show(json.dumps([row for outcome in outcomes for row in outcome.as_rows()], indent=2))
     if path:
-        print(f"Wrote {path}", file=sys.stderr)
+        output.write(sys.stderr, f"Wrote {path}\n")
 
     # An engine that cannot run here is a failure only if it was asked for by name.
     accepted = ("passed", "not run") if args.check == "all" else ("passed",)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import powertrain
-from powertrain import flags
+from powertrain import flags, output
 from powertrain.cli.engines import show_engines
 from powertrain.cli.run import run_script
 from powertrain.compat.python import run_exit_handlers
@@ -57,8 +57,8 @@ def _compare(args: argparse.Namespace) -> int:
 
 
 def _estimate(args: argparse.Namespace) -> int:
-    def show(found: Any, output: Any = sys.stdout) -> int:
-        print(json.dumps(found.as_dict(), indent=2) if args.json else found, file=output, flush=True)
+    def show(found: Any, stream: Any = sys.stdout) -> int:
+        output.write(stream, f"{json.dumps(found.as_dict(), indent=2) if args.json else found}\n")
         return 0
 
     script = _script_to_stop(args, show)
@@ -84,7 +84,7 @@ def _script_to_stop(args: argparse.Namespace, finish: Callable[[Any], int]) -> S
     def leave(outcome: Any) -> NoReturn:
         status = _status_of(outcome) if isinstance(outcome, BaseException) else finish(outcome)
         run_exit_handlers()  # os._exit skips them
-        sys.stdout.flush()
+        output.flush()
         os._exit(status)
 
     script = Script(args.script, args.arguments, args.script_devices)
@@ -99,7 +99,7 @@ def _status_of(error: BaseException) -> int:
     if isinstance(error, Interrupted):
         return Interrupted.STATUS
     if isinstance(error, PowertrainError):
-        print(f"powertrain: error: {error}", file=sys.stderr, flush=True)
+        output.write(sys.stderr, f"powertrain: error: {error}\n")
     else:
         traceback.print_exception(error)
     return 1
@@ -114,7 +114,7 @@ def _export(args: argparse.Namespace) -> None:
     from powertrain.checkpoints.export import export_weights
 
     count = export_weights(args.checkpoint, any_path(args.file, "The file"), args.overwrite, args.averaged)
-    print(f"Wrote {count} tensors to {args.file}")
+    output.show(f"Wrote {count} tensors to {args.file}")
 
 
 def _report(args: argparse.Namespace) -> None:
@@ -123,7 +123,7 @@ def _report(args: argparse.Namespace) -> None:
     table = write_report(args.runs, args.out)
     text = f"{table}\n\nWrote {args.out}"
     encoding = sys.stdout.encoding or "utf-8"  # which may lack the letters of a run's name
-    print(text.encode(encoding, "replace").decode(encoding))
+    output.show(text.encode(encoding, "replace").decode(encoding))
 
 
 def _add_script_devices(parser: argparse.ArgumentParser) -> None:

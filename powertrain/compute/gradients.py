@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -126,3 +127,10 @@ def _inner_nodes(losses: Iterable[Any]) -> set[Any]:
             found.add(node)
             waiting.extend(following for following, _ in node.next_functions)
     return found
+
+
+@contextlib.contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """``no_grad`` in its place. What a sharded backend allocates it goes on writing to, and uses in training."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield

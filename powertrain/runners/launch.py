@@ -20,6 +20,7 @@ from powertrain.batches import leaves, map_tensors
 from powertrain.callbacks.base import by_key, listed, with_wrapped
 from powertrain.checkpoints.modules import load_module, module_state
 from powertrain.compute import unread
+from powertrain.compute.gradients import outside_inference_mode
 from powertrain.compute.oom_advice import add_advice
 from powertrain.compute.placeholders import is_placeholder
 from powertrain.compute.workload import Workload
@@ -27,7 +28,8 @@ from powertrain.distributed.launcher import copy_back, module_changes, transport
 from powertrain.errors import WorkerError
 from powertrain.runners.final_state import FinalState
 from powertrain.runners.setup import build_optimizers, from_hook, make_workload
-from powertrain.runners.tasks import Task, Train
+from powertrain.runners.tasks.base import Task
+from powertrain.runners.tasks.train import Train
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -65,7 +67,9 @@ def launch(runner: Runner, task: Task[T]) -> T:
     try:
         if runner.engine.spawns:
             return _run_in_workers(runner, task)
-        return runner.engine.launch(functools.partial(_run_here, runner, task))
+        must_leave = runner.engine.sharded and torch.is_inference_mode_enabled()
+        with outside_inference_mode() if must_leave else contextlib.nullcontext():
+            return runner.engine.launch(functools.partial(_run_here, runner, task))
     finally:
         state.unread_parts = {"model", "criterion", "optimizer"}
 

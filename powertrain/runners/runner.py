@@ -8,20 +8,20 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 import torch
 
 from powertrain import batch_splitting, batches, flags
 from powertrain.callbacks.base import Callback, CallbackKind, listed, with_wrapped
 from powertrain.callbacks.runner_protocol import CallbackContext
-from powertrain.compute.unread import read_all
 from powertrain.engines.engine import Engine
 from powertrain.errors import ConfigError, Interrupted
 from powertrain.folders import any_path, as_local
 from powertrain.loggers.images import as_pixels
 from powertrain.output import in_notebook
-from powertrain.runners import evaluation, fast_dev_run, launch, tasks
+from powertrain.runners import evaluation, fast_dev_run, launch
+from powertrain.runners.attributes import BatchMetrics, Computed, Loaders, Part
 from powertrain.runners.data.main_module import refuse_while_imported_again
 from powertrain.runners.engine_choice import EngineSetting
 from powertrain.runners.metric_reduction import as_float, is_number
@@ -40,7 +40,9 @@ from powertrain.runners.settings import (
     read_setting,
 )
 from powertrain.runners.state import RunState, SubclassHooks
-from powertrain.seeding import preserved_generators, seed_host
+from powertrain.runners.tasks.base import Task
+from powertrain.runners.tasks.inference import Evaluate, InferenceTask, RunFunction
+from powertrain.runners.tasks.train import Train
 from powertrain.validation import check_value
 
 T = TypeVar("T")
@@ -65,67 +67,6 @@ def _why_not_logged(name: str, value: Any) -> str:
         "Give it to pt.TorchMetricsCallback." if is_metric else "Log its mean, or each number under a name of its own."
     )
     return f"log_metric takes one number, and {name!r} is {what}, so it is not logged. {fix}"
-
-
-class _Computed(Generic[T]):
-    """A property that gives way to an attribute of the same name, which a user's older subclass may have."""
-
-    def __init__(self, read: Callable[[Any], T]) -> None:
-        self._read = read
-        self.__doc__ = read.__doc__
-
-    def __get__(self, runner: Any, owner: type | None = None) -> T:
-        return self if runner is None else self._read(runner)  # type: ignore[return-value]
-
-
-class _BatchMetrics:
-    """Asked only while the runner has no attribute of this name, because the latest step's numbers are on a GPU."""
-
-    def __get__(self, runner: Any, owner: type | None = None) -> Any:
-        if runner is None:
-            raise AttributeError("batch_metrics is an attribute of a runner, and not of its class.")
-        runner._run_state.finish_pending_steps()
-        return vars(runner).setdefault("batch_metrics", {})
-
-
-class _Part:
-    """The model or what belongs to it. After a sharded run its full weights are loaded when it is first read."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, runner: Any, owner: type | None = None) -> Any:
-        if runner is None:
-            return self
-        if (load_parts := runner._run_state.load_parts) is not None:
-            runner._run_state.load_parts = None
-            load_parts()
-        part = runner._run_state.parts.get(self.name)
-        if self.name in runner._run_state.unread_parts:
-            read_all(part)
-            runner._run_state.unread_parts.discard(self.name)
-        return part
-
-    def __set__(self, runner: Any, value: Any) -> None:
-        runner._run_state.parts[self.name] = value
-
-
-class _Loaders:
-    """Loaders that a hook built in the workers are not sent back, but built again when first asked for."""
-
-    def __get__(self, runner: Any, owner: type | None = None) -> Any:
-        if runner is None:
-            return self
-        if runner._run_state.must_rebuild_loaders:
-            runner._run_state.must_rebuild_loaders = False
-            with preserved_generators(torch.device("cpu")):
-                seed_host(runner.seed % 2**32)
-                runner.loaders = runner.get_loaders()
-        return vars(runner).get("loaders")
-
-    def __set__(self, runner: Any, value: Any) -> None:
-        vars(runner)["loaders"] = value
-        runner._run_state.must_rebuild_loaders = False
 
 
 class Runner(Callback):
@@ -174,11 +115,11 @@ class Runner(Callback):
     verbose: bool
     model_summary: bool | int
 
-    model: Any = _Part()
-    criterion: Any = _Part()
-    optimizer: Any = _Part()
-    scheduler: Any = _Part()
-    loaders: Any = _Loaders()
+    model: Any = Part()
+    criterion: Any = Part()
+    optimizer: Any = Part()
+    scheduler: Any = Part()
+    loaders: Any = Loaders()
     callbacks: Any = None
     loggers: Any = None
 
@@ -199,7 +140,7 @@ class Runner(Callback):
     step: int = 0
     total_steps: int | None = None  # None for a stream of unknown length without max_steps
     exception: BaseException | None = None
-    batch_metrics: dict[str, Any] = _BatchMetrics()  # type: ignore[assignment]
+    batch_metrics: dict[str, Any] = BatchMetrics()  # type: ignore[assignment]
     loader_metrics: dict[str, float]
     epoch_metrics: dict[str, dict[str, float]]
     experiment_metrics: dict[int, dict[str, dict[str, float]]]
@@ -208,12 +149,12 @@ class Runner(Callback):
     _keeps_best = True  # with a logdir, there is a CheckpointCallback without being asked for
     _stays_behind = ("loaders",)  # the launcher does not copy them back from a worker process
 
-    @_Computed
+    @Computed
     def is_padding(self) -> bool:
         """True in a micro-batch that counts for nothing: one that keeps an idle rank in step, or a self-check's."""
         return self.is_filler
 
-    @_Computed
+    @Computed
     def callback_context(self) -> CallbackContext:
         """The facts about the run that few callbacks need."""
         return self._run_state
@@ -426,7 +367,7 @@ class Runner(Callback):
         if offer_run(self):
             return
         with fast_dev_run.applied(self) as is_fast:
-            self._execute(tasks.Train(self))
+            self._execute(Train(self))
             for callback in (self, *with_wrapped(listed(self.callbacks))):
                 if not (is_fast and callback.kind is CallbackKind.SAVING):  # which would replace a real run's export
                     callback.on_run_return(self)
@@ -496,7 +437,7 @@ class Runner(Callback):
             if settings.keys() - {"max_valid_batches"} or any(one is not None for one in (model, criterion, callbacks)):
                 raise ConfigError("Within a run, evaluate_loader takes only a loader, a name and max_valid_batches.")
             return evaluation.evaluate_guest(run, name, loader, settings.get("max_valid_batches"))
-        task = tasks.Evaluate(self, loader, settings)
+        task = Evaluate(self, loader, settings)
         task.name = name
         return self._execute_on(model, task, criterion=criterion, callbacks=callbacks)
 
@@ -547,9 +488,9 @@ class Runner(Callback):
         Returns:
             What it returns on the first rank of this node.
         """
-        return self._execute_on(model, tasks.RunFunction(self, function, check_settings(settings)))
+        return self._execute_on(model, RunFunction(self, function, check_settings(settings)))
 
-    def _execute_on(self, model: Any, task: tasks.SingleLoaderTask[T], **objects: Any) -> T:
+    def _execute_on(self, model: Any, task: InferenceTask[T], **objects: Any) -> T:
         task.has_other_model = model is not None and model is not self.model
         with self._using(model=model, **objects):
             return self._execute(task)
@@ -573,7 +514,7 @@ class Runner(Callback):
                 setattr(self, name, value)
                 self._run_state.passed_in.add(name)
 
-    def _execute(self, task: tasks.Task[T]) -> T:
+    def _execute(self, task: Task[T]) -> T:
         if self._run_state.is_running:
             raise ConfigError("This runner is running already. Add the loader to get_loaders, or use a second runner.")
         state, sources = self._run_state, self._run_state.sources

@@ -21,6 +21,7 @@ from powertrain.batches import leaves, map_tensors
 from powertrain.compat.autograd import is_in_backward, is_in_func_transform
 from powertrain.compat.module_calls import Call, routed
 from powertrain.compat.tensors import base_of
+from powertrain.compute.gradients import outside_inference_mode
 from powertrain.distributed.collectives import GroupCollectives
 from powertrain.distributed.collectives.usual_calls import UsualCalls
 from powertrain.errors import UnsupportedError
@@ -161,6 +162,9 @@ class Router:
         def through_unit(*args: Any, **kwargs: Any) -> Any:
             if unit.is_open or self.is_bypassed:
                 return call(*args, **kwargs)
+            if torch.is_inference_mode_enabled():
+                with outside_inference_mode():
+                    return self._route(index, torch.inference_mode()(call))(*args, **kwargs)
             if is_in_backward():  # activation checkpointing is recomputing it
                 return call(*args, **kwargs) if index is None else unit(call, *args, **kwargs)
             if index is None or not self.root.is_open:
@@ -189,6 +193,9 @@ class Router:
 
     def _serve(self, request: int) -> None:
         """Join a unit's collectives, in forward and later in backward, for another rank that is calling it."""
+        if torch.is_inference_mode_enabled():
+            with outside_inference_mode():
+                return self._serve(request)
         if request == self._root_request:
             self._through_root(lambda: None)
             return

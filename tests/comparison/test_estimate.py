@@ -111,6 +111,17 @@ def test_a_dry_run_of_a_sharded_stream_starts_no_worker(tmp_path, capsys):
     assert (rows["fsdp"]["no_dry_run"], rows["fsdp"]["micro_batch_size"]) == (None, 3)
 
 
+def test_estimate_knows_that_tensor_parallel_shards_a_mixtures_experts(tmp_path, capsys):
+    (tmp_path / "job.py").write_text(
+        "import transformer_jobs as hf\n"
+        "hf.Job('mixtral', lambda: hf.build('mixtral', num_local_experts=64, output_router_logits=False)).run()\n"
+    )
+    assert main(["estimate", str(tmp_path / "job.py"), "--json", "--nproc=2"]) == 0
+    rows = {row["name"]: row for row in json.loads(capsys.readouterr().out)["engines"]}
+    assert 0.5 < rows["tp"]["parameters_bytes"] / rows["ddp"]["parameters_bytes"] < 0.51
+    assert rows["tp"]["total_bytes"] < rows["tp"]["peak_bytes"] < 0.6 * rows["ddp"]["peak_bytes"]
+
+
 def test_estimate_follows_hybrid_sharding(tmp_path, capsys):
     row = rows_of(tmp_path, capsys, "--nproc=8", settings="engine=pt.get_engine('fsdp', replicas=4)")["fsdp"]
     assert (row["parameters_bytes"], row["micro_batch_size"]) == (8e6, 1000)

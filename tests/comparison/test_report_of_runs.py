@@ -158,6 +158,13 @@ def test_a_folder_that_cannot_be_read_gets_one_line(tmp_path, capsys, name, text
     assert not (tmp_path / "page.html").exists()
 
 
+def test_a_programs_own_evaluations_are_left_out_with_a_warning(tmp_path, caplog):
+    folder = shutil.copytree(RELEASED, tmp_path / "run")
+    (folder / "evaluations.csv").write_text("prompt,answer\n1 + 1,2\n")
+    assert read_run(folder, "run").metrics.keys() == read_run(RELEASED, "run").metrics.keys() != set()
+    assert re.search("leaves out a file: .*evaluations.csv has no header", caplog.text)
+
+
 def test_a_wrong_path_gets_one_line(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for arguments, message in [

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from jobs import assert_same, classify, each_family, mlp, on, plain_loop, points, train
+from jobs import Scripted, also_in_full, assert_same, classify, each_family, mlp, on, plain_loop, points, train
 from torch.utils.data import DataLoader
 
 import powertrain as pt
@@ -49,3 +49,39 @@ def test_one_rank_alone_may_not_enter_full_parameters(engine):
 
     with pytest.raises(pt.ConfigError, match="Only some processes"):
         train(engine, classify, mlp(), LOADER, callbacks=[on(epoch_end=look)])
+
+
+@also_in_full(each_family, "de", "fsdp:2", "ds-zero3:2")
+@pytest.mark.parametrize("place", ["start", "start on one rank", "full_parameters", "batch", "validation"])
+def test_the_first_forward_may_be_in_inference_mode(engine, place):
+    if place == "start on one rank" and engine.data_size < engine.world_size:
+        place = "start"
+
+    @torch.inference_mode()
+    def sample(runner):
+        if place == "full_parameters":
+            with runner.engine.full_parameters():
+                runner.model(torch.ones(1, 4, device=engine.device))
+        elif place == "start" or (place == "start on one rank" and runner.engine.rank == 0):
+            runner.model(torch.ones(1, 4, device=engine.device))
+        elif place == "validation":
+            runner.evaluate_loader(LOADER)
+
+    def handle(runner, batch):
+        if place == "batch":
+            with torch.inference_mode():
+                runner.model(batch[0])
+        return classify(runner, batch)
+
+    model = train(engine, handle, mlp(), LOADER, callbacks=[on(experiment_start=sample)]).model
+    assert_same(model, plain_loop(mlp(), LOADER))
+
+
+@also_in_full(each_family, "de", "fsdp:2")
+def test_a_model_can_be_evaluated_in_inference_mode_and_then_trained(engine):
+    model, runner = mlp(), Scripted(classify, engine=engine)
+    with torch.inference_mode():
+        loss = runner.evaluate_loader(LOADER, model=model)["loss"]
+        x, y = LOADER.dataset.tensors
+        assert loss == pytest.approx(torch.nn.functional.cross_entropy(mlp()(x), y).item())
+    assert_same(train(engine, classify, model, LOADER).model, plain_loop(mlp(), LOADER))

@@ -259,7 +259,7 @@ class FakeTensors(TorchDispatchMode):
         if kwargs.get("pin_memory"):
             meta_kwargs["pin_memory"] = False
         try:
-            results = func(*meta_args, **meta_kwargs)
+            results = (_grouped_mm if func is _aten._grouped_mm.default else func)(*meta_args, **meta_kwargs)
         except Exception as error:
             name = func.overloadpacket.__name__
             if torch.Tag.dynamic_output_shape in func.tags:
@@ -284,6 +284,11 @@ class FakeTensors(TorchDispatchMode):
             tensor = source.as_strided(results.shape, results.strides, source.storage_offset() + results.offset)
         self.add(tensor, is_fake=True, made_by=func)
         return tensor
+
+
+def _grouped_mm(first: torch.Tensor, second: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """For a mixture's experts. The meta kernel takes only bf16, where the real ones take any type."""
+    return _aten._grouped_mm(first.bfloat16(), second.bfloat16(), *args, **kwargs).to(first.dtype)
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import dataclasses
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -119,7 +120,7 @@ def read_run(folder: Path, label: str) -> Run:
         if "metrics.csv" in present:
             _read_metrics(run, folder / "metrics.csv")
         if "evaluations.csv" in present:
-            _read_evaluations(run, folder / "evaluations.csv")
+            _read_evaluations(run, folder / "evaluations.csv", is_only_file=len(present) == 1)
         if "summary.json" in present:
             _read_summary(run, folder / "summary.json")
         elif "settings.csv" in present:
@@ -170,9 +171,16 @@ def _read_metrics(run: Run, path: Path) -> None:
     run.metrics = {metric: own.curve() for metric, own in points.items() if own.steps}
 
 
-def _read_evaluations(run: Run, path: Path) -> None:
+def _read_evaluations(run: Run, path: Path, is_only_file: bool) -> None:
     names = ("loader", "checkpoint", "metric", "value")
-    log = CSVLog(path, names)
+    try:
+        log = CSVLog(path, names)
+    except ConfigError as error:
+        if is_only_file:
+            raise
+        # A program may keep a file of this name itself, and the run then writes none.
+        logging.getLogger("powertrain").warning("The report leaves out a file: %s", error)
+        return
     for row in log:
         loader, checkpoint, name, cell = (row[log.columns[name]] for name in names)
         weights = plain_text(checkpoint).replace("\\", "/").rpartition("/")[2] or "the model"

@@ -18,7 +18,7 @@ from powertrain.distributed.launcher import signals
 from powertrain.folders import check_writable
 from powertrain.heartbeat import beat
 from powertrain.runners.data.distributed_loader import DistributedLoader
-from powertrain.runners.data.factory import empty_loader_error, in_order
+from powertrain.runners.data.factory import distribute, empty_loader_error, in_order
 from powertrain.runners.data.map_style import MapStyleLoader
 from powertrain.runners.exact import fixed_kernels
 from powertrain.runners.modes import evaluating
@@ -26,7 +26,8 @@ from powertrain.runners.prediction import source
 from powertrain.runners.prediction.folder import Manifest
 from powertrain.runners.prediction.output import Output
 from powertrain.runners.settings import read_settings
-from powertrain.runners.tasks import SingleLoaderTask
+from powertrain.runners.setup import make_batching
+from powertrain.runners.tasks.inference import SingleLoaderTask
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner
@@ -37,9 +38,14 @@ _Predicted = list[tuple[int, int, Any]]  # the index, rows and predictions of ea
 
 
 class _PredictionTask(SingleLoaderTask[T]):
+    def _distribute(self) -> DistributedLoader:
+        batching = make_batching(self.runner, self.workload, is_checked=False)
+        return distribute("valid", in_order(self.loader), batching, train=False)
+
     def _start(self, stack: contextlib.ExitStack) -> DistributedLoader:
         stack.enter_context(fixed_kernels(self.runner))
-        loader = self._prepare(in_order(self.loader), is_checked=False)
+        self._prepare()
+        loader = self.distributed
         for inner in loader.inner_loaders():
             inner.batching.splits_packed_rows = False  # the predictions for their parts could not be joined again
         self.runner.is_train_loader = False

@@ -14,7 +14,7 @@ from powertrain.engines.engine import Engine
 from powertrain.runners.checkpointing.resume_source import ResumeRequest
 from powertrain.runners.observer import RunObserver
 from powertrain.runners.settings import read_settings
-from powertrain.runners.tasks import Train
+from powertrain.runners.tasks.train import Train
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner

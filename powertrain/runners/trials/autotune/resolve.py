@@ -15,7 +15,8 @@ from powertrain.engines.candidates import Candidates
 from powertrain.errors import ConfigError, UnsendableError, inexact
 from powertrain.runners.checkpointing.resume_source import find_resumed
 from powertrain.runners.settings import given_setting, is_exact
-from powertrain.runners.tasks import Task, Train
+from powertrain.runners.tasks.base import Task
+from powertrain.runners.tasks.train import Train
 from powertrain.runners.trials.autotune.cache import CachedChoice
 from powertrain.runners.trials.autotune.micro_batch_size import largest_micro_batch_size
 from powertrain.runners.trials.autotune.search import Choice, Search, build
