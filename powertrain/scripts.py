@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from powertrain.errors import ConfigError
-from powertrain.folders import as_local
+from powertrain.paths.folders import as_local
 from powertrain.trainer_substitution import substituting_trainers
 
 

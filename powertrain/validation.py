@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 from powertrain.errors import ConfigError, suggest
-from powertrain.folders import as_local, as_local_or_url
 from powertrain.other_trainers import instead_of_setting
+from powertrain.paths.folders import as_local, as_local_or_url
 
 T = TypeVar("T")
 

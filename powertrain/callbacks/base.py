@@ -13,7 +13,7 @@ from powertrain.batches import open_container
 from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.compute.workload import MicroBatch
 from powertrain.errors import ConfigError, suggest
-from powertrain.folders import any_path
+from powertrain.paths.folders import any_path
 
 T = TypeVar("T")
 Handler = Callable[[Any], None]

@@ -16,7 +16,7 @@ from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.rotation import own_files, repair, set_aside
 from powertrain.checkpoints.shards import Ranks
 from powertrain.errors import ConfigError, DamagedCheckpointError
-from powertrain.folders import any_path, is_remote
+from powertrain.paths.folders import any_path, is_remote
 from powertrain.validation import Count, check_value
 
 log = logging.getLogger("powertrain")

@@ -26,10 +26,10 @@ from powertrain.checkpoints.writer import OneRank
 from powertrain.compat.transformers import with_caches
 from powertrain.errors import CheckpointError, ConfigError, UnsupportedError
 from powertrain.extras import require
-from powertrain.folders import any_path, check_writable, local_path
+from powertrain.paths.folders import any_path, check_writable, local_path
+from powertrain.paths.working_folder import staged
 from powertrain.sizes import parse_bytes
 from powertrain.validation import check_value
-from powertrain.working_folder import staged
 
 log = logging.getLogger("powertrain")
 _SHARD_BYTES = 50 * 10**9  # as transformers' own

@@ -10,9 +10,9 @@ import torch
 
 from powertrain.callbacks.base import Callback, CallbackKind, output_folder, rank_invariant
 from powertrain.callbacks.runner_protocol import RunnerLike
-from powertrain.folders import check_writable
+from powertrain.paths.folders import check_writable
+from powertrain.paths.working_folder import staged
 from powertrain.validation import Count, Natural, check_value
-from powertrain.working_folder import staged
 
 
 @rank_invariant

@@ -16,7 +16,7 @@ from powertrain.checkpoints.shards import Ranks
 from powertrain.checkpoints.storage import storage_for
 from powertrain.checkpoints.tensor_files import FileCheck, FileData, HostCopy, WrittenData, file_bytes
 from powertrain.errors import CheckpointError
-from powertrain.remote_path import in_threads
+from powertrain.paths.remote_path import in_threads
 
 log = logging.getLogger("powertrain")
 _UPLOADS_AT_ONCE = 4  # each buffers a part

@@ -21,7 +21,7 @@ from powertrain.checkpoints.pages import drop_file_pages
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.stored import StoredTensor
 from powertrain.errors import CheckpointError, ConfigError
-from powertrain.folders import is_remote, write_file
+from powertrain.paths.folders import is_remote, write_file
 
 log = logging.getLogger("powertrain")
 _ALIGNMENT = 64  # bytes

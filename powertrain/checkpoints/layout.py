@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from powertrain.folders import is_remote
+from powertrain.paths.folders import is_remote
 
 FORMAT = "powertrain-checkpoint"
 VERSION = 2

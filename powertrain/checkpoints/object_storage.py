@@ -27,9 +27,9 @@ from powertrain.checkpoints.layout import (
     series,
 )
 from powertrain.errors import CheckpointError, StorageError
-from powertrain.folders import copy_file, is_remote
-from powertrain.remote_path import RemotePath, in_threads
-from powertrain.working_folder import upload_logs
+from powertrain.paths.folders import copy_file, is_remote
+from powertrain.paths.remote_path import RemotePath, in_threads
+from powertrain.paths.working_folder import upload_logs
 
 _FOLDER = re.compile(rf"(\.\./{SHARED_FILES}/)?{SAVE_ID.pattern}")
 _FILE_NAME = re.compile(r"\w[\w.-]*")

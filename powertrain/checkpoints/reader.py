@@ -40,7 +40,7 @@ from powertrain.checkpoints.storage import Storage, storage_for
 from powertrain.checkpoints.stored import StoredFile, StoredShard, StoredTensor
 from powertrain.checkpoints.weight_files import find_weight_file, read_weight_file
 from powertrain.errors import CheckpointError, ConfigError, DamagedCheckpointError
-from powertrain.folders import any_path, is_remote
+from powertrain.paths.folders import any_path, is_remote
 
 log = logging.getLogger("powertrain")
 _FILE_NAME = re.compile(r"\w[\w.-]{0,200}")

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from powertrain.checkpoints.layout import MANIFEST, draft_of, is_marked
 from powertrain.checkpoints.object_storage import ObjectStorage
 from powertrain.checkpoints.rotation import link, put_in_place, sync
-from powertrain.folders import is_remote
+from powertrain.paths.folders import is_remote
 
 
 class Storage(Protocol):

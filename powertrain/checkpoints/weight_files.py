@@ -15,8 +15,8 @@ from powertrain.checkpoints.modules import plain_name
 from powertrain.checkpoints.torch_files import SkippedObject, read_torch_file
 from powertrain.compat.dispatch import dispatch_modes_disabled
 from powertrain.errors import CheckpointError
-from powertrain.folders import copy_file, is_url
 from powertrain.heartbeat import beat
+from powertrain.paths.folders import copy_file, is_url
 
 _IN_FOLDER = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 # Where Lightning, Catalyst, torch's tutorials and DeepSpeed put the weights among the rest of a checkpoint.

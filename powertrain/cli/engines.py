@@ -10,7 +10,7 @@ from typing import Any
 from powertrain import output, versions
 from powertrain.engines.registry import list_engines
 from powertrain.errors import ConfigError, PowertrainError
-from powertrain.folders import local_path
+from powertrain.paths.folders import local_path
 
 
 def show_engines(args: argparse.Namespace) -> None:

@@ -18,7 +18,7 @@ from powertrain.cli.run import run_script
 from powertrain.compat.python import run_exit_handlers
 from powertrain.errors import Interrupted, PowertrainError
 from powertrain.flags import add_arguments, add_arguments_except
-from powertrain.folders import any_path
+from powertrain.paths.folders import any_path
 from powertrain.scripts import Script
 from powertrain.sizes import parse_bytes
 from powertrain.validation import WorldSize, check_value

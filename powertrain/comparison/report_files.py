@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from powertrain.comparison import tables
-from powertrain.folders import check_writable, local_path
+from powertrain.paths.folders import check_writable, local_path
 from powertrain.sizes import show_bytes
 
 if TYPE_CHECKING:

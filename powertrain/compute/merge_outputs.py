@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from powertrain.batch_splitting import count_samples
 from powertrain.batches import count_targets, leaves, map_tensors
+from powertrain.compute.batch_splitting import count_samples
 
 
 def loss_weight_of(args: Sequence[Any], kwargs: dict[str, Any], shifts_labels: bool) -> int:

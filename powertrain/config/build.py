@@ -21,9 +21,9 @@ from powertrain.config.targets import check_targets, find
 from powertrain.config.tree import PARTS, TOTAL_STEPS, Config, as_bool, escaped, members, walk
 from powertrain.engines.registry import get_engine
 from powertrain.errors import ConfigError, suggest
-from powertrain.folders import any_path
 from powertrain.loggers.base import Logger
 from powertrain.loggers.naming import flat
+from powertrain.paths.folders import any_path
 from powertrain.runners.engine_choice import carried_over
 from powertrain.runners.runner import Runner
 from powertrain.runners.settings import NAMES, Settings, check_settings

@@ -16,7 +16,7 @@ from powertrain.compute import devices
 from powertrain.conformance.sweep import Verdict
 from powertrain.engines.machine import describe_machine, installed_versions
 from powertrain.errors import ConfigError
-from powertrain.folders import check_writable
+from powertrain.paths.folders import check_writable
 
 TITLE = "# powertrain conformance report"
 

@@ -16,7 +16,7 @@ from powertrain.callbacks.metric_watcher import MetricWatcher
 from powertrain.checkpoints.modules import load_module
 from powertrain.dl import utils
 from powertrain.errors import ConfigError, suggest
-from powertrain.folders import any_path, as_local_or_url, copy_file
+from powertrain.paths.folders import any_path, as_local_or_url, copy_file
 
 log = logging.getLogger("powertrain")
 

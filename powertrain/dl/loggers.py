@@ -9,8 +9,8 @@ from typing import Any
 
 from powertrain import output
 from powertrain.dl.env_defaults import logs_batches
-from powertrain.folders import any_path
 from powertrain.loggers import base, console, csv, mlflow, tensorboard, wandb
+from powertrain.paths.folders import any_path
 
 _NEVER = 2**62
 

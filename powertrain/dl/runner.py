@@ -22,9 +22,9 @@ from powertrain.dl.events import ICallback, ICheckpointCallback, ICriterionCallb
 from powertrain.dl.loggers import ConsoleLogger, TensorboardLogger
 from powertrain.errors import ConfigError, PowertrainError, inexact
 from powertrain.extras import is_installed
-from powertrain.folders import any_path, as_local_or_url
 from powertrain.loggers.console import ConsoleLogger as AnyConsoleLogger
 from powertrain.loggers.tensorboard import TensorBoardLogger
+from powertrain.paths.folders import any_path, as_local_or_url
 from powertrain.runners import runner as core
 from powertrain.runners.checkpointing.earlier_runs import move_aside
 from powertrain.runners.engine_choice import EngineSetting

@@ -20,7 +20,7 @@ from powertrain.checkpoints.reader import load_weights
 from powertrain.dl import engines
 from powertrain.errors import ConfigError, UnsupportedError
 from powertrain.extras import require
-from powertrain.folders import any_path, as_local, is_remote, write_file
+from powertrain.paths.folders import any_path, as_local, is_remote, write_file
 
 _PathLike = str | os.PathLike[str]
 

@@ -12,13 +12,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from powertrain import working_folder
 from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.errors import ConfigError
-from powertrain.folders import any_path, as_local_or_url
 from powertrain.loggers.base import Logger, Scope, may_come_late
 from powertrain.loggers.csv_table import Table, as_line, as_text, move_aside
 from powertrain.loggers.naming import as_path, settings_of
+from powertrain.paths import working_folder
+from powertrain.paths.folders import any_path, as_local_or_url
 
 if TYPE_CHECKING:
     import numpy as np

@@ -8,12 +8,12 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from powertrain import working_folder
 from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.errors import ConfigError
 from powertrain.extras import require
-from powertrain.folders import as_local_or_url
 from powertrain.loggers.tracker import Run, Tracker
+from powertrain.paths import working_folder
+from powertrain.paths.folders import as_local_or_url
 
 if TYPE_CHECKING:
     import numpy as np

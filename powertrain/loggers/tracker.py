@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from powertrain import working_folder
 from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.loggers.base import Logger, Scope, may_come_late
 from powertrain.loggers.call_queue import STEP_METRICS, CallQueue, Row
 from powertrain.loggers.naming import settings_of
+from powertrain.paths import working_folder
 from powertrain.validation import Count, Positive, check_value
 
 _PICTURES_IN_MEMORY = 100  # more of them wait on the disk

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from powertrain.callbacks.runner_protocol import RunnerLike
 from powertrain.extras import require
-from powertrain.folders import as_local
 from powertrain.loggers.tracker import Run, Tracker
+from powertrain.paths.folders import as_local
 
 if TYPE_CHECKING:
     import numpy as np

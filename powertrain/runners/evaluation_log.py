@@ -11,8 +11,8 @@ from pathlib import Path
 
 from powertrain import output
 from powertrain.errors import StorageError
-from powertrain.folders import any_path, is_remote
 from powertrain.loggers.csv_table import as_line, as_text
+from powertrain.paths.folders import any_path, is_remote
 from powertrain.runners.checkpointing.run_folder import EVALUATION_COLUMNS, is_evaluation_log
 from powertrain.runners.state import WeightsOrigin
 

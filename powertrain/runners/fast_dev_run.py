@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from powertrain.folders import any_path
+from powertrain.paths.folders import any_path
 from powertrain.runners.checkpointing.resume_source import is_named_checkpoint
 from powertrain.runners.settings import read_setting, read_settings
 

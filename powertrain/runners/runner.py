@@ -12,14 +12,15 @@ from typing import Any, Literal, TypeVar, overload
 
 import torch
 
-from powertrain import batch_splitting, batches, flags
+from powertrain import batches, flags
 from powertrain.callbacks.base import Callback, CallbackKind, listed, with_wrapped
 from powertrain.callbacks.runner_protocol import CallbackContext
+from powertrain.compute import batch_splitting
 from powertrain.engines.engine import Engine
 from powertrain.errors import ConfigError, Interrupted
-from powertrain.folders import any_path, as_local
 from powertrain.loggers.images import as_pixels
 from powertrain.output import in_notebook
+from powertrain.paths.folders import any_path, as_local
 from powertrain.runners import evaluation, fast_dev_run, launch
 from powertrain.runners.attributes import BatchMetrics, Computed, Loaders, Part
 from powertrain.runners.data.main_module import refuse_while_imported_again

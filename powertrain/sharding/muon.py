@@ -24,6 +24,7 @@ from powertrain.sharding.access.sharded_tensors import Sharded
 from powertrain.sharding.access.user_view import UserView
 from powertrain.sharding.optimizer_check import communicates_in_step
 from powertrain.strategy import Context, Shard
+from powertrain.strategy.shards import chunk_range
 
 # From a weight's name and a rank of the group: that rank's shards, in the order of ``Layout.locate``, without values.
 ShardsOfRank = Callable[[str, int], list[Shard]]
@@ -60,9 +61,8 @@ def check_other_muons(context: Context, is_tensor_parallel: bool) -> None:
 
 def row_shard(shape: Sequence[int], index: int, count: int) -> Shard:
     """The rows of a matrix that FSDP gives to one of ``count`` ranks, without values."""
-    length = -(-shape[0] // count)
-    rows = torch.empty(tuple(shape), device="meta")[index * length : (index + 1) * length]
-    return Shard(rows, (min(index * length, shape[0]), 0), tuple(shape))
+    start, length = chunk_range(shape[0], index, count)
+    return Shard(torch.empty((length, *shape[1:]), device="meta"), (start, 0), tuple(shape))
 
 
 class _Matrix(NamedTuple):

@@ -11,7 +11,14 @@ import torch
 from powertrain.checkpoints.shards import Shard, ShardedValue, all_gather_shards
 from powertrain.errors import ConfigError
 
-__all__ = ["Shard", "ShardedValue", "all_gather_shards", "copy_shards", "local_shards", "named_leaves"]
+__all__ = ["Shard", "ShardedValue", "all_gather_shards", "chunk_range", "copy_shards", "local_shards", "named_leaves"]
+
+
+def chunk_range(size: int, index: int, count: int) -> tuple[int, int]:
+    """The start and length of one of ``count`` chunks. As in DTensor, the last ones may be short or empty."""
+    length = -(-size // count)
+    start = min(index * length, size)
+    return start, min(length, size - start)
 
 
 def named_leaves(state: Any, name: str = "") -> Iterator[tuple[str, Any]]:

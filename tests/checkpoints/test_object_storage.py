@@ -20,13 +20,14 @@ from safetensors.torch import load_file
 from torch import nn
 
 import powertrain as pt
-from powertrain import dl, heartbeat, remote_path, working_folder
+from powertrain import dl, heartbeat
 from powertrain.checkpoints.layout import SECTION_KEYS, series
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.rotation import bring_to_front, repair
 from powertrain.checkpoints.writer import WriteOptions, write_checkpoint
 from powertrain.cli.main import main
-from powertrain.folders import any_path
+from powertrain.paths import remote_path, working_folder
+from powertrain.paths.folders import any_path
 from powertrain.runners.checkpointing import lease
 from powertrain.runners.checkpointing.lock import locked
 
@@ -581,7 +582,7 @@ def test_export_between_buckets_holds_a_tensor_and_a_part_at_a_time(suffix, buck
     code = """import sys, torch
 from powertrain.checkpoints.export import export_weights
 from powertrain.compute.devices import peak_memory
-from powertrain.folders import any_path
+from powertrain.paths.folders import any_path
 target = any_path(sys.argv[2])
 target.exists()
 target.fs.default_block_size = 8 * 2**20

@@ -18,7 +18,7 @@ import powertrain as pt
 from powertrain.cli.main import main
 from powertrain.comparison.runs import charts
 from powertrain.comparison.runs.run import Metric, read_run
-from powertrain.folders import any_path
+from powertrain.paths.folders import any_path
 
 pytestmark = pytest.mark.once
 RELEASED = ROOT / "tests/released/format-1/run"

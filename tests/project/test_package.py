@@ -33,7 +33,7 @@ BACKENDS = r"deepspeed|fairscale|colossal|apex|accelerate|fsdp|ddp|xla|zero[123]
 
 
 def layer_of(module):
-    """The plain modules at the top come before all packages."""
+    """The plain modules at the top, and `paths`, come before all other packages."""
     name = "dl" if module in CATALYSTS else module
     return LAYERS.index(name) if name in LAYERS else -1
 
@@ -53,7 +53,7 @@ def test_every_exported_name_exists_and_is_typed():
 
 
 def test_every_package_is_a_layer():
-    assert {path.parent.name for path in (ROOT / "powertrain").glob("*/__init__.py")} == set(LAYERS)
+    assert {path.parent.name for path in (ROOT / "powertrain").glob("*/__init__.py")} == {"paths", *LAYERS}
 
 
 def test_imports_point_one_way():

@@ -1,13 +1,14 @@
-"""The job that wrote the run folders beside it. They are never written again, and every later version resumes them.
+"""The jobs that wrote the run folders beside this. They are never written again, and every later version resumes them.
 
-For a new format, `python job.py format-N` in this folder adds one: stopped within its second epoch, with the weights
-and metrics that an unbroken run ends with.
+For a new format, `python job.py format-N` in this folder adds one. Its runs are stopped within an epoch,
+beside the weights and metrics that an unbroken run ends with. Format 1 has only `run`, from one device.
 """
 
 import json
 import sys
 from pathlib import Path
 
+import fsspec
 import torch
 from safetensors.torch import save_file
 from torch import nn
@@ -72,11 +73,38 @@ class Job(pt.Runner):
         return F.cross_entropy(self.batch["logits"], batch[1])
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    folder.mkdir()
-    Job(engine="cpu", logdir=folder / "run", max_steps=4).run()
-    whole = Job(engine="cpu")
+class StreamJob(Job):
+    """Its checkpoints hold each shard's position and shuffle buffer, the record of exact mode, and files of history."""
+
+    exact, keep_last = True, 1
+
+    def get_loaders(self):
+        def open_shard(index, num_shards):
+            samples = pt.FileStream(range(index, 4, num_shards), lambda part: zip(X[part::4], Y[part::4]))
+            return DataLoader(pt.ShuffleBuffer(samples, 5), 4, drop_last=True)
+
+        return {**super().get_loaders(), "train": pt.ShardedStream(open_shard, 2)}
+
+    def on_loader_end(self, runner):
+        if self.epoch_step == 1 and self.is_train_loader:  # more than a manifest holds
+            self.loader_metrics.update({f"n{number}": number for number in range(500)})
+
+
+def write_end(kind, folder):
+    whole = kind(engine="cpu")
     whole.run()
     save_file({name: value.clone() for name, value in whole.model.state_dict().items()}, folder / "end.safetensors")
     (folder / "end.json").write_text(json.dumps(whole.experiment_metrics, indent=1) + "\n")
+    return whole
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    folder.mkdir()
+    Job(engine="fsdp", logdir=folder / "run", max_steps=4).run()
+    Job(engine="ds-zero2", logdir=folder / "flat-shards", max_steps=4).run()
+    Job(engine="cpu", logdir="memory://bucket", max_steps=4).run()
+    fsspec.filesystem("memory").get("/bucket", str(folder / "bucket"), recursive=True)
+    write_end(Job, folder).predict_loader(DataLoader(X, 8), output=folder / "predictions", engine="ddp")
+    StreamJob(engine="ddp", logdir=folder / "stream/run", max_steps=7).run()
+    write_end(StreamJob, folder / "stream")

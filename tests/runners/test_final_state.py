@@ -302,7 +302,7 @@ import atexit
 atexit.register(lambda: print(sorted(file.name for file in root.sizes())))  # after all that is registered later
 import os, torch
 from powertrain.checkpoints.writer import WriteOptions, write_checkpoint
-from powertrain.folders import any_path
+from powertrain.paths.folders import any_path
 from powertrain.runners.checkpointing.scratch_files import ScratchFiles, new_name
 root = any_path("memory://bucket/run/checkpoints")
 write_checkpoint(root / "last", {"model": {"weight": torch.zeros(3)}})

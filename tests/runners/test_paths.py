@@ -13,7 +13,7 @@ from jobs import (
 import powertrain as pt
 from powertrain import dl, utils
 from powertrain.cli.main import main
-from powertrain.folders import as_local
+from powertrain.paths.folders import as_local
 
 TAKERS = {
     "logdir": lambda url: Classifier(logdir=url).run(),

@@ -10,7 +10,7 @@ from jobs import also_in_full, assert_same, classify, everywhere, mlp, plain_loo
 from torch.utils.data import DataLoader
 
 import powertrain as pt
-from powertrain.batch_splitting import count_samples, join_batches, split_batch
+from powertrain.compute.batch_splitting import count_samples, join_batches, split_batch
 from powertrain.runners.data.assignment import assign_micro_batches, micro_batch_sizes
 
 seeded = settings(derandomize=True, deadline=None, database=None)

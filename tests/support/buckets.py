@@ -12,7 +12,7 @@ from unittest import mock
 
 import fsspec
 
-from powertrain import remote_path
+from powertrain.paths import remote_path
 
 KEY, SECRET = "testing", "testing-secret"
 

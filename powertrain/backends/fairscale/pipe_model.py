@@ -16,11 +16,11 @@ from torch import nn
 
 from powertrain.backends.fairscale.pipe_devices import across_devices
 from powertrain.backends.fairscale.pipe_threads import ChunkForward, Tensors, current_chunk
-from powertrain.batch_splitting import split_batch
 from powertrain.batches import even_sizes, leaves, map_tensors, shifts_labels
 from powertrain.compat.autograd import is_in_backward
 from powertrain.compat.module_calls import Call, routed
 from powertrain.compute import devices
+from powertrain.compute.batch_splitting import split_batch
 from powertrain.compute.merge_outputs import loss_weight_of, merge_outputs
 from powertrain.errors import ConfigError, UnsupportedError
 from powertrain.strategy import Context

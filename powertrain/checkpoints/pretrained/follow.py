@@ -22,7 +22,7 @@ from powertrain.checkpoints.pretrained.write import DRAFT, FolderWriter
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.shards import Ranks
 from powertrain.errors import CheckpointError, StorageError
-from powertrain.folders import is_remote, write_file
+from powertrain.paths.folders import is_remote, write_file
 
 LISTING = "checkpoints.json"
 _FOLDER = re.compile(r"step-\d+-[0-9a-f]{8}")

@@ -20,8 +20,8 @@ from powertrain.checkpoints.shards import Ranks, Shard
 from powertrain.checkpoints.stored import StoredTensor
 from powertrain.checkpoints.tensor_files import TensorSpec
 from powertrain.compat.transformers import to_original_format
-from powertrain.folders import is_remote, write_file
 from powertrain.heartbeat import beat
+from powertrain.paths.folders import is_remote, write_file
 
 DRAFT = ".pretrained.new-"  # and then some digits
 Weights = Mapping[str, Any]  # of StoredTensor objects or plain tensors

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from powertrain.errors import ConfigError
-from powertrain.folders import is_remote
+from powertrain.paths.folders import is_remote
 
 _MOST_TITLE_LINES = 20
 _WORDS = {"true": 1.0, "false": 0.0, "nan": math.nan, "inf": math.inf, "-inf": -math.inf}

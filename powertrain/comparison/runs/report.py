@@ -13,7 +13,7 @@ from powertrain.comparison.runs.charts import draw_charts
 from powertrain.comparison.runs.run import Run, read_run
 from powertrain.comparison.tables import printable
 from powertrain.errors import ConfigError
-from powertrain.folders import any_path, check_writable, is_remote, write_file
+from powertrain.paths.folders import any_path, check_writable, is_remote, write_file
 
 
 def write_report(logdirs: Sequence[str], out: str) -> str:

@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 
-from powertrain.folders import is_url
 from powertrain.heartbeat import beat
+from powertrain.paths.folders import is_url
 
 _CHUNK = 2**23  # bytes
 _ALIGNMENT = 64

@@ -11,9 +11,9 @@ from typing import Any
 
 from powertrain.checkpoints.layout import MANIFEST, SHARED_FILES
 from powertrain.errors import StorageError
-from powertrain.folders import any_path, is_remote
 from powertrain.loggers.csv import attached_files
-from powertrain.remote_path import RemotePath, in_threads
+from powertrain.paths.folders import any_path, is_remote
+from powertrain.paths.remote_path import RemotePath, in_threads
 from powertrain.runners.checkpointing.lock import locked
 from powertrain.runners.checkpointing.run_folder import RunFolder
 

@@ -24,7 +24,7 @@ from typing import Any
 import psutil
 
 from powertrain.errors import CheckpointError, StorageError
-from powertrain.remote_path import RemotePath, start_periodic, write_guards
+from powertrain.paths.remote_path import RemotePath, start_periodic, write_guards
 
 log = logging.getLogger("powertrain")
 RENEW_SECONDS = 3.0

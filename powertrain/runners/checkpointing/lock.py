@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from powertrain.errors import CheckpointError
-from powertrain.folders import is_remote
+from powertrain.paths.folders import is_remote
 from powertrain.runners.checkpointing.lease import leased
 
 log = logging.getLogger("powertrain")

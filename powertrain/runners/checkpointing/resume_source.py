@@ -17,7 +17,7 @@ from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.rotation import repair, set_aside
 from powertrain.engines.engine import Engine
 from powertrain.errors import CheckpointError, ConfigError, DamagedCheckpointError, PowertrainError, StorageError
-from powertrain.folders import is_remote
+from powertrain.paths.folders import is_remote
 from powertrain.runners.checkpointing.lock import locked
 from powertrain.runners.checkpointing.run_folder import RunFolder
 from powertrain.runners.settings import check_settings, given_setting

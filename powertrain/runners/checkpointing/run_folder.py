@@ -14,7 +14,7 @@ from powertrain.checkpoints.layout import draft_of, locate, position_in_series
 from powertrain.checkpoints.reader import Checkpoint
 from powertrain.checkpoints.rotation import own_files, remove_checkpoint, repair
 from powertrain.errors import CheckpointError, StorageError
-from powertrain.folders import any_path, check_writable, is_remote
+from powertrain.paths.folders import any_path, check_writable, is_remote
 from powertrain.strict_json import as_json
 
 log = logging.getLogger("powertrain")

@@ -20,8 +20,8 @@ from powertrain.compute.workload import Step
 from powertrain.distributed.watchdog import monitor
 from powertrain.engines.engine import Engine
 from powertrain.errors import Interrupted
-from powertrain.folders import any_path, write_file
 from powertrain.loggers.base import Logger, Scope
+from powertrain.paths.folders import any_path, write_file
 from powertrain.runners import suspension
 from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.runners.data.map_style import MapStyleLoader

@@ -18,7 +18,7 @@ from powertrain.checkpoints.tensor_files import DTYPES
 from powertrain.checkpoints.writer import CheckpointWriter, WriteOptions, write_checkpoint
 from powertrain.distributed.launcher.pickling import is_dense
 from powertrain.errors import CheckpointError
-from powertrain.folders import is_remote
+from powertrain.paths.folders import is_remote
 from powertrain.runners.checkpointing import scratch_files
 from powertrain.runners.checkpointing.run_folder import RunFolder
 from powertrain.runners.checkpointing.scratch_files import ScratchFiles

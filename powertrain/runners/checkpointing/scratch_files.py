@@ -29,7 +29,7 @@ from powertrain.checkpoints.stored import StoredShard, StoredTensor
 from powertrain.compat.python import call_before_thread_pools_end
 from powertrain.distributed.launcher.ipc import SharedFile, allow_more_files
 from powertrain.errors import CheckpointError
-from powertrain.folders import is_remote
+from powertrain.paths.folders import is_remote
 
 _NAME = re.compile(r"\.+powertrain-final-([0-9a-f]{8})-(\d+)-[0-9a-f]{8}(\..*)?")  # also of its draft
 _HOLDERS = "holders"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from powertrain.batch_splitting import count_samples, possible_counts, tensors_with_rows
 from powertrain.batches import open_container
+from powertrain.compute.batch_splitting import count_samples, possible_counts, tensors_with_rows
 
 
 def collated_rows(batch: Any, samples: Sequence[Any], count: int) -> int:

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from powertrain import batch_splitting, packed_batches
 from powertrain.batches import shifts_labels
 from powertrain.compat.loaders import has_run_out
+from powertrain.compute import batch_splitting, packed_batches
 from powertrain.compute.workload import Step
 from powertrain.errors import ConfigError
 from powertrain.heartbeat import beat

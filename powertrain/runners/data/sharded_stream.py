@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
-from powertrain.batch_splitting import count_samples, join_batches
+from powertrain.compute.batch_splitting import count_samples, join_batches
 from powertrain.errors import ConfigError
 from powertrain.runners.data.accumulated import AccumulatedLoader
 from powertrain.runners.data.combined import CombinedLoader

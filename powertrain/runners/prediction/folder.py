@@ -18,13 +18,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from powertrain.batch_splitting import join_batches
 from powertrain.checkpoints import codec
 from powertrain.checkpoints.storage import storage_for
 from powertrain.checkpoints.stored import StoredFile
 from powertrain.checkpoints.tensor_files import FileCheck, FileLayout, LiveData, TensorSpec
+from powertrain.compute.batch_splitting import join_batches
 from powertrain.errors import CheckpointError, ConfigError
-from powertrain.folders import any_path, is_remote
+from powertrain.paths.folders import any_path, is_remote
 
 MANIFEST = "predictions.json"
 _FORMAT = "powertrain predictions 1"

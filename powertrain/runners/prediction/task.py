@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from powertrain.batch_splitting import join_batches
 from powertrain.batches import map_tensors
+from powertrain.compute.batch_splitting import join_batches
 from powertrain.compute.workload import Loss, MicroBatch, Step
 from powertrain.distributed.launcher import signals
-from powertrain.folders import check_writable
 from powertrain.heartbeat import beat
+from powertrain.paths.folders import check_writable
 from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.runners.data.factory import distribute, empty_loader_error, in_order
 from powertrain.runners.data.map_style import MapStyleLoader

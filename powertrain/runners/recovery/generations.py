@@ -17,6 +17,7 @@ from powertrain.compat.modules import hook_tables_of
 from powertrain.compute.workload import Workload
 from powertrain.distributed.launcher import signals
 from powertrain.loggers.base import Logger
+from powertrain.paths.working_folder import uploading_logs
 from powertrain.runners import exact, setup
 from powertrain.runners.checkpointing.fallback import give_memory_to_placeholders
 from powertrain.runners.checkpointing.resume_source import ResumeRequest, StartingPoint, find_resumed
@@ -25,7 +26,6 @@ from powertrain.runners.recovery.hooks import Regroup
 from powertrain.runners.recovery.journal import Journal
 from powertrain.runners.recovery.point import Point, hand_over
 from powertrain.strategy.elastic import ElasticRuntime
-from powertrain.working_folder import uploading_logs
 
 if TYPE_CHECKING:
     from powertrain.runners.active_run import TrainingRun

@@ -12,7 +12,7 @@ import torch
 
 from powertrain.batches import map_tensors
 from powertrain.loggers.base import Logger, Scope
-from powertrain.working_folder import upload_logs
+from powertrain.paths.working_folder import upload_logs
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner

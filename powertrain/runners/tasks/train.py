@@ -14,6 +14,7 @@ from powertrain.checkpoints.reader import Checkpoint
 from powertrain.errors import ConfigError, DamagedCheckpointError
 from powertrain.loader_names import is_trained_on
 from powertrain.loggers.base import Logger
+from powertrain.paths.working_folder import uploading_logs
 from powertrain.runners import exact, loop, setup
 from powertrain.runners.active_run import TrainingRun
 from powertrain.runners.checkpointing import resume_source
@@ -33,7 +34,6 @@ from powertrain.runners.settings import Settings, read_settings
 from powertrain.runners.state import Progress, WeightsOrigin
 from powertrain.runners.tasks.base import Task, load_initial_weights
 from powertrain.validation import Count, Natural, check_value
-from powertrain.working_folder import uploading_logs
 
 if TYPE_CHECKING:
     from powertrain.runners.runner import Runner

@@ -19,15 +19,9 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.nn import functional as F
 
 from powertrain.strategy import shards
+from powertrain.strategy.shards import chunk_range
 
 Operation = Callable[[torch.Tensor], torch.Tensor]
-
-
-def chunk_range(size: int, index: int, count: int) -> tuple[int, int]:
-    """The start and length of one of ``count`` chunks. As in DTensor, the last ones may be short or empty."""
-    length = -(-size // count)
-    start = min(index * length, size)
-    return start, min(length, size - start)
 
 
 class _Collective(torch.autograd.Function):

@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from powertrain.backends.mesh.device_mesh import COLUMNS, ROWS, NamedMesh
-from powertrain.backends.mesh.tensor_parallel.collectives import Axis, ShardingSpec, chunk_range
+from powertrain.backends.mesh.tensor_parallel.collectives import Axis, ShardingSpec
 from powertrain.backends.mesh.tensor_parallel.plans import Plan, Style, is_transposed, sharded_dims
 from powertrain.batches import leaves, map_tensors
 from powertrain.compat import peft
@@ -26,6 +26,7 @@ from powertrain.compat.modules import own_parameters
 from powertrain.compute.devices import generator_of
 from powertrain.compute.placeholders import unguarded
 from powertrain.errors import ConfigError, UnsupportedError
+from powertrain.strategy.shards import chunk_range
 
 
 def local_view(shard: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ from typing import BinaryIO, TypeGuard, TypeVar, cast
 from urllib.parse import unquote
 
 from powertrain.errors import ConfigError, UnsupportedError
-from powertrain.remote_path import RemotePath
+from powertrain.paths.remote_path import RemotePath
 
 P = TypeVar("P", bound="str | os.PathLike[str] | None")
 

@@ -16,8 +16,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from powertrain.batches import leaves, open_container
+from powertrain.compute.packed_batches import document_offsets, split_packed
 from powertrain.errors import ConfigError
-from powertrain.packed_batches import document_offsets, split_packed
 
 _FIX = "Override the runner's get_batch_size(batch) and split_batch(batch, sizes)."
 _MAX_ZIPPED = 3

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import cast
 
 from powertrain.errors import StorageError
-from powertrain.folders import any_path, copy_file, is_remote
-from powertrain.remote_path import RemotePath, in_threads, start_periodic
+from powertrain.paths.folders import any_path, copy_file, is_remote
+from powertrain.paths.remote_path import RemotePath, in_threads, start_periodic
 
 log = logging.getLogger("powertrain")
 UPLOAD_SECONDS = 30.0
