@@ -29,7 +29,13 @@ def test_so_it_does_on_other_meshes(engine):
 
 
 @pytest.mark.engines("tp:2")
-@pytest.mark.parametrize("kind", ["mixtral", "qwen-moe"])
+@pytest.mark.parametrize("kind", ["gemma", "deepseek"])
+def test_a_models_own_plan_may_have_a_layer_or_a_style_that_is_not_served(engine, kind):
+    check(engine, kind)
+
+
+@pytest.mark.engines("tp:2")
+@pytest.mark.parametrize("kind", ["mixtral", "qwen-moe", "deepseek"])
 def test_a_rank_holds_half_of_the_experts_weights(engine, kind):
     class Counting(pt.Callback):
         def on_step_end(self, runner):

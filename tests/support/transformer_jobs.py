@@ -28,6 +28,13 @@ def build(kind, dropout=0.0, **changes):
         sizes = {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
         routing = {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5, **changes}
         return hf.Qwen2MoeForCausalLM(hf.Qwen2MoeConfig(num_key_value_heads=2, **_ENCODER, **words, **sizes, **routing))
+    if kind == "gemma":
+        return hf.Gemma3ForCausalLM(hf.Gemma3TextConfig(num_key_value_heads=2, head_dim=16, **_ENCODER, **words))
+    if kind == "deepseek":
+        routing = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+        ranks = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+        sizes = {"num_key_value_heads": 4, "first_k_dense_replace": 1, "moe_intermediate_size": 32}
+        return hf.DeepseekV3ForCausalLM(hf.DeepseekV3Config(**_ENCODER, **words, **routing, **ranks, **sizes))
     if kind == "bert":
         return hf.BertForMaskedLM(hf.BertConfig(**_ENCODER, **words, **drops))
     if kind == "albert":

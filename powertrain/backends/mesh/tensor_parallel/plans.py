@@ -168,8 +168,10 @@ def _matched(model: nn.Module, patterns: Mapping[str, Any], is_users: bool) -> P
         for name, module in found:
             for layer in peft.wrapped_layers(module):
                 _refuse_unusual_adapter(name, layer)
-                plan[layer] = style = _style_of(given, layer)
-                if not _can_take(layer, style):
+                style = _style_of(given, layer)
+                if _can_take(layer, style):
+                    plan[layer] = style
+                elif is_users or style.shards != "vocabulary":  # an embedding with code of its own stays replicated
                     raise (ConfigError if is_users else UnsupportedError)(
                         f"The plan for tensor parallel shards {name}, a {type(layer).__name__}, as {given!r}. It can "
                         "shard plain Linear, Conv1D and, by rows, Embedding layers, and packed experts. Give another "
@@ -226,10 +228,11 @@ def _of_hugging_face(model: nn.Module) -> Plan:
     pretrained: list[Any] = list(filter(is_hugging_face, model.modules()))
     if not plan:
         for part in pretrained:  # `_tp_plan` is where a model of transformers 5 declares its own
-            plan = _matched(part, getattr(part, "_tp_plan", None) or {}, is_users=False) | plan
-    for part in model.modules():
-        if type(part).__module__.startswith("transformers.") and hasattr(part, "is_concatenated"):
-            plan |= _as_planned(part, "packed_experts")
+            patterns = getattr(part, "_tp_plan", None) or {}
+            if not {*patterns.values()} <= {*STYLES, *_OLDER_NAMES}:
+                return {}
+            plan = _matched(part, patterns, is_users=False) | plan
+    plan |= _of_experts(model)
     if plan and pretrained:
         part = pretrained[0]
         ends = {part.get_input_embeddings(): "embedding_rowwise", part.get_output_embeddings(): "colwise_gather_output"}
@@ -238,9 +241,17 @@ def _of_hugging_face(model: nn.Module) -> Plan:
     return plan
 
 
+def _of_experts(model: nn.Module) -> Plan:
+    plan: Plan = {}
+    for part in model.modules():
+        if type(part).__module__.startswith("transformers.") and hasattr(part, "is_concatenated"):
+            plan |= _as_planned(part, "packed_experts")
+    return plan
+
+
 def _layer_by_layer(model: nn.Module) -> Plan:
     """Right for any model that calls its layers, since no activation is left sharded."""
-    plan: Plan = {}
+    plan = _of_experts(model)
     for layer in model.modules():
         for name in ("colwise_gather_output", "embedding_rowwise"):
             if _can_take(layer, STYLES[name]):
