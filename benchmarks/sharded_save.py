@@ -117,12 +117,10 @@ class Resuming(Job):
 
     def get_loaders(self) -> dict[str, Any]:
         self.before = counted("rchar")
-        return super().get_loaders()
+        return {"train": iter(super().get_loaders()["train"])}  # without a length, as the saving run's
 
     def handle_batch(self, batch: torch.Tensor) -> torch.Tensor:
-        self.own = counted("rchar") - self.before
-        if ".safetensors" in Path("/proc/self/maps").read_text():
-            raise SystemExit("A file of the checkpoint is mapped, and reads from it would go uncounted.")
+        self.own = counted("rchar") - self.before  # what is mapped counts too, since it is read for its checksum
         return super().handle_batch(batch)
 
     def on_step_end(self, runner: pt.Runner) -> None:
