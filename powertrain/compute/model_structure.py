@@ -8,9 +8,17 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.parameter import is_lazy
 
-from powertrain.compat.modules import BatchNormBase, own_buffers, own_children, own_parameters, set_own_children
+from powertrain.compat.modules import (
+    BatchNormBase,
+    DropoutBase,
+    own_buffers,
+    own_children,
+    own_parameters,
+    set_own_children,
+)
 from powertrain.compute.workload import Workload
 from powertrain.errors import UnsupportedError
 
@@ -146,3 +154,12 @@ def keeping_modes(model: torch.nn.Module) -> Callable[[], None]:
             module.training = is_training
 
     return restore
+
+
+def has_dropout(model: nn.Module) -> bool:
+    """Whether any of torch's layers in it drops values in training."""
+    return any(
+        (isinstance(layer, DropoutBase) and layer.p > 0)
+        or (isinstance(layer, (nn.MultiheadAttention, nn.RNNBase)) and layer.dropout > 0)
+        for layer in model.modules()
+    )

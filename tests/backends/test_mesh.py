@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jobs import Classifier, assert_same, classify, in_full, mlp, on, plain_loop, points, train
+from jobs import Classifier, assert_same, classify, in_full, mlp, on, plain_loop, points, train, warnings_heard
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.utils.data import DataLoader
@@ -348,3 +348,19 @@ def test_from_a_launcher_the_plain_model_comes_back():
     job = Job("gpt2", engine=pt.get_engine("pp", tp=2, pp=2, device="cpu", lazy_init=True), micro_batch_size=2)
     job.run()
     assert_same(job.model, plainly_trained("gpt2"))
+
+
+@pytest.mark.engines("tp:2", "cp:2")
+@pytest.mark.parametrize(("place", "count"), [("attn_pdrop", 1), ("embd_pdrop", 0)])
+def test_a_run_says_once_if_its_dropout_differs_from_one_devices(engine, place, count):
+    def make():
+        model = build("gpt2", n_layer=1)
+        model.config.update({place: 0.3})
+        return type(model)(model.config)
+
+    with warnings_heard() as heard:
+        job = trained("gpt2", make, engine=engine)
+    assert engine.broadcast(sum("differs from one device's" in line for line in heard)) == count
+    weights = job.model.state_dict(), trained("gpt2", make, engine="cpu").model.state_dict()
+    is_same = all(torch.allclose(weights[0][name].cpu(), value, atol=1e-5) for name, value in weights[1].items())
+    assert is_same == (count == 0)

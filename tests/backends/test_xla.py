@@ -150,6 +150,8 @@ def test_xlas_own_dropout_follows_the_data_and_the_caller_stays_free_of_xla(tmp_
     assert resumed.seen.is_cpu
     assert "torch_xla" not in sys.modules
     errors = capfd.readouterr().err.splitlines()
+    assert sum(line.startswith("Note: XLA draws dropout") for line in errors) == 3
+    errors = [line for line in errors if "XLA draws dropout" not in line]
     assert len(errors) == 3
     assert errors[1].startswith("Note: XLA runs on 2 CPU devices")
 

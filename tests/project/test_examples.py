@@ -22,8 +22,10 @@ SENTENCES = ['a "fine film', "null", "dull , and long", "café society shines", 
 pytestmark = pytest.mark.once
 
 
-def quick_or_full(quick, but=None):
-    return [name if name in quick else pytest.param(name, marks=pytest.mark.full) for name in ON_A_CPU if name != but]
+def quick_or_full(quick, but=()):
+    return [
+        name if name in quick else pytest.param(name, marks=pytest.mark.full) for name in ON_A_CPU if name not in but
+    ]
 
 
 def run_example(name, logdir, *flags):
@@ -124,7 +126,7 @@ def bert(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", quick_or_full({"fsdp"}, but="tp"))  # whose heads draw their own dropout
+@pytest.mark.parametrize("name", quick_or_full({"fsdp"}, but=("tp", "cp")))  # they draw their own dropout, and say so
 def test_the_text_example_agrees_with_one_device(name, tmp_path, bert):
     flags, on_one_device = bert
     blocks = ["-o", "block_classes=BertLayer"] if name.endswith(("fsdp", "zero3", "fddp")) else []

@@ -17,6 +17,7 @@ from powertrain.backends.fairscale.pipe_devices import across_devices
 from powertrain.backends.fairscale.pipe_model import PipedModel
 from powertrain.compat.modules import move_own_tensors
 from powertrain.compute import devices
+from powertrain.compute.model_structure import has_dropout
 from powertrain.errors import ConfigError, UnsupportedError
 from powertrain.sharding.pipeline_stages import balanced_stages, find_layers, given_stages
 from powertrain.strategy import ActiveStep, Capabilities, Context, EngineOptions, Loss, Runtime, Strategy
@@ -151,6 +152,8 @@ class FairScalePipe(Strategy):
             placement.dropout_differences.append(
                 "Each stage's GPU draws dropout from a generator of its own. Use fsdp for the same masks."
             )
+            if self.context.workload.optimizers and has_dropout(self.context.workload.module):
+                placement.notes += placement.dropout_differences
 
     def forward_backward(self, step: ActiveStep) -> None:
         device = self.context.device

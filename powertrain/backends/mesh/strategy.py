@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -48,6 +49,7 @@ from powertrain.strategy import ActiveStep, Capabilities, Context, LocalGradient
 _FSDP_OPTIONS = {"offload", "mp_policy", "reshard_after_forward", "block_classes", "static_blocks"}
 _NEEDS_FULL_MATRICES = "it needs full matrices, and tensor parallel shards them. Use --engine=pp or ddp."
 _NEEDS_ALL_WEIGHTS = "it works on all weights together, and a stage has some. Use --engine=ddp."
+log = logging.getLogger("powertrain")
 _OWN_MASKS = "Between two layers that tensor parallel has sharded, each rank draws dropout masks of its own."
 _OWN_POSITIONS = "Under context parallel, each rank draws the dropout masks of its own positions."
 _REPEATED_MASKS = (
@@ -103,6 +105,7 @@ class Mesh(Strategy):
     def setup(self) -> None:
         context, workload = self.context, self.context.workload
         self.view = UserView(context)
+        self._has_noted_masks = False
         originals = workload.named_parameters()
         self.tensor_parallel = self._plan_tensor_parallel() if self.mesh.tp_size > 1 else None
         self._check_optimizers()
@@ -312,6 +315,13 @@ class Mesh(Strategy):
         else:
             backward(loss, retain_graph)
 
+    def _note_own_masks(self) -> None:
+        """Only a step shows whether any dropout lies where the ranks have different parts of an activation."""
+        for part, words in ((self.tensor_parallel, _OWN_MASKS), (self.context_parallel, _OWN_POSITIONS)):
+            if part and part.rng.has_drawn and not self._has_noted_masks and self.context.rank == 0:
+                self._has_noted_masks = True
+                log.warning("Note: %s So the result differs from one device's, which fsdp and pp would give.", words)
+
     def _reset_rng(self) -> None:
         if self.tensor_parallel:
             self.tensor_parallel.rng.reset()
@@ -321,6 +331,7 @@ class Mesh(Strategy):
         return contextlib.nullcontext()
 
     def reduce_gradients(self, step: ActiveStep) -> None:
+        self._note_own_masks()
         holders = self.gradient_sync.holder_count
         self.data_parallel.reduce_gradients(step, holders)
         step.report_unused(self.gradient_sync.all_reduce(self.context.parameters), holders)

@@ -18,6 +18,7 @@ from powertrain.batches import leaves
 from powertrain.compat.autograd import is_in_backward
 from powertrain.compat.module_calls import Call, routed
 from powertrain.compat.optimizers import supports_hooks
+from powertrain.compute.model_structure import has_dropout
 from powertrain.errors import UnsupportedError
 from powertrain.strategy import ActiveStep, Capabilities, Context, EngineOptions, Strategy
 
@@ -65,6 +66,8 @@ class XLA(Strategy):
         context.placement.dropout_differences.append(
             "XLA draws dropout from a generator of its own. The option host_dropout mends that, but for attention's."
         )
+        if context.workload.optimizers and has_dropout(context.workload.module) and not context.options.host_dropout:
+            context.placement.notes += context.placement.dropout_differences
 
     def _turn_off_other_kernels(self) -> None:
         workload = self.context.workload

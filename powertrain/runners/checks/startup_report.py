@@ -16,7 +16,7 @@ from powertrain.callbacks.losses import CriterionCallback
 from powertrain.callbacks.metric_watcher import MetricWatcher
 from powertrain.callbacks.metrics.base import SetMetric
 from powertrain.callbacks.mixup import MixupCallback
-from powertrain.compat.modules import DropoutBase
+from powertrain.compute.model_structure import has_dropout
 from powertrain.compute.workload import Workload
 from powertrain.distributed.batchnorm import batchnorm_layers
 from powertrain.errors import suggest
@@ -168,7 +168,7 @@ def _micro_batch_notes(
 def random_layer_notes(workload: Workload, callbacks: Iterable[object]) -> list[str]:
     """For a run on several processes without micro_batch_size."""
     causes = []
-    if any(map(has_dropout, workload.module.modules())):
+    if has_dropout(workload.module):
         causes.append("Dropout is drawn for each micro-batch")
     if any(isinstance(callback, MixupCallback) for callback in callbacks):
         causes.append("Mixup pairs the samples of a micro-batch")
@@ -176,12 +176,6 @@ def random_layer_notes(workload: Workload, callbacks: Iterable[object]) -> list[
         f"{cause}, so the result depends on the process count. Set micro_batch_size (--micro-batch-size)."
         for cause in causes
     ]
-
-
-def has_dropout(module: nn.Module) -> bool:
-    if isinstance(module, DropoutBase):
-        return module.p > 0
-    return isinstance(module, (nn.MultiheadAttention, nn.RNNBase)) and module.dropout > 0
 
 
 def _has_own_mean(criterion: nn.Module) -> bool:

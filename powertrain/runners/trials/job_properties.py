@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from powertrain.compute import devices
+from powertrain.compute.model_structure import has_dropout
 from powertrain.compute.workload import Forward, Loss, MicroBatch, Workload
 from powertrain.distributed.batchnorm import batchnorm_layers
-from powertrain.runners.checks.startup_report import has_dropout
 from powertrain.runners.data.distributed_loader import DistributedLoader
 from powertrain.seeding import has_used_rng_since, preserved_generators
 
@@ -56,7 +56,7 @@ class PropertyProbe:
         self.engine = runner.engine
         self.loaders = loaders
         self.batchnorm_layers = batchnorm_layers(workload.module)
-        self.uses_rng = any(map(has_dropout, workload.module.modules()))
+        self.uses_rng = has_dropout(workload.module)
         self.has_16_bit_weights = any(p.requires_grad and p.element_size() == 2 for p in workload.module.parameters())
         self.gathers = False
 

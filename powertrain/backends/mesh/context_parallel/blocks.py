@@ -73,7 +73,7 @@ class ContextParallel:
         self._split: list[weakref.ref[Parts]] = []  # in this micro-batch
         self._in_backward: dict[nn.Module, SplitAttention] = {}  # of each block's call that backward has reached last
         self._reached: list[SplitAttention] = []
-        self._rng = RNGTracker(mesh.device, self._group.rank)
+        self.rng = RNGTracker(mesh.device, self._group.rank)
         self._blocks = find_blocks(model)
         # After the last block, such as the final norm and the head.
         self._followers = [
@@ -151,11 +151,11 @@ class ContextParallel:
             own = activations.own()
         else:
             own = group.own_part(activations, SEQUENCE, lengths).clone()  # so that the whole can be freed
-        self._rng.reset()
-        self._rng.fork(0)
+        self.rng.reset()
+        self.rng.fork(0)
         with SplitAttention(group, lengths) as attention:
             output = given.call(call, own, lambda tensor, dim: group.own_part(tensor, dim, lengths))
-        self._rng.join()
+        self.rng.join()
         shape = own.shape[:2]
 
         def join(tensor: torch.Tensor) -> torch.Tensor:

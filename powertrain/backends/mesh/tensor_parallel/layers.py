@@ -64,11 +64,14 @@ class RNGTracker:
     Args:
         device: This rank's.
         rank: Its index among those that share the features. None turns the tracker off.
+
+    Attributes:
+        has_drawn: This rank has used numbers of its own, so the run differs from one device's.
     """
 
     def __init__(self, device: torch.device, rank: int | None) -> None:
         self._generator, self._rank = generator_of(device), rank
-        self.is_on = rank is not None
+        self.is_on, self.has_drawn = rank is not None, False
         self._states: tuple[torch.Tensor, torch.Tensor] | None = None  # the shared one, and this rank's at its start
 
     def fork(self, layer_index: int) -> None:
@@ -84,6 +87,7 @@ class RNGTracker:
             was_used = not torch.equal(own, self._generator.get_state())
             self._generator.set_state(shared)
             self._states = None
+            self.has_drawn |= was_used
             if was_used:  # so that a layer which is called again gets a new seed
                 torch.rand(1, generator=self._generator, device=self._generator.device)
 
