@@ -49,7 +49,7 @@ class ConsoleLogger(console.ConsoleLogger):
         self.shows_hparams = log_hparams
 
     def start(self, runner: Any) -> None:
-        self.progress_bar = None if runner._shows_progress_bar else False
+        self.progress_bar = None if runner.shows_progress_bar else False
         super().start(runner)
 
     def log_hparams(self, hparams: Mapping[str, Any], runner: Any) -> None:

@@ -54,7 +54,7 @@ class IRunner(ICallback, core.Runner):
     stages: Any = ("train",)
     batch_step = sample_step = loader_sample_step = loader_sample_len = loader_batch_size = 0
     is_valid_loader = is_infer_loader = False
-    _keeps_best = _verbose = _shows_progress_bar = False
+    _keeps_best = _verbose = shows_progress_bar = False
     _lone_loader: Any = None  # that of evaluate_loader
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -128,7 +128,7 @@ class IRunner(ICallback, core.Runner):
         getattr(self, f"{scope}_metrics").update(metrics)
 
     def _implied_callbacks(self, given: Sequence[Callback]) -> list[Callback]:
-        self._shows_progress_bar = self._verbose or _has(given, flow.TqdmCallback)
+        self.shows_progress_bar = self._verbose or _has(given, flow.TqdmCallback)
         if self._lone_loader is None:
             for callback in given:
                 if isinstance(callback, flow.LoaderChangingCallback):
