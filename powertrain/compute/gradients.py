@@ -131,6 +131,6 @@ def _inner_nodes(losses: Iterable[Any]) -> set[Any]:
 
 @contextlib.contextmanager
 def outside_inference_mode() -> Iterator[None]:
-    """``no_grad`` in its place. What a sharded backend allocates it goes on writing to, and uses in training."""
+    """``no_grad`` in its place, for making tensors that are written to or trained later."""
     with torch.inference_mode(False), torch.no_grad():
         yield

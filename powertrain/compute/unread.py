@@ -16,6 +16,7 @@ from powertrain.checkpoints.optimizers import group_settings, load_optimizer, wi
 from powertrain.checkpoints.stored import StoredTensor
 from powertrain.compat.dispatch import dispatch_modes_disabled, is_torch_function_enabled, tree_leaves, tree_map_only
 from powertrain.compat.tensors import GRAD_ATTRIBUTES, make_subclass
+from powertrain.compute.gradients import outside_inference_mode
 from powertrain.compute.placeholders import (
     METADATA,
     Placeholder,
@@ -30,7 +31,7 @@ from powertrain.compute.placeholders import (
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
     """The first use may come within any of torch's modes, and the tensors outlive that."""
-    with dispatch_modes_disabled(), torch.inference_mode(False), torch.no_grad():
+    with dispatch_modes_disabled(), outside_inference_mode():
         yield
 
 
