@@ -30,6 +30,15 @@ def show(line: object) -> None:
     write(sys.stdout, f"{line}\n")
 
 
+def show_result(result: object, stream: Any = None) -> None:
+    """Print what a command was asked for. The reader may leave early, but any other failure is an error."""
+    stream = stream or sys.stdout
+    try:
+        print(result, file=stream, flush=True)
+    except BrokenPipeError:
+        _discard(stream, for_good=True)
+
+
 def flush() -> None:
     write(sys.stdout, "")
 

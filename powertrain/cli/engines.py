@@ -20,9 +20,9 @@ def show_engines(args: argparse.Namespace) -> None:
     elif args.report:
         raise ConfigError("--report holds the results of a check. Add --check all, or --check NAME.")
     elif args.json:
-        output.show(json.dumps(list_engines(), indent=2))
+        output.show_result(json.dumps(list_engines(), indent=2))
     else:
-        output.show(_listing(list_engines()))
+        output.show_result(_listing(list_engines()))
 
 
 def _listing(rows: list[dict[str, Any]]) -> str:
@@ -57,11 +57,11 @@ def _check(args: argparse.Namespace) -> None:
         if path:  # after each, so that an interrupted check leaves what it has found
             machine_report.write(path, outcomes, waiting=list(map(str, variants[len(outcomes) :])))
         if len(variants) == 1 and outcome.report and not args.json:
-            output.show(outcome.report)
+            output.show_result(outcome.report)
         elif len(variants) > 1:
             output.write(sys.stderr if args.json else sys.stdout, f"{outcome.engine}: {outcome.summary}\n")
     if args.json:
-        output.show(json.dumps([row for outcome in outcomes for row in outcome.as_rows()], indent=2))
+        output.show_result(json.dumps([row for outcome in outcomes for row in outcome.as_rows()], indent=2))
     if path:
         output.write(sys.stderr, f"Wrote {path}\n")
 

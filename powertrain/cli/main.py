@@ -58,7 +58,7 @@ def _compare(args: argparse.Namespace) -> int:
 
 def _estimate(args: argparse.Namespace) -> int:
     def show(found: Any, stream: Any = sys.stdout) -> int:
-        output.write(stream, f"{json.dumps(found.as_dict(), indent=2) if args.json else found}\n")
+        output.show_result(json.dumps(found.as_dict(), indent=2) if args.json else found, stream)
         return 0
 
     script = _script_to_stop(args, show)
@@ -123,7 +123,7 @@ def _report(args: argparse.Namespace) -> None:
     table = write_report(args.runs, args.out)
     text = f"{table}\n\nWrote {args.out}"
     encoding = sys.stdout.encoding or "utf-8"  # which may lack the letters of a run's name
-    output.show(text.encode(encoding, "replace").decode(encoding))
+    output.show_result(text.encode(encoding, "replace").decode(encoding))
 
 
 def _add_script_devices(parser: argparse.ArgumentParser) -> None:

@@ -1,6 +1,9 @@
 import argparse
 import json
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 from jobs import Classifier, python
@@ -139,3 +142,14 @@ def test_a_bad_command(tmp_path, monkeypatch, capsys, arguments, words):
     assert main(arguments) == 1
     assert words in capsys.readouterr().err
     assert (tmp_path / "taken.pth").read_text() == "mine"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_result_may_meet_a_closed_pipe_but_not_a_full_disk():
+    command = [sys.executable, "-m", "powertrain", "engines", "--json"]
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as closed, open("/dev/full", "wb") as full:
+        gone, lost = (subprocess.run(command, stdout=one, stderr=subprocess.PIPE, text=True) for one in (closed, full))
+    assert (gone.returncode, gone.stderr) == (0, "")
+    assert lost.returncode and "No space left" in lost.stderr
