@@ -23,6 +23,7 @@ from powertrain.seeding import preserved_generators
 from powertrain.strategy import Capabilities, Context, Runtime, Strategy
 
 _SPLITS_AGAIN = "DataParallel splits each micro-batch again, so BatchNorm and dropout differ from other engines."
+_LOSES_ATTRIBUTES = "It runs copies of the model, so an attribute that a forward sets is lost."
 
 
 class DataParallelRuntime(Runtime):
@@ -63,7 +64,7 @@ class DataParallelRuntime(Runtime):
 
     def notes(self) -> list[str]:
         if len(self.gpus) > 1:
-            return [_SPLITS_AGAIN]
+            return [f"{_SPLITS_AGAIN} {_LOSES_ATTRIBUTES} --engine=ddp has neither limit."]
         return [f"DataParallel uses one device here ({self.device}). --engine=ddp runs several processes."]
 
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from jobs import assert_same, classify, mlp, plain_loop, points, train
+from jobs import assert_same, classify, mlp, plain_loop, points, train, warnings_heard
 from torch.nn.parallel._functions import Scatter
 from torch.utils.data import DataLoader
 
@@ -43,3 +43,19 @@ def test_dp_gives_the_random_state_of_every_gpu_back():
     before = torch.cuda.get_rng_state(1)
     train("dp", classify, model, DataLoader(points(), 8))
     assert torch.equal(torch.cuda.get_rng_state(1), before)
+
+
+@pytest.mark.gpu
+@two_gpus
+def test_dp_on_several_gpus_says_that_it_loses_an_attribute_set_in_forward():
+    class Counts(torch.nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    with warnings_heard() as heard:
+        runner = train("dp", classify, Counts(4, 3), DataLoader(points(), 8))
+    assert runner.model.calls == 0
+    assert sum("an attribute that a forward sets is lost" in line for line in heard) == 1

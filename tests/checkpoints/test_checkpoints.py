@@ -78,10 +78,6 @@ def test_a_folder_of_other_files_is_never_replaced(tmp_path):
 class WithExtraState(nn.Linear):
     calls = 0
 
-    def forward(self, x):
-        self.calls += 1
-        return super().forward(x)
-
     def get_extra_state(self):
         return {"calls": self.calls}
 
@@ -91,7 +87,11 @@ class WithExtraState(nn.Linear):
 
 @each_family
 def test_a_modules_extra_state_is_kept(engine, folder):
-    train(engine, lambda r, b: r.model(b).mean(), WithExtraState(1, 1), DataLoader(torch.ones(8, 1), 4), logdir=folder)
+    def step(runner, batch):
+        runner.model.calls += 1
+        return runner.model(batch).mean()
+
+    train(engine, step, WithExtraState(1, 1), DataLoader(torch.ones(8, 1), 4), logdir=folder)
     model = WithExtraState(1, 1)
     model.load_state_dict(pt.load_weights(folder / "checkpoints/last"))
     assert model.calls == 2
