@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from powertrain.compute import devices, precision
+from powertrain.compute.model_structure import has_dropout
 from powertrain.engine_options import EngineOptions
 from powertrain.strategy import Context
 
@@ -33,6 +34,8 @@ def notes(context: Context, serves_lazy_init: bool, zeroes_unused: bool) -> list
             "The model has trainable 16-bit weights, which round small updates away. "
             "precision='bf16' keeps them in fp32 and computes in 16 bits."
         )
+    if context.workload.optimizers and has_dropout(context.workload.module):
+        notes += dropout_differences(context.options)
     return notes
 
 

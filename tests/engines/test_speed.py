@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import ROOT, assert_same, classify, each_family, mlp, on, plain_loop, points, python, train
+from jobs import ROOT, assert_same, classify, each_family, mlp, on, plain_loop, points, python, train, warnings_heard
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
@@ -227,6 +227,16 @@ def test_a_set_smaller_than_its_batch_size_is_compiled_with_its_channels_last():
     engine = pt.get_engine("cpu", compile={"backend": backend}, channels_last=True)
     train(engine, classify, convnet(), DataLoader(IMAGES.dataset, 100))
     assert torch.channels_last in strides
+
+
+@pytest.mark.parametrize("options", [{}, {"channels_last": True}, {"compile": {"backend": "eager"}}])
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_a_run_says_if_a_speed_option_changes_its_dropout(options, dropout):
+    model = convnet()
+    model.insert(1, nn.Dropout(dropout))
+    with warnings_heard() as heard:
+        train(pt.get_engine("cpu", **options), classify, model, IMAGES)
+    assert sum("for the same masks" in line for line in heard) == bool(options and dropout)
 
 
 def test_the_next_batch_is_sent_before_the_step_waits_for_its_numbers():
