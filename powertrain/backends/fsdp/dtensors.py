@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from powertrain.batches import map_tensors
 from powertrain.checkpoints.codec import Deferred
 from powertrain.checkpoints.pages import drop_file_pages
+from powertrain.compute.gradients import outside_inference_mode
 from powertrain.compute.placeholders import unguarded
 from powertrain.strategy import Shard, ShardedValue
 
@@ -22,10 +23,9 @@ def _on_mesh_device(tensor: Any) -> DTensor:
     return tensor if tensor.device.type == device_type else tensor.to(device_type)
 
 
-@torch.no_grad()
 def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """All-gather a DTensor, which every rank has to do. A plain tensor comes back as it is."""
-    with unguarded():
+    with unguarded(), outside_inference_mode():  # in it, torch 2.9 cannot all-gather a parameter
         return _on_mesh_device(tensor).full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
