@@ -185,7 +185,7 @@ def _sending_partial_result(runner: Runner, task: Task[Any]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(task, Train) and runner.step and hasattr(task, "workload") and not isinstance(error, WorkerError):
+        if isinstance(task, Train) and task.has_entered_loop and runner.step and not isinstance(error, WorkerError):
             vars(error)[_PARTIAL_RESULT] = None
             with contextlib.suppress(Exception):  # its device may be beyond use
                 if not runner.engine.sharded:

@@ -60,7 +60,7 @@ def rows(path):
 @each_family
 @pytest.mark.parametrize("stop", [8, *on_one_engine(1, 6, 12)])
 def test_a_stopped_run_goes_on_as_an_unbroken_one(engine, stop, folder):
-    unbroken = run(num_epochs=3)
+    unbroken = run(num_epochs=3, **({"engine": engine} if "dropout" in engine.differing_layers else {}))
     first = run(engine=engine, num_epochs=3, max_steps=stop, logdir=folder)
     assert first.step == stop
     assert "valid" in first.epoch_metrics
@@ -78,6 +78,19 @@ def test_a_checkpoint_moves_between_engines_and_process_counts(tmp_path):
         resumed = run(engine=engine, max_steps=steps, logdir=tmp_path, resume="auto")
     assert_same(resumed.model, unbroken.model)
     assert_same_metrics(resumed, unbroken)
+
+
+@pytest.mark.slow
+def test_a_refused_resume_does_not_speak_of_lost_updates(tmp_path, caplog):
+    class Wider(Noisy):
+        def get_model(self):
+            return nn.Sequential(nn.Linear(4, 9), nn.Dropout(0.2), nn.Tanh(), nn.Linear(9, 3))
+
+    run(logdir=tmp_path)
+    (tmp_path / "checkpoints/last").rename(tmp_path / "moved")
+    with pytest.raises(pt.CheckpointError, match="another model"):
+        run(Wider, engine=pt.get_engine("fsdp", nproc=2, device="cpu"), num_epochs=2, resume=tmp_path / "moved")
+    assert "keep the updates" not in caplog.text
 
 
 def test_a_crash_loses_only_the_steps_since_the_last_checkpoint(tmp_path):

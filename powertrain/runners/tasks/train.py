@@ -62,6 +62,7 @@ class Train(Task[None]):
     """``run()``: builds the objects, restores a checkpoint into them, prepares the engine, and enters the loop."""
 
     changes_weights = True
+    has_entered_loop = False
     _generations: Generations | None = None  # under min_nproc
     _needs_initial_weights = False
     _model_summary: ModelSummary | None = None
@@ -118,6 +119,7 @@ class Train(Task[None]):
         stack.callback(setattr, runner._run_state, "training", None)
         if generations:
             run.recovery, saver.recoveries = Commits(run, generations), generations.recoveries
+        self.has_entered_loop = True
         with run.running(), saver.finishing(), run.recovery.keeping_state(), torch.enable_grad():
             loop.train(run)
 
