@@ -194,6 +194,12 @@ def _overlaps(one: _Box, other: _Box, itemsize: int) -> Iterator[tuple[Shape, Sh
             yield (starts[0] + row, *starts[1:]), (min(rows, shape[0] - row), *shape[1:])
 
 
+def _copy(target: torch.Tensor, values: torch.Tensor) -> None:
+    if target.dtype == values.dtype == torch.float4_e2m1fn_x2:  # torch 2.9 has no kernel that copies this type
+        target, values = target.view(torch.uint8), values.view(torch.uint8)
+    target.copy_(values)
+
+
 class StoredTensor:
     """A tensor of a checkpoint, of which nothing has been read yet.
 
@@ -230,7 +236,7 @@ class StoredTensor:
             for stored, source in sources:
                 for offsets, size in _overlaps(box, source, self.dtype.itemsize):
                     where = (slice(a - b, a - b + n) for a, b, n in zip(offsets, box.offsets, size))
-                    view[tuple(where)].copy_(self._read_part(stored, source, offsets, size))
+                    _copy(view[tuple(where)], self._read_part(stored, source, offsets, size))
 
     def _read_part(self, stored: StoredShard, box: _Box, offsets: Shape, shape: Shape) -> torch.Tensor:
         """All from its first element to its last is read, also what lies between its rows."""
