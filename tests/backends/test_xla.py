@@ -204,3 +204,16 @@ def test_activation_checkpointing_draws_the_same_masks(engine):
         return train(engine.replace(host_dropout=False), loss, model, LOADER).model
 
     assert_same(run(functools.partial(checkpoint, use_reentrant=False)), run(lambda part, x: part(x)))
+
+
+@pytest.mark.engines("xla-ddp:2")
+def test_batch_norm_called_in_an_event_keeps_the_unbiased_variance(engine):
+    x, variances = torch.arange(12.0).view(4, 3), []
+
+    def measure(runner):
+        layer = nn.BatchNorm1d(3, momentum=1.0, device=engine.device)
+        layer(x.to(engine.device))
+        variances.append(layer.running_var.cpu())
+
+    train(engine, classify, mlp(), LOADER, callbacks=[on(epoch_end=measure)])
+    torch.testing.assert_close(variances, [x.var(0)])

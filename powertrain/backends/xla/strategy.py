@@ -100,7 +100,7 @@ class XLA(Strategy):
 
     def user_code(self, on_all_ranks: bool) -> AbstractContextManager[Any]:
         self._skipped.settle()
-        return super().user_code(on_all_ranks)
+        return self._match_other_devices()
 
 
 class SPMD(XLA):

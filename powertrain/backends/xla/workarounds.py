@@ -1,4 +1,4 @@
-"""Makes torch-xla 2.9 behave as torch's other devices do: in moving a model, BatchNorm's variance, and dropout."""
+"""Makes torch-xla 2.9 behave as torch's other devices do: in moving a model, BatchNorm, dropout and inference mode."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from powertrain.compat.autograd import swap_tensor_impl
 from powertrain.compat.modules import own_buffers
+from powertrain.compute.gradients import outside_inference_mode
 
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 
@@ -31,7 +32,10 @@ def move_in_place(module: nn.Module, device: torch.device) -> None:
 
 
 class MatchOtherDevices(TorchFunctionMode):
-    """Corrects BatchNorm's running variance. With ``host_dropout``, it also draws dropout masks on the CPU."""
+    """Corrects BatchNorm's running variance, and runs inference mode as ``no_grad``.
+
+    With ``host_dropout``, it also draws dropout masks on the CPU.
+    """
 
     def __init__(self, host_dropout: bool) -> None:
         super().__init__()
@@ -39,6 +43,9 @@ class MatchOtherDevices(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled():  # in it, XLA cannot make a view of a weight
+            with outside_inference_mode():
+                return self.__torch_function__(func, types, args, kwargs)
         if func is F.batch_norm:
             return _batch_norm(*args, **kwargs)
         if self.host_dropout and func in _DROPOUTS and kwargs["training"] and kwargs["p"]:
