@@ -52,6 +52,11 @@ def assert_same_metrics(actual, expected):
     torch.testing.assert_close(actual.experiment_metrics, expected.experiment_metrics, atol=1e-5, rtol=0)
 
 
+def with_the_dropout_of(engine):
+    """The settings of a run to compare with: on one device, unless the engine declares that its dropout differs."""
+    return {"engine": engine} if "dropout" in engine.differing_layers else {}
+
+
 def rows(path):
     with open(path, newline="") as file:
         return list(csv.DictReader(file))
@@ -60,7 +65,7 @@ def rows(path):
 @each_family
 @pytest.mark.parametrize("stop", [8, *on_one_engine(1, 6, 12)])
 def test_a_stopped_run_goes_on_as_an_unbroken_one(engine, stop, folder):
-    unbroken = run(num_epochs=3, **({"engine": engine} if "dropout" in engine.differing_layers else {}))
+    unbroken = run(num_epochs=3, **with_the_dropout_of(engine))
     first = run(engine=engine, num_epochs=3, max_steps=stop, logdir=folder)
     assert first.step == stop
     assert "valid" in first.epoch_metrics
@@ -186,7 +191,7 @@ def test_best_follows_one_joint_score_across_a_resume(engine, folder):
     for epochs in (3, 5):
         runner = run(Scored, engine=engine, num_epochs=epochs, logdir=folder, resume="auto")
     assert [epoch["valid"]["score"] for epoch in runner.experiment_metrics.values()] == [1, 3, 2, 3, 0]
-    assert_same(pt.load_weights(folder / "checkpoints/best"), run(num_epochs=2).model)
+    assert_same(pt.load_weights(folder / "checkpoints/best"), run(num_epochs=2, **with_the_dropout_of(engine)).model)
 
 
 @pytest.mark.one_engine
@@ -253,7 +258,7 @@ def test_layers_thawed_into_a_new_group_resume(engine, folder):
 
     for steps in (4, 9):
         resumed = run(Thaws, engine=engine, max_steps=steps, logdir=folder, resume="auto")
-    assert_same(resumed.model, run(Thaws, max_steps=9).model)
+    assert_same(resumed.model, run(Thaws, max_steps=9, **with_the_dropout_of(engine)).model)
 
 
 def test_the_loss_scale_and_the_seed_resume(tmp_path):
