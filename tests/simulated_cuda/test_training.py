@@ -105,3 +105,17 @@ def test_a_loss_has_the_cpus_value_and_no_warning(loss, recwarn):
     x, y = torch.rand(2, 3, 4)
     assert loss(x.to(KIND), y.to(KIND)).item() == loss(x, y).item()
     assert not recwarn.list
+
+
+def test_backward_has_the_thread_count_of_forward():
+    """Or an exact run's bits would depend on what the process has run before it."""
+    seen, before = [], torch.get_num_threads()
+    try:
+        for count in (2, 1):
+            torch.set_num_threads(count)
+            x = torch.ones(2, device=KIND, requires_grad=True)
+            x.register_hook(lambda _: seen.append(torch.get_num_threads()))
+            x.exp().sum().backward()
+    finally:
+        torch.set_num_threads(before)
+    assert seen == [2, 1]

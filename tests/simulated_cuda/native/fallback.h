@@ -1,8 +1,11 @@
 // Every operator without a kernel of its own: check it as a GPU would, then run the CPU's kernel on the same bytes.
 #pragma once
 
+#include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/graph_task.h>
 
+#include <atomic>
 #include <string_view>
 #include <unordered_set>
 
@@ -35,6 +38,16 @@ bool returns_view(const c10::FunctionSchema& schema) {
   return alias && !alias->isWrite();
 }
 
+// A CPU kernel's bits depend on its thread count, and autograd's thread for a device would keep the one it began with.
+void use_thread_count_of_forward() {
+  static std::atomic<int> of_forward = at::get_num_threads();
+  if (torch::autograd::get_current_graph_task_id() == -1) {
+    of_forward = at::get_num_threads();
+  } else if (at::get_num_threads() != of_forward) {
+    at::set_num_threads(of_forward);
+  }
+}
+
 // One call of an operator. Its arguments, and later its results, are the last values on the stack.
 class HostCall {
  public:
@@ -55,6 +68,7 @@ class HostCall {
       host_waits(clock_of(current_queue(device.index())), name_);
     }
 
+    use_thread_count_of_forward();
     op_.callBoxed(stack_);
 
     for (const Operand& operand : operands_) {
