@@ -3,7 +3,18 @@ import json
 
 import pytest
 import torch
-from jobs import Classifier, also_in_full, assert_same, each_family, everywhere, files_of, on, on_one_engine, points
+from jobs import (
+    Classifier,
+    also_in_full,
+    assert_same,
+    each_family,
+    everywhere,
+    files_of,
+    on,
+    on_one_engine,
+    points,
+    processes,
+)
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -79,7 +90,8 @@ def test_a_stopped_run_goes_on_as_an_unbroken_one(engine, stop, folder):
 @pytest.mark.slow
 def test_a_checkpoint_moves_between_engines_and_process_counts(tmp_path):
     unbroken = run(num_epochs=3)
-    for engine, steps in (pt.get_engine("fsdp", nproc=2), 4), (pt.get_engine("ddp", nproc=3), 8), ("de", 18):
+    sharded, replicated = pt.get_engine("fsdp", **processes(2)), pt.get_engine("ddp", **processes(3))
+    for engine, steps in (sharded, 4), (replicated, 8), ("de", 18):
         resumed = run(engine=engine, max_steps=steps, logdir=tmp_path, resume="auto")
     assert_same(resumed.model, unbroken.model)
     assert_same_metrics(resumed, unbroken)

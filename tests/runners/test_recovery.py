@@ -16,6 +16,7 @@ import torch
 from buckets import moto_server
 from exact_jobs import Job, StreamJob, bits_of, rows
 from faults import Fault, Faults, RowsInFile, StepsOfProcess, break_device, die, freeze, get_stuck
+from jobs import processes
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -31,8 +32,8 @@ full = pytest.mark.full
 @pytest.fixture
 def elastic(request):
     def build(name="ddp", nproc=3, min_nproc=1, **options):
-        options = {"device": request.config.getoption("device"), "timeout": 120, **options}
-        return pt.get_engine(name, nproc=nproc, min_nproc=min_nproc, **options)
+        options = {"device": request.config.getoption("device"), "timeout": 120, **processes(nproc), **options}
+        return pt.get_engine(name, min_nproc=min_nproc, **options)
 
     return build
 

@@ -54,6 +54,11 @@ def also_in_full(marker, *specs):
     return pytest.mark.engines(*specs, *in_full(*(spec for spec in others if spec not in specs)))
 
 
+def processes(count):
+    """The options for so many. With fewer GPUs than that, they share them."""
+    return {"nproc": count} | ({"backend": "gloo"} if 0 < torch.cuda.device_count() < count else {})
+
+
 def points(count=22, seed=0):
     generator = torch.Generator().manual_seed(seed)
     x = torch.randn(count, 4, generator=generator)
