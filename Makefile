@@ -129,6 +129,7 @@ endif
 .venv-newest/.development: setup.cfg requirements-newest.txt
 	$(PYTHON) -m venv .venv-newest
 	.venv-newest/bin/python $(INSTALL) --requirement requirements-newest.txt
-	$(IN_TURN) .venv-newest/bin/python $(INSTALL) --requirement requirements-newest.txt --editable ".[examples,test,$(BACKENDS)]"
+	$(IN_TURN) .venv-newest/bin/python $(INSTALL) --requirement requirements-newest.txt --editable ".[examples,test,$(BACKENDS)]" \
+		torchdata webdataset
 	.venv-newest/bin/python $(INSTALL) $(COLOSSALAI)
 	touch $@

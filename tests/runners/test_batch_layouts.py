@@ -281,7 +281,7 @@ def test_a_batch_of_one_packed_row_is_said_to_be_uncut(caplog, capsys):
 def test_packed_sequences_in_a_stream_are_cut(is_sorted):
     def build():
         torch.manual_seed(0)
-        return nn.GRU(4, 3)
+        return nn.RNN(4, 3)
 
     def loss(net, batch):
         return F.cross_entropy(net(batch.packed)[1][0], batch.target)

@@ -215,6 +215,7 @@ def test_a_run_outlives_its_workers_with_the_same_data_and_tokens(tmp_path):
     assert disturbed.callbacks[0].tokens_seen == unbroken.callbacks[0].tokens_seen > 0
 
 
+@pytest.mark.library
 @pytest.mark.parametrize("is_combined", [False, True])
 def test_torchdatas_shuffling_resumes_at_the_end_of_an_epoch(folder, is_combined):
     from torchdata.stateful_dataloader import StatefulDataLoader

@@ -180,7 +180,7 @@ def test_a_collate_function_that_couples_samples_is_seen():
 
 
 def test_a_stream_that_is_cut_along_time_is_seen():
-    model = nn.GRU(4, 3)
+    model = nn.RNN(4, 3)  # torch-xla, once imported, replaces nn.GRU
     _, heard, _ = checked("de", lambda runner, x: runner.model(x)[0].square().mean(), model, [torch.randn(8, 5, 4)])
     assert "split_batch" in heard[0]
 
