@@ -86,8 +86,9 @@ class Job:
             self.now += 1
             for name in set(self.workers.values()) - set(silent):
                 self.send(name, "beat", step=0, steps=9)
-            for name in set(self.nodes.values()) - set(silent):
-                self.send(name, "tick")
+            for node, name in self.nodes.items():
+                if name not in silent:
+                    self.send(name, "tick", workers=[one for slot, one in self.workers.items() if slot // 2 == node])
 
 
 @quick
@@ -128,10 +129,30 @@ def test_a_silent_worker_is_waited_for_until_it_is_known_to_be_dead(monkeypatch)
     assert {slot: roster.rank for slot, roster in job.rosters().items()} == {1: 0, 2: 1, 3: 2}
 
 
+@pytest.mark.parametrize("has_spoken", [False, True])
+def test_a_replacement_that_is_never_ready_is_killed(monkeypatch, has_spoken):
+    job = Job(monkeypatch)
+    job.lose(3)
+    for slot in range(3):
+        job.report(slot, "ready", commits=5)
+    assert len(job.start()) == 3
+    job.workers[3] = "stuck"
+    if has_spoken:
+        job.send("stuck", "worker", node=job.nodes[1], slot=3)
+    job.wait(101)
+    assert job.take(job.nodes[1], "kill") is None
+    job.wait(1)
+    assert job.take(job.nodes[1], "kill") == {"worker": "stuck"}
+    job.lose(3)
+    job.add_worker(3)
+    job.wait(200)  # this one is ready, and waits for the others
+    assert not any(inbox.keys() & {"kill", "exit"} for inbox in job.inboxes.values())
+
+
 def test_a_suspended_coordinator_takes_nobody_for_lost(monkeypatch):
     job = Job(monkeypatch)
     job.now += 1000
-    job.send(job.nodes[0], "tick")
+    job.send(job.nodes[0], "tick", workers=[])
     assert not any(inbox.keys() & {"kill", "abort", "exit"} for inbox in job.inboxes.values())
 
 

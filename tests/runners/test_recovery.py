@@ -376,6 +376,27 @@ def test_a_replacement_that_cannot_start_does_not_cost_the_others_their_work(tmp
 
 
 @full
+def test_a_replacement_that_is_stuck_as_it_builds_is_replaced(tmp_path, elastic, caplog):
+    class Stuck(Job):
+        def get_model(self):
+            if self.is_resumed and not (tmp_path / "stuck").exists():
+                (tmp_path / "stuck").touch()
+                get_stuck()
+            return super().get_model()
+
+        def on_step_end(self, runner):
+            time.sleep(0.5)
+            if self.step > 3 and self.engine.world_size == 2:
+                self.stop()
+
+    faults = [Fault("forward", 2, (1,))]
+    disturbed(Stuck, tmp_path / "run", faults, engine=elastic(nproc=2, timeout=30), num_epochs=60).run()
+    assert "Worker 1 has not been ready to join for 30 s." in caplog.text
+    recoveries = json.loads((tmp_path / "run/logs/summary.json").read_text())["recoveries"]
+    assert [one["world_size"] for one in recoveries] == [1, 2]
+
+
+@full
 def test_lazy_init_and_an_evaluation_after_the_run(tmp_path, elastic):
     run_both(Job, tmp_path, hybrid(elastic, lazy_init=True), [Fault("forward", 1, (0,))], size=4)
     job = Job(resume=tmp_path / "unbroken/logs/checkpoints/last")

@@ -42,6 +42,7 @@ class _Node:
     is_accepted: bool = False
     is_leaving: bool = False
     has_reply: bool = False
+    starting_since: dict[str, float] = dataclasses.field(default_factory=dict)  # by the name of a replacement
 
 
 @dataclasses.dataclass(eq=False)
@@ -161,6 +162,20 @@ class Coordinator:
         for worker in self._workers.values():
             if self._now - worker.heard > seconds:
                 self._kill(worker, f"has been silent for {seconds:g} s")
+        self._kill_late_replacements(node, message["workers"])
+
+    def _kill_late_replacements(self, node: _Node, running: list[str]) -> None:
+        """No watchdog covers a worker before it joins, and it may be stuck before its first heartbeat."""
+        have_come = {name for name, one in self._workers.items() if one.report or one.rank is not None}
+        starting = set(running) - have_come if self._has_state else ()
+        node.starting_since = {name: node.starting_since.get(name, self._now) for name in starting}
+        for name, since in node.starting_since.items():
+            if self._now - since <= self.limits.timeout:
+                continue
+            if worker := self._workers.get(name):
+                self._kill(worker, f"has not been ready to join for {self.limits.timeout:g} s")
+            else:
+                self._tell([node], "kill", worker=name)
 
     def _kill(self, worker: _Worker, fault: str) -> None:
         """It counts as lost only once its launcher says so, and it can write no more."""

@@ -128,7 +128,7 @@ class _Launcher:
             self._link, self._is_accepted = None, False
         elif now - self._ticked > beat_interval(seconds):
             self._ticked = now
-            self._send("tick")
+            self._send("tick", workers=list(self._workers.running))
 
     def _connect(self) -> None:
         plan, name = self._plan, uuid.uuid4().hex
